@@ -1,0 +1,1 @@
+"""Run variable-shape ONNX models on back ends that want static shapes."""
