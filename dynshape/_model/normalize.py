@@ -1,0 +1,114 @@
+"""The normal form of a graph: no local functions, no Constant nodes, producers first."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import onnx.inliner
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
+
+_CONSTANT_TYPES = {
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+    "value_string": np.object_,
+    "value_strings": np.object_,
+}
+
+
+def normalize(model: ModelProto) -> ModelProto:
+    """May reuse `model`. Raises ValueError for a graph that cannot be put in order."""
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+    if model.ir_version < 4:
+        # Before version 4, initializers had to be listed as inputs, and could not be overridden.
+        _drop_initialized_inputs(model.graph)
+        model.ir_version = 4
+    _lift_constants(model.graph)
+    _sort(model.graph)
+    return model
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        if attribute.type == AttributeProto.GRAPH:
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def _drop_initialized_inputs(graph: GraphProto) -> None:
+    initialized = {tensor.name for tensor in graph.initializer}
+    for index in reversed(range(len(graph.input))):
+        if graph.input[index].name in initialized:
+            del graph.input[index]
+    for node in graph.node:
+        for body in subgraphs(node):
+            _drop_initialized_inputs(body)
+
+
+def _lift_constants(graph: GraphProto) -> None:
+    lifted = []
+    for index, node in enumerate(graph.node):
+        if (value := _constant_value(node)) is not None:
+            graph.initializer.append(value)
+            graph.initializer[-1].name = node.output[0]
+            lifted.append(index)
+    for index in reversed(lifted):
+        del graph.node[index]
+
+
+def _constant_value(node: NodeProto) -> TensorProto | None:
+    if node.op_type != "Constant" or node.domain not in ("", "ai.onnx"):
+        return None
+    if len(node.attribute) != 1 or len(node.output) != 1:
+        raise ValueError(f"the Constant node {node.name!r} must have one value and one output")
+    attribute = node.attribute[0]
+    if attribute.name == "value":
+        return attribute.t
+    if dtype := _CONSTANT_TYPES.get(attribute.name):
+        return numpy_helper.from_array(np.array(onnx.helper.get_attribute_value(attribute), dtype))
+    return None
+
+
+def _sort(graph: GraphProto) -> set[str]:
+    """Sort `graph` and its subgraphs, stably. Returns the names that it reads from outside."""
+    producers = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    producers.pop("", None)
+    reads = [set(node.input).union(*map(_sort, subgraphs(node))) for node in graph.node]
+    needs = [{producers[name] for name in names if name in producers} for names in reads]
+    if any(need >= index for index, earlier in enumerate(needs) for need in earlier):
+        nodes = [graph.node[index] for index in _order(graph, needs)]
+        del graph.node[:]
+        graph.node.extend(nodes)
+    return (
+        set()
+        .union(*reads, (value.name for value in graph.output))
+        .difference(
+            producers,
+            (value.name for value in graph.input),
+            (tensor.name for tensor in graph.initializer),
+            (tensor.values.name for tensor in graph.sparse_initializer),
+            [""],
+        )
+    )
+
+
+def _order(graph: GraphProto, needs: list[set[int]]) -> list[int]:
+    readers = defaultdict(list)
+    for index, earlier in enumerate(needs):
+        for need in earlier:
+            readers[need].append(index)
+    ready = [index for index, earlier in enumerate(needs) if not earlier]
+    order = []
+    while ready:
+        order.append(done := heapq.heappop(ready))
+        for reader in readers[done]:
+            needs[reader].remove(done)
+            if not needs[reader]:
+                heapq.heappush(ready, reader)
+    for node, unmet in zip(graph.node, needs, strict=True):
+        if unmet:
+            raise ValueError(f"the {node.op_type} node {node.name!r} depends on a cycle")
+    return order

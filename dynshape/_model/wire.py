@@ -1,0 +1,94 @@
+"""Parsing a model without its weights, by stepping over them in protobuf's wire format."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from google.protobuf.message import DecodeError
+from onnx import GraphProto, ModelProto, TensorProto
+
+from dynshape._model.storage import Extent
+
+_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+
+
+class _Field(NamedTuple):
+    tag: int
+    start: int
+    payload: int
+    end: int
+
+    def is_delimited(self, number: int) -> bool:
+        return self.tag == number << 3 | _DELIMITED
+
+
+def skim(file: Extent, limit: int) -> tuple[ModelProto, dict[int, Extent]]:
+    """The model, less the raw data of main-graph initializers that is over `limit` bytes.
+
+    That data is returned by the initializer's position. Parsing two messages one after the other
+    merges them, so the fields that are kept can be joined and parsed as they are.
+    """
+    data = file.view()
+    model = ModelProto()
+    skipped = {}
+    for graph in _merge_except(model, data, 0, len(data), ModelProto.GRAPH_FIELD_NUMBER):
+        model.graph.SetInParent()
+        for initializer in _merge_except(
+            model.graph, data, graph.payload, graph.end, GraphProto.INITIALIZER_FIELD_NUMBER
+        ):
+            tensor = model.graph.initializer.add()
+            raws = _merge_except(
+                tensor,
+                data,
+                initializer.payload,
+                initializer.end,
+                TensorProto.RAW_DATA_FIELD_NUMBER,
+            )
+            for raw in raws[-1:]:
+                if (length := raw.end - raw.payload) > limit:
+                    skipped[len(model.graph.initializer) - 1] = file.part(raw.payload, length)
+                else:
+                    tensor.raw_data = bytes(data[raw.payload : raw.end])
+    return model, skipped
+
+
+def _merge_except(
+    message: ModelProto | GraphProto | TensorProto,
+    data: memoryview,
+    start: int,
+    end: int,
+    number: int,
+) -> list[_Field]:
+    """Parse `data[start:end]` into `message`, and return the fields with `number` unparsed."""
+    left_out = [field for field in _fields(data, start, end) if field.is_delimited(number)]
+    starts = [start, *(field.end for field in left_out)]
+    ends = [*(field.start for field in left_out), end]
+    message.MergeFromString(b"".join(data[a:b] for a, b in zip(starts, ends, strict=True)))
+    return left_out
+
+
+def _fields(data: memoryview, position: int, end: int) -> Iterator[_Field]:
+    while position < end:
+        start = position
+        tag, payload = _varint(data, position, end)
+        kind = tag & 7
+        if kind == _VARINT:
+            _, position = _varint(data, payload, end)
+        elif kind == _DELIMITED:
+            length, payload = _varint(data, payload, end)
+            position = payload + length
+        elif kind in (_FIXED32, _FIXED64):
+            position = payload + (4 if kind == _FIXED32 else 8)
+        else:
+            raise DecodeError(f"byte {start} does not start a field")
+        if position > end:
+            raise DecodeError(f"the field at byte {start} is cut short")
+        yield _Field(tag, start, payload, position)
+
+
+def _varint(data: memoryview, start: int, end: int) -> tuple[int, int]:
+    value = 0
+    for position in range(start, min(end, start + 10)):
+        value |= (data[position] & 0x7F) << 7 * (position - start)
+        if data[position] < 0x80:
+            return value, position + 1
+    raise DecodeError(f"the number at byte {start} does not end")

@@ -1,0 +1,37 @@
+"""What goes into a compile, and what comes out."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnx import ModelProto
+
+# (output names, feeds, run options or None) -> outputs
+Run = Callable[[list[str], dict[str, Any], Any], list[Any]]
+
+# The names of the nodes that each provider took.
+Placement = Mapping[str, tuple[str, ...]]
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A static graph to compile.
+
+    `label` names the bucket to people, and `key` identifies the graph among those of its model.
+    `build` makes the graph and a description for dumps; a cache hit spares the call.
+    """
+
+    label: str
+    key: str
+    build: Callable[[], tuple[ModelProto, dict[str, Any]]]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Compiled:
+    """A bucket that is ready to run. `buffers` is the caller's, and is dropped with the bucket."""
+
+    run: Run
+    cached: bool
+    seconds: float
+    placement: Placement
+    buffers: list[Any] = field(default_factory=list)
