@@ -1,0 +1,242 @@
+"""Building sizes: each function simplifies what it can prove, and otherwise makes a call.
+
+Truth values are the sizes 0 and 1, so `a * b` is "and" and `1 - a` is "not".
+"""
+
+import math
+import zlib
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from dynshape._sizes.expr import (
+    Atom,
+    Call,
+    Expr,
+    Kind,
+    Monomial,
+    Scalar,
+    Size,
+    Variable,
+    all_dims,
+    atom_of,
+    is_padded,
+    of,
+    polynomial,
+    terms,
+)
+from dynshape._sizes.functions import FUNCTIONS, Point
+
+_TRUTHS = ("is_natural", "is_zero", "less")
+_PROOF_DEPTH = 4
+
+
+def call(function: str, *args: Scalar) -> Any:
+    """`function` of `args`, with no simplification beyond folding constants."""
+    if any(isinstance(arg, Expr) for arg in args):
+        return of(Call(function, *args))
+    return np.asarray(FUNCTIONS[function](*args)).item()
+
+
+def minimum(a: Size, b: Size) -> Size:
+    if surely_natural(b - a):
+        return a
+    return b if surely_natural(a - b) else of(Call("min", *_ordered(a, b)))
+
+
+def maximum(a: Size, b: Size) -> Size:
+    if surely_natural(a - b):
+        return a
+    return b if surely_natural(b - a) else of(Call("max", *_ordered(a, b)))
+
+
+def clamp(size: Size, low: Size, high: Size) -> Size:
+    return minimum(maximum(size, low), high)
+
+
+def at_least(a: Size, b: Size) -> Size:
+    """1 if a >= b, else 0."""
+    if surely_natural(a - b):
+        return 1
+    return 0 if surely_natural(b - a - 1) else of(Call("is_natural", a - b))
+
+
+def equal(a: Size, b: Size) -> Size:
+    """1 if a == b, else 0."""
+    difference = a - b
+    if isinstance(difference, int):
+        return int(difference == 0)
+    if surely_natural(difference - 1) or surely_natural(-difference - 1):
+        return 0
+    return of(Call("is_zero", difference if difference.terms[0][1] > 0 else -difference))
+
+
+def select(condition: Size, a: Size, b: Size) -> Size:
+    return b + condition * (a - b)
+
+
+def ceil_divide(a: Size, b: Size) -> Size:
+    return (a + b - 1) // b
+
+
+def floor_divide(a: Size, b: Size) -> Size:
+    """a // b, for a divisor that is not zero."""
+    if isinstance(b, Expr):
+        quotient = exact_quotient(a, b)
+        return of(Call("floordiv", a, b)) if quotient is None else quotient
+    if isinstance(a, int):
+        return a // b
+    if b < 0:
+        return floor_divide(-a, -b)
+    whole = polynomial({monomial: factor // b for monomial, factor in a.terms})
+    rest = a - whole * b
+    if isinstance(rest, int):
+        return whole
+    for monomial, factor in rest.terms:
+        inner = monomial[0] if factor == 1 and len(monomial) == 1 else None
+        if isinstance(inner, Call) and inner.function == "floordiv":
+            numerator, divisor = _sizes(inner)
+            if isinstance(divisor, int):  # (x // c + y) // b is (x + c y) // (c b).
+                return whole + (numerator + divisor * (rest - of(inner))) // (divisor * b)
+    common = math.gcd(b, *(factor for monomial, factor in rest.terms if monomial))
+    reduced = polynomial({monomial: factor // common for monomial, factor in rest.terms})
+    return whole + of(Call("floordiv", reduced, b // common))
+
+
+def exact_quotient(a: Size, b: Size) -> Size | None:
+    """a / b if the polynomials divide with no remainder."""
+    if b == 0:
+        return None
+    leading, scale = terms(b)[0]
+    quotient: Size = 0
+    while a != 0:
+        monomial, factor = terms(a)[0]
+        if factor % scale or Counter(leading) - Counter(monomial):
+            return None
+        step = polynomial({_without(monomial, leading): factor // scale})
+        quotient, a = quotient + step, a - step * b
+    return quotient
+
+
+def surely_natural(size: Size) -> bool:
+    """Whether `size` >= 0 for every request. False means only that no proof was found."""
+    return size >= 0 if isinstance(size, int) else _proves_natural(size, _PROOF_DEPTH)
+
+
+def substitute(size: Scalar, values: Mapping[Variable, Size]) -> Any:
+    """`size` with some variables replaced, all at once."""
+    done: dict[Atom, Any] = dict(values.items())
+
+    def replace(atom: Atom) -> Any:
+        if atom not in done:
+            if isinstance(atom, Call) and not atom.variables.isdisjoint(values):
+                rebuild = _BUILDERS.get(atom.function) or partial(call, atom.function)
+                done[atom] = rebuild(*map(visit, atom.args))
+            else:
+                done[atom] = of(atom)
+        return done[atom]
+
+    def visit(part: Scalar) -> Any:
+        if not isinstance(part, Expr) or part.variables.isdisjoint(values):
+            return part
+        return sum(math.prod(map(replace, monomial)) * factor for monomial, factor in part.terms)
+
+    return visit(size)
+
+
+def at_bucket(size: Scalar) -> Any:
+    """What `size` is for a request that fills its bucket."""
+    return _at_bucket(size) if is_padded(size) else size
+
+
+def typical(size: Size) -> tuple[int, ...]:
+    """`size` for a few large, highly divisible requests: grounds for a guess, never a proof."""
+    return (size,) * 3 if isinstance(size, int) else _typical(size)
+
+
+@lru_cache(maxsize=4096)
+def _at_bucket(size: Expr) -> Any:
+    real = (variable for variable in size.variables if variable.kind is Kind.REAL)
+    return substitute(size, {v: of(Variable(v.name, Kind.BUCKET)) for v in real})
+
+
+@lru_cache(maxsize=4096)
+def _typical(size: Expr) -> tuple[int, ...]:
+    def point(seed: int) -> Point:
+        spread = {name: zlib.crc32(f"{seed}{name}".encode()) % 97 for name in all_dims([size])}
+        return Point({name: 2**10 * 315 * (2 + value) for name, value in spread.items()})
+
+    return tuple(point(seed)(size) for seed in range(3))
+
+
+@lru_cache(maxsize=16384)
+def _proves_natural(size: Size, depth: int) -> bool:
+    doubtful = [
+        (monomial, factor)
+        for monomial, factor in terms(size)
+        if factor < 0 or not all(map(_is_natural_atom, monomial))
+    ]
+    if not doubtful or depth == 0:
+        return not doubtful
+    for monomial, factor in terms(size):
+        atom = monomial[0] if len(monomial) == 1 else None
+        if not isinstance(atom, Call):
+            continue
+        rest = size - factor * of(atom)
+        if atom.function in ("min", "max"):
+            # The call equals one of its arguments, and each argument bounds it on one side.
+            one_is_enough = (atom.function == "max") == (factor > 0)
+            proofs = (_proves_natural(rest + factor * arg, depth - 1) for arg in _sizes(atom))
+            if any(proofs) if one_is_enough else all(proofs):
+                return True
+        elif atom.function == "floordiv" and isinstance(divisor := atom.args[1], int):
+            bound = _sizes(atom)[0] - (divisor - 1 if factor > 0 else 0)
+            if _proves_natural(divisor * rest + factor * bound + divisor - 1, depth - 1):
+                return True
+        elif atom.function in _TRUTHS and _proves_natural(rest + min(factor, 0), depth - 1):
+            return True
+    return False
+
+
+def _is_natural_atom(atom: Atom) -> bool:
+    if not isinstance(atom, Call) or atom.function in _TRUTHS:
+        return True
+    if atom.function == "max":
+        return any(map(surely_natural, _sizes(atom)))
+    return atom.function in ("min", "floordiv") and all(map(surely_natural, _sizes(atom)))
+
+
+def _sizes(atom: Call) -> list[Size]:
+    return [arg for arg in atom.args if not isinstance(arg, float)]
+
+
+def _ordered(a: Size, b: Size) -> list[Size]:
+    def key(size: Size) -> tuple[bool, list[tuple[list[str], int]]]:
+        return isinstance(size, int), [([x.key for x in m], c) for m, c in terms(size)]
+
+    return sorted((a, b), key=key)
+
+
+def _without(monomial: Monomial, atoms: Monomial) -> Monomial:
+    rest = list(monomial)
+    for atom in atoms:
+        rest.remove(atom)
+    return tuple(rest)
+
+
+def arguments(size: Size, function: str) -> list[Size] | None:
+    """The arguments of `size`, if it is one call of `function`."""
+    atom = atom_of(size)
+    return _sizes(atom) if isinstance(atom, Call) and atom.function == function else None
+
+
+_BUILDERS: dict[str, Callable[..., Size]] = {
+    "floordiv": lambda a, b: floor_divide(a, b) if b != 0 else 0,
+    "min": minimum,
+    "max": maximum,
+    "is_natural": lambda a: at_least(a, 0),
+    "is_zero": lambda a: equal(a, 0),
+}
