@@ -1,14 +1,15 @@
 """ONNX's external data: finding it safely, and pointing tensors at it."""
 
 import os
-from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import TensorProto
 
 from dynshape._errors import ConfigError
-from dynshape._model.normalize import subgraphs
 from dynshape._model.storage import Extent
+
+_PAGE = 4096
 
 
 def is_external(tensor: TensorProto) -> bool:
@@ -33,33 +34,17 @@ def point(tensor: TensorProto, **reference: str | int) -> None:
         tensor.external_data.add(key=key, value=str(value))
 
 
+def append(file: BinaryIO, data: memoryview) -> int:
+    """Write `data` at the next page boundary, from where it can be mapped. Returns its offset."""
+    offset = file.seek(-file.tell() % _PAGE, os.SEEK_CUR)
+    file.write(data)
+    return offset
+
+
 def embed(tensor: TensorProto, data: Extent) -> None:
     tensor.ClearField("external_data")
     tensor.ClearField("data_location")
     tensor.raw_data = bytes(data.view())
-
-
-def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
-    yield from _graph_tensors(model.graph)
-    for function in model.functions:
-        yield from _node_tensors(function.node)
-
-
-def _graph_tensors(graph: GraphProto) -> Iterator[TensorProto]:
-    yield from graph.initializer
-    for sparse in graph.sparse_initializer:
-        yield from (sparse.values, sparse.indices)
-    yield from _node_tensors(graph.node)
-
-
-def _node_tensors(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
-    for node in nodes:
-        for attribute in node.attribute:
-            if attribute.HasField("t"):
-                yield attribute.t
-            yield from attribute.tensors
-        for body in subgraphs(node):
-            yield from _graph_tensors(body)
 
 
 class DataFolder:

@@ -9,10 +9,11 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto, numpy_helper
 
 from dynshape._errors import ConfigError
-from dynshape._model.external import DataFolder, all_tensors, embed, is_external, point
+from dynshape._model.external import DataFolder, embed, is_external, point
 from dynshape._model.model import Model, stub_location
 from dynshape._model.normalize import normalize
 from dynshape._model.storage import Extent
+from dynshape._model.traverse import all_tensors
 from dynshape._model.wire import skim
 
 # Tensors up to this many bytes stay in the graph, where shape inference can read them.
@@ -22,10 +23,8 @@ _PACKED_BITS = {"INT2": 2, "UINT2": 2, "INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4}
 _PACKED_BITS |= {"FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
 
 
-def load_model(
-    source: str | os.PathLike[str] | bytes | ModelProto, *, data_folder: Path | None = None
-) -> Model:
-    """Load and normalise a model. `data_folder` holds the external data of one in memory."""
+def load_model(source: str | os.PathLike[str] | bytes | ModelProto) -> Model:
+    """Load and normalise a model. Raises ConfigError if it cannot be used."""
     origin = _origin(source)
     path = Path(origin) if isinstance(origin, str) else None
     name = f"The model {path}" if path else "The model"
@@ -35,7 +34,7 @@ def load_model(
         cause = getattr(error, "strerror", error)
         raise ConfigError(f"{name} cannot be read: {cause}. Pass an .onnx file.") from error
     try:
-        return _parse(file, origin, DataFolder(path or (data_folder and data_folder / "model")))
+        return _parse(file, origin, DataFolder(path))
     except ConfigError:
         raise
     except (DecodeError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:

@@ -1,6 +1,6 @@
 """A loaded model."""
 
-import hashlib
+import math
 import os
 from collections.abc import Iterator
 from functools import cached_property
@@ -12,12 +12,14 @@ import onnx
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, numpy_helper
 
-from dynshape._model.external import embed, is_external, point, reference_of
+from dynshape._errors import ConfigError
+from dynshape._model import wire
+from dynshape._model.external import append, embed, is_external, point, reference_of
+from dynshape._model.files import digest, replacing
 from dynshape._model.storage import Extent, OpenFile
 
 # protobuf stops at 2 GiB. The rest is room for the framing of the tensors.
 _PROTOBUF_LIMIT = (2 << 30) - (16 << 20)
-_ALIGNMENT = 4096
 
 
 def stub_location(name: str) -> str:
@@ -44,7 +46,7 @@ class Model:
         if is_external(tensor):
             extent = self._extent(tensor)
             dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-            if extent.length == dtype.itemsize * np.prod(tensor.dims):
+            if extent.length == dtype.itemsize * math.prod(tensor.dims):
                 return np.frombuffer(extent.view(), dtype).reshape(tensor.dims)
             tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type)
             embed(tensor, extent)  # Several elements to a byte: ONNX unpacks them.
@@ -53,10 +55,8 @@ class Model:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the graph and the weights, wherever they are stored."""
-        digest = hashlib.sha256(self.proto.SerializeToString(deterministic=True))
-        for _, extent in self.stubs(self.proto):
-            digest.update(extent.view())
-        return digest.hexdigest()
+        graph = Extent.of(self.proto.SerializeToString(deterministic=True))
+        return digest([graph, *(extent for _, extent in self.stubs(self.proto))])
 
     def stubs(self, proto: ModelProto) -> Iterator[tuple[TensorProto, Extent]]:
         """Each stub of a graph derived from this model, with its data."""
@@ -70,37 +70,50 @@ class Model:
     def fits_one_file(self, proto: ModelProto) -> bool:
         return proto.ByteSize() + self.weight_bytes(proto) < _PROTOBUF_LIMIT
 
+    def data_file(self, extent: Extent) -> Path | None:
+        """The external data file that holds `extent`, if it is large and still in its place."""
+        file = extent.holder
+        if isinstance(file, OpenFile) and str(file.path) != self.source and file.is_in_place():
+            file.check()
+            return file.path
+        return None
+
     def serialize(self, proto: ModelProto) -> bytes:
-        """A derived graph with its weights inside. It must fit one file."""
-        whole = copy_of(proto)
-        for tensor, extent in self.stubs(whole):
-            embed(tensor, extent)
-        return whole.SerializeToString()
+        """A derived graph with its weights inside."""
+        return self._resolve(proto, {}, None)
+
+    def link(self, proto: ModelProto) -> tuple[bytes, Path | None]:
+        """A derived graph that refers to the model's own data files, and the folder they are in.
+
+        Weights that lie in no such file are inside the graph.
+        """
+        files = {
+            t.name: file for t, extent in self.stubs(proto) if (file := self.data_file(extent))
+        }
+        parents = {file.parent for file in files.values()}
+        folder = Path(os.path.commonpath(parents)) if parents else None
+        return self._resolve(proto, files, folder), folder
+
+    def write_weights(self, proto: ModelProto, path: Path, location: str) -> ModelProto:
+        """Write the weights of a derived graph. Returns a graph that finds them at `location`."""
+        proto = copy_of(proto)
+        with path.open("wb") as file:
+            for tensor, extent in self.stubs(proto):
+                offset = append(file, extent.view())
+                point(tensor, location=location, offset=offset, length=extent.length)
+        return proto
 
     def save(self, proto: ModelProto, path: str | os.PathLike[str]) -> None:
         """Write a derived graph: self-contained if it fits, else with `<path>.data` beside it."""
-        path = Path(path)
-        files = {}
-        try:
-            # The target may be the very file that the weights are read from.
-            files[path] = path.with_name(f".{path.name}.{os.getpid()}")
+        with replacing(Path(path)) as graph:
             if self.fits_one_file(proto):
-                files[path].write_bytes(self.serialize(proto))
+                # Not `serialize`: other tools should find one graph field, as they expect.
+                proto = ModelProto.FromString(self.serialize(proto))
             else:
-                data = path.with_name(f"{path.name}.data")
-                files[data] = data.with_name(f".{data.name}.{os.getpid()}")
-                proto = copy_of(proto)
-                with files[data].open("wb") as file:
-                    for tensor, extent in self.stubs(proto):
-                        offset = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
-                        file.write(extent.view())
-                        point(tensor, location=data.name, offset=offset, length=extent.length)
-                files[path].write_bytes(proto.SerializeToString())
-            for target, draft in files.items():
-                draft.replace(target)
-        finally:
-            for draft in files.values():
-                draft.unlink(missing_ok=True)
+                data = Path(f"{os.fspath(path)}.data")
+                with replacing(data) as weights:
+                    proto = self.write_weights(proto, weights, data.name)
+            graph.write_bytes(proto.SerializeToString())
 
     def close(self) -> None:
         """Let go of the files. Arrays that were handed out stay valid."""
@@ -110,6 +123,39 @@ class Model:
 
     def _extent(self, stub: TensorProto) -> Extent:
         return self._weights[reference_of(stub)["location"]]
+
+    def _resolve(self, proto: ModelProto, files: dict[str, Path], folder: Path | None) -> bytes:
+        rest = copy_of(proto)
+        del rest.graph.initializer[:]
+        inside = []
+        for tensor in proto.graph.initializer:
+            if not is_external(tensor):
+                rest.graph.initializer.append(tensor)
+                continue
+            extent = self._extent(tensor)
+            bare = TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
+            if folder and tensor.name in files and not _may_hold_sizes(tensor):
+                location = files[tensor.name].relative_to(folder).as_posix()
+                point(bare, location=location, offset=extent.offset, length=extent.length)
+                rest.graph.initializer.append(bare)
+            else:
+                inside.append((bare, extent))
+        if sum(extent.length for _, extent in inside) >= _PROTOBUF_LIMIT:
+            raise ConfigError(
+                "The model is over 2 GB, and its external data was moved or deleted after it was "
+                "loaded. Leave the files in place while the session is in use."
+            )
+        # One mapping for each file, since every mapping holds a file descriptor.
+        holders = {id(extent.holder): extent.holder for _, extent in inside}
+        views = {key: Extent.of(holder).view() for key, holder in holders.items()}
+        return wire.join(
+            rest, ((t, views[id(e.holder)][e.offset :][: e.length]) for t, e in inside)
+        )
+
+
+def _may_hold_sizes(tensor: TensorProto) -> bool:
+    """Shape inference may need such a tensor's values, and cannot read external ones."""
+    return tensor.data_type == TensorProto.INT64 and len(tensor.dims) == 1 and tensor.dims[0] < 8192
 
 
 def copy_of(proto: ModelProto) -> ModelProto:

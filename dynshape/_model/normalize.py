@@ -2,11 +2,13 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator
 
 import numpy as np
-import onnx.inliner
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
+
+from dynshape._model.functions import inline_functions
+from dynshape._model.traverse import subgraphs
 
 _CONSTANT_TYPES = {
     "value_float": np.float32,
@@ -21,7 +23,7 @@ _CONSTANT_TYPES = {
 def normalize(model: ModelProto) -> ModelProto:
     """May reuse `model`. Raises ValueError for a graph that cannot be put in order."""
     if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
+        model = inline_functions(model)
     if model.ir_version < 4:
         # Before version 4, initializers had to be listed as inputs, and could not be overridden.
         _drop_initialized_inputs(model.graph)
@@ -29,13 +31,6 @@ def normalize(model: ModelProto) -> ModelProto:
     _lift_constants(model.graph)
     _sort(model.graph)
     return model
-
-
-def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
-    for attribute in node.attribute:
-        if attribute.type == AttributeProto.GRAPH:
-            yield attribute.g
-        yield from attribute.graphs
 
 
 def _drop_initialized_inputs(graph: GraphProto) -> None:

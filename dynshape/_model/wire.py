@@ -1,6 +1,10 @@
-"""Parsing a model without its weights, by stepping over them in protobuf's wire format."""
+"""Reading and writing a model around its weights, in protobuf's wire format.
 
-from collections.abc import Iterator
+Going through protobuf would copy every weight two or three times. Both directions rest on one
+property of the format: two messages, one after the other, parse as their merge.
+"""
+
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -24,8 +28,7 @@ class _Field(NamedTuple):
 def skim(file: Extent, limit: int) -> tuple[ModelProto, dict[int, Extent]]:
     """The model, less the raw data of main-graph initializers that is over `limit` bytes.
 
-    That data is returned by the initializer's position. Parsing two messages one after the other
-    merges them, so the fields that are kept can be joined and parsed as they are.
+    That data is returned by the initializer's position.
     """
     data = file.view()
     model = ModelProto()
@@ -49,6 +52,24 @@ def skim(file: Extent, limit: int) -> tuple[ModelProto, dict[int, Extent]]:
                 else:
                     tensor.raw_data = bytes(data[raw.payload : raw.end])
     return model, skipped
+
+
+def join(model: ModelProto, initializers: Iterable[tuple[TensorProto, memoryview]]) -> bytes:
+    """`model` with more initializers, each given as a tensor without data, and its raw data."""
+    graph: list[bytes | memoryview] = []
+    for tensor, data in initializers:
+        raw = _delimited(TensorProto.RAW_DATA_FIELD_NUMBER, [data])
+        graph += _delimited(GraphProto.INITIALIZER_FIELD_NUMBER, [tensor.SerializeToString(), *raw])
+    return b"".join([model.SerializeToString(), *_delimited(ModelProto.GRAPH_FIELD_NUMBER, graph)])
+
+
+def _delimited(number: int, parts: list[bytes | memoryview]) -> list[bytes | memoryview]:
+    header = bytearray([number << 3 | _DELIMITED])
+    length = sum(map(len, parts))
+    while length >= 0x80:
+        header.append(length & 0x7F | 0x80)
+        length >>= 7
+    return [bytes([*header, length]), *parts]
 
 
 def _merge_except(

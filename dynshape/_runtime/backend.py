@@ -7,8 +7,10 @@ from onnx import ModelProto
 
 from dynshape._errors import ProviderError
 from dynshape._model import Model
+from dynshape._runtime.factory import Factory
 from dynshape._runtime.job import Compiled, Job, Run
-from dynshape._runtime.ort import CPU, RUN_ERRORS, InferenceSession, copy_options
+from dynshape._runtime.ort import LOAD_ERRORS, placement_of, run_of
+from dynshape._runtime.weights import linked
 
 
 class Backend:
@@ -25,36 +27,34 @@ class Backend:
     ) -> None:
         self._model = model
         self._dump_dir = dump_dir
-        self.session_options = sess_options() if callable(sess_options) else sess_options
-        self.providers = [CPU]
-        self.provider_options: dict[str, dict[str, str]] = {CPU: {}}
-        self.allows_cpu = True
+        self._factory = factory = Factory(model.proto, sess_options, providers, provider_options)
+        self.session_options = factory.options
+        self.providers = factory.names
+        self.provider_options = {name: {} for name in self.providers} | {
+            provider.name: provider.settings for provider in factory.providers
+        }
+        self.allows_cpu = factory.allows_cpu
 
     def compile(self, job: Job) -> Compiled:
         started = time.perf_counter()
         proto, _ = job.build()
-        if self._dump_dir:
-            import hashlib, pathlib
-
-            folder = pathlib.Path(self._dump_dir, hashlib.sha256(job.key.encode()).hexdigest()[:12])
-            folder.mkdir(parents=True, exist_ok=True)
-            self._model.save(proto, folder / "graph.onnx")
+        graph, entries = linked(self._model, proto)
         try:
-            run = self.on_cpu(proto)
-        except RUN_ERRORS as error:
+            session = self._factory.open(graph, self.provider_options, entries)
+        except LOAD_ERRORS as error:
             raise ProviderError(f"The bucket {job.label} failed to compile: {error}") from error
-        return Compiled(run, False, time.perf_counter() - started, {})
+        return Compiled(
+            run_of(session), False, time.perf_counter() - started, placement_of(session)
+        )
 
     def warn_of_cpu_nodes(self, job: Job, compiled: Compiled) -> None:
         pass
 
     def on_cpu(self, proto: ModelProto) -> Run:
-        options = copy_options(self.session_options)
-        run: Run = InferenceSession(self._model.serialize(proto), options, [CPU])._sess.run
-        return run
+        return run_of(self._factory.open_on_cpu(*linked(self._model, proto)))
 
     def configuration(self) -> dict[str, Any]:
-        return {"sess_options": None, "providers": self.providers, "provider_options": None}
+        return self._factory.configuration()
 
     def close(self) -> None:
         pass

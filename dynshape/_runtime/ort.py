@@ -1,28 +1,29 @@
-"""onnxruntime itself."""
+"""onnxruntime's classes, and the small things that are done with them."""
 
-from dataclasses import dataclass
+import copy
 from types import ModuleType
 from typing import Any
 
 import onnxruntime
-from onnx import ModelProto, parser
 from onnxruntime.capi import _pybind_state as native
-from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as InferenceSession
 
-from dynshape._model import Model
-from dynshape._runtime.job import Run
+# Not `onnxruntime.InferenceSession`, which `dynshape.patch` replaces.
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+
+from dynshape._errors import ConfigError
+from dynshape._runtime.job import Placement, Run
+
+__all__ = ["InferenceSession", "native"]
 
 CPU = "CPUExecutionProvider"
+VERSION = tuple(map(int, native.get_version_string().split(".")[:2]))
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+
 RUN_ERRORS: tuple[type[Exception], ...] = tuple(
     kind for kind in vars(native).values() if isinstance(kind, type) and issubclass(kind, Exception)
 )
-_PROBE = parser.parse_model(
-    '<ir_version: 8, opset_import: ["": 13]> probe (float[1] x) => (float[1] y) { y = Relu(x) }'
-).SerializeToString()
-
-
-def copy_options(options: Any) -> Any:
-    return InferenceSession(_PROBE, options, [CPU]).get_session_options()
+# While a session is made, C++ exceptions also arrive as Python's own.
+LOAD_ERRORS = (*RUN_ERRORS, RuntimeError, ValueError)
 
 
 def onnxruntime_module() -> ModuleType:
@@ -30,28 +31,47 @@ def onnxruntime_module() -> ModuleType:
     return module
 
 
+def run_of(session: Any) -> Run:
+    """The native `run` of a session, which it keeps alive. Its results are the caller's own."""
+    run: Run = session._sess.run
+    inputs = (*session.get_inputs(), *session.get_overridable_initializers())
+    echoed = {each.name for each in inputs} & {each.name for each in session.get_outputs()}
+    if not echoed:
+        return run
+
+    def run_and_copy(names: list[str], feeds: dict[str, Any], options: Any) -> list[Any]:
+        # Some versions return an input that is also an output as a view of the feed.
+        results = zip(names, run(names, feeds, options), strict=True)
+        return [copy.copy(value) if name in echoed else value for name, value in results]
+
+    return run_and_copy
+
+
+def placement_of(session: Any) -> Placement:
+    """Which provider took which nodes. Empty if the session did not record it."""
+    try:
+        parts = session._sess.get_provider_graph_assignment_info()
+    except LOAD_ERRORS:
+        return {}
+    nodes: dict[str, list[str]] = {}
+    for part in parts:
+        nodes.setdefault(part.ep_name, []).extend(n.name or n.op_type for n in part.get_nodes())
+    return {provider: tuple(names) for provider, names in nodes.items()}
+
+
 def to_numpy(value: Any) -> Any:
+    if not isinstance(value, onnxruntime.OrtValue) or not value.is_tensor():
+        raise ConfigError(
+            f"run_with_ort_values takes OrtValues that hold dense tensors, not {value!r}. "
+            "Use `run` for anything else."
+        )
     return value.numpy()
 
 
 def to_ort_value(array: Any) -> Any:
-    return onnxruntime.OrtValue.ortvalue_from_numpy(array)
-
-
-def reference(model: Model, proto: ModelProto) -> Run:
-    run: Run = InferenceSession(model.serialize(proto), None, [CPU])._sess.run
-    return run
-
-
-@dataclass(frozen=True)
-class Adopted:
-    source: str | bytes
-    sess_options: Any
-    providers: list[str]
-    provider_options: list[dict[str, str]] | None
-    run: Run
-
-
-def adopt(session: Any) -> Adopted:
-    source = session._model_path or session._model_bytes
-    return Adopted(source, session.get_session_options(), [CPU], None, session._sess.run)
+    try:
+        return onnxruntime.OrtValue.ortvalue_from_numpy(array)
+    except (*LOAD_ERRORS, TypeError, AttributeError) as error:
+        raise ConfigError(
+            "run_with_ort_values can only return numeric tensors. Use `run` for this output."
+        ) from error

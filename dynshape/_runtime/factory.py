@@ -1,0 +1,235 @@
+"""Makes onnxruntime sessions as the user configured them, without touching their objects."""
+
+import pickle
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+
+from dynshape._errors import ConfigError, DynshapeWarning, ProviderError
+from dynshape._model.traverse import all_nodes
+from dynshape._runtime import installation
+from dynshape._runtime.options import NO_CPU, Snapshot, copy_options, entry, providers_in, set_entry
+from dynshape._runtime.ort import CPU, InferenceSession, native
+from dynshape._runtime.providers import parse, resolve
+from dynshape._runtime.traits import Settings
+
+_DEFAULT_ENTRIES = {
+    # Each session has its own threads. Left spinning, they slow down the next bucket's run.
+    "session.force_spinning_stop": "1",
+    "session.record_ep_graph_assignment_info": "1",
+}
+_USE_A_FUNCTION = "Pass sess_options as a module-level function that makes new options."
+
+
+class Factory:
+    """The user's session options and providers.
+
+    A copy of a SessionOptions loses its custom operator libraries, and its devices. Where those
+    matter, each session's options come from the user's function, or else are the user's very
+    object, which is then `frozen`: nothing can be added to it.
+    """
+
+    def __init__(
+        self, model: ModelProto, sess_options: Any, providers: Any, provider_options: Any
+    ) -> None:
+        self.options, self._function = _unpack(sess_options)
+        self._wanted = parse(providers, provider_options)
+        attached = providers_in(self.options) if self.options.has_providers() else {}
+        self.providers = resolve(
+            {name: {**attached.get(name, {}), **given} for name, given in self._wanted.items()}
+            if attached and self._wanted
+            else self._wanted or dict(attached)
+        )
+        self.first = next((p for p in self.providers if p.traits.takes_nodes), self.providers[0])
+        self.allows_cpu = entry(self.options, NO_CPU) != "1"
+
+        self._devices_unknown = not self._wanted and not all(map(_can_add_again, attached.items()))
+        self._copyable = not (
+            self._devices_unknown or (sess_options is not None and _has_custom_operators(model))
+        )
+        self.frozen = not self._copyable and self._function is None
+        self._original = None if sess_options is None else copy_options(self.options)
+        self._validate()
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*(provider.name for provider in self.providers), CPU]))
+
+    @property
+    def why_not_cached(self) -> str | None:
+        if self._devices_unknown:
+            return (
+                "the devices and provider options in sess_options cannot be read back. "
+                "Name the provider and its options in `providers`."
+            )
+        return f"sess_options cannot be copied. {_USE_A_FUNCTION}" if self.frozen else None
+
+    def identity(self) -> dict[str, Any]:
+        """All that the compiled code depends on, apart from the graph."""
+        return {
+            "onnxruntime": [native.get_version_string(), native.get_build_info()],
+            "options": Snapshot.of(self.options).identity(),
+            "providers": [provider.identity() for provider in self.providers],
+        }
+
+    def configuration(self) -> dict[str, Any]:
+        """Arguments that pickle, and that make an equal factory."""
+        sess_options: Any = None
+        providers = [(provider.name, provider.settings) for provider in self.providers]
+        if self._function is not None and _pickles(self._function):
+            sess_options, providers = self._function, providers if self._wanted else []
+        elif not self._copyable:
+            raise ConfigError(
+                "This session cannot be pickled, since its sess_options may hold custom operators "
+                f"or devices. {_USE_A_FUNCTION}"
+            )
+        elif self._original is not None:
+            sess_options = Snapshot.of(self._original)
+        return {"sess_options": sess_options, "providers": providers, "provider_options": None}
+
+    def open(
+        self,
+        graph: bytes | Path,
+        settings: Mapping[str, Settings],
+        entries: Mapping[str, object],
+        **fields: object,
+    ) -> Any:
+        """A session on the user's providers, each with its `settings`."""
+        options = self._adjusted(self._new_options(), entries, fields)
+        by_name = self._attach(options, settings)
+        session = InferenceSession(graph, options, by_name, enable_fallback=0)
+        self._check_started(session.get_providers())
+        return session
+
+    def open_on_cpu(self, graph: bytes, entries: Mapping[str, object]) -> Any:
+        if self._copyable and not self.allows_cpu:
+            snapshot = Snapshot.of(self._original)
+            options = replace(snapshot, entries=snapshot.entries | {NO_CPU: "0"})()
+        else:
+            options = self._new_options()
+        if options.has_providers() and self._original is not None:
+            options = copy_options(self._original)
+        if not self.allows_cpu:
+            entries = {**entries, NO_CPU: "0"}
+        options = self._adjusted(options, entries, {})
+        return InferenceSession(graph, options, [CPU], enable_fallback=0)
+
+    def _validate(self) -> None:
+        if entry(self.options, "ep.context_enable") == "1":
+            raise ConfigError(
+                "ep.context_enable in sess_options would have every bucket write the same file. "
+                "Remove it and pass cache_dir, which keeps an EPContext model for each bucket."
+            )
+        if self.options.optimized_model_filepath:
+            warnings.warn(
+                "optimized_model_filepath is ignored, since each bucket has a graph of its own. "
+                "Pass dump_dir to see the graphs, or cache_dir to keep them.",
+                DynshapeWarning,
+                stacklevel=2,
+            )
+        if not self.allows_cpu and self.first.name == CPU:
+            raise ConfigError(f"{NO_CPU} is set, but the provider is the CPU. Name another one.")
+        plugins = [provider.name for provider in self.providers if provider.devices]
+        if self.frozen and plugins and not self.options.has_providers():
+            raise ConfigError(
+                f"{plugins[0]} cannot be added to sess_options: a copy would lose the model's "
+                f"custom operators, and the original is never modified. {_USE_A_FUNCTION}"
+            )
+
+    def _new_options(self) -> Any:
+        if not self._copyable:
+            return self._function() if self._function else self.options
+        return native.SessionOptions() if self._original is None else copy_options(self._original)
+
+    def _adjusted(
+        self, options: Any, entries: Mapping[str, object], fields: Mapping[str, object]
+    ) -> Any:
+        if options is self.options:
+            return options
+        for key, default in _DEFAULT_ENTRIES.items():
+            set_entry(options, key, entry(options, key) or default)
+        for key, value in entries.items():
+            set_entry(options, key, value)
+        for name, value in {"optimized_model_filepath": "", **fields}.items():
+            setattr(options, name, value)
+        return options
+
+    def _attach(self, options: Any, settings: Mapping[str, Settings]) -> list[Any] | None:
+        """Add plugins by device, since by name they are silently left out. Returns the rest."""
+        completed = [(p, p.traits.complete(settings[p.name], p.devices)) for p in self.providers]
+        if completed[-1][0].name == CPU and len(completed) > 1:
+            completed.pop()  # It is implied, and naming it is an error if fallback is disabled.
+        if not options.has_providers() and not any(p.devices for p in self.providers):
+            return [(provider.name, values) for provider, values in completed]
+        if options is self.options:
+            return None
+        present = options.has_providers()
+        for provider, values in completed:
+            prefix = f"ep.{provider.name.lower()}."
+            if present:
+                values = settings[provider.name]
+            changed = {k: v for k, v in values.items() if entry(options, prefix + k) != v}
+            if present:
+                for key, value in changed.items():
+                    set_entry(options, prefix + key, value)
+            elif provider.devices:
+                options.add_provider_for_devices(provider.devices, changed)
+            elif provider.traits.takes_nodes:
+                options.add_provider(provider.name, values)
+        return None
+
+    def _check_started(self, started: list[str]) -> None:
+        """onnxruntime carries on without a provider whose libraries or options fail."""
+        families = {name.partition(".")[0] for name in started}
+        running = [p.name for p in self.providers if p.name.partition(".")[0] in families]
+        if self.first.name in running:
+            return
+        cause = (
+            f"{self.first.name} is installed but did not start; onnxruntime's log says why. "
+            "Check its options, driver and libraries."
+        )
+        if not running:
+            raise ProviderError(cause)
+        warnings.warn(f"{cause} Using {running[0]}.", DynshapeWarning, stacklevel=2)
+
+
+def _unpack(sess_options: Any) -> tuple[Any, Any]:
+    """The options, and the function that makes more of them, if there is one."""
+    if sess_options is None:
+        return native.SessionOptions(), None
+    options = sess_options() if callable(sess_options) else sess_options
+    if not isinstance(options, native.SessionOptions):
+        raise ConfigError(
+            "sess_options must be an onnxruntime.SessionOptions, or a function that returns one, "
+            f"not {type(options).__name__}."
+        )
+    makes_new = callable(sess_options) and sess_options() is not options
+    return options, sess_options if makes_new else None
+
+
+def _can_add_again(provider: tuple[str, Settings]) -> bool:
+    """Whether a provider found in the user's options is known in full by its name and settings."""
+    name, _ = provider
+    devices = [each for each in installation.plugin_devices(name) if each.ep_name == name]
+    return name == CPU or (len(devices) == 1 and installation.REPORTS_PLUGIN_OPTIONS)
+
+
+def _has_custom_operators(model: ModelProto) -> bool:
+    built_in = ("ai.onnx.ml", "ai.onnx.preview", "ai.onnx.training", "com.microsoft", "com.ms.")
+    local = {function.domain for function in model.functions}
+    if all(each.domain in ("", "ai.onnx") for each in model.opset_import):
+        return False
+    nodes = [*model.graph.node, *(node for each in model.functions for node in each.node)]
+    domains = {node.domain for node in all_nodes(nodes)} - {"", "ai.onnx"} - local
+    return any(not domain.startswith(built_in) for domain in domains)
+
+
+def _pickles(value: object) -> bool:
+    with suppress(pickle.PicklingError, AttributeError, TypeError):
+        return bool(pickle.dumps(value))
+    return False

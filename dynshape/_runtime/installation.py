@@ -1,0 +1,96 @@
+"""Which providers this installation has, and what to do about one that it lacks."""
+
+import difflib
+import importlib
+import threading
+from importlib import metadata
+from typing import Any
+
+from dynshape._errors import ProviderError
+from dynshape._runtime.ort import LOAD_ERRORS, VERSION, native
+from dynshape._runtime.traits import BUILT_IN, PLUGINS
+
+# Each of these installs the module `onnxruntime`, over the files of any other.
+_WHEELS = (
+    "onnxruntime",
+    "onnxruntime-cann",
+    "onnxruntime-directml",
+    "onnxruntime-gpu",
+    "onnxruntime-migraphx",
+    "onnxruntime-openvino",
+    "onnxruntime-rocm",
+)
+# Older versions keep no record of the options that a plugin was given.
+REPORTS_PLUGIN_OPTIONS = VERSION >= (1, 32)
+_registering = threading.Lock()
+
+
+def plugin_devices(name: str) -> list[Any]:
+    """The devices of a registered plugin. Empty for a provider that is built in."""
+    return [
+        each
+        for each in native.get_ep_devices()
+        if name in (each.ep_name, each.ep_name.partition(".")[0])
+        and "library_path" in each.ep_metadata
+    ]
+
+
+def is_available(name: str) -> bool:
+    """Registers the provider's plugin, if that is installed and needed."""
+    with _registering:
+        if plugin_devices(name):
+            return True
+        if name in native.get_available_providers():
+            return name in native.get_all_providers()
+        module = PLUGINS[name].module if name in PLUGINS else None
+        if module is None:
+            return False
+        try:
+            library = importlib.import_module(module).get_library_path()
+            native.register_execution_provider_library(name, library)
+        except ModuleNotFoundError:
+            return False
+        except (*LOAD_ERRORS, ImportError, OSError) as error:
+            raise ProviderError(
+                f"The plugin for {name} is installed, but onnxruntime "
+                f"{native.get_version_string()} cannot load it: {error}. "
+                f"Try: pip install --upgrade onnxruntime {PLUGINS[name].package}"
+            ) from error
+        return bool(plugin_devices(name))
+
+
+def version_of(package: str | None) -> str | None:
+    try:
+        return metadata.version(package) if package else None
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def explain_absence(name: str) -> str:
+    available = ", ".join(native.get_available_providers())
+    return f"{name} is not available; this onnxruntime has {available}. {_remedy(name)}"
+
+
+def _remedy(name: str) -> str:
+    wheels = [wheel for wheel in _WHEELS if version_of(wheel)]
+    vendor = BUILT_IN[name].package if name in BUILT_IN else None
+    swap = f"pip uninstall -y {' '.join(wheels)} && pip install {vendor}"
+    if vendor in wheels and len(wheels) > 1:
+        return f"{' and '.join(wheels)} are installed over each other. Run: {swap}"
+    if name in PLUGINS and version_of(PLUGINS[name].package):
+        return f"{PLUGINS[name].package} is installed, but finds no device. Check its driver."
+    if name in PLUGINS and vendor in _WHEELS:
+        return f"Install the plugin {PLUGINS[name].package}, or the vendor's wheel: {swap}"
+    if name in PLUGINS:
+        return f"Run: pip install {PLUGINS[name].package}"
+    if vendor:
+        return f"It comes with {vendor}, which replaces onnxruntime. Run: {swap}"
+    known = {_short(each): each for each in (*native.get_all_providers(), *BUILT_IN)}
+    close = [known[each] for each in difflib.get_close_matches(_short(name), known, n=1)]
+    if close and close != [name]:
+        return f"Did you mean {close[0]}?"
+    return "Install a build that has it, or register its plugin library first."
+
+
+def _short(name: str) -> str:
+    return name.lower().removesuffix("executionprovider")

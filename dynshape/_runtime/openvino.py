@@ -1,0 +1,53 @@
+"""The OpenVINO plugin ignores two options of the built-in provider. These make them work."""
+
+import json
+from typing import Any
+
+from dynshape._errors import ConfigError, ProviderError
+
+# The built-in provider's boolean options.
+FLAGS = (
+    "disable_dynamic_shapes",
+    "enable_causallm",
+    "enable_opencl_throttling",
+    "enable_qdq_optimizer",
+)
+
+
+def choose_devices(devices: list[Any], settings: dict[str, str]) -> list[Any]:
+    """Follow `device_type`: CPU, GPU, GPU.1, NPU, AUTO or AUTO:GPU,CPU."""
+    choice = settings.get("device_type", "CPU").upper()
+    mode, _, names = choice.rpartition(":") if choice != "AUTO" else (choice, "", "")
+    by_name = {
+        each.ep_metadata["ov_device"]: each
+        for each in devices
+        if each.ep_metadata.get("ov_meta_device", "") == mode
+    }
+    if first_gpu := by_name.get("GPU.0"):
+        by_name.setdefault("GPU", first_gpu)
+    wanted = names.split(",") if names else list(by_name)
+    if not wanted or not by_name.keys() >= set(wanted):
+        present = sorted({each.ep_metadata["ov_device"] for each in devices})
+        raise ProviderError(
+            f"OpenVINO has no device for device_type={choice}. It finds: {', '.join(present)}. "
+            "Choose one of these, or install the device's driver."
+        )
+    return list(dict.fromkeys(by_name[name] for name in wanted))
+
+
+def complete(settings: dict[str, str], devices: list[Any]) -> dict[str, str]:
+    """Move `cache_dir` into `load_config`, where the plugin looks for it."""
+    rest = {
+        key: value for key, value in settings.items() if key not in ("cache_dir", "device_type")
+    }
+    if folder := settings.get("cache_dir"):
+        try:
+            config = json.loads(rest.get("load_config") or "{}")
+            for each in devices:
+                config.setdefault(each.ep_metadata["ov_device"], {})["CACHE_DIR"] = folder
+        except (ValueError, AttributeError, TypeError) as error:
+            raise ConfigError(
+                f"OpenVINO's load_config must be a JSON object of objects: {error}."
+            ) from error
+        rest["load_config"] = json.dumps(config)
+    return rest

@@ -1,0 +1,155 @@
+"""The user's SessionOptions, which onnxruntime can neither copy, list nor pickle."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from onnx import parser
+
+from dynshape._errors import ConfigError
+from dynshape._runtime.ort import LOAD_ERRORS, InferenceSession, native
+
+NO_CPU = "session.disable_cpu_ep_fallback"
+
+# What changes the compiled code, and so belongs in a cache key.
+_COMPILE_FIELDS = ("execution_order", "graph_optimization_level", "use_deterministic_compute")
+_COMPILE_ENTRIES = (
+    NO_CPU,
+    "ep.context_node_name_prefix",
+    "mlas.disable_kleidiai",
+    "mlas.enable_gemm_fastmath_arm64_bfloat16",
+    "mlas.qnbit.force_fp32",
+    "mlas.use_lut_gemm",
+    "optimization.constant_folding_max_output_size_in_bytes",
+    "optimization.disable_specified_optimizers",
+    "optimization.enable_cast_chain_elimination",
+    "optimization.enable_gelu_approximation",
+    "optimization.minimal_build_optimizations",
+    "session.disable_aot_function_inlining",
+    "session.disable_double_qdq_remover",
+    "session.disable_prepacking",
+    "session.disable_qdq_constant_folding",
+    "session.disable_quant_qdq",
+    "session.enable_dq_matmulnbits_fusion",
+    "session.enable_quant_qdq_cleanup",
+    "session.graph_optimizations_loop_level",
+    "session.layer_assignment_settings",
+    "session.name_based_layer_assignment",
+    "session.node_partition_config_file",
+    "session.qdq_matmulnbits_accuracy_level",
+    "session.qdq_matmulnbits_block_size",
+    "session.qdqisint8allowed",
+    "session.resource_cuda_partitioning_settings",
+    "session.set_denormal_as_zero",
+    "session.x64quantprecision",
+)
+# What only changes how that code runs.
+_RUN_FIELDS = (
+    "enable_cpu_mem_arena",
+    "enable_mem_pattern",
+    "enable_mem_reuse",
+    "enable_profiling",
+    "execution_mode",
+    "inter_op_num_threads",
+    "intra_op_num_threads",
+    "log_severity_level",
+    "log_verbosity_level",
+    "logid",
+    "profile_file_prefix",
+    "use_per_session_threads",
+)
+_RUN_ENTRIES = (
+    "session.allow_released_opsets_only",
+    "session.disable_model_compile",
+    "session.dynamic_block_base",
+    "session.force_spinning_stop",
+    "session.inter_op.allow_spinning",
+    "session.inter_op.spin_backoff_max",
+    "session.inter_op.spin_duration_us",
+    "session.intra_op.allow_spinning",
+    "session.intra_op.spin_backoff_max",
+    "session.intra_op.spin_duration_us",
+    "session.intra_op_thread_affinities",
+    "session.prepack.enable_parallel",
+    "session.strict_shape_type_inference",
+    "session.use_device_allocator_for_initializers",
+    "session.use_env_allocators",
+)
+
+# With no node, no provider has anything to compile or to dump.
+_EMPTY_MODEL = parser.parse_model(
+    '<ir_version: 8, opset_import: ["": 13]> empty (float[1] x) => (float[1] x) {}'
+).SerializeToString()
+_borrowing = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What can be read from a SessionOptions. It pickles, and a call makes new options."""
+
+    fields: dict[str, Any]
+    entries: dict[str, str]
+
+    @classmethod
+    def of(cls, options: Any) -> "Snapshot":
+        fields = (*_COMPILE_FIELDS, *_RUN_FIELDS)
+        entries = {key: entry(options, key) for key in (*_COMPILE_ENTRIES, *_RUN_ENTRIES)}
+        return cls(
+            {name: getattr(options, name) for name in fields if hasattr(options, name)},
+            {key: value for key, value in entries.items() if value is not None},
+        )
+
+    def __call__(self) -> Any:
+        options = native.SessionOptions()
+        for name, value in self.fields.items():
+            setattr(options, name, value)
+        for key, value in self.entries.items():
+            options.add_session_config_entry(key, value)
+        return options
+
+    def identity(self) -> dict[str, str]:
+        """The settings that change what is compiled."""
+        values = self.fields | self.entries
+        return {k: str(values[k]) for k in (*_COMPILE_FIELDS, *_COMPILE_ENTRIES) if k in values}
+
+
+def entry(options: Any, key: str) -> str | None:
+    with suppress(RuntimeError):
+        return str(options.get_session_config_entry(key))
+    return None
+
+
+def set_entry(options: Any, key: str, value: object) -> None:
+    if entry(options, key) != str(value):  # onnxruntime logs a warning for each key set twice.
+        options.add_session_config_entry(key, str(value))
+
+
+def copy_options(options: Any) -> Any:
+    """An independent copy, less custom operator libraries and providers added by device."""
+    with _borrowed(options):
+        copy = native.InferenceSession(options, _EMPTY_MODEL, False, False).session_options
+    copy.enable_profiling = options.enable_profiling
+    return copy
+
+
+def providers_in(options: Any) -> dict[str, dict[str, str]]:
+    """The providers that were added to `options`, in order, each with its own options."""
+    with _borrowed(options):
+        session = InferenceSession(_EMPTY_MODEL, options, enable_fallback=0)
+    return {name: session.get_provider_options().get(name, {}) for name in session.get_providers()}
+
+
+@contextmanager
+def _borrowed(options: Any) -> Iterator[None]:
+    """For a throwaway session, which must not write the files that the options ask for."""
+    with _borrowing:
+        files = options.enable_profiling, options.optimized_model_filepath
+        options.enable_profiling, options.optimized_model_filepath = False, ""
+        try:
+            yield
+        except LOAD_ERRORS as error:
+            raise ConfigError(f"onnxruntime rejects sess_options: {error}") from error
+        finally:
+            options.enable_profiling, options.optimized_model_filepath = files

@@ -1,0 +1,127 @@
+"""From the `providers` and `provider_options` arguments to providers that are really there."""
+
+import json
+import logging
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dynshape._errors import ConfigError, DynshapeWarning, ProviderError
+from dynshape._runtime import installation
+from dynshape._runtime.ort import CPU
+from dynshape._runtime.traits import BUILT_IN, PLUGINS, UNKNOWN, Settings, Traits
+from dynshape._settings import provider_variable
+
+log = logging.getLogger(__name__)
+
+
+class Unreported(dict[str, str]):
+    """Stands for the options of an existing session, where its provider does not report them."""
+
+
+@dataclass(frozen=True)
+class Provider:
+    name: str
+    settings: Settings
+    traits: Traits
+    devices: list[Any]  # Those chosen, if it is a plugin.
+
+    def identity(self) -> dict[str, Any]:
+        """What its compiled code depends on. Where it is installed is left out."""
+        libraries = [each.ep_metadata["library_path"] for each in self.devices]
+        home = str(Path(libraries[0]).parent) if libraries else ""
+        return {
+            "name": self.name,
+            "settings": {key: value.removeprefix(home) for key, value in self.settings.items()},
+            "variables": {name: provider_variable(name) for name in self.traits.variables},
+            "version": installation.version_of(self.traits.package),
+            "devices": [
+                [each.ep_name, each.ep_metadata.get("version"), each.device.type.name]
+                + ([] if each.device.type.name == "CPU" else [each.device.device_id])
+                for each in self.devices
+            ],
+            "host": _instruction_sets() if self.traits.compiles_for_host else None,
+        }
+
+
+def parse(providers: Any, provider_options: Any) -> dict[str, Mapping[Any, Any]]:
+    """The two arguments, in any form that onnxruntime takes, as options by provider name."""
+    if providers is None:
+        providers = []
+    if isinstance(providers, str) or not isinstance(providers, Sequence):
+        raise ConfigError(f"providers must be a list, such as [{CPU!r}], not {providers!r}.")
+    if provider_options is not None and providers:
+        if not isinstance(provider_options, Sequence) or len(provider_options) != len(providers):
+            raise ConfigError("provider_options must be a list with one dict for each provider.")
+        providers = list(zip(providers, provider_options, strict=True))
+    wanted: dict[str, Mapping[Any, Any]] = {}
+    for item in providers:
+        match item:
+            case str(name):
+                wanted.setdefault(name, {})
+            case (str(name), Mapping() as options):
+                wanted.setdefault(name, options)
+            case _:
+                raise ConfigError(
+                    f"Each provider must be a name, or a name with a dict of options, not {item!r}."
+                )
+    return wanted
+
+
+def resolve(wanted: dict[str, Mapping[Any, Any]]) -> list[Provider]:
+    """The wanted providers that are available, in order. There is at least one."""
+    wanted = wanted or {CPU: {}}
+    present = [name for name in wanted if installation.is_available(name)]
+    providers = {name: _provider(name, options) for name, options in wanted.items()}
+    absent = [installation.explain_absence(name) for name in wanted if name not in present]
+    if not present:
+        raise ProviderError(absent[0])
+    for explanation in absent:
+        warnings.warn(f"{explanation}\nUsing {present[0]}.", DynshapeWarning, stacklevel=2)
+    return [providers[name] for name in present]
+
+
+def traits_of(name: str) -> Traits:
+    family = name.partition(".")[0]
+    if family in PLUGINS and installation.plugin_devices(name):
+        return PLUGINS[family]
+    return BUILT_IN.get(family, UNKNOWN)
+
+
+def _provider(name: str, options: Mapping[Any, Any]) -> Provider:
+    devices, traits = installation.plugin_devices(name), traits_of(name)
+    settings = {str(key): _spell(traits, key, value) for key, value in options.items()}
+    for key in traits.refused:
+        if settings.get(key, "0") != "0":
+            raise ConfigError(
+                f"The option {key} of {name} is not supported: a captured graph replays fixed "
+                "addresses and ignores new inputs. Remove the option."
+            )
+    for key in settings.keys() & traits.dropped:
+        log.info("Not passing %s to %s, since the inputs are already padded", key, name)
+        del settings[key]
+    if isinstance(options, Unreported):
+        warnings.warn(
+            f"onnxruntime does not report the options of {name}, so its defaults are used. "
+            "To set options, create a dynshape.InferenceSession instead of wrapping a session.",
+            DynshapeWarning,
+            stacklevel=2,
+        )
+    return Provider(name, settings, traits, devices and traits.choose_devices(devices, settings))
+
+
+def _spell(traits: Traits, key: str, value: object) -> str:
+    text = json.dumps(value) if isinstance(value, Mapping) else str(value)
+    if text.lower() in ("false", "true") or (key in traits.flags and text in ("0", "1")):
+        return traits.booleans[text.lower() in ("true", "1")]
+    return text
+
+
+def _instruction_sets() -> list[str]:
+    config: Any = np.show_config(mode="dicts")
+    features = config.get("SIMD Extensions", {})
+    return sorted([*features.get("baseline", []), *features.get("found", [])])

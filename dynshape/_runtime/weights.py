@@ -1,0 +1,23 @@
+"""Handing a derived graph to onnxruntime, with its weights."""
+
+from onnx import ModelProto
+
+from dynshape._model import Model
+from dynshape._runtime.job import Run
+from dynshape._runtime.ort import CPU, DATA_FOLDER, InferenceSession, native, run_of
+
+
+def linked(model: Model, proto: ModelProto) -> tuple[bytes, dict[str, object]]:
+    """The graph, and the session entries with which it finds the model's own data files."""
+    graph, folder = model.link(proto)
+    return graph, {DATA_FOLDER: folder} if folder else {}
+
+
+def reference(model: Model, proto: ModelProto) -> Run:
+    """Plain onnxruntime on the CPU, with default options."""
+    graph, entries = linked(model, proto)
+    options = native.SessionOptions()
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    for key, value in entries.items():
+        options.add_session_config_entry(key, str(value))
+    return run_of(InferenceSession(graph, options, [CPU], enable_fallback=0))
