@@ -16,8 +16,9 @@ _SEPARATORS = "\t;, "  # Each may occur inside the cells of a file that uses an 
 _SAMPLE = 200  # rows
 _BARE_LIST = Columns({"": 0})
 
-# Blank rows, comments (but not a spreadsheet's #N/A), code fences and Excel's separator hint.
-_FILLER = re.compile(r'[\s,;"]*|\s*"?#(?![A-Z/0]+[!?]|N/A).*|```.*|"?sep=.*')
+# Blank rows, the brackets of a list, comments (but not a spreadsheet's #N/A), code fences and
+# Excel's separator hint.
+_FILLER = re.compile(r'[\s,;"\[\]]*|\s*"?#(?![A-Z/0]+[!?]|N/A).*|```.*|"?sep=.*')
 _STANDALONE_NUMBER = re.compile(r"(?<![\w:.])\d")
 
 
