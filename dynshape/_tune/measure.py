@@ -27,15 +27,15 @@ def measure_latency(
     """The latency over the problem's sizes. `open_session` makes a session with given buckets."""
     knots = _knots(problem)
     buckets = {name: sizes.tolist() for name, sizes in zip(problem.names, knots, strict=True)}
-    session = open_session(buckets)
     points = [dict(zip(buckets, point, strict=True)) for point in product(*buckets.values())]
     seconds, rejections = [], []
-    for point in tqdm(points, "measuring", unit="size", leave=False, disable=not progress):
-        try:
-            seconds.append(_time(session, point))
-        except ShapeError as error:  # Sizes that are valid apart may not be so together.
-            seconds.append(np.inf)
-            rejections.append(error)
+    with open_session(buckets) as session:
+        for point in tqdm(points, "measuring", unit="size", leave=False, disable=not progress):
+            try:
+                seconds.append(_time(session, point))
+            except ShapeError as error:  # Sizes that are valid apart may not be so together.
+                seconds.append(np.inf)
+                rejections.append(error)
     if len(rejections) == len(points):
         raise ConfigError(f"the model runs at none of the sizes to measure: {rejections[-1]}")
     return Latency.from_timings(knots, np.reshape(seconds, [len(sizes) for sizes in knots]))

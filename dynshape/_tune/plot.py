@@ -41,7 +41,10 @@ class Plot:
             axes = figure.add_subplot(len(problem.free), 1, row)
             axes.set_xlabel(problem.names[dim], parse_math=False)
             _histogram(axes, problem.sizes[:, dim], problem.counts, tuning._layout[dim])
-        figure.savefig(self._path, dpi=150)
+        try:
+            figure.savefig(self._path, dpi=150)
+        except OSError as error:
+            raise ConfigError(f"cannot write the plot {self._path}: {error.strerror}") from None
 
 
 def _histogram(axes: "Axes", sizes: Ints, counts: Floats, buckets: Ints) -> None:
