@@ -157,6 +157,7 @@ def _search(problem: Problem, budget: int, max_waste: float | None, progress: bo
         if layout := search.fewest(max_waste, budget):
             return layout
         raise ConfigError(
-            f"a maximum waste of {max_waste:g} needs more buckets than the budget, whose best "
-            f"wastes {problem.waste(search.cheapest(budget)):.6g}; allow more waste or more buckets"
+            f"a maximum waste of {max_waste:g} needs more than {budget} tuned buckets, whose best "
+            f"wastes {problem.waste(search.cheapest(budget)):.6g}; allow more waste"
+            + (" or more buckets" if budget < _MOST_BUCKETS else "")
         )

@@ -38,7 +38,7 @@ def best_partitions(demand: Floats, price: Floats) -> Iterator[Partition]:
     starts = []
     for _ in range(len(demand)):
         cost, start = _add_bucket(cost, served, price)
-        starts.append(start)
+        starts.append(start.astype(np.int32))  # These are most of the memory.
         ends = [len(demand)]
         for earlier in reversed(starts):
             if end := int(earlier[ends[-1]]):

@@ -105,7 +105,7 @@ def test_the_options_survive_a_shell(name):
         (LENGTHS, {"buckets": 10**9}, "buckets must be a whole number from 1"),
         (LENGTHS, {"max_waste": 0.2}, "write 1.2"),
         (LENGTHS, {"max_waste": float("nan")}, "at least 1"),
-        (LENGTHS, {"max_waste": 1.01}, "needs more buckets.*wastes 1.05"),
+        (LENGTHS, {"max_waste": 1.01}, "needs more than 2 .*wastes 1.05"),
         (LENGTHS, {"max_waste": 1.1, "multiple_of": 64}, "alone waste 2.299"),
         (LENGTHS, {"multiple_of": 0}, "multiple_of must be"),
         (LENGTHS, {"measure": True}, "needs a model"),
