@@ -181,7 +181,7 @@ class Brief:
                 DynshapeWarning,
                 stacklevel=4,
             )
-        return np.clip(sizes, 1, ceiling, dtype=np.int64)
+        return np.asarray(sizes.clip(1, ceiling))
 
     def _candidates(self, name: str, sizes: Ints) -> Ints:
         spec = self._specs.get(name)
