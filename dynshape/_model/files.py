@@ -1,10 +1,11 @@
 """Hashing and writing large data."""
 
 import hashlib
+import json
 import secrets
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dynshape._model.storage import Extent
@@ -23,12 +24,20 @@ def digest(extents: Iterable[Extent]) -> str:
         for extent in extents
         for start in range(0, extent.length, _CHUNK)
     ]
-    if sum(chunk.length for chunk in chunks) <= _CHUNK:
-        hashes = list(map(_sha1, chunks))
-    else:
-        with ThreadPoolExecutor(thread_name_prefix="dynshape-hash") as threads:
+    hashes = None
+    if sum(chunk.length for chunk in chunks) > 2 * _CHUNK:
+        # No thread can be started once the main thread has ended.
+        with suppress(RuntimeError), ThreadPoolExecutor(None, "dynshape-hash") as threads:
             hashes = list(threads.map(_sha1, chunks))
-    return _sha1(Extent.of(b"".join(hashes))).hex()
+    return _sha1(Extent.of(b"".join(hashes or map(_sha1, chunks)))).hex()
+
+
+def digest_of_file(path: Path) -> str:
+    return digest([Extent.of_file(path)])
+
+
+def digest_of_json(value: object) -> str:
+    return _sha1(Extent.of(json.dumps(value, sort_keys=True).encode())).hex()
 
 
 def _sha1(extent: Extent) -> bytes:
@@ -36,11 +45,18 @@ def _sha1(extent: Extent) -> bytes:
 
 
 @contextmanager
-def replacing(path: Path, *, drafts: Path | None = None) -> Iterator[Path]:
-    """A path to write to, which then becomes `path` in one step, or is removed on an error."""
-    draft = (drafts or path.parent) / f".draft-{secrets.token_hex(8)}"
+def draft_in(folder: Path) -> Iterator[Path]:
+    """A new path to write to. The file is removed, unless it has been moved."""
+    draft = folder / f".draft-{secrets.token_hex(8)}"
     try:
         yield draft
-        draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(path: Path, *, drafts: Path | None = None) -> Iterator[Path]:
+    """A path to write to, which then becomes `path` in one step, or is removed on an error."""
+    with draft_in(drafts or path.parent) as draft:
+        yield draft
+        draft.replace(path)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -78,21 +78,50 @@ class Model:
             return file.path
         return None
 
-    def serialize(self, proto: ModelProto) -> bytes:
-        """A derived graph with its weights inside."""
-        return self._resolve(proto, {}, None)
+    def serialize(
+        self, proto: ModelProto, elsewhere: Mapping[str, TensorProto] | None = None
+    ) -> bytes:
+        """A derived graph with its weights inside, but for stubs that `elsewhere` replaces."""
+        elsewhere = elsewhere or {}
+        rest = copy_of(proto)
+        del rest.graph.initializer[:]
+        inside = []
+        for tensor in proto.graph.initializer:
+            if not is_external(tensor):
+                rest.graph.initializer.append(tensor)
+            elif tensor.name in elsewhere:
+                rest.graph.initializer.append(elsewhere[tensor.name])
+            else:
+                inside.append((_bare(tensor), self._extent(tensor)))
+        if sum(extent.length for _, extent in inside) >= _PROTOBUF_LIMIT:
+            raise ConfigError(
+                "The model is over 2 GB, and its external data was moved or deleted after it was "
+                "loaded. Leave the files in place while the session is in use."
+            )
+        # One mapping for each file, since every mapping holds a file descriptor.
+        holders = {id(extent.holder): extent.holder for _, extent in inside}
+        views = {key: Extent.of(holder).view() for key, holder in holders.items()}
+        return wire.join(
+            rest, ((t, views[id(e.holder)][e.offset :][: e.length]) for t, e in inside)
+        )
 
     def link(self, proto: ModelProto) -> tuple[bytes, Path | None]:
         """A derived graph that refers to the model's own data files, and the folder they are in.
 
         Weights that lie in no such file are inside the graph.
         """
-        files = {
-            t.name: file for t, extent in self.stubs(proto) if (file := self.data_file(extent))
-        }
-        parents = {file.parent for file in files.values()}
-        folder = Path(os.path.commonpath(parents)) if parents else None
-        return self._resolve(proto, files, folder), folder
+        found = [
+            (_bare(tensor), extent, file)
+            for tensor, extent in self.stubs(proto)
+            if not _may_hold_sizes(tensor) and (file := self.data_file(extent))
+        ]
+        if not found:
+            return self.serialize(proto), None
+        folder = Path(os.path.commonpath({file.parent for _, _, file in found}))
+        for tensor, extent, file in found:
+            location = file.relative_to(folder).as_posix()
+            point(tensor, location=location, offset=extent.offset, length=extent.length)
+        return self.serialize(proto, {tensor.name: tensor for tensor, _, _ in found}), folder
 
     def write_weights(self, proto: ModelProto, path: Path, location: str) -> ModelProto:
         """Write the weights of a derived graph. Returns a graph that finds them at `location`."""
@@ -124,33 +153,9 @@ class Model:
     def _extent(self, stub: TensorProto) -> Extent:
         return self._weights[reference_of(stub)["location"]]
 
-    def _resolve(self, proto: ModelProto, files: dict[str, Path], folder: Path | None) -> bytes:
-        rest = copy_of(proto)
-        del rest.graph.initializer[:]
-        inside = []
-        for tensor in proto.graph.initializer:
-            if not is_external(tensor):
-                rest.graph.initializer.append(tensor)
-                continue
-            extent = self._extent(tensor)
-            bare = TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
-            if folder and tensor.name in files and not _may_hold_sizes(tensor):
-                location = files[tensor.name].relative_to(folder).as_posix()
-                point(bare, location=location, offset=extent.offset, length=extent.length)
-                rest.graph.initializer.append(bare)
-            else:
-                inside.append((bare, extent))
-        if sum(extent.length for _, extent in inside) >= _PROTOBUF_LIMIT:
-            raise ConfigError(
-                "The model is over 2 GB, and its external data was moved or deleted after it was "
-                "loaded. Leave the files in place while the session is in use."
-            )
-        # One mapping for each file, since every mapping holds a file descriptor.
-        holders = {id(extent.holder): extent.holder for _, extent in inside}
-        views = {key: Extent.of(holder).view() for key, holder in holders.items()}
-        return wire.join(
-            rest, ((t, views[id(e.holder)][e.offset :][: e.length]) for t, e in inside)
-        )
+
+def _bare(tensor: TensorProto) -> TensorProto:
+    return TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
 
 
 def _may_hold_sizes(tensor: TensorProto) -> bool:

@@ -2,6 +2,7 @@
 
 from dynshape._runtime.adopt import Adopted, adopt
 from dynshape._runtime.backend import Backend
+from dynshape._runtime.disk.upkeep import CacheContents, CacheEntry, list_cache, prune_cache
 from dynshape._runtime.job import Compiled, Job, Run
 from dynshape._runtime.ort import RUN_ERRORS, onnxruntime_module, to_numpy, to_ort_value
 from dynshape._runtime.pool import Pool, Slot
@@ -11,13 +12,17 @@ __all__ = [
     "RUN_ERRORS",
     "Adopted",
     "Backend",
+    "CacheContents",
+    "CacheEntry",
     "Compiled",
     "Job",
     "Pool",
     "Run",
     "Slot",
     "adopt",
+    "list_cache",
     "onnxruntime_module",
+    "prune_cache",
     "reference",
     "to_numpy",
     "to_ort_value",

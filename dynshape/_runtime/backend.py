@@ -1,19 +1,41 @@
 """Turns static graphs into sessions on the user's providers."""
 
+import logging
+import os
 import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from onnx import ModelProto
 
-from dynshape._errors import ProviderError
+from dynshape._errors import ConfigError, DynshapeError, DynshapeWarning, ProviderError
 from dynshape._model import Model
+from dynshape._model.files import digest_of_json
+from dynshape._runtime import dump
+from dynshape._runtime.caching import Caching, Opened
+from dynshape._runtime.disk.cache import DEFAULT_MAX_BYTES, Cache
 from dynshape._runtime.factory import Factory
-from dynshape._runtime.job import Compiled, Job, Run
-from dynshape._runtime.ort import LOAD_ERRORS, placement_of, run_of
+from dynshape._runtime.job import Compiled, Job, Placement, Run
+from dynshape._runtime.options import NO_CPU
+from dynshape._runtime.ort import CPU, LOAD_ERRORS, placement_of, run_of
+from dynshape._runtime.sharing import Sharing
+from dynshape._runtime.task import Task
+from dynshape._runtime.traits import Form
 from dynshape._runtime.weights import linked
+from dynshape._settings import provider_variable
+
+log = logging.getLogger(__name__)
+
+_SEE_GRAPH = "Pass dump_dir to see its graph."
 
 
 class Backend:
+    """One model on one set of providers. `compile` may be called from several threads."""
+
     def __init__(
         self,
         model: Model,
@@ -26,35 +48,140 @@ class Backend:
         cache_max_bytes: int | None = None,
     ) -> None:
         self._model = model
-        self._dump_dir = dump_dir
+        self._warn = _Warnings()
+        self._dump_dir = _folder("dump_dir", dump_dir)
         self._factory = factory = Factory(model.proto, sess_options, providers, provider_options)
         self.session_options = factory.options
         self.providers = factory.names
-        self.provider_options = {name: {} for name in self.providers} | {
-            provider.name: provider.settings for provider in factory.providers
-        }
+        settings = {provider.name: provider.settings for provider in factory.providers}
+        self.provider_options = {name: settings.get(name, {}) for name in self.providers}
         self.allows_cpu = factory.allows_cpu
+        self._caching = self._start_caching(_folder("cache_dir", cache_dir), _cap(cache_max_bytes))
+        shares = factory.first.traits.form is Form.OPTIMIZED and not factory.frozen
+        self._sharing = Sharing(model) if shares else None
+        # Hashing the weights takes time, and is needless if no file is named after them.
+        self._names_files = bool(self._caching or self._dump_dir or self.providers != [CPU])
+        self._identity = factory.identity() if self._names_files else None
 
     def compile(self, job: Job) -> Compiled:
+        """Load the bucket from the cache, or compile it. Raises ProviderError if that fails."""
         started = time.perf_counter()
-        proto, _ = job.build()
-        graph, entries = linked(self._model, proto)
+        fingerprint = self._model.fingerprint if self._names_files else None
+        key = digest_of_json([fingerprint, job.key, self._identity])
+        task = Task(job, key, self._model, self._factory)
+        if self._dump_dir:
+            with self._dumping():
+                dump.write_graph(self._dump_dir / task.name, self._model, task)
+                task.dump_folder = self._dump_dir / task.name
         try:
-            session = self._factory.open(graph, self.provider_options, entries)
-        except LOAD_ERRORS as error:
-            raise ProviderError(f"The bucket {job.label} failed to compile: {error}") from error
-        return Compiled(
-            run_of(session), False, time.perf_counter() - started, placement_of(session)
-        )
+            opened = self._caching.open(task, self._open) if self._caching else self._open(task)
+        except ProviderError as error:
+            message = (
+                f"The bucket {job.label} failed to compile on {self._factory.first.name}: "
+                f"{str(error).strip()}\nOther buckets are not affected. "
+                + (f"Its graph is in {task.dump_folder}." if task.dump_folder else _SEE_GRAPH)
+            )
+            self._describe(task, {}, error=str(error))
+            raise ProviderError(message) from error.__cause__ or error
+        seconds = time.perf_counter() - started
+        log.info("%s %s in %.2f s", "Loaded" if opened.cached else "Compiled", job.label, seconds)
+        self._describe(task, opened.placement, cached=opened.cached, seconds=round(seconds, 3))
+        return Compiled(run_of(opened.session), opened.cached, seconds, opened.placement)
 
     def warn_of_cpu_nodes(self, job: Job, compiled: Compiled) -> None:
-        pass
+        """Warn, once, if an accelerator left nodes to the CPU."""
+        provider, left = self._factory.first.name, compiled.placement.get(CPU)
+        if left and provider != CPU:
+            total = sum(map(len, compiled.placement.values()))
+            names = ", ".join(left[:5]) + (", ..." if len(left) > 5 else "")
+            self._warn(
+                "placement",
+                f"{provider} left {len(left)} of the {total} nodes of the bucket {job.label} on "
+                f"the CPU: {names}. The answers are right, but may be slow. stats() lists the "
+                f"nodes; the session option {NO_CPU}=1 makes this an error.",
+            )
 
     def on_cpu(self, proto: ModelProto) -> Run:
-        return run_of(self._factory.open_on_cpu(*linked(self._model, proto)))
+        """A graph that is no bucket, and may be dynamic. It is neither cached nor dumped."""
+        try:
+            return run_of(self._factory.open_on_cpu(*linked(self._model, proto)))
+        except DynshapeError:
+            raise
+        except LOAD_ERRORS as error:
+            raise ProviderError(f"onnxruntime cannot load the graph on the CPU: {error}") from error
 
     def configuration(self) -> dict[str, Any]:
+        """`sess_options`, `providers` and `provider_options`, in a form that pickles."""
         return self._factory.configuration()
 
     def close(self) -> None:
-        pass
+        """Buckets that are loaded keep working."""
+        if self._sharing:
+            self._sharing.close()
+
+    def _open(self, task: Task) -> Opened:
+        proto, _ = task.build()
+        try:
+            session = self._sharing and self._sharing.open(proto, task.opener())
+            session = session or task.open_static(proto)
+        except DynshapeError:
+            raise
+        except LOAD_ERRORS as error:
+            raise ProviderError(error) from error
+        return Opened(session, placement_of(session))
+
+    def _start_caching(self, folder: Path | None, max_bytes: int) -> Caching | None:
+        if folder is None:
+            return None
+        if reason := self._factory.why_not_cached:
+            self._warn("cache", f"cache_dir is not used, since {reason}")
+            return None
+        provider = self._factory.first
+        for name in filter(provider_variable, provider.traits.cache_variables):
+            self._warn(
+                name,
+                f"{name} makes {provider.name} keep its compiled code there instead of in "
+                "cache_dir, where it would be checked and pruned. Unset the variable.",
+            )
+        return Caching(Cache(folder, max_bytes), self._model, provider, self._warn)
+
+    def _describe(self, task: Task, placement: Placement, **outcome: object) -> None:
+        if task.dump_folder:
+            with self._dumping():
+                dump.write_description(
+                    task.dump_folder, task, placement, providers=self.providers, **outcome
+                )
+
+    @contextmanager
+    def _dumping(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._warn("dump", f"Cannot write to dump_dir {self._dump_dir}: {error}.")
+
+
+class _Warnings:
+    """Gives one warning on each topic."""
+
+    def __init__(self) -> None:
+        self._given: dict[str, object] = {}
+
+    def __call__(self, topic: str, message: str) -> None:
+        if self._given.setdefault(topic, mine := object()) is mine:  # One step, for threads.
+            warnings.warn(message, DynshapeWarning, stacklevel=2)
+
+
+def _folder(name: str, value: object) -> Path | None:
+    if value is None or value == "":
+        return None
+    if not isinstance(value, str | os.PathLike) or "\0" in os.fsdecode(value):
+        raise ConfigError(f"{name} must be the path of a folder, not {value!r}.")
+    return Path(os.fsdecode(value)).expanduser().absolute()
+
+
+def _cap(value: object) -> int:
+    if value is None:
+        return DEFAULT_MAX_BYTES
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise ConfigError(f"cache_max_bytes must be a whole number of bytes, not {value!r}.")
+    return int(value)

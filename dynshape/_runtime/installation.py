@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import Any
 
 from dynshape._errors import ProviderError
-from dynshape._runtime.ort import LOAD_ERRORS, VERSION, native
+from dynshape._runtime.ort import VERSION, native
 from dynshape._runtime.traits import BUILT_IN, PLUGINS
 
 # Each of these installs the module `onnxruntime`, over the files of any other.
@@ -50,7 +50,9 @@ def is_available(name: str) -> bool:
             native.register_execution_provider_library(name, library)
         except ModuleNotFoundError:
             return False
-        except (*LOAD_ERRORS, ImportError, OSError) as error:
+        except Exception as error:  # The plugin is foreign code, and may raise anything.
+            if "already registered" in str(error):  # And it found no device then.
+                return False
             raise ProviderError(
                 f"The plugin for {name} is installed, but onnxruntime "
                 f"{native.get_version_string()} cannot load it: {error}. "
@@ -78,7 +80,13 @@ def _remedy(name: str) -> str:
     if vendor in wheels and len(wheels) > 1:
         return f"{' and '.join(wheels)} are installed over each other. Run: {swap}"
     if name in PLUGINS and version_of(PLUGINS[name].package):
-        return f"{PLUGINS[name].package} is installed, but finds no device. Check its driver."
+        cause = f"{PLUGINS[name].package} is installed, but finds no device"
+        if PLUGINS[name].only_on:
+            return (
+                f"{cause}: it serves only {PLUGINS[name].only_on}. Check the driver, or, on "
+                f"another processor, use the vendor's wheel: {swap}"
+            )
+        return f"{cause}. Check its driver."
     if name in PLUGINS and vendor in _WHEELS:
         return f"Install the plugin {PLUGINS[name].package}, or the vendor's wheel: {swap}"
     if name in PLUGINS:

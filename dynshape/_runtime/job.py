@@ -2,12 +2,22 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 from onnx import ModelProto
 
 # (output names, feeds, run options or None) -> outputs
 Run = Callable[[list[str], dict[str, Any], Any], list[Any]]
+
+
+class Open(Protocol):
+    """Makes a session, with these config entries and fields added to the user's options."""
+
+    def __call__(
+        self, graph: bytes | Path, entries: Mapping[str, object], **fields: object
+    ) -> Any: ...
+
 
 # The names of the nodes that each provider took.
 Placement = Mapping[str, tuple[str, ...]]

@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import Any
 
 import onnxruntime
+from google.protobuf.message import DecodeError
 from onnxruntime.capi import _pybind_state as native
 
 # Not `onnxruntime.InferenceSession`, which `dynshape.patch` replaces.
@@ -23,7 +24,8 @@ RUN_ERRORS: tuple[type[Exception], ...] = tuple(
     kind for kind in vars(native).values() if isinstance(kind, type) and issubclass(kind, Exception)
 )
 # While a session is made, C++ exceptions also arrive as Python's own.
-LOAD_ERRORS = (*RUN_ERRORS, RuntimeError, ValueError)
+LOAD_ERRORS: tuple[type[Exception], ...] = (*RUN_ERRORS, RuntimeError, ValueError)
+LOAD_OR_DISK_ERRORS: tuple[type[Exception], ...] = (*LOAD_ERRORS, OSError, DecodeError)
 
 
 def onnxruntime_module() -> ModuleType:
@@ -71,7 +73,7 @@ def to_numpy(value: Any) -> Any:
 def to_ort_value(array: Any) -> Any:
     try:
         return onnxruntime.OrtValue.ortvalue_from_numpy(array)
-    except (*LOAD_ERRORS, TypeError, AttributeError) as error:
+    except Exception as error:  # Its type depends on the value and on the version.
         raise ConfigError(
             "run_with_ort_values can only return numeric tensors. Use `run` for this output."
         ) from error

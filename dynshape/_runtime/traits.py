@@ -53,6 +53,7 @@ def _best_device(devices: list[Any], settings: Settings) -> list[Any]:
 class Traits:
     package: str | None = None
     module: str | None = None  # Of a plugin. It has `get_library_path`.
+    only_on: str | None = None  # What a plugin is limited to, where the built-in provider is not.
     form: Form = Form.STATIC
     takes_nodes: bool = True
     compiles_for_host: bool = False  # Its code depends on this processor's instruction set.
@@ -66,6 +67,7 @@ class Traits:
     flags: tuple[str, ...] = ()
     refused: tuple[str, ...] = ()  # Switches that replay fixed addresses, ignoring the feeds.
     dropped: tuple[str, ...] = ()  # Options that would pad a second time.
+    litter: tuple[str, ...] = ()  # Switches, on by default, that write to the current folder.
     choose_devices: Callable[[list[Any], Settings], list[Any]] = _best_device
     complete: Callable[[Settings, list[Any]], Settings] = lambda settings, devices: settings
     check_graph: Callable[[ModelProto], None] = lambda graph: None
@@ -90,7 +92,7 @@ _MIGRAPHX = Traits(
 
 BUILT_IN = {
     "AzureExecutionProvider": Traits(takes_nodes=False),
-    "CANNExecutionProvider": Traits("onnxruntime-cann"),
+    "CANNExecutionProvider": Traits("onnxruntime-cann", litter=("dump_om_model",)),
     "CPUExecutionProvider": Traits(form=Form.OPTIMIZED, compiles_for_host=True),
     "CUDAExecutionProvider": Traits("onnxruntime-gpu", refused=("enable_cuda_graph",)),
     "CoreMLExecutionProvider": Traits(own_cache=Folder("ModelCacheDirectory")),
@@ -125,6 +127,7 @@ PLUGINS = {
         _OPENVINO,
         package="onnxruntime-ep-openvino",
         module="onnxruntime_ep_openvino",
+        only_on="Intel hardware",
         choose_devices=openvino.choose_devices,
         complete=openvino.complete,
     ),

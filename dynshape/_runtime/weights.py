@@ -10,7 +10,14 @@ from dynshape._runtime.ort import CPU, DATA_FOLDER, InferenceSession, native, ru
 def linked(model: Model, proto: ModelProto) -> tuple[bytes, dict[str, object]]:
     """The graph, and the session entries with which it finds the model's own data files."""
     graph, folder = model.link(proto)
-    return graph, {DATA_FOLDER: folder} if folder else {}
+    entries: dict[str, object] = {DATA_FOLDER: folder} if folder else {}
+    if isinstance(model.source, str) and is_precompiled(proto):
+        entries["ep.context_file_path"] = model.source  # Its compiled code lies beside it.
+    return graph, entries
+
+
+def is_precompiled(proto: ModelProto) -> bool:
+    return any(node.op_type == "EPContext" for node in proto.graph.node)
 
 
 def reference(model: Model, proto: ModelProto) -> Run:

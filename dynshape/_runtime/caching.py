@@ -1,0 +1,157 @@
+"""Compiling through the cache, in whichever form the provider can be restored from."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from onnx import ModelProto
+
+from dynshape._errors import DynshapeError
+from dynshape._model import Model
+from dynshape._runtime.disk.cache import Cache
+from dynshape._runtime.disk.store import files_of
+from dynshape._runtime.job import Placement
+from dynshape._runtime.ort import LOAD_OR_DISK_ERRORS, placement_of
+from dynshape._runtime.providers import Provider
+from dynshape._runtime.sharing import Optimizer, is_shared_already
+from dynshape._runtime.task import Task
+from dynshape._runtime.traits import Form
+from dynshape._runtime.weights import is_precompiled, linked
+
+log = logging.getLogger(__name__)
+
+_GRAPH = "graph.onnx"
+
+
+class Opened(NamedTuple):
+    session: Any
+    placement: Placement
+    cached: bool = False
+
+
+class Caching:
+    """A fault of the cache costs time and a warning, never a request."""
+
+    def __init__(
+        self, cache: Cache, model: Model, provider: Provider, warn: Callable[[str, str], None]
+    ) -> None:
+        self._cache = cache
+        self._model = model
+        self._provider = provider
+        self._warn = warn
+        self._optimizer = Optimizer(model, cache.store)
+        self._used: set[str] = set()
+
+    def open(self, task: Task, without_cache: Callable[[Task], Opened]) -> Opened:
+        self._used.add(task.key)
+        if found := self._load(task):
+            return found
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(self._cache.locked(task.key))
+            except LOAD_OR_DISK_ERRORS as error:
+                opened = without_cache(task)
+                self._warn_of(error)
+                return opened
+            if found := self._load(task):
+                return found
+            opened = self._add(task, without_cache)
+        if self._cache.trim() & self._used:
+            self._warn(
+                "cap",
+                f"The buckets of this session do not fit in the {self._cache.max_bytes} bytes that "
+                f"the cache {self._cache.folder} may hold, so some will be compiled again on the "
+                "next start. Raise cache_max_bytes, or use fewer buckets.",
+            )
+        return opened
+
+    def _load(self, task: Task) -> Opened | None:
+        if (entry := self._cache.find(task.key)) is None:
+            return None
+        try:
+            session = self._restore(task, Form(entry.form), self._cache.root / entry.folder)
+        except DynshapeError:
+            raise
+        except LOAD_OR_DISK_ERRORS as error:
+            log.info("The cached bucket %s does not load: %s", task.job.label, error)
+            return None
+        placement = {provider: tuple(nodes) for provider, nodes in entry.placement.items()}
+        return Opened(session, placement, cached=True)
+
+    def _restore(self, task: Task, form: Form, folder: Path) -> Any:
+        graph = folder / _GRAPH
+        match form:
+            case Form.CONTEXT:
+                return task.opener()(graph, {})
+            case Form.OPTIMIZED:
+                return self._optimizer.open(graph.read_bytes(), task.opener())
+            case Form.STATIC:
+                return task.open_static(ModelProto.FromString(graph.read_bytes()), folder)
+
+    def _add(self, task: Task, without_cache: Callable[[Task], Opened]) -> Opened:
+        """An entry is committed only after it has loaded as it will on the next start."""
+        proto, _ = task.build()
+        task.check(proto)
+        form = self._form(proto)
+        session = None
+        weights: list[str] = []
+        try:
+            with self._cache.draft(task.key) as folder:
+                graph = folder / _GRAPH
+                if form is Form.OPTIMIZED:
+                    optimized, placement = self._optimizer.optimize(proto, task.opener(), folder)
+                    graph.write_bytes(optimized.SerializeToString())
+                    weights += files_of(optimized)
+                else:
+                    session = self._compile(task, proto, form, folder)
+                    placement = placement_of(session)
+                if not graph.exists():  # There is no context if the provider took no node.
+                    form = Form.STATIC
+                    graph.write_bytes(proto.SerializeToString())
+                else:
+                    session = self._restore(task, form, folder)
+                self._cache.commit(folder, form, weights, placement, **self._about(task))
+        except DynshapeError:
+            raise
+        except LOAD_OR_DISK_ERRORS as error:
+            # If the graph is at fault and not the cache, this raises.
+            opened = Opened(session, placement) if session else without_cache(task)
+            self._warn_of(error)
+            return opened
+        return Opened(session, placement)
+
+    def _compile(self, task: Task, proto: ModelProto, form: Form, folder: Path) -> Any:
+        if form is Form.STATIC:
+            return task.open_static(proto, folder)
+        graph, entries = linked(self._model, proto)
+        entries |= {
+            "ep.context_enable": 1,
+            "ep.context_embed_mode": 0,
+            "ep.context_file_path": folder / _GRAPH,
+            # For the weights of nodes that stay on the CPU.
+            "ep.context_model_external_initializers_file_name": "graph.data",
+        }
+        return task.opener()(graph, entries)
+
+    def _form(self, proto: ModelProto) -> Form:
+        form = self._provider.traits.form
+        shared = form is Form.OPTIMIZED and is_shared_already(self._model, proto)
+        return Form.STATIC if shared or is_precompiled(proto) else form
+
+    def _about(self, task: Task) -> dict[str, str]:
+        source = self._model.source
+        name = Path(source).name if isinstance(source, str) else "bytes"
+        model = f"{name}@{self._model.fingerprint[:8]}"
+        return {"model": model, "bucket": task.job.label, "provider": self._provider.name}
+
+    def _warn_of(self, error: Exception) -> None:
+        remedy = "Check that the folder is writable and that its disk has room"
+        if not isinstance(error, OSError):
+            remedy += f"; if so, this build of {self._provider.name} cannot restore what it saves"
+        self._warn(
+            "cache",
+            f"A bucket could not be kept in the cache {self._cache.folder}, and will be compiled "
+            f"again on the next start: {str(error).strip()}. {remedy}.",
+        )

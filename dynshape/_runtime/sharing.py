@@ -1,0 +1,155 @@
+"""One copy of the weights for all the buckets on the CPU provider.
+
+Its kernels pack each weight into a layout of their own, so mapping the model's file shares too
+little. But onnxruntime can export an optimised graph with its packed weights, and then maps them
+where it would have kept its own.
+"""
+
+import logging
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto, TensorProto
+
+from dynshape._model import Model
+from dynshape._model.external import is_external
+from dynshape._model.traverse import all_nodes
+from dynshape._runtime.disk.scratch import Scratch
+from dynshape._runtime.disk.store import SMALLEST, Store, file_of
+from dynshape._runtime.job import Open, Placement
+from dynshape._runtime.ort import DATA_FOLDER, LOAD_OR_DISK_ERRORS, native, placement_of
+from dynshape._runtime.weights import linked
+
+log = logging.getLogger(__name__)
+
+_WORTH_SHARING = 8 << 20
+_LOOKUPS = ("Gather", "GatherBlockQuantized")
+_EXPORTED = "exported.data"
+_EXPORT = {
+    "session.optimized_model_external_initializers_file_name": _EXPORTED,
+    "session.optimized_model_external_initializers_min_size_in_bytes": SMALLEST,
+    "session.save_external_prepacked_constant_initializers": 1,
+}
+
+
+def is_worth_sharing(model: Model, proto: ModelProto) -> bool:
+    """Tables that are only looked up are shared already, if they lie in external data files."""
+    computed_with = {
+        name
+        for node in all_nodes(proto.graph.node)
+        for name in node.input[node.op_type in _LOOKUPS :]
+    }
+    private = (
+        extent.length
+        for tensor, extent in model.stubs(proto)
+        if tensor.name in computed_with or not model.data_file(extent)
+    )
+    return sum(private) >= _WORTH_SHARING
+
+
+def is_shared_already(model: Model, proto: ModelProto) -> bool:
+    return model.weight_bytes(proto) >= _WORTH_SHARING and not is_worth_sharing(model, proto)
+
+
+class Optimizer:
+    """Makes optimised graphs whose weights lie in a store."""
+
+    def __init__(self, model: Model, store: Store) -> None:
+        self._model = model
+        self._store = store
+        # The model's weights that an export left unchanged. They need not be exported again.
+        self._stored: dict[str, TensorProto] = {}
+
+    def optimize(
+        self, proto: ModelProto, open_: Open, folder: Path
+    ) -> tuple[ModelProto, Placement]:
+        """Works in `folder`, and leaves it empty."""
+        shortcut = self.link(proto)
+        graph, entries = shortcut or linked(self._model, proto)
+        output, exported = folder / "optimized.onnx", folder / _EXPORTED
+        placement = placement_of(
+            open_(
+                graph,
+                entries if shortcut else entries | _EXPORT,
+                optimized_model_filepath=str(output),
+                enable_profiling=False,
+                log_severity_level=3,  # It warns that the graph suits only this processor.
+            )
+        )
+        del graph
+        optimized = ModelProto.FromString(output.read_bytes())
+        self._store.take(optimized, exported)
+        output.unlink()
+        exported.unlink(missing_ok=True)
+        if not shortcut:
+            self._remember(proto, optimized)
+        return optimized, placement
+
+    def open(self, optimized: bytes, open_: Open) -> Any:
+        level = native.GraphOptimizationLevel.ORT_DISABLE_ALL
+        return open_(optimized, {DATA_FOLDER: self._store.root}, graph_optimization_level=level)
+
+    def link(self, proto: ModelProto) -> tuple[bytes, dict[str, object]] | None:
+        """The graph as it is, with its weights in the store, if nearly all of them are there."""
+        stored = {name: t for name, t in self._stored.items() if self._store.holds(file_of(t))}
+        rest = sum(e.length for t, e in self._model.stubs(proto) if t.name not in stored)
+        if not stored or rest > self._model.weight_bytes(proto) // 10:
+            return None
+        return self._model.serialize(proto, stored), {DATA_FOLDER: self._store.root}
+
+    def _remember(self, proto: ModelProto, optimized: ModelProto) -> None:
+        # Some optimisations change a weight and keep its name.
+        kept = {t.name: t for t in optimized.graph.initializer if is_external(t)}
+        self._stored = {
+            stub.name: TensorProto.FromString(tensor.SerializeToString())
+            for stub, extent in self._model.stubs(proto)
+            if (tensor := kept.get(stub.name))
+            and (tensor.dims, tensor.data_type) == (stub.dims, stub.data_type)
+            and self._store.has_same(tensor, extent)
+        }
+
+
+class Sharing:
+    """Shares weights where there is no cache to hold them."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._lock = threading.Lock()
+        self._buckets = 0
+        self._scratch: Scratch | None = None
+        self._optimizer: Optimizer | None = None
+        self._ended = False
+
+    def open(self, proto: ModelProto, open_: Open) -> Any | None:
+        """A session on shared weights. None if there is nothing to gain, or no way to."""
+        try:
+            if not is_worth_sharing(self._model, proto) or not (started := self._start()):
+                return None
+            scratch, optimizer = started
+            if shortcut := optimizer.link(proto):
+                return open_(*shortcut)
+            with tempfile.TemporaryDirectory(dir=scratch.path) as folder:
+                optimized, _ = optimizer.optimize(proto, open_, Path(folder))
+            return optimizer.open(optimized.SerializeToString(), open_)
+        except LOAD_OR_DISK_ERRORS as error:
+            log.info("This bucket keeps its own copy of the weights: %s", error)
+            return None
+
+    def close(self) -> None:
+        with self._lock:
+            self._ended = True
+            if self._scratch:
+                self._scratch.close()
+
+    def _start(self) -> tuple[Scratch, Optimizer] | None:
+        with self._lock:
+            self._buckets += 1
+            if self._ended or self._buckets == 1:  # A lone bucket has nobody to share with.
+                return None
+            if not self._scratch or not self._optimizer:
+                # The export and the store each hold the weights twice: as given, and packed.
+                self._scratch = Scratch(4 * self._model.weight_bytes(self._model.proto))
+                self._optimizer = Optimizer(self._model, Store(self._scratch.path))
+            return self._scratch, self._optimizer
