@@ -13,6 +13,7 @@ from dynshape._sizes.algebra import (
     minimum,
     select,
     substitute,
+    surely_at_least,
     surely_natural,
     typical,
 )
@@ -70,6 +71,7 @@ __all__ = [
     "spell",
     "spell_with_buckets",
     "substitute",
+    "surely_at_least",
     "surely_natural",
     "terms",
     "typical",

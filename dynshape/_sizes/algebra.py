@@ -27,6 +27,7 @@ from dynshape._sizes.expr import (
     of,
     polynomial,
     terms,
+    variables,
 )
 from dynshape._sizes.functions import FUNCTIONS, Point
 
@@ -124,6 +125,13 @@ def exact_quotient(a: Size, b: Size) -> Size | None:
 def surely_natural(size: Size) -> bool:
     """Whether `size` >= 0 for every request. False means only that no proof was found."""
     return size >= 0 if isinstance(size, int) else _proves_natural(size, _PROOF_DEPTH)
+
+
+def surely_at_least(a: Size, b: Size) -> bool:
+    """Whether a >= b for every request in which no dim is 0."""
+    difference = a - b
+    shifted = {v: of(v) + 1 for v in variables(difference) if v.kind is not Kind.POSITION}
+    return surely_natural(substitute(difference, shifted))
 
 
 def substitute(size: Scalar, values: Mapping[Variable, Size]) -> Any:

@@ -1,0 +1,120 @@
+"""The table of rules, and what ONNX says about each operator."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import Flag, auto
+from functools import cache
+from typing import Any, TypeVar
+
+import onnx
+from onnx.defs import OpSchema, SchemaError
+
+MICROSOFT = "com.microsoft"
+MACHINE_LEARNING = "ai.onnx.ml"
+
+# The rules were checked against operators up to these versions. A later one may mean anything.
+NEWEST = {"": 28, MACHINE_LEARNING: 5, MICROSOFT: 1}
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Trait(Flag):
+    """What a rule vouches for. Without a trait, the walk assumes the worst."""
+
+    NONE = 0
+    LOCAL = auto()  # Positions affect each other only along the axes given to `node.mixes`.
+    MERGED = auto()  # It takes merged axes as they are, and compacts those that it must.
+    EMPTY = auto()  # It is right for a real size of 0.
+    HEAVY = auto()  # The operator is worth a compile of its own when a graph is split.
+    RANDOM = auto()
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`function(node, *inputs, **parameters)` returns the facts of the node's outputs.
+
+    A keyword parameter takes the attribute of its name, or else the value of the input of its name,
+    so one rule serves the opsets on both sides of such a move.
+    """
+
+    domain: str
+    op: str
+    since: int
+    function: Callable[..., Any]
+    traits: Trait
+    keywords: frozenset[str]
+    signature: inspect.Signature
+
+    @property
+    def family(self) -> str:
+        return self.function.__module__.rpartition(".")[2]
+
+    @property
+    def takes_any_attribute(self) -> bool:
+        return any(p.kind is p.VAR_KEYWORD for p in self.signature.parameters.values())
+
+
+_rules: dict[tuple[str, str], list[Rule]] = {}
+
+
+def rule(
+    *ops: str, since: int = 1, domain: str = "", traits: Trait = Trait.NONE
+) -> Callable[[Function], Function]:
+    """Enrol a function as the rule of these operators, from opset `since` on."""
+
+    def enrol(function: Function) -> Function:
+        signature = inspect.signature(function)
+        keywords = frozenset(n for n, p in signature.parameters.items() if p.kind is p.KEYWORD_ONLY)
+        for op in ops:
+            versions = _rules.setdefault((domain, op), [])
+            assert all(other.since != since for other in versions), f"{op} has two rules"
+            versions.append(Rule(domain, op, since, function, traits, keywords, signature))
+            versions.sort(key=lambda each: -each.since)
+        return function
+
+    return enrol
+
+
+def all_rules() -> Iterator[Rule]:
+    for versions in _rules.values():
+        yield from versions
+
+
+@dataclass(frozen=True)
+class Operator:
+    """An operator as one opset defines it. Contrib and custom operators have no schema."""
+
+    domain: str
+    op: str
+    opset: int
+    schema: OpSchema | None
+    rule: Rule | None
+    input_names: tuple[str, ...]
+    input_types: tuple[str, ...]
+    output_types: tuple[str, ...]
+    attributes: frozenset[str]
+
+
+@cache
+def operator(domain: str, op: str, opset: int) -> Operator:
+    try:
+        schema = onnx.defs.get_schema(op, opset, domain)
+    except SchemaError:
+        schema = None
+    if domain == "" and opset > onnx.defs.onnx_opset_version():
+        schema = None  # The installed onnx cannot say whether this opset changed it.
+    version = schema.since_version if schema else opset
+    known = version <= NEWEST.get(domain, 0) and (schema or domain == MICROSOFT)
+    versions = _rules.get((domain, op), []) if known else []
+    return Operator(
+        domain,
+        op,
+        opset,
+        schema,
+        next((each for each in versions if each.since <= opset), None),
+        tuple(each.name.lower() for each in schema.inputs) if schema else (),
+        tuple(each.type_str for each in schema.inputs) if schema else (),
+        tuple(each.type_str for each in schema.outputs) if schema else (),
+        frozenset(schema.attributes) if schema else frozenset(),
+    )
