@@ -1,5 +1,8 @@
 """Everything that dynshape raises or warns with."""
 
+import inspect
+import warnings
+
 
 class DynshapeError(Exception):
     """The base of every error that dynshape raises."""
@@ -23,3 +26,11 @@ class ProviderError(DynshapeError):
 
 class DynshapeWarning(UserWarning):
     """Something works, but is slower or less exact than the caller may expect."""
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the first caller outside dynshape."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "dynshape":
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, DynshapeWarning, stacklevel=level)

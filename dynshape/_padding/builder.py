@@ -2,7 +2,7 @@
 
 import itertools
 from collections import ChainMap
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -43,6 +43,7 @@ class Builder:
         self.ties: list[Size] = []  # Differences that the graph forces to be zero.
         self.memo: ChainMap[Hashable, Tensor] = ChainMap()
         self.makers: dict[str, Step] = {}
+        self.extents: dict[Size, None] = {}  # The size of every axis, in order.
         self.conditional = False
         self.careful = careful
         self.trusting = False
@@ -60,6 +61,12 @@ class Builder:
     def add(self, step: Step) -> None:
         self.steps.append(step)
         self.makers.update(dict.fromkeys(step.outputs, step))
+
+    def note(self, tensors: Iterable[Tensor]) -> None:
+        """A bucket must have room for each of these."""
+        for tensor in tensors:
+            for axis in tensor.axes:
+                self.extents.update(dict.fromkeys(axis.factors or (axis.size,)))
 
     def trust(self, tensor: Tensor) -> bool:
         """Rely on `tensor` being finite, if its span says so.
@@ -90,11 +97,13 @@ class Builder:
     @contextmanager
     def attempt(self) -> Iterator[None]:
         """Forget what a rule assumed if it fails. The steps that it left are never used."""
-        requirements, ties = len(self.requirements), len(self.ties)
+        requirements, ties, extents = len(self.requirements), len(self.ties), len(self.extents)
         try:
             yield
         except Exception:
             del self.requirements[requirements:], self.ties[ties:]
+            while len(self.extents) > extents:
+                self.extents.popitem()
             raise
 
     def constant(self, values: Any, dtype: DType, *, mixes: bool = True) -> Tensor:
@@ -118,6 +127,7 @@ class Builder:
         """A tensor with one long axis, which holds `formula` at each position."""
         shape = tuple(axis.size for axis in axes)
         dims = all_dims([formula, *shape]) if mixes else frozenset()
+        self.extents.update(dict.fromkeys(shape))
         return Tensor(self._formula(dtype, shape, (), formula, dims), dtype, tuple(axes))
 
     def literal(self, proto: TensorProto) -> Tensor:

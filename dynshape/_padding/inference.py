@@ -39,7 +39,9 @@ class Symbols:
             if size is None and (size := unknown(index)) is None:
                 return Opaque(name, kind)
             axes.append(Axis(size))
-        return Tensor(name, np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type)), tuple(axes))
+        return Tensor(
+            name, np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type)), tuple(axes)
+        )
 
     def _name(self, size: Size) -> str:
         name = self._names.setdefault(size, f"\0{len(self._names)}")

@@ -106,6 +106,7 @@ class Node:
             mixes,
         )
         self.builder.add(step)
+        self.builder.note(outputs)
         return outputs
 
     def raw(self, op: str, shape: Shape, /, *inputs: Tensor | None, **parameters: Any) -> Tensor:
@@ -254,7 +255,9 @@ class Node:
             if name in names and name not in self.operator.attributes:
                 named[names.index(name)] = self._as_input(value, original)
             elif name in self.operator.attributes or not self.operator.schema:
-                attributes[name] = value if original is None or isinstance(value, Body) else original
+                attributes[name] = (
+                    value if original is None or isinstance(value, Body) else original
+                )
             else:
                 raise Leak(f"its repair needs {self.type} to take {name!r}")
         for index in sorted(named):

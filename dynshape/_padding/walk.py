@@ -98,12 +98,13 @@ class Walk:
                 lambda axis, name=name: unknown(name, axis),  # type: ignore[misc]
             )
         present = {name: fact.name for name, fact in inputs.items()}
+        captured = {name: present[name] for name in captures(proto)}
         step = Step(
             proto.op_type,
             proto.domain,
             [present.get(name, "") for name in proto.input],
             [outputs[name].name if name else "" for name in proto.output],
-            {a.name: Verbatim(a.g, present) if a.HasField("g") else a for a in proto.attribute},
+            {a.name: Verbatim(a.g, captured) if a.HasField("g") else a for a in proto.attribute},
             self._origin(proto),
             self._parent.repair if self._parent else None,
             all_dims(size for fact in inputs.values() for size in scalars(fact)),

@@ -159,7 +159,11 @@ def where(node: Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     y = pointwise(node, [condition, a, b], known=choice)
     if y.value is not None:
         return y
-    if b.fill is Special.VANISHING and a.uniform == 0 and b.name in node.made_by(condition, "IsNaN"):
+    if (
+        b.fill is Special.VANISHING
+        and a.uniform == 0
+        and b.name in node.made_by(condition, "IsNaN")
+    ):
         return y.but(axes=b.axes, fill=b.fill, span=(0, 1))  # A softmax, with empty rows cleared.
     return y.but(span=hull(a.span, b.span))
 
@@ -193,7 +197,9 @@ def cast_to(node: Node, x: Tensor, *, to: int, **rounding: Any) -> Tensor:
     y = node.emit(x.axes, x).but(dtype=dtype)
     whole = x.dtype.kind in "biu"
     span = x.span or ((lowest(x.dtype), highest(x.dtype)) if whole else None)
-    y = y.but(span=spans.in_type(span, dtype), formula=x.formula if dtype in (INT32, INT64) else None)
+    y = y.but(
+        span=spans.in_type(span, dtype), formula=x.formula if dtype in (INT32, INT64) else None
+    )
     if dtype.kind in "biuf" and (x.fill == 0 or (x.fill is Special.VANISHING and y.is_float)):
         return y.but(axes=x.axes, fill=x.fill)
     return y

@@ -80,7 +80,9 @@ def _counts_through(node: Node, indices: Tensor, formula: Size | None, size: Siz
         return False
     # A mask that is read as far as past + new is meant to be that long.
     likely = len(wide) > 1 or len(terms(lengths[-1])) > 1
-    return row == lengths[-1] or (likely and not isinstance(row, int) and node.guess(row, lengths[-1]))
+    return row == lengths[-1] or (
+        likely and not isinstance(row, int) and node.guess(row, lengths[-1])
+    )
 
 
 @rule("Gather", traits=Trait.LOCAL | Trait.MERGED)

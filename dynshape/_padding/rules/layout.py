@@ -59,7 +59,9 @@ def concat(node: Node, *parts: Tensor, axis: int) -> Tensor:
     starts = list(accumulate(sizes[:-1]))
     if not any(map(is_padded, starts)):
         return y.but(formula=_joined_formula(parts, starts, axis))
-    gaps = (at_least(position(), s) * (at_bucket(n) - n) for s, n in zip(starts, sizes, strict=False))
+    gaps = (
+        at_least(position(), s) * (at_bucket(n) - n) for s, n in zip(starts, sizes, strict=False)
+    )
     return take(node, y, axis, position() + sum(gaps), shape[axis])
 
 
@@ -71,7 +73,9 @@ def _joined_formula(parts: Sequence[Tensor], starts: Sequence[Size], axis: int) 
         if (own := formula(x)) is None:
             return None
         here = place(x, axis)
-        joined = select(at_least(of(here), start), substitute(own, {here: of(here) - start}), joined)
+        joined = select(
+            at_least(of(here), start), substitute(own, {here: of(here) - start}), joined
+        )
     return joined
 
 
@@ -131,7 +135,12 @@ def sliced(node: Node, x: Tensor, axis: int, first: Size, count: Size, step: int
         return take(node, x, axis, first + step * position(), count)
     end = first + step * count
     ends = [end if step > 0 else select(at_least(end, 0), end, -_FAR)]
-    bounds = {"starts": [first], "ends": ends, "axes": [axis], "steps": None if step == 1 else [step]}
+    bounds = {
+        "starts": [first],
+        "ends": ends,
+        "axes": [axis],
+        "steps": None if step == 1 else [step],
+    }
     y = node.raw("Slice", x.resized(axis, count), x, **bounds)
     here = place(x, axis)
     shifted = None if x.formula is None else substitute(x.formula, {here: first + step * of(here)})
@@ -184,14 +193,25 @@ def pad(
     for index, axis in enumerate(range(x.rank) if axes is None else axes):
         widths[axis] = pads[index], pads[index + len(pads) // 2]
     sizes = [before + size + after for size, (before, after) in zip(x.shape, widths, strict=True)]
-    node.mixes(*(s for n, width in zip(x.shape, widths, strict=True) if width != (0, 0) for s in (n, *width)))
+    node.mixes(
+        *(
+            s
+            for n, width in zip(x.shape, widths, strict=True)
+            if width != (0, 0)
+            for s in (n, *width)
+        )
+    )
     shifted = {}  # The axes that the operator itself cannot pad, with the source of each position.
     for axis, (size, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
         if mode == "constant" and is_padded(before):
             inside = at_least(position(), before) * at_least(size + before - 1, position())
             shifted[axis] = select(inside, position() - before, at_bucket(size))
             widths[axis] = (0, 1)
-        elif mode != "constant" and widths[axis] != (0, 0) and any(map(is_padded, (size, before, after))):
+        elif (
+            mode != "constant"
+            and widths[axis] != (0, 0)
+            and any(map(is_padded, (size, before, after)))
+        ):
             shifted[axis] = _border(node, mode, size, before, after)
             widths[axis] = (0, 0)
     constant = node.constant(value, x.dtype) if value else fill

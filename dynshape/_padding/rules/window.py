@@ -134,7 +134,9 @@ def conv_transpose(
     shape, rank = [x.shape[0], w.shape[1] * group], x.rank - 2
     for axis, (size, taps) in enumerate(zip(x.shape[2:], w.shape[2:], strict=True)):
         stride, dilation = (strides or [1] * rank)[axis], (dilations or [1] * rank)[axis]
-        full = (size - 1) * stride + (taps - 1) * dilation + 1 + (output_padding or [0] * rank)[axis]
+        full = (
+            (size - 1) * stride + (taps - 1) * dilation + 1 + (output_padding or [0] * rank)[axis]
+        )
         if auto_pad.startswith("SAME"):
             shape.append(minimum(full, size * stride))
         else:

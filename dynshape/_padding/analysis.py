@@ -1,0 +1,234 @@
+"""Deciding how a model is padded: which dims follow others, which are padded, and in what stages."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from dynshape._errors import ConfigError
+from dynshape._padding.builder import Builder
+from dynshape._padding.facts import Fact, Opaque, scalars
+from dynshape._padding.program import Origin, Repair, Requirement
+from dynshape._padding.signature import Signature
+from dynshape._padding.split import Splitter
+from dynshape._padding.stages import Host, Stage, Static
+from dynshape._padding.survey import Graph, Survey, can_be_checked, fed
+from dynshape._padding.ties import solve
+from dynshape._padding.walk import Finding
+from dynshape._sizes import (
+    Point,
+    Size,
+    all_dims,
+    at_bucket,
+    dim,
+    parse,
+    spell,
+    substitute,
+    variables,
+)
+
+VERDICTS = ("safe", "repaired", "split", "unpadded")
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the caller asks of an analysis."""
+
+    unpadded: frozenset[str] = frozenset()
+    follows: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # A formula, its setting.
+    strength: Mapping[str, int] = field(
+        default_factory=dict
+    )  # Of two tied dims, the weaker follows.
+    witness: Mapping[str, int] | None = None  # A request that every assumption must fit.
+    plain: bool = False  # Repair nothing.
+    may_split: bool = True
+    careful: bool = False  # Presume nothing of the padding's finiteness.
+    zeroed: bool = True  # Whether inputs arrive padded with zeros.
+
+
+@dataclass(frozen=True, eq=False)
+class Analysis:
+    signature: Signature
+    sizes: Mapping[str, Size]  # Each dim, in terms of those that follow no other.
+    stages: Sequence[Stage]
+    outputs: Mapping[str, Fact]
+    requirements: Sequence[Requirement]
+    findings: Sequence[Finding]
+    repairs: Sequence[tuple[Origin, Repair]]
+    plain: bool = False
+
+    @cached_property
+    def free(self) -> list[str]:
+        """The dims that follow no other: those of the inputs, then those that the data decides."""
+        return [n for n, size in self.sizes.items() if size in (dim(n), dim(n, padded=False))]
+
+    def is_padded(self, name: str) -> bool:
+        return self.sizes[name] == dim(name)
+
+    @property
+    def statics(self) -> list[Static]:
+        return [stage for stage in self.stages if isinstance(stage, Static)]
+
+    def is_independent(self, name: str) -> bool:
+        """Whether a request can be cut along a dim, and the results of its parts joined."""
+        whole = len(self.stages) == 1 and not self.plain_leaks and name in self.free
+        return whole and self.statics[0].is_independent(name)
+
+    @property
+    def plain_leaks(self) -> bool:
+        return self.plain and bool(self.findings)
+
+    @cached_property
+    def verdicts(self) -> dict[str, str]:
+        hosts = [stage for stage in self.stages if isinstance(stage, Host)]
+        on_host = all_dims(s for h in hosts for x in h.inputs.values() for s in scalars(x))
+        on_host = on_host.union(*(finding.dims for finding in self.findings))
+        repaired = frozenset[str]().union(*(repair.dims for _, repair in self.repairs))
+
+        def rank(name: str) -> int:
+            if not self.is_padded(name):
+                return 3
+            return 2 if name in on_host else int(name in repaired)
+
+        return {
+            symbol: VERDICTS[max(map(rank, all_dims([self.sizes[symbol]])), default=0)]
+            for symbol in self.signature.symbols
+        }
+
+    @cached_property
+    def identity(self) -> str:
+        """Tells this analysis from the others of its model."""
+        parts = [
+            [(each.name, each.dims) for each in self.signature.inputs.values()],
+            [(name, spell(size), self.is_padded(name)) for name, size in self.sizes.items()],
+            [spell(each.condition) for each in self.requirements],
+            [len(self.stages), self.plain, [stage.program.trusting for stage in self.statics]],
+        ]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+    def broken(self, sizes: Mapping[str, int]) -> str | None:
+        """The first assumption that a request of these sizes breaks."""
+        point = Point(sizes)
+        for symbol in self.signature.symbols:
+            if point(self.sizes[symbol]) != sizes[symbol]:
+                return f"{symbol} is expected to be {spell(self.sizes[symbol])}"
+        for requirement in self._on_inputs:
+            if not point(requirement.condition):
+                return str(requirement)
+        return None
+
+    @cached_property
+    def _on_inputs(self) -> list[Requirement]:
+        symbols = set(self.signature.symbols)
+        unique = {each.condition: each for each in reversed(self.requirements)}
+        kept = [each for each in self.requirements if unique[each.condition] is each]
+        return [each for each in kept if all_dims([each.condition]) <= symbols]
+
+
+def analyse(graph: Graph, signature: Signature, wishes: Wishes) -> Analysis:
+    """Pad every dim if that is exact; else split the model; else leave dims unpadded until it is."""
+    survey, sizes = _settled(graph, signature, wishes, past_leaks=True)
+    if wishes.plain:
+        return _unrepaired(survey, signature, sizes)
+    findings: list[Finding] = []
+    if survey.hosts:
+        if wishes.may_split and (split := _split(survey, signature, sizes, wishes)):
+            return split
+        while (survey := (settled := _settled(graph, signature, wishes))[0]).findings:
+            findings += survey.findings
+            wishes = replace(wishes, unpadded=wishes.unpadded | survey.findings[0].dims)
+        sizes = settled[1]
+    stage = survey.stage(graph.outputs)
+    if not can_be_checked(stage):
+        survey, sizes = _settled(graph, signature, replace(wishes, careful=True))
+        stage = survey.stage(graph.outputs)
+    repairs = stage.program.repairs
+    return Analysis(signature, sizes, [stage], stage.outputs, stage.requirements, findings, repairs)
+
+
+def _settled(
+    graph: Graph, signature: Signature, wishes: Wishes, past_leaks: bool = False
+) -> tuple[Survey, dict[str, Size]]:
+    """Walk until the graph ties no more dims together."""
+    sizes = _wished(signature, wishes)
+
+    def new_dim(tensor: str, axis: int) -> Size:
+        return sizes.setdefault(f"{tensor}:{axis}", dim(f"{tensor}:{axis}"))
+
+    def weakness(name: str) -> tuple[bool, int, int]:
+        return name not in signature.symbols, -wishes.strength.get(name, 0), [*sizes].index(name)
+
+    def may_follow(name: str, other: str) -> bool:
+        return other in signature.symbols or weakness(other) < weakness(name)
+
+    while True:
+        builder = Builder(graph.opsets, graph.names, wishes.witness, wishes.careful)
+        survey = Survey(graph, builder, _inputs(signature, sizes, wishes.zeroed))
+        if past_leaks:
+            survey.visit_all(new_dim)
+        else:
+            survey.visit(range(len(graph.nodes)))
+        if not solve(builder.ties, sizes, weakness, may_follow):
+            used = all_dims(size for fact in survey.facts.values() for size in scalars(fact))
+            return survey, {n: s for n, s in sizes.items() if n in used or n in signature.symbols}
+
+
+def _wished(signature: Signature, wishes: Wishes) -> dict[str, Size]:
+    own: dict[str, Size] = {n: dim(n, padded=n not in wishes.unpadded) for n in signature.symbols}
+    sizes = dict(own)
+    for name, (text, where) in wishes.follows.items():
+        (variable,) = variables(own[name])
+        formula = parse(text, sizes, where)
+        if variable in variables(formula):
+            raise ConfigError(f"{where}: {name} cannot follow from itself. Give it buckets.")
+        sizes = {each: substitute(size, {variable: formula}) for each, size in sizes.items()}
+    return sizes
+
+
+def _inputs(signature: Signature, sizes: Mapping[str, Size], zeroed: bool) -> dict[str, Fact]:
+    return {
+        name: Opaque(name, each.type)
+        if each.dims is None
+        else fed(name, each, (sizes[d] if isinstance(d, str) else d for d in each.dims), zeroed)
+        for name, each in signature.inputs.items()
+    }
+
+
+def _split(
+    survey: Survey, signature: Signature, sizes: Mapping[str, Size], wishes: Wishes
+) -> Analysis | None:
+    if not any(finding.dims for finding in survey.findings) and sizes.keys() <= {
+        *signature.symbols
+    }:
+        return None
+    splitter = Splitter(survey, sizes.keys() - signature.symbols, wishes.witness)
+    if not (stages := splitter.stages()):
+        return None
+    statics = [stage for stage in stages if isinstance(stage, Static)]
+    new_buckets = any(not stage.dims <= {*signature.symbols} for stage in statics)
+    if not new_buckets and not any(f.dims & {*signature.symbols} for f in survey.findings):
+        return None  # No padding reaches those nodes, so one graph can hold them as they are.
+    outputs = {name: survey.facts[name] for name in survey.graph.outputs}
+    requirements = [*splitter.requirements(), *(r for stage in statics for r in stage.requirements)]
+    repairs = [repair for stage in statics for repair in stage.program.repairs]
+    return Analysis(signature, sizes, stages, outputs, requirements, survey.findings, repairs)
+
+
+def _unrepaired(survey: Survey, signature: Signature, sizes: Mapping[str, Size]) -> Analysis:
+    """The graph as it is at the bucket's sizes, with the output sizes of the padded one."""
+    graph, repaired = survey.graph, survey.stage(survey.graph.outputs)
+    inputs = _inputs(signature, {n: at_bucket(size) for n, size in sizes.items()}, zeroed=False)
+    plain = Survey(graph, Builder(graph.opsets, graph.names), inputs)
+    plain.visit(range(len(graph.nodes)))
+    raw, symbols = plain.stage(graph.outputs), set(signature.symbols)
+    outputs = {
+        name: fact if all_dims(scalars(fact)) <= symbols else raw.outputs[name]
+        for name, fact in repaired.outputs.items()
+    }
+    requirements = [r for r in repaired.requirements if all_dims([r.condition]) <= symbols]
+    extents = [size for size in repaired.extents if all_dims([size]) <= symbols]
+    stage = Static(raw.program, survey.inputs, outputs, [*requirements, *raw.requirements], extents)
+    findings = [finding for finding in survey.findings if finding.dims]
+    sizes = {name: sizes[name] for name in signature.symbols}
+    repairs = repaired.program.repairs
+    return Analysis(signature, sizes, [stage], outputs, requirements, findings, repairs, plain=True)

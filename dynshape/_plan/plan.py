@@ -1,0 +1,171 @@
+"""The buckets of one analysis."""
+
+import itertools
+import math
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from dynshape._buckets import Auto, Exact, Fixed, ladder, rungs
+from dynshape._errors import ConfigError, ShapeError
+from dynshape._padding import Analysis, Static, Tensor
+from dynshape._plan.limits import limits_of
+from dynshape._settings import Setting
+from dynshape._sizes import Point, Variable, at_bucket, atom_of
+
+MOST_BUCKETS = 100_000
+MOST_REQUEST_BYTES = 16 << 30
+
+_OPEN = tuple(rungs())
+_MOST_TRIES = 4096
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """The buckets of one dim."""
+
+    sizes: tuple[int, ...]
+    automatic: bool = True  # Whether a size between them may stand in for one that cannot be used.
+
+    def above(self, real: int) -> tuple[int, ...]:
+        """The buckets that fit, smallest first. Past the last, the open ladder goes on."""
+        own = self.sizes[bisect_left(self.sizes, real) :]
+        return own or _OPEN[bisect_left(_OPEN, real) :] or (real,)
+
+    def candidates(self, real: int) -> list[int]:
+        larger = self.above(real)
+        flexible = self.automatic or real > self.sizes[-1]
+        between = range(larger[0] - 1, max(real, 1) - 1, -1)[:64] if flexible else ()
+        return [*larger[:4], *between]
+
+
+class Plan:
+    def __init__(self, analysis: Analysis, settings: Mapping[str, Setting]) -> None:
+        self.analysis = analysis
+        self.settings = settings
+        self._limits = limits_of(analysis.requirements)
+        self.limits = {name: limit for name, (limit, _) in self._limits.items()}
+        self.ladders = {name: each for name in analysis.free if (each := self._ladder(name))}
+        self.maxima: dict[str, tuple[int, Setting]] = {}
+        for name, setting in settings.items():
+            if largest := _maximum(setting):
+                same = atom_of(analysis.sizes[name])
+                name = same.name if isinstance(same, Variable) else name
+                if name not in self.maxima or (setting.source, largest) < self._rank(name):
+                    self.maxima[name] = largest, setting
+        self._refuse_excess()
+
+    def excess(self, sizes: Mapping[str, int]) -> str | None:
+        """A dim that is over its maximum."""
+        return next((n for n, (most, _) in self.maxima.items() if sizes.get(n, 0) > most), None)
+
+    def overflow(self, name: str, size: int, why: str = "") -> ShapeError:
+        most, setting = self.maxima[name]
+        return ShapeError(
+            f"{name} is {size}, over its largest bucket, {most}, from {setting.where}{why}. "
+            "Add a larger bucket, shorten the request, or pass overflow='grow'."
+        )
+
+    def bucket(self, stage: Static, real: Mapping[str, int]) -> dict[str, int] | None:
+        """The smallest bucket in which the stage is valid and has room for the request."""
+        names = self.dims(stage)
+        first = {
+            n: self.ladders[n].above(real[n])[0] if n in self.ladders else real[n] for n in names
+        }
+        if stage.fits(real, first):
+            return first
+        options = [
+            self.ladders[n].candidates(real[n]) if n in self.ladders else [real[n]] for n in names
+        ]
+        for sizes in itertools.islice(_nearest_first(options), _MOST_TRIES):
+            if stage.fits(real, bucket := dict(zip(names, sizes, strict=True))):
+                return bucket
+        return None
+
+    def dims(self, stage: Static) -> list[str]:
+        return [name for name in self.analysis.free if name in stage.dims]
+
+    def buckets(self, stage: Static) -> Iterator[dict[str, int]]:
+        """Every bucket, largest first. A dim with no last bucket takes its smallest valid one."""
+        names = self.dims(stage)
+        closed = {name: sizes for name in names if (sizes := self.listed(name))}
+        if (count := math.prod(map(len, closed.values()))) > MOST_BUCKETS:
+            raise ConfigError(f"There are {count} buckets, and the limit is {MOST_BUCKETS}.")
+        for sizes in sorted(itertools.product(*closed.values()), key=math.prod, reverse=True):
+            for rung in _OPEN[:40]:
+                bucket = dict.fromkeys(names, rung) | dict(zip(closed, sizes, strict=True))
+                if all(Point(bucket)(each.condition) for each in stage.requirements):
+                    yield bucket
+                    break
+
+    def listed(self, name: str) -> tuple[int, ...]:
+        """The buckets of a dim, or none if there is no last one."""
+        if name in self.ladders:
+            return () if (sizes := self.ladders[name].sizes) is _OPEN else sizes
+        buckets = self.settings[name].buckets if name in self.settings else None
+        return buckets.sizes if isinstance(buckets, Fixed) else ()
+
+    def _rank(self, name: str) -> tuple[int, int]:
+        largest, setting = self.maxima[name]
+        return setting.source, largest
+
+    def _ladder(self, name: str) -> Ladder | None:
+        setting = self.settings.get(name)
+        limit, requirement = self._limits.get(name, (None, None))
+        if setting and limit and (largest := _maximum(setting) or 0) > limit:
+            raise ConfigError(
+                f"{setting.where}: the bucket {largest} is past the model's own limit for {name}, "
+                f"{limit}, since {requirement}. Use buckets up to {limit}, or 'auto'."
+            )
+        buckets = setting.buckets if setting else Auto()
+        if not self.analysis.is_padded(name) or isinstance(buckets, Exact):
+            return None
+        if isinstance(buckets, Fixed):
+            return Ladder(buckets.sizes, automatic=False)
+        last = (setting and _maximum(setting)) or limit
+        return Ladder(ladder(last) if last else _OPEN)
+
+    def _refuse_excess(self) -> None:
+        chosen = {name: self.listed(name) for name in self.ladders if name in self.maxima}
+        if (count := math.prod(map(len, chosen.values()))) > MOST_BUCKETS:
+            raise ConfigError(
+                f"The buckets of {', '.join(chosen)} make {count} combinations, and the limit is "
+                f"{MOST_BUCKETS}. List fewer."
+            )
+        smallest = dict.fromkeys(self.analysis.free, 1)
+        for stage, name in itertools.product(self.analysis.statics, chosen):
+            if fault := too_large(stage, smallest | {name: chosen[name][-1]}):
+                raise ConfigError(f"{self.maxima[name][1].where}: {fault}")
+
+
+def too_large(stage: Static, bucket: Mapping[str, int]) -> str | None:
+    point = Point(bucket)
+    tensors = [fact for fact in stage.inputs.values() if isinstance(fact, Tensor)]
+    total = sum(x.dtype.itemsize * math.prod(point(at_bucket(n)) for n in x.shape) for x in tensors)
+    if total <= MOST_REQUEST_BYTES:
+        return None
+    return (
+        f"one padded request would take {total / 2**30:.0f} GiB, and the limit is "
+        f"{MOST_REQUEST_BYTES >> 30} GiB. Use smaller buckets."
+    )
+
+
+def _maximum(setting: Setting) -> int | None:
+    buckets = setting.buckets
+    if isinstance(buckets, Fixed):
+        return buckets.sizes[-1]
+    return buckets.maximum if isinstance(buckets, Auto) else None
+
+
+def _nearest_first(options: Sequence[Sequence[int]]) -> Iterator[tuple[int, ...]]:
+    """Every combination, by the sum of its distances from the first choices."""
+
+    def at(distance: int, rest: Sequence[Sequence[int]]) -> Iterator[tuple[int, ...]]:
+        if not rest:
+            yield from [()] * (distance == 0)
+            return
+        for step, size in enumerate(rest[0][: distance + 1]):
+            yield from ((size, *others) for others in at(distance - step, rest[1:]))
+
+    for distance in range(sum(map(len, options))):
+        yield from at(distance, options)

@@ -1,0 +1,62 @@
+"""What a session was asked to do, and the plan that this gives for a signature."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dynshape._buckets import Exact, Follows
+from dynshape._errors import ConfigError
+from dynshape._padding import Graph, Signature, Wishes, analyse
+from dynshape._plan.plan import Plan
+from dynshape._plan.selection import select, unknown_dim
+from dynshape._settings import Setting, Source
+
+_CHOICES = {"padding": ("exact", "strict", "plain"), "overflow": ("split", "grow", "error")}
+
+
+@dataclass(frozen=True)
+class Policy:
+    settings: tuple[Setting, ...] = ()
+    padding: str = "exact"
+    overflow: str = "split"
+    pad_values: Mapping[str, Any] = field(default_factory=dict)
+    may_split: bool = True
+    careful: bool = False
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if not isinstance(value := getattr(self, name), str) or value not in choices:
+                raise ConfigError(
+                    f"{name} is one of {', '.join(map(repr, choices))}; got {value!r}."
+                )
+        if not isinstance(self.pad_values, Mapping):
+            raise ConfigError(f"pad_values maps input names to values; got {self.pad_values!r}.")
+        if self.pad_values and self.padding != "plain":
+            raise ConfigError(
+                "pad_values needs padding='plain'. Exact padding gives the same answer whatever "
+                "the padding holds, so leave pad_values out."
+            )
+
+
+def make_plan(
+    graph: Graph, signature: Signature, policy: Policy, witness: Mapping[str, int] | None = None
+) -> Plan:
+    """With a `witness`, the plan is for requests like that one, which the first plan does not fit."""
+    chosen, unmatched = select(signature, policy.settings)
+    formulas = {n: s for n, s in chosen.items() if isinstance(s.buckets, Follows) and not witness}
+    wishes = Wishes(
+        unpadded=frozenset(n for n, each in chosen.items() if isinstance(each.buckets, Exact)),
+        follows={name: (str(each.buckets), each.where) for name, each in formulas.items()},
+        strength={name: len(Source) - each.source for name, each in chosen.items()},
+        witness=witness,
+        plain=policy.padding == "plain",
+        may_split=policy.may_split,
+        careful=policy.careful,
+    )
+    analysis = analyse(graph, signature, wishes)
+    for setting in unmatched:
+        if isinstance(setting.key, str) and setting.key in analysis.free:
+            chosen.setdefault(setting.key, setting)  # A dim that the data decides.
+        elif witness is None and (error := unknown_dim(signature, setting)):
+            raise error
+    return Plan(analysis, chosen)
