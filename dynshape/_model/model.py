@@ -96,7 +96,8 @@ class Model:
         if sum(extent.length for _, extent in inside) >= _PROTOBUF_LIMIT:
             raise ConfigError(
                 "The model is over 2 GB, and its external data was moved or deleted after it was "
-                "loaded. Leave the files in place while the session is in use."
+                "loaded, or lies in very many small files. Save it with one data file, and leave "
+                "that in place while the session is in use."
             )
         # One mapping for each file, since every mapping holds a file descriptor.
         holders = {id(extent.holder): extent.holder for _, extent in inside}

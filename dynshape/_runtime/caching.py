@@ -107,6 +107,8 @@ class Caching:
                 else:
                     session = self._compile(task, proto, form, folder)
                     placement = placement_of(session)
+                    if not self._provider.is_among(session.get_providers()):
+                        return Opened(session, placement)  # It may start next time.
                 if not graph.exists():  # There is no context if the provider took no node.
                     form = Form.STATIC
                     graph.write_bytes(proto.SerializeToString())

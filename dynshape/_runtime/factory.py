@@ -185,8 +185,7 @@ class Factory:
 
     def _check_started(self, started: list[str]) -> None:
         """onnxruntime carries on without a provider whose libraries or options fail."""
-        families = {name.partition(".")[0] for name in started}
-        running = [p.name for p in self.providers if p.name.partition(".")[0] in families]
+        running = [provider.name for provider in self.providers if provider.is_among(started)]
         if self.first.name in running:
             return
         cause = (

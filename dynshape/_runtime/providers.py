@@ -30,6 +30,10 @@ class Provider:
     traits: Traits
     devices: list[Any]  # Those chosen, if it is a plugin.
 
+    def is_among(self, names: list[str]) -> bool:
+        """A plugin may add a suffix to its name, as in OpenVINOExecutionProvider.AUTO."""
+        return self.name.partition(".")[0] in {name.partition(".")[0] for name in names}
+
     def identity(self) -> dict[str, Any]:
         """What its compiled code depends on. Where it is installed is left out."""
         libraries = [each.ep_metadata["library_path"] for each in self.devices]

@@ -15,7 +15,7 @@ from onnx import ModelProto, TensorProto
 
 from dynshape._model import Model
 from dynshape._model.external import is_external
-from dynshape._model.traverse import all_nodes
+from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._runtime.disk.scratch import Scratch
 from dynshape._runtime.disk.store import SMALLEST, Store, file_of
 from dynshape._runtime.job import Open, Placement
@@ -80,6 +80,7 @@ class Optimizer:
         )
         del graph
         optimized = ModelProto.FromString(output.read_bytes())
+        _drop_repeats(optimized)
         self._store.take(optimized, exported)
         output.unlink()
         exported.unlink(missing_ok=True)
@@ -153,3 +154,13 @@ class Sharing:
                 self._scratch = Scratch(4 * self._model.weight_bytes(self._model.proto))
                 self._optimizer = Optimizer(self._model, Store(self._scratch.path))
             return self._scratch, self._optimizer
+
+
+def _drop_repeats(exported: ModelProto) -> None:
+    """onnxruntime 1.24 writes a subgraph's initializers twice. The second are the exported ones."""
+    for node in all_nodes(exported.graph.node):
+        for body in subgraphs(node):
+            last = {tensor.name: index for index, tensor in enumerate(body.initializer)}
+            for index in reversed(range(len(body.initializer))):
+                if last[body.initializer[index].name] != index:
+                    del body.initializer[index]

@@ -48,16 +48,17 @@ class Cache:
 
     @contextmanager
     def draft(self, key: str) -> Iterator[Path]:
-        """A new folder to fill and commit, under the lock. It is removed on an error."""
+        """A new folder to fill under the lock. It is removed unless it is committed."""
         if record_of(self.root, key).exists():
             log.warning("Replacing the damaged entry %s of %s", key, self.folder)
         folder = self.root / f"{key}.{secrets.token_hex(8)}"
         folder.mkdir()
         try:
             yield folder
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
+        finally:
+            entry = Entry.read(self.root, key)
+            if entry is None or entry.folder != folder.name:
+                shutil.rmtree(folder, ignore_errors=True)
 
     def commit(
         self, folder: Path, form: str, weights: Iterable[str], placement: Placement, **about: str

@@ -1,0 +1,111 @@
+import gc
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from dynshape._errors import ConfigError, DynshapeWarning, ProviderError
+from dynshape._runtime import Pool
+from tests.runtime.kit import CPU, HEAVY, OPENVINO, QNN, Rig, mlp, need, parse
+
+
+def together(count, work):
+    barrier = threading.Barrier(count)
+
+    def wait_and_work(index):
+        barrier.wait()
+        return work(index)
+
+    with ThreadPoolExecutor(count) as threads:
+        return list(threads.map(wait_and_work, range(count)))
+
+
+@pytest.mark.parametrize("provider", [CPU, QNN, OPENVINO])
+def test_sixteen_threads_on_a_cold_bucket_compile_once(provider):
+    rig = Rig(provider=need(provider))
+    pool = Pool(rig.backend)
+    together(16, lambda _: rig.check(pool.load(pool.slot(rig.job(4))), 4))
+    assert (pool.compiles, rig.builds) == (1, 1)
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_buckets_compile_side_by_side(tmp_path, cached):
+    rig = Rig(mlp(**HEAVY), cache_dir=tmp_path if cached else None)
+    together(6, lambda index: rig.serve(index + 1))
+
+
+def test_a_compile_does_not_hold_up_other_buckets(tmp_path):
+    rig = Rig(cache_dir=tmp_path)
+    pool, began, release = Pool(rig.backend), threading.Event(), threading.Event()
+
+    def build_slowly():
+        began.set()
+        assert release.wait(300)
+        return rig.job(4).build()
+
+    with ThreadPoolExecutor() as threads:
+        slow = threads.submit(pool.load, pool.slot(replace(rig.job(4), build=build_slowly)))
+        began.wait()
+        rig.check(pool.load(pool.slot(rig.job(8))), 8)
+        release.set()
+        rig.check(slow.result(), 4)
+
+
+def test_a_failed_bucket_is_named_and_not_tried_again():
+    rig = Rig(parse("g (float[n] x) => (float[n] y) <float[3] w = {1, 2, 3}> { y = Add(x, w) }"))
+    pool = Pool(rig.backend)
+    for _ in range(3):
+        with pytest.raises(ProviderError, match="bucket n=2 failed"):
+            pool.load(pool.slot(rig.job(2)))
+    assert rig.builds == 1
+    rig.check(pool.load(pool.slot(rig.job(3))), 3)
+
+
+def test_eviction_frees_the_least_recently_used_once_its_run_is_over():
+    class Buffer:
+        pass
+
+    rig = Rig()
+    pool = Pool(rig.backend, max_loaded=2)
+    a, b, c = (pool.slot(rig.job(size)) for size in (1, 2, 3))
+    pool.load(a)
+    running = pool.load(b)
+    running.buffers.append(Buffer())
+    buffer = weakref.ref(running.buffers[0])
+    a.used = next(pool.clock)
+    pool.load(c)
+    assert [slot.compiled is not None for slot in (a, b, c)] == [True, False, True]
+    rig.check(running, 2)
+    del running
+    gc.collect()
+    assert buffer() is None
+
+
+def test_an_evicted_bucket_comes_back_from_the_cache(tmp_path):
+    rig = Rig(cache_dir=tmp_path)
+    pool = Pool(rig.backend, max_loaded=1)
+    for size in (1, 2, 1, 2):
+        rig.check(pool.load(pool.slot(rig.job(size))), size)
+    assert (pool.compiles, pool.cache_hits) == (2, 2)
+
+
+def test_a_closed_pool_loads_nothing():
+    rig = Rig()
+    pool = Pool(rig.backend)
+    pool.load(slot := pool.slot(rig.job(1)))
+    pool.close()
+    with pytest.raises(ConfigError, match="closed"):
+        pool.load(slot)
+
+
+def test_nodes_left_on_the_cpu_raise_one_warning():
+    model = parse("g (float[n] x) => (float[n] y) { [a] h = Relu(x) [odd] y = Sinh(h) }")
+    rig = Rig(model, need(QNN))
+    pool = Pool(rig.backend)
+    with pytest.warns(DynshapeWarning, match="left 1 of the 2 nodes .* odd") as caught:
+        for size in (4, 8):
+            pool.load(pool.slot(rig.job(size)))
+    assert len(caught) == 1
+    assert pool.slots()[0].placement == {QNN: ("a",), CPU: ("odd",)}
