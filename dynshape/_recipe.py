@@ -65,7 +65,7 @@ def cut(real: tuple[int, ...], bucket: tuple[int, ...]) -> Corner | None:
 
 
 class Buffers:
-    """The padded inputs of one bucket. One request uses them at a time, and the next reuses them."""
+    """The padded inputs of one bucket. They serve one request at a time, and are reused."""
 
     __slots__ = ("feeds", "layout", "views")
 
@@ -88,8 +88,10 @@ class Buffers:
         self.views = self._views()
 
     def _views(self) -> list[tuple[str, NDArray[Any]]]:
-        rooms = self.layout.rooms.items()
-        return [(name, self.feeds[name][(*map(slice, room.real), ...)]) for name, room in rooms]
+        corners: dict[str, Any] = {
+            n: (*map(slice, r.real), ...) for n, r in self.layout.rooms.items()
+        }
+        return [(name, self.feeds[name][corner]) for name, corner in corners.items()]
 
 
 @dataclass(slots=True)

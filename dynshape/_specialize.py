@@ -92,7 +92,7 @@ def _forget_sizes(kind: TypeProto) -> None:
     for dim in kind.tensor_type.shape.dim:
         dim.Clear()
     for container in ("sequence_type", "optional_type"):
-        if kind.HasField(container):  # type: ignore[arg-type]
+        if kind.HasField(container):
             _forget_sizes(getattr(kind, container).elem_type)
 
 
@@ -144,11 +144,11 @@ class _Writer:
         if isinstance(value, Verbatim):
             return helper.make_attribute(name, self._verbatim(value))
         schema = operator(step.domain, step.op, self._graph.opsets[step.domain]).schema
-        kind = int(schema.attributes[name].type) if schema else None
+        kind: Any = int(schema.attributes[name].type) if schema else None  # type: ignore[call-overload]
         value = [*map(self._number, value)] if isinstance(value, list) else self._number(value)
         if kind == AttributeProto.FLOAT:
             value = float(value)
-        return helper.make_attribute(name, value, attr_type=kind)  # type: ignore[arg-type]
+        return helper.make_attribute(name, value, attr_type=kind)
 
     def _number(self, value: Any) -> Any:
         return self.point(value) if isinstance(value, Expr) else value

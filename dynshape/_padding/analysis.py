@@ -1,4 +1,4 @@
-"""Deciding how a model is padded: which dims follow others, which are padded, and in what stages."""
+"""How a model is padded: which dims follow others, which are padded, and in what stages."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -126,7 +126,7 @@ class Analysis:
 
 
 def analyse(graph: Graph, signature: Signature, wishes: Wishes) -> Analysis:
-    """Pad every dim if that is exact; else split the model; else leave dims unpadded until it is."""
+    """Pad every dim if that is exact; else split the model; else leave some dims unpadded."""
     survey, sizes = _settled(graph, signature, wishes, past_leaks=True)
     if wishes.plain:
         return _unrepaired(survey, signature, sizes)

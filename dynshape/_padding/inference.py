@@ -83,7 +83,8 @@ def captures(node: NodeProto) -> list[str]:
             read.update(dict.fromkeys(name for each in graph.node for name in each.input))
             read.update(dict.fromkeys(value.name for value in graph.output))
             defined.update(name for each in graph.node for name in each.output)
-            defined.update(value.name for value in (*graph.input, *graph.initializer))
+            defined.update(value.name for value in graph.input)
+            defined.update(tensor.name for tensor in graph.initializer)
     return [name for name in read if name not in defined]
 
 

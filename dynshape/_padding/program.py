@@ -189,5 +189,5 @@ class Program:
 
     @cached_property
     def mixes(self) -> frozenset[str]:
-        parts = (*nested(self.steps), *self.formulas)
-        return frozenset[str]().union(*(part.mixes for part in parts))
+        mixed = frozenset[str]().union(*(step.mixes for step in nested(self.steps)))
+        return mixed.union(*(formula.mixes for formula in self.formulas))

@@ -41,7 +41,7 @@ class Policy:
 def make_plan(
     graph: Graph, signature: Signature, policy: Policy, witness: Mapping[str, int] | None = None
 ) -> Plan:
-    """With a `witness`, the plan is for requests like that one, which the first plan does not fit."""
+    """With a `witness`, the plan is for requests like it, which the first plan does not fit."""
     chosen, unmatched = select(signature, policy.settings)
     formulas = {n: s for n, s in chosen.items() if isinstance(s.buckets, Follows) and not witness}
     wishes = Wishes(

@@ -31,7 +31,7 @@ def _selected(signature: Signature, setting: Setting) -> list[str]:
         found = []
         for each, axis, symbol in signature.axes():
             names = [each.declared[axis], f"{each.name}:{axis}"]
-            if key == axis or key in (name.lower() if fold else name for name in names):
+            if key == axis or key in [name.lower() if fold else name for name in names]:
                 found.append(symbol)
         return found
 

@@ -48,7 +48,7 @@ class ModelMetadata:
 
 def _spelled(kind: TypeProto) -> str:
     def element(number: int) -> str:
-        return TensorProto.DataType.Name(number).lower()  # type: ignore[arg-type]
+        return TensorProto.DataType.Name(number).lower()
 
     match kind.WhichOneof("value"):
         case "sequence_type":

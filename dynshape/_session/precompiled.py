@@ -19,7 +19,7 @@ from dynshape._session.stats import BucketStats
 
 
 class Precompiled:
-    """`axes` names, as `tensor:axis`, each axis of an input or output that a request may shorten."""
+    """`axes` names, as `tensor:axis`, each input and output axis that a request may shorten."""
 
     settled = True
 

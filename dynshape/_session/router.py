@@ -17,6 +17,7 @@ from dynshape._session.feeds import FeedError, checked, describe
 from dynshape._session.routes import Chunks, Pipeline, Route
 
 _MOST_PLANS = 32
+_REJECTIONS: tuple[type[Exception], ...] = (*RUN_ERRORS, RuntimeError)
 
 
 class Router:
@@ -97,7 +98,7 @@ class Router:
     def _ask_model(self, feeds: Feeds, shapes: Shapes, fault: str) -> None:
         try:
             self.compiler.unpadded(self.compiler.graph.outputs, feeds, None)
-        except (*RUN_ERRORS, RuntimeError) as error:
+        except _REJECTIONS as error:
             raise FeedError(
                 f"The model rejects this request ({describe(shapes)}): "
                 f"{_disagreement(self.signature, shapes) or fault}. onnxruntime says: {error}"

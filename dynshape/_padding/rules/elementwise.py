@@ -155,7 +155,7 @@ def _divisible(node: Node, a: Tensor, b: Tensor) -> list[Tensor]:
 
 @rule("Where", traits=POINTWISE)
 def where(node: Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    choice = Arithmetic(lambda _, *sizes: arithmetic.chosen(*sizes), arithmetic.chosen)  # type: ignore[arg-type,return-value]
+    choice = Arithmetic(lambda _, *sizes: arithmetic.chosen(*sizes), arithmetic.chosen)  # type: ignore[arg-type]
     y = pointwise(node, [condition, a, b], known=choice)
     if y.value is not None:
         return y
@@ -195,8 +195,9 @@ def cast_to(node: Node, x: Tensor, *, to: int, **rounding: Any) -> Tensor:
     if x.dtype == STRING:
         x = filled(node, x, "0")
     y = node.emit(x.axes, x).but(dtype=dtype)
-    whole = x.dtype.kind in "biu"
-    span = x.span or ((lowest(x.dtype), highest(x.dtype)) if whole else None)
+    span = x.span
+    if not span and x.dtype.kind in "biu":
+        span = FINITE if y.is_float else (lowest(x.dtype), highest(x.dtype))
     y = y.but(
         span=spans.in_type(span, dtype), formula=x.formula if dtype in (INT32, INT64) else None
     )

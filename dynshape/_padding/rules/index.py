@@ -1,4 +1,4 @@
-"""Gathers and scatters. A real index must mean what it does unpadded; any other must be harmless."""
+"""Gathers and scatters. A real index must keep its meaning, and any other be harmless."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -103,19 +103,21 @@ def _extent(node: Node, size: Size, start: Size, end: Size, step: int) -> tuple[
 
     def resolve(index: Size, low: Size, high: Size) -> Size:
         if isinstance(index, int) and abs(index) >= _FAR:
-            # onnxruntime reads the largest integer as "to the end" in either direction.
-            return high if index > 0 and (step > 0 or index is not end) else low
+            return high if index > 0 else low
         if node.decide(index, 0):
-            return index if node.assumes(high, index) else minimum(index, high)
-        return index + size if node.assumes(index + size, low) else maximum(index + size, low)
+            surely = index - high + size - 1 == 0 or node.assumes(high, index)  # As size >= 1.
+            return index if surely else minimum(index, high)
+        surely = index == -1 or node.assumes(index + size, low)
+        return index + size if surely else maximum(index + size, low)
 
-    if isinstance(end, int) and step < 0 and end >= _FAR and end not in (_FAR, 2**63 - 1):
-        raise Leak("it ends past its start")
-    if step > 0 and isinstance(start, int) and 0 <= start < _FAR and not isinstance(size, int):
-        first: Size = start  # A start past the end leaves nothing, which is required not to be.
-    else:
-        first = resolve(start, 0, size if step > 0 else size - 1)
+    if step < 0 and isinstance(end, int) and end >= _FAR:
+        raise Leak("versions of onnxruntime disagree on where it ends")
+    first = resolve(start, 0, size if step > 0 else size - 1)
     last = resolve(end, 0, size) if step > 0 else resolve(end, -1, size - 1)
+    if step > 0 and not isinstance(size, int):
+        # These clamps only ever leave nothing, so the requirement below can stand in for them.
+        first = start if isinstance(start, int) and 0 <= start < _FAR else first
+        last = size + end if isinstance(end, int) and -_FAR < end < 0 else last
     count = ceil_divide(last - first, step) if step > 0 else ceil_divide(first - last, -step)
     if isinstance(count, int) and all(isinstance(each, int) for each in (first, last)):
         return first, max(count, 0)

@@ -111,7 +111,8 @@ def _fixed_channels(node: Node, x: Tensor, weights: Tensor, channels: Size) -> N
 @rule("Conv", traits=_WINDOW)
 def conv(node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None, **window: Any) -> Tensor:
     source, shape, changes = convolved(node, x, w)
-    return node.emit(shape, source, w, bias, **changes).but(span=finite(x, w, bias))
+    # Weights that the graph computes are presumed finite, as stored ones are.
+    return node.emit(shape, source, w, bias, **changes).but(span=finite(x, bias))
 
 
 @rule("ConvTranspose", traits=_WINDOW)
