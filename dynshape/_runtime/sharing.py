@@ -5,7 +5,9 @@ little. But onnxruntime can export an optimised graph with its packed weights, a
 where it would have kept its own.
 """
 
+import ctypes
 import logging
+import sys
 import tempfile
 import threading
 from pathlib import Path
@@ -86,6 +88,8 @@ class Optimizer:
         exported.unlink(missing_ok=True)
         if not shortcut:
             self._remember(proto, optimized)
+            if self._model.weight_bytes(proto) >= _WORTH_SHARING:
+                _return_free_memory()
         return optimized, placement
 
     def open(self, optimized: bytes, open_: Open) -> Any:
@@ -164,3 +168,9 @@ def _drop_repeats(exported: ModelProto) -> None:
             for index in reversed(range(len(body.initializer))):
                 if last[body.initializer[index].name] != index:
                     del body.initializer[index]
+
+
+def _return_free_memory() -> None:
+    """An export frees several copies of the weights, which glibc would keep for itself."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
