@@ -130,6 +130,10 @@ class Node:
         results = self.scope.apply(self._child(op, parameters, count), tensors)
         return [result for result in results[:count] if result]
 
+    def sibling(self, op: str, outputs: int) -> Node:
+        """Another operator with several outputs, ready for `emit_all`."""
+        return self._child(op, {}, outputs)
+
     def constant(self, values: Any, dtype: DType) -> Tensor:
         """A small tensor of numbers and real sizes."""
         return self.builder.constant(values, dtype)
