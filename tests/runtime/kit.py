@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -128,6 +130,17 @@ def files_in(folder):
 
 def bytes_in(folder):
     return sum(path.stat().st_size for path in files_in(folder))
+
+
+def together(count, work):
+    barrier = threading.Barrier(count)
+
+    def wait_and_work(index):
+        barrier.wait()
+        return work(index)
+
+    with ThreadPoolExecutor(count) as threads:
+        return list(threads.map(wait_and_work, range(count)))
 
 
 def start(code, *arguments, **keywords):

@@ -4,6 +4,7 @@ import errno
 import json
 import random
 import shutil
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -139,7 +140,7 @@ def test_a_full_disk_warns_and_leaves_no_entry(tmp_path, provider):
                 Rig(provider=sys.argv[2], cache_dir=sys.argv[1]).serve(4)
             assert ["could not be kept" in str(each.message) for each in caught] == [True], limit
     """
-    finish(start(code, tmp_path, need_restorable(provider), stderr=-3))
+    finish(start(code, tmp_path, need_restorable(provider), stderr=subprocess.DEVNULL))
     assert bytes_in(tmp_path) == 0
 
 

@@ -8,18 +8,7 @@ import pytest
 
 from dynshape._errors import ConfigError, DynshapeWarning, ProviderError
 from dynshape._runtime import Pool
-from tests.runtime.kit import CPU, HEAVY, OPENVINO, QNN, Rig, mlp, need, parse
-
-
-def together(count, work):
-    barrier = threading.Barrier(count)
-
-    def wait_and_work(index):
-        barrier.wait()
-        return work(index)
-
-    with ThreadPoolExecutor(count) as threads:
-        return list(threads.map(wait_and_work, range(count)))
+from tests.runtime.kit import CPU, HEAVY, OPENVINO, QNN, Rig, mlp, need, parse, together
 
 
 @pytest.mark.parametrize("provider", [CPU, QNN, OPENVINO])
