@@ -8,9 +8,12 @@ from dynshape._errors import (
     ShapeError,
     UnsafePaddingError,
 )
+from dynshape._export import export
+from dynshape._patch import patch
 from dynshape._report import Explanation, analyze
 from dynshape._session import BucketStats, InferenceSession, Stats, wrap
 from dynshape._tune import Tuning, tune
+from dynshape._verify import Verification, verify
 
 __version__ = "0.1.0"
 
@@ -26,7 +29,11 @@ __all__ = [
     "Stats",
     "Tuning",
     "UnsafePaddingError",
+    "Verification",
     "analyze",
+    "export",
+    "patch",
     "tune",
+    "verify",
     "wrap",
 ]

@@ -8,7 +8,7 @@ import numpy as np
 
 from dynshape._buckets import rungs
 from dynshape._errors import ConfigError, ShapeError
-from dynshape._padding import Analysis
+from dynshape._padding import Analysis, Signature
 from dynshape._sizes import Point
 
 
@@ -24,14 +24,11 @@ def completed(analysis: Analysis, given: Mapping[str, int]) -> dict[str, int]:
 
 
 def sample_feeds(
-    analysis: Analysis,
-    given: Mapping[str, int],
-    rng: np.random.Generator | None = None,
-    ids: int = 2,
+    signature: Signature, sizes: Mapping[str, int], rng: np.random.Generator, ids: int = 2
 ) -> dict[str, Any]:
     """Normal floats, masks that hide a few positions, and other integers below `ids`."""
-    rng, sizes, feeds = rng or np.random.default_rng(0), completed(analysis, given), {}
-    for name, each in analysis.signature.inputs.items():
+    feeds = {}
+    for name, each in signature.inputs.items():
         if each.dims is None or each.dtype is None:
             raise ConfigError(f"The input {name} has no declared shape, so none can be made up.")
         shape = [sizes[dim] if isinstance(dim, str) else dim for dim in each.dims]

@@ -7,7 +7,7 @@ from typing import Any
 from dynshape._errors import ConfigError
 from dynshape._runtime import installation
 from dynshape._runtime.job import Run
-from dynshape._runtime.ort import InferenceSession, run_of
+from dynshape._runtime.ort import onnxruntime_module, run_of
 from dynshape._runtime.providers import Unreported, traits_of
 
 
@@ -23,7 +23,9 @@ class Adopted:
 
 
 def adopt(session: Any) -> Adopted:
-    if not isinstance(session, InferenceSession):
+    if not isinstance(session, onnxruntime_module().InferenceSession) or not hasattr(
+        session, "_sess"
+    ):
         raise ConfigError(
             f"wrap takes an onnxruntime.InferenceSession, not {type(session).__name__}. "
             "For a path or bytes, use dynshape.InferenceSession."

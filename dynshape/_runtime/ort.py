@@ -8,9 +8,6 @@ import onnxruntime
 from google.protobuf.message import DecodeError
 from onnxruntime.capi import _pybind_state as native
 
-# Not `onnxruntime.InferenceSession`, which `dynshape.patch` replaces.
-from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
-
 from dynshape._errors import ConfigError
 from dynshape._runtime.job import Placement, Run
 
@@ -26,6 +23,10 @@ RUN_ERRORS: tuple[type[Exception], ...] = tuple(
 # While a session is made, C++ exceptions also arrive as Python's own.
 LOAD_ERRORS: tuple[type[Exception], ...] = (*RUN_ERRORS, RuntimeError, ValueError)
 LOAD_OR_DISK_ERRORS: tuple[type[Exception], ...] = (*LOAD_ERRORS, OSError, DecodeError)
+
+
+class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
+    """Our own sessions. `dynshape.patch` leaves subclasses alone."""
 
 
 def onnxruntime_module() -> ModuleType:

@@ -1,5 +1,6 @@
 """The public session."""
 
+import itertools
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -7,18 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NoReturn, Self
 
+import numpy as np
+
 from dynshape._buckets import parse_size
 from dynshape._errors import ConfigError
 from dynshape._model import load_model
-from dynshape._plan import Policy
+from dynshape._plan import Plan, Policy
 from dynshape._runtime import Backend, to_numpy, to_ort_value
-from dynshape._samples import sample_feeds
+from dynshape._samples import completed, sample_feeds
 from dynshape._session.engine import Compiling, Engine
 from dynshape._session.feeds import FeedError, checked
 from dynshape._session.metadata import ModelMetadata, NodeArg
 from dynshape._session.routes import Route
 from dynshape._session.stats import Stats
-from dynshape._settings import Environment, from_argument
+from dynshape._session.warmup import warm
+from dynshape._settings import Environment, Setting, from_argument
 from dynshape._traffic import Recorder
 
 Folder = str | os.PathLike[str] | None
@@ -49,7 +53,7 @@ class InferenceSession:
         max_loaded: int | None = None,
     ) -> None:
         environment = Environment.read()
-        settings = (*from_argument(dims), *environment.settings)
+        settings = self._settings((*from_argument(dims), *environment.settings))
         self._begin(
             path_or_bytes,
             sess_options,
@@ -148,8 +152,10 @@ class InferenceSession:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Callable[[], Self], tuple[()]]:
-        return partial(type(self)._restored, **self._engine.configuration(), **self._keywords), ()
+    def __reduce__(self) -> tuple[Callable[[], "InferenceSession"], tuple[()]]:
+        return partial(
+            InferenceSession._restored, **self._engine.configuration(), **self._keywords
+        ), ()
 
     def get_inputs(self) -> list[NodeArg]:
         inputs = self._engine.signature.inputs
@@ -192,6 +198,9 @@ class InferenceSession:
     def end_profiling(self) -> NoReturn:
         _unsupported("end_profiling", "Each bucket writes its own profile when the session closes.")
 
+    def _settings(self, settings: tuple[Setting, ...]) -> tuple[Setting, ...]:
+        return settings
+
     @classmethod
     def _restored(cls, **arguments: Any) -> Self:
         """The environment was read when the original was made, and is not read again."""
@@ -212,6 +221,9 @@ class InferenceSession:
         model = load_model(path_or_bytes)
         backend = Backend(model, sess_options, providers, provider_options, **storage)
         self._attach(Compiling(model, backend, policy, max_loaded))
+        # Libraries such as Optimum read these two of onnxruntime's session.
+        self._model_path = model.source if isinstance(model.source, str) else None
+        self._model_bytes = model.source if isinstance(model.source, bytes) else None
         self._keywords = {"policy": policy, "max_loaded": max_loaded, **storage}
 
     def _attach(self, engine: Engine) -> None:
@@ -254,8 +266,22 @@ class InferenceSession:
         return list(output_names)
 
     def _sample_feeds(self, sizes: Mapping[str, int]) -> dict[str, Any]:
+        analysis = self._plan.analysis
+        return sample_feeds(
+            analysis.signature, completed(analysis, sizes), np.random.default_rng(0)
+        )
+
+    def _compile_one_bucket(self) -> None:
+        """The largest of each stage."""
         assert isinstance(self._engine, Compiling)
-        return sample_feeds(self._engine.router.plan.analysis, sizes)
+        for stage in self._plan.analysis.statics:
+            for bucket in itertools.islice(self._plan.buckets(stage), 1):
+                warm(self._engine.router, [(stage, bucket)], run=False)
+
+    @property
+    def _plan(self) -> Plan:
+        assert isinstance(self._engine, Compiling)
+        return self._engine.router.plan
 
 
 def _unsupported(method: str, remedy: str) -> NoReturn:

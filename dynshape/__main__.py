@@ -1,0 +1,3 @@
+from dynshape._cli import main
+
+raise SystemExit(main())

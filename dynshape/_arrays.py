@@ -1,0 +1,51 @@
+"""Requests and results as .npz files. Nothing in them is ever unpickled."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dynshape._errors import ConfigError
+from dynshape._model.files import replacing
+
+
+def read_npz(path: str | os.PathLike[str]) -> dict[str, Any]:
+    remedy = "Save the inputs with numpy.savez(path, name=array, ...), and strings as dtype str."
+    try:
+        with Path(path).open("rb") as file:
+            if not zipfile.is_zipfile(file):
+                raise ConfigError(f"{path} is not an .npz file. {remedy}")
+            file.seek(0)
+            with np.load(file, allow_pickle=False) as archive:
+                return dict(archive)
+    except ConfigError:
+        raise
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise ConfigError(f"Cannot read {path}: {error}. {remedy}") from error
+
+
+def write_npz(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
+    """Not numpy.savez, which has no room for an output called `file`."""
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray):
+            raise ConfigError(f"The output {name} is not a tensor, so an .npz file cannot hold it.")
+    try:
+        with replacing(Path(path)) as draft, zipfile.ZipFile(draft, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{_member(name)}.npy", "w", force_zip64=True) as member:
+                    plain = array.astype(str) if array.dtype.kind == "O" else array
+                    np.lib.format.write_array(member, plain, allow_pickle=False)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def _member(name: str) -> str:
+    """The name itself, unless unzipping it would leave the folder."""
+    parts = name.replace("\\", "/").split("/")
+    return name if parts[0] and ".." not in parts else name.replace("/", "%2F").replace("\\", "%5C")

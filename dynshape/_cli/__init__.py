@@ -1,0 +1,87 @@
+"""The command line. Each verb is a module with a docstring, `add_arguments` and `run`."""
+
+import argparse
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from dynshape import __version__
+from dynshape._cli import cache, demo, explain, export, options, run, tune, verify, warmup
+from dynshape._errors import DynshapeError
+from dynshape._runtime import RUN_ERRORS
+
+_EXPECTED: tuple[type[Exception], ...] = (DynshapeError, *RUN_ERRORS)
+
+_VERBS: list[tuple[Any, tuple[options.Adder, ...]]] = [
+    (demo, ()),
+    (run, (options.model, options.dims, options.providers, options.padding, options.folders)),
+    (explain, (options.model, options.dims, options.providers, options.as_json)),
+    (verify, (options.model, options.dims, options.providers, options.padding, options.as_json)),
+    (
+        warmup,
+        (
+            options.model,
+            options.dims,
+            options.providers,
+            options.padding,
+            options.folders,
+            options.as_json,
+        ),
+    ),
+    (tune, (options.optional_model, options.dims, options.providers, options.as_json)),
+    (export, (options.model, options.dims, options.as_json)),
+    (cache, ()),
+]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, 1 for a check that failed, or 2 for bad input."""
+    try:
+        args = _parser().parse_args(argv)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    if args.verbose:
+        logging.basicConfig(format="%(name)s: %(message)s")
+        logging.getLogger("dynshape").setLevel(logging.DEBUG)
+    with warnings.catch_warnings():
+        warnings.showwarning = _show
+        try:
+            options.resolve(args)
+            status: int = args.verb.run(args)
+        except _EXPECTED as error:
+            print(f"dynshape: error: {error}", file=sys.stderr)
+            return 2
+        except KeyboardInterrupt:
+            return 130
+        except BrokenPipeError:
+            sys.stdout = None  # Or Python reports the pipe again as it exits.
+            return 141
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="dynshape",
+        description="Run variable-shape ONNX models on back ends that want static shapes.",
+        epilog="Start with `dynshape demo`, or `dynshape explain MODEL`.",
+    )
+    parser.add_argument("--version", action="version", version=f"dynshape {__version__}")
+    verbs = parser.add_subparsers(required=True, metavar="VERB")
+    for module, shared in _VERBS:
+        summary = module.__doc__.strip()
+        first_line = summary.splitlines()[0].rstrip(".")
+        name = module.__name__.rpartition(".")[2]
+        verb = verbs.add_parser(
+            name, help=first_line[0].lower() + first_line[1:], description=summary
+        )
+        for add in (*shared, module.add_arguments):
+            add(verb)
+        verb.add_argument("-v", "--verbose", action="store_true", help="log what is being done")
+        verb.set_defaults(verb=module)
+    return parser
+
+
+def _show(message: Warning | str, *details: Any, **more: Any) -> None:
+    print(f"dynshape: warning: {message}", file=sys.stderr)

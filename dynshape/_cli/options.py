@@ -1,0 +1,107 @@
+"""The options that verbs share."""
+
+import argparse
+import json
+from collections.abc import Callable
+from typing import Any
+
+from dynshape._errors import ConfigError
+
+Adder = Callable[[argparse.ArgumentParser], None]
+
+
+def model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="the .onnx file")
+
+
+def optional_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", nargs="?", help="the .onnx file, for its dim names and limits"
+    )
+
+
+def dims(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dim",
+        action="append",
+        default=[],
+        metavar="NAME=BUCKETS",
+        help="the buckets of a dim: 128, 16,64, auto, auto:512, exact, or a formula such as "
+        "'past + seq'. NAME is a dim's name, input:axis or an axis number (repeatable)",
+    )
+
+
+def providers(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--provider",
+        action="append",
+        metavar="NAME",
+        help="an execution provider, such as QNNExecutionProvider; the CPU by default "
+        "(repeatable, the preferred one first)",
+    )
+    parser.add_argument(
+        "--provider-option",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="an option of the first provider (repeatable)",
+    )
+
+
+def padding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--padding",
+        choices=("exact", "strict", "plain"),
+        default="exact",
+        help="exact (the default) repairs the graph or falls back; strict refuses to fall back; "
+        "plain pads with zeros and repairs nothing",
+    )
+
+
+def folders(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cache-dir",
+        metavar="FOLDER",
+        help="keep compiled buckets here (default: DYNSHAPE_CACHE_DIR)",
+    )
+    parser.add_argument(
+        "--dump-dir",
+        metavar="FOLDER",
+        help="write each bucket's static graph and description here (default: DYNSHAPE_DUMP_DIR)",
+    )
+
+
+def as_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def resolve(args: argparse.Namespace) -> None:
+    """Add `dims`, `providers` and `provider_options`, as the Python API takes them."""
+    args.dims = ";".join(getattr(args, "dim", [])) or None
+    args.providers, args.provider_options = getattr(args, "provider", None), None
+    if pairs := getattr(args, "provider_option", []):
+        if not args.providers:
+            raise ConfigError("--provider-option needs a --provider.")
+        if bad := [pair for pair in pairs if pair.find("=") < 1]:
+            raise ConfigError(f"--provider-option {bad[0]!r} is not KEY=VALUE.")
+        first = dict(pair.split("=", 1) for pair in pairs)
+        args.provider_options = [first, *({} for _ in args.providers[1:])]
+
+
+def session_keywords(args: argparse.Namespace) -> dict[str, Any]:
+    names = (
+        "providers",
+        "provider_options",
+        "dims",
+        "padding",
+        "overflow",
+        "cache_dir",
+        "dump_dir",
+    )
+    return {name: getattr(args, name) for name in names if hasattr(args, name)}
+
+
+def print_json(data: Any) -> None:
+    """Strict JSON, which has no infinity."""
+    finite = json.loads(json.dumps(data), parse_constant=lambda _: None)
+    print(json.dumps(finite, indent=2))

@@ -1,0 +1,31 @@
+"""Compile every bucket into --cache-dir, so that later starts compile nothing."""
+
+import argparse
+
+from dynshape._cli.options import print_json, session_keywords
+from dynshape._errors import ConfigError
+from dynshape._session import InferenceSession
+from dynshape._settings import Environment
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-run",
+        action="store_true",
+        help="compile each bucket without running it, as for a device that is not present",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    environment = Environment.read()
+    if not (args.cache_dir or environment.cache_dir or args.dump_dir or environment.dump_dir):
+        raise ConfigError("Nothing would be kept. Give --cache-dir, or set DYNSHAPE_CACHE_DIR.")
+    with InferenceSession(args.model, **session_keywords(args), max_loaded=1) as session:
+        session.warmup(run=not args.no_run, progress=True)
+        stats = session.stats()
+    if args.json:
+        buckets = [bucket.sizes for bucket in stats.buckets]
+        print_json({"compiles": stats.compiles, "cache_hits": stats.cache_hits, "buckets": buckets})
+    else:
+        print(f"Buckets compiled: {stats.compiles}. Already in the cache: {stats.cache_hits}.")
+    return 0
