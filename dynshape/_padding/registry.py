@@ -16,6 +16,9 @@ MACHINE_LEARNING = "ai.onnx.ml"
 # The rules were checked against operators up to these versions. A later one may mean anything.
 NEWEST = {"": 28, MACHINE_LEARNING: 5, MICROSOFT: 1}
 
+# onnxruntime has these in the default domain, at opsets where ONNX does not.
+_ADDED_BY_ONNXRUNTIME = ("LayerNormalization", "SimplifiedLayerNormalization")
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -105,7 +108,8 @@ def operator(domain: str, op: str, opset: int) -> Operator:
     if domain == "" and opset > onnx.defs.onnx_opset_version():
         schema = None  # The installed onnx cannot say whether this opset changed it.
     version = schema.since_version if schema else opset
-    known = version <= NEWEST.get(domain, 0) and (schema or domain == MICROSOFT)
+    contributed = domain == MICROSOFT or op in _ADDED_BY_ONNXRUNTIME
+    known = version <= NEWEST.get(domain, 0) and (schema or contributed)
     versions = _rules.get((domain, op), []) if known else []
     return Operator(
         domain,
