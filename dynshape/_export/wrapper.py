@@ -49,7 +49,7 @@ def wrapped(
 
 
 def _guards(sizes: SizeGraph, analysis: Analysis, bucket: Mapping[str, int]) -> str:
-    """A zero that fails to compute, in a node whose name says why, for a request that cannot run."""
+    """A zero that fails, in a node whose name says why, for a request that cannot run."""
     (stage,), agreeing = analysis.statics, []
     for each, axis, symbol in analysis.signature.axes():
         place = f"{each.name}:{axis}"

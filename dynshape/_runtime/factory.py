@@ -12,7 +12,7 @@ from onnx import ModelProto
 
 from dynshape._errors import ConfigError, DynshapeWarning, ProviderError
 from dynshape._model.traverse import all_nodes
-from dynshape._runtime import installation
+from dynshape._runtime import fusions, installation
 from dynshape._runtime.options import NO_CPU, Snapshot, copy_options, entry, providers_in, set_entry
 from dynshape._runtime.ort import CPU, InferenceSession, native
 from dynshape._runtime.providers import parse, resolve
@@ -54,6 +54,7 @@ class Factory:
         )
         self.frozen = not self._copyable and self._function is None
         self._original = None if sess_options is None else copy_options(self.options)
+        self._defaults = _DEFAULT_ENTRIES | fusions.entries_for(model)
         self._validate()
 
     @property
@@ -151,7 +152,7 @@ class Factory:
     ) -> Any:
         if options is self.options:
             return options
-        for key, default in _DEFAULT_ENTRIES.items():
+        for key, default in self._defaults.items():
             set_entry(options, key, entry(options, key) or default)
         for key, value in entries.items():
             set_entry(options, key, value)

@@ -1,0 +1,39 @@
+"""Fusions that static shapes would newly allow, and that would change a quantised model's answer.
+
+onnxruntime fuses a residual Add into a layer norm only where it can see that both sides have one
+shape, which it often cannot in a dynamic graph. The fused kernel rounds differently in the last
+bit. A quantiser after it turns that bit into a whole step, and later layers amplify the step.
+"""
+
+from contextlib import suppress
+
+import onnx
+from onnx import ModelProto
+
+_QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul")
+_NORM_STARTS = ("LayerNormalization", "ReduceMean")
+
+
+def entries_for(model: ModelProto) -> dict[str, str]:
+    """Session entries that keep a bucket's arithmetic that of the dynamic model."""
+    quantizes = any(node.op_type in _QUANTIZERS for node in model.graph.node)
+    if not quantizes or _dynamic_graph_fuses(model):
+        return {}
+    return {"optimization.disable_specified_optimizers": "SkipLayerNormFusion"}
+
+
+def _dynamic_graph_fuses(model: ModelProto) -> bool:
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        model = onnx.shape_inference.infer_shapes(model)
+    shapes = {
+        value.name: [dim.dim_value or dim.dim_param for dim in value.type.tensor_type.shape.dim]
+        for value in (*model.graph.input, *model.graph.value_info)
+    }
+    normalized = {node.input[0] for node in model.graph.node if node.op_type in _NORM_STARTS}
+    for node in model.graph.node:
+        if node.op_type == "Add" and node.output[0] in normalized:
+            a, b = (shapes.get(name) for name in node.input)
+            # ONNX invents names for the sizes that it cannot infer. onnxruntime does not.
+            if a and a == b and not any(str(dim).startswith("unk__") for dim in a):
+                return True
+    return False
