@@ -39,6 +39,7 @@ class Case:
     values   by input: (low, high) inclusive, or a function of (rng, shape, sizes) that gives it
     bucket   by dim; the others get 8, 6 and 4, in order
     outputs  names, with commas between them, if they are not just the results that nothing reads
+    empty    whether to try sizes of 0, on which a few of onnxruntime's kernels crash
     """
 
     inputs: str
@@ -49,6 +50,7 @@ class Case:
     bucket: Mapping[str, int] = field(default_factory=dict)
     outputs: str = ""
     domains: Mapping[str, int] = field(default_factory=dict)
+    empty: bool = True
 
     def __str__(self):
         return " ".join(f"{self.nodes} | {self.inputs} @{self.opset}".split())

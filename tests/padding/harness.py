@@ -228,7 +228,7 @@ def check_case(case):
     session, answered, padded = session_for(case.model, dims=bucket), 0, 0
     for free in edge_sizes(bucket, rng):
         sizes = graphs[0].all_sizes(free)
-        if min(sizes.values(), default=0) < 0:
+        if min(sizes.values(), default=1) < (0 if case.empty else 1):
             continue
         feeds = case.feeds(sizes, rng)
         if (expected := inner(feeds)) is not None:
