@@ -6,7 +6,8 @@ from dynshape._padding.facts import INT32, Axis, Leak, Tensor, finite
 from dynshape._padding.node import Node
 from dynshape._padding.registry import Trait, rule
 from dynshape._padding.repairs import filled
-from dynshape._sizes import Size, at_bucket, is_padded
+from dynshape._padding.rules.limits import at_most
+from dynshape._sizes import is_padded
 
 
 @rule("LSTM", "GRU", "RNN", since=7, traits=Trait.LOCAL | Trait.HEAVY)
@@ -36,18 +37,10 @@ def recurrent(
             node.equal(*pair)
     if lengths:
         node.equal(lengths.shape[0], batch)
-        lengths = at_most(node, filled(node, lengths, 0), steps)
+        lengths = at_most(node, lengths, steps)
     elif is_padded(steps) and (direction != "forward" or any(node.wanted[1:])):
         lengths = node.builder.vector(steps, [Axis(batch)], INT32, mixes=False)
     every = [batch, steps, directions, hidden] if layout else [steps, directions, batch, hidden]
     with node.repairing("pass the real length", steps if lengths else 1):
         results = node.emit_all([every, state, state], x, w, r, bias, lengths, *rest)
     return [each.but(span=finite(x, *weights, *rest)) for each in results]
-
-
-def at_most(node: Node, lengths: Tensor, size: Size) -> Tensor:
-    """Lengths along an axis. One that passes its real end passes the bucket's, so the run fails."""
-    if not is_padded(size):
-        return lengths
-    with node.repairing("check lengths against the real size", size):
-        return node.op("Where", node.op("Less", lengths, size + 1), lengths, at_bucket(size) + 1)
