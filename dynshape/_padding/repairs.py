@@ -123,7 +123,14 @@ def gathered(node: Node, x: Tensor, axis: int, source: Size, new: Axis) -> Tenso
         with node.repairing("re-index", source, new.size, x.shape[axis]):
             indices = node.builder.vector(source, [new], INT32)
             axes = [*x.axes[:axis], new, *x.axes[axis + 1 :]]
-            node.builder.memo[key] = node.raw("Gather", axes, x, indices, axis=axis)
+            outer = product(x.shape[:axis])
+            if axis == x.rank - 2 and outer != 1 and 0 not in x.shape:
+                # QNN gathers wrongly, with no error, along the last axis but one.
+                rows = relaid(node, x, [outer, x.shape[axis], 1, x.shape[-1]])
+                rows = node.raw("Gather", rows.resized(1, new.size), rows, indices, axis=1)
+                node.builder.memo[key] = relaid(node, rows, axes)
+            else:
+                node.builder.memo[key] = node.raw("Gather", axes, x, indices, axis=axis)
     return node.builder.memo[key].but(span=x.span)
 
 
