@@ -61,6 +61,7 @@ class Node:
     wanted: Sequence[bool] = (True,)  # Which outputs the graph asks for.
     repair: Repair | None = None
     mixed: frozenset[str] = frozenset()
+    unread: frozenset[int] = frozenset()  # Outputs that have a name, but surely no reader.
 
     @property
     def type(self) -> str:

@@ -84,6 +84,7 @@ class Survey:
     def __post_init__(self) -> None:
         self.facts = self.graph.constants | dict(self.inputs)
         self._walk = Walk(self.builder, self.facts)
+        self._walk.unread = self.graph.names.difference(*self.graph.reads, self.graph.outputs)
         self.builder.note(x for x in self.inputs.values() if isinstance(x, Tensor))
 
     def visit(self, indices: Iterable[int]) -> int | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import ChainMap
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +57,7 @@ class Walk:
         self.facts = facts
         self._parent = parent
         self._symbols = Symbols()
+        self.unread: Collection[str] = ()
 
     def visit(self, proto: NodeProto) -> Finding | None:
         """Emit the steps of one node and record the facts of its outputs, or say why not."""
@@ -158,6 +159,7 @@ class Walk:
         op = operator_of(proto, self.builder.opsets)
         node = Node(self.builder, self, op, self._origin(proto), {})
         node.wanted = [bool(name) for name in proto.output]
+        node.unread = frozenset(i for i, name in enumerate(proto.output) if name in self.unread)
         if self._parent:
             node.repair, node.mixed = self._parent.repair, self._parent.mixed
         try:

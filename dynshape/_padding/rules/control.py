@@ -11,10 +11,18 @@ from dynshape._padding.facts import BOOL, INT64, Axis, Leak, Tensor, hull
 from dynshape._padding.node import Node
 from dynshape._padding.program import Body
 from dynshape._padding.registry import Trait, rule
-from dynshape._padding.repairs import compact, mask, relaid, take
+from dynshape._padding.repairs import compact, mask, relaid, take, where
+from dynshape._padding.rules.reshape import reshaped
 from dynshape._sizes import Expr, Size, is_padded, position
 
 _MOST_COUNTED_TRIPS = 1 << 16  # A Scan needs a stored vector of this length.
+_MOST_SLIGHT_STEPS = 16
+_INFALLIBLE = {
+    *("Add", "Sub", "Mul", "Neg", "Abs", "Max", "Min", "Clip", "Sqrt", "Exp", "Log"),
+    *("Relu", "Sigmoid", "Tanh", "Softmax", "ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"),
+    *("Less", "Greater", "Equal", "Not", "And", "Or", "Where"),
+    *("Reshape", "Transpose", "Concat", "Slice", "Expand"),
+}
 
 Emitter = Callable[..., Sequence[Tensor]]
 
@@ -35,7 +43,10 @@ def branch(
 ) -> list[Tensor]:
     def both() -> list[Tensor]:
         sides = (lambda: node.inline(then_branch)), (lambda: node.inline(else_branch))
-        return _either(node, condition, *(_body(node, [], side) for side in sides))
+        then, otherwise = (_body(node, [], side) for side in sides)
+        if _is_slight(then) and _is_slight(otherwise):
+            return _selected(node, condition, then, otherwise)
+        return _either(node, condition, then, otherwise)
 
     for size in condition.shape:
         node.equal(size, 1)
@@ -52,10 +63,31 @@ def branch(
     return node.inline(then_branch if node.decide(truth, 1) else else_branch)
 
 
-def _either(node: Node, condition: Tensor, then: Body, otherwise: Body) -> list[Tensor]:
+def _paired(then: Body, otherwise: Body) -> list[tuple[Tensor, Tensor]]:
     pairs = list(zip(then.outputs, otherwise.outputs, strict=True))
     if any(a.shape != b.shape for a, b in pairs):
         raise Leak("the shapes of its results depend on the branch taken")
+    return pairs
+
+
+def _is_slight(body: Body) -> bool:
+    """Whether a branch is cheap, and cannot fail, if it runs when it is not taken."""
+    return len(body.steps) <= _MOST_SLIGHT_STEPS and all(
+        not step.domain and step.op in _INFALLIBLE for step in body.steps
+    )
+
+
+def _selected(node: Node, condition: Tensor, then: Body, otherwise: Body) -> list[Tensor]:
+    """Run both branches and pick, since NPUs have little or no control flow."""
+    pairs = _paired(then, otherwise)
+    for step in (*then.steps, *otherwise.steps):
+        node.builder.add(step)
+    condition = reshaped(node, condition, [])
+    return [where(node, condition, a, b) for a, b in pairs]
+
+
+def _either(node: Node, condition: Tensor, then: Body, otherwise: Body) -> list[Tensor]:
+    pairs = _paired(then, otherwise)
     results = node.sibling("If", len(pairs)).emit_all(
         [a.shape for a, _ in pairs], condition, then_branch=then, else_branch=otherwise
     )

@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._padding.broadcasting import broadcast, paired
+from dynshape._padding.broadcasting import broadcast, broadcast_size, paired
 from dynshape._padding.facts import FINITE, FLOAT32, INT32, Axis, Leak, Tensor, finite
 from dynshape._padding.node import Node
 from dynshape._padding.registry import MICROSOFT, Trait, rule
 from dynshape._padding.repairs import filled, filled_with
 from dynshape._padding.rules.contraction import CONTRACTION, gemm, matrix_product, zeroed
 from dynshape._padding.rules.index import in_range
-from dynshape._padding.rules.limits import table_rows
 from dynshape._padding.rules.reduce import reduced
 from dynshape._padding.rules.window import convolved
 from dynshape._sizes import is_padded
@@ -83,24 +82,61 @@ def embed_norm(
     mask_index_type: int = 1,
 ) -> list[Tensor]:
     weights = words, places, segment_table, scale, bias
-    fixed(node, *weights)
-    batch, length = ids.shape
-    for each in filter(None, (segments, mask, positions)):
-        node.equal(each.shape[1], length)
-        if each is not positions or each.shape[0] != 1:
-            node.equal(each.shape[0], batch)
-    node.mixes(length)
-    if not positions:
+    ids, segments, mask = _tokens(node, weights, ids, segments, mask)
+    (batch, length), shape = ids.shape, [*ids.shape, words.shape[1]]
+    if positions:
+        node.equal(positions.shape[1], length)
+        node.equal(broadcast_size(node, positions.shape[0], batch), batch)
+        positions = filled(node, positions, 0)
+    else:
         node.require(length, "<=", places.shape[0], certain=True)
-    ids = table_rows(node, ids, words.shape[0])
-    segments = segments and segment_table and table_rows(node, segments, segment_table.shape[0])
-    positions = positions and table_rows(node, positions, places.shape[0])
-    shape, mask = [batch, length, words.shape[1]], mask and filled(node, mask, 0, [1])
     y, counts, total = node.emit_all(
         [shape, [batch], shape], ids, segments, *weights, mask, positions
     )
     known = {"dtype": words.dtype, "span": finite(*weights) if epsilon else None}
     return [y.but(**known), counts.but(dtype=INT32), total.but(**known)]
+
+
+@rule("QEmbedLayerNormalization", domain=MICROSOFT, traits=Trait.LOCAL)
+def quantized_embed_norm(
+    node: Node,
+    ids: Tensor,
+    segments: Tensor | None,
+    words: Tensor,
+    places: Tensor,
+    *rest: Tensor | None,
+    epsilon: float = 1e-12,
+) -> list[Tensor]:
+    weights, mask, scales = (words, places, *rest[:3]), rest[3], rest[4:]
+    fixed(node, *scales)
+    ids, segments, mask = _tokens(node, weights, ids, segments, mask)
+    node.require(ids.shape[1], "<=", places.shape[0], certain=True)
+    shapes = [[*ids.shape, words.shape[1]], ids.shape[:1]]
+    y, counts = node.emit_all(shapes, ids, segments, *weights, mask, *scales)
+    return [
+        y.but(dtype=FLOAT32, span=finite(*scales) if epsilon else None),
+        counts.but(dtype=INT32),
+    ]
+
+
+def _tokens(
+    node: Node,
+    weights: Sequence[Tensor | None],
+    ids: Tensor,
+    segments: Tensor | None,
+    mask: Tensor | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Zeros in the padding are in range of any table, and add nothing to a mask's count."""
+    fixed(node, *weights)
+    node.mixes(ids.shape[1])
+    for each in filter(None, (segments, mask)):
+        for pair in zip(each.shape, ids.shape, strict=True):
+            node.equal(*pair)
+    return (
+        filled(node, ids, 0),
+        segments and filled(node, segments, 0),
+        mask and filled(node, mask, 0),
+    )
 
 
 @rule("MatMulNBits", "MatMulBnb4", domain=MICROSOFT, traits=CONTRACTION)

@@ -31,6 +31,13 @@ CASES = [
         values={"i": (0, 4), "p": (0, 8)},
     ),
     Case(
+        "int32[b,s] i, int32[b,s] m",
+        f"""y, n = {MS}.QEmbedLayerNormalization(
+            i, m, uint8[5,4], uint8[9,4], uint8[2,4], uint8[4], uint8[4], m,
+            {"0.1, " * 5} {", ".join(["uint8{3}"] * 5)})""",
+        values={"i": (0, 4), "m": (0, 1)},
+    ),
+    Case(
         "float[b,s,16] x",
         f"{MS}.MatMulNBits<K=16, N=3, bits=4, block_size=16>(x, uint8[3,1,8], float[3])",
     ),

@@ -30,6 +30,19 @@ CASES = [
             ("bidirectional", True),
         )
     ),
+    Case(
+        "float[s,b,3] x",
+        """y, h = LSTM<hidden_size=2, direction="bidirectional", clip=0.5,
+            activations=["Sigmoid","Tanh","Relu","Sigmoid","Relu","Tanh"]>(
+            x, float[2,8,3], float[2,8,2], "", "", "", "", float[2,6])""",
+        empty=False,
+    ),
+    Case(
+        "float[s,b,3] x",
+        'y, h, c = LSTM<hidden_size=2, direction="reverse">(x, float[1,8,3], float[1,8,2])',
+        outputs="y, h",
+        empty=False,
+    ),
     Case("float[s,b,3] x", "LSTM<hidden_size=2>(x, float[1,8,3], float[1,8,2])", empty=False),
     Case(
         "float[s,1,k] x, float[1,6,k] w",
