@@ -3,7 +3,8 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,22 +15,12 @@ _CHUNK = 4 << 20
 
 
 def digest(extents: Iterable[Extent]) -> str:
-    """A hash of the contents, taken on several cores, since a warm start waits for it.
+    """A hash that names the contents.
 
     It tells versions of the user's own data apart, so SHA-1 is enough. On processors without
     SHA instructions it is twice as fast as SHA-256.
     """
-    chunks = [
-        extent.part(start, min(_CHUNK, extent.length - start))
-        for extent in extents
-        for start in range(0, extent.length, _CHUNK)
-    ]
-    hashes = None
-    if sum(chunk.length for chunk in chunks) > 2 * _CHUNK:
-        # No thread can be started once the main thread has ended.
-        with suppress(RuntimeError), ThreadPoolExecutor(None, "dynshape-hash") as threads:
-            hashes = list(threads.map(_sha1, chunks))
-    return _sha1(Extent.of(b"".join(hashes or map(_sha1, chunks)))).hex()
+    return _in_chunks(_sha1, extents)
 
 
 def digest_of_file(path: Path) -> str:
@@ -40,8 +31,32 @@ def digest_of_json(value: object) -> str:
     return _sha1(Extent.of(json.dumps(value, sort_keys=True).encode())).hex()
 
 
+def checksum_of_file(path: Path) -> str:
+    """Only detects damage, and takes at most half the time of a digest."""
+    return _in_chunks(_crc32, [Extent.of_file(path)])
+
+
+def _in_chunks(function: Callable[[Extent], bytes], extents: Iterable[Extent]) -> str:
+    """Uses several cores, since a warm start waits for it."""
+    chunks = [
+        extent.part(start, min(_CHUNK, extent.length - start))
+        for extent in extents
+        for start in range(0, extent.length, _CHUNK)
+    ]
+    hashes = None
+    if sum(chunk.length for chunk in chunks) > 2 * _CHUNK:
+        # No thread can be started once the main thread has ended.
+        with suppress(RuntimeError), ThreadPoolExecutor(None, "dynshape-hash") as threads:
+            hashes = list(threads.map(function, chunks))
+    return _sha1(Extent.of(b"".join(hashes or map(function, chunks)))).hex()
+
+
 def _sha1(extent: Extent) -> bytes:
     return hashlib.sha1(extent.view(), usedforsecurity=False).digest()
+
+
+def _crc32(extent: Extent) -> bytes:
+    return zlib.crc32(extent.view()).to_bytes(4) + extent.length.to_bytes(4)
 
 
 @contextmanager

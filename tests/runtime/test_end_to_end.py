@@ -106,6 +106,19 @@ def test_four_processes_on_a_cold_cache(model, tmp_path):
     assert np.sum([json.loads(finish(process)) for process in processes], 0).tolist() == [3, 9]
 
 
+@pytest.mark.download
+def test_keys_do_not_depend_on_the_order_of_sets(minilm, tmp_path):
+    code = """
+        import dynshape
+        dims = {"batch_size": 2, "sequence_length": 16}
+        session = dynshape.InferenceSession(sys.argv[1], dims=dims, cache_dir=sys.argv[2])
+        session.warmup()
+        print(session.stats().compiles)
+    """
+    seeds = ({"PYTHONHASHSEED": str(seed)} for seed in range(3))
+    assert [int(finish(start(code, minilm, tmp_path, env=seed))) for seed in seeds] == [1, 0, 0]
+
+
 def check_and_count(session, model):
     check(session, model, 5)
     return counts(session), session.get_session_options().intra_op_num_threads

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from dynshape._model.files import digest_of_file, replacing
+from dynshape._model.files import checksum_of_file, replacing
 from dynshape._runtime.disk.entry import LAYOUT, Entry, lock_of, record_of
 from dynshape._runtime.disk.store import Store
 from dynshape._runtime.disk.upkeep import prune_cache
@@ -68,7 +68,7 @@ class Cache:
             key=folder.stem,
             folder=folder.name,
             form=form,
-            files={path.relative_to(folder).as_posix(): digest_of_file(path) for path in files},
+            files={path.relative_to(folder).as_posix(): checksum_of_file(path) for path in files},
             weights=sorted(set(weights)),
             placement={provider: list(nodes) for provider, nodes in placement.items()},
             **about,

@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path, PurePath
 from typing import Self
 
-from dynshape._model.files import digest_of_file, digest_of_json
+from dynshape._model.files import checksum_of_file, digest_of_json
 from dynshape._runtime.disk import store
 
 LAYOUT = "dynshape-v1"
@@ -26,7 +26,7 @@ class Entry:
     key: str
     folder: str
     form: str
-    files: dict[str, str]  # The hash of each, by its path in the folder.
+    files: dict[str, str]  # The checksum of each, by its path in the folder.
     weights: list[str]
     placement: dict[str, list[str]]
     model: str
@@ -52,7 +52,7 @@ class Entry:
         """Reads every byte."""
         try:
             folder = weights.root / self.folder
-            own = all(digest_of_file(folder / name) == self.files[name] for name in self.files)
+            own = all(checksum_of_file(folder / name) == self.files[name] for name in self.files)
         except (OSError, ValueError):
             return False
         return own and all(map(weights.holds, self.weights))
