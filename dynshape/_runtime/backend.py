@@ -16,10 +16,10 @@ from dynshape._errors import ConfigError, DynshapeError, DynshapeWarning, Provid
 from dynshape._model import Model
 from dynshape._model.files import digest_of_json
 from dynshape._runtime import dump
-from dynshape._runtime.caching import Caching, Opened
+from dynshape._runtime.caching import Caching
 from dynshape._runtime.disk.cache import DEFAULT_MAX_BYTES, Cache
 from dynshape._runtime.factory import Factory
-from dynshape._runtime.job import Compiled, Job, Placement, Run
+from dynshape._runtime.job import Compiled, Job, Opened, Placement, Run
 from dynshape._runtime.options import NO_CPU
 from dynshape._runtime.ort import CPU, LOAD_ERRORS, placement_of, run_of
 from dynshape._runtime.sharing import Sharing
@@ -121,9 +121,10 @@ class Backend:
 
     def _open(self, task: Task) -> Opened:
         proto, _ = task.build()
+        if self._sharing and (shared := self._sharing.open(proto, task.opener())):
+            return shared
         try:
-            session = self._sharing and self._sharing.open(proto, task.opener())
-            session = session or task.open_static(proto)
+            session = task.open_static(proto)
         except DynshapeError:
             raise
         except LOAD_ERRORS as error:

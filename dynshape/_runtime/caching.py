@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from onnx import ModelProto
 
@@ -12,7 +12,7 @@ from dynshape._errors import DynshapeError
 from dynshape._model import Model
 from dynshape._runtime.disk.cache import Cache
 from dynshape._runtime.disk.store import files_of
-from dynshape._runtime.job import Placement
+from dynshape._runtime.job import Opened
 from dynshape._runtime.ort import LOAD_OR_DISK_ERRORS, placement_of
 from dynshape._runtime.providers import Provider
 from dynshape._runtime.sharing import Optimizer, is_shared_already
@@ -23,12 +23,6 @@ from dynshape._runtime.weights import is_precompiled, linked
 log = logging.getLogger(__name__)
 
 _GRAPH = "graph.onnx"
-
-
-class Opened(NamedTuple):
-    session: Any
-    placement: Placement
-    cached: bool = False
 
 
 class Caching:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from onnx import ModelProto
 
@@ -21,6 +21,12 @@ class Open(Protocol):
 
 # The names of the nodes that each provider took.
 Placement = Mapping[str, tuple[str, ...]]
+
+
+class Opened(NamedTuple):
+    session: Any
+    placement: Placement
+    cached: bool = False
 
 
 @dataclass(frozen=True, slots=True)

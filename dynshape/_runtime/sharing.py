@@ -20,7 +20,7 @@ from dynshape._model.external import is_external
 from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._runtime.disk.scratch import Scratch
 from dynshape._runtime.disk.store import SMALLEST, Store, file_of
-from dynshape._runtime.job import Open, Placement
+from dynshape._runtime.job import Open, Opened, Placement
 from dynshape._runtime.ort import DATA_FOLDER, LOAD_OR_DISK_ERRORS, native, placement_of
 from dynshape._runtime.weights import linked
 
@@ -127,17 +127,18 @@ class Sharing:
         self._optimizer: Optimizer | None = None
         self._ended = False
 
-    def open(self, proto: ModelProto, open_: Open) -> Any | None:
+    def open(self, proto: ModelProto, open_: Open) -> Opened | None:
         """A session on shared weights. None if there is nothing to gain, or no way to."""
         try:
             if not is_worth_sharing(self._model, proto) or not (started := self._start()):
                 return None
             scratch, optimizer = started
             if shortcut := optimizer.link(proto):
-                return open_(*shortcut)
+                session = open_(*shortcut)
+                return Opened(session, placement_of(session))
             with tempfile.TemporaryDirectory(dir=scratch.path) as folder:
-                optimized, _ = optimizer.optimize(proto, open_, Path(folder))
-            return optimizer.open(optimized.SerializeToString(), open_)
+                optimized, placement = optimizer.optimize(proto, open_, Path(folder))
+            return Opened(optimizer.open(optimized.SerializeToString(), open_), placement)
         except LOAD_OR_DISK_ERRORS as error:
             log.info("This bucket keeps its own copy of the weights: %s", error)
             return None
