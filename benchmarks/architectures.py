@@ -64,7 +64,7 @@ def pooled(network):
         total = torch.einsum("bth,bt->bh", states, mask.to(states.dtype))
         return states, torch.nn.functional.normalize(total / mask.sum(1, keepdim=True), dim=1)
 
-    return Recipe(network, forward, ["states", "embedding"]).tokens("input_ids", "attention_mask")
+    return Recipe(network, forward, ["states", "sentence"]).tokens("input_ids", "attention_mask")
 
 
 def minilm_pool(tiny):
@@ -78,7 +78,7 @@ def minilm_nomask(tiny):
         states = network(input_ids=ids)[0]
         return states, states.mean(dim=1)
 
-    return Recipe(network, forward, ["states", "embedding"]).tokens("input_ids")
+    return Recipe(network, forward, ["states", "sentence"]).tokens("input_ids")
 
 
 def decoder(network, positions):

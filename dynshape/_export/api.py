@@ -8,9 +8,10 @@ from typing import Any
 
 from dynshape._errors import ConfigError, ShapeError, UnsafePaddingError
 from dynshape._export.wrapper import wrapped
+from dynshape._graph import graph_of
 from dynshape._model import load_model
 from dynshape._model.files import replacing
-from dynshape._padding import Graph, Signature, Static, Tensor
+from dynshape._padding import Signature, Static, Tensor
 from dynshape._plan import Plan, Policy, make_plan
 from dynshape._report import describe_stage, fallback_notice
 from dynshape._settings import Environment, from_argument
@@ -40,7 +41,7 @@ def export(
             raise ConfigError(f"{path} is the model itself. Choose another output.")
         if path.suffix == ".json":
             raise ConfigError(f"{path} is not a name for a model. End it with .onnx.")
-        graph = Graph(loaded)
+        graph = graph_of(loaded)
         # Nothing checks an exported model's results for NaN, so it may presume nothing.
         policy = Policy(settings, may_split=False, careful=True)
         plan = make_plan(graph, Signature.of(graph.proto), policy)

@@ -101,7 +101,7 @@ class Analysis:
         parts = [
             [(each.name, each.dims) for each in self.signature.inputs.values()],
             [(name, spell(size), self.is_padded(name)) for name, size in self.sizes.items()],
-            [spell(each.condition) for each in self.requirements],
+            sorted(spell(each.condition) for each in self.requirements),
             [len(self.stages), self.plain, [stage.program.trusting for stage in self.statics]],
         ]
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
-from onnx import NodeProto, TensorProto, TypeProto
+from onnx import NodeProto, TypeProto
 
 from dynshape._errors import ConfigError
 from dynshape._model import Model
@@ -18,6 +18,7 @@ from dynshape._padding.facts import (
     axes_of,
     blank,
 )
+from dynshape._padding.folding import Evaluate, Folder
 from dynshape._padding.node import Node
 from dynshape._padding.program import Origin, Requirement
 from dynshape._padding.registry import operator
@@ -33,7 +34,7 @@ _OPSET_FOR_REPAIRS = 17  # For a model that imports no operator of the default d
 class Graph:
     """What every walk over one model starts from."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, evaluate: Evaluate = lambda model: None) -> None:
         self.model = model
         self.proto = graph = model.proto.graph
         self.nodes: Sequence[NodeProto] = list(graph.node)
@@ -41,6 +42,7 @@ class Graph:
         self.opsets = {"": _OPSET_FOR_REPAIRS}
         for opset in model.proto.opset_import:
             self.opsets["" if opset.domain == "ai.onnx" else opset.domain] = opset.version
+        self.folder = Folder(evaluate, self.opsets)
         self.constants: dict[str, Fact] = {
             tensor.name: stored(tensor, partial(model.array, tensor.name))
             for tensor in graph.initializer
@@ -57,10 +59,6 @@ class Graph:
     @cached_property
     def declared(self) -> dict[str, TypeProto]:
         return {value.name: value.type for value in (*self.proto.value_info, *self.proto.output)}
-
-    @cached_property
-    def initializers(self) -> dict[str, TensorProto]:
-        return {tensor.name: tensor for tensor in self.proto.initializer}
 
 
 def fed(name: str, like: Tensor | Input, shape: Iterable[Size], zeroed: bool = True) -> Tensor:
@@ -93,6 +91,7 @@ class Survey:
             if finding := self._walk.visit(self.graph.nodes[index]):
                 self.findings.append(finding)
                 return index
+            self.graph.folder.fold(self.graph.nodes[index], self.facts)
         return None
 
     def visit_all(self, new_dim: Callable[[str, int], Size]) -> None:

@@ -122,7 +122,7 @@ class Walk:
         if Trait.MERGED not in rule.traits:
             inputs = [x and compact(node, x) for x in inputs]
         if Trait.EMPTY not in rule.traits:
-            for size in {size for x in inputs if x for size in x.shape}:
+            for size in dict.fromkeys(size for x in inputs if x for size in x.shape):
                 if not isinstance(size, int):
                     node.require(size, ">=", 1)
                 elif size == 0:
@@ -180,7 +180,7 @@ def _bind(node: Node, proto: NodeProto, inputs: Sequence[Tensor | None]) -> list
     """Give `node` its parameters, and return the inputs that remain."""
     op, rule = node.operator, node.operator.rule
     if not rule:
-        raise Leak("no rule covers this operator" + (" at this opset" if op.schema else ""))
+        raise Leak(f"no rule covers this operator at opset {op.opset}")
     originals: dict[str, Any] = {}
     for attribute in proto.attribute:
         known = rule.takes_any_attribute and (attribute.name in op.attributes or not op.schema)

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from dynshape._graph import graph_of
 from dynshape._model import load_model
-from dynshape._padding import Graph, Host, Signature, Tensor
+from dynshape._padding import Host, Signature, Tensor
 from dynshape._padding.program import Origin
 from dynshape._plan import Plan, Policy, make_plan
 from dynshape._settings import Environment, from_argument
@@ -89,7 +90,7 @@ def analyze(
     policy = Policy((*from_argument(dims), *Environment.read().settings))
     loaded = load_model(model)
     try:
-        return explain(make_plan(Graph(loaded), Signature.of(loaded.proto.graph), policy))
+        return explain(make_plan(graph_of(loaded), Signature.of(loaded.proto.graph), policy))
     finally:
         loaded.close()
 

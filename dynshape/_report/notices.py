@@ -6,7 +6,7 @@ from typing import Any
 
 from dynshape._padding import Analysis, Host, Static, Tensor
 from dynshape._padding.program import Formula
-from dynshape._sizes import Scalar, spell, spell_with_buckets
+from dynshape._sizes import Point, Scalar, spell, spell_with_buckets
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,11 @@ def describe_stage(analysis: Analysis, stage: Static, bucket: Mapping[str, int])
         return {n: [*map(written, x.shape)] for n, x in facts.items() if isinstance(x, Tensor)}
 
     def size_input(formula: Formula) -> dict[str, Any]:
+        shape = [Point(bucket)(size) for size in formula.shape]
+        form: dict[str, Any] = {"dtype": formula.dtype.name, "shape": shape}
         if formula.along is None:
-            return {"dtype": formula.dtype.name, "elements": [*map(written, formula.elements)]}
-        return {"dtype": formula.dtype.name, "element_at_i": written(formula.along)}
+            return form | {"elements": [*map(written, formula.elements)]}
+        return form | {"element_at_i": written(formula.along)}
 
     return {
         "sizes": dict(bucket),

@@ -6,7 +6,7 @@ from dynshape._runtime.disk.upkeep import CacheContents, CacheEntry, list_cache,
 from dynshape._runtime.job import Compiled, Job, Run
 from dynshape._runtime.ort import RUN_ERRORS, onnxruntime_module, to_numpy, to_ort_value
 from dynshape._runtime.pool import Pool, Slot
-from dynshape._runtime.weights import reference
+from dynshape._runtime.weights import evaluate, reference
 
 __all__ = [
     "RUN_ERRORS",
@@ -20,6 +20,7 @@ __all__ = [
     "Run",
     "Slot",
     "adopt",
+    "evaluate",
     "list_cache",
     "onnxruntime_module",
     "prune_cache",

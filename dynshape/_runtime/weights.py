@@ -1,10 +1,12 @@
 """Handing a derived graph to onnxruntime, with its weights."""
 
+from typing import Any
+
 from onnx import ModelProto
 
 from dynshape._model import Model
 from dynshape._runtime.job import Run
-from dynshape._runtime.ort import CPU, DATA_FOLDER, InferenceSession, native, run_of
+from dynshape._runtime.ort import CPU, DATA_FOLDER, LOAD_ERRORS, InferenceSession, native, run_of
 
 
 def linked(model: Model, proto: ModelProto) -> tuple[bytes, dict[str, object]]:
@@ -28,3 +30,14 @@ def reference(model: Model, proto: ModelProto) -> Run:
     for key, value in entries.items():
         options.add_session_config_entry(key, str(value))
     return run_of(InferenceSession(graph, options, [CPU], enable_fallback=0))
+
+
+def evaluate(proto: ModelProto) -> Any:
+    """The one output of a tiny model with no inputs, or None if onnxruntime cannot run it."""
+    options = native.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    try:
+        session = InferenceSession(proto.SerializeToString(), options, [CPU], enable_fallback=0)
+        return session.run(None, {})[0]
+    except LOAD_ERRORS:
+        return None

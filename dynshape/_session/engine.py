@@ -8,8 +8,9 @@ from typing import Any, Protocol
 from onnx import ModelProto
 from tqdm import tqdm
 
+from dynshape._graph import graph_of
 from dynshape._model import Model
-from dynshape._padding import Graph, Shapes, Signature
+from dynshape._padding import Shapes, Signature
 from dynshape._plan import Policy
 from dynshape._recipe import Feeds, Tally
 from dynshape._runtime import Backend
@@ -55,7 +56,7 @@ class Compiling:
         self.provider_options: dict[str, Any] = backend.provider_options
         self.session_options = backend.session_options
         fills = checked_fills(self.signature, policy.pad_values)
-        self.compiler = Compiler(Graph(model), backend, max_loaded, fills)
+        self.compiler = Compiler(graph_of(model), backend, max_loaded, fills)
         self.router = Router(self.compiler, replace(policy, may_split=backend.allows_cpu))
         self.route: Callable[[Feeds, Shapes], Route] = self.router.route
         self.tally = self.compiler.tally

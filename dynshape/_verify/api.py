@@ -13,9 +13,10 @@ import numpy as np
 from dynshape._arrays import read_npz
 from dynshape._buckets import parse_size
 from dynshape._errors import ConfigError, DynshapeWarning, ShapeError
+from dynshape._graph import graph_of
 from dynshape._model import Model, load_model
 from dynshape._model.model import copy_of
-from dynshape._padding import Graph, Signature, Tensor
+from dynshape._padding import Signature, Tensor
 from dynshape._padding.walk import origin_of
 from dynshape._plan import Plan, Policy, make_plan
 from dynshape._runtime import RUN_ERRORS, reference
@@ -164,7 +165,7 @@ def _first_difference(
     model: Model, padded: Callable[[bytes], InferenceSession], feeds: Feeds, tolerance: float | None
 ) -> tuple[str | None, str | None]:
     """Run both again with every tensor as an output."""
-    graph, proto = Graph(model), copy_of(model.proto)
+    graph, proto = graph_of(model), copy_of(model.proto)
     analysis = make_plan(graph, Signature.of(graph.proto), Policy()).analysis
     facts = {name: x for stage in analysis.statics for name, x in stage.program.facts.items()}
     makers = {

@@ -9,7 +9,9 @@ from onnx import helper
 import dynshape
 from tests.models import assert_same, encoder, plain, tokens
 
-DTYPES = st.sampled_from("? b B h H i I q Q e f d U3".split()).map(np.dtype)
+DTYPES = st.sampled_from(["?", "b", "B", "h", "H", "i", "I", "q", "Q", "e", "f", "d", "U3"]).map(
+    np.dtype
+)
 
 
 @given(

@@ -8,6 +8,7 @@ import pytest
 import dynshape
 from tests.conftest import download
 from tests.models import assert_same, bert_tokens, check, plain
+from tests.runtime.kit import OPENVINO, QNN, TOLERANCE, need
 
 pytestmark = pytest.mark.download
 
@@ -31,20 +32,14 @@ def test_minilm_has_a_limit_and_a_batch_that_can_be_split(minilm):
     check(dynshape.InferenceSession(minilm, dims={"batch_size": 2}), plain(minilm), feeds)
 
 
-@pytest.mark.parametrize(
-    ("package", "provider", "tolerance"),
-    [
-        ("onnxruntime_qnn", "QNNExecutionProvider", 5e-2),
-        ("onnxruntime_ep_openvino", "OpenVINOExecutionProvider", 5e-2),
-    ],
-)
-def test_minilm_runs_wholly_on_the_provider(minilm, package, provider, tolerance):
-    pytest.importorskip(package)
+@pytest.mark.parametrize("provider", [QNN, OPENVINO])
+def test_minilm_runs_wholly_on_the_provider(minilm, provider):
+    need(provider)
     options = ort.SessionOptions()
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     session = dynshape.InferenceSession(minilm, options, [provider], dims={0: 1, 1: 8})
     for length in (8, 3, 5):
-        check(session, plain(minilm), bert_tokens(1, length), tolerance)
+        check(session, plain(minilm), bert_tokens(1, length), TOLERANCE[provider])
     (bucket,) = session.stats().buckets
     assert (bucket.compiles, list(bucket.placement)) == (1, [provider])
 

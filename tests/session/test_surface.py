@@ -120,7 +120,21 @@ def test_values_that_are_not_tensors():
     assert described(session.get_outputs())[1][1] == "seq(tensor(float))"
 
 
-DTYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64 O".split()
+DTYPES = [
+    "bool",
+    "int8",
+    "uint8",
+    "int16",
+    "uint16",
+    "int32",
+    "uint32",
+    "int64",
+    "uint64",
+    "float16",
+    "float32",
+    "float64",
+    "O",
+]
 
 
 @pytest.mark.parametrize("dtype", [*map(np.dtype, DTYPES)], ids=str)

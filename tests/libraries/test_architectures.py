@@ -1,0 +1,43 @@
+"""Real architectures, tiny and with random weights, through both of PyTorch's exporters."""
+
+import numpy as np
+import pytest
+
+import dynshape
+from dynshape._model import load_model
+from dynshape._padding import Signature
+from dynshape._samples import sample_feeds
+from tests.libraries.conftest import library
+from tests.models import check, plain
+
+library("onnxscript")
+if int(library("transformers").__version__.partition(".")[0]) < 5:
+    pytest.skip("needs transformers 5", allow_module_level=True)
+
+from benchmarks.architectures import RECIPES, export  # noqa: E402
+
+RANGES = {
+    "batch": (1, 3),
+    "seq": (1, 12),
+    "target": (1, 6),
+    "past": (0, 16),
+    "samples": (400, 4000),
+    "height": (33, 96),
+    "width": (33, 96),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("exporter", ["ts", "dy"])
+@pytest.mark.parametrize("architecture", RECIPES)
+def test_one_static_graph_serves_every_size(architecture, exporter, tmp_path):
+    path = export(f"{architecture}_{exporter}", tmp_path, tiny=True)
+    signature, rng = Signature.of(load_model(path).proto.graph), np.random.default_rng(0)
+    ranges = {name: RANGES[name] for name in signature.symbols if name != "total"}
+    dims = {name: most for name, (_, most) in ranges.items()}
+    session, oracle = dynshape.InferenceSession(path, dims=dims, padding="strict"), plain(path)
+    randoms = [{n: rng.integers(a, b + 1) for n, (a, b) in ranges.items()} for _ in range(8)]
+    for sizes in [dims, {name: least for name, (least, _) in ranges.items()}, *randoms]:
+        total = {"total": sizes["past"] + sizes["seq"]} if "past" in sizes else {}
+        check(session, oracle, sample_feeds(signature, sizes | total, rng, ids=100))
+    assert session.stats().compiles == 1

@@ -1,0 +1,120 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+import dynshape
+from dynshape import ConfigError, UnsafePaddingError
+from dynshape._padding import Signature
+from dynshape._samples import sample_feeds
+from tests.models import assert_same, centring, check, detector, encoder, floats, plain, tokens
+from tests.runtime.kit import QNN, need
+
+HAZARDS = sorted((Path(__file__).parents[1] / "padding" / "hazards").glob("*.onnxtxt"))
+DIMS = {"batch_size": 2, "sequence_length": [8, 16]}
+
+
+@pytest.fixture
+def exported(tmp_path):
+    dynshape.export(encoder(), path := tmp_path / "exported.onnx", dims=DIMS)
+    return path
+
+
+def test_an_export_has_the_models_inputs_and_answers(exported):
+    onnx.checker.check_model(exported, full_check=True)
+    ours, theirs = onnx.load(exported).graph, onnx.load_from_string(encoder()).graph
+    assert (ours.input, ours.output) == (theirs.input, theirs.output)
+    for batch, length in [(1, 1), (2, 16), (1, 9), (2, 15)]:
+        check(plain(exported), plain(encoder()), tokens(batch, length))
+
+
+@pytest.mark.parametrize(
+    ("feeds", "message"),
+    [
+        (tokens(1, 17), "sequence_length_is_over_its_maximum_of_16"),
+        (tokens(3, 4), "batch_size_is_over_its_maximum_of_2"),
+        (tokens(1, 4) | {"input_ids": np.ones((1, 5), np.int64)}, "inputs_disagree"),
+    ],
+)
+def test_a_request_that_does_not_fit_fails(exported, feeds, message):
+    with pytest.raises(Exception, match=message):
+        plain(exported).run(None, feeds)
+
+
+def test_an_export_needs_only_onnxruntime(exported):
+    script = (
+        "import sys; sys.modules['dynshape'] = sys.modules['onnx'] = None\n"
+        "import numpy as np, onnxruntime as ort\n"
+        "ids = np.ones((1, 5), np.int64)\n"
+        "session = ort.InferenceSession(sys.argv[1])\n"
+        "print(session.run(None, {'input_ids': ids, 'attention_mask': ids})[0].shape)"
+    )
+    printed = subprocess.check_output([sys.executable, "-I", "-c", script, exported], text=True)
+    assert printed.strip() == "(1, 5, 8)"
+
+
+@pytest.mark.parametrize("path", HAZARDS, ids=lambda path: path.stem)
+def test_every_hazard_that_is_padded_exports_exactly(path, tmp_path):
+    proto = onnx.parser.parse_model(path.read_text())
+    source, signature = proto.SerializeToString(), Signature.of(proto.graph)
+    dims, output = dict.fromkeys(signature.symbols, 16), tmp_path / "exported.onnx"
+    if dynshape.analyze(source).leaks:
+        with pytest.raises(UnsafePaddingError):
+            dynshape.export(source, output, dims=dims)
+        return
+    dynshape.export(source, output, dims=dims)
+    session, rng = plain(output), np.random.default_rng(0)
+    for size in (16, 12, 8):
+        feeds = sample_feeds(signature, dict.fromkeys(dims, size), rng)
+        feeds = {
+            n: x + 1 if x.dtype.kind == "i" and "mask" not in n else x for n, x in feeds.items()
+        }
+        check(session, plain(source), feeds)
+
+
+def test_the_core_can_be_driven_from_its_description(tmp_path):
+    returned = dynshape.export(centring(), tmp_path / "core.onnx", dims={0: 2, 1: 8}, core=True)
+    description = json.loads((tmp_path / "core.json").read_text())
+    assert description == returned
+    assert (description["format"], description["sizes"]) == (1, {"batch": 2, "seq": 8})
+    assert description["real_outputs"] == {"y": ["batch", "seq"], "mean": ["batch", 1]}
+    values = {"seq": 5, "divide(bucket.seq, seq)": 8 / 5}
+    feeds = {"x": np.pad(floats(1, 5), [(0, 1), (0, 3)])}
+    for name, each in description["size_inputs"].items():
+        elements = [values[formula] for formula in each["elements"]]
+        feeds[name] = np.array(elements, each["dtype"]).reshape(each["shape"])
+    y, mean = plain(tmp_path / "core.onnx").run(None, feeds)
+    assert_same([y[:1, :5], mean[:1]], plain(centring()).run(None, {"x": floats(1, 5)}))
+
+
+def test_the_core_of_an_export_lands_on_qnn(exported):
+    need(QNN)
+    backend = pytest.importorskip("onnxruntime_qnn").get_qnn_htp_path()
+    settings = {"backend_path": backend, "htp_arch": "73", "soc_model": "60"}
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    devices = [each for each in ort.get_ep_devices() if each.ep_name == QNN]
+    options.add_provider_for_devices(devices, settings)
+    session = ort.InferenceSession(exported, options)
+    parts = session.get_provider_graph_assignment_info()
+    left = [node.name for p in parts if p.ep_name.startswith("CPU") for node in p.get_nodes()]
+    assert all(name.startswith("dynshape/") for name in left)
+    check(session, plain(encoder()), tokens(1, 9), tolerance=5e-2)
+
+
+def test_what_cannot_be_exported_is_refused(tmp_path):
+    (source := tmp_path / "model.onnx").write_bytes(encoder())
+    with pytest.raises(ConfigError, match="batch_size has no largest size"):
+        dynshape.export(source, tmp_path / "out.onnx")
+    with pytest.raises(ConfigError, match="is the model itself"):
+        dynshape.export(source, source, dims=DIMS)
+    with pytest.raises(ConfigError, match="Cannot write"):
+        dynshape.export(source, tmp_path / "missing" / "out.onnx", dims=DIMS)
+    with pytest.raises(UnsafePaddingError, match="NonMaxSuppression"):
+        dynshape.export(detector(), tmp_path / "out.onnx", dims={2: 16, 3: 16})
+    assert list(tmp_path.iterdir()) == [source] and source.read_bytes() == encoder()
