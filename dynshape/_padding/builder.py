@@ -44,6 +44,7 @@ class Builder:
         self.memo: ChainMap[Hashable, Tensor] = ChainMap()
         self.makers: dict[str, Step] = {}
         self.extents: dict[Size, None] = {}  # The size of every axis, in order.
+        self.decided: frozenset[str] = frozenset()  # Dims whose sizes chose what is emitted.
         self.conditional = False
         self.careful = careful
         self.trusting = False
@@ -152,6 +153,7 @@ class Builder:
             frozenset(needed),
             self.opsets,
             self.trusting,
+            self.decided,
         )
 
     def _formula(

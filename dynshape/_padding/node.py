@@ -227,15 +227,17 @@ class Node:
             self.require(a, ">=", b)
         return proven
 
-    def decide(self, a: Size, b: Size) -> bool:
+    def decide(self, a: Size, b: Size, *, real_only: bool = False) -> bool:
         """Whether a >= b for the witness, or else for large requests. It becomes a requirement."""
         margin = self.builder.witnessed(a - b)
         if margin is None:
             margin = typical(a - b)[0]
+        if isinstance(at_least(a, b), Expr) and not surely_at_least(a, b):
+            self.builder.decided |= all_dims([a - b])
         if margin >= 0:
-            self.require(a, ">=", b)
+            self.require(a, ">=", b, real_only=real_only)
         else:
-            self.require(a, "<=", b - 1)
+            self.require(a, "<=", b - 1, real_only=real_only)
         return margin >= 0
 
     def _child(self, op: str, parameters: dict[str, Any], outputs: int) -> Node:

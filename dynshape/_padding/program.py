@@ -158,6 +158,7 @@ class Program:
     needed: frozenset[str]
     opsets: Mapping[str, int]
     trusting: bool  # Whether a repair was skipped because the padding is presumed finite.
+    decided: frozenset[str]  # A part of a request might fall on the other side of a decision.
 
     @cached_property
     def size_inputs(self) -> list[Formula]:
@@ -190,4 +191,4 @@ class Program:
     @cached_property
     def mixes(self) -> frozenset[str]:
         mixed = frozenset[str]().union(*(step.mixes for step in nested(self.steps)))
-        return mixed.union(*(formula.mixes for formula in self.formulas))
+        return mixed.union(self.decided, *(formula.mixes for formula in self.formulas))

@@ -60,7 +60,7 @@ def branch(
             if any(r.relation != ">=" or r.right != 1 for r in node.builder.requirements[before:]):
                 raise Leak("its branches suit different sizes")
             return results
-    return node.inline(then_branch if node.decide(truth, 1) else else_branch)
+    return node.inline(then_branch if node.decide(truth, 1, real_only=True) else else_branch)
 
 
 def _paired(then: Body, otherwise: Body) -> list[tuple[Tensor, Tensor]]:

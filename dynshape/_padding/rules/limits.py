@@ -7,9 +7,9 @@ from dynshape._padding.rules.index import in_range
 from dynshape._sizes import Size, at_bucket, is_padded
 
 
-def at_most(node: Node, counts: Tensor, limit: Size) -> Tensor:
-    """`counts` with 0 in the padding. One that passes the real limit passes the bucket's too."""
-    counts = filled(node, counts, 0)
+def at_most(node: Node, counts: Tensor, limit: Size, fill: int = 0) -> Tensor:
+    """`counts` with its padding set. One that passes the real limit passes the bucket's too."""
+    counts = filled(node, counts, fill)
     if not is_padded(limit):
         return counts
     with node.repairing("check against the real size", limit):

@@ -283,7 +283,7 @@ def grouped_attention(
             node.equal(*pair)
     node.equal(lasts.shape[0], batch)
     node.mixes(length, past, hidden)
-    if node.decide(past, 1):
+    if node.decide(past, 1, real_only=True):
         if length != 1 and (
             isinstance(length, int) or node.builder.witnessed(length) not in (1, None)
         ):

@@ -45,7 +45,7 @@ def recurrent(
     span, reordered = finite(x, *weights, *rest), False
     if lengths:
         node.equal(lengths.shape[0], batch)
-        lengths = at_most(node, lengths, steps)
+        lengths = at_most(node, lengths, steps, fill=1)  # Older kernels mishandle an empty row.
     elif is_padded(steps) and (direction != "forward" or any(node.wanted[1:])):
         lengths = node.builder.vector(steps, [Axis(batch)], INT32, mixes=False)
         needs_cell = node.wants(2) and 2 not in node.unread

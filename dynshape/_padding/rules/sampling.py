@@ -68,7 +68,7 @@ def reverse_sequence(
 ) -> Tensor:
     node.equal(lengths.shape[0], x.shape[batch_axis])
     node.mixes(x.shape[time_axis])
-    lengths = at_most(node, lengths, x.shape[time_axis])
+    lengths = at_most(node, lengths, x.shape[time_axis], fill=1)
     return node.emit(x.axes, x, lengths).but(span=x.span)
 
 

@@ -24,7 +24,7 @@ CASES = [
     attention(SELF.replace("float", "float16"), "Attention<is_causal=1>(q, k, v)"),
     attention(f"{SELF}, bool[b,1,s,s] m", "Attention<is_causal=1>(q, k, v, m)"),
     attention(CROSS, "Attention<is_causal=1>(q, k, v)"),
-    attention(f"{CROSS}, bool[2,s,t] m", "Attention(q, k, v, m)"),
+    attention(f"{CROSS}, bool[2,1,s,t] m", "Attention(q, k, v, m)"),
     attention(f"{CROSS}, float[s,t] m", "Attention<is_causal=1>(q, k, v, m)", values={"m": harsh}),
     attention(CROSS, "Attention<softcap=1.5>(q, k, v)"),
     attention(CROSS, "Attention<softcap=1.5, is_causal=1>(q, k, v)", static=False),

@@ -14,8 +14,8 @@ def layer(op, direction, own_lengths):
         f"""y, h{", c" * (op == "LSTM")} = {op}<hidden_size=2, direction="{direction}">(
             x, float[{sides},{gates},3], float[{sides},{gates},2], float[{sides},{2 * gates}],
             {"n" if own_lengths else '""'}, start)""",
-        values={"n": lengths("s")},
-        empty=op == "RNN",
+        values={"n": lengths("s", 1)},
+        empty=False,
     )
 
 
@@ -53,5 +53,11 @@ CASES = [
         "float[s,2,3] x, int32[2] n",
         'y, h = GRU<hidden_size=2>(x, float[1,6,3], float[1,6,2], "", n)',
         values={"n": (1, 8)},
+    ),
+    Case(
+        "float[s,b,3] x, int32[b] n",
+        'y, h, c = LSTM<hidden_size=2>(x, float[1,8,3], float[1,8,2], "", n)',
+        values={"n": (0, 1)},
+        empty=False,
     ),
 ]

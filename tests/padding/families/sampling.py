@@ -17,7 +17,7 @@ CASES = [
         "RoiAlign<output_height=2>(x, boxes, i)",
         values={"boxes": (0, 4), "i": index_into("b", negative=False)},
     ),
-    Case("float[s,b,2] x, int64[b] n", "ReverseSequence(x, n)", values={"n": lengths("s")}),
+    Case("float[s,b,2] x, int64[b] n", "ReverseSequence(x, n)", values={"n": lengths("s", 1)}),
     Case(CACHE, "TensorScatter(cache, new)", opset=24),
     Case(f"{CACHE}, int64[b] i", "TensorScatter(cache, new, i)", opset=24, values={"i": (0, 1)}),
     Case(
