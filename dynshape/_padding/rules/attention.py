@@ -153,7 +153,7 @@ def attention(
         bias = keys_hidden(node, _folded(node, bias, q.dtype, queries, keys, past), keys)
         k, v = harmless(node, k, 2), harmless(node, v, 2)
         changes |= dict.fromkeys(("is_causal", "left_window_size", "right_window_size"))
-    span = None if given[3] else finite(q, k, v)
+    span = finite(q, k, v, given[3])
     q, k, v = _aligned(node, q, k, v, rescale=scale is None)
     shapes = [[*scores[:3], v.shape[3]], k.shape, v.shape, scores]
     y, _, _, weights = node.emit_all(shapes, q, k, v, bias, None, None, lengths, **changes)

@@ -12,8 +12,9 @@ from dynshape._padding.registry import MICROSOFT, Trait, rule
 from dynshape._padding.repairs import filled, filled_with
 from dynshape._padding.rules.contraction import CONTRACTION, gemm, matrix_product, zeroed
 from dynshape._padding.rules.index import in_range
+from dynshape._padding.rules.limits import at_most
 from dynshape._padding.rules.reduce import reduced
-from dynshape._padding.rules.window import convolved
+from dynshape._padding.rules.window import convolved, sweeps
 from dynshape._sizes import is_padded
 
 _ROWWISE = Trait.LOCAL | Trait.MERGED
@@ -225,6 +226,31 @@ def dynamic_matmul(node: Node, a: Tensor, b: Tensor, *rest: Tensor | None) -> Te
     return node.emit(axes, filled(node, a, 0), b, *rest).but(span=finite(a, *rest))
 
 
+@rule("DynamicQuantizeLSTM", domain=MICROSOFT, traits=Trait.HEAVY)
+def dynamic_lstm(
+    node: Node,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    *rest: Tensor | None,
+    **cell: Any,
+) -> list[Tensor]:
+    steps, batch, features = x.shape
+    if is_padded(batch):
+        raise Leak("it quantises the states of all rows together", batch)
+    fixed(node, w, r, bias, lengths, *rest)
+    node.equal(features, w.shape[1])
+    state = [r.shape[0], batch, r.shape[1]]
+    if lengths:
+        lengths = at_most(node, lengths, steps)
+    elif is_padded(steps):
+        lengths = node.builder.vector(steps, [Axis(batch)], INT32)
+    inputs = filled(node, x, 0), w, r, bias, lengths, *rest
+    return node.emit_all([[steps, *state], state, state], *inputs)
+
+
 @rule("MatMulIntegerToFloat", domain=MICROSOFT, traits=CONTRACTION)
 def scaled_matmul(
     node: Node,
@@ -312,3 +338,13 @@ def quantized_mean(node: Node, x: Tensor, *scales: Tensor, channels_last: int = 
     if any(map(is_padded, sizes)):
         raise Leak("its rounding depends on the number of elements", *sizes)
     return node.emit(reduced(x, space), x, *scales)
+
+
+@rule("QLinearAveragePool", domain=MICROSOFT, traits=Trait.LOCAL)
+def quantized_pool(
+    node: Node, x: Tensor, *scales: Tensor | None, kernel_shape: list[int], **window: Any
+) -> Tensor:
+    if window.get("channels_last") or window.get("ceil_mode") or any(map(is_padded, x.shape[2:])):
+        raise Leak("its rule covers only padded rows and channels", *x.shape[2:])
+    counts = [sweep.count for sweep in sweeps(node, x, kernel_shape)]
+    return node.emit([*x.shape[:2], *counts], x, *scales)

@@ -62,6 +62,14 @@ CASES = [
         f"{MS}.MatMulIntegerToFloat(a, z, 0.1, 0.2, uint8{{3}}, uint8{{2}})",
         empty=False,
     ),
+    Case(
+        "float[s,2,3] x",
+        f"""y, h, c = {MS}.DynamicQuantizeLSTM<hidden_size=2, direction="bidirectional">(
+            x, int8[2,3,8], int8[2,2,8], "", "", "", "", "",
+            [0.1,0.2], int8[2]{{0,0}}, [0.1,0.2], int8[2]{{0,0}})""",
+        empty=False,
+    ),
+    Case("uint8[n,2,4] a", f"{MS}.QLinearAveragePool<kernel_shape=[2]>(a, {UNIT}, {UNIT})"),
     Case("uint8[n,4] a", f"{MS}.QGemm(a, {UNIT}, uint8[4,3], {UNIT}, int32[3], {UNIT})"),
     Case("uint8[4,n] a", f"{MS}.QGemm<transA=1>(a, {UNIT}, uint8[4,3], {UNIT})"),
     Case("uint8[n,1] a, uint8[m] z", f"{MS}.QLinearAdd(a, {UNIT}, z, {UNIT}, {UNIT})"),

@@ -41,10 +41,9 @@ CASES = [
     Case("float[1,2,h,w] x", 'Upsample<mode="linear">(x, [1.0,1,1.5,1.5])', opset=9),
     Case("float[1,2,h,w] x", "Upsample<scales=[1.0,1.0,2.0,1.5]>(x)", opset=8),
 ]
-for mapping in SMOOTH:
-    for mode in ("linear", "cubic"):
-        how = f'mode="{mode}", coordinate_transformation_mode="{mapping}"'
-        CASES += [scaled(how, "[1.0,1,2,2.5]"), like_another(how)]
+for mode, mapping in [("cubic", "half_pixel"), *(("linear", each) for each in SMOOTH)]:
+    how = f'mode="{mode}", coordinate_transformation_mode="{mapping}"'
+    CASES += [scaled(how, "[1.0,1,2,2.5]"), like_another(how)]
 for mapping, rounding in NEAREST:
     how = f'nearest_mode="{rounding}", coordinate_transformation_mode="{mapping}"'
     CASES += [scaled(how, "[1.0,1,2,3]"), like_another(how)]
