@@ -39,7 +39,7 @@ class Folder:
         if result is not None and (list(result.shape), result.dtype) == (sizes, y.dtype):
             facts[node.output[0]] = y.but(value=result.astype(object), span=span_of(result))
 
-    def _run(self, node: NodeProto, arrays: Mapping[str, NDArray[Any]]) -> NDArray[Any] | None:
+    def _run(self, node: NodeProto, arrays: Mapping[str, Any]) -> NDArray[Any] | None:
         names = {name: f"x{index}" for index, name in enumerate(arrays)}
         inputs = [names.get(name, "") for name in node.input]
         bare = helper.make_node(node.op_type, inputs, ["y"], domain=node.domain)

@@ -58,7 +58,8 @@ def test_strict_accepts_a_dim_that_is_left_exact():
 
 def test_a_request_that_a_repair_does_not_cover_is_compiled_at_its_own_size():
     source = model(
-        "g (float[1, 1, n] x) => (float[1, 1, m] y) { y = MaxPool<kernel_shape = [4], strides = [4], ceil_mode = 1>(x) }"
+        "g (float[1, 1, n] x) => (float[1, 1, m] y) "
+        "{ y = MaxPool<kernel_shape = [4], strides = [4], ceil_mode = 1>(x) }"
     )
     feeds = {"x": floats(1, 1, 3)}
     with pytest.warns(DynshapeWarning, match="compiled at their own size"):

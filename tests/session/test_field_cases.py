@@ -63,8 +63,13 @@ def test_a_mask_whose_declared_length_is_false():
 
 @pytest.mark.parametrize(
     "names",
-    [("dynamic",) * 3, ("-1", "?", "?"), ("None",) * 3, ("batch size", "side", "side")]
-    + [tuple(f"p2o.DynamicDimension.{n}" for n in (0, 1, 1))],
+    [
+        ("dynamic",) * 3,
+        ("-1", "?", "?"),
+        ("None",) * 3,
+        ("batch size", "side", "side"),
+        tuple(f"p2o.DynamicDimension.{n}" for n in (0, 1, 1)),
+    ],
 )
 def test_axes_that_share_a_name_may_differ(names):
     declared = 'float["{}", 3, "{}", "{}"]'.format(*names)

@@ -1,5 +1,7 @@
 """Settings, and the buckets that they give."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -185,7 +187,7 @@ def test_warmup_compiles_every_bucket_and_counts_no_request():
 def test_the_ladder_pads_by_at_most_half():
     sizes = ladder(5000)
     assert sizes[:6] == (1, 2, 4, 8, 12, 16) and sizes[-1] == 5000
-    assert all(larger <= 1.5 * size for size, larger in zip(sizes[3:], sizes[4:], strict=False))
+    assert all(larger <= 1.5 * size for size, larger in pairwise(sizes[3:]))
 
 
 @given(st.sets(st.integers(1, 40), min_size=1), st.integers(1, 40))

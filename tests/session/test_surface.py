@@ -81,7 +81,8 @@ def test_ort_values_and_lists():
 
 def test_an_initializer_can_be_overridden():
     source = model(
-        "g (float[n] x, float[1] scale) => (float y) { a = Mul(x, scale) y = ReduceMin<keepdims = 0>(a) }",
+        "g (float[n] x, float[1] scale) => (float y) "
+        "{ a = Mul(x, scale) y = ReduceMin<keepdims = 0>(a) }",
         scale=np.float32([2]),
     )
     session, oracle = dynshape.InferenceSession(source), plain(source)

@@ -8,7 +8,8 @@ from dynshape import ConfigError, ShapeError
 from tests.models import CPU, centring, check, encoder, floats, model, plain, tokens
 
 STATIC = model(
-    "g (float[2, 8] x, float[2, 8] mask) => (float[2, 8] y, float[2, 8] z) { y = Mul(x, mask) z = Softmax(x) }"
+    "g (float[2, 8] x, float[2, 8] mask) => (float[2, 8] y, float[2, 8] z) "
+    "{ y = Mul(x, mask) z = Softmax(x) }"
 )
 AXES = {"x:1": "seq", "mask:1": "seq", "y:1": "seq"}
 
@@ -72,7 +73,8 @@ def test_patch_reaches_sessions_however_the_class_was_imported():
         first, second = ort.InferenceSession(centring()), ImportedEarlier(encoder(), providers=CPU)
     assert sessions == [first, second]
     assert isinstance(first, ort.InferenceSession) and isinstance(first, dynshape.InferenceSession)
-    assert type(after := plain(centring())) is ort.InferenceSession
+    after = plain(centring())
+    assert type(after) is ort.InferenceSession
     check(first, after, {"x": floats(1, 3)})
     check(second, plain(encoder()), tokens(1, 3))
     assert [[*s.stats().buckets[0].sizes.values()] for s in sessions] == [[1, 8], [1, 16]]

@@ -65,7 +65,8 @@ def test_run(folder):
 
 def test_run_keeps_awkward_names_as_text(folder):
     source = model(
-        'g (string[n] x) => (string[n] file, string[n] "../y") { file = Identity(x) "../y" = Identity(x) }'
+        'g (string[n] x) => (string[n] file, string[n] "../y") '
+        '{ file = Identity(x) "../y" = Identity(x) }'
     )
     (folder / "names.onnx").write_bytes(source)
     np.savez("words.npz", x=np.array(["a", "b", "c"]))
