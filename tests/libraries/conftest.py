@@ -1,5 +1,6 @@
 """These tests use other libraries, which `make test-libraries` installs apart."""
 
+import importlib
 import os
 
 import pytest
@@ -8,5 +9,5 @@ import pytest
 def library(name):
     """The module. Without it a test skips, unless this group is what is being run."""
     if os.environ.get("REQUIRE_LIBRARIES"):
-        return __import__(name, fromlist=["*"])
+        return importlib.import_module(name)
     return pytest.importorskip(name)
