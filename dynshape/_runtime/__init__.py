@@ -4,6 +4,7 @@ from dynshape._runtime.adopt import Adopted, adopt
 from dynshape._runtime.backend import Backend
 from dynshape._runtime.disk.upkeep import CacheContents, CacheEntry, list_cache, prune_cache
 from dynshape._runtime.job import Compiled, Job, Run
+from dynshape._runtime.options import idle_session
 from dynshape._runtime.ort import RUN_ERRORS, onnxruntime_module, to_numpy, to_ort_value
 from dynshape._runtime.pool import Pool, Slot
 from dynshape._runtime.weights import evaluate, reference
@@ -21,6 +22,7 @@ __all__ = [
     "Slot",
     "adopt",
     "evaluate",
+    "idle_session",
     "list_cache",
     "onnxruntime_module",
     "prune_cache",

@@ -23,9 +23,7 @@ class Adopted:
 
 
 def adopt(session: Any) -> Adopted:
-    if not isinstance(session, onnxruntime_module().InferenceSession) or not hasattr(
-        session, "_sess"
-    ):
+    if not isinstance(session, onnxruntime_module().InferenceSession):
         raise ConfigError(
             f"wrap takes an onnxruntime.InferenceSession, not {type(session).__name__}. "
             "For a path or bytes, use dynshape.InferenceSession."

@@ -153,3 +153,10 @@ def _borrowed(options: Any) -> Iterator[None]:
             raise ConfigError(f"onnxruntime rejects sess_options: {error}") from error
         finally:
             options.enable_profiling, options.optimized_model_filepath = files
+
+
+def idle_session() -> Any:
+    """A native session that has none of any model's inputs, so that any real use of it fails."""
+    options = native.SessionOptions()
+    options.intra_op_num_threads = 1
+    return InferenceSession(_EMPTY_MODEL, options, ["CPUExecutionProvider"])._sess

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -14,7 +14,7 @@ from dynshape._buckets import parse_size
 from dynshape._errors import ConfigError
 from dynshape._model import load_model
 from dynshape._plan import Plan, Policy
-from dynshape._runtime import Backend, to_numpy, to_ort_value
+from dynshape._runtime import Backend, idle_session, to_numpy, to_ort_value
 from dynshape._samples import completed, sample_feeds
 from dynshape._session.engine import Compiling, Engine
 from dynshape._session.feeds import FeedError, checked
@@ -277,6 +277,11 @@ class InferenceSession:
         for stage in self._plan.analysis.statics:
             for bucket in itertools.islice(self._plan.buckets(stage), 1):
                 warm(self._engine.router, [(stage, bucket)], run=False)
+
+    @cached_property
+    def _sess(self) -> Any:
+        """Optimum builds an IOBinding from this, even where it never uses one."""
+        return idle_session()
 
     @property
     def _plan(self) -> Plan:

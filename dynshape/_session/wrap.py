@@ -20,6 +20,8 @@ def wrap(
     It takes the same keywords. A session that is already static is reused as it is, with no
     compile: pass `padding="plain"`, and name in `axes` each axis that a request may shorten.
     """
+    if isinstance(session, InferenceSession):
+        raise ConfigError("This is a dynshape session already. Wrap onnxruntime's own.")
     adopted = adopt(session)
     static = all(isinstance(size, int) for each in session.get_inputs() for size in each.shape)
     if axes is None and static:

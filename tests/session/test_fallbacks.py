@@ -58,10 +58,10 @@ def test_strict_accepts_a_dim_that_is_left_exact():
 
 def test_a_request_that_a_repair_does_not_cover_is_compiled_at_its_own_size():
     source = model(
-        "g (float[1, 1, n] x) => (float[1, 1, m] y) "
-        "{ y = MaxPool<kernel_shape = [4], strides = [4], ceil_mode = 1>(x) }"
+        "g (float[n] x) => (float[1] y) <int64[1] from = {4}, int64[1] to = {99}> "
+        "{ rest = Slice(x, from, to) y = ReduceSum(rest) }"
     )
-    feeds = {"x": floats(1, 1, 3)}
+    feeds = {"x": floats(3)}  # The slice is empty.
     with pytest.warns(DynshapeWarning, match="compiled at their own size"):
         check(dynshape.InferenceSession(source), plain(source), feeds)
     with pytest.raises(UnsafePaddingError, match="cannot be padded exactly"):

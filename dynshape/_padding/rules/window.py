@@ -60,7 +60,9 @@ def sweeps(node: Node, x: Tensor, kernel: Sequence[Size]) -> list[Sweep]:
             before = (total + (mode == "SAME_LOWER")) // 2
             after = total - before
         room = size + before + after - width
-        node.require(room, ">=", 0, certain="Conv" in node.type)
+        node.require(
+            room, ">=", 1 - stride if given.get("ceil_mode") else 0, certain="Conv" in node.type
+        )
         count = ceil_divide(size, stride) if mode.startswith("SAME") else room // stride + 1
         if given.get("ceil_mode") and not mode.startswith("SAME"):
             count = ceil_divide(room, stride) + 1
