@@ -34,6 +34,7 @@ class Layout:
     unpadded: tuple[str, ...]  # Inputs that are not tensors.
     sizes: Mapping[str, NDArray[Any]]  # The size inputs.
     cuts: Mapping[str, Corner | None]  # The real part of each output, unless that is all of it.
+    screened: tuple[str, ...] = ()  # Inputs that must be finite.
 
     @classmethod
     def of(cls, stage: Static, point: Point, fills: Mapping[str, Any]) -> "Layout":
@@ -57,6 +58,7 @@ class Layout:
                 n: cut(*sized(x)) if isinstance(x, Tensor) else None
                 for n, x in stage.outputs.items()
             },
+            stage.screened,
         )
 
 
@@ -130,7 +132,10 @@ class Recipe:
         slot.runs += 1
         tally.real += self._real
         tally.padded += self._padded
-        if self._recheck and any(each.size and math.isnan(each.max()) for each in results):
+        if self._recheck and (
+            any(each.size and math.isnan(each.max()) for each in results)
+            or not all(np.isfinite(feeds[name]).all() for name in self._layout.screened)
+        ):
             return self._recheck(names, feeds, options)
         return results
 

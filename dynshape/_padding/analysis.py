@@ -7,13 +7,14 @@ from functools import cached_property
 
 from dynshape._errors import ConfigError
 from dynshape._padding.builder import Builder
-from dynshape._padding.facts import Fact, Opaque, scalars
+from dynshape._padding.facts import Fact, Opaque, Tensor, scalars
 from dynshape._padding.program import Origin, Repair, Requirement
 from dynshape._padding.signature import Signature
 from dynshape._padding.split import Splitter
 from dynshape._padding.stages import Host, Stage, Static
-from dynshape._padding.survey import Graph, Survey, can_be_checked, fed
+from dynshape._padding.survey import Graph, Survey, fed
 from dynshape._padding.ties import solve
+from dynshape._padding.trust import can_be_checked
 from dynshape._padding.walk import Finding
 from dynshape._sizes import (
     Point,
@@ -72,7 +73,8 @@ class Analysis:
     def is_independent(self, name: str) -> bool:
         """Whether a request can be cut along a dim, and the results of its parts joined."""
         whole = len(self.stages) == 1 and not self.plain_leaks and name in self.free
-        return whole and self.statics[0].is_independent(name)
+        # Rules follow the positions along a dim only if it is padded.
+        return whole and self.is_padded(name) and self.statics[0].is_independent(name)
 
     @property
     def plain_leaks(self) -> bool:
@@ -117,6 +119,11 @@ class Analysis:
                 return str(requirement)
         return None
 
+    def has_empty_tensor(self, sizes: Mapping[str, int]) -> bool:
+        facts = (fact for stage in self.statics for fact in stage.program.facts.values())
+        known = {size for fact in facts if isinstance(fact, Tensor) for size in fact.shape}
+        return not all(Point(sizes)(size) for size in known if all_dims([size]) <= sizes.keys())
+
     @cached_property
     def _on_inputs(self) -> list[Requirement]:
         symbols = set(self.signature.symbols)
@@ -139,7 +146,7 @@ def analyse(graph: Graph, signature: Signature, wishes: Wishes) -> Analysis:
             wishes = replace(wishes, unpadded=wishes.unpadded | survey.findings[0].dims)
         sizes = settled[1]
     stage = survey.stage(graph.outputs)
-    if not can_be_checked(stage):
+    if not can_be_checked(stage.program):
         survey, sizes = _settled(graph, signature, replace(wishes, careful=True))
         stage = survey.stage(graph.outputs)
     repairs = stage.program.repairs

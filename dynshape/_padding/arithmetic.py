@@ -39,7 +39,6 @@ from dynshape._sizes import (
     variables,
 )
 
-_EXACT_IN_SINGLE = 2**24
 _FRACTIONAL = ("add", "subtract", "multiply", "divide", "sqrt", "single", "choose")
 _FOLDED = (BOOL, INT32, INT64, FLOAT32, FLOAT64)
 
@@ -88,9 +87,16 @@ def in_type(node: Node, value: Scalar, dtype: DType) -> Scalar:
         return 1 - equal(size, 0)
     if size is None:
         return value if dtype == FLOAT64 else _rounded(value, dtype)
-    if dtype == FLOAT32 and not surely_natural(1 - size):
-        node.require(size, "<=", _EXACT_IN_SINGLE)
+    _require_exact(node, size, dtype)
     return size
+
+
+def _require_exact(node: Node, size: Size, dtype: DType) -> None:
+    """Sizes neither round nor wrap, so they stand for a type's numbers only within its range."""
+    limit = 2 ** (np.finfo(dtype).nmant + 1) if is_float(dtype) else np.iinfo(dtype).max
+    for signed in (size, -size):
+        if not surely_natural(1 - signed) and (dtype == FLOAT32 or max(typical(signed)) > limit):
+            node.require(signed, "<=", limit)
 
 
 def _rounded(value: Expr, dtype: DType) -> Scalar:
@@ -114,12 +120,14 @@ def folded(
         return None
 
 
-def formula_of(node: Node, arithmetic: Arithmetic, inputs: Sequence[Tensor]) -> Size | None:
-    """The formula of the result, if the inputs are index vectors and single sizes."""
-    if not arithmetic.integers or all(x.formula is None for x in inputs):
+def formula_of(
+    node: Node, arithmetic: Arithmetic, inputs: Sequence[Tensor], y: Tensor
+) -> Size | None:
+    """The formula of the result `y`, if the inputs are index vectors and single sizes."""
+    if y.dtype not in (INT32, INT64) or all(x.formula is None for x in inputs):
         return None
-    formulas = [formula(x) for x in inputs]
-    if any(each is None for each in formulas):
+    formulas = [spread(x, y.shape) for x in inputs]
+    if not arithmetic.integers or any(each is None for each in formulas):
         return None
     try:
         return arithmetic.integers(node, *formulas)
@@ -133,6 +141,16 @@ def formula(x: Tensor) -> Size | None:
     if x.formula is None and x.value is not None and x.value.size == 1:
         return whole(x.value.item())
     return int(x.uniform) if x.formula is None and x.uniform is not None else x.formula
+
+
+def spread(x: Tensor, shape: Sequence[Size]) -> Size | None:
+    """The formula of `x`, broadcast to `shape`."""
+    own = formula(x)
+    others = [axis for axis in range(-x.rank, 0) if x.shape[axis] != shape[axis]]
+    if own is None or any(x.shape[i] != 1 and place(x, i) in variables(own) for i in others):
+        return None  # That size may be 1, or another spelling of the same.
+    result: Size = substitute(own, {place(x, axis): 0 for axis in others})
+    return result
 
 
 def place(x: Tensor, axis: int) -> Variable:
@@ -177,9 +195,21 @@ def is_natural(node: Node, size: Size) -> bool:
     """Whether `size` >= 0, by proof or as a new requirement."""
     if surely_natural(size):
         return True
-    if any(variable.kind is Kind.POSITION for variable in variables(size)):
+    if _has_positions(size):
         raise Unknown
     return node.decide(size, 0)
+
+
+def _has_positions(size: Size) -> bool:
+    return any(variable.kind is Kind.POSITION for variable in variables(size))
+
+
+def rounded(value: Scalar, sign: int) -> Scalar:
+    """The floor, or with a `sign` of -1 the ceiling."""
+    if not isinstance(value, Expr):
+        return sign * float(np.floor(sign * value))
+    result: Size = call("floor", value if sign > 0 else call("multiply", value, -1.0))
+    return sign * result
 
 
 def quotient(node: Node, a: Size, b: Size) -> Size:
@@ -192,11 +222,19 @@ def quotient(node: Node, a: Size, b: Size) -> Size:
     return a // b if is_natural(node, a) else -(-a // b)
 
 
+def remainder(node: Node, a: Size, b: Size) -> Size:
+    """With the sign of the divisor."""
+    if b == 0 or _has_positions(b):
+        raise Unknown
+    node.require(b * b, ">=", 1, certain=True)
+    return a % b
+
+
 def is_equal(node: Node, a: Size, b: Size) -> Size:
     """Exporters compare shapes with -1. Requiring the size to be natural settles that."""
     for size, other in ((a, b), (b, a)):
-        plain = all(variable.kind is not Kind.POSITION for variable in variables(size))
-        if isinstance(other, int) and other < 0 and plain and min(typical(size)) >= 0:
+        negative = isinstance(other, int) and other < 0
+        if negative and not _has_positions(size) and min(typical(size)) >= 0:
             node.require(size, ">=", 0)
             return 0
     return equal(a, b)

@@ -21,7 +21,7 @@ from dynshape._padding.facts import (
     is_float,
     span_of,
 )
-from dynshape._padding.program import Formula, Program, Requirement, Step, live
+from dynshape._padding.program import Formula, Origin, Program, Requirement, Step, live
 from dynshape._sizes import Expr, Point, Scalar, Size, all_dims
 
 _MOST_READ_ELEMENTS = 1 << 16  # Larger weights are left on disk, and presumed finite.
@@ -45,9 +45,10 @@ class Builder:
         self.makers: dict[str, Step] = {}
         self.extents: dict[Size, None] = {}  # The size of every axis, in order.
         self.decided: frozenset[str] = frozenset()  # Dims whose sizes chose what is emitted.
+        self.disputed: Origin | None = None
         self.conditional = False
         self.careful = careful
-        self.trusting = False
+        self.trusted: dict[str, DType] = {}
         self._witness = witness
         self._taken = taken
         self._numbers = itertools.count()
@@ -72,12 +73,12 @@ class Builder:
     def trust(self, tensor: Tensor) -> bool:
         """Rely on `tensor` being finite, if its span says so.
 
-        Spans overlook overflow and NaN in a request. Either would turn a result to NaN, so the
-        session checks the results of a trusting program, and repeats such a run without padding.
+        Spans overlook overflow and NaN in a request, so the session checks such a run: see `trust`.
         """
         if tensor.is_float and (self.careful or not tensor.span):
             return False
-        self.trusting |= tensor.is_float
+        if tensor.is_float:
+            self.trusted[tensor.name] = tensor.dtype
         return True
 
     def witnessed(self, size: Size) -> int | None:
@@ -152,8 +153,9 @@ class Builder:
             [literal for literal in self._literals if literal.name in needed],
             frozenset(needed),
             self.opsets,
-            self.trusting,
+            {name: dtype for name, dtype in self.trusted.items() if name in needed},
             self.decided,
+            self.disputed,
         )
 
     def _formula(

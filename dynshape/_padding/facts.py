@@ -40,6 +40,10 @@ class Leak(Exception):
         self.dims = padded_dims(sizes)
 
 
+class Disputed(Leak):
+    """onnxruntime departs from ONNX here, so not even ONNX's inference knows the result's shape."""
+
+
 class Special(Enum):
     # What a softmax leaves in its padding: zero, or NaN where the whole real row is NaN as well.
     # A sum along that axis cannot tell it from zero.
@@ -116,6 +120,8 @@ class Tensor:
 
     def axis(self, index: int) -> int:
         """`index` counted from the front."""
+        if isinstance(index, Expr):
+            raise Leak("a size chooses its axis", index)
         return range(self.rank)[index]
 
     def holds(self, fill: Fill, along: Iterable[int]) -> bool:

@@ -157,8 +157,13 @@ class Program:
     literals: Sequence[TensorProto]
     needed: frozenset[str]
     opsets: Mapping[str, int]
-    trusting: bool  # Whether a repair was skipped because the padding is presumed finite.
+    trusted: Mapping[str, DType]  # Tensors left unrepaired, as their padding is presumed finite.
     decided: frozenset[str]  # A part of a request might fall on the other side of a decision.
+    disputed: Origin | None  # With static sizes, onnxruntime may infer a wrong shape for this node.
+
+    @property
+    def trusting(self) -> bool:
+        return bool(self.trusted)
 
     @cached_property
     def size_inputs(self) -> list[Formula]:

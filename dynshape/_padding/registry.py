@@ -1,12 +1,13 @@
 """The table of rules, and what ONNX says about each operator."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Flag, auto
 from functools import cache
 from typing import Any, TypeVar
 
+import numpy as np
 import onnx
 from onnx.defs import OpSchema, SchemaError
 
@@ -97,6 +98,20 @@ class Operator:
     input_types: tuple[str, ...]
     output_types: tuple[str, ...]
     attributes: frozenset[str]
+
+    def accepts(self, dtypes: Sequence[np.dtype[Any] | None]) -> bool:
+        """Whether the schema, if there is one, allows inputs of these types."""
+        if not self.schema:
+            return True
+        pairs = zip(self.schema.inputs, dtypes, strict=False)
+        fitting = all(dtype is None or _type_name(dtype) in each.types for each, dtype in pairs)
+        return fitting and len(dtypes) <= self.schema.max_input
+
+
+@cache
+def _type_name(dtype: np.dtype[Any]) -> str:
+    name = onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(dtype))
+    return f"tensor({name.lower()})"
 
 
 @cache

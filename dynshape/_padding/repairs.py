@@ -33,6 +33,8 @@ from dynshape._sizes import (
     is_padded,
     position,
     product,
+    surely_at_least,
+    typical,
 )
 
 # Where has no kernel for other types in some versions of onnxruntime.
@@ -124,7 +126,11 @@ def gathered(node: Node, x: Tensor, axis: int, source: Size, new: Axis) -> Tenso
             indices = node.builder.vector(source, [new], INT32)
             axes = [*x.axes[:axis], new, *x.axes[axis + 1 :]]
             outer = product(x.shape[:axis])
-            if axis == x.rank - 2 and outer != 1 and 0 not in x.shape:
+            if (
+                axis == x.rank - 2
+                and outer != 1
+                and all(min(typical(n)) > 0 for n in (*x.shape, new.size))
+            ):
                 # QNN gathers wrongly, with no error, along the last axis but one.
                 rows = relaid(node, x, [outer, x.shape[axis], 1, x.shape[-1]])
                 rows = node.raw("Gather", rows.resized(1, new.size), rows, indices, axis=1)
@@ -161,6 +167,9 @@ def relaid(node: Node, x: Tensor, shape: Shape) -> Tensor:
     sizes = [axis.size if isinstance(axis, Axis) else axis for axis in shape]
     if any(size == 0 for size in sizes):
         raise Leak("it reshapes an empty tensor")
+    for size in sizes:
+        if not surely_at_least(size, 1):  # To Reshape, a bucket size of 0 means "as it is".
+            node.require(size, ">=", 1)
     return node.raw("Reshape", shape, x, shape=sizes).but(span=x.span)
 
 

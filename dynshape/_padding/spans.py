@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import numpy as np
@@ -69,6 +69,13 @@ def raised(a: Span, b: Span) -> Span | None:
     if b[0] != b[1] or not 0 <= b[0] <= 4 or (b[0] % 1 and a[0] < 0):
         return None
     return (0, math.inf) if b[0] % 2 == 0 or a[0] >= 0 else FINITE
+
+
+def of_result(span: Span | None, inputs: Sequence[Span | None], dtype: DType) -> Span | None:
+    """Like `in_type`. A span of one float stands for the value, which inf * 0 would belie."""
+    span = in_type(span, dtype)
+    varying = any(each is None or each[0] != each[1] for each in inputs)
+    return FINITE if span and span[0] == span[1] and varying and is_float(dtype) else span
 
 
 def in_type(span: Span | None, dtype: DType) -> Span | None:

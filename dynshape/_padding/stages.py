@@ -8,7 +8,20 @@ from onnx import NodeProto
 
 from dynshape._padding.facts import Fact, Tensor
 from dynshape._padding.program import Formula, Program, Requirement, nested
-from dynshape._sizes import Point, Size, Variable, all_dims, at_bucket, at_least, atom_of, is_padded
+from dynshape._padding.trust import inputs_to_screen
+from dynshape._sizes import (
+    Kind,
+    Point,
+    Size,
+    Variable,
+    all_dims,
+    at_bucket,
+    at_least,
+    atom_of,
+    is_padded,
+    substitute,
+    typical,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +57,16 @@ class Static:
             having = [size for size in fact.shape if dim in all_dims([size])]
             if len(having) > 1 or not all(isinstance(atom_of(n), Variable) for n in having):
                 return False
-        return dim not in self.program.mixes
+        # The last part may have any size, so one position must be as good as many.
+        single = {Variable(dim, Kind.REAL): 1}
+        conditions = (r.condition for r in self.requirements if dim in all_dims([r.condition]))
+        fits = all(all(typical(substitute(each, single))) for each in conditions)
+        return fits and dim not in self.program.mixes
+
+    @cached_property
+    def screened(self) -> tuple[str, ...]:
+        """Inputs that this stage cannot serve unless they are finite."""
+        return inputs_to_screen(self.program)
 
     @property
     def node_count(self) -> int:

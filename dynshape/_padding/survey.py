@@ -125,9 +125,3 @@ class Survey:
             return fact
         identity = operator("", "Identity", self.graph.opsets[""])
         return compact(Node(self.builder, self._walk, identity, Origin(name, "output"), {}), fact)
-
-
-def can_be_checked(stage: Static) -> bool:
-    """Whether a NaN that misplaced trust lets in would show in the results."""
-    results = stage.outputs.values()
-    return not stage.program.trusting or all(isinstance(x, Tensor) and x.is_float for x in results)

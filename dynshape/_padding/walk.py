@@ -11,7 +11,7 @@ from typing import Any
 from onnx import AttributeProto, GraphProto, NodeProto, TypeProto, helper
 
 from dynshape._padding.builder import Builder
-from dynshape._padding.facts import Fact, Leak, Tensor, scalars
+from dynshape._padding.facts import Disputed, Fact, Leak, Tensor, scalars
 from dynshape._padding.inference import Symbols, captures, function_body, infer
 from dynshape._padding.node import Node
 from dynshape._padding.program import Origin, Step, Verbatim
@@ -68,7 +68,10 @@ class Walk:
         except Leak as leak:
             padded = any(isinstance(fact, Tensor) and fact.padded_axes for fact in inputs)
             if not padded:
-                outputs = self.as_it_is(proto)
+                disputed = isinstance(leak, Disputed)
+                if disputed and any(map(scalars, inputs)):
+                    self.builder.disputed = self._origin(proto)
+                outputs = self.as_it_is(proto, inferred=not disputed)
                 # A real size as a value is harmless, unless it may decide a shape.
                 if not reaching or all(isinstance(fact, Tensor) for fact in outputs):
                     return None
@@ -83,6 +86,7 @@ class Walk:
         proto: NodeProto,
         unknown: Callable[[str, int], Size | None] = lambda name, axis: None,
         declared: Mapping[str, TypeProto] | None = None,
+        inferred: bool = True,
     ) -> list[Fact]:
         """Emit a node unchanged. `unknown` may name the sizes that ONNX cannot infer."""
         inputs = {name: self.facts[name] for name in reads(proto)}
@@ -91,6 +95,9 @@ class Walk:
         outputs: dict[str, Fact] = {}
         for name in filter(None, proto.output):
             kind = types.get(name) or TypeProto()
+            if not inferred:
+                for dim in kind.tensor_type.shape.dim:
+                    dim.Clear()
             if declared and name in declared and not kind.tensor_type.HasField("shape"):
                 kind = declared[name]
             outputs[name] = self._symbols.fact_of(
@@ -171,7 +178,7 @@ class Walk:
                 if any(node.wanted[len(results) :]):
                     raise Leak("one of its outputs has no rule")
                 return results
-        except (IndexError, KeyError, ValueError, ZeroDivisionError, OverflowError) as error:
+        except (LookupError, ValueError, TypeError, ArithmeticError) as error:
             log.debug("The rule of %s failed", node.origin, exc_info=True)
             raise Leak(MALFORMED) from error
 

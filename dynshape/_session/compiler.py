@@ -97,7 +97,7 @@ class Compiler:
     def _recheck(self, names: list[str], feeds: Feeds, options: Any) -> list[Any]:
         self.warn_once(
             "nan",
-            "A result holds NaN, which may have come from the padding. Such requests are run "
+            "NaN or infinity in a request may have reached the padding. Such requests are run "
             "again, unpadded and on the CPU, which is slower.",
         )
         return self.unpadded(names, feeds, options)

@@ -75,6 +75,10 @@ class Router:
                 plan.analysis.statics[0], name, sizes[name], plan.maxima[name][0], self._part
             )
         if len(stages) == 1 and isinstance(stages[0], Static):
+            if (node := stages[0].program.disputed) and self.policy.may_split:
+                message = f"onnxruntime and ONNX disagree on the shape that {node} gives"
+                self.compiler.warn_once(node, f"{message}, so requests run unpadded on the CPU.")
+                return self.compiler.unpadded
             return self.static(plan, stages[0], sizes)
         return Pipeline(plan.analysis, sizes, self.compiler, partial(self.static, plan))
 
@@ -111,6 +115,8 @@ class Router:
             return self._exact[key]
         if len(self._plans) < _MOST_PLANS:
             plan = make_plan(graph, signature, self.policy, witness=sizes)
+            if plan.analysis.findings and plan.analysis.has_empty_tensor(sizes):
+                return self.compiler.unpadded  # onnxruntime is laxer than ONNX about empty tensors.
             if not (broken := plan.analysis.broken(sizes)):
                 self._plans = [*self._plans, self._accepted(plan)]
                 return self._within(plan, sizes)

@@ -10,6 +10,7 @@ node's arguments, these are constants:
     int8{3}   uint8[2]{1,2}         any type
     float[4,3]   uint8[4,3]         seeded random weights
 
+A result whose type numpy lacks has a name that starts with `_`, so that it is not fetched.
 Every module in `tables/` that has a list called `CASES` is run by `test_cases.py`.
 """
 

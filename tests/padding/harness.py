@@ -62,6 +62,7 @@ def with_every_output(model):
     exposed.CopyFrom(model)
     known = {"", *(output.name for output in model.graph.output)}
     names = [name for node in model.graph.node for name in node.output if name not in known]
+    names = [name for name in names if not name.startswith("_")]
     exposed.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
     return exposed
 
@@ -106,7 +107,11 @@ class Padded:
         """Where a request sits in this bucket, or None if the bucket cannot serve it."""
         analysis = self.analysis
         bucket = {n: (bucket if analysis.is_padded(n) else sizes)[n] for n in analysis.free}
-        if analysis.broken(sizes) or not self.stage.fits(sizes, bucket):
+        if (
+            self.stage.program.disputed
+            or analysis.broken(sizes)
+            or not self.stage.fits(sizes, bucket)
+        ):
             return None
         return bucket, Point(sizes, bucket)
 
@@ -151,12 +156,13 @@ def check_fact(fact, array, expected, point, label):
     assert tuple(point(at_bucket(n)) for n in fact.shape) == array.shape, f"the bucket of {label}"
     real = [_real_places(axis, point) for axis in fact.axes]
     assert_same(np.asarray(array[np.ix_(*real)], array.dtype), expected, label)
-    for index, axis in enumerate(fact.axes):
-        if axis.filled:
-            padding = array[np.ix_(*real[:index], ~real[index], *real[index + 1 :])]
-            _check_fill(fact.fill, padding, expected, index, f"the fill of {label}")
+    filled = [index for index, axis in enumerate(fact.axes) if axis.filled]
+    for index in filled:
+        places = [mask | (other in filled) for other, mask in enumerate(real)]
+        places[index] = ~real[index]
+        _check_fill(fact.fill, array[np.ix_(*places)], expected, index, f"the fill of {label}")
     if fact.span and np.isfinite(expected).all():
-        low, high = (bound + side * 1e-3 * abs(bound) for bound, side in zip(fact.span, (-1, 1)))
+        low, high = np.add(fact.span, np.abs(fact.span) * [-1e-3, 1e-3])
         wide = array.astype(np.float64)
         inside = np.isfinite(wide) & ~(wide < low) & ~(wide > high)
         assert inside.all(), f"the span {fact.span} of {label} leaves out {wide[~inside][0]}"
@@ -183,10 +189,11 @@ def _check_fill(fill, padding, real, axis, label):
         assert (padding == fill).all(), f"{label} is not {fill}"
 
 
-def session_for(model, **settings):
+def session_for(model, optimized=True, **settings):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", dynshape.DynshapeWarning)
-        return dynshape.InferenceSession(model.SerializeToString(), options(), CPU, **settings)
+        data = model.SerializeToString()
+        return dynshape.InferenceSession(data, options(optimized), CPU, **settings)
 
 
 def check_session(session, feeds, expected, label=""):
@@ -194,8 +201,9 @@ def check_session(session, feeds, expected, label=""):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", dynshape.DynshapeWarning)
         if expected is None:
-            with pytest.raises((dynshape.ShapeError, *REJECTIONS)):
+            with pytest.raises((dynshape.ShapeError, dynshape.ProviderError, *REJECTIONS)):
                 session.run(None, feeds)
+                pytest.fail(f"onnxruntime rejects the request {label}")
             return
         results = session.run(list(expected), feeds)
     for name, result in zip(expected, results, strict=True):

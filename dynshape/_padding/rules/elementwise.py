@@ -12,7 +12,6 @@ from dynshape._padding import arithmetic, spans
 from dynshape._padding.arithmetic import Arithmetic, Unknown, folded, formula_of
 from dynshape._padding.broadcasting import broadcast
 from dynshape._padding.facts import (
-    BOOL,
     FINITE,
     INT32,
     INT64,
@@ -45,11 +44,11 @@ def pointwise(
     inputs, axes = broadcast(node, inputs)
     y = node.emit(axes, *inputs)
     if known and (value := folded(node, known, inputs, y.dtype)):
-        return value.but(formula=formula_of(node, known, inputs) if y.dtype != BOOL else None)
+        return value.but(formula=formula_of(node, known, inputs, y))
     bounds = [x.span for x in inputs]
     y = y.but(
-        span=spans.in_type(span(*bounds) if span and all(bounds) else None, y.dtype),
-        formula=formula_of(node, known, inputs) if known and y.dtype in (INT32, INT64) else None,
+        span=spans.of_result(span(*bounds) if span and all(bounds) else None, bounds, y.dtype),
+        formula=formula_of(node, known, inputs, y) if known else None,
     )
     if keeps_zero and all(x.shape == y.shape for x in inputs):
         return y.with_fill(0, [i for i in y.padded_axes if all(x.holds(0, [i]) for x in inputs)])
@@ -74,10 +73,12 @@ def ordering(strict: bool, swapped: bool) -> Arithmetic:
 
 
 _SUM = on_sizes(lambda a, b: a + b, "add")
-_FLOOR = Arithmetic(lambda _, a: a, partial(call, "floor"))
-_CEILING = Arithmetic(lambda _, a: a, lambda a: -call("floor", call("multiply", a, -1.0)))
+_FLOOR = Arithmetic(lambda _, a: a, partial(arithmetic.rounded, sign=1))
+_CEILING = Arithmetic(lambda _, a: a, partial(arithmetic.rounded, sign=-1))
 _ROOT = Arithmetic(floats=partial(call, "sqrt"))
 _QUOTIENT = Arithmetic(arithmetic.quotient, partial(call, "divide"), closed=False)
+_REMAINDER = Arithmetic(arithmetic.remainder, closed=False)
+_TRUNCATED = Arithmetic(lambda node, a, b: a - b * arithmetic.quotient(node, a, b), closed=False)
 
 elementwise("Sub", since=7, span=spans.subtracted, known=on_sizes(lambda a, b: a - b, "subtract"))
 elementwise("Mul", since=7, span=spans.multiplied, known=on_sizes(lambda a, b: a * b, "multiply"))
@@ -139,17 +140,15 @@ def divide(node: Node, a: Tensor, b: Tensor) -> Tensor:
 
 @rule("Mod", traits=POINTWISE)
 def modulo(node: Node, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
-    def remainder(node: Node, a: Any, b: Any) -> Any:
-        node.require(b * b, ">=", 1, certain=True)
-        return a - b * arithmetic.quotient(node, a, b) if fmod else a % b
-
-    return pointwise(node, _divisible(node, a, b), known=Arithmetic(remainder, closed=False))
+    return pointwise(node, _divisible(node, a, b), known=_TRUNCATED if fmod else _REMAINDER)
 
 
 def _divisible(node: Node, a: Tensor, b: Tensor) -> list[Tensor]:
     """Dividing integers by 0 is an error, and so is dividing the lowest by -1."""
     if a.is_float or (b.span and b.span[0] > 0):
         return [a, b]
+    for size in a.shape:  # Or only the padding would meet a real 0.
+        node.require(size, ">=", 1)
     return [a if a.span else filled(node, a, 0), filled(node, b, 1)]
 
 
@@ -162,6 +161,7 @@ def where(node: Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     if (
         b.fill is Special.VANISHING
         and a.uniform == 0
+        and y.shape == b.shape
         and b.name in node.made_by(condition, "IsNaN")
     ):
         return y.but(axes=b.axes, fill=b.fill, span=(0, 1))  # A softmax, with empty rows cleared.
@@ -182,7 +182,8 @@ def clip(
     if limits or not (x.span and least and most):
         return y.but(span=FINITE if limits and x.span else None)
     least, most = least if low else (-math.inf,) * 2, most if high else (math.inf,) * 2
-    return y.but(span=rising(lambda v, a, b: min(max(v, a), b))(x.span, least, most))
+    span = rising(lambda v, a, b: min(max(v, a), b))(x.span, least, most)
+    return y.but(span=spans.of_result(span, [x.span], y.dtype))
 
 
 @rule("Cast", since=6, traits=POINTWISE)

@@ -178,6 +178,7 @@ def one_hot(node: Node, indices: Tensor, values: Tensor, *, depth: Any, axis: in
     if (size := whole(np.ravel(np.array(depth, object))[0])) is None:
         raise Leak("its depth is not a whole number")
     node.equal(values.shape[0], 2)
+    node.require(size, ">=", 1, certain=True)
     node.mixes(size)
     if is_padded(size):
         with node.repairing("count indices from the real end", size):

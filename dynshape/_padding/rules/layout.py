@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 
 from dynshape._padding.arithmetic import formula, moved, place, small_shape
-from dynshape._padding.facts import Axis, Leak, Tensor, hull
+from dynshape._padding.facts import Axis, Disputed, Leak, Tensor, hull
 from dynshape._padding.node import Node
 from dynshape._padding.registry import Trait, rule
 from dynshape._padding.repairs import compact, filled_with, take
@@ -41,10 +41,10 @@ def transpose(node: Node, x: Tensor, *, perm: list[int] | None = None) -> Tensor
 
 @rule("Concat", since=4, traits=Trait.LOCAL | Trait.EMPTY)
 def concat(node: Node, *parts: Tensor, axis: int) -> Tensor:
-    parts = tuple(x for x in parts if 0 not in x.shape) or parts
+    axis = parts[0].axis(axis)
+    parts = tuple(x for x in parts if x.shape[axis] != 0) or parts
     if len(parts) == 1:
         return parts[0]
-    axis = parts[0].axis(axis)
     sizes = [x.shape[axis] for x in parts]
     shape = [
         sum(column) if index == axis else reduce(node.equal, column)
@@ -89,12 +89,14 @@ def slice_of(
     axes: list[int] | None = None,
     steps: list[Size] | None = None,
 ) -> Tensor:
-    places = zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True)
-    for axis, start, end, step in places:
+    distinct = dict.fromkeys(map(x.axis, axes or range(len(starts))))
+    for axis, start, end, step in zip(
+        distinct, starts, ends, steps or [1] * len(starts), strict=True
+    ):
         if not isinstance(step, int):
             raise Leak("its step depends on a size")
-        first, count = _extent(node, x.shape[axis], start, end, step)
-        x = sliced(node, x, x.axis(axis), first, count, step)
+        step = max(-_FAR, min(step, _FAR))
+        x = sliced(node, x, axis, *_extent(node, x.shape[axis], start, end, step), step)
     return x
 
 
@@ -111,7 +113,7 @@ def _extent(node: Node, size: Size, start: Size, end: Size, step: int) -> tuple[
         return index + size if surely else maximum(index + size, low)
 
     if step < 0 and isinstance(end, int) and end >= _FAR:
-        raise Leak("versions of onnxruntime disagree on where it ends")
+        raise Disputed("versions of onnxruntime disagree on where it ends")
     first = resolve(start, 0, size if step > 0 else size - 1)
     last = resolve(end, 0, size) if step > 0 else resolve(end, -1, size - 1)
     if step > 0 and not isinstance(size, int):
@@ -173,6 +175,8 @@ def split_up(
 @rule("Tile", since=6, traits=Trait.LOCAL | Trait.MERGED)
 def tile(node: Node, x: Tensor, *, repeats: list[Size]) -> Tensor:
     pairs = list(zip(repeats, x.axes, strict=True))
+    for count in repeats:
+        node.require(count, ">=", 0, certain=True)
     node.mixes(*(axis.size * count for count, axis in pairs if count != 1 and axis.size != 1))
     axes = [merged([count, *factors_of([axis])]) for count, axis in pairs]
     if x.value is not None and small_shape(axes) is not None:
@@ -195,25 +199,18 @@ def pad(
     for index, axis in enumerate(range(x.rank) if axes is None else axes):
         widths[axis] = pads[index], pads[index + len(pads) // 2]
     sizes = [before + size + after for size, (before, after) in zip(x.shape, widths, strict=True)]
-    node.mixes(
-        *(
-            s
-            for n, width in zip(x.shape, widths, strict=True)
-            if width != (0, 0)
-            for s in (n, *width)
-        )
-    )
     shifted = {}  # The axes that the operator itself cannot pad, with the source of each position.
     for axis, (size, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
+        if (before, after) == (0, 0):
+            continue
+        node.mixes(size, before, after)
+        # onnxruntime crops before it pads, and has its own ways if that leaves nothing.
+        node.require(size + minimum(before, 0) + minimum(after, 0), ">=", 1)
         if mode == "constant" and is_padded(before):
             inside = at_least(position(), before) * at_least(size + before - 1, position())
             shifted[axis] = select(inside, position() - before, at_bucket(size))
             widths[axis] = (0, 1)
-        elif (
-            mode != "constant"
-            and widths[axis] != (0, 0)
-            and any(map(is_padded, (size, before, after)))
-        ):
+        elif mode != "constant" and any(map(is_padded, (size, before, after))):
             shifted[axis] = _border(node, mode, size, before, after)
             widths[axis] = (0, 0)
     constant = node.constant(value, x.dtype) if value else fill

@@ -61,7 +61,9 @@ def instance_norm(
     node.mixes(count)
     _per_channel(node, x, scale, bias)
     if not is_padded(count):
-        return node.emit(x.axes, x, scale, bias).but(span=finite(x, scale, bias))
+        return node.emit(x.axes, x, scale, bias).but(
+            span=finite(x, scale, bias) if epsilon > 0 else None
+        )
     with node.repairing("take the norm apart", count):
         deviation, _, spread = statistics(node, x, range(2, x.rank), epsilon)
         shape = [x.shape[1], *[1] * (x.rank - 2)]
@@ -104,6 +106,18 @@ def _per_channel(node: Node, x: Tensor, *weights: Tensor) -> None:
         raise Leak("its channels are a merged axis", x.shape[1])
     for each in weights:
         node.equal(each.shape[0], x.shape[1])
+
+
+@rule("MeanVarianceNormalization", since=9, traits=_NORM)
+def standardize(node: Node, x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Tensor:
+    """ONNX's own definition adds an epsilon, which onnxruntime does not."""
+    count = product(x.shape[axis] for axis in axes)
+    node.mixes(count)
+    if not is_padded(count):
+        return node.emit(x.axes, x)
+    with node.repairing("take the norm apart", count):
+        deviation, _, spread = statistics(node, x, axes, 0)
+        return cast(node, node.op("Div", deviation, spread), x.dtype)
 
 
 @rule("LpNormalization", traits=_NORM)

@@ -58,7 +58,7 @@ def dequantize(
 
     def before_it(reader: Node, fill: Fill, axes: Sequence[int]) -> Tensor | None:
         """Providers fuse this node with its reader, so nothing may come between them."""
-        if fill != 0 or x.dtype.kind not in "iu" or product(scale.shape) != 1:
+        if fill != 0 or x.dtype.kind not in "iu" or product(scale.shape) != 1 or x is not inputs[0]:
             return None
         source = filled_with(reader, x, zero, axes)
         return node.emit(y.axes, source, scale, zero).but(dtype=dtype, span=y.span)

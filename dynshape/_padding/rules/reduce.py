@@ -22,7 +22,7 @@ from dynshape._padding.facts import (
 )
 from dynshape._padding.node import Node
 from dynshape._padding.registry import Trait, rule
-from dynshape._padding.repairs import filled, mask, rescaled, where
+from dynshape._padding.repairs import cast, filled, mask, rescaled, where, widened
 from dynshape._sizes import Size, is_padded, maximum, minimum, product
 
 _ACROSS = Trait.LOCAL | Trait.MERGED
@@ -93,17 +93,28 @@ def mean(
         return node.emit(reduced(x, chosen, keepdims), x).but(span=_sum_span(x))
     if not x.is_float:
         with node.repairing("divide by the real size", count):
-            return node.op("Div", node.op("ReduceSum", x, axes=chosen, keepdims=keepdims), count)
-    y = node.emit(reduced(x, chosen, keepdims), filled(node, x, 0, chosen))
-    return rescaled(node, y.but(span=_sum_span(x)), count)
+            total = node.op("ReduceSum", cast(node, x, INT64), axes=chosen, keepdims=keepdims)
+            return cast(node, node.op("Div", total, count), x.dtype)
+    return _padded_mean(node, x, chosen, keepdims)
+
+
+def _padded_mean(node: Node, x: Tensor, axes: Sequence[int], keepdims: int = 1) -> Tensor:
+    """In half precision, a few values in a large bucket would have a mean of 0."""
+    count = product(x.shape[axis] for axis in axes)
+    with node.repairing("rescale the mean", count):
+        wide = widened(node, x) if is_padded(count) else x
+    y = node.emit(reduced(x, axes, keepdims), filled(node, wide, 0, axes))
+    with node.repairing("rescale the mean", count):
+        return cast(node, rescaled(node, y.but(span=_sum_span(x)), count), x.dtype)
 
 
 @rule("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool", traits=_ACROSS)
 def global_pool(node: Node, x: Tensor, *, p: int = 2) -> Tensor:
     space = _across(node, x, list(range(2, x.rank)), 1)
+    if node.type == "GlobalAveragePool":
+        return _padded_mean(node, x, space)
     fill = lowest(x.dtype) if node.type == "GlobalMaxPool" else 0
-    y = node.emit(reduced(x, space), filled(node, x, fill, space)).but(span=finite(x))
-    return rescaled(node, y, product(x.shape[2:])) if node.type == "GlobalAveragePool" else y
+    return node.emit(reduced(x, space), filled(node, x, fill, space)).but(span=finite(x))
 
 
 @rule("ArgMax", "ArgMin", traits=Trait.LOCAL)
@@ -127,6 +138,7 @@ def top_k(
     if not sorted and (is_padded(size) or is_padded(count)):
         raise Leak("the order of its unsorted results depends on the size", size, count)
     node.mixes(size, count)
+    node.require(count, ">=", 0, certain=True)
     node.require(count, "<=", size, certain=True)
     source = filled(node, x, (lowest if largest else highest)(x.dtype), [axis])
     values, indices = node.emit_all([x.resized(axis, count)] * 2, source)
@@ -135,7 +147,7 @@ def top_k(
 
 @rule("CumSum", "CumProd", traits=Trait.LOCAL)
 def cumulative(node: Node, x: Tensor, *, axis: Any, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    index = int(np.ravel(axis)[0])
+    index = x.axis(np.ravel(axis)[0])
     node.mixes(x.shape[index])
     source = filled(node, x, int(node.type == "CumProd"), [index]) if reverse else x
     return node.emit(x.axes, source).but(span=_sum_span(x) if node.type == "CumSum" else None)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from dynshape._padding.arithmetic import moved, small_shape
-from dynshape._padding.facts import Axis, Leak, Tensor
+from dynshape._padding.facts import Axis, Disputed, Tensor
 from dynshape._padding.node import Node
 from dynshape._padding.registry import Trait, rule
 from dynshape._padding.repairs import digits, gathered, linear, relaid
@@ -150,7 +150,7 @@ def flatten(node: Node, x: Tensor, *, axis: int = 1) -> Tensor:
 @rule("Squeeze", traits=_VIEW)
 def squeeze(node: Node, x: Tensor, *, axes: list[int] | None = None) -> Tensor:
     if axes == []:
-        raise Leak("versions of onnxruntime disagree on what an empty list of axes means")
+        raise Disputed("versions of onnxruntime disagree on what an empty list of axes means")
     if axes is None:
         axes = [index for index, size in enumerate(x.shape) if not node.decide(size, 2)]
     dropped = {x.axis(axis) for axis in _listed(axes)}

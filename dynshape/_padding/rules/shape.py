@@ -8,7 +8,7 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from dynshape._padding.arithmetic import small_shape, whole
+from dynshape._padding.arithmetic import small_shape, spread, whole
 from dynshape._padding.broadcasting import broadcast_size
 from dynshape._padding.facts import FLOAT32, INT32, INT64, Axis, Leak, Tensor, span_of
 from dynshape._padding.node import Node
@@ -40,6 +40,8 @@ def constant(node: Node, **given: Any) -> Tensor:
 
 @rule("ConstantOfShape", traits=_ANY_LAYOUT)
 def constant_of_shape(node: Node, *, input: list[Size], value: TensorProto | None = None) -> Tensor:
+    for size in input:
+        node.require(size, ">=", 0, certain=True)
     element = numpy_helper.to_array(value).reshape(()) if value else np.zeros((), FLOAT32)
     if (sizes := small_shape(input)) is not None and element.dtype.kind in "biuf":
         return node.constant(np.full(sizes, element), element.dtype)
@@ -49,6 +51,8 @@ def constant_of_shape(node: Node, *, input: list[Size], value: TensorProto | Non
 @rule("Expand", traits=_ANY_LAYOUT)
 def expand(node: Node, x: Tensor, *, shape: list[Size]) -> Tensor:
     axes = []
+    for size in shape:
+        node.require(size, ">=", 0, certain=True)
     for axis, size in zip_longest(x.axes[::-1], shape[::-1]):
         axis = axis or Axis(1)
         size = broadcast_size(node, axis.size, 1 if size is None else size)
@@ -56,10 +60,12 @@ def expand(node: Node, x: Tensor, *, shape: list[Size]) -> Tensor:
     axes.reverse()
     if tuple(axes) == x.axes:
         return x
+    target = [axis.size for axis in axes]
+    formula = None if x.formula is None else spread(x, target)
     if x.value is not None and (sizes := small_shape(axes)) is not None:
-        return node.constant(np.broadcast_to(x.value, sizes), x.dtype).but(formula=x.formula)
-    y = node.emit(axes, x, shape=[axis.size for axis in axes])
-    return y.but(axes=tuple(axes), fill=x.fill, span=x.span, formula=x.formula)
+        return node.constant(np.broadcast_to(x.value, sizes), x.dtype).but(formula=formula)
+    y = node.emit(axes, x, shape=target)
+    return y.but(axes=tuple(axes), fill=x.fill, span=x.span, formula=formula)
 
 
 @rule("Range", traits=_ANY_LAYOUT)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dynshape._padding.facts import Leak, Tensor, finite, lowest
+from dynshape._padding.facts import Disputed, Leak, Tensor, finite, lowest
 from dynshape._padding.node import Node
 from dynshape._padding.registry import Trait, rule
 from dynshape._padding.repairs import along, filled, filled_with
@@ -55,14 +55,16 @@ def sweeps(node: Node, x: Tensor, kernel: Sequence[Size]) -> list[Sweep]:
         before, after = (pads[axis], pads[axis + rank]) if mode == "NOTSET" else (0, 0)
         if mode.startswith("SAME"):
             if dilation > 1 or (width < stride and "Pool" in node.type):
-                raise Leak("onnxruntime departs from ONNX on its automatic padding")
+                kind = Disputed if dilation > 1 else Leak
+                raise kind("onnxruntime departs from ONNX on its automatic padding")
             total = maximum((ceil_divide(size, stride) - 1) * stride + width - size, 0)
             before = (total + (mode == "SAME_LOWER")) // 2
             after = total - before
         room = size + before + after - width
-        node.require(
-            room, ">=", 1 - stride if given.get("ceil_mode") else 0, certain="Conv" in node.type
-        )
+        least = 1 - stride if given.get("ceil_mode") else 0
+        if at_least(room, least) == 0:
+            raise Disputed("its window is wider than its input")
+        node.require(room, ">=", least, certain="Conv" in node.type)
         count = ceil_divide(size, stride) if mode.startswith("SAME") else room // stride + 1
         if given.get("ceil_mode") and not mode.startswith("SAME"):
             count = ceil_divide(room, stride) + 1
@@ -135,17 +137,20 @@ def conv_transpose(
     _fixed_channels(node, x, w, w.shape[0])
     node.mixes(*x.shape[2:])
     shape, rank = [x.shape[0], w.shape[1] * group], x.rank - 2
+    crops = list(pads) if pads and auto_pad == "NOTSET" else [0] * 2 * rank
     for axis, (size, taps) in enumerate(zip(x.shape[2:], w.shape[2:], strict=True)):
+        if not isinstance(taps, int):
+            raise Leak("the size of its kernel is not fixed", taps)
         stride, dilation = (strides or [1] * rank)[axis], (dilations or [1] * rank)[axis]
-        full = (
-            (size - 1) * stride + (taps - 1) * dilation + 1 + (output_padding or [0] * rank)[axis]
-        )
-        if auto_pad.startswith("SAME"):
-            shape.append(minimum(full, size * stride))
-        else:
-            shape.append(full - sum(pads[axis::rank] if auto_pad == "NOTSET" else ()))
+        excess = (taps - 1) * dilation + 1 + (output_padding or [0] * rank)[axis] - stride
+        if auto_pad.startswith("SAME") and excess > 0:
+            crops[axis] = (excess + (auto_pad == "SAME_LOWER")) // 2
+            crops[axis + rank] = excess - crops[axis]
+        shape.append(size * stride + excess - sum(crops[axis::rank]))
         node.require(shape[-1], ">=", 1, certain=True)
-    y = node.emit(shape, filled(node, x, 0, range(2, x.rank)), w, bias)
+    # ONNX infers another shape for automatic padding than onnxruntime computes.
+    changes = {} if auto_pad == "NOTSET" else {"auto_pad": None, "pads": crops}
+    y = node.emit(shape, filled(node, x, 0, range(2, x.rank)), w, bias, **changes)
     return y.but(span=finite(x, w, bias))
 
 

@@ -32,7 +32,7 @@ CASES = [
     Case("int64[n] a, float[m] b", "CastLike(a, b)"),
     Case("float[n] x", "y, kept = Dropout(x)"),
     Case("float[n] x", "Dropout<seed=1>(x, 0.0, bool{1})"),
-    Case("float[n] x", "RandomNormalLike<mean=2.0, scale=0.0>(x)"),
+    Case("float[n] x", "RandomNormalLike<mean=2.0, scale=1e-9>(x)"),
     Case("float[n] x", "RandomUniformLike<low=2.0, high=2.0>(x)"),
     Case("float[n] x", "Bernoulli(x)", values={"x": (1, 1)}),
     Case("float[n] x", f"{_LENGTH}; r = Sqrt(f); y = Div(x, r)"),

@@ -14,6 +14,6 @@ CASES = [
     Case("float[n,2,m] x", f"y, a, b = BatchNormalization<training_mode=1>(x, {_WEIGHTS})"),
     Case("float[n,m] x", "a = LpNormalization<axis=0>(x); b = LpNormalization<p=1>(x)"),
     Case("float[1,c,n,2] x", "LRN<size=3, alpha=0.5>(x)"),
-    Case("float[k,2,n,m] x", "MeanVarianceNormalization(x)"),
+    Case("float[k,2,n,3] x", "MeanVarianceNormalization(x)"),
     Case("float[k,4,n] x", "GroupNormalization<num_groups=2>(x, float[4], float[4])", opset=21),
 ]

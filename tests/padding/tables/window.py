@@ -28,5 +28,5 @@ CASES = [
     Case("float[k,2,n,m] x", "y, i = MaxPool<kernel_shape=[2,2], pads=[0,0,1,1]>(x)"),
     Case("float[1,2,n] x", "r = Relu(x); y = MaxPool<kernel_shape=[3], pads=[1,1]>(r)"),
     Case("int8[1,2,n] x", "MaxPool<kernel_shape=[3], pads=[1,1]>(x)"),
-    Case("float[1,1,8] x, float[1,1,n] w", "Conv(x, w)", static=False),
+    Case("float[1,1,8] x, float[n,1,3] w", "Conv(x, w)", static=False),
 ]
