@@ -5,5 +5,5 @@ from dynshape._padding import Graph
 from dynshape._runtime import evaluate
 
 
-def graph_of(model: Model) -> Graph:
-    return Graph(model, evaluate)
+def graph_of(model: Model, saturates: bool = False) -> Graph:
+    return Graph(model, evaluate, saturates)

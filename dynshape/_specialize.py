@@ -79,7 +79,9 @@ def _shell(graph: Graph, stored: Collection[str]) -> ModelProto:
 def _dynamic(graph: Graph, name: str, fact: Fact) -> ValueInfoProto:
     if isinstance(fact, Tensor):
         kind = helper.np_dtype_to_tensor_dtype(fact.dtype)
-        return helper.make_tensor_value_info(name, kind, [None] * fact.rank)
+        # ONNX takes a vector of unknown length for an empty one when it is used as a shape.
+        shape = [None] * fact.rank if fact.value is None else fact.value.shape
+        return helper.make_tensor_value_info(name, kind, shape)
     known = fact.type if fact.type.WhichOneof("value") else graph.declared.get(name, TypeProto())
     value = ValueInfoProto(name=name)
     if known.WhichOneof("value"):

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from dynshape._errors import ConfigError
-from dynshape._padding.builder import Builder
 from dynshape._padding.facts import Fact, Opaque, Tensor, scalars
 from dynshape._padding.program import Origin, Repair, Requirement
 from dynshape._padding.signature import Signature
@@ -169,7 +168,7 @@ def _settled(
         return other in signature.symbols or weakness(other) < weakness(name)
 
     while True:
-        builder = Builder(graph.opsets, graph.names, wishes.witness, wishes.careful)
+        builder = graph.builder(wishes.witness, wishes.careful)
         survey = Survey(graph, builder, _inputs(signature, sizes, wishes.zeroed))
         if past_leaks:
             survey.visit_all(new_dim)
@@ -225,7 +224,7 @@ def _unrepaired(survey: Survey, signature: Signature, sizes: Mapping[str, Size])
     """The graph as it is at the bucket's sizes, with the output sizes of the padded one."""
     graph, repaired = survey.graph, survey.stage(survey.graph.outputs)
     inputs = _inputs(signature, {n: at_bucket(size) for n, size in sizes.items()}, zeroed=False)
-    plain = Survey(graph, Builder(graph.opsets, graph.names), inputs)
+    plain = Survey(graph, graph.builder(), inputs)
     plain.visit(range(len(graph.nodes)))
     raw, symbols = plain.stage(graph.outputs), set(signature.symbols)
     outputs = {

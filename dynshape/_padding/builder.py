@@ -36,6 +36,7 @@ class Builder:
         taken: Collection[str],
         witness: Mapping[str, int] | None = None,
         careful: bool = False,
+        saturates: bool = False,
     ) -> None:
         self.opsets = opsets
         self.steps: list[Step] = []
@@ -48,6 +49,7 @@ class Builder:
         self.disputed: Origin | None = None
         self.conditional = False
         self.careful = careful
+        self.saturates = saturates  # Whether the provider has no infinity.
         self.trusted: dict[str, DType] = {}
         self._witness = witness
         self._taken = taken

@@ -39,6 +39,7 @@ from dynshape._sizes import (
 
 # Where has no kernel for other types in some versions of onnxruntime.
 _SELECTABLE = {"float16", "float32", "float64", "int32", "int64", "uint8", STRING.name}
+_LEAST_SCORE = -60000.0  # Well above -65504, where half precision ends, and rounded as coarsely.
 
 
 def filled(node: Node, x: Tensor, fill: Fill, along: Iterable[int] | None = None) -> Tensor:
@@ -64,6 +65,22 @@ def filled_with(node: Node, x: Tensor, fill: Tensor | None, along: Iterable[int]
         return filled(node, x, (fill and fill.uniform) or blank(x.dtype), axes)
     with node.repairing("set the padding to a value of the graph", *(x.shape[i] for i in axes)):
         return where(node, mask(node, x.axes, axes), x, fill)
+
+
+def above_padding(node: Node, scores: Tensor) -> Tensor:
+    """Scores for a softmax, none of which can tie with a padding of -inf.
+
+    A provider that saturates has one value for -inf and for the lowest float, so a row that is
+    all masked would share its weight with the padding.
+    """
+    if not node.builder.saturates or node.type == "LogSoftmax":
+        return scores
+    if (key := ("above padding", scores.name)) not in node.builder.memo:
+        with node.repairing("keep masked scores above the padding", *scores.shape):
+            least = node.constant([_LEAST_SCORE], scores.dtype)
+            floored = node.raw("Max", scores.axes, scores, least)
+            node.builder.memo[key] = floored.but(span=hull(scores.span, least.span))
+    return node.builder.memo[key]
 
 
 def mask(node: Node, axes: Sequence[Axis], along: Iterable[int]) -> Tensor:
@@ -125,14 +142,11 @@ def gathered(node: Node, x: Tensor, axis: int, source: Size, new: Axis) -> Tenso
         with node.repairing("re-index", source, new.size, x.shape[axis]):
             indices = node.builder.vector(source, [new], INT32)
             axes = [*x.axes[:axis], new, *x.axes[axis + 1 :]]
-            outer = product(x.shape[:axis])
-            if (
-                axis == x.rank - 2
-                and outer != 1
-                and all(min(typical(n)) > 0 for n in (*x.shape, new.size))
-            ):
-                # QNN gathers wrongly, with no error, along the last axis but one.
-                rows = relaid(node, x, [outer, x.shape[axis], 1, x.shape[-1]])
+            if x.rank > 2 and all(min(typical(n)) > 0 for n in (*x.shape, new.size)):
+                # QNN gathers wrongly, with no error, along the last axis but one, and onnxruntime
+                # may transpose any axis to there. It moves no Transpose through this view.
+                outer, inner = product(x.shape[:axis]), product(x.shape[axis + 1 :])
+                rows = relaid(node, x, [outer, x.shape[axis], *([1, inner] if inner != 1 else [])])
                 rows = node.raw("Gather", rows.resized(1, new.size), rows, indices, axis=1)
                 node.builder.memo[key] = relaid(node, rows, axes)
             else:

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from dynshape._padding.builder import Builder
 from dynshape._padding.facts import Fact, Tensor, scalars
 from dynshape._padding.program import Formula, Requirement
 from dynshape._padding.registry import Trait
@@ -135,7 +134,7 @@ class Splitter:
             name: fed(name, x, x.shape) if isinstance(x, Tensor) else x
             for name, x in inputs.items()
         }
-        builder = Builder(graph.opsets, graph.names, self._witness, careful=True)
+        builder = graph.builder(self._witness, careful=True)
         survey = Survey(graph, builder, padded)
         survey.facts.update({name: builder.constant(x.value, x.dtype) for name, x in known.items()})
         leaking = survey.visit(indices)

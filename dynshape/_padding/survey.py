@@ -34,8 +34,11 @@ _OPSET_FOR_REPAIRS = 17  # For a model that imports no operator of the default d
 class Graph:
     """What every walk over one model starts from."""
 
-    def __init__(self, model: Model, evaluate: Evaluate = lambda model: None) -> None:
+    def __init__(
+        self, model: Model, evaluate: Evaluate = lambda model: None, saturates: bool = False
+    ) -> None:
         self.model = model
+        self._saturates = saturates
         self.proto = graph = model.proto.graph
         self.nodes: Sequence[NodeProto] = list(graph.node)
         self.outputs = [value.name for value in graph.output]
@@ -55,6 +58,9 @@ class Graph:
         for names in (*self.reads, self.outputs):
             if missing := set(names) - self.names:
                 raise ConfigError(f"The model is not valid: nothing computes {min(missing)!r}.")
+
+    def builder(self, witness: Mapping[str, int] | None = None, careful: bool = False) -> Builder:
+        return Builder(self.opsets, self.names, witness, careful, self._saturates)
 
     @cached_property
     def declared(self) -> dict[str, TypeProto]:

@@ -57,6 +57,7 @@ class Traits:
     form: Form = Form.STATIC
     takes_nodes: bool = True
     compiles_for_host: bool = False  # Its code depends on this processor's instruction set.
+    saturates: bool = False  # It computes in half precision, with no infinity.
     own_cache: Folder | None = None
     own_dump: Folder | None = None
     # Variables that override its options, and those among them that move its cache.
@@ -76,6 +77,7 @@ class Traits:
 _QNN = Traits(
     "onnxruntime-qnn",
     form=Form.CONTEXT,
+    saturates=True,
     own_dump=Folder("json_qnn_graph_dir", "dump_json_qnn_graph"),
 )
 _OPENVINO = Traits(

@@ -56,7 +56,7 @@ class Compiling:
         self.provider_options: dict[str, Any] = backend.provider_options
         self.session_options = backend.session_options
         fills = checked_fills(self.signature, policy.pad_values)
-        self.compiler = Compiler(graph_of(model), backend, max_loaded, fills)
+        self.compiler = Compiler(graph_of(model, backend.saturates), backend, max_loaded, fills)
         self.router = Router(self.compiler, replace(policy, may_split=backend.allows_cpu))
         self.route: Callable[[Feeds, Shapes], Route] = self.router.route
         self.tally = self.compiler.tally

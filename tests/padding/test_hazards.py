@@ -25,6 +25,8 @@ NOT_ONE_GRAPH = {
 
 ON_QNN = [
     "attention__additive_mask",
+    "attention__fully_masked_rows",
+    "conv__same_lower_2d",
     "conv__stacked_bias",
     "layout__kv_cache_concat",
     "norm__instance",

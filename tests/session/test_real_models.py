@@ -40,6 +40,10 @@ def test_minilm_runs_wholly_on_the_provider(minilm, provider):
     session = dynshape.InferenceSession(minilm, options, [provider], dims={0: 1, 1: 8})
     for length in (8, 3, 5):
         check(session, plain(minilm), bert_tokens(1, length), TOLERANCE[provider])
+    # Half precision itself changes a row that is all masked, so this compares on the provider.
+    hidden = bert_tokens(1, 4) | {"attention_mask": np.zeros((1, 4), np.int64)}
+    unpadded = dynshape.InferenceSession(minilm, options, [provider], dims={0: 1, 1: 4})
+    check(session, unpadded, hidden, TOLERANCE[provider])
     (bucket,) = session.stats().buckets
     assert (bucket.compiles, list(bucket.placement)) == (1, [provider])
 

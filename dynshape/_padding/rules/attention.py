@@ -16,7 +16,7 @@ from dynshape._padding.facts import INT32, Axis, DType, Leak, Tensor, finite
 from dynshape._padding.inference import function_body
 from dynshape._padding.node import Node
 from dynshape._padding.registry import Trait, rule
-from dynshape._padding.repairs import filled, mask, take
+from dynshape._padding.repairs import above_padding, filled, mask, take
 from dynshape._padding.rules.limits import at_most, table_rows
 from dynshape._padding.rules.reshape import reshaped
 from dynshape._sizes import Size, at_bucket, call, is_padded, position
@@ -81,7 +81,7 @@ def keys_hidden(node: Node, bias: Tensor, keys: Size) -> Tensor:
     if (key := ("hidden keys", bias.name, keys)) not in node.builder.memo:
         with node.repairing("mask the padded keys", keys):
             real, never = mask(node, axes, [bias.rank - 1]), node.constant([-math.inf], bias.dtype)
-            node.builder.memo[key] = node.raw("Where", axes, real, bias, never)
+            node.builder.memo[key] = node.raw("Where", axes, real, above_padding(node, bias), never)
     return node.builder.memo[key]
 
 

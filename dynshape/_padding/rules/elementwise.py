@@ -26,7 +26,7 @@ from dynshape._padding.facts import (
 )
 from dynshape._padding.node import Node
 from dynshape._padding.registry import MICROSOFT, Trait, rule
-from dynshape._padding.repairs import cast, filled
+from dynshape._padding.repairs import above_padding, cast, filled
 from dynshape._padding.spans import any_finite, rising, within
 from dynshape._sizes import at_least, call, maximum, minimum, product, typical
 
@@ -126,8 +126,10 @@ def add(node: Node, a: Tensor, b: Tensor) -> Tensor:
         scores, mask = sorted((a, b), key=lambda x: -typical(product(x.shape))[0])
         back = [axis - y.rank for axis in axes]
         spanned = all(-i <= mask.rank and mask.axes[i].bare == y.axes[i].bare for i in back)
-        if fill != -math.inf or not spanned or not reader.builder.trust(scores):
+        for_softmax = fill == -math.inf and reader.type.endswith("Softmax")
+        if not for_softmax or not spanned or not reader.builder.trust(scores):
             return None
+        mask = above_padding(reader, mask)
         return reader.raw("Add", y.axes, scores, filled(reader, mask, fill, back))
 
     return y.but(refill=through_mask) if y.is_float and y.rank > 2 else y

@@ -121,8 +121,8 @@ def _extent(node: Node, size: Size, start: Size, end: Size, step: int) -> tuple[
         first = start if isinstance(start, int) and 0 <= start < _FAR else first
         last = size + end if isinstance(end, int) and -_FAR < end < 0 else last
     count = ceil_divide(last - first, step) if step > 0 else ceil_divide(first - last, -step)
-    if isinstance(count, int) and all(isinstance(each, int) for each in (first, last)):
-        return first, max(count, 0)
+    if at_least(0, count) == 1:
+        return 0, 0
     node.require(count, ">=", 0)
     return first, count
 
@@ -217,10 +217,15 @@ def pad(
     if mode == "constant":
         grown = [i for i, (_, n) in enumerate(widths) if i not in shifted and at_least(0, n) != 1]
         x = filled_with(node, x, constant, grown)
-    if any(width != (0, 0) for width in widths):
-        shape = [a + size + b for size, (a, b) in zip(x.shape, widths, strict=True)]
+    changed = [axis for axis, width in enumerate(widths) if width != (0, 0)]
+    # QNN pads wrongly, with no error, at the ends of two axes at once. A repair never asks it to.
+    for group in (
+        [[axis] for axis in changed] if shifted or node.repair else filter(None, [changed])
+    ):
+        own = [width if axis in group else (0, 0) for axis, width in enumerate(widths)]
+        shape = [a + size + b for size, (a, b) in zip(x.shape, own, strict=True)]
         span = hull(x.span, constant.span if constant else (0, 0))
-        flat = [width[side] for side in (0, 1) for width in widths]
+        flat = [width[side] for side in (0, 1) for width in own]
         x = node.emit(shape, x, fill, pads=flat, axes=None).but(span=span)
     for axis, source in shifted.items():
         x = take(node, x, axis, source, sizes[axis])

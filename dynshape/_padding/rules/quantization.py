@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from dynshape._padding.facts import FINITE, INT32, DType, Fill, Leak, Tensor, finite
+from dynshape._padding.facts import FINITE, FLOAT32, INT32, DType, Fill, Leak, Tensor, finite
 from dynshape._padding.node import Node
 from dynshape._padding.registry import MICROSOFT, Trait, rule
-from dynshape._padding.repairs import compact, filled, filled_with
+from dynshape._padding.repairs import compact, filled, filled_with, mask, where
 from dynshape._padding.rules.contraction import CONTRACTION, inner_axis, matrix_product
 from dynshape._padding.rules.window import convolved
 from dynshape._sizes import ceil_divide, product
@@ -57,10 +57,16 @@ def dequantize(
     y = node.emit((inputs[0] or x).axes, *inputs).but(dtype=dtype, span=finite(x, scale))
 
     def before_it(reader: Node, fill: Fill, axes: Sequence[int]) -> Tensor | None:
-        """Providers fuse this node with its reader, so nothing may come between them."""
+        """Providers fuse this node with its reader, so the reader must still follow one."""
         if fill != 0 or x.dtype.kind not in "iu" or product(scale.shape) != 1 or x is not inputs[0]:
             return None
         source = filled_with(reader, x, zero, axes)
+        reversible = x.dtype.itemsize <= 2 and dtype == FLOAT32 and (scale.uniform or 0) > 1e-30
+        if reversible and zero and not node.operator.domain:
+            # An NPU knows integers as quantised only where they come from a QuantizeLinear.
+            nothing = reader.raw("DequantizeLinear", zero.axes, zero, scale, zero).but(dtype=dtype)
+            cleared = where(reader, mask(reader, y.axes, axes), y, nothing)
+            source = reader.raw("QuantizeLinear", y.axes, cleared, scale, zero).but(dtype=x.dtype)
         return node.emit(y.axes, source, scale, zero).but(dtype=dtype, span=y.span)
 
     return y.but(refill=before_it)

@@ -22,7 +22,7 @@ from dynshape._padding.facts import (
 )
 from dynshape._padding.node import Node
 from dynshape._padding.registry import Trait, rule
-from dynshape._padding.repairs import cast, filled, mask, rescaled, where, widened
+from dynshape._padding.repairs import above_padding, cast, filled, mask, rescaled, where, widened
 from dynshape._sizes import Size, is_padded, maximum, minimum, product
 
 _ACROSS = Trait.LOCAL | Trait.MERGED
@@ -174,8 +174,13 @@ def _softmax_over(node: Node, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _hidden(node: Node, scores: Tensor, axes: Sequence[int]) -> Tensor:
-    """For attention without a mask of its own, adding one is far cheaper than a Where."""
-    if scores.refill or scores.rank < 4 or not node.builder.trust(scores):
+    """Joining the model's own mask, or adding one, is far cheaper than a Where."""
+    if scores.refill:
+        with node.repairing("set the padding to -inf", *(scores.shape[axis] for axis in axes)):
+            if folded := scores.refill(node, -math.inf, axes):
+                return folded
+    scores = above_padding(node, scores)
+    if scores.rank < 4 or not node.builder.trust(scores):
         return filled(node, scores, -math.inf, axes)
     with node.repairing("set the padding to -inf", *(scores.shape[axis] for axis in axes)):
         real = mask(node, scores.axes, axes)

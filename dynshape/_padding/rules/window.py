@@ -55,7 +55,7 @@ def sweeps(node: Node, x: Tensor, kernel: Sequence[Size]) -> list[Sweep]:
         before, after = (pads[axis], pads[axis + rank]) if mode == "NOTSET" else (0, 0)
         if mode.startswith("SAME"):
             if dilation > 1 or (width < stride and "Pool" in node.type):
-                kind = Disputed if dilation > 1 else Leak
+                kind = Disputed if dilation > 1 or given.get("ceil_mode") else Leak
                 raise kind("onnxruntime departs from ONNX on its automatic padding")
             total = maximum((ceil_divide(size, stride) - 1) * stride + width - size, 0)
             before = (total + (mode == "SAME_LOWER")) // 2

@@ -37,6 +37,7 @@ _ARITHMETIC = [
 ]
 
 _ONNXRUNTIME_QUIRKS = [
+    Case("float[2,n] x", f"t = Slice(x, [{_FAR},0], [-2,0], [1,0]); y = Shape(t)"),
     Case("float[n] x", f"Slice(x, [2], [{_FAR}], [0], [{_FAR}])"),
     Case("float[n] x", f"t = Slice(float[3], [-1], [{_FAR}], [0], [-1]); y = Shape(t)"),
     Case(
