@@ -18,6 +18,9 @@ g (int64[1, n] input_ids, int64[1, n] attention_mask, int64[1, n] token_type_ids
     => (int64[1, n] y) { a = Add(input_ids, attention_mask)  y = Add(a, token_type_ids) }
 """
 
+# dynshape turns this slow fusion off, which must not hide the cost of its repairs.
+SAME_FUSIONS = "optimization.disable_specified_optimizers", "SkipLayerNormFusion"
+
 
 def seconds(function, repeat=1):
     began = time.perf_counter()
@@ -85,7 +88,7 @@ def repairs(folder, provider):
     cases.append(("ResNet-50, 224 x 224", exported(folder, "resnet50_ts"), square, image))
     for name, model, dims, feeds in cases:
         ours = dynshape.InferenceSession(model, None, [provider], dims=dims)
-        theirs = ByHand(model, provider, dims.get)
+        theirs = ByHand(model, provider, dims.get, entries=[SAME_FUSIONS])
         expected = session(model, provider).run(None, feeds)[0]
         np.testing.assert_allclose(ours.run(None, feeds)[0], expected, atol=_tolerance(provider))
         theirs.run(None, feeds)

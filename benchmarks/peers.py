@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime as ort
 
 
-def session(model, provider, sizes=None):
+def session(model, provider, sizes=None, entries=()):
     """Dynamic, or static at `sizes`. A plugin provider must have been registered."""
     options = ort.SessionOptions()
     options.log_severity_level = 3
@@ -12,7 +12,9 @@ def session(model, provider, sizes=None):
         options.add_free_dimension_override_by_name(name, size)
     if sizes:  # Or idle sessions would fight for the cores, and flatter dynshape.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-    if provider in ("CPUExecutionProvider", *ort.get_all_providers()) and not plugin(provider):
+    for entry in entries:
+        options.add_session_config_entry(*entry)
+    if not plugin(provider):
         settings = {"device_type": "CPU"} if provider.startswith("OpenVINO") else {}
         return ort.InferenceSession(model, options, [(provider, settings)])
     options.add_provider_for_devices(plugin(provider)[:1], {})
@@ -35,8 +37,9 @@ class ByHand:
     stay loaded.
     """
 
-    def __init__(self, model, provider, bucket, keep=None):
+    def __init__(self, model, provider, bucket, keep=None, entries=()):
         self.model, self.provider, self.bucket, self.keep = model, provider, bucket, keep
+        self.entries = entries
         probe = session(model, "CPUExecutionProvider")
         self.inputs = {each.name: each.shape for each in probe.get_inputs()}
         self.outputs = [each.shape for each in probe.get_outputs()]
@@ -54,7 +57,7 @@ class ByHand:
         if (key := tuple(padded.values())) not in self.sessions:
             if len(self.sessions) == self.keep:
                 self.sessions.clear()
-            self.sessions[key] = session(self.model, self.provider, padded)
+            self.sessions[key] = session(self.model, self.provider, padded, self.entries)
             self.seen.add(key)
         return self.sessions[key]
 

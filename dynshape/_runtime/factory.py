@@ -54,7 +54,8 @@ class Factory:
         )
         self.frozen = not self._copyable and self._function is None
         self._original = None if sess_options is None else copy_options(self.options)
-        self._defaults = _DEFAULT_ENTRIES | fusions.entries_for(model)
+        on_cpu = self.first.name == CPU
+        self._defaults = _DEFAULT_ENTRIES | (fusions.entries_for(model) if on_cpu else {})
         self._validate()
 
     @property

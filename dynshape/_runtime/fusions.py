@@ -1,8 +1,8 @@
-"""Fusions that static shapes would newly allow, and that would change a quantised model's answer.
+"""A fusion that static shapes would newly allow, and that does harm on the CPU.
 
 onnxruntime fuses a residual Add into a layer norm only where it can see that both sides have one
-shape, which it often cannot in a dynamic graph. The fused kernel rounds differently in the last
-bit. A quantiser after it turns that bit into a whole step, and later layers amplify the step.
+shape, which it often cannot in a dynamic graph. The fused CPU kernel is slower, and rounds
+differently in the last bit. A quantiser after it turns that bit into a whole step.
 """
 
 from contextlib import suppress
@@ -10,14 +10,13 @@ from contextlib import suppress
 import onnx
 from onnx import ModelProto
 
-_QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul")
 _NORM_STARTS = ("LayerNormalization", "ReduceMean")
 
 
 def entries_for(model: ModelProto) -> dict[str, str]:
     """Session entries that keep a bucket's arithmetic that of the dynamic model."""
-    quantizes = any(node.op_type in _QUANTIZERS for node in model.graph.node)
-    if not quantizes or _dynamic_graph_fuses(model):
+    has_norms = any(node.op_type in _NORM_STARTS for node in model.graph.node)
+    if not has_norms or _dynamic_graph_fuses(model):
         return {}
     return {"optimization.disable_specified_optimizers": "SkipLayerNormFusion"}
 
