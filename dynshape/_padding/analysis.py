@@ -10,7 +10,7 @@ from dynshape._padding.facts import Fact, Opaque, Tensor, scalars
 from dynshape._padding.program import Origin, Repair, Requirement
 from dynshape._padding.signature import Signature
 from dynshape._padding.split import Splitter
-from dynshape._padding.stages import Host, Stage, Static
+from dynshape._padding.stages import Stage, Static
 from dynshape._padding.survey import Graph, Survey, fed
 from dynshape._padding.ties import solve
 from dynshape._padding.trust import can_be_checked
@@ -81,15 +81,12 @@ class Analysis:
 
     @cached_property
     def verdicts(self) -> dict[str, str]:
-        hosts = [stage for stage in self.stages if isinstance(stage, Host)]
-        on_host = all_dims(s for h in hosts for x in h.inputs.values() for s in scalars(x))
-        on_host = on_host.union(*(finding.dims for finding in self.findings))
         repaired = frozenset[str]().union(*(repair.dims for _, repair in self.repairs))
 
         def rank(name: str) -> int:
             if not self.is_padded(name):
                 return 3
-            return 2 if name in on_host else int(name in repaired)
+            return 2 if len(self.stages) > 1 else int(name in repaired)
 
         return {
             symbol: VERDICTS[max(map(rank, all_dims([self.sizes[symbol]])), default=0)]

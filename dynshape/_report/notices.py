@@ -26,10 +26,12 @@ def fallback_notice(analysis: Analysis) -> Notice | None:
         ]
     if not leaks:
         return None
-    origin, reason, _ = next((leak for leak in leaks if not leak[2].isdisjoint(symbols)), leaks[0])
+    origin, reason, reached = next((leak for leak in leaks if not leak[2].isdisjoint(symbols)), leaks[0])
     dims = [name for name in symbols if any(name in each for _, _, each in leaks)] or symbols
     others = len({leak[0] for leak in leaks}) - 1
     cause = f"Padding {' and '.join(dims)} would change the result of {origin}: {reason}."
+    if not reached:
+        cause = f"One static graph cannot hold {origin}: {reason}."
     cause += f" It also affects {others} more; `dynshape explain` lists them." if others else ""
     if analysis.plain:
         return Notice(dims, cause, "With padding='plain', answers may differ from the model's.")
