@@ -19,6 +19,7 @@ from dynshape._padding.facts import (
     Tensor,
     axes_of,
     is_float,
+    is_native,
     span_of,
 )
 from dynshape._padding.program import Formula, Origin, Program, Requirement, Step, live
@@ -182,7 +183,7 @@ def stored(proto: TensorProto, read: Callable[[], NDArray[Any]]) -> Tensor:
     dtype = np.dtype(helper.tensor_dtype_to_np_dtype(proto.data_type))
     tensor = Tensor(proto.name, dtype, axes_of(proto.dims))
     count = int(np.prod(proto.dims))
-    if count > _MOST_READ_ELEMENTS or dtype.kind not in "biuf":
+    if count > _MOST_READ_ELEMENTS or not is_native(dtype):
         return tensor.but(span=FINITE if is_float(dtype) else None)
     array = read()
     value = array.astype(object) if count <= MOST_KNOWN_ELEMENTS else None

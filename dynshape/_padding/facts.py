@@ -170,6 +170,11 @@ def is_float(dtype: DType) -> bool:
     return "float" in dtype.name
 
 
+def is_native(dtype: DType) -> bool:
+    """Whether numpy itself computes in this type. Some 8-bit floats only claim its kind."""
+    return dtype.kind in "biuf" and not dtype.name.startswith("float8")
+
+
 def lowest(dtype: DType) -> float:
     if dtype == BOOL:
         return False
@@ -188,7 +193,7 @@ def blank(dtype: DType) -> Fill:
 
 
 def span_of(array: NDArray[Any]) -> Span | None:
-    if array.dtype.kind not in "biuf" or not array.size:
+    if not is_native(array.dtype) or not array.size:
         return None
     low, high = array.min().item(), array.max().item()
     return (low, high) if math.isfinite(low) and math.isfinite(high) else None
@@ -200,6 +205,12 @@ def hull(*spans: Span | None) -> Span | None:
     if not known or len(known) < len(spans):
         return None
     return min(low for low, _ in known), max(high for _, high in known)
+
+
+def unpadded(*parameters: Tensor | None) -> None:
+    """For a rule that does not follow these inputs, such as a bias, into their padding."""
+    if sizes := [x.shape[axis] for x in parameters if x for axis in x.padded_axes]:
+        raise Leak("its parameters are padded", *sizes)
 
 
 def finite(*tensors: Tensor | None) -> Span | None:

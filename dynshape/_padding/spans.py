@@ -7,7 +7,7 @@ from functools import reduce
 
 import numpy as np
 
-from dynshape._padding.facts import BOOL, FINITE, DType, Span, is_float
+from dynshape._padding.facts import BOOL, FINITE, DType, Span, is_float, is_native
 
 Bound = Callable[..., Span | None]
 
@@ -82,7 +82,7 @@ def in_type(span: Span | None, dtype: DType) -> Span | None:
     """`span`, unless its values may overflow `dtype`, with room for rounding."""
     if dtype == BOOL:
         return 0, 1
-    if span is None or dtype.kind not in "iuf":
+    if span is None or not is_native(dtype):
         return None
     if is_float(dtype):
         limit = float(np.finfo(dtype).max)

@@ -22,7 +22,9 @@ from dynshape._padding.facts import (
     Tensor,
     highest,
     hull,
+    is_native,
     lowest,
+    unpadded,
 )
 from dynshape._padding.node import Node
 from dynshape._padding.registry import MICROSOFT, Trait, rule
@@ -174,6 +176,7 @@ def where(node: Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 def clip(
     node: Node, x: Tensor, low: Tensor | None = None, high: Tensor | None = None, **limits: float
 ) -> Tensor:
+    unpadded(low, high)
     if x.value is not None and not limits:
         y = node.op("Max", x, low) if low else x
         y = node.op("Min", y, high) if high else y
@@ -204,13 +207,13 @@ def cast_to(node: Node, x: Tensor, *, to: int, **rounding: Any) -> Tensor:
     y = y.but(
         span=spans.in_type(span, dtype), formula=x.formula if dtype in (INT32, INT64) else None
     )
-    if dtype.kind in "biuf" and (x.fill == 0 or (x.fill is Special.VANISHING and y.is_float)):
+    if is_native(dtype) and (x.fill == 0 or (x.fill is Special.VANISHING and y.is_float)):
         return y.but(axes=x.axes, fill=x.fill)
     return y
 
 
 def _cast_value(node: Node, x: Tensor, dtype: Any) -> Tensor | None:
-    if (values := arithmetic.plain_values(x)) is not None and dtype.kind in "biuf":
+    if (values := arithmetic.plain_values(x)) is not None and is_native(dtype):
         if x.is_float and dtype.kind in "iu" and not spans.in_type(x.span, dtype):
             return None
         with np.errstate(over="ignore"):
@@ -226,7 +229,7 @@ def _cast_value(node: Node, x: Tensor, dtype: Any) -> Tensor | None:
 
 @rule("CastLike", traits=POINTWISE)
 def cast_like(node: Node, x: Tensor, like: Tensor, **rounding: Any) -> Tensor:
-    if rounding and like.dtype.kind not in "biuf":
+    if rounding and not is_native(like.dtype):
         return node.emit(x.axes, x, like)
     return cast(node, x, like.dtype)
 

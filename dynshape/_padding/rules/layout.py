@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 
 from dynshape._padding.arithmetic import formula, moved, place, small_shape
-from dynshape._padding.facts import Axis, Disputed, Leak, Tensor, hull
+from dynshape._padding.facts import Axis, Disputed, Leak, Tensor, hull, unpadded
 from dynshape._padding.node import Node
 from dynshape._padding.registry import Trait, rule
 from dynshape._padding.repairs import compact, filled_with, take
@@ -195,6 +195,7 @@ def pad(
     mode: str = "constant",
     value: float | None = None,
 ) -> Tensor:
+    unpadded(fill)
     widths: list[tuple[Size, Size]] = [(0, 0)] * x.rank
     for index, axis in enumerate(range(x.rank) if axes is None else axes):
         widths[axis] = pads[index], pads[index + len(pads) // 2]

@@ -6,7 +6,17 @@ from typing import Any
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from dynshape._padding.facts import FINITE, FLOAT32, INT32, DType, Fill, Leak, Tensor, finite
+from dynshape._padding.facts import (
+    FINITE,
+    FLOAT32,
+    INT32,
+    DType,
+    Fill,
+    Leak,
+    Tensor,
+    finite,
+    unpadded,
+)
 from dynshape._padding.node import Node
 from dynshape._padding.registry import MICROSOFT, Trait, rule
 from dynshape._padding.repairs import compact, filled, filled_with, mask, where
@@ -83,8 +93,7 @@ def _integer_product(
     node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None, *weights: Tensor | None
 ) -> tuple[Tensor, Tensor, list[Any]]:
     """Integers are never NaN, so one side at its zero point is enough."""
-    if any(each.padded_axes for each in filter(None, (a_zero, *weights))):
-        raise Leak("its scales or zero points are padded")
+    unpadded(a_zero, *weights)
     a, b, axes = matrix_product(node, a, b)
     if a_zero and product(a_zero.shape) != 1 and b.axes[inner_axis(b)].padded:
         raise Leak("it has a zero point for each row")
@@ -116,6 +125,7 @@ def conv_integer(
     w_zero: Tensor | None = None,
     **window: Any,
 ) -> Tensor:
+    unpadded(x_zero, w_zero)
     source, shape, changes = convolved(node, x, w, x_zero)
     return node.emit(shape, source, w, x_zero, w_zero, **changes).but(dtype=INT32)
 
@@ -124,5 +134,6 @@ def conv_integer(
 def quantized_conv(
     node: Node, x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, *rest: Tensor, **window: Any
 ) -> Tensor:
+    unpadded(x_scale, x_zero, *rest)
     source, shape, changes = convolved(node, x, w, x_zero)
     return node.emit(shape, source, x_scale, x_zero, w, *rest, **changes).but(dtype=rest[3].dtype)

@@ -55,6 +55,10 @@ def reshaped(node: Node, x: Tensor, sizes: Sequence[Size]) -> Tensor:
     node.equal(product(x.shape), product(sizes))
     if x.value is not None and (fixed := small_shape(sizes)) is not None:
         return _keeping_facts(x, node.constant(x.value.reshape(fixed), x.dtype))
+    if 1 in (product(x.shape), product(sizes)):
+        for size in (*x.shape, *sizes):
+            node.equal(size, 1)
+        return relaid(node, x, [1] * len(sizes))
     if (axes := _as_view(node, runs_of(factors_of(x.axes)), sizes)) is None:
         return _reindexed(node, x, sizes)
     return _keeping_facts(x, relaid(node, x, axes))

@@ -10,7 +10,17 @@ from onnx.helper import tensor_dtype_to_np_dtype
 
 from dynshape._padding.arithmetic import small_shape, spread, whole
 from dynshape._padding.broadcasting import broadcast_size
-from dynshape._padding.facts import FLOAT32, INT32, INT64, Axis, Leak, Tensor, span_of
+from dynshape._padding.facts import (
+    FLOAT32,
+    INT32,
+    INT64,
+    Axis,
+    Leak,
+    Tensor,
+    is_native,
+    span_of,
+    unpadded,
+)
 from dynshape._padding.node import Node
 from dynshape._padding.registry import Trait, rule
 from dynshape._sizes import Scalar, Size, ceil_divide, position, product
@@ -43,7 +53,7 @@ def constant_of_shape(node: Node, *, input: list[Size], value: TensorProto | Non
     for size in input:
         node.require(size, ">=", 0, certain=True)
     element = numpy_helper.to_array(value).reshape(()) if value else np.zeros((), FLOAT32)
-    if (sizes := small_shape(input)) is not None and element.dtype.kind in "biuf":
+    if (sizes := small_shape(input)) is not None and is_native(element.dtype):
         return node.constant(np.full(sizes, element), element.dtype)
     return node.emit(input).but(dtype=element.dtype, span=span_of(element))
 
@@ -93,5 +103,6 @@ def eye_like(node: Node, x: Tensor, *, k: int = 0, dtype: int = 0) -> Tensor:
 
 @rule("Trilu", traits=Trait.LOCAL | Trait.EMPTY)
 def triangle(node: Node, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    unpadded(k)
     node.mixes(*x.shape[-2:])
     return node.emit(x.axes, x, k).but(span=x.span and (min(x.span[0], 0), max(x.span[1], 0)))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dynshape._padding.facts import Disputed, Leak, Tensor, finite, lowest
+from dynshape._padding.facts import Disputed, Leak, Tensor, finite, lowest, unpadded
 from dynshape._padding.node import Node
 from dynshape._padding.registry import Trait, rule
 from dynshape._padding.repairs import along, filled, filled_with
@@ -34,6 +34,12 @@ class Sweep:
     before: Size
     after: Size
     count: Size
+    dropped: Size = 0  # 1 if ceil mode's last window starts in the border. ONNX may still count it.
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the operator's own attributes serve."""
+        return not is_padded(self.size) and self.dropped == 0
 
     @property
     def overhang(self) -> Size:
@@ -66,10 +72,11 @@ def sweeps(node: Node, x: Tensor, kernel: Sequence[Size]) -> list[Sweep]:
             raise Disputed("its window is wider than its input")
         node.require(room, ">=", least, certain="Conv" in node.type)
         count = ceil_divide(size, stride) if mode.startswith("SAME") else room // stride + 1
+        dropped: Size = 0
         if given.get("ceil_mode") and not mode.startswith("SAME"):
             count = ceil_divide(room, stride) + 1
-            count = count - at_least((count - 1) * stride, size + before)
-        result.append(Sweep(size, taps, stride, dilation, before, after, count))
+            dropped = at_least((count - 1) * stride, size + before)
+        result.append(Sweep(size, taps, stride, dilation, before, after, count - dropped, dropped))
     return result
 
 
@@ -77,7 +84,7 @@ def bordered(
     node: Node, x: Tensor, window: Sequence[Sweep], fill: Tensor | None
 ) -> tuple[Tensor, dict[str, Any]]:
     """`x` with `fill` wherever a window passes its real end, and the attributes to run it with."""
-    if not any(is_padded(sweep.size) for sweep in window):
+    if all(sweep.is_plain for sweep in window):
         return x, {}
     befores, afters = [s.before for s in window], [s.overhang for s in window]
     changes: dict[str, Any] = {"auto_pad": None, "ceil_mode": None, "pads": befores + afters}
@@ -108,12 +115,12 @@ def convolved(
 def _fixed_channels(node: Node, x: Tensor, weights: Tensor, channels: Size) -> None:
     node.equal(x.shape[1], channels)
     node.mixes(*weights.shape)
-    if weights.padded_axes:
-        raise Leak("its weights are padded", *weights.shape)
+    unpadded(weights)
 
 
 @rule("Conv", traits=_WINDOW)
 def conv(node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None, **window: Any) -> Tensor:
+    unpadded(bias)
     source, shape, changes = convolved(node, x, w)
     # Weights that the graph computes are presumed finite, as stored ones are.
     return node.emit(shape, source, w, bias, **changes).but(span=finite(x, bias))
@@ -134,6 +141,7 @@ def conv_transpose(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
+    unpadded(bias)
     _fixed_channels(node, x, w, w.shape[0])
     node.mixes(*x.shape[2:])
     shape, rank = [x.shape[0], w.shape[1] * group], x.rank - 2
@@ -204,10 +212,13 @@ def average_pool(
 ) -> Tensor:
     window = sweeps(node, x, kernel_shape)
     shape = [*x.shape[:2], *(sweep.count for sweep in window)]
-    if not any(is_padded(s.size) and (s.overhang != 0 or is_padded(s.before)) for s in window):
+    if all(s.overhang == 0 and not is_padded(s.before) for s in window):
+        return node.emit(shape, x, ceil_mode=None).but(span=finite(x))
+    if all(sweep.is_plain for sweep in window):
         return node.emit(shape, x).but(span=finite(x))
     if count_include_pad and rest.get("ceil_mode") and node.opset < 19:
-        raise Leak("onnxruntime's divisor for its last window differs between versions")
+        kind = Leak if all(sweep.dropped == 0 for sweep in window) else Disputed
+        raise kind("onnxruntime's divisor for its last window differs between versions")
     source, changes = bordered(node, x, window, None)
     y = node.emit(shape, source, count_include_pad=1, **changes).but(span=finite(x))
     for axis, s in enumerate(window, 2):

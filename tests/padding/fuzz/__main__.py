@@ -19,6 +19,7 @@ def work(seeds, pipe):
     for seed in seeds:
         faulthandler.dump_traceback_later(_PATIENCE, exit=True)
         draft = compose(seed)
+        pipe.send(str(draft.case()))
         try:
             pipe.send(check(draft))
         except BaseException as error:
@@ -39,10 +40,12 @@ def main(count, first=0):
         theirs.close()
         try:
             while done < count:
+                case = "while it was composed"
+                case = ours.recv()
                 totals.update(ours.recv())
                 done += 1
         except EOFError:
-            print(f"CRASHED {first + done}", flush=True)
+            print(f"CRASHED {first + done}\n    {case}", flush=True)
             totals["CRASHED"] += 1
             done += 1
         child.join()

@@ -112,6 +112,8 @@ def size_as_a_value(g):
 def reduce(g):
     op = g.choice(_REDUCTIONS)
     x = g.pick(smooth=op in ("ReduceLogSum", "ReduceProd"))
+    if op == "ReduceProd" and x.sample.size > 32:  # It would overflow in one order and not another.
+        raise Misfit
     axes, since = g.axes(x) if g.maybe(0.85) else None, 13 if op == "ReduceSum" else 18
     rough = op not in ("ReduceMax", "ReduceMin")
     g.with_axes(op, x, axes, since, keepdims=g.randint(0, 1), rough=rough)

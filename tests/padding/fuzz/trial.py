@@ -1,5 +1,7 @@
 """One random graph, and what is checked of it."""
 
+import re
+
 import numpy as np
 from hypothesis import strategies
 
@@ -20,6 +22,8 @@ from tests.padding.harness import (
 _ORDERING = ("Max", "Min", "TopK", "Hardmax", "Quantize", "LogSumExp", "Clip", "Scatter")
 # It leaves their results uninitialised if an input is empty, as it does a Concat's of odd shapes.
 _PRODUCTS = ("MatMulInteger", "Einsum", "MatMul", "Gemm")
+# These end the process if an input is empty.
+_FRAGILE = ("Einsum", "GRU", "LSTM", "RNN", "InstanceNormalization", "Attention")
 
 
 def compose(seed):
@@ -44,15 +48,19 @@ def check(draft):
         oracle = plain(exposed, optimized=False)
     except REJECTIONS:
         return {"refused by onnxruntime"}
-    # Spans overlook overflow, and extreme integers overflow half precision.
-    graph = Padded(exposed, poisoned=draft.maybe(0.6) and "Cast<to=10>" not in case.nodes)
+    # Spans overlook overflow, which extreme integers cause once they are floats.
+    overflows = "Cast<to=1" in case.nodes and re.search("int(32|64)", case.inputs)
+    graph = Padded(exposed, poisoned=draft.maybe(0.6) and not overflows)
     assert not graph.crashes or draft.opset < 11, graph.crashes
     free = {name: draft.sizes[name] for name in graph.analysis.free}
     bucket = {name: size + draft.choice([0, 1, 2, 2, 4, 6]) for name, size in free.items()}
     seen = {"fell back" if graph.analysis.findings else "static"}
 
-    def request(sizes):
+    def request(sizes, extreme=False):
         feeds = case.feeds(sizes, rng)
+        for array in feeds.values():
+            if extreme and array.size and array.dtype.kind == "f" and draft.maybe():
+                array.flat[draft.randrange(array.size)] = draft.choice([np.nan, np.inf, -np.inf])
         return feeds, oracle(feeds)
 
     for sizes in _within(draft, graph, free, bucket):
@@ -63,14 +71,15 @@ def check(draft):
 
     outputs = [output.name for output in case.model.graph.output]
     optimized = draft.maybe(0.3)
+    exact = {name: "exact" for name in bucket if draft.maybe(0.1)}
     answer = plain(case.model) if optimized else oracle
     try:
-        session = session_for(case.model, optimized, dims=bucket)
+        session = session_for(case.model, optimized, dims=bucket | exact)
     except dynshape.ConfigError as error:
         assert "own limit" in str(error)
         return seen
     for sizes in _unusual(draft, graph, free, bucket):
-        feeds, expected = request(sizes)
+        feeds, expected = request(sizes, draft.maybe(0.15))
         if not _is_defined(case, feeds, expected):
             continue
         expected = expected and {name: expected[name] for name in outputs}
@@ -123,8 +132,7 @@ def _agree(first, second):
 
 
 def _can_run(draft, sizes):
-    """A few of onnxruntime's kernels end the process if an input is empty."""
-    fragile = any(op in node for node in draft.nodes for op in ("Einsum", "GRU", "LSTM", "RNN"))
+    fragile = any(op in node for node in draft.nodes for op in _FRAGILE)
     return min(sizes.values(), default=1) >= fragile
 
 
@@ -133,9 +141,12 @@ def _is_defined(case, feeds, expected):
     values = feeds | (expected or {})
     for node in case.model.graph.node:
         inputs = [values[name] for name in node.input if name in values]
-        unordered = any(x.dtype.kind == "f" and not np.isfinite(x).all() for x in inputs)
+        unordered = any(x.dtype.kind == "f" and np.isnan(x).any() for x in inputs)
         if unordered and any(part in node.op_type for part in _ORDERING):
             return False
+        infinite = any(x.dtype.kind == "f" and np.isinf(x).any() for x in inputs)
+        if infinite and node.op_type.endswith(("Normalization", "Einsum", "Resize")):
+            return False  # Whether that gives inf or NaN depends on the order of the arithmetic.
         empty = [x for x in inputs if not x.size]
         if empty and node.op_type in _PRODUCTS:
             return False

@@ -37,6 +37,17 @@ _ARITHMETIC = [
 ]
 
 _ONNXRUNTIME_QUIRKS = [
+    Case("float[n] x", "_q = Cast<to=19>([1e6]); d = Cast<to=1>(_q); y = Mul(x, d)", opset=21),
+    Case(
+        "float[2,c,n] x", "InstanceNormalization<epsilon=0.5>(x, float[1], float[1])", empty=False
+    ),
+    Case("float[1,1,4] x, float[c] b", "Conv(x, float[8,1,1], b)", static=False),
+    Case("float[3] x, float[c] low", "Clip(x, low)", static=False),
+    *(
+        Case(inputs, f"p = {op}<kernel_shape=[1], strides=[2], ceil_mode=1>(x); y = Softmax(p)")
+        for op in ("MaxPool", "AveragePool")
+        for inputs in ("float[1,2,n] x", "float[n,2,4] x")
+    ),
     Case("float[2,n] x", f"t = Slice(x, [{_FAR},0], [-2,0], [1,0]); y = Shape(t)"),
     Case("float[n] x", f"Slice(x, [2], [{_FAR}], [0], [{_FAR}])"),
     Case("float[n] x", f"t = Slice(float[3], [-1], [{_FAR}], [0], [-1]); y = Shape(t)"),

@@ -9,7 +9,9 @@ CASES = [
     Case("float[n,3] x", "RMSNormalization(x, float[3])", opset=23),
     Case("float[n,m] x, float[m] w", "RMSNormalization(x, w)", opset=23),
     Case("float[n,2,3] x", "InstanceNormalization(x, float[2], float[2])"),
-    Case("float[k,2,n,m] x", "InstanceNormalization<epsilon=0.1>(x, float[2], float[2])"),
+    Case(
+        "float[k,2,n,m] x", "InstanceNormalization<epsilon=0.1>(x, float[2], float[2])", empty=False
+    ),
     Case("float[n,2,m] x", f"BatchNormalization(x, {_WEIGHTS})"),
     Case("float[n,2,m] x", f"y, a, b = BatchNormalization<training_mode=1>(x, {_WEIGHTS})"),
     Case("float[n,m] x", "a = LpNormalization<axis=0>(x); b = LpNormalization<p=1>(x)"),
