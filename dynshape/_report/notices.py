@@ -26,7 +26,9 @@ def fallback_notice(analysis: Analysis) -> Notice | None:
         ]
     if not leaks:
         return None
-    origin, reason, reached = next((leak for leak in leaks if not leak[2].isdisjoint(symbols)), leaks[0])
+    origin, reason, reached = next(
+        (leak for leak in leaks if not leak[2].isdisjoint(symbols)), leaks[0]
+    )
     dims = [name for name in symbols if any(name in each for _, _, each in leaks)] or symbols
     others = len({leak[0] for leak in leaks}) - 1
     cause = f"Padding {' and '.join(dims)} would change the result of {origin}: {reason}."

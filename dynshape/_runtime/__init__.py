@@ -5,7 +5,7 @@ from dynshape._runtime.backend import Backend
 from dynshape._runtime.disk.upkeep import CacheContents, CacheEntry, list_cache, prune_cache
 from dynshape._runtime.job import Compiled, Job, Run
 from dynshape._runtime.options import idle_session
-from dynshape._runtime.ort import RUN_ERRORS, onnxruntime_module, to_numpy, to_ort_value
+from dynshape._runtime.ort import RUN_ERRORS, onnxruntime_module, quietly, to_numpy, to_ort_value
 from dynshape._runtime.pool import Pool, Slot
 from dynshape._runtime.weights import evaluate, reference
 
@@ -26,6 +26,7 @@ __all__ = [
     "list_cache",
     "onnxruntime_module",
     "prune_cache",
+    "quietly",
     "reference",
     "to_numpy",
     "to_ort_value",

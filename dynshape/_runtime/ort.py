@@ -78,3 +78,10 @@ def to_ort_value(array: Any) -> Any:
         raise ConfigError(
             "run_with_ort_values can only return numeric tensors. Use `run` for this output."
         ) from error
+
+
+def quietly() -> Any:
+    """Options for a run whose failure is expected, and reported by its caller."""
+    options = onnxruntime.RunOptions()
+    options.log_severity_level = 4
+    return options

@@ -11,7 +11,7 @@ from dynshape._padding import Shapes, Signature, Static
 from dynshape._plan import Plan, Policy, make_plan
 from dynshape._recipe import Feeds
 from dynshape._report import fallback_notice
-from dynshape._runtime import RUN_ERRORS
+from dynshape._runtime import RUN_ERRORS, quietly
 from dynshape._session.compiler import Compiler
 from dynshape._session.feeds import FeedError, checked, describe
 from dynshape._session.routes import Chunks, Pipeline, Route
@@ -101,7 +101,7 @@ class Router:
 
     def _ask_model(self, feeds: Feeds, shapes: Shapes, fault: str) -> None:
         try:
-            self.compiler.unpadded(self.compiler.graph.outputs, feeds, None)
+            self.compiler.unpadded(self.compiler.graph.outputs, feeds, quietly())
         except _REJECTIONS as error:
             raise FeedError(
                 f"The model rejects this request ({describe(shapes)}): "

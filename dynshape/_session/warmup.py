@@ -8,7 +8,7 @@ import numpy as np
 
 from dynshape._errors import DynshapeError, ProviderError, warn
 from dynshape._padding import Static, Tensor
-from dynshape._runtime import RUN_ERRORS
+from dynshape._runtime import RUN_ERRORS, quietly
 from dynshape._session.router import Router
 from dynshape._sizes import Point
 
@@ -72,7 +72,7 @@ def _warm_one(router: Router, stage: Static, bucket: Mapping[str, int], run: boo
             for name, x in tensors.items()
         }
         try:
-            recipe.run_padded(list(stage.outputs), feeds, None)
+            recipe.run_padded(list(stage.outputs), feeds, quietly())
         except RUN_ERRORS as error:
             log.info("The bucket %s rejects made-up inputs: %s", bucket, error)
         else:

@@ -1,17 +1,49 @@
 """The requests to compare on: the edges of buckets first, then random sizes."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from dynshape._arrays import read_npz
 from dynshape._errors import ShapeError
 from dynshape._plan import Plan
-from dynshape._samples import completed
+from dynshape._runtime import RUN_ERRORS
+from dynshape._samples import completed, sample_feeds
+from dynshape._session.feeds import checked
 from dynshape._sizes import Point, all_dims
 
+Feeds = dict[str, Any]
+
 _FEW_ROWS, _SHORT = 3, 40  # How far a dim with no setting goes: a leading one, and any other.
+
+
+def requests(
+    plan: Plan, inputs: Any, rng: np.random.Generator, oracle: Callable[[Feeds], list[Any]]
+) -> Iterator[tuple[dict[str, int], Feeds, list[Any] | None]]:
+    """Each request with its unpadded results, or with None if the model rejects it."""
+    signature, given, ceiling = plan.analysis.signature, None, None
+    if inputs is not None:
+        given, shapes = checked(
+            signature, inputs if isinstance(inputs, Mapping) else read_npz(inputs)
+        )
+        ceiling = signature.sizes(shapes)
+        if ceiling is None or plan.analysis.broken(ceiling):
+            yield ceiling or {}, given, oracle(given)  # It is not clear how to cut this one.
+            return
+    for sizes in trial_sizes(plan, rng, ceiling):
+        feeds, expected = {}, None
+        for ids in (50, 2):  # How large an index may be is not known.
+            feeds = (
+                cropped(plan, given, sizes) if given else sample_feeds(signature, sizes, rng, ids)
+            )
+            try:
+                expected = oracle(feeds)
+                break
+            except RUN_ERRORS:
+                continue
+        yield sizes, feeds, expected
 
 
 def trial_sizes(

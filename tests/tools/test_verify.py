@@ -3,6 +3,7 @@ import pytest
 
 import dynshape
 from tests.models import centring, decoder, detector, encoder, floats, model
+from tests.runtime.kit import QNN, need
 
 pytestmark = pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
 
@@ -24,6 +25,21 @@ def test_a_mismatch_names_the_first_node_that_differs():
     assert "The first node that differs is the Softmax 'b'" in str(verification)
 
 
+def test_a_random_output_does_not_excuse_another():
+    source = model(
+        "g (float[n] x) => (float[n] r, float[n] y) { r = RandomNormalLike(x) [b] y = Softmax(x) }"
+    )
+    verification = dynshape.verify(source, dims={"n": 8}, padding="plain")
+    assert (verification.random, verification.mismatch.node) == (True, "b")
+
+
+def test_a_providers_own_precision_is_not_blamed_on_padding():
+    verification = dynshape.verify(
+        centring(), None, [need(QNN)], dims={0: 2, 1: 8}, tolerance=1e-7, samples=3
+    )
+    assert verification.ok and verification.largest_error > 1e-5
+
+
 def test_a_wrong_integer_is_a_mismatch_whatever_the_tolerance():
     source = model("g (float[n] x) => (int64[1] y) { y = Shape(x) }")
     assert not dynshape.verify(source, dims={"n": 8}, padding="plain", tolerance=100)
@@ -41,5 +57,5 @@ def test_a_model_that_rejects_everything_is_not_called_verified():
         "g (int64[n] x) => (float[n] y) <int64 far = {99}> { i = Add(x, far) y = Gather(w, i) }",
         w=(4,),
     )
-    with pytest.raises(dynshape.ShapeError, match="rejects every made-up request"):
+    with pytest.raises(dynshape.ShapeError, match="rejects every request"):
         dynshape.verify(source, inputs={"x": np.zeros(3, np.int64)})
