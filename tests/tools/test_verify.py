@@ -30,7 +30,7 @@ def test_a_random_output_does_not_excuse_another():
         "g (float[n] x) => (float[n] r, float[n] y) { r = RandomNormalLike(x) [b] y = Softmax(x) }"
     )
     verification = dynshape.verify(source, dims={"n": 8}, padding="plain")
-    assert (verification.random, verification.mismatch.node) == (True, "b")
+    assert (verification.mismatch.output, verification.mismatch.node) == ("y", "b")
 
 
 def test_a_providers_own_precision_is_not_blamed_on_padding():
