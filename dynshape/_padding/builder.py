@@ -52,7 +52,7 @@ class Builder:
         self.careful = careful
         self.saturates = saturates  # Whether the provider has no infinity.
         self.trusted: dict[str, DType] = {}
-        self._witness = witness
+        self.witness = witness
         self._taken = taken
         self._numbers = itertools.count()
         self._formulas: dict[Hashable, Formula] = {}
@@ -85,9 +85,9 @@ class Builder:
         return True
 
     def witnessed(self, size: Size) -> int | None:
-        if self._witness is None or not all_dims([size]) <= self._witness.keys():
+        if self.witness is None or not all_dims([size]) <= self.witness.keys():
             return None
-        return Point(self._witness)(size)
+        return Point(self.witness)(size)
 
     @contextmanager
     def subgraph(self) -> Iterator[list[Step]]:

@@ -88,7 +88,7 @@ class Node:
     ) -> list[Tensor]:
         """Like `emit`, with a shape for each output. Those that are not wanted are not computed."""
         slots, attributes = self._arrange(inputs, changes)
-        if self.repair and not self.operator.accepts([x.dtype if x else None for x in slots]):
+        if not self.operator.accepts([x.dtype if x else None for x in slots]):
             raise Leak(f"its repair needs a form of {self.type} that opset {self.opset} lacks")
         names = [self.builder.name(self.origin.name) for _ in shapes]
         outputs = [

@@ -69,7 +69,8 @@ class Walk:
             padded = any(isinstance(fact, Tensor) and fact.padded_axes for fact in inputs)
             if not padded:
                 disputed = isinstance(leak, Disputed)
-                if disputed and any(map(scalars, inputs)):
+                # If the model itself fixes these sizes, a plain session infers the same.
+                if disputed and (any(map(scalars, inputs)) or self.builder.witness is not None):
                     self.builder.disputed = self._origin(proto)
                 outputs = self.as_it_is(proto, inferred=not disputed)
                 # A real size as a value is harmless, unless it may decide a shape.

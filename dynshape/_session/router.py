@@ -131,6 +131,8 @@ class Router:
         self.compiler.warn_once(fault, f"{notice} Such requests are compiled at their own size.")
         exact = make_plan(graph, signature.frozen(shapes), Policy(may_split=False), witness={})
         stage = exact.analysis.statics[0]
+        if stage.program.disputed and self.policy.may_split:
+            return self.compiler.unpadded
         self._exact[key] = self.compiler.recipe(exact.analysis, stage, sizes, sizes).run
         return self._exact[key]
 

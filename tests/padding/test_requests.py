@@ -42,8 +42,14 @@ def test_an_empty_part_of_a_concatenation_may_have_any_shape():
     serve(case, {"n": 4, "m": 4}, n=2, m=0, k=2)
 
 
-def test_a_shape_that_onnx_infers_wrongly():
-    window = 'kernel_shape=[3], dilations=[2], auto_pad="SAME_UPPER"'
+@pytest.mark.parametrize(
+    "window",
+    [
+        'kernel_shape=[3], dilations=[2], auto_pad="SAME_UPPER"',
+        "kernel_shape=[1], strides=[3], dilations=[7], ceil_mode=1",
+    ],
+)
+def test_a_shape_that_onnx_infers_wrongly(window):
     nodes = f"p = MaxPool<{window}>(x); s = Shape(p); y = ConstantOfShape(s)"
     serve(Case("float[1,1,n] x", nodes), {"n": 8}, n=6)
 

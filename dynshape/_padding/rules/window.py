@@ -1,7 +1,8 @@
 """Convolution and pooling. A window that passes the real end must see the operator's own border."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
 from dynshape._padding.facts import Disputed, Leak, Tensor, finite, lowest, unpadded
@@ -61,7 +62,7 @@ def sweeps(node: Node, x: Tensor, kernel: Sequence[Size]) -> list[Sweep]:
         before, after = (pads[axis], pads[axis + rank]) if mode == "NOTSET" else (0, 0)
         if mode.startswith("SAME"):
             if dilation > 1 or (width < stride and "Pool" in node.type):
-                kind = Disputed if dilation > 1 or given.get("ceil_mode") else Leak
+                kind = Disputed if dilation > 1 else Leak
                 raise kind("onnxruntime departs from ONNX on its automatic padding")
             total = maximum((ceil_divide(size, stride) - 1) * stride + width - size, 0)
             before = (total + (mode == "SAME_LOWER")) // 2
@@ -162,7 +163,23 @@ def conv_transpose(
     return y.but(span=finite(x, w, bias))
 
 
+def pooling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """In ceil mode, only the rule itself knows how many windows onnxruntime makes."""
+
+    @wraps(function)
+    def apply(node: Node, *inputs: Tensor, **attributes: Any) -> Any:
+        try:
+            return function(node, *inputs, **attributes)
+        except Leak as leak:
+            if attributes.get("ceil_mode"):
+                raise Disputed(str(leak)) from leak
+            raise
+
+    return apply
+
+
 @rule("MaxPool", traits=Trait.LOCAL)
+@pooling
 def max_pool(
     node: Node, x: Tensor, *, kernel_shape: list[int], storage_order: int = 0, **rest: Any
 ) -> list[Tensor]:
@@ -199,6 +216,7 @@ def _real_offsets(node: Node, offsets: Tensor, shape: Sequence[Size]) -> Tensor:
 
 
 @rule("LpPool", since=2, traits=Trait.LOCAL)
+@pooling
 def lp_pool(node: Node, x: Tensor, *, kernel_shape: list[int], **rest: Any) -> Tensor:
     window = sweeps(node, x, kernel_shape)
     source, changes = bordered(node, x, window, None)
@@ -207,6 +225,7 @@ def lp_pool(node: Node, x: Tensor, *, kernel_shape: list[int], **rest: Any) -> T
 
 
 @rule("AveragePool", since=7, traits=Trait.LOCAL)
+@pooling
 def average_pool(
     node: Node, x: Tensor, *, kernel_shape: list[int], count_include_pad: int = 0, **rest: Any
 ) -> Tensor:
@@ -217,8 +236,7 @@ def average_pool(
     if all(sweep.is_plain for sweep in window):
         return node.emit(shape, x).but(span=finite(x))
     if count_include_pad and rest.get("ceil_mode") and node.opset < 19:
-        kind = Leak if all(sweep.dropped == 0 for sweep in window) else Disputed
-        raise kind("onnxruntime's divisor for its last window differs between versions")
+        raise Leak("onnxruntime's divisor for its last window differs between versions")
     source, changes = bordered(node, x, window, None)
     y = node.emit(shape, source, count_include_pad=1, **changes).but(span=finite(x))
     for axis, s in enumerate(window, 2):
