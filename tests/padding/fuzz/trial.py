@@ -6,6 +6,7 @@ import numpy as np
 from hypothesis import strategies
 
 import dynshape
+from tests.padding.fuzz import layers  # noqa: F401  Importing them enrols them.
 from tests.padding.fuzz.draft import Draft
 from tests.padding.fuzz.moves import MOVES
 from tests.padding.harness import (
