@@ -195,7 +195,8 @@ class Node:
         if condition == 0:
             raise Leak(f"it needs {left} {relation} {right}")
         if condition != 1:
-            certain = certain and not self.builder.conditional
+            # What follows from a witness's decisions is no limit of the model's.
+            certain = certain and not self.builder.conditional and self.builder.witness is None
             self.builder.requirements.append(
                 Requirement(condition, left, relation, right, self.origin, certain, real_only)
             )

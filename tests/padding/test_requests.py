@@ -54,6 +54,11 @@ def test_a_shape_that_onnx_infers_wrongly(window):
     serve(Case("float[1,1,n] x", nodes), {"n": 8}, n=6)
 
 
+def test_an_unusual_request_sets_no_limit():
+    nodes = "s = Shape(x); i = Sub(s, [2]); y = Gather(x, i)"
+    serve(Case("float[n] x", nodes), {"n": 8}, n=1)
+
+
 def test_independent_rows_are_cut_into_parts():
     session = serve(Case("float[n,m] x", "Softmax(x)"), {"n": 4, "m": 8}, n=9, m=5)
     assert session.stats().buckets[0].runs == 3
