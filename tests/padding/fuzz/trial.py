@@ -1,7 +1,5 @@
 """One random graph, and what is checked of it."""
 
-import re
-
 import numpy as np
 from hypothesis import strategies
 
@@ -20,7 +18,7 @@ from tests.padding.harness import (
 )
 
 # onnxruntime's answer for a NaN among their inputs depends on its position in memory.
-_ORDERING = ("Max", "Min", "TopK", "Hardmax", "Quantize", "LogSumExp", "Clip", "Scatter")
+_ORDERING = ("Max", "Min", "TopK", "Hardmax", "Quantize", "LogSumExp", "Clip", "Scatter", "Resize")
 # It leaves their results uninitialised if an input is empty, as it does a Concat's of odd shapes.
 _PRODUCTS = ("MatMulInteger", "Einsum", "MatMul", "Gemm")
 # These end the process if an input is empty.
@@ -50,7 +48,7 @@ def check(draft):
     except REJECTIONS:
         return {"refused by onnxruntime"}
     # Spans overlook overflow, which extreme integers cause once they are floats.
-    overflows = "Cast<to=1" in case.nodes and re.search("int(32|64)", case.inputs)
+    overflows = "Cast<to=1" in case.nodes and "int" in case.inputs
     graph = Padded(exposed, poisoned=draft.maybe(0.6) and not overflows)
     assert not graph.crashes or draft.opset < 11, graph.crashes
     free = {name: draft.sizes[name] for name in graph.analysis.free}
@@ -73,7 +71,10 @@ def check(draft):
     outputs = [output.name for output in case.model.graph.output]
     optimized = draft.maybe(0.3)
     exact = {name: "exact" for name in bucket if draft.maybe(0.1)}
-    answer = plain(case.model) if optimized else oracle
+    try:
+        answer = plain(case.model) if optimized else oracle
+    except REJECTIONS:
+        return seen | {"refused by onnxruntime"}
     try:
         session = session_for(case.model, optimized, dims=bucket | exact)
     except dynshape.ConfigError as error:
