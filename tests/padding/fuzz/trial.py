@@ -52,7 +52,7 @@ def check(draft):
     graph = Padded(exposed, poisoned=draft.maybe(0.6) and not overflows)
     assert not graph.crashes or draft.opset < 11, graph.crashes
     free = {name: draft.sizes[name] for name in graph.analysis.free}
-    bucket = {name: size + draft.choice([0, 1, 2, 2, 4, 6]) for name, size in free.items()}
+    bucket = {name: size + draft.choice([0, 1, 2, 2, 4, 6]) or 1 for name, size in free.items()}
     seen = {"fell back" if graph.analysis.findings else "static"}
 
     def request(sizes, extreme=False):
