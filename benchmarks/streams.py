@@ -1,5 +1,7 @@
 """Serving a stream of requests in each of several ways, which take turns."""
 
+import contextlib
+import ctypes
 import gc
 import statistics
 import time
@@ -105,5 +107,7 @@ def _error(result, expected):
 
 def _megabytes():
     gc.collect()
+    with contextlib.suppress(AttributeError, OSError):  # Or one side frees what another held.
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
     memory = psutil.Process().memory_full_info()
     return getattr(memory, "pss", memory.uss) / 1e6

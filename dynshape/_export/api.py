@@ -13,7 +13,7 @@ from dynshape._model import load_model
 from dynshape._model.files import replacing
 from dynshape._padding import Signature, Static, Tensor
 from dynshape._plan import Plan, Policy, make_plan
-from dynshape._report import describe_stage, fallback_notice
+from dynshape._report import describe_stage, dispute, fallback_notice
 from dynshape._settings import Environment, from_argument
 from dynshape._sizes import Point
 from dynshape._specialize import specialize
@@ -73,6 +73,8 @@ def export(
 def _only_stage(plan: Plan) -> Static:
     if notice := fallback_notice(plan.analysis):
         raise UnsafePaddingError(f"{notice.cause} Such a model cannot be exported as one graph.")
+    if fault := dispute(plan.analysis):
+        raise UnsafePaddingError(f"{fault} Such a model cannot be exported.")
     (stage,) = plan.analysis.statics
     for name, fact in stage.inputs.items():
         if not isinstance(fact, Tensor):

@@ -42,6 +42,14 @@ def fallback_notice(analysis: Analysis) -> Notice | None:
     return Notice(dims, cause, "Answers stay exact, but each new size takes a compile.")
 
 
+def dispute(analysis: Analysis) -> str | None:
+    """Why no static graph can be trusted, not even at a request's own size."""
+    for stage in analysis.statics:
+        if node := stage.program.disputed:
+            return f"With static sizes, onnxruntime may infer a wrong shape for {node}."
+    return None
+
+
 def describe_stage(analysis: Analysis, stage: Static, bucket: Mapping[str, int]) -> dict[str, Any]:
     """How to use one static graph: what to feed it, and which part of its outputs is real."""
     padded = [name for name in analysis.free if analysis.is_padded(name)]

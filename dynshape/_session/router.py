@@ -10,7 +10,7 @@ from dynshape._errors import UnsafePaddingError
 from dynshape._padding import Shapes, Signature, Static
 from dynshape._plan import Plan, Policy, make_plan
 from dynshape._recipe import Feeds
-from dynshape._report import fallback_notice
+from dynshape._report import dispute, fallback_notice
 from dynshape._runtime import RUN_ERRORS, quietly
 from dynshape._session.compiler import Compiler
 from dynshape._session.feeds import FeedError, checked, describe
@@ -74,13 +74,17 @@ class Router:
             return Chunks(
                 plan.analysis.statics[0], name, sizes[name], plan.maxima[name][0], self._part
             )
+        if fault := dispute(plan.analysis):
+            return self._never_static(fault)
         if len(stages) == 1 and isinstance(stages[0], Static):
-            if (node := stages[0].program.disputed) and self.policy.may_split:
-                message = f"onnxruntime and ONNX disagree on the shape that {node} gives"
-                self.compiler.warn_once(node, f"{message}, so requests run unpadded on the CPU.")
-                return self.compiler.unpadded
             return self.static(plan, stages[0], sizes)
         return Pipeline(plan.analysis, sizes, self.compiler, partial(self.static, plan))
+
+    def _never_static(self, fault: str) -> Route:
+        if self.policy.padding == "strict" or not self.policy.may_split:
+            raise UnsafePaddingError(f"{fault} Use padding='exact', and allow the CPU.")
+        self.compiler.warn_once(fault, f"{fault} Requests run unpadded on the CPU.")
+        return self.compiler.unpadded
 
     def _part(self, names: list[str], feeds: Feeds, options: Any) -> list[Any]:
         return self.route(*checked(self.signature, feeds))(names, feeds, options)
@@ -131,8 +135,8 @@ class Router:
         self.compiler.warn_once(fault, f"{notice} Such requests are compiled at their own size.")
         exact = make_plan(graph, signature.frozen(shapes), Policy(may_split=False), witness={})
         stage = exact.analysis.statics[0]
-        if stage.program.disputed and self.policy.may_split:
-            return self.compiler.unpadded
+        if disputed := dispute(exact.analysis):
+            return self._never_static(disputed)
         self._exact[key] = self.compiler.recipe(exact.analysis, stage, sizes, sizes).run
         return self._exact[key]
 

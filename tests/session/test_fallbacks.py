@@ -68,6 +68,19 @@ def test_a_request_that_a_repair_does_not_cover_is_compiled_at_its_own_size():
         dynshape.InferenceSession(source, padding="strict").run(None, feeds)
 
 
+def test_a_node_that_is_wrong_in_any_static_graph_is_never_compiled():
+    source = model(
+        "g (float[1, 1, n] x) => (float[1, 1, m] y) "
+        '{ [pool] y = MaxPool<kernel_shape = [2], dilations = [2], auto_pad = "SAME_UPPER">(x) }'
+    )
+    feeds = {"x": floats(1, 1, 7)}
+    with pytest.warns(DynshapeWarning, match="'pool'"):
+        check(session := dynshape.InferenceSession(source), plain(source), feeds)
+    assert session.stats().compiles == 0
+    with pytest.raises(UnsafePaddingError, match="wrong shape for the MaxPool node 'pool'"):
+        dynshape.InferenceSession(source, padding="strict", dims={"n": "exact"}).run(None, feeds)
+
+
 def test_a_newer_opset_is_never_assumed_safe():
     source = model(
         "g (float[n] x) => (float[n] y) { y = Relu(x) }", onnx.defs.onnx_opset_version() + 1
