@@ -137,10 +137,11 @@ def analyse(graph: Graph, signature: Signature, wishes: Wishes) -> Analysis:
     if survey.hosts:
         if wishes.may_split and (split := _split(survey, signature, sizes, wishes)):
             return split
-        while (survey := (settled := _settled(graph, signature, wishes))[0]).findings:
+        survey, sizes = _settled(graph, signature, wishes)
+        while survey.findings:
             findings += survey.findings
             wishes = replace(wishes, unpadded=wishes.unpadded | survey.findings[0].dims)
-        sizes = settled[1]
+            survey, sizes = _settled(graph, signature, wishes)
     stage = survey.stage(graph.outputs)
     if not can_be_checked(stage.program):
         survey, sizes = _settled(graph, signature, replace(wishes, careful=True))

@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -76,10 +76,10 @@ class Compiler:
     def unpadded(self, names: list[str], feeds: Feeds, options: Any) -> list[Any]:
         return self.on_cpu()(names, dict(feeds), options)
 
-    def warn_once(self, topic: Hashable, message: Callable[[], str] | str) -> None:
+    def warn_once(self, topic: Hashable, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
-            warn(message if isinstance(message, str) else message())
+            warn(message)
 
     def bucket_stats(self) -> tuple[BucketStats, ...]:
         return tuple(

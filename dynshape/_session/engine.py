@@ -57,7 +57,8 @@ class Compiling:
         self.session_options = backend.session_options
         fills = checked_fills(self.signature, policy.pad_values)
         self.compiler = Compiler(graph_of(model, backend.saturates), backend, max_loaded, fills)
-        self.router = Router(self.compiler, replace(policy, may_split=backend.allows_cpu))
+        policy = replace(policy, may_split=backend.allows_cpu)
+        self.router = Router(self.compiler, self.signature, policy)
         self.route: Callable[[Feeds, Shapes], Route] = self.router.route
         self.tally = self.compiler.tally
         self._open = True

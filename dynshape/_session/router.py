@@ -25,9 +25,8 @@ class Router:
     accepts, gets a plan of its own kind or, failing that, a compile at its exact size.
     """
 
-    def __init__(self, compiler: Compiler, policy: Policy) -> None:
-        self.compiler, self.policy = compiler, policy
-        self.signature = Signature.of(compiler.graph.proto)
+    def __init__(self, compiler: Compiler, signature: Signature, policy: Policy) -> None:
+        self.compiler, self.signature, self.policy = compiler, signature, policy
         self.plan = self._accepted(make_plan(compiler.graph, self.signature, policy))
         self.warming = 0  # Background warm-ups in progress.
         self._plans = [self.plan]
