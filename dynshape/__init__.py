@@ -8,12 +8,12 @@ from dynshape._errors import (
     ShapeError,
     UnsafePaddingError,
 )
-from dynshape._export import export
-from dynshape._patch import patch
-from dynshape._report import Explanation, analyze
 from dynshape._session import BucketStats, InferenceSession, Stats, wrap
-from dynshape._tune import Tuning, tune
-from dynshape._verify import Verification, verify
+from dynshape._tools.explain import Explanation, analyze
+from dynshape._tools.export import export
+from dynshape._tools.patch import patch
+from dynshape._tools.tune import Tuning, tune
+from dynshape._tools.verify import Verification, verify
 
 __version__ = "0.1.0"
 

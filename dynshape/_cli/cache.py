@@ -7,9 +7,9 @@ from dataclasses import asdict
 from datetime import datetime, timedelta
 from pathlib import Path
 
+from dynshape._config.settings import Environment
 from dynshape._errors import ConfigError
 from dynshape._runtime import CacheContents, CacheEntry, list_cache, prune_cache
-from dynshape._settings import Environment
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}

@@ -7,9 +7,9 @@ import numpy as np
 from onnx import numpy_helper, parser
 
 from dynshape._errors import DynshapeWarning
-from dynshape._report import analyze
 from dynshape._runtime import onnxruntime_module
 from dynshape._session import InferenceSession
+from dynshape._tools.explain import analyze
 
 _WIDTH, _WORDS, _LONGEST = 32, 100, 64
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from dynshape._cli.options import print_json, session_keywords
-from dynshape._report import analyze
 from dynshape._session import InferenceSession
+from dynshape._tools.explain import analyze
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

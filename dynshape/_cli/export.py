@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 from dynshape._cli.options import print_json
-from dynshape._export import export
+from dynshape._tools.export import export
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

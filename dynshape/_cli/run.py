@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from dynshape._arrays import read_npz, write_npz
 from dynshape._cli.options import session_keywords
 from dynshape._errors import ConfigError
 from dynshape._session import InferenceSession
+from dynshape._tools.arrays import read_npz, write_npz
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

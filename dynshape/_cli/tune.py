@@ -4,7 +4,7 @@ import argparse
 import json
 
 from dynshape._errors import ConfigError
-from dynshape._tune import Plot, as_json, tune
+from dynshape._tools.tune import Plot, as_json, tune
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ On a mismatch, it names the first node that differs and exits with status 1.
 import argparse
 
 from dynshape._cli.options import print_json, session_keywords
-from dynshape._verify import verify
+from dynshape._tools.verify import verify
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,9 +3,9 @@
 import argparse
 
 from dynshape._cli.options import print_json, session_keywords
+from dynshape._config.settings import Environment
 from dynshape._errors import ConfigError
 from dynshape._session import InferenceSession
-from dynshape._settings import Environment
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

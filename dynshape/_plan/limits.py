@@ -3,8 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Iterable
 
-from dynshape._buckets import LARGEST_SIZE
-from dynshape._padding.program import Requirement
+from dynshape._config.buckets import LARGEST_SIZE
+from dynshape._ir.program import Requirement
 from dynshape._sizes import Point, Size, all_dims
 
 

@@ -6,11 +6,11 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from dynshape._buckets import Auto, Exact, Fixed, ladder, rungs
+from dynshape._analysis import Analysis, Static, Tensor
+from dynshape._config.buckets import Auto, Fixed, PerSize, ladder, rungs
+from dynshape._config.settings import Setting
 from dynshape._errors import ConfigError, ShapeError
-from dynshape._padding import Analysis, Static, Tensor
 from dynshape._plan.limits import limits_of
-from dynshape._settings import Setting
 from dynshape._sizes import Point, Variable, at_bucket, atom_of
 
 MOST_BUCKETS = 100_000
@@ -118,7 +118,7 @@ class Plan:
                 f"{limit}, since {requirement}. Use buckets up to {limit}, or 'auto'."
             )
         buckets = setting.buckets if setting else Auto()
-        if not self.analysis.is_padded(name) or isinstance(buckets, Exact):
+        if not self.analysis.is_padded(name) or isinstance(buckets, PerSize):
             return None
         if isinstance(buckets, Fixed):
             return Ladder(buckets.sizes, automatic=False)

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from dynshape._buckets import Exact, Follows
+from dynshape._analysis import Constraints, Graph, Signature, analyse
+from dynshape._config.buckets import Follows, PerSize
+from dynshape._config.settings import Setting, Source
 from dynshape._errors import ConfigError
-from dynshape._padding import Graph, Signature, Wishes, analyse
 from dynshape._plan.plan import Plan
 from dynshape._plan.selection import select, unknown_dim
-from dynshape._settings import Setting, Source
 
 _CHOICES = {"padding": ("exact", "strict", "plain"), "overflow": ("split", "grow", "error")}
 
@@ -20,8 +20,8 @@ class Policy:
     padding: str = "exact"
     overflow: str = "split"
     pad_values: Mapping[str, Any] = field(default_factory=dict)
-    may_split: bool = True
-    careful: bool = False
+    allows_cpu: bool = True
+    trusts_nothing: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -44,16 +44,16 @@ def make_plan(
     """With a `witness`, the plan is for requests like it, which the first plan does not fit."""
     chosen, unmatched = select(signature, policy.settings)
     formulas = {n: s for n, s in chosen.items() if isinstance(s.buckets, Follows) and not witness}
-    wishes = Wishes(
-        unpadded=frozenset(n for n, each in chosen.items() if isinstance(each.buckets, Exact)),
+    constraints = Constraints(
+        unpadded=frozenset(n for n, each in chosen.items() if isinstance(each.buckets, PerSize)),
         follows={name: (str(each.buckets), each.where) for name, each in formulas.items()},
         strength={name: len(Source) - each.source for name, each in chosen.items()},
         witness=witness,
         plain=policy.padding == "plain",
-        may_split=policy.may_split,
-        careful=policy.careful,
+        allows_cpu=policy.allows_cpu,
+        trusts_nothing=policy.trusts_nothing,
     )
-    analysis = analyse(graph, signature, wishes)
+    analysis = analyse(graph, signature, constraints)
     for setting in unmatched:
         if isinstance(setting.key, str) and setting.key in analysis.free:
             chosen.setdefault(setting.key, setting)  # A dim that the data decides.

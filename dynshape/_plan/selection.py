@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from dynshape._analysis import Signature
+from dynshape._config.settings import Setting, Source
 from dynshape._errors import ConfigError
-from dynshape._padding import Signature
-from dynshape._settings import Setting, Source
 
 
 def select(
@@ -14,13 +14,13 @@ def select(
     chosen: dict[str, Setting] = {}
     unmatched = []
     for setting in sorted(settings, key=lambda each: each.source):
-        if not (symbols := _selected(signature, setting)):
+        if not (dims := _selected(signature, setting)):
             unmatched.append(setting)
-        for symbol in symbols:
-            first = chosen.setdefault(symbol, setting)
+        for dim_name in dims:
+            first = chosen.setdefault(dim_name, setting)
             if first.source == setting.source and first.buckets != setting.buckets:
                 raise ConfigError(
-                    f"{first.where} and {setting.where} both select {symbol}, and disagree "
+                    f"{first.where} and {setting.where} both select {dim_name}, and disagree "
                     f"({first.buckets} against {setting.buckets}). Keep one."
                 )
     return chosen, unmatched
@@ -29,10 +29,10 @@ def select(
 def _selected(signature: Signature, setting: Setting) -> list[str]:
     def matching(key: str | int, fold: bool = False) -> list[str]:
         found = []
-        for each, axis, symbol in signature.axes():
+        for each, axis, dim_name in signature.axes():
             names = [each.declared[axis], f"{each.name}:{axis}"]
             if key == axis or key in [name.lower() if fold else name for name in names]:
-                found.append(symbol)
+                found.append(dim_name)
         return found
 
     key = setting.key
@@ -43,13 +43,15 @@ def _selected(signature: Signature, setting: Setting) -> list[str]:
 def unknown_dim(signature: Signature, setting: Setting) -> ConfigError | None:
     """The error for a setting that selects nothing, unless a request may yet bring its axis."""
     key = setting.key
-    unranked = [x.name for x in signature.inputs.values() if x.dtype is not None and x.dims is None]
+    unranked = [
+        x.name for x in signature.inputs.values() if x.dtype is not None and x.shape is None
+    ]
     name, _, axis = str(key).rpartition(":")
     if setting.optional or (unranked and axis.isdecimal() and name in ("", *unranked)):
         return None
     places: dict[str, list[str]] = {}
-    for each, index, symbol in signature.axes():
-        places.setdefault(symbol, []).append(f"{each.name}:{index}")
+    for each, index, dim_name in signature.axes():
+        places.setdefault(dim_name, []).append(f"{each.name}:{index}")
     listed = [n if [n] == axes else f"{n} ({', '.join(axes[:3])})" for n, axes in places.items()]
     fault = f"no input is dynamic on axis {key}" if isinstance(key, int) else f"no dim is {key!r}"
     if not listed:

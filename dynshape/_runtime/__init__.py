@@ -2,7 +2,7 @@
 
 from dynshape._runtime.adopt import Adopted, adopt
 from dynshape._runtime.backend import Backend
-from dynshape._runtime.disk.upkeep import CacheContents, CacheEntry, list_cache, prune_cache
+from dynshape._runtime.cache.upkeep import CacheContents, CacheEntry, list_cache, prune_cache
 from dynshape._runtime.job import Compiled, Job, Run
 from dynshape._runtime.options import idle_session
 from dynshape._runtime.ort import RUN_ERRORS, onnxruntime_module, quietly, to_numpy, to_ort_value

@@ -12,12 +12,13 @@ from typing import Any
 
 from onnx import ModelProto
 
+from dynshape._config.settings import provider_variable
 from dynshape._errors import ConfigError, DynshapeError, DynshapeWarning, ProviderError
 from dynshape._model import Model
 from dynshape._model.files import digest_of_json
 from dynshape._runtime import dump
+from dynshape._runtime.cache.cache import DEFAULT_MAX_BYTES, Cache
 from dynshape._runtime.caching import Caching
-from dynshape._runtime.disk.cache import DEFAULT_MAX_BYTES, Cache
 from dynshape._runtime.factory import Factory
 from dynshape._runtime.job import Compiled, Job, Opened, Placement, Run
 from dynshape._runtime.options import NO_CPU
@@ -26,7 +27,6 @@ from dynshape._runtime.sharing import Sharing
 from dynshape._runtime.task import Task
 from dynshape._runtime.traits import Form
 from dynshape._runtime.weights import linked
-from dynshape._settings import provider_variable
 
 log = logging.getLogger(__name__)
 

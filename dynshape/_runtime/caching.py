@@ -10,8 +10,8 @@ from onnx import ModelProto
 
 from dynshape._errors import DynshapeError
 from dynshape._model import Model
-from dynshape._runtime.disk.cache import Cache
-from dynshape._runtime.disk.store import files_of
+from dynshape._runtime.cache.cache import Cache
+from dynshape._runtime.cache.store import files_of
 from dynshape._runtime.job import Opened
 from dynshape._runtime.ort import LOAD_OR_DISK_ERRORS, placement_of
 from dynshape._runtime.providers import Provider

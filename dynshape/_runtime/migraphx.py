@@ -4,8 +4,8 @@ import re
 
 from onnx import ModelProto
 
+from dynshape._config.settings import provider_variable
 from dynshape._errors import ProviderError
-from dynshape._settings import provider_variable
 
 _PREFIX = "ORT_MIGRAPHX_"
 

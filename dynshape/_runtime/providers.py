@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from dynshape._config.settings import provider_variable
 from dynshape._errors import ConfigError, DynshapeWarning, ProviderError
 from dynshape._runtime import installation
 from dynshape._runtime.ort import CPU
 from dynshape._runtime.traits import BUILT_IN, PLUGINS, UNKNOWN, Settings, Traits
-from dynshape._settings import provider_variable
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from onnx import ModelProto, TensorProto
 from dynshape._model import Model
 from dynshape._model.external import is_external
 from dynshape._model.traverse import all_nodes, subgraphs
-from dynshape._runtime.disk.scratch import Scratch
-from dynshape._runtime.disk.store import SMALLEST, Store, file_of
+from dynshape._runtime.cache.scratch import Scratch
+from dynshape._runtime.cache.store import SMALLEST, Store, file_of
 from dynshape._runtime.job import Open, Opened, Placement
 from dynshape._runtime.ort import DATA_FOLDER, LOAD_OR_DISK_ERRORS, native, placement_of
 from dynshape._runtime.weights import linked

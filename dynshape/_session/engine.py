@@ -8,23 +8,23 @@ from typing import Any, Protocol
 from onnx import ModelProto
 from tqdm import tqdm
 
-from dynshape._graph import graph_of
+from dynshape._analysis import Shapes, Signature
 from dynshape._model import Model
-from dynshape._padding import Shapes, Signature
 from dynshape._plan import Policy
-from dynshape._recipe import Feeds, Tally
 from dynshape._runtime import Backend
-from dynshape._session import warmup
-from dynshape._session.compiler import Compiler, checked_fills
-from dynshape._session.router import Router
-from dynshape._session.routes import Route
-from dynshape._session.stats import BucketStats
+from dynshape._serve import warmup
+from dynshape._serve.buffers import ElementCounts, Feeds
+from dynshape._serve.compiler import Compiler, checked_fills
+from dynshape._serve.graph import graph_of
+from dynshape._serve.router import Router
+from dynshape._serve.routes import Route
+from dynshape._serve.stats import BucketStats
 
 
 class Engine(Protocol):
     proto: ModelProto
     signature: Signature
-    tally: Tally
+    elements: ElementCounts
     providers: list[str]
     provider_options: dict[str, Any]
     session_options: Any
@@ -44,7 +44,7 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-class Compiling:
+class DynamicEngine:
     """The engine of a dynamic model."""
 
     def __init__(
@@ -57,10 +57,10 @@ class Compiling:
         self.session_options = backend.session_options
         fills = checked_fills(self.signature, policy.pad_values)
         self.compiler = Compiler(graph_of(model, backend.saturates), backend, max_loaded, fills)
-        policy = replace(policy, may_split=backend.allows_cpu)
+        policy = replace(policy, allows_cpu=backend.allows_cpu)
         self.router = Router(self.compiler, self.signature, policy)
         self.route: Callable[[Feeds, Shapes], Route] = self.router.route
-        self.tally = self.compiler.tally
+        self.elements = self.compiler.elements
         self._open = True
 
     @property

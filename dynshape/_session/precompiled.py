@@ -9,13 +9,13 @@ from typing import Any, NoReturn
 import numpy as np
 from onnx import ModelProto
 
+from dynshape._analysis import Shapes, Signature, blank
 from dynshape._errors import ConfigError, ShapeError
-from dynshape._padding import Shapes, Signature, blank
-from dynshape._recipe import Feeds, Layout, Recipe, Room, Tally, cut
 from dynshape._runtime import Compiled, Job, Run, Slot
-from dynshape._session.compiler import checked_fills, stats_of
-from dynshape._session.routes import Route
-from dynshape._session.stats import BucketStats
+from dynshape._serve.buffers import ElementCounts, Feeds, PaddedInput, PaddedShapes, Recipe, cut
+from dynshape._serve.compiler import checked_fills, stats_of
+from dynshape._serve.routes import Route
+from dynshape._serve.stats import BucketStats
 
 
 class Precompiled:
@@ -35,7 +35,7 @@ class Precompiled:
         self.providers = session.get_providers()
         self.provider_options = session.get_provider_options()
         self.session_options = session.get_session_options()
-        self.tally = Tally()
+        self.elements = ElementCounts()
         self._slot = Slot(Job("static", "static", _never), Compiled(run, True, 0.0, {}))
         self._shapes = {
             each.name: each.shape for each in (*session.get_inputs(), *session.get_outputs())
@@ -45,10 +45,12 @@ class Precompiled:
         for key, name in axes.items():
             self._name_axis(key, name)
         declared = Signature.of(proto.graph)
-        inputs = {n: replace(x, dims=x.dims and self._dims(n)) for n, x in declared.inputs.items()}
+        inputs = {
+            n: replace(x, shape=x.shape and self._dims(n)) for n, x in declared.inputs.items()
+        }
         self.signature = replace(declared, inputs=inputs)
         self._fills = checked_fills(self.signature, pad_values)
-        if unfed := self._bucket.keys() - self.signature.symbols:
+        if unfed := self._bucket.keys() - self.signature.dims:
             raise ConfigError(
                 f"axes: no input has an axis named {min(unfed)!r}, so it has no size."
             )
@@ -64,19 +66,23 @@ class Precompiled:
                     f"{name} is {size}, and this static session holds {self._bucket[name]}. "
                     "Shorten the request, or wrap a session with a larger shape."
                 )
-        rooms = {}
+        inputs = {}
         for name, shape in shapes.items():
             if shape is not None and name in self.signature.inputs:
                 dtype, bucket = feeds[name].dtype, self._resized(name, self._bucket, shape)
-                rooms[name] = Room(dtype, shape, bucket, self._fills.get(name, blank(dtype)))
+                inputs[name] = PaddedInput(
+                    dtype, shape, bucket, self._fills.get(name, blank(dtype))
+                )
         cuts = {}
         for value in self.proto.graph.output:
             whole = (None,) * len(self._shapes[value.name])
             cuts[value.name] = cut(
                 *(self._resized(value.name, s, whole) for s in (real, self._bucket))
             )
-        layout = Layout(rooms, tuple(name for name in shapes if name not in rooms), {}, cuts)
-        return Recipe(layout, self._slot, _never, itertools.count(), self.tally).run
+        layout = PaddedShapes(
+            inputs, tuple(name for name in shapes if name not in inputs), {}, cuts
+        )
+        return Recipe(layout, self._slot, _never, itertools.count(), self.elements).run
 
     def warm(self, background: bool, run: bool, progress: bool) -> threading.Thread | None:
         if run and self._slot.compiled:

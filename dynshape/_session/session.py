@@ -10,20 +10,20 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from dynshape._buckets import parse_size
+from dynshape._config.buckets import parse_size
+from dynshape._config.settings import Environment, Setting, from_argument
 from dynshape._errors import ConfigError
 from dynshape._model import load_model
 from dynshape._plan import Plan, Policy
+from dynshape._plan.samples import completed, sample_feeds
 from dynshape._runtime import Backend, idle_session, to_numpy, to_ort_value
-from dynshape._samples import completed, sample_feeds
-from dynshape._session.engine import Compiling, Engine
-from dynshape._session.feeds import FeedError, checked
+from dynshape._serve.feeds import FeedError, checked
+from dynshape._serve.routes import Route
+from dynshape._serve.stats import Stats
+from dynshape._serve.warmup import warm
+from dynshape._session.engine import DynamicEngine, Engine
 from dynshape._session.metadata import ModelMetadata, NodeArg
-from dynshape._session.routes import Route
-from dynshape._session.stats import Stats
-from dynshape._session.warmup import warm
-from dynshape._settings import Environment, Setting, from_argument
-from dynshape._traffic import Recorder
+from dynshape._session.recorder import Recorder
 
 Folder = str | os.PathLike[str] | None
 
@@ -126,12 +126,12 @@ class InferenceSession:
         return self._open_engine().warm(background, run, progress)
 
     def stats(self) -> Stats:
-        buckets, tally = self._engine.buckets(), self._engine.tally
+        buckets, elements = self._engine.buckets(), self._engine.elements
         return Stats(
             runs=self._runs,
             compiles=sum(bucket.compiles for bucket in buckets),
             cache_hits=sum(bucket.cache_hits for bucket in buckets),
-            padding_waste=tally.padded / tally.real if tally.real else 1.0,
+            padding_waste=elements.padded / elements.real if elements.real else 1.0,
             buckets=buckets,
         )
 
@@ -220,7 +220,7 @@ class InferenceSession:
     ) -> None:
         model = load_model(path_or_bytes)
         backend = Backend(model, sess_options, providers, provider_options, **storage)
-        self._attach(Compiling(model, backend, policy, max_loaded))
+        self._attach(DynamicEngine(model, backend, policy, max_loaded))
         # Libraries such as Optimum read these two of onnxruntime's session.
         self._model_path = model.source if isinstance(model.source, str) else None
         self._model_bytes = model.source if isinstance(model.source, bytes) else None
@@ -233,7 +233,7 @@ class InferenceSession:
         self._known_outputs = frozenset(self._outputs)
         self._routes: dict[Any, tuple[Route, tuple[int, ...]]] = {}
         self._places = {n: (x.name, axis) for x, axis, n in reversed([*engine.signature.axes()])}
-        self._traffic = Recorder(engine.signature.symbols)
+        self._traffic = Recorder(engine.signature.dims)
         self._workers = ThreadPoolExecutor(thread_name_prefix="dynshape")
         self._runs = 0
         self._closed = False
@@ -251,7 +251,7 @@ class InferenceSession:
         key = tuple((n, s, None if s is None else feeds[n].dtype) for n, s in shapes.items())
         if (found := self._routes.get(key)) is None:
             settled = engine.settled
-            places = map(self._places.__getitem__, engine.signature.symbols)
+            places = map(self._places.__getitem__, engine.signature.dims)
             found = engine.route(feeds, shapes), tuple(feeds[n].shape[axis] for n, axis in places)
             if len(self._routes) >= _MOST_ROUTES:
                 self._routes.clear()
@@ -273,7 +273,7 @@ class InferenceSession:
 
     def _compile_one_bucket(self) -> None:
         """The largest of each stage."""
-        assert isinstance(self._engine, Compiling)
+        assert isinstance(self._engine, DynamicEngine)
         for stage in self._plan.analysis.statics:
             for bucket in itertools.islice(self._plan.buckets(stage), 1):
                 warm(self._engine.router, [(stage, bucket)], run=False)
@@ -285,7 +285,7 @@ class InferenceSession:
 
     @property
     def _plan(self) -> Plan:
-        assert isinstance(self._engine, Compiling)
+        assert isinstance(self._engine, DynamicEngine)
         return self._engine.router.plan
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from dynshape._config.settings import Environment
 from dynshape._errors import ConfigError
 from dynshape._model import load_model
 from dynshape._plan import Policy
 from dynshape._runtime import adopt
 from dynshape._session.precompiled import Precompiled
 from dynshape._session.session import InferenceSession
-from dynshape._settings import Environment
 
 
 def wrap(

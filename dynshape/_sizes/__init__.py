@@ -8,7 +8,6 @@ from dynshape._sizes.algebra import (
     ceil_divide,
     clamp,
     equal,
-    exact_quotient,
     maximum,
     minimum,
     select,
@@ -28,16 +27,18 @@ from dynshape._sizes.expr import (
     all_dims,
     atom_of,
     dim,
+    exact_quotient,
     is_padded,
     of,
     padded_dims,
     position,
     product,
+    spell,
     terms,
     variables,
 )
 from dynshape._sizes.functions import Point
-from dynshape._sizes.text import parse, spell, spell_with_buckets
+from dynshape._sizes.text import parse, spell_with_buckets
 
 __all__ = [
     "Atom",

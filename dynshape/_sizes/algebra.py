@@ -5,7 +5,6 @@ Truth values are the sizes 0 and 1, so `a * b` is "and" and `1 - a` is "not".
 
 import math
 import zlib
-from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import Any
@@ -17,15 +16,15 @@ from dynshape._sizes.expr import (
     Call,
     Expr,
     Kind,
-    Monomial,
     Scalar,
     Size,
     Variable,
     all_dims,
     atom_of,
+    floor_divide,
     is_padded,
     of,
-    polynomial,
+    sizes_in,
     terms,
     variables,
 )
@@ -81,45 +80,6 @@ def select(condition: Size, a: Size, b: Size) -> Size:
 
 def ceil_divide(a: Size, b: Size) -> Size:
     return (a + b - 1) // b
-
-
-def floor_divide(a: Size, b: Size) -> Size:
-    """a // b, for a divisor that is not zero."""
-    if isinstance(b, Expr):
-        quotient = exact_quotient(a, b)
-        return of(Call("floordiv", a, b)) if quotient is None else quotient
-    if isinstance(a, int):
-        return a // b
-    if b < 0:
-        return floor_divide(-a, -b)
-    whole = polynomial({monomial: factor // b for monomial, factor in a.terms})
-    rest = a - whole * b
-    if isinstance(rest, int):
-        return whole
-    for monomial, factor in rest.terms:
-        inner = monomial[0] if factor == 1 and len(monomial) == 1 else None
-        if isinstance(inner, Call) and inner.function == "floordiv":
-            numerator, divisor = _sizes(inner)
-            if isinstance(divisor, int):  # (x // c + y) // b is (x + c y) // (c b).
-                return whole + (numerator + divisor * (rest - of(inner))) // (divisor * b)
-    common = math.gcd(b, *(factor for monomial, factor in rest.terms if monomial))
-    reduced = polynomial({monomial: factor // common for monomial, factor in rest.terms})
-    return whole + of(Call("floordiv", reduced, b // common))
-
-
-def exact_quotient(a: Size, b: Size) -> Size | None:
-    """a / b if the polynomials divide with no remainder."""
-    if b == 0:
-        return None
-    leading, scale = terms(b)[0]
-    quotient: Size = 0
-    while a != 0:
-        monomial, factor = terms(a)[0]
-        if factor % scale or Counter(leading) - Counter(monomial):
-            return None
-        step = polynomial({_without(monomial, leading): factor // scale})
-        quotient, a = quotient + step, a - step * b
-    return quotient
 
 
 def surely_natural(size: Size) -> bool:
@@ -197,11 +157,11 @@ def _proves_natural(size: Size, depth: int) -> bool:
         if atom.function in ("min", "max"):
             # The call equals one of its arguments, and each argument bounds it on one side.
             one_is_enough = (atom.function == "max") == (factor > 0)
-            proofs = (_proves_natural(rest + factor * arg, depth - 1) for arg in _sizes(atom))
+            proofs = (_proves_natural(rest + factor * arg, depth - 1) for arg in sizes_in(atom))
             if any(proofs) if one_is_enough else all(proofs):
                 return True
         elif atom.function == "floordiv" and isinstance(divisor := atom.args[1], int):
-            bound = _sizes(atom)[0] - (divisor - 1 if factor > 0 else 0)
+            bound = sizes_in(atom)[0] - (divisor - 1 if factor > 0 else 0)
             if _proves_natural(divisor * rest + factor * bound + divisor - 1, depth - 1):
                 return True
         elif atom.function in _TRUTHS and _proves_natural(rest + min(factor, 0), depth - 1):
@@ -213,12 +173,8 @@ def _is_natural_atom(atom: Atom) -> bool:
     if not isinstance(atom, Call) or atom.function in _TRUTHS:
         return True
     if atom.function == "max":
-        return any(map(surely_natural, _sizes(atom)))
-    return atom.function in ("min", "floordiv") and all(map(surely_natural, _sizes(atom)))
-
-
-def _sizes(atom: Call) -> list[Size]:
-    return [arg for arg in atom.args if not isinstance(arg, float)]
+        return any(map(surely_natural, sizes_in(atom)))
+    return atom.function in ("min", "floordiv") and all(map(surely_natural, sizes_in(atom)))
 
 
 def _ordered(a: Size, b: Size) -> list[Size]:
@@ -228,17 +184,10 @@ def _ordered(a: Size, b: Size) -> list[Size]:
     return sorted((a, b), key=key)
 
 
-def _without(monomial: Monomial, atoms: Monomial) -> Monomial:
-    rest = list(monomial)
-    for atom in atoms:
-        rest.remove(atom)
-    return tuple(rest)
-
-
 def arguments(size: Size, function: str) -> list[Size] | None:
     """The arguments of `size`, if it is one call of `function`."""
     atom = atom_of(size)
-    return _sizes(atom) if isinstance(atom, Call) and atom.function == function else None
+    return sizes_in(atom) if isinstance(atom, Call) and atom.function == function else None
 
 
 _BUILDERS: dict[str, Callable[..., Size]] = {

@@ -5,7 +5,10 @@ A constant is always a plain number, so `size == 1` and `isinstance(size, int)` 
 
 from __future__ import annotations
 
+import math
+import re
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import TypeAlias
@@ -116,13 +119,9 @@ class Expr:
         return -self + other
 
     def __floordiv__(self, other: Size) -> Size:
-        from dynshape._sizes.algebra import floor_divide
-
         return floor_divide(self, other)
 
     def __rfloordiv__(self, other: Size) -> Size:
-        from dynshape._sizes.algebra import floor_divide
-
         return floor_divide(other, self)
 
     def __mod__(self, other: Size) -> Size:
@@ -132,8 +131,6 @@ class Expr:
         return other - other // self * self
 
     def __repr__(self) -> str:
-        from dynshape._sizes.text import spell
-
         return spell(self)
 
 
@@ -198,6 +195,88 @@ def product(sizes: Iterable[Size]) -> Size:
     for size in sizes:
         result = result * size
     return result
+
+
+def floor_divide(a: Size, b: Size) -> Size:
+    """a // b, for a divisor that is not zero."""
+    if isinstance(b, Expr):
+        quotient = exact_quotient(a, b)
+        return of(Call("floordiv", a, b)) if quotient is None else quotient
+    if isinstance(a, int):
+        return a // b
+    if b < 0:
+        return floor_divide(-a, -b)
+    whole = polynomial({monomial: factor // b for monomial, factor in a.terms})
+    rest = a - whole * b
+    if isinstance(rest, int):
+        return whole
+    for monomial, factor in rest.terms:
+        inner = monomial[0] if factor == 1 and len(monomial) == 1 else None
+        if isinstance(inner, Call) and inner.function == "floordiv":
+            numerator, divisor = sizes_in(inner)
+            if isinstance(divisor, int):  # (x // c + y) // b is (x + c y) // (c b).
+                return whole + (numerator + divisor * (rest - of(inner))) // (divisor * b)
+    common = math.gcd(b, *(factor for monomial, factor in rest.terms if monomial))
+    reduced = polynomial({monomial: factor // common for monomial, factor in rest.terms})
+    return whole + of(Call("floordiv", reduced, b // common))
+
+
+def exact_quotient(a: Size, b: Size) -> Size | None:
+    """a / b if the polynomials divide with no remainder."""
+    if b == 0:
+        return None
+    leading, scale = terms(b)[0]
+    quotient: Size = 0
+    while a != 0:
+        monomial, factor = terms(a)[0]
+        if factor % scale or Counter(leading) - Counter(monomial):
+            return None
+        step = polynomial({_without(monomial, leading): factor // scale})
+        quotient, a = quotient + step, a - step * b
+    return quotient
+
+
+def sizes_in(atom: Call) -> list[Size]:
+    return [arg for arg in atom.args if not isinstance(arg, float)]
+
+
+def _without(monomial: Monomial, atoms: Monomial) -> Monomial:
+    rest = list(monomial)
+    for atom in atoms:
+        rest.remove(atom)
+    return tuple(rest)
+
+
+def spell(size: Scalar) -> str:
+    """`size` as a Python expression over dim names."""
+    if not isinstance(size, Expr):
+        return repr(size)
+    text = ""
+    for monomial, factor in sorted(size.terms, key=lambda term: (not term[0], term[1] < 0)):
+        alone = len(monomial) == 1 and (factor == 1 or (factor == -1 and bool(text)))
+        parts = [_spell_atom(atom, alone) for atom in monomial]
+        if abs(factor) != 1 or not parts:
+            parts.insert(0, str(abs(factor)))
+        sign = (" - " if text else "-") if factor < 0 else (" + " if text else "")
+        text += sign + " * ".join(parts)
+    return text
+
+
+def _spell_atom(atom: Atom, alone: bool) -> str:
+    if isinstance(atom, Variable):
+        if atom.kind is Kind.POSITION:
+            return "i" if atom.name == "0" else f"i{atom.name}"
+        return atom.name if re.fullmatch(r"[\w.:]+", atom.name) else f"'{atom.name}'"
+    assert isinstance(atom, Call)
+    if atom.function == "floordiv":
+        text = " // ".join(map(_operand, atom.args))
+        return text if alone else f"({text})"
+    return f"{atom.function}({', '.join(map(spell, atom.args))})"
+
+
+def _operand(size: Scalar) -> str:
+    simple = not isinstance(size, Expr) or isinstance(atom_of(size), Variable)
+    return spell(size) if simple else f"({spell(size)})"
 
 
 def _key(value: Scalar) -> object:

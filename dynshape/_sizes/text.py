@@ -6,43 +6,11 @@ from collections.abc import Iterable, Mapping
 
 from dynshape._errors import ConfigError
 from dynshape._sizes.algebra import maximum, minimum, substitute
-from dynshape._sizes.expr import Atom, Call, Expr, Kind, Scalar, Size, Variable, atom_of, of
+from dynshape._sizes.expr import Kind, Scalar, Size, Variable, of, spell
 
 _LONGEST = 400  # Characters of a formula that a user writes.
 _SUMS = {"+": operator.add, "-": operator.sub}
 _PRODUCTS = {"*": operator.mul, "//": operator.floordiv, "%": operator.mod}
-
-
-def spell(size: Scalar) -> str:
-    """`size` as a Python expression over dim names."""
-    if not isinstance(size, Expr):
-        return repr(size)
-    text = ""
-    for monomial, factor in sorted(size.terms, key=lambda term: (not term[0], term[1] < 0)):
-        alone = len(monomial) == 1 and (factor == 1 or (factor == -1 and bool(text)))
-        parts = [_spell_atom(atom, alone) for atom in monomial]
-        if abs(factor) != 1 or not parts:
-            parts.insert(0, str(abs(factor)))
-        sign = (" - " if text else "-") if factor < 0 else (" + " if text else "")
-        text += sign + " * ".join(parts)
-    return text
-
-
-def _spell_atom(atom: Atom, alone: bool) -> str:
-    if isinstance(atom, Variable):
-        if atom.kind is Kind.POSITION:
-            return "i" if atom.name == "0" else f"i{atom.name}"
-        return atom.name if re.fullmatch(r"[\w.:]+", atom.name) else f"'{atom.name}'"
-    assert isinstance(atom, Call)
-    if atom.function == "floordiv":
-        text = " // ".join(map(_operand, atom.args))
-        return text if alone else f"({text})"
-    return f"{atom.function}({', '.join(map(spell, atom.args))})"
-
-
-def _operand(size: Scalar) -> str:
-    simple = not isinstance(size, Expr) or isinstance(atom_of(size), Variable)
-    return spell(size) if simple else f"({spell(size)})"
 
 
 def spell_with_buckets(size: Scalar, padded: Iterable[str]) -> str:

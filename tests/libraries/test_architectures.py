@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import dynshape
+from dynshape._analysis import Signature
 from dynshape._model import load_model
-from dynshape._padding import Signature
-from dynshape._samples import sample_feeds
+from dynshape._plan.samples import sample_feeds
 from tests.libraries.conftest import library
 from tests.models import check, plain
 
@@ -33,7 +33,7 @@ RANGES = {
 def test_one_static_graph_serves_every_size(architecture, exporter, tmp_path):
     path = export(f"{architecture}_{exporter}", tmp_path, tiny=True)
     signature, rng = Signature.of(load_model(path).proto.graph), np.random.default_rng(0)
-    ranges = {name: RANGES[name] for name in signature.symbols if name != "total"}
+    ranges = {name: RANGES[name] for name in signature.dims if name != "total"}
     dims = {name: most for name, (_, most) in ranges.items()}
     session, oracle = dynshape.InferenceSession(path, dims=dims, padding="strict"), plain(path)
     randoms = [{n: rng.integers(a, b + 1) for n, (a, b) in ranges.items()} for _ in range(8)]

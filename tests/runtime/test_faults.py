@@ -11,8 +11,8 @@ import pytest
 
 from dynshape._errors import DynshapeWarning, ProviderError
 from dynshape._runtime import list_cache, prune_cache
-from dynshape._runtime.disk import cache
-from dynshape._runtime.disk.entry import LAYOUT, Entry, record_of
+from dynshape._runtime.cache import cache
+from dynshape._runtime.cache.entry import LAYOUT, Entry, record_of
 from tests.runtime.kit import (
     CPU,
     OPENVINO,

@@ -12,7 +12,7 @@ import pytest
 from onnx import TensorProto
 
 from dynshape._model.external import point
-from dynshape._runtime.disk import scratch
+from dynshape._runtime.cache import scratch
 from tests.runtime.kit import (
     CPU,
     HEAVY,
@@ -96,7 +96,7 @@ def test_buckets_work_without_the_folder(home, heavy, monkeypatch):
 @pytest.mark.parametrize("ending", ["exit", "kill", "kill the group"])
 def test_nothing_outlives_the_process(tmp_path, ending):
     code = """
-        from dynshape._runtime.disk import scratch
+        from dynshape._runtime.cache import scratch
         scratch._MEMORY = Path("absent")
         rig = Rig(mlp(**HEAVY))
         loaded = [rig.serve(size) for size in (1, 2)]

@@ -11,8 +11,8 @@ import pytest
 from dynshape._cli import cache as command
 from dynshape._errors import ConfigError, DynshapeWarning
 from dynshape._runtime import list_cache, prune_cache
-from dynshape._runtime.disk.cache import Cache
-from dynshape._runtime.disk.entry import LAYOUT, record_of
+from dynshape._runtime.cache.cache import Cache
+from dynshape._runtime.cache.entry import LAYOUT, record_of
 from tests.runtime.kit import Rig, bytes_in, files_in, mlp, posix_only
 
 

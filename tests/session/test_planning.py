@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import dynshape
 from dynshape import ConfigError, DynshapeWarning, ShapeError
-from dynshape._buckets import Auto, Exact, Fixed, Follows, ladder
-from dynshape._settings import Source, parse_dims, print_dims
+from dynshape._config.buckets import Auto, Fixed, Follows, PerSize, ladder
+from dynshape._config.settings import Source, parse_dims, print_dims
 from tests.models import centring, check, encoder, floats, model, plain, tokens
 
 INDEX, MAXIMUM = "ORT_MIGRAPHX_DYNAMIC_DIMENSIONS_INDEX", "ORT_MIGRAPHX_MAX_DYNAMIC_DIM_SIZE"
@@ -205,7 +205,7 @@ SIZES = st.integers(1, 2**31 - 1)
 BUCKETS = st.one_of(
     st.sets(SIZES, min_size=1).map(lambda sizes: Fixed(tuple(sorted(sizes)))),
     st.builds(Auto, st.none() | SIZES),
-    st.just(Exact()),
+    st.just(PerSize()),
     st.sampled_from(["past + seq", "2 * n", "max(a, b) // 2"]).map(Follows),
 )
 KEYS = st.integers(0, 9) | st.from_regex(r"[a-zA-Z_/]([\w.:+ ]*\w)?", fullmatch=True)

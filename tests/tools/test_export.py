@@ -10,8 +10,8 @@ import pytest
 
 import dynshape
 from dynshape import ConfigError, UnsafePaddingError
-from dynshape._padding import Signature
-from dynshape._samples import sample_feeds
+from dynshape._analysis import Signature
+from dynshape._plan.samples import sample_feeds
 from tests.models import assert_same, centring, check, detector, encoder, floats, plain, tokens
 from tests.runtime.kit import QNN, need
 
@@ -62,7 +62,7 @@ def test_an_export_needs_only_onnxruntime(exported):
 def test_every_hazard_that_is_padded_exports_exactly(path, tmp_path):
     proto = onnx.parser.parse_model(path.read_text())
     source, signature = proto.SerializeToString(), Signature.of(proto.graph)
-    dims, output = dict.fromkeys(signature.symbols, 16), tmp_path / "exported.onnx"
+    dims, output = dict.fromkeys(signature.dims, 16), tmp_path / "exported.onnx"
     if dynshape.analyze(source).leaks:
         with pytest.raises(UnsafePaddingError):
             dynshape.export(source, output, dims=dims)

@@ -5,8 +5,8 @@ from contextlib import nullcontext
 import pytest
 
 from dynshape._errors import ConfigError, ShapeError
-from dynshape._tune import api, as_json, measure, tune
-from dynshape._tune.brief import ModelDims
+from dynshape._tools.tune import api, as_json, measure, tune
+from dynshape._tools.tune.scope import ModelDims
 
 LENGTHS = [9, 10, 12, 12, 60, 64]
 ENCODER = {"batch_size": "safe", "length": "repaired"}

@@ -11,7 +11,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from dynshape._errors import ConfigError
-from dynshape._traffic import KnownDims, Recorder, read_traffic
+from dynshape._session.recorder import Recorder
+from dynshape._tools.traffic import KnownDims, read_traffic
 from tests.tuning.conftest import counts_of
 
 

@@ -7,9 +7,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from dynshape._config.settings import from_argument
 from dynshape._errors import ConfigError, DynshapeWarning
-from dynshape._settings import from_argument
-from dynshape._tune import as_json, tune
+from dynshape._tools.tune import as_json, tune
 from tests.conftest import download
 
 LENGTHS = [9, 10, 12, 12, 60, 64]

@@ -1,0 +1,156 @@
+"""Cutting a model into static stages and the nodes that must run between them at real sizes."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from dynshape._analysis.stages import Host, Stage, Static
+from dynshape._analysis.survey import Survey, fed
+from dynshape._analysis.walk import operator_of
+from dynshape._ir.facts import Fact, Tensor, scalars
+from dynshape._ir.program import Requirement, SizeTensor
+from dynshape._ir.registry import Trait
+from dynshape._sizes import all_dims, padded_dims
+
+
+class Stager:
+    """Real arrays pass between stages, and each is checked against the shape that it should have.
+
+    A value that follows from sizes or weights alone is computed in each stage that needs it.
+    """
+
+    def __init__(
+        self, survey: Survey, new_dims: Collection[str], witness: Mapping[str, int] | None
+    ) -> None:
+        self._survey, self._graph, self._witness = survey, survey.graph, witness
+        nodes = self._graph.nodes
+        self._makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
+        self._heavy = {i for i in range(len(nodes)) if self._has(i, Trait.HEAVY)} - survey.hosts
+        # A new dim that no heavy node has is not worth buckets.
+        self._light = set(new_dims).difference(*map(self._dims, self._heavy))
+        self._hosts = survey.hosts | {i for i in range(len(nodes)) if self._dims(i) & self._light}
+        self._known = {
+            name: fact
+            for name, fact in survey.facts.items()
+            if isinstance(fact, Tensor) and fact.value is not None and name in self._makers
+            if self._makers[name] not in self._hosts and name not in self._graph.outputs
+        }
+        self._copied: set[int] = set()
+        for index, node in enumerate(nodes):
+            free = index not in self._hosts and set(node.output).isdisjoint(self._graph.outputs)
+            derived = all(map(self._is_everywhere, self._graph.reads[index]))
+            repeatable = self._has(index, Trait.NONE) and not self._has(index, Trait.RANDOM)
+            known = all(name in self._known for name in node.output)
+            if free and (known or (derived and repeatable and index not in self._heavy)):
+                self._copied.add(index)
+
+    def stages(self) -> list[Stage] | None:
+        """None if no padded stage would be left, so that splitting saves no compile."""
+        while True:
+            groups = self._groups()
+            idle = [g for g in groups if g[0] not in self._hosts and self._heavy.isdisjoint(g)]
+            if idle:
+                self._hosts.update(*idle)
+                continue
+            built = [self._stage(group, groups) for group in groups]
+            if leaking := [stage for stage in built if isinstance(stage, int)]:
+                self._hosts.update(leaking)
+                self._copied.difference_update(leaking)
+                continue
+            stages = [stage for stage in built if not isinstance(stage, int)]
+            return stages if any(isinstance(s, Static) and s.extents for s in stages) else None
+
+    def requirements(self) -> list[Requirement]:
+        """Those of the whole graph. Nodes at real sizes may be empty."""
+        return [
+            each
+            for each in self._survey.requirements()
+            if (each.relation, each.right) != (">=", 1) or not all_dims([each.left]) & self._light
+        ]
+
+    def _has(self, index: int, trait: Trait) -> bool:
+        rule = operator_of(self._graph.nodes[index], self._graph.opsets).rule
+        return bool(rule and trait in rule.traits)
+
+    def _dims(self, index: int) -> frozenset[str]:
+        names = [*self._graph.reads[index], *filter(None, self._graph.nodes[index].output)]
+        return padded_dims(size for name in names for size in scalars(self._survey.facts[name]))
+
+    def _is_everywhere(self, name: str) -> bool:
+        if name in self._survey.inputs:
+            return False
+        return name not in self._makers or self._makers[name] in self._copied
+
+    def _groups(self) -> list[list[int]]:
+        """Each node as early as it can run. Even levels are static, and odd ones on the host."""
+        levels: dict[int, int] = {}
+        sized = dict.fromkeys(self._input_dims(), 0)  # The first level that knows each dim.
+        for index in range(len(self._graph.nodes)):
+            if index in self._copied:
+                continue
+            makers = [self._makers.get(name) for name in self._graph.reads[index]]
+            read = (name for i in (index, *self._closure([index])) for name in self._graph.reads[i])
+            supplied = all_dims(size for name in read for size in scalars(self._known.get(name)))
+            level = max((levels[maker] for maker in makers if maker in levels), default=0)
+            level = max([level, *(sized[dim] for dim in supplied)])
+            levels[index] = level = level + (level + (index in self._hosts)) % 2
+            for dim in self._dims(index):
+                sized.setdefault(dim, level + 1)
+        return [[i for i in levels if levels[i] == level] for level in sorted({*levels.values()})]
+
+    def _input_dims(self) -> frozenset[str]:
+        return all_dims(size for fact in self._survey.inputs.values() for size in scalars(fact))
+
+    def _closure(self, group: Sequence[int]) -> set[int]:
+        """The copied nodes that `group` needs, short of known values."""
+        found, pending = set[int](), list(group)
+        while pending:
+            for name in self._graph.reads[pending.pop()]:
+                maker = self._makers.get(name)
+                if maker in self._copied and maker not in found and name not in self._known:
+                    found.add(maker)
+                    pending.append(maker)
+        return found
+
+    def _stage(self, group: list[int], groups: list[list[int]]) -> Stage | int:
+        """The stage of these nodes, or a node that turns out to leak."""
+        graph, facts, on_host = self._graph, self._survey.facts, group[0] in self._hosts
+        indices = sorted({*group, *self._closure(group)})
+        made = {name for index in indices for name in graph.nodes[index].output}
+        wanted = {*graph.outputs}
+        wanted.update(
+            n for other in groups if other is not group for i in other for n in graph.reads[i]
+        )
+        wanted.update(n for index in self._survey.hosts for n in graph.nodes[index].output)
+        outputs = [n for i in group for n in graph.nodes[i].output if n and n in wanted]
+        read = [name for index in indices for name in graph.reads[index] if name not in made]
+        if group is groups[0]:
+            outputs += (passed := [name for name in graph.outputs if name not in self._makers])
+            read += passed
+        known = {name: self._known[name] for name in read if name in self._known}
+        sources = self._makers.keys() | self._survey.inputs.keys()
+        inputs = {name: facts[name] for name in read if name in sources and name not in known}
+        if on_host:
+            return self._host(indices, inputs, outputs, known)
+        padded: dict[str, Fact] = {
+            name: fed(name, x, x.shape) if isinstance(x, Tensor) else x
+            for name, x in inputs.items()
+        }
+        builder = graph.builder(self._witness, trusts_nothing=True)
+        survey = Survey(graph, builder, padded)
+        survey.facts.update({name: builder.constant(x.value, x.dtype) for name, x in known.items()})
+        leaking = survey.visit(indices)
+        return survey.stage(outputs) if leaking is None else leaking
+
+    def _host(
+        self,
+        indices: list[int],
+        inputs: Mapping[str, Fact],
+        outputs: list[str],
+        known: Mapping[str, Tensor],
+    ) -> Host:
+        sizes = [
+            SizeTensor(name, x.dtype, x.shape, tuple(x.value.flat))
+            for name, x in known.items()
+            if x.value is not None
+        ]
+        results = {name: self._survey.facts[name] for name in outputs}
+        return Host([self._graph.nodes[index] for index in indices], inputs, results, sizes)

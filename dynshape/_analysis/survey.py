@@ -1,0 +1,135 @@
+"""Walking a whole model, or a part of it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+from onnx import NodeProto, TypeProto
+
+from dynshape import _rules  # noqa: F401  Importing them enrols them.
+from dynshape._analysis.folding import ConstantFolder, Evaluate
+from dynshape._analysis.signature import Input
+from dynshape._analysis.stages import Static
+from dynshape._analysis.walk import LeakingNode, Walk, origin_of, reads
+from dynshape._errors import ConfigError
+from dynshape._ir.builder import Builder, stored
+from dynshape._ir.facts import (
+    FINITE,
+    Fact,
+    Opaque,
+    Tensor,
+    axes_of,
+    blank,
+)
+from dynshape._ir.node import Node
+from dynshape._ir.program import Origin, Requirement
+from dynshape._ir.registry import operator
+from dynshape._ir.repairs import compact
+from dynshape._model import Model
+from dynshape._sizes import Size, is_padded
+
+_OPSET_FOR_REPAIRS = 17  # For a model that imports no operator of the default domain.
+
+
+class Graph:
+    """What every walk over one model starts from."""
+
+    def __init__(
+        self, model: Model, evaluate: Evaluate = lambda model: None, saturates: bool = False
+    ) -> None:
+        self.model = model
+        self._saturates = saturates
+        self.proto = graph = model.proto.graph
+        self.nodes: Sequence[NodeProto] = list(graph.node)
+        self.outputs = [value.name for value in graph.output]
+        self.opsets = {"": _OPSET_FOR_REPAIRS}
+        for opset in model.proto.opset_import:
+            self.opsets["" if opset.domain == "ai.onnx" else opset.domain] = opset.version
+        self.folder = ConstantFolder(evaluate, self.opsets)
+        self.constants: dict[str, Fact] = {
+            tensor.name: stored(tensor, partial(model.array, tensor.name))
+            for tensor in graph.initializer
+        }
+        for sparse in graph.sparse_initializer:
+            self.constants[sparse.values.name] = Opaque(sparse.values.name, TypeProto())
+        self.reads = [reads(node) for node in self.nodes]
+        self.names = {*self.constants, *(value.name for value in graph.input)}
+        self.names.update(name for node in self.nodes for name in node.output)
+        for names in (*self.reads, self.outputs):
+            if missing := set(names) - self.names:
+                raise ConfigError(f"The model is not valid: nothing computes {min(missing)!r}.")
+
+    def builder(
+        self, witness: Mapping[str, int] | None = None, trusts_nothing: bool = False
+    ) -> Builder:
+        return Builder(self.opsets, self.names, witness, trusts_nothing, self._saturates)
+
+    @cached_property
+    def declared(self) -> dict[str, TypeProto]:
+        return {value.name: value.type for value in (*self.proto.value_info, *self.proto.output)}
+
+
+def fed(name: str, like: Tensor | Input, shape: Iterable[Size], zeroed: bool = True) -> Tensor:
+    """The facts of a tensor that the session pads and feeds."""
+    assert like.dtype is not None
+    x = Tensor(name, like.dtype, axes_of(list(shape)))
+    x = x.but(span=FINITE if x.is_float else None)
+    return x.with_fill(blank(x.dtype), x.padded_axes) if zeroed else x.but(span=None)
+
+
+@dataclass
+class Survey:
+    """One walk, and what it met."""
+
+    graph: Graph
+    builder: Builder
+    inputs: Mapping[str, Fact]
+    leaks: list[LeakingNode] = field(default_factory=list)
+    hosts: set[int] = field(default_factory=set)  # Nodes that a static graph cannot hold.
+
+    def __post_init__(self) -> None:
+        self.facts = self.graph.constants | dict(self.inputs)
+        self._walk = Walk(self.builder, self.facts)
+        self._walk.unread = self.graph.names.difference(*self.graph.reads, self.graph.outputs)
+        self.builder.note(x for x in self.inputs.values() if isinstance(x, Tensor))
+
+    def visit(self, indices: Iterable[int]) -> int | None:
+        """Walk these nodes up to the first that leaks, and return that one."""
+        for index in indices:
+            if leaking := self._walk.visit(self.graph.nodes[index]):
+                self.leaks.append(leaking)
+                return index
+            self.graph.folder.fold(self.graph.nodes[index], self.facts)
+        return None
+
+    def visit_all(self, new_dim: Callable[[str, int], Size]) -> None:
+        """Walk on past leaks. Each size that then cannot be inferred becomes a new dim."""
+        for index, node in enumerate(self.graph.nodes):
+            leaks = self.visit([index]) is not None
+            names = [*self.graph.reads[index], *filter(None, node.output)]
+            if leaks or any(isinstance(self.facts[name], Opaque) for name in names):
+                self.hosts.add(index)
+                self._walk.as_it_is(node, new_dim, self.graph.declared)
+                if not leaks and not any(isinstance(self.facts[n], Opaque) for n in names):
+                    reason = "the size of its result depends on the data"
+                    self.leaks.append(LeakingNode(origin_of(node), reason, frozenset()))
+
+    def requirements(self) -> list[Requirement]:
+        """In the order of the graph, each condition once, in its strongest form."""
+        kept: dict[tuple[Size, bool, bool], Requirement] = {}
+        for each in self.builder.requirements:
+            kept.setdefault((each.condition, each.real_only, each.certain), each)
+        return list(kept.values())
+
+    def stage(self, outputs: Iterable[str]) -> Static:
+        results = {name: self._compacted(name) for name in outputs}
+        program = self.builder.program(self.inputs, results, self.facts)
+        extents = [size for size in self.builder.extents if is_padded(size)]
+        return Static(program, self.inputs, results, self.requirements(), extents)
+
+    def _compacted(self, name: str) -> Fact:
+        fact = self.facts[name]
+        if isinstance(fact, Opaque):
+            return fact
+        identity = operator("", "Identity", self.graph.opsets[""])
+        return compact(Node(self.builder, self._walk, identity, Origin(name, "output"), {}), fact)

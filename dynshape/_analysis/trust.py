@@ -1,0 +1,62 @@
+"""Making sure that misplaced trust shows.
+
+Attention skips costly repairs where its padding is presumed finite. If that is false, real elements
+turn to NaN, and the session sees those in the results and repeats the run without padding. But a
+comparison or a Max can turn a NaN back into a number. Then the causes are ruled out instead: values
+in the request that are not finite, and overflow in half precision.
+"""
+
+from onnx import AttributeProto, helper
+
+from dynshape._ir.facts import FLOAT32, FLOAT64, Tensor
+from dynshape._ir.program import Program, Step
+
+# A NaN that these read either has no effect on an element, or makes it NaN.
+KEEPING_NAN = frozenset(
+    """Add Sub Mul Div Neg Pow Sqrt Exp Erf Tanh Sigmoid Gelu FastGelu BiasGelu QuickGelu Where
+    MatMul Gemm Einsum Conv Softmax ReduceSum ReduceMean ReduceL2 LayerNormalization
+    RMSNormalization SimplifiedLayerNormalization SkipLayerNormalization Attention
+    MultiHeadAttention Reshape Transpose Expand Tile Concat Split Slice Pad Gather""".split()  # noqa: SIM905
+)
+
+
+def can_be_checked(program: Program) -> bool:
+    """Whether the session can tell that a run trusted its padding wrongly."""
+    if not program.trusted:
+        return True
+    if not all(isinstance(x, Tensor) and x.is_float for x in program.outputs.values()):
+        return False
+    return {*program.trusted.values()} <= {FLOAT32, FLOAT64} or not _may_hide_nan(program)
+
+
+def inputs_to_screen(program: Program) -> tuple[str, ...]:
+    """The inputs that must be finite, since the results would not show that they were not."""
+    if not program.trusted or not _may_hide_nan(program):
+        return ()
+    sources = set(program.trusted)
+    for step in reversed(program.steps):
+        # A mask may hold -inf, which ends at the softmax.
+        feeding = not sources.isdisjoint(step.outputs)
+        feeding &= not step.op.endswith(("Softmax", "Attention"))
+        if feeding or (step.bodies and not sources.isdisjoint(step.reads())):
+            sources.update(step.reads())
+    floats = (name for name, x in program.inputs.items() if isinstance(x, Tensor) and x.is_float)
+    return tuple(name for name in floats if name in sources)
+
+
+def _may_hide_nan(program: Program) -> bool:
+    tainted = set(program.trusted)
+    for step in program.steps:
+        if not tainted.isdisjoint(step.reads()):
+            if not _keeps_nan(step):
+                return True
+            tainted.update(filter(None, step.outputs))
+    return False
+
+
+def _keeps_nan(step: Step) -> bool:
+    if step.op != "Cast":
+        return step.op in KEEPING_NAN
+    to = step.attributes["to"]
+    dtype = helper.tensor_dtype_to_np_dtype(to.i if isinstance(to, AttributeProto) else to)
+    return dtype.name in ("float16", "bfloat16", "float32", "float64")

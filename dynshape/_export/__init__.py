@@ -1,5 +1,0 @@
-"""Writing a padded model for programs that are not Python."""
-
-from dynshape._export.api import export
-
-__all__ = ["export"]

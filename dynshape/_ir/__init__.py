@@ -1,0 +1,1 @@
+"""What rules are written in: facts, the node that a rule sees, the builder and the repairs."""

@@ -1,0 +1,250 @@
+"""Arithmetic on known values, so that shape computations become sizes instead of nodes."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dynshape._ir.facts import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    MOST_KNOWN_ELEMENTS,
+    Axis,
+    DType,
+    Tensor,
+    is_float,
+    scalars,
+)
+from dynshape._ir.node import Node
+from dynshape._sizes import (
+    Call,
+    Expr,
+    Kind,
+    Scalar,
+    Size,
+    Variable,
+    atom_of,
+    call,
+    equal,
+    position,
+    select,
+    substitute,
+    surely_natural,
+    typical,
+    variables,
+)
+
+_FRACTIONAL = ("add", "subtract", "multiply", "divide", "sqrt", "single", "choose")
+_FOLDED = (BOOL, INT32, INT64, FLOAT32, FLOAT64)
+
+
+class Unknown(Exception):
+    """A value cannot be written as a size. The graph computes it instead."""
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """An operator on whole sizes, and on any floats. `closed`: the first serves whole floats."""
+
+    integers: Callable[..., Size] | None = None
+    floats: Callable[..., Scalar] | None = None
+    closed: bool = True
+
+    def __call__(self, node: Node, dtype: DType, *values: Scalar) -> Scalar:
+        wholes = [whole(value) for value in values]
+        sized = any(isinstance(value, Expr) for value in values)
+        exact = not is_float(dtype) or (self.closed and (sized or not self.floats))
+        if self.integers and exact and not any(value is None for value in wholes):
+            return in_type(node, self.integers(node, *wholes), dtype)
+        if not self.floats or not is_float(dtype):
+            raise Unknown
+        return in_type(node, self.floats(*values), dtype)
+
+
+def whole(value: Scalar) -> Size | None:
+    """`value` as a size, if it is surely a whole number."""
+    if isinstance(value, Expr):
+        atom = atom_of(value)
+        return None if isinstance(atom, Call) and atom.function in _FRACTIONAL else value
+    return int(value) if math.isfinite(value) and value == int(value) else None
+
+
+def in_type(node: Node, value: Scalar, dtype: DType) -> Scalar:
+    """`value` as a cast to `dtype` leaves it."""
+    size = whole(value)
+    if not isinstance(value, Expr):
+        if size is None and not is_float(dtype) and not math.isfinite(value):
+            raise Unknown
+        return value
+    if dtype == BOOL:
+        if size is None:
+            raise Unknown
+        return 1 - equal(size, 0)
+    if size is None:
+        return value if dtype == FLOAT64 else _rounded(value, dtype)
+    _require_exact(node, size, dtype)
+    return size
+
+
+def _require_exact(node: Node, size: Size, dtype: DType) -> None:
+    """Sizes neither round nor wrap, so they stand for a type's numbers only within its range."""
+    limit = 2 ** (np.finfo(dtype).nmant + 1) if is_float(dtype) else np.iinfo(dtype).max
+    for signed in (size, -size):
+        if not surely_natural(1 - signed) and (dtype == FLOAT32 or max(typical(signed)) > limit):
+            node.require(signed, "<=", limit)
+
+
+def _rounded(value: Expr, dtype: DType) -> Scalar:
+    result: Scalar = call("single" if dtype == FLOAT32 else "truncate", value)
+    return result
+
+
+def folded(
+    node: Node, arithmetic: Arithmetic, inputs: Sequence[Tensor], dtype: DType | None = None
+) -> Tensor | None:
+    """The result as a known value, if all inputs are known. `dtype` is that of the result."""
+    values = [x.value for x in inputs if x.value is not None and x.dtype in _FOLDED]
+    if len(values) < len(inputs) or np.broadcast(*values).size > MOST_KNOWN_ELEMENTS:
+        return None
+    result = dtype or inputs[-1].dtype
+    function = np.frompyfunc(lambda *v: arithmetic(node, inputs[-1].dtype, *v), len(values), 1)
+    try:
+        with np.errstate(all="ignore"):
+            return node.constant(function(*values), result)
+    except (Unknown, OverflowError):
+        return None
+
+
+def formula_of(
+    node: Node, arithmetic: Arithmetic, inputs: Sequence[Tensor], y: Tensor
+) -> Size | None:
+    """The formula of the result `y`, if the inputs are index vectors and single sizes."""
+    if y.dtype not in (INT32, INT64) or all(x.formula is None for x in inputs):
+        return None
+    formulas = [spread(x, y.shape) for x in inputs]
+    if not arithmetic.integers or any(each is None for each in formulas):
+        return None
+    try:
+        return arithmetic.integers(node, *formulas)
+    except Unknown:
+        return None
+
+
+def formula(x: Tensor) -> Size | None:
+    if x.dtype not in (INT32, INT64):
+        return None
+    if x.formula is None and x.value is not None and x.value.size == 1:
+        return whole(x.value.item())
+    return int(x.uniform) if x.formula is None and x.uniform is not None else x.formula
+
+
+def spread(x: Tensor, shape: Sequence[Size]) -> Size | None:
+    """The formula of `x`, broadcast to `shape`."""
+    own = formula(x)
+    others = [axis for axis in range(-x.rank, 0) if x.shape[axis] != shape[axis]]
+    if own is None or any(x.shape[i] != 1 and place(x, i) in variables(own) for i in others):
+        return None  # That size may be 1, or another spelling of the same.
+    result: Size = substitute(own, {place(x, axis): 0 for axis in others})
+    return result
+
+
+def place(x: Tensor, axis: int) -> Variable:
+    """The variable for the position along an axis in the formula of `x`."""
+    return Variable(str(x.rank - 1 - x.axis(axis)), Kind.POSITION)
+
+
+def moved(x: Tensor, targets: dict[int, int], rank: int) -> Size | None:
+    """The formula of `x`, after each axis has moved to its target among `rank` new ones."""
+    if x.formula is None:
+        return None
+    places = {place(x, old): position(rank - 1 - new) for old, new in targets.items()}
+    result: Size = substitute(x.formula, {place(x, i): 0 for i in range(x.rank)} | places)
+    return result
+
+
+def bounds(x: Tensor) -> tuple[Size, Size] | None:
+    """The least and the greatest real element, if the formula never falls along any axis."""
+    if x.formula is None:
+        return None
+    ends = {place(x, axis): size - 1 for axis, size in enumerate(x.shape)}
+    for variable in ends.keys() & variables(x.formula):
+        step = substitute(x.formula, {variable: position(int(variable.name)) + 1}) - x.formula
+        if not surely_natural(step):
+            return None
+    return substitute(x.formula, dict.fromkeys(ends, 0)), substitute(x.formula, ends)
+
+
+def plain_values(x: Tensor) -> Any:
+    """The elements of `x` in its own type, if they depend on no size."""
+    return None if x.value is None or scalars(x) else x.value.astype(x.dtype)
+
+
+def small_shape(axes: Sequence[Axis | Size]) -> list[int] | None:
+    """These sizes, if they are fixed and a tensor of them is small enough to be known."""
+    sizes = [axis.size if isinstance(axis, Axis) else axis for axis in axes]
+    fixed = [size for size in sizes if isinstance(size, int)]
+    return fixed if len(fixed) == len(sizes) and math.prod(fixed) <= MOST_KNOWN_ELEMENTS else None
+
+
+def is_natural(node: Node, size: Size) -> bool:
+    """Whether `size` >= 0, by proof or as a new requirement."""
+    if surely_natural(size):
+        return True
+    if _has_positions(size):
+        raise Unknown
+    return node.decide(size, 0)
+
+
+def _has_positions(size: Size) -> bool:
+    return any(variable.kind is Kind.POSITION for variable in variables(size))
+
+
+def rounded(value: Scalar, sign: int) -> Scalar:
+    """The floor, or with a `sign` of -1 the ceiling."""
+    if not isinstance(value, Expr):
+        return sign * float(np.floor(sign * value))
+    result: Size = call("floor", value if sign > 0 else call("multiply", value, -1.0))
+    return sign * result
+
+
+def quotient(node: Node, a: Size, b: Size) -> Size:
+    """ONNX's integer division, which rounds towards zero."""
+    if b == 0:
+        raise Unknown
+    if not is_natural(node, b - 1):
+        node.require(b, "<=", -1, certain=True)
+        return -quotient(node, a, -b)
+    return a // b if is_natural(node, a) else -(-a // b)
+
+
+def remainder(node: Node, a: Size, b: Size) -> Size:
+    """With the sign of the divisor."""
+    if b == 0 or _has_positions(b):
+        raise Unknown
+    node.require(b * b, ">=", 1, certain=True)
+    return a % b
+
+
+def is_equal(node: Node, a: Size, b: Size) -> Size:
+    """Exporters compare shapes with -1. Requiring the size to be natural settles that."""
+    for size, other in ((a, b), (b, a)):
+        negative = isinstance(other, int) and other < 0
+        if negative and not _has_positions(size) and min(typical(size)) >= 0:
+            node.require(size, ">=", 0)
+            return 0
+    return equal(a, b)
+
+
+def chosen(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
+    if not isinstance(condition, Expr):
+        return a if condition else b
+    first, second = whole(a), whole(b)
+    if first is None or second is None:
+        result: Scalar = call("choose", condition, a, b)
+        return result
+    return select(condition, first, second)

@@ -1,0 +1,201 @@
+"""A repaired graph that is not yet tied to a bucket."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import GraphProto, TensorProto
+
+from dynshape._ir.facts import DType, Fact, Tensor
+from dynshape._sizes import Point, Scalar, Size, all_dims, at_bucket, is_padded, spell
+
+Relation = Literal["==", ">=", "<="]
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """A node of the user's model."""
+
+    name: str
+    op: str
+
+    def __str__(self) -> str:
+        return f"the {self.op} node {self.name!r}"
+
+
+@dataclass(frozen=True, slots=True)
+class Requirement:
+    """Something that the analysis assumed about sizes.
+
+    If it is `certain`, the model rejects a request that breaks it. Otherwise only the repair does.
+    """
+
+    condition: Size
+    left: Size
+    relation: Relation
+    right: Size
+    origin: Origin
+    certain: bool
+    real_only: bool  # Most must hold for the bucket as well.
+
+    def __str__(self) -> str:
+        return f"{self.origin} needs {spell(self.left)} {self.relation} {spell(self.right)}"
+
+
+@dataclass(frozen=True, eq=False)
+class SizeTensor:
+    """A small tensor that is computed from sizes: its `elements`, or one formula `along` it.
+
+    If it depends on real sizes it is a *size input* of the static graph, and otherwise a constant.
+    """
+
+    name: str
+    dtype: DType
+    shape: tuple[Size, ...]
+    elements: tuple[Scalar, ...] = ()
+    along: Scalar | None = None
+    mixes: frozenset[str] = frozenset()
+
+    @cached_property
+    def is_input(self) -> bool:
+        return any(map(is_padded, self.elements if self.along is None else [self.along]))
+
+    def evaluate(self, point: Point) -> NDArray[Any]:
+        shape = [point(at_bucket(size)) for size in self.shape]
+        if self.along is None:
+            values = [point.scalar(element) for element in self.elements]
+        else:
+            values = point.along(self.along, int(np.prod(shape)))
+        with np.errstate(over="ignore"):
+            return np.array(values, self.dtype).reshape(shape)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Body:
+    """A subgraph that was analysed."""
+
+    inputs: Sequence[Tensor]
+    steps: Sequence[Step]
+    outputs: Sequence[Tensor]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Verbatim:
+    """A subgraph that no padding reaches, and the present names of the values that it captures."""
+
+    graph: GraphProto
+    captures: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Step:
+    """A node of the static graph. Sizes in its attributes stand for bucket sizes."""
+
+    op: str
+    domain: str
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    attributes: Mapping[str, Any]
+    origin: Origin
+    repair: Repair | None
+    mixes: frozenset[str]  # The dims along which one position can affect another.
+
+    @property
+    def bodies(self) -> list[Body]:
+        return [value for value in self.attributes.values() if isinstance(value, Body)]
+
+    def reads(self) -> Iterator[str]:
+        yield from self.inputs
+        for value in self.attributes.values():
+            if isinstance(value, Verbatim):
+                yield from value.captures.values()
+            elif isinstance(value, Body):
+                yield from (output.name for output in value.outputs)
+                for step in value.steps:
+                    yield from step.reads()
+
+
+@dataclass(frozen=True, slots=True)
+class Repair:
+    """Why a step was added: what it does, in the user's words, and for which dims."""
+
+    action: str
+    dims: frozenset[str]
+
+
+def live(steps: Sequence[Step], wanted: Iterable[str]) -> tuple[list[Step], set[str]]:
+    """The steps that `wanted` depends on, and every name that is needed."""
+    needed, kept = set(wanted), []
+    for step in reversed(steps):
+        if not needed.isdisjoint(filter(None, step.outputs)):
+            kept.append(step)
+            needed.update(step.reads())
+    return kept[::-1], needed
+
+
+def nested(steps: Iterable[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        for body in step.bodies:
+            yield from nested(body.steps)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Everything that one static graph is made from, for any bucket."""
+
+    inputs: Mapping[str, Fact]
+    outputs: Mapping[str, Fact]
+    facts: Mapping[str, Fact]  # By the names of the user's model.
+    steps: Sequence[Step]
+    size_tensors: Sequence[SizeTensor]
+    literals: Sequence[TensorProto]
+    needed: frozenset[str]
+    opsets: Mapping[str, int]
+    trusted: Mapping[str, DType]  # Tensors left unrepaired, as their padding is presumed finite.
+    decided: frozenset[str]  # A part of a request might fall on the other side of a decision.
+    unreliable: (
+        Origin | None
+    )  # With static sizes, onnxruntime may infer a wrong shape for this node.
+
+    @property
+    def trusting(self) -> bool:
+        return bool(self.trusted)
+
+    @cached_property
+    def size_inputs(self) -> list[SizeTensor]:
+        return [formula for formula in self.size_tensors if formula.is_input]
+
+    @cached_property
+    def dims(self) -> frozenset[str]:
+        """The dims whose bucket sizes the static graph depends on."""
+        facts = (*self.inputs.values(), *self.outputs.values())
+        sizes: list[Scalar] = [s for fact in facts if isinstance(fact, Tensor) for s in fact.shape]
+        for formula in self.size_tensors:
+            along = () if formula.along is None else (formula.along,)
+            sizes += (*formula.shape, *formula.elements, *along)
+        for step in nested(self.steps):
+            for value in step.attributes.values():
+                sizes += value if isinstance(value, list) else [value]
+        return all_dims(sizes)
+
+    @cached_property
+    def repairs(self) -> list[tuple[Origin, Repair]]:
+        supplied = {formula.name: formula.mixes for formula in self.size_inputs}
+        found: dict[tuple[Origin, Repair], None] = {}
+        for step in nested(self.steps):
+            if step.repair:
+                found[step.origin, step.repair] = None
+            elif dims := frozenset[str]().union(*(supplied.get(n, ()) for n in step.inputs)):
+                found[step.origin, Repair("supply the real size", dims)] = None
+        return list(found)
+
+    @cached_property
+    def mixes(self) -> frozenset[str]:
+        mixed = frozenset[str]().union(*(step.mixes for step in nested(self.steps)))
+        return mixed.union(self.decided, *(formula.mixes for formula in self.size_tensors))

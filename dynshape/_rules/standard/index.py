@@ -1,0 +1,192 @@
+"""Gathers and scatters. A real index must keep its meaning, and any other be harmless."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dynshape._ir.arithmetic import bounds, place, plain_values, whole
+from dynshape._ir.facts import INT64, Leak, Tensor, finite, hull
+from dynshape._ir.node import Node
+from dynshape._ir.registry import Trait, rule
+from dynshape._ir.repairs import cast, compact, filled, linear, mask, where
+from dynshape._rules.standard.layout import sliced
+from dynshape._rules.standard.reshape import reshaped
+from dynshape._sizes import (
+    Size,
+    at_bucket,
+    exact_quotient,
+    is_padded,
+    of,
+    product,
+    substitute,
+    surely_natural,
+    terms,
+)
+
+
+def in_range(node: Node, indices: Tensor, sizes: Sequence[Size]) -> Tensor:
+    """Indices into axes of these sizes. With several, the last axis of `indices` has one each."""
+    if len(sizes) == 1 and (checked := _checked_by_size(node, indices, sizes[0])):
+        return checked
+    if any(map(is_padded, sizes)):
+        return _from_the_front(node, filled(node, indices, 0), sizes)
+    span = indices.span
+    if span and all(surely_natural(n + int(min(span[0], -span[1] - 1))) for n in sizes):
+        return indices
+    return filled(node, indices, 0)
+
+
+def _checked_by_size(node: Node, indices: Tensor, size: Size) -> Tensor | None:
+    """Where indices follow from sizes, requirements check them instead of the graph."""
+    if indices.value is not None:
+        front = [i if node.decide(i, 0) else i + size for i in indices.value.flat]
+        for index in set(front):
+            node.require(index, ">=", 0, certain=True, real_only=True)
+            node.require(index, "<=", size - 1, certain=True, real_only=True)
+        rewritten = np.array(front, object).reshape(indices.value.shape)
+        return node.constant(rewritten, indices.dtype) if is_padded(size) else indices
+    if indices.formula is None or not (ends := bounds(indices)) or not surely_natural(ends[0]):
+        return None
+    shifts = is_padded(indices.formula)  # Then the padding runs past the real end.
+    node.require(ends[1], "<=", size - 1, certain=True, real_only=shifts)
+    return filled(node, indices, 0) if shifts else indices
+
+
+def _from_the_front(node: Node, indices: Tensor, sizes: Sequence[Size]) -> Tensor:
+    """Count negative indices from the real end. One out of range stays so, and the run fails."""
+
+    def each(values: Sequence[Size]) -> Tensor:
+        return node.constant(values if indices.rank else values[0], indices.dtype)
+
+    with node.repairing("count indices from the real end", *sizes):
+        beyond = each([at_bucket(size) + 1 for size in sizes])
+        if not indices.span or indices.span[0] < 0:
+            wrapped = node.op("Add", indices, each(sizes))
+            wrapped = node.op("Where", node.op("Less", wrapped, 0), beyond, wrapped)
+            indices = node.op("Where", node.op("Less", indices, 0), wrapped, indices)
+        return node.op("Where", node.op("Less", indices, each(sizes)), indices, beyond)
+
+
+def _counts_through(node: Node, indices: Tensor, formula: Size | None, size: Size) -> bool:
+    """Whether `formula` visits the `size` elements in order, as exporters read a mask."""
+    wide = [axis for axis, length in enumerate(indices.shape) if length != 1]
+    if formula is None or not wide:
+        return False
+    places, lengths = [of(place(indices, i)) for i in wide], [indices.shape[i] for i in wide]
+    rows = product(lengths[:-1])
+    row = exact_quotient(size, rows)
+    if row is None or formula != linear(places, [*lengths[:-1], row]):
+        return False
+    # A mask that is read as far as past + new is meant to be that long.
+    likely = len(wide) > 1 or len(terms(lengths[-1])) > 1
+    return row == lengths[-1] or (
+        likely and not isinstance(row, int) and node.guess(row, lengths[-1])
+    )
+
+
+@rule("Gather", traits=Trait.LOCAL | Trait.MERGED)
+def gather(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis, picked = x.axis(axis), plain_values(indices)
+    if x.value is not None and picked is not None:
+        return node.constant(x.value.take(picked, axis), x.dtype)
+    if _counts_through(node, indices, indices.formula, x.shape[axis]):
+        return reshaped(node, x, [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
+    node.mixes(x.shape[axis])
+    x = compact(node, x, [axis])
+    axes = [*x.axes[:axis], *indices.axes, *x.axes[axis + 1 :]]
+    return node.emit(axes, x, in_range(node, indices, [x.shape[axis]])).but(span=x.span)
+
+
+@rule("GatherElements", traits=Trait.LOCAL)
+def gather_elements(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    _require_within(node, indices, x, x.axis(axis))
+    return node.emit(indices.axes, x, in_range(node, indices, [x.shape[axis]])).but(span=x.span)
+
+
+def _require_within(node: Node, indices: Tensor, x: Tensor, axis: int) -> None:
+    for index, (part, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
+        if index == axis:
+            node.mixes(size)
+        elif part != size:
+            node.mixes(part, size)
+            node.require(part, "<=", size, certain=True)
+
+
+@rule("GatherND", traits=Trait.LOCAL)
+def gather_nd(node: Node, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    end = batch_dims + _depth(indices)
+    for pair in zip(x.shape[:batch_dims], indices.shape, strict=False):
+        node.equal(*pair)
+    sizes, shape = x.shape[batch_dims:end], [*indices.shape[:-1], *x.shape[end:]]
+    if indices.formula is not None and not batch_dims:
+        parts = [substitute(indices.formula, {place(indices, -1): i}) for i in range(len(sizes))]
+        rows = indices.but(axes=tuple(indices.resized(-1, 1)))
+        wide = [of(place(rows, i)) for i, size in enumerate(rows.shape) if size != 1]
+        in_order = [part for part in parts if part != 0] == wide
+        if in_order and _counts_through(node, rows, linear(parts, sizes), product(sizes)):
+            return reshaped(node, x, shape)
+    node.mixes(*sizes)
+    return node.emit(shape, x, in_range(node, indices, sizes)).but(span=x.span)
+
+
+def _depth(indices: Tensor) -> int:
+    if not isinstance(depth := indices.shape[-1], int):
+        raise Leak("the length of its index tuples is not fixed", depth)
+    return depth
+
+
+@rule("ScatterElements", "Scatter")
+def scatter_elements(
+    node: Node, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, **reduction: Any
+) -> Tensor:
+    _require_within(node, indices, x, x.axis(axis))
+    for pair in zip(indices.shape, updates.shape, strict=True):
+        node.equal(*pair)
+    return _scattered(node, x, indices, updates, x.axis(axis), [x.shape[axis]])
+
+
+@rule("ScatterND")
+def scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor, **reduction: Any) -> Tensor:
+    depth = _depth(indices)
+    for pair in zip([*indices.shape[:-1], *x.shape[depth:]], updates.shape, strict=True):
+        node.equal(*pair)
+    return _scattered(node, x, indices, updates, 0, x.shape[:depth])
+
+
+def _scattered(
+    node: Node, x: Tensor, indices: Tensor, updates: Tensor, axis: int, sizes: Sequence[Size]
+) -> Tensor:
+    """Updates from the padding go to a spare position after the bucket, which is then dropped."""
+    span = finite(x, updates) if x.is_float else None
+    if node.parameters.get("reduction", "none") == "none":
+        span = hull(x.span, updates.span)
+    if not indices.padded_axes:
+        return node.emit(x.axes, x, in_range(node, indices, sizes), updates).but(span=span)
+    with node.repairing("discard the updates from the padding", *indices.shape):
+        spare = node.constant([at_bucket(sizes[0]), *[0] * (len(sizes) - 1)], indices.dtype)
+        real = mask(node, indices.axes, indices.padded_axes)
+        indices = where(node, real, _from_the_front(node, indices, sizes), spare)
+        longer = x.resized(axis, at_bucket(x.shape[axis]) + 1)
+        room = node.raw("Concat", longer, x, sliced(node, x, axis, 0, 1), axis=axis)
+        y = node.emit(longer, room, indices, updates)
+        return sliced(node, y, axis, 0, x.shape[axis]).but(span=span)
+
+
+@rule("OneHot", traits=Trait.LOCAL)
+def one_hot(node: Node, indices: Tensor, values: Tensor, *, depth: Any, axis: int = -1) -> Tensor:
+    if (size := whole(np.ravel(np.array(depth, object))[0])) is None:
+        raise Leak("its depth is not a whole number")
+    node.equal(values.shape[0], 2)
+    node.require(size, ">=", 1, certain=True)
+    node.mixes(size)
+    if is_padded(size):
+        with node.repairing("count indices from the real end", size):
+            indices = cast(node, indices, INT64)
+            wrapped = node.op("Add", indices, size)
+            wrapped = node.op("Where", node.op("Less", wrapped, 0), at_bucket(size), wrapped)
+            indices = node.op("Where", node.op("Less", indices, 0), wrapped, indices)
+    shape = list(indices.shape)
+    shape.insert(range(indices.rank + 1)[axis], size)
+    changes = {"depth": [size]} if is_padded(size) else {}
+    return node.emit(shape, indices, values, **changes).but(span=values.span)

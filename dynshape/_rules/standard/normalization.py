@@ -1,0 +1,132 @@
+"""Norms. One that spans a padded axis is taken apart, so that its means can be repaired."""
+
+import math
+from collections.abc import Sequence
+
+from dynshape._ir.broadcasting import broadcast
+from dynshape._ir.facts import FLOAT32, Leak, Tensor, finite
+from dynshape._ir.node import Node
+from dynshape._ir.registry import Trait, rule
+from dynshape._ir.repairs import cast, filled, widened
+from dynshape._rules.standard.reduce import reduced
+from dynshape._rules.standard.reshape import reshaped
+from dynshape._sizes import is_padded, product
+
+_NORM = Trait.LOCAL | Trait.MERGED
+
+
+def statistics(
+    node: Node, x: Tensor, axes: Sequence[int], epsilon: float, centre: bool = True
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """`x` less its mean, that mean, and the root of the variance. All in single precision."""
+    x = widened(node, x)
+    mean = node.op("ReduceMean", x, axes=list(axes)) if centre else None
+    deviation = node.op("Sub", x, mean) if mean else x
+    squares = node.op("Mul", deviation, deviation).but(span=deviation.span and (0, math.inf))
+    variance = node.op("ReduceMean", squares, axes=list(axes))
+    return deviation, mean, node.op("Sqrt", node.op("Add", variance, epsilon))
+
+
+@rule("LayerNormalization", "RMSNormalization", traits=_NORM)
+def layer_norm(
+    node: Node,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Tensor]:
+    axes, count = range(x.axis(axis), x.rank), product(x.shape[axis:])
+    node.mixes(count)
+    if not is_padded(count):
+        (x, *weights), _ = broadcast(node, [x, scale, *([bias] if bias else [])])
+        y, *rest = node.emit_all([x.axes, reduced(x, axes), reduced(x, axes)], x, *weights)
+        span = finite(x, *weights) if epsilon > 0 else None
+        return [y.but(span=span), *(each.but(dtype=FLOAT32) for each in rest)]
+    with node.repairing("take the norm apart", count):
+        deviation, mean, spread = statistics(node, x, axes, epsilon, "Layer" in node.type)
+        y = node.op("Mul", cast(node, node.op("Div", deviation, spread), scale.dtype), scale)
+        y = node.op("Add", y, bias) if bias else y
+        extras = [mean, node.op("Reciprocal", spread)] if mean else []
+        return [y, *(cast(node, each, FLOAT32) for each in extras)]
+
+
+@rule("InstanceNormalization", since=6, traits=_NORM)
+def instance_norm(
+    node: Node, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
+) -> Tensor:
+    count = product(x.shape[2:])
+    node.mixes(count)
+    _per_channel(node, x, scale, bias)
+    if not is_padded(count):
+        return node.emit(x.axes, x, scale, bias).but(
+            span=finite(x, scale, bias) if epsilon > 0 else None
+        )
+    with node.repairing("take the norm apart", count):
+        deviation, _, spread = statistics(node, x, range(2, x.rank), epsilon)
+        shape = [x.shape[1], *[1] * (x.rank - 2)]
+        scale, bias = (widened(node, reshaped(node, each, shape)) for each in (scale, bias))
+        y = node.op("Add", node.op("Mul", deviation, node.op("Div", scale, spread)), bias)
+        return cast(node, y, x.dtype)
+
+
+@rule("BatchNormalization", since=9, traits=Trait.LOCAL)
+def batch_norm(
+    node: Node,
+    x: Tensor,
+    *weights: Tensor,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> list[Tensor]:
+    _per_channel(node, x, *weights)
+    if not training_mode:
+        return [node.emit(x.axes, x, *weights).but(span=finite(x, *weights))]
+    if not any(map(is_padded, [x.shape[0], *x.shape[2:]])):
+        raise Leak("it is in training mode")
+    node.mixes(*x.shape)
+    with node.repairing("take the norm apart", *x.shape):
+        axes, shape = [0, *range(2, x.rank)], [x.shape[1], *[1] * (x.rank - 2)]
+        deviation, _, spread = statistics(node, x, axes, epsilon)
+        scale, bias = (widened(node, reshaped(node, each, shape)) for each in weights[:2])
+        y = node.op("Add", node.op("Mul", deviation, node.op("Div", scale, spread)), bias)
+        results = [cast(node, y, x.dtype)]
+        moments = widened(node, x), node.op("Mul", deviation, deviation)
+        for old, moment in zip(weights[2:], moments, strict=True):
+            new = cast(node, node.op("ReduceMean", moment, axes=axes, keepdims=0), old.dtype)
+            kept, added = node.op("Mul", old, momentum), node.op("Mul", new, 1 - momentum)
+            results.append(node.op("Add", kept, added))
+        return results
+
+
+def _per_channel(node: Node, x: Tensor, *weights: Tensor) -> None:
+    if x.axes[1].factors or any(each.axes[0].factors for each in weights):
+        raise Leak("its channels are a merged axis", x.shape[1])
+    for each in weights:
+        node.equal(each.shape[0], x.shape[1])
+
+
+@rule("MeanVarianceNormalization", since=9, traits=_NORM)
+def standardize(node: Node, x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Tensor:
+    """ONNX's own definition adds an epsilon, which onnxruntime does not."""
+    count = product(x.shape[axis] for axis in axes)
+    node.mixes(count)
+    if not is_padded(count):
+        return node.emit(x.axes, x)
+    with node.repairing("take the norm apart", count):
+        deviation, _, spread = statistics(node, x, axes, 0)
+        return cast(node, node.op("Div", deviation, spread), x.dtype)
+
+
+@rule("LpNormalization", traits=_NORM)
+def lp_norm(node: Node, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    node.mixes(x.shape[axis])
+    return node.emit(x.axes, filled(node, x, 0, [axis]))
+
+
+@rule("LRN", traits=Trait.LOCAL)
+def local_response(node: Node, x: Tensor, **window: float) -> Tensor:
+    node.mixes(x.shape[1])
+    return node.emit(x.axes, filled(node, x, 0, [1]))

@@ -1,0 +1,190 @@
+"""Operators that combine the positions along an axis. The padding is set to what they ignore."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from dynshape._ir.facts import (
+    INT32,
+    INT64,
+    Axis,
+    DType,
+    Leak,
+    Span,
+    Special,
+    Tensor,
+    finite,
+    highest,
+    lowest,
+)
+from dynshape._ir.node import Node
+from dynshape._ir.registry import Trait, rule
+from dynshape._ir.repairs import above_padding, cast, filled, mask, rescaled, where, widened
+from dynshape._sizes import Size, is_padded, maximum, minimum, product
+
+_ACROSS = Trait.LOCAL | Trait.MERGED
+
+
+def reduced(x: Tensor, axes: Sequence[int], keepdims: int = 1) -> list[Axis]:
+    return [Axis(1) if i in axes else a for i, a in enumerate(x.axes) if keepdims or i not in axes]
+
+
+def _across(node: Node, x: Tensor, axes: list[int] | None, noop: int) -> list[int]:
+    chosen = [] if axes is None else [x.axis(axis) for axis in np.ravel(axes)]
+    if not chosen and not noop:
+        chosen = list(range(x.rank))
+    node.mixes(*(x.shape[axis] for axis in chosen))
+    return chosen
+
+
+def _sum_span(x: Tensor) -> Span | None:
+    if not x.is_float or not x.span:
+        return None
+    return 0 if x.span[0] >= 0 else -math.inf, math.inf
+
+
+def reduction(
+    *ops: str,
+    fill: Callable[[DType], float],
+    span: Callable[[Tensor], Span | None] = lambda x: None,
+    on_sizes: Callable[[Size, Size], Size] | None = None,
+) -> None:
+    @rule(*ops, traits=_ACROSS)
+    def apply(
+        node: Node,
+        x: Tensor,
+        *,
+        axes: list[int] | None = None,
+        keepdims: int = 1,
+        noop_with_empty_axes: int = 0,
+    ) -> Tensor:
+        chosen = _across(node, x, axes, noop_with_empty_axes)
+        if on_sizes and x.value is not None and x.dtype in (INT32, INT64) and x.rank == len(chosen):
+            total = reduce(on_sizes, x.value.flat)
+            return node.constant(np.full([1] * x.rank * keepdims, total, object), x.dtype)
+        y = node.emit(reduced(x, chosen, keepdims), filled(node, x, fill(x.dtype), chosen))
+        return y.but(span=span(x))
+
+
+reduction("ReduceSum", fill=lambda _: 0, span=_sum_span, on_sizes=lambda a, b: a + b)
+reduction("ReduceL1", "ReduceL2", "ReduceSumSquare", fill=lambda _: 0, span=_sum_span)
+reduction("ReduceLogSum", fill=lambda _: 0)
+reduction("ReduceProd", fill=lambda _: 1, on_sizes=lambda a, b: a * b)
+reduction("ReduceMax", fill=lowest, span=lambda x: x.span, on_sizes=maximum)
+reduction("ReduceMin", fill=highest, span=lambda x: x.span, on_sizes=minimum)
+reduction("ReduceLogSumExp", fill=lowest)
+
+
+@rule("ReduceMean", traits=_ACROSS)
+def mean(
+    node: Node,
+    x: Tensor,
+    *,
+    axes: list[int] | None = None,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Tensor:
+    chosen = _across(node, x, axes, noop_with_empty_axes)
+    count = product(x.shape[axis] for axis in chosen)
+    if not is_padded(count):
+        return node.emit(reduced(x, chosen, keepdims), x).but(span=_sum_span(x))
+    if not x.is_float:
+        with node.repairing("divide by the real size", count):
+            total = node.op("ReduceSum", cast(node, x, INT64), axes=chosen, keepdims=keepdims)
+            return cast(node, node.op("Div", total, count), x.dtype)
+    return _padded_mean(node, x, chosen, keepdims)
+
+
+def _padded_mean(node: Node, x: Tensor, axes: Sequence[int], keepdims: int = 1) -> Tensor:
+    """In half precision, a few values in a large bucket would have a mean of 0."""
+    count = product(x.shape[axis] for axis in axes)
+    with node.repairing("rescale the mean", count):
+        wide = widened(node, x) if is_padded(count) else x
+    y = node.emit(reduced(x, axes, keepdims), filled(node, wide, 0, axes))
+    with node.repairing("rescale the mean", count):
+        return cast(node, rescaled(node, y.but(span=_sum_span(x)), count), x.dtype)
+
+
+@rule("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool", traits=_ACROSS)
+def global_pool(node: Node, x: Tensor, *, p: int = 2) -> Tensor:
+    space = _across(node, x, list(range(2, x.rank)), 1)
+    if node.type == "GlobalAveragePool":
+        return _padded_mean(node, x, space)
+    fill = lowest(x.dtype) if node.type == "GlobalMaxPool" else 0
+    return node.emit(reduced(x, space), filled(node, x, fill, space)).but(span=finite(x))
+
+
+@rule("ArgMax", "ArgMin", traits=Trait.LOCAL)
+def extreme_index(
+    node: Node, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Tensor:
+    size, fill = x.shape[axis], (lowest if node.type == "ArgMax" else highest)(x.dtype)
+    node.mixes(size)
+    y = node.emit(reduced(x, [x.axis(axis)], keepdims), filled(node, x, fill, [axis]))
+    if not (select_last_index and is_padded(size)):
+        return y.but(span=(0, size - 1) if isinstance(size, int) else None)
+    with node.repairing("keep a tie out of the padding", size):
+        return node.op("Where", node.op("Less", y, size), y, node.constant(size - 1, INT64))
+
+
+@rule("TopK", traits=Trait.LOCAL)
+def top_k(
+    node: Node, x: Tensor, *, k: Any, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> list[Tensor]:
+    count, size = k[0] if isinstance(k, list) else k, x.shape[axis]
+    if not sorted and (is_padded(size) or is_padded(count)):
+        raise Leak("the order of its unsorted results depends on the size", size, count)
+    node.mixes(size, count)
+    node.require(count, ">=", 0, certain=True)
+    node.require(count, "<=", size, certain=True)
+    source = filled(node, x, (lowest if largest else highest)(x.dtype), [axis])
+    values, indices = node.emit_all([x.resized(axis, count)] * 2, source)
+    return [values.but(span=source.span), indices]
+
+
+@rule("CumSum", "CumProd", traits=Trait.LOCAL)
+def cumulative(node: Node, x: Tensor, *, axis: Any, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    index = x.axis(np.ravel(axis)[0])
+    node.mixes(x.shape[index])
+    source = filled(node, x, int(node.type == "CumProd"), [index]) if reverse else x
+    return node.emit(x.axes, source).but(span=_sum_span(x) if node.type == "CumSum" else None)
+
+
+@rule("Softmax", "LogSoftmax", "Hardmax", since=13, traits=Trait.LOCAL | Trait.MERGED)
+def softmax(node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
+    return _softmax_over(node, x, [x.axis(axis)])
+
+
+@rule("Softmax", "LogSoftmax", "Hardmax", traits=Trait.LOCAL | Trait.MERGED)
+def flattening_softmax(node: Node, x: Tensor, *, axis: int = 1) -> Tensor:
+    return _softmax_over(node, x, range(x.axis(axis), x.rank))
+
+
+def _softmax_over(node: Node, x: Tensor, axes: Sequence[int]) -> Tensor:
+    node.mixes(*(x.shape[axis] for axis in axes))
+    padded = [axis for axis in axes if x.axes[axis].padded]
+    y = node.emit(x.axes, _hidden(node, x, padded) if padded else x)
+    if node.type != "Softmax":
+        return y
+    y = y.but(span=x.span and (0, 1))
+    return y.with_fill(Special.ZERO_OR_NAN, padded) if len(axes) == 1 else y
+
+
+def _hidden(node: Node, scores: Tensor, axes: Sequence[int]) -> Tensor:
+    """Joining the model's own mask, or adding one, is far cheaper than a Where."""
+    if scores.refill:
+        with node.repairing("set the padding to -inf", *(scores.shape[axis] for axis in axes)):
+            if folded := scores.refill(node, -math.inf, axes):
+                return folded
+    scores = above_padding(node, scores)
+    if scores.rank < 4 or not node.builder.trust(scores):
+        return filled(node, scores, -math.inf, axes)
+    with node.repairing("set the padding to -inf", *(scores.shape[axis] for axis in axes)):
+        real = mask(node, scores.axes, axes)
+        zero = node.constant([0], scores.dtype).but(axes=real.axes)
+        if (key := ("additive", real.name, scores.dtype)) not in node.builder.memo:
+            node.builder.memo[key] = where(node, real, zero, -math.inf)
+        return node.raw("Add", scores.axes, scores, node.builder.memo[key])

@@ -1,0 +1,83 @@
+"""Reading and writing entries of the cache."""
+
+import logging
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from dynshape._model.files import checksum_of_file, replacing
+from dynshape._runtime.cache.entry import LAYOUT, Entry, lock_of, record_of
+from dynshape._runtime.cache.store import Store
+from dynshape._runtime.cache.upkeep import prune_cache
+from dynshape._runtime.job import Placement
+
+log = logging.getLogger(__name__)
+
+DEFAULT_MAX_BYTES = 32 << 30
+
+
+class Cache:
+    """Creates nothing until something is written. Writing raises OSError."""
+
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        self.folder = folder
+        self.max_bytes = max_bytes
+        self.root = folder / LAYOUT
+        self.store = Store(self.root)
+
+    def find(self, key: str) -> Entry | None:
+        """The entry, if all its files are as they were written."""
+        entry = Entry.read(self.root, key)
+        if entry is None or not entry.is_whole(self.store):
+            return None
+        with suppress(OSError):
+            os.utime(record_of(self.root, key))
+        return entry
+
+    @contextmanager
+    def locked(self, key: str) -> Iterator[None]:
+        """Wait until no other process compiles `key`. A lock ends with its process."""
+        self.root.mkdir(parents=True, exist_ok=True)
+        with FileLock(lock_of(self.root, key)):
+            yield
+
+    @contextmanager
+    def draft(self, key: str) -> Iterator[Path]:
+        """A new folder to fill under the lock. It is removed unless it is committed."""
+        if record_of(self.root, key).exists():
+            log.warning("Replacing the damaged entry %s of %s", key, self.folder)
+        folder = self.root / f"{key}.{secrets.token_hex(8)}"
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            entry = Entry.read(self.root, key)
+            if entry is None or entry.folder != folder.name:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def commit(
+        self, folder: Path, form: str, weights: Iterable[str], placement: Placement, **about: str
+    ) -> None:
+        files = sorted(path for path in folder.rglob("*") if path.is_file())
+        entry = Entry(
+            key=folder.stem,
+            folder=folder.name,
+            form=form,
+            files={path.relative_to(folder).as_posix(): checksum_of_file(path) for path in files},
+            weights=sorted(set(weights)),
+            placement={provider: list(nodes) for provider, nodes in placement.items()},
+            **about,
+        )
+        with replacing(record_of(self.root, entry.key), drafts=folder) as record:
+            record.write_bytes(entry.record())
+
+    def trim(self) -> set[str]:
+        """Keep to the size cap. Returns the keys that were removed."""
+        with suppress(OSError, NotImplementedError):  # The latter, without file locks.
+            return {each.key for each in prune_cache(self.folder, max_bytes=self.max_bytes).entries}
+        return set()

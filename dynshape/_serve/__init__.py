@@ -1,0 +1,1 @@
+"""How a request is served: routes, buffers and the fallback policy."""

@@ -1,0 +1,81 @@
+"""Checking a request against the model's inputs, in onnxruntime's words where it has some."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from dynshape._analysis import Shapes, Signature
+from dynshape._analysis.signature import Input
+from dynshape._errors import ShapeError
+from dynshape._runtime import onnxruntime_module, to_numpy
+
+_InvalidArgument: Any = onnxruntime_module().capi.onnxruntime_pybind11_state.InvalidArgument
+
+
+class FeedError(ShapeError, _InvalidArgument):  # type: ignore[misc]
+    """Code that catches onnxruntime's error for a bad feed catches this too."""
+
+
+def checked(signature: Signature, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], Shapes]:
+    """The request as arrays, and its shapes."""
+    if not isinstance(feeds, Mapping):
+        raise FeedError(f"The input feed maps input names to arrays; got {type(feeds).__name__}.")
+    inputs = {**signature.inputs, **signature.overridable}
+    needed = [n for n, each in signature.inputs.items() if not each.type.HasField("optional_type")]
+    if missing := [name for name in needed if name not in feeds]:
+        raise FeedError(f"Required inputs ({missing}) are missing from input feed ({[*feeds]}).")
+    arrays, shapes = {}, {}
+    for name, value in feeds.items():
+        if name not in inputs:
+            raise FeedError(f"Invalid input name: {name}. The model's inputs are {[*inputs]}.")
+        is_tensor = inputs[name].dtype is not None
+        arrays[name] = _array(inputs[name], value) if is_tensor else value
+        shapes[name] = arrays[name].shape if is_tensor else None
+    return arrays, shapes
+
+
+def _array(expected: Input, value: Any) -> Any:
+    name, dtype = expected.name, expected.dtype
+    if isinstance(value, onnxruntime_module().OrtValue):
+        value = to_numpy(value)
+    try:
+        array = np.asarray(value, dtype if isinstance(value, list | tuple) else None)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise FeedError(f"The input {name} is not an array of {dtype}: {error}") from None
+    if dtype == object and array.dtype.kind in "US":  # noqa: E721
+        array = array.astype(str).astype(object)
+    if array.dtype != dtype:
+        raise FeedError(
+            f"Unexpected input data type for {name}. Actual: ({_type_name(array.dtype)}) , "
+            f"expected: ({_type_name(dtype)}). Convert it with .astype('{dtype}')."
+        )
+    if expected.shape is None:
+        return array
+    if array.ndim != len(expected.shape):
+        raise FeedError(
+            f"Invalid rank for input: {name} Got: {array.ndim} Expected: {len(expected.shape)}. "
+            f"Its shape is {array.shape}, and the model declares {list(expected.shape)}."
+        )
+    for axis, (size, dim) in enumerate(zip(array.shape, expected.shape, strict=True)):
+        if isinstance(dim, int) and size != dim:
+            raise FeedError(
+                f"Got invalid dimensions for input: {name} for the following indices index: {axis} "
+                f"Got: {size} Expected: {dim}. The model fixes the size of that axis."
+            )
+    return array
+
+
+def _type_name(dtype: Any) -> str:
+    try:
+        return (
+            f"tensor({TensorProto.DataType.Name(helper.np_dtype_to_tensor_dtype(dtype)).lower()})"
+        )
+    except (KeyError, ValueError):
+        return str(dtype)
+
+
+def describe(shapes: Shapes) -> str:
+    listed = [f"{name} {list(shape)}" for name, shape in shapes.items() if shape is not None]
+    return ", ".join(listed[:6] + ["..."] * (len(listed) > 6))

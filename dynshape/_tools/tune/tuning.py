@@ -1,0 +1,91 @@
+"""The result of tuning, and how it reads as text or JSON."""
+
+import math
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dynshape._tools.tune.cost import Latency
+from dynshape._tools.tune.partition import Ints
+from dynshape._tools.tune.problem import PaddedShapes, Problem
+from dynshape._tools.tune.scope import UNNAMED, Dims
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The buckets that `tune` chose. Print it for a comparison with the usual choices.
+
+    Attributes:
+        dims: The buckets of each dim, ready for `InferenceSession(model, dims=tuning.dims)`.
+        waste: The traffic's cost in these buckets over its cost unpadded; 1.0 is no waste.
+    """
+
+    dims: Dims
+    waste: float
+    _problem: Problem = field(repr=False, compare=False)
+    _layout: PaddedShapes = field(repr=False, compare=False)
+
+    def __str__(self) -> str:
+        facts = as_json(self)
+        rows = {"tuned": facts, **facts["baselines"]}
+        timed = facts["cost"] == "latency"
+        lines = [
+            facts["options"],
+            "",
+            f"{facts['requests']:,} requests. Waste is padded over real "
+            f"{'time' if timed else 'size'}; 1.00 is none.",
+            "",
+            f"{'':14}{'buckets':>8}{'waste':>9}{'mean ms' if timed else '':>10}".rstrip(),
+        ]
+        for label, row in rows.items():
+            time = f"{1000 * row['seconds']:10.3f}" if timed else ""
+            lines.append(f"{label.replace('_', ' '):14}{row['buckets']:8}{row['waste']:9.2f}{time}")
+        lines += ["", "A request above the last bucket overflows. --dim NAME=auto:MAX sets it."]
+        if UNNAMED in self.dims:
+            lines.append(f"Replace {UNNAMED!r} with the name of the model's dim.")
+        return "\n".join(lines)
+
+
+def combinations(dims: Dims) -> int:
+    """How many static graphs these buckets make."""
+    return math.prod(len(buckets) for buckets in dims.values() if isinstance(buckets, list))
+
+
+def as_json(tuning: Tuning) -> dict[str, Any]:
+    """Everything that the text says, as plain data."""
+    problem = tuning._problem
+    timed = isinstance(problem.cost, Latency)
+    requests = problem.counts.sum()
+
+    def score(free: Mapping[int, Ints]) -> dict[str, float]:
+        layout = tuple(free.get(dim, buckets) for dim, buckets in enumerate(tuning._layout))
+        dims = tuning.dims | {problem.names[dim]: sizes.tolist() for dim, sizes in free.items()}
+        time = {"seconds": float(problem.total(layout) / requests)} if timed else {}
+        return {"buckets": combinations(dims), "waste": problem.waste(layout), **time}
+
+    return {
+        "dims": tuning.dims,
+        "options": " ".join(_option(name, buckets) for name, buckets in tuning.dims.items()),
+        "requests": int(requests),
+        "cost": "latency" if timed else "size",
+        **score({}),
+        "baselines": {
+            "powers_of_two": score({dim: _powers_of_two(problem, dim) for dim in problem.free}),
+            "maximum": score({dim: problem.candidates[dim][-1:] for dim in problem.free}),
+        },
+    }
+
+
+def _option(name: str, buckets: list[int] | str) -> str:
+    text = f"{name}={buckets if isinstance(buckets, str) else ','.join(map(str, buckets))}"
+    return f"--dim={shlex.quote(text)}" if name[:1] == "-" else f"--dim {shlex.quote(text)}"
+
+
+def _powers_of_two(problem: Problem, dim: int) -> Ints:
+    """Those that the traffic would use, ending at the same maximum as the tuned buckets."""
+    candidates = problem.candidates[dim]
+    powers = 2 ** np.arange(63, dtype=np.int64)
+    return np.unique(powers[powers.searchsorted(candidates)].clip(1, candidates[-1]))

@@ -1,0 +1,96 @@
+"""Graphs that a rule can easily get wrong."""
+
+from tests.rules.cases import Case
+
+_FAR = 2**63 - 1
+_LENGTH = "s = Shape(x); n = Gather(s, 0)"
+_POSITIONS = f"{_LENGTH}; r = Range(0, n, 1)"
+_MERGE = "_t = Transpose(_q); _r = Reshape(_t, [-1])"
+_ROUND_TRIP = (
+    "_q = QuantizeLinear(x, 0.5, {0}); d = DequantizeLinear(_q, 0.5, {0}); y = ReduceSum(d)"
+)
+_SHORTER = "s = Shape(x); d = Sub(s, [3])"
+
+_NEGATIVE_SIZES = [
+    Case("float[n] x", f"{_SHORTER}; y = Expand([1.0], d)"),
+    Case("float[n] x", f"{_SHORTER}; y = ConstantOfShape(d)"),
+    Case("float[n] x", f"{_SHORTER}; y = Tile([1.0,2.0], d)"),
+    Case("float[n] x", f"{_SHORTER}; v, i = TopK(x, d)"),
+    Case("float[n] x", f"{_SHORTER}; y = OneHot([0,1], d, [0.0,1.0])"),
+    Case("float[n] x", "Pad(x, [-3,1])"),
+]
+
+_ARITHMETIC = [
+    Case("float[n] x", f"{_POSITIONS}; one = Range(2, 3, 1); y = Add(r, one)"),
+    Case("float[n] x", f"{_POSITIONS}; first = Slice(r, [0], [1]); y = Expand(first, s)"),
+    Case("float[n] x", f"{_POSITIONS}; d = Add(r, 1); y = Mod(n, d)"),
+    Case("float[n] x", "f = Floor([1e30]); c = Ceil([-inf]); a = Mul(x, f); b = Max(x, c)"),
+    Case("float[n,2] x", f"{_LENGTH}; m = Mod(n, 2); y = CumSum(x, m)", static=False),
+    Case("int32[n,2] x", "ReduceMean(x, [0])", values={"x": (2**30, 2**31 - 1)}),
+    Case(
+        "float16[n] x", "m = ReduceMean(x); y = Mul(m, float16{60000})", values={"x": (1e-7, 3e-7)}
+    ),
+    Case(
+        "float[n,m] x",
+        "p = Softmax(x); c = IsNaN(p); y = Where(c, float[2,1,1]{0,0}, p)",
+    ),
+]
+
+_ONNXRUNTIME_QUIRKS = [
+    Case("float[n] x", "_q = Cast<to=19>([1e6]); d = Cast<to=1>(_q); y = Mul(x, d)", opset=21),
+    Case(
+        "float[2,c,n] x", "InstanceNormalization<epsilon=0.5>(x, float[1], float[1])", empty=False
+    ),
+    Case("float[1,1,4] x, float[c] b", "Conv(x, float[8,1,1], b)", static=False),
+    Case("float[3] x, float[c] low", "Clip(x, low)", static=False),
+    *(
+        Case(inputs, f"p = {op}<kernel_shape=[1], strides=[2], ceil_mode=1>(x); y = Softmax(p)")
+        for op in ("MaxPool", "AveragePool")
+        for inputs in ("float[1,2,n] x", "float[n,2,4] x")
+    ),
+    Case("float[2,n] x", f"t = Slice(x, [{_FAR},0], [-2,0], [1,0]); y = Shape(t)"),
+    Case("float[n] x", f"Slice(x, [2], [{_FAR}], [0], [{_FAR}])"),
+    Case("float[n] x", f"t = Slice(float[3], [-1], [{_FAR}], [0], [-1]); y = Shape(t)"),
+    Case(
+        "float[1,2,n] x",
+        't = ConvTranspose<strides=[2], auto_pad="SAME_LOWER", output_padding=[1]>'
+        "(x, float[2,2,2]); y = ReduceSum(t)",
+    ),
+    Case(
+        "float[1,1,n] x",
+        'MaxPool<kernel_shape=[3], strides=[2], auto_pad="SAME_UPPER">(x)',
+        10,
+        False,
+    ),
+]
+
+# Where has no kernel for most of these, so a repair must go through another type.
+_TYPES = [
+    *(
+        Case(f"{kind}[n,m] x", "a = Pad(x, [0,1,1,1]); b = Concat<axis=0>(x, x)", opset=21)
+        for kind in ("bool", "int8", "uint8", "uint32", "uint64", "float16", "double")
+    ),
+    *(
+        Case(f"{kind}[n,m] x", "t = Transpose(x); y = Reshape(t, [-1])", opset=21)
+        for kind in ("int16", "uint16", "string")
+    ),
+    Case("float[n,2] x", "_h = Cast<to=16>(x); _t = Concat<axis=0>(_h, _h); y = Cast<to=1>(_t)"),
+    *(
+        Case("float[n,m] x", _ROUND_TRIP.format(f"{kind}{{{zero}}}"), opset=21)
+        for kind, zero in [("int16", 3), ("uint16", 3), ("int4", 1), ("uint4", 3)]
+    ),
+    *(
+        Case("float[n,m] x", _ROUND_TRIP.format(f"{kind}{{0}}"), opset=21)
+        for kind in ("float8e4m3fn", "float8e5m2")
+    ),
+    *(
+        Case("float[n,m] x", f"_q = Cast<to={to}>(x); d = Cast<to=1>(_q); y = ReduceSum(d)", 21)
+        for to in (16, 17, 19, 21, 22)
+    ),
+    *(
+        Case("float[n,m] x", f"_q = Cast<to={to}>(x); {_MERGE}; y = Cast<to=1>(_r)", 21)
+        for to in (16, 17, 19)
+    ),
+]
+
+CASES = [*_NEGATIVE_SIZES, *_ARITHMETIC, *_ONNXRUNTIME_QUIRKS, *_TYPES]

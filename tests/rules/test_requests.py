@@ -1,0 +1,85 @@
+"""Requests that the static graph must not serve, or must not be cut into parts for."""
+
+import numpy as np
+import pytest
+
+import dynshape
+from tests.rules.cases import Case
+from tests.rules.harness import check_session, plain, session_for
+
+_RESTORED = "s = Shape(x); e = Add(r, m); y = Reshape(e, s)"
+
+
+def serve(case, dims, **sizes):
+    session = session_for(case.model, dims=dims)
+    feeds = case.feeds(sizes, np.random.default_rng(0))
+    check_session(session, feeds, plain(case.model)(feeds))
+    return session
+
+
+def test_a_size_wraps_as_its_type_does():
+    nodes = "s = Shape(x); i = Cast<to=6>(s); h = Mul(i, int32{500000000}); y = Div(h, i)"
+    serve(Case("float[n] x", nodes), {"n": 8}, n=6)
+
+
+def test_a_short_half_precision_request_keeps_its_mean():
+    case = Case("float16[n] x", "ReduceMean(x)", values={"x": (1, 2)})
+    serve(case, {"n": 100_000}, n=1)
+
+
+def test_a_slice_that_names_an_axis_twice_is_rejected():
+    case = Case("float[n] x", "Slice(x, [0,1], [3,3], [0,0])")
+    session = session_for(case.model, dims={"n": 8})
+    check_session(session, case.feeds({"n": 5}, np.random.default_rng(0)), None)
+
+
+def test_only_the_padding_would_divide_by_zero():
+    serve(Case("int64[n] a, int64 b", "Div(a, b)", values={"b": (0, 0)}), {"n": 4}, n=0)
+
+
+def test_an_empty_part_of_a_concatenation_may_have_any_shape():
+    case = Case("float[n,3] a, float[m,k] b", "Concat<axis=0>(a, b)")
+    serve(case, {"n": 4, "m": 4}, n=2, m=0, k=2)
+
+
+@pytest.mark.parametrize(
+    "window",
+    [
+        'kernel_shape=[3], dilations=[2], auto_pad="SAME_UPPER"',
+        "kernel_shape=[1], strides=[3], dilations=[7], ceil_mode=1",
+    ],
+)
+def test_a_shape_that_onnx_infers_wrongly(window):
+    nodes = f"p = MaxPool<{window}>(x); s = Shape(p); y = ConstantOfShape(s)"
+    serve(Case("float[1,1,n] x", nodes), {"n": 8}, n=6)
+
+
+def test_an_unusual_request_sets_no_limit():
+    nodes = "s = Shape(x); i = Sub(s, [2]); y = Gather(x, i)"
+    serve(Case("float[n] x", nodes), {"n": 8}, n=1)
+
+
+def test_independent_rows_are_cut_into_parts():
+    session = serve(Case("float[n,m] x", "Softmax(x)"), {"n": 4, "m": 8}, n=9, m=5)
+    assert session.stats().buckets[0].runs == 3
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        f"r = Reshape(x, [-1,2]); m = ReduceSum(r, [1]); {_RESTORED}",
+        f"r = Reshape(x, [2,-1]); m = ReduceSum(r, [0]); {_RESTORED}",
+        "s = Shape(x); d = Sub(s, [2]); c = ConstantOfShape(d); y = Neg(x)",
+    ],
+)
+def test_parts_that_would_differ_from_the_whole_are_refused(nodes):
+    with pytest.raises(dynshape.ShapeError, match="largest bucket"):
+        serve(Case("float[n] x", nodes), {"n": 3}, n=10)
+
+
+def test_a_dim_that_is_not_padded_is_not_cut():
+    nodes = f"r = Reshape(x, [2,-1]); m = ReduceSum(r, [0]); {_RESTORED}"
+    unused = "v, i = TopK<sorted=0>(x, [1])"
+    case = Case("float[n] x", f"{nodes}; {unused}", outputs="y")
+    with pytest.raises(dynshape.ShapeError, match="largest bucket"):
+        serve(case, {"n": 4}, n=8)
