@@ -1,12 +1,12 @@
 """List the compiled buckets in a cache, or remove some."""
 
 import argparse
-import json
 import re
 from dataclasses import asdict
-from datetime import datetime, timedelta
+from datetime import timedelta
 from pathlib import Path
 
+from dynshape._cli.options import report
 from dynshape._config.settings import Environment
 from dynshape._errors import ConfigError
 from dynshape._runtime import CacheContents, CacheEntry, list_cache, prune_cache
@@ -68,10 +68,7 @@ def run(args: argparse.Namespace) -> int:
             )
     except OSError as error:
         raise ConfigError(f"cannot {args.action} the cache {folder}: {error}") from error
-    if args.json:
-        print(json.dumps(asdict(contents), indent=2, default=datetime.isoformat))
-    else:
-        print(_text(contents, "" if args.action == "list" else "Removed "))
+    report(args, asdict(contents), _text(contents, "" if args.action == "list" else "Removed "))
     return int(args.action == "list" and any(entry.damaged for entry in contents.entries))
 
 

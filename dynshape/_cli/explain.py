@@ -7,7 +7,7 @@ import argparse
 from collections.abc import Mapping
 from typing import Any
 
-from dynshape._cli.options import print_json, session_keywords
+from dynshape._cli.options import report, session_keywords
 from dynshape._session import InferenceSession
 from dynshape._tools.explain import analyze
 
@@ -19,16 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     explanation = analyze(args.model, args.dims)
     placement = _placement(args) if args.providers else {}
-    if args.json:
-        print_json(explanation.to_dict() | ({"placement": placement} if args.providers else {}))
-        return 0
-    print(explanation)
-    if placement:
-        print("\nProviders")
+    text = f"{explanation}\n\nProviders" if placement else str(explanation)
     for provider, nodes in placement.items():
-        print(
-            f"  {provider}: {len(nodes)} nodes ({', '.join(nodes[:3])}{', ...' * (len(nodes) > 3)})"
-        )
+        some = ", ".join(nodes[:3]) + ", ..." * (len(nodes) > 3)
+        text += f"\n  {provider}: {len(nodes)} nodes ({some})"
+    report(args, explanation.to_dict() | ({"placement": placement} if args.providers else {}), text)
     return 0
 
 

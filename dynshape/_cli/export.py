@@ -6,7 +6,7 @@ It uses the largest bucket of each dim, and fails on a request over that.
 import argparse
 from pathlib import Path
 
-from dynshape._cli.options import print_json
+from dynshape._cli.options import report
 from dynshape._tools.export import export
 
 
@@ -22,10 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     description = export(args.model, args.output, dims=args.dims, core=args.core)
-    if args.json:
-        print_json(description)
-        return 0
     beside = f" and {Path(args.output).with_suffix('.json')}" if args.core else ""
     sizes = ", ".join(f"{name} up to {size}" for name, size in description["sizes"].items())
-    print(f"Wrote {args.output}{beside}, for {sizes or 'fixed shapes'}.")
+    report(args, description, f"Wrote {args.output}{beside}, for {sizes or 'fixed shapes'}.")
     return 0

@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any
 
 from dynshape._errors import ConfigError
@@ -101,7 +102,7 @@ def session_keywords(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names if hasattr(args, name)}
 
 
-def print_json(data: Any) -> None:
-    """Strict JSON, which has no infinity."""
-    finite = json.loads(json.dumps(data), parse_constant=lambda _: None)
-    print(json.dumps(finite, indent=2))
+def report(args: argparse.Namespace, data: Any, text: object) -> None:
+    """Print the text, or with --json the data, as strict JSON, which has no infinity."""
+    finite = json.loads(json.dumps(data, default=datetime.isoformat), parse_constant=lambda _: None)
+    print(json.dumps(finite, indent=2) if args.json else text)

@@ -1,8 +1,8 @@
 """Choose the buckets that serve recorded traffic at the least cost."""
 
 import argparse
-import json
 
+from dynshape._cli.options import report
 from dynshape._errors import ConfigError
 from dynshape._tools.tune import Plot, as_json, tune
 
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
         provider_options=args.provider_options,
         progress=True,
     )
-    print(json.dumps(as_json(tuning), indent=2) if args.json else tuning)
+    report(args, as_json(tuning), tuning)
     if plot:
         plot.draw(tuning)
     return 0

@@ -5,7 +5,7 @@ On a mismatch, it names the first node that differs and exits with status 1.
 
 import argparse
 
-from dynshape._cli.options import print_json, session_keywords
+from dynshape._cli.options import report, session_keywords
 from dynshape._tools.verify import verify
 
 
@@ -30,8 +30,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     own = {name: getattr(args, name) for name in ("inputs", "samples", "tolerance", "seed")}
     verification = verify(args.model, **session_keywords(args), **own)
-    if args.json:
-        print_json(verification.to_dict())
-    else:
-        print(verification)
+    report(args, verification.to_dict(), verification)
     return int(not verification.ok)

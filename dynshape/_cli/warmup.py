@@ -2,7 +2,7 @@
 
 import argparse
 
-from dynshape._cli.options import print_json, session_keywords
+from dynshape._cli.options import report, session_keywords
 from dynshape._config.settings import Environment
 from dynshape._errors import ConfigError
 from dynshape._session import InferenceSession
@@ -23,9 +23,8 @@ def run(args: argparse.Namespace) -> int:
     with InferenceSession(args.model, **session_keywords(args), max_loaded=1) as session:
         session.warmup(run=not args.no_run, progress=True)
         stats = session.stats()
-    if args.json:
-        buckets = [bucket.sizes for bucket in stats.buckets]
-        print_json({"compiles": stats.compiles, "cache_hits": stats.cache_hits, "buckets": buckets})
-    else:
-        print(f"Buckets compiled: {stats.compiles}. Already in the cache: {stats.cache_hits}.")
+    buckets = [bucket.sizes for bucket in stats.buckets]
+    data = {"compiles": stats.compiles, "cache_hits": stats.cache_hits, "buckets": buckets}
+    text = f"Buckets compiled: {stats.compiles}. Already in the cache: {stats.cache_hits}."
+    report(args, data, text)
     return 0

@@ -107,11 +107,6 @@ def parse_dims(text: str, source: Source, where: str) -> tuple[Setting, ...]:
     return tuple(settings)
 
 
-def print_dims(dims: Mapping[str | int, Buckets]) -> str:
-    """The text that `parse_dims` reads back."""
-    return ";".join(f"{key}={buckets}" for key, buckets in dims.items())
-
-
 def _unquote(text: str) -> str:
     text = text.strip()
     while len(text) > 1 and text[0] == text[-1] in "'\"" and text[0] not in text[1:-1]:

@@ -8,11 +8,12 @@ column `dynshape_format` with its version, and every earlier release then refuse
 import csv
 import os
 import re
-import secrets
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from urllib.parse import quote, unquote
+
+from dynshape._model.files import replacing
 
 VERSION = 1
 VERSION_COLUMN = "dynshape_format"
@@ -48,19 +49,12 @@ def write_traffic(
 ) -> None:
     """Replace the file in one step, so that no reader sees half of it."""
     target = Path(path).resolve()
-    draft = target.with_name(f".dynshape-{secrets.token_hex(8)}.tmp")
     try:
-        with draft.open("x", encoding="utf-8", newline="") as file:
+        with replacing(target) as draft, draft.open("x", encoding="utf-8", newline="") as file:
             writer = csv.writer(file, lineterminator="\n")
             writer.writerow([*map(encode_name, names), COUNT_COLUMN])
             writer.writerows((*sizes, count) for sizes, count in sorted(counts.items()))
-            file.flush()
-            os.fsync(file.fileno())
-        if target.is_file():
-            shutil.copymode(target, draft)
-        draft.replace(target)
+            if target.is_file():
+                shutil.copymode(target, draft)
     except OSError as error:  # The caller has never heard of the draft.
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        if draft.exists():
-            draft.unlink()

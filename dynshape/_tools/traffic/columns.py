@@ -1,11 +1,10 @@
 """Decides what each column of a table of sizes stands for."""
 
 import re
-import warnings
 from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
 
-from dynshape._errors import ConfigError, DynshapeWarning
+from dynshape._errors import ConfigError, warn
 from dynshape._session.traffic_file import COUNT_COLUMN, VERSION_COLUMN, decode_name
 
 
@@ -66,11 +65,7 @@ def assign_columns(
     if not dims:
         raise ConfigError(f"{where}: none of the columns ({', '.join(header)}) {reason}")
     if ignored:
-        warnings.warn(
-            f"{where}: ignoring {', '.join(map(repr, ignored))}: a column is read if it {reason}",
-            DynshapeWarning,
-            stacklevel=2,
-        )
+        warn(f"{where}: ignoring {', '.join(map(repr, ignored))}: a column is read if it {reason}")
     return Columns(dims, ours.get(COUNT_COLUMN), ours.get(VERSION_COLUMN))
 
 

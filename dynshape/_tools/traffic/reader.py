@@ -1,7 +1,7 @@
 """Streams a traffic file, as people and spreadsheets save it, in bounded memory."""
 
-import codecs
 import io
+import json
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -29,9 +29,8 @@ def read_traffic(
     source = os.fspath(path)
     try:
         with Path(path).open("rb") as file:
-            utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            # Digits are the same in every other code page; only titles and remarks suffer.
-            text = io.TextIOWrapper(file, "utf-16" if utf16 else "utf-8-sig", errors="replace")
+            # Digits are the same in every code page; only titles and remarks suffer.
+            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "replace")
             with text:
                 return _read(_blocks(text, source, progress), known, source)
     except OSError as error:

@@ -1,14 +1,13 @@
 """Reconciles the traffic, the caller's settings and the model: what is there to tune?"""
 
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from dynshape._config.buckets import LARGEST_SIZE, Auto, Buckets, Fixed, Follows, PerSize, ladder
-from dynshape._errors import ConfigError, DynshapeWarning
+from dynshape._errors import ConfigError, warn
 from dynshape._tools.traffic import KnownDims, Traffic
 from dynshape._tools.tune.partition import Ints
 from dynshape._tools.tune.problem import Problem
@@ -175,11 +174,9 @@ class TuningScope:
         """An empty axis counts as 1, the smallest bucket, and one that is too long as the last."""
         sizes, counts, ceiling = self._columns[name], self._counts, self._ceiling(name)
         if over := counts[sizes > ceiling].sum():
-            warnings.warn(
+            warn(
                 f"{name} is above its maximum of {ceiling} in {over:,.0f} of {counts.sum():,.0f} "
-                f"requests (up to {sizes.max()}); they fit no bucket, and count as {ceiling}",
-                DynshapeWarning,
-                stacklevel=4,
+                f"requests (up to {sizes.max()}); they fit no bucket, and count as {ceiling}"
             )
         return np.asarray(sizes.clip(1, ceiling))
 
