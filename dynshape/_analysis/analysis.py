@@ -229,7 +229,8 @@ def _unrepaired(survey: Survey, signature: Signature, sizes: Mapping[str, Size])
     }
     requirements = [r for r in repaired.requirements if all_dims([r.condition]) <= dims]
     extents = [size for size in repaired.extents if all_dims([size]) <= dims]
-    stage = Static(raw.program, survey.inputs, outputs, [*requirements, *raw.requirements], extents)
+    every = [*requirements, *raw.requirements]
+    stage = Static(raw.program, survey.inputs, outputs, every, extents, repaired.program)
     leaks = [leak for leak in survey.leaks if leak.dims]
     sizes = {name: sizes[name] for name in signature.dims}
     repairs = repaired.program.repairs

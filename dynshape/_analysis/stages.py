@@ -7,6 +7,7 @@ from functools import cached_property
 from onnx import NodeProto
 
 from dynshape._analysis.trust import inputs_to_screen
+from dynshape._ir.dependence import Dependence
 from dynshape._ir.facts import Fact, Tensor
 from dynshape._ir.program import Program, Requirement, SizeTensor, nested
 from dynshape._sizes import (
@@ -33,6 +34,11 @@ class Static:
     outputs: Mapping[str, Fact]
     requirements: Sequence[Requirement]
     extents: Sequence[Size]  # Every padded size of a tensor in it.
+    repaired: Program | None = None  # If `program` is not. Only this one follows the positions.
+
+    @property
+    def dependence(self) -> Mapping[str, set[Dependence]]:
+        return (self.repaired or self.program).dependence
 
     @cached_property
     def dims(self) -> frozenset[str]:
@@ -61,7 +67,7 @@ class Static:
         single = {Variable(dim, Kind.REAL): 1}
         conditions = (r.condition for r in self.requirements if dim in all_dims([r.condition]))
         fits = all(all(typical(substitute(each, single))) for each in conditions)
-        return fits and dim not in self.program.mixes
+        return fits and dim not in self.dependence
 
     @cached_property
     def screened(self) -> tuple[str, ...]:

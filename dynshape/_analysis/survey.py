@@ -25,6 +25,7 @@ from dynshape._ir.node import Node
 from dynshape._ir.program import Origin, Requirement
 from dynshape._ir.registry import operator
 from dynshape._ir.repairs import compact
+from dynshape._ir.target import ANY_PROVIDER, Target
 from dynshape._model import Model
 from dynshape._sizes import Size, is_padded
 
@@ -35,10 +36,10 @@ class Graph:
     """What every walk over one model starts from."""
 
     def __init__(
-        self, model: Model, evaluate: Evaluate = lambda model: None, saturates: bool = False
+        self, model: Model, evaluate: Evaluate = lambda model: None, target: Target = ANY_PROVIDER
     ) -> None:
         self.model = model
-        self._saturates = saturates
+        self.target = target
         self.proto = graph = model.proto.graph
         self.nodes: Sequence[NodeProto] = list(graph.node)
         self.outputs = [value.name for value in graph.output]
@@ -62,7 +63,7 @@ class Graph:
     def builder(
         self, witness: Mapping[str, int] | None = None, trusts_nothing: bool = False
     ) -> Builder:
-        return Builder(self.opsets, self.names, witness, trusts_nothing, self._saturates)
+        return Builder(self.opsets, self.names, self.target, witness, trusts_nothing)
 
     @cached_property
     def declared(self) -> dict[str, TypeProto]:

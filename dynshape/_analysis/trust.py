@@ -6,18 +6,9 @@ comparison or a Max can turn a NaN back into a number. Then the causes are ruled
 in the request that are not finite, and overflow in half precision.
 """
 
-from onnx import AttributeProto, helper
-
 from dynshape._ir.facts import FLOAT32, FLOAT64, Tensor
-from dynshape._ir.program import Program, Step
-
-# A NaN that these read either has no effect on an element, or makes it NaN.
-KEEPING_NAN = frozenset(
-    """Add Sub Mul Div Neg Pow Sqrt Exp Erf Tanh Sigmoid Gelu FastGelu BiasGelu QuickGelu Where
-    MatMul Gemm Einsum Conv Softmax ReduceSum ReduceMean ReduceL2 LayerNormalization
-    RMSNormalization SimplifiedLayerNormalization SkipLayerNormalization Attention
-    MultiHeadAttention Reshape Transpose Expand Tile Concat Split Slice Pad Gather""".split()  # noqa: SIM905
-)
+from dynshape._ir.program import Program
+from dynshape._ir.registry import Trait
 
 
 def can_be_checked(program: Program) -> bool:
@@ -36,8 +27,7 @@ def inputs_to_screen(program: Program) -> tuple[str, ...]:
     sources = set(program.trusted)
     for step in reversed(program.steps):
         # A mask may hold -inf, which ends at the softmax.
-        feeding = not sources.isdisjoint(step.outputs)
-        feeding &= not step.op.endswith(("Softmax", "Attention"))
+        feeding = not sources.isdisjoint(step.outputs) and Trait.TAKES_MASK not in step.traits
         if feeding or (step.bodies and not sources.isdisjoint(step.reads())):
             sources.update(step.reads())
     floats = (name for name, x in program.inputs.items() if isinstance(x, Tensor) and x.is_float)
@@ -48,15 +38,10 @@ def _may_hide_nan(program: Program) -> bool:
     tainted = set(program.trusted)
     for step in program.steps:
         if not tainted.isdisjoint(step.reads()):
-            if not _keeps_nan(step):
+            results = [program.tensors[name] for name in step.outputs if name]
+            # Integers have no NaN, and neither have some of the narrowest floats.
+            wide = (isinstance(y, Tensor) and y.is_float and y.dtype.itemsize > 1 for y in results)
+            if Trait.KEEPS_NAN not in step.traits or not all(wide):
                 return True
-            tainted.update(filter(None, step.outputs))
+            tainted.update(y.name for y in results)
     return False
-
-
-def _keeps_nan(step: Step) -> bool:
-    if step.op != "Cast":
-        return step.op in KEEPING_NAN
-    to = step.attributes["to"]
-    dtype = helper.tensor_dtype_to_np_dtype(to.i if isinstance(to, AttributeProto) else to)
-    return dtype.name in ("float16", "bfloat16", "float32", "float64")

@@ -11,17 +11,19 @@ from typing import Any
 from onnx import AttributeProto, GraphProto, NodeProto, TypeProto, helper
 
 from dynshape._ir.builder import Builder
+from dynshape._ir.dependence import GLOBAL, Claims
 from dynshape._ir.facts import Fact, Leak, Tensor, UnreliableShape, scalars
 from dynshape._ir.inference import SizeNames, captures, function_body, infer
 from dynshape._ir.node import Node
 from dynshape._ir.program import Origin, Step, Verbatim
 from dynshape._ir.registry import Operator, Trait, operator
 from dynshape._ir.repairs import compact
-from dynshape._sizes import Size, all_dims, padded_dims
+from dynshape._sizes import Size, padded_dims
 
 log = logging.getLogger(__name__)
 
 MALFORMED = "its inputs and attributes do not fit together"
+FAULTY_RULE = "dynshape's own rule for it failed, which is worth reporting"
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,9 @@ class Walk:
             {a.name: Verbatim(a.g, captured) if a.HasField("g") else a for a in proto.attribute},
             self._origin(proto),
             self._parent.repair if self._parent else None,
-            all_dims(size for fact in inputs.values() for size in scalars(fact)),
+            op.traits,
+            Claims([*inputs.values()], [*outputs.values()]),
+            [*inputs.values(), *outputs.values()],
         )
         self.builder.add(step)
         self.facts.update(outputs)
@@ -139,7 +143,12 @@ class Walk:
             rule.signature.bind(node, *inputs, **node.parameters)
         except TypeError as error:
             raise Leak(f"its rule does not cover this form of it: {error}") from None
+        if Trait.POINTWISE in rule.traits:
+            node.pointwise(*inputs)
         results = rule.function(node, *inputs, **node.parameters)
+        for x in inputs:
+            if x and x.name not in node.mentioned:
+                node.depends(GLOBAL, *x.shape)
         return [results] if isinstance(results, Tensor) else list(results)
 
     def inline(self, node: Node, graph: GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -168,20 +177,21 @@ class Walk:
         node = Node(self.builder, self, op, self._origin(proto), {})
         node.wanted = [bool(name) for name in proto.output]
         node.unread = frozenset(i for i, name in enumerate(proto.output) if name in self.unread)
-        if self._parent:
-            node.repair, node.mixed = self._parent.repair, self._parent.mixed
+        node.repair = self._parent.repair if self._parent else None
         try:
             with self.builder.attempt():
                 if not op.rule and padded and (body := function_body(op, proto, inputs)):
                     made = iter(self.inline(node, body, [x for x in inputs if x]))
                     return [next(made) if wanted else None for wanted in node.wanted]
-                results = self.apply(node, _bind(node, proto, inputs))
+                node.claims.inputs = inputs = _bind(node, proto, inputs)
+                node.claims.outputs = results = self.apply(node, inputs)
                 if any(node.wanted[len(results) :]):
                     raise Leak("one of its outputs has no rule")
                 return results
         except (LookupError, ValueError, TypeError, ArithmeticError) as error:
             log.debug("The rule of %s failed", node.origin, exc_info=True)
-            raise Leak(MALFORMED) from error
+            ours = isinstance(error, TypeError)
+            raise Leak(f"{FAULTY_RULE}: {error}" if ours else MALFORMED) from error
 
 
 def _bind(node: Node, proto: NodeProto, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:

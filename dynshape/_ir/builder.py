@@ -23,6 +23,7 @@ from dynshape._ir.facts import (
     span_of,
 )
 from dynshape._ir.program import Origin, Program, Requirement, SizeTensor, Step, live
+from dynshape._ir.target import Target
 from dynshape._sizes import Expr, Point, Scalar, Size, all_dims
 
 _MOST_READ_ELEMENTS = 1 << 16  # Larger weights are left on disk, and presumed finite.
@@ -35,9 +36,9 @@ class Builder:
         self,
         opsets: Mapping[str, int],
         taken: Collection[str],
+        target: Target,
         witness: Mapping[str, int] | None = None,
         trusts_nothing: bool = False,
-        saturates: bool = False,
     ) -> None:
         self.opsets = opsets
         self.steps: list[Step] = []
@@ -50,7 +51,7 @@ class Builder:
         self.unreliable: Origin | None = None
         self.conditional = False
         self.trusts_nothing = trusts_nothing
-        self.saturates = saturates  # Whether the provider has no infinity.
+        self.target = target
         self.trusted: dict[str, DType] = {}
         self.witness = witness
         self._taken = taken
@@ -102,17 +103,20 @@ class Builder:
     @contextmanager
     def attempt(self) -> Iterator[None]:
         """Forget what a rule assumed if it fails. The steps that it left are never used."""
-        requirements, ties, extents = len(self.requirements), len(self.ties), len(self.extents)
+        requirements, ties, decided = len(self.requirements), len(self.ties), self.decided
+        tables = [(table, len(table)) for table in (self.extents, self.memo.maps[0])]
         try:
             yield
         except Exception:
             del self.requirements[requirements:], self.ties[ties:]
-            while len(self.extents) > extents:
-                self.extents.popitem()
+            self.decided = decided
+            for table, length in tables:
+                while len(table) > length:
+                    table.popitem()
             raise
 
-    def constant(self, values: Any, dtype: DType, *, mixes: bool = True) -> Tensor:
-        """A small tensor of numbers and real sizes."""
+    def constant(self, values: Any, dtype: DType, *, shown: bool = True) -> Tensor:
+        """A small tensor of numbers and real sizes. Unless `shown`, it only steers a repair."""
         array = np.array(values, object)
         elements = tuple(e.item() if isinstance(e, np.generic) else e for e in array.flat)
         span = None
@@ -120,18 +124,18 @@ class Builder:
             with np.errstate(over="ignore"):
                 typed = np.array(elements, dtype)
             elements, span = tuple(typed.tolist()), span_of(typed)
-        dims = all_dims(elements) if mixes else frozenset()
+        dims = all_dims(elements) if shown else frozenset()
         name = self._formula(dtype, array.shape, elements, None, dims)
         value = np.array(elements, object).reshape(array.shape)
         known = value if value.size <= MOST_KNOWN_ELEMENTS else None
         return Tensor(name, dtype, axes_of(array.shape), span=span, value=known)
 
     def vector(
-        self, formula: Scalar, axes: Sequence[Axis], dtype: DType, *, mixes: bool = True
+        self, formula: Scalar, axes: Sequence[Axis], dtype: DType, *, shown: bool = True
     ) -> Tensor:
         """A tensor with one long axis, which holds `formula` at each position."""
         shape = tuple(axis.size for axis in axes)
-        dims = all_dims([formula, *shape]) if mixes else frozenset()
+        dims = all_dims([formula, *shape]) if shown else frozenset()
         self.extents.update(dict.fromkeys(shape))
         return Tensor(self._formula(dtype, shape, (), formula, dims), dtype, tuple(axes))
 
@@ -155,7 +159,6 @@ class Builder:
             [formula for formula in self._size_tensors.values() if formula.name in needed],
             [literal for literal in self._literals if literal.name in needed],
             frozenset(needed),
-            self.opsets,
             {name: dtype for name, dtype in self.trusted.items() if name in needed},
             self.decided,
             self.unreliable,
@@ -167,14 +170,14 @@ class Builder:
         shape: tuple[Size, ...],
         elements: tuple[Scalar, ...],
         along: Scalar | None,
-        mixes: frozenset[str],
+        shown: frozenset[str],
     ) -> str:
         spelled = tuple(repr(e) if isinstance(e, float) else e for e in elements)  # -0.0 == 0.0
-        key = (dtype, shape, spelled, along, mixes)
+        key = (dtype, shape, spelled, along, shown)
         if key not in self._size_tensors:
             sized = along is not None or any(isinstance(e, Expr) for e in elements)
             name = self.name("sizes" if sized else "constant")
-            self._size_tensors[key] = SizeTensor(name, dtype, shape, elements, along, mixes)
+            self._size_tensors[key] = SizeTensor(name, dtype, shape, elements, along, shown)
         return self._size_tensors[key].name
 
 

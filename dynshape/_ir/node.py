@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -11,6 +11,7 @@ import numpy as np
 from onnx import GraphProto
 
 from dynshape._ir.builder import Builder
+from dynshape._ir.dependence import GLOBAL, POINTWISE, Claims, Dependence
 from dynshape._ir.facts import (
     BOOL,
     FLOAT32,
@@ -23,7 +24,7 @@ from dynshape._ir.facts import (
     scalars,
 )
 from dynshape._ir.program import Body, Origin, Relation, Repair, Requirement, Step
-from dynshape._ir.registry import Operator, Trait, operator
+from dynshape._ir.registry import Operator, operator
 from dynshape._sizes import (
     Expr,
     Scalar,
@@ -60,7 +61,9 @@ class Node:
     originals: Mapping[str, Any] = field(default_factory=dict)  # Their protos and tensors.
     wanted: Sequence[bool] = (True,)  # Which outputs the graph asks for.
     repair: Repair | None = None
-    mixed: frozenset[str] = frozenset()
+    claims: Claims = field(default_factory=Claims)
+    mentioned: set[str] = field(default_factory=set)  # The tensors that its rule made a claim of.
+    is_part: bool = False  # Whether another rule emits it.
     unread: frozenset[int] = frozenset()  # Outputs that have a name, but surely no reader.
 
     @property
@@ -95,9 +98,6 @@ class Node:
             Tensor(name, self._output_type(index, slots), tuple(a.bare for a in axes_of(shape)))
             for index, (name, shape) in enumerate(zip(names, shapes, strict=True))
         ]
-        mixes, rule = self.mixed, self.operator.rule
-        if not rule or Trait.LOCAL not in rule.traits:
-            mixes = all_dims(size for tensor in (*slots, *outputs) for size in scalars(tensor))
         step = Step(
             self.type,
             self.operator.domain,
@@ -106,7 +106,9 @@ class Node:
             attributes,
             self.origin,
             self.repair,
-            mixes,
+            self.operator.traits,
+            self.claims,
+            [*filter(None, slots), *outputs],
         )
         self.builder.add(step)
         self.builder.note(outputs)
@@ -167,14 +169,31 @@ class Node:
         finally:
             self.repair = outer
 
-    def mixes(self, *sizes: Scalar) -> None:
-        """From here on, positions along axes of these sizes affect each other."""
-        self.mixed |= all_dims(sizes)
-
     def made_by(self, tensor: Tensor, op: str) -> Sequence[str]:
         """The names of the inputs of the `op` that made `tensor`; none if another did."""
         step = self.builder.makers.get(tensor.name)
         return step.inputs if step and (step.domain, step.op) == ("", op) else ()
+
+    # Stating dependence. Of several claims on a dim the worst holds. An input that none names is
+    # global, and so is a dim that none does.
+
+    def pointwise(self, *things: Tensor | Scalar | None) -> None:
+        """Along these sizes, and all axes of these tensors, a position depends on itself alone."""
+        for each in things:
+            if isinstance(each, Tensor):
+                self.across(each, ())
+            elif each is not None:
+                self.depends(POINTWISE, each)
+
+    def across(self, x: Tensor | None, axes: Iterable[int], how: Dependence = GLOBAL) -> None:
+        """The results depend on `x` in this way along these axes, and pointwise along the rest."""
+        if x:
+            self.mentioned.add(x.name)
+            self.depends(POINTWISE, *x.shape)
+            self.depends(how, *(x.shape[axis] for axis in axes))
+
+    def depends(self, how: Dependence, *sizes: Scalar) -> None:
+        (self.claims.worsen if self.is_part else self.claims.state)(how, sizes)
 
     # Stating assumptions.
 
@@ -247,8 +266,8 @@ class Node:
         other = operator("", op, self.opset)
         if not other.schema:
             raise Leak(f"its repair needs {op}, which opset {self.opset} lacks")
-        wanted = (True,) * outputs
-        return replace(self, operator=other, parameters=parameters, originals={}, wanted=wanted)
+        fresh: dict[str, Any] = {"originals": {}, "wanted": (True,) * outputs, "mentioned": set()}
+        return replace(self, operator=other, parameters=parameters, is_part=True, **fresh)
 
     def _arrange(
         self, inputs: Sequence[Tensor | None], changes: Mapping[str, Any]
@@ -286,7 +305,7 @@ class Node:
         elements = [at_bucket(size) for size in sizes.flat]
         dtype = FLOAT32 if any(isinstance(element, float) for element in elements) else INT64
         values = np.array(elements, object).reshape(sizes.shape)
-        return self.builder.constant(values, original.dtype if original else dtype, mixes=False)
+        return self.builder.constant(values, original.dtype if original else dtype, shown=False)
 
     def _output_type(self, index: int, slots: Sequence[Tensor | None]) -> DType:
         """As the schema has it, or else the first input's. A rule corrects it with `but`."""

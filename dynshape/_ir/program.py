@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, TensorProto
 
-from dynshape._ir.facts import DType, Fact, Tensor
+from dynshape._ir.dependence import GLOBAL, POINTWISE, SEGMENTABLE, Claims, Dependence, Window
+from dynshape._ir.facts import DType, Fact, Tensor, scalars
+from dynshape._ir.registry import Trait
 from dynshape._sizes import Point, Scalar, Size, all_dims, at_bucket, is_padded, spell
 
 Relation = Literal["==", ">=", "<="]
@@ -59,7 +61,7 @@ class SizeTensor:
     shape: tuple[Size, ...]
     elements: tuple[Scalar, ...] = ()
     along: Scalar | None = None
-    mixes: frozenset[str] = frozenset()
+    shown: frozenset[str] = frozenset()  # The dims whose sizes or positions real elements may show.
 
     @cached_property
     def is_input(self) -> bool:
@@ -103,7 +105,14 @@ class Step:
     attributes: Mapping[str, Any]
     origin: Origin
     repair: Repair | None
-    mixes: frozenset[str]  # The dims along which one position can affect another.
+    traits: Trait  # Of its own operator.
+    claims: Claims  # Of the node that it is a part of.
+    facts: Sequence[Fact]  # Its inputs and outputs, as far as they were known when it was made.
+
+    @property
+    def dependence(self) -> dict[str, Dependence]:
+        dims = all_dims(size for fact in self.facts for size in scalars(fact))
+        return {dim: self.claims.along(dim) for dim in dims}
 
     @property
     def bodies(self) -> list[Body]:
@@ -156,7 +165,6 @@ class Program:
     size_tensors: Sequence[SizeTensor]
     literals: Sequence[TensorProto]
     needed: frozenset[str]
-    opsets: Mapping[str, int]
     trusted: Mapping[str, DType]  # Tensors left unrepaired, as their padding is presumed finite.
     decided: frozenset[str]  # A part of a request might fall on the other side of a decision.
     unreliable: (
@@ -186,7 +194,7 @@ class Program:
 
     @cached_property
     def repairs(self) -> list[tuple[Origin, Repair]]:
-        supplied = {formula.name: formula.mixes for formula in self.size_inputs}
+        supplied = {formula.name: formula.shown for formula in self.size_inputs}
         found: dict[tuple[Origin, Repair], None] = {}
         for step in nested(self.steps):
             if step.repair:
@@ -196,6 +204,26 @@ class Program:
         return list(found)
 
     @cached_property
-    def mixes(self) -> frozenset[str]:
-        mixed = frozenset[str]().union(*(step.mixes for step in nested(self.steps)))
-        return mixed.union(self.decided, *(formula.mixes for formula in self.size_tensors))
+    def tensors(self) -> dict[str, Fact]:
+        """The inputs and outputs of every step, by their names in the static graph."""
+        early = (fact for step in nested(self.steps) for fact in step.facts)
+        return {f.name: f for f in (*early, *self.facts.values(), *self.outputs.values())}
+
+    @cached_property
+    def dependence(self) -> dict[str, set[Dependence]]:
+        """For each dim that is not pointwise throughout, what else it is somewhere."""
+        shown = {formula.name: formula.shown for formula in self.size_tensors}
+        found: list[tuple[str, Dependence]] = [(dim, GLOBAL) for dim in self.decided]
+        found += [(d, SEGMENTABLE) for y in self.outputs.values() for d in shown.get(y.name, ())]
+        for step in nested(self.steps):
+            found += step.dependence.items()
+            for name in shown.keys() & step.reads():
+                is_given = any(x and x.name == name for x in step.claims.inputs)
+                for dim in shown[name]:
+                    if is_given or not isinstance(step.claims.along(dim), Window):
+                        found.append((dim, SEGMENTABLE))
+        kinds: dict[str, set[Dependence]] = {}
+        for dim, how in found:
+            if how is not POINTWISE:
+                kinds.setdefault(dim, set()).add(how)
+        return kinds

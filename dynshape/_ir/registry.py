@@ -27,11 +27,14 @@ class Trait(Flag):
     """What a rule vouches for. Without a trait, the walk assumes the worst."""
 
     NONE = 0
-    LOCAL = auto()  # Positions affect each other only along the axes given to `node.mixes`.
+    POINTWISE = auto()  # Short for `node.pointwise` on all its inputs.
     MERGED = auto()  # It takes merged axes as they are, and compacts those that it must.
     EMPTY = auto()  # It is right for a real size of 0.
     HEAVY = auto()  # The operator is worth a compile of its own when a graph is split.
     RANDOM = auto()
+    INFALLIBLE = auto()  # The operator is cheap, and no values make it fail.
+    KEEPS_NAN = auto()  # A NaN that it reads has no effect on a float, or makes it NaN.
+    TAKES_MASK = auto()  # It reads -inf as a weight of 0.
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,10 @@ class Operator:
     input_types: tuple[str, ...]
     output_types: tuple[str, ...]
     attributes: frozenset[str]
+
+    @property
+    def traits(self) -> Trait:
+        return self.rule.traits if self.rule else Trait.NONE
 
     def accepts(self, dtypes: Sequence[np.dtype[Any] | None]) -> bool:
         """Whether the schema, if there is one, allows inputs of these types."""

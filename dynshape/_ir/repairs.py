@@ -73,7 +73,7 @@ def above_padding(node: Node, scores: Tensor) -> Tensor:
     A provider that saturates has one value for -inf and for the lowest float, so a row that is
     all masked would share its weight with the padding.
     """
-    if not node.builder.saturates or node.type == "LogSoftmax":
+    if not node.builder.target.saturates or node.type == "LogSoftmax":
         return scores
     if (key := ("above padding", scores.name)) not in node.builder.memo:
         with node.repairing("keep masked scores above the padding", *scores.shape):
@@ -101,8 +101,8 @@ def _factor_masks(node: Node, shape: Sequence[Axis], index: int) -> Iterable[Ten
     factors = shape[index].factors or (shape[index].size,)
     for factor, digit in zip(factors, digits(position(), map(at_bucket, factors)), strict=True):
         if is_padded(factor):
-            places = node.builder.vector(digit, shape, INT32, mixes=False)
-            count = node.builder.constant([factor], INT32, mixes=False)
+            places = node.builder.vector(digit, shape, INT32, shown=False)
+            count = node.builder.constant([factor], INT32, shown=False)
             yield node.raw("Less", shape, places, count)
 
 
@@ -142,9 +142,9 @@ def gathered(node: Node, x: Tensor, axis: int, source: Size, new: Axis) -> Tenso
         with node.repairing("re-index", source, new.size, x.shape[axis]):
             indices = node.builder.vector(source, [new], INT32)
             axes = [*x.axes[:axis], new, *x.axes[axis + 1 :]]
-            if x.rank > 2 and all(min(typical(n)) > 0 for n in (*x.shape, new.size)):
-                # QNN gathers wrongly, with no error, along the last axis but one, and onnxruntime
-                # may transpose any axis to there. It moves no Transpose through this view.
+            risky = node.builder.target.misgathers and x.rank > 2
+            if risky and all(min(typical(n)) > 0 for n in (*x.shape, new.size)):
+                # onnxruntime may transpose any axis to the last but one, but not through this view.
                 outer, inner = product(x.shape[:axis]), product(x.shape[axis + 1 :])
                 rows = viewed_as(
                     node, x, [outer, x.shape[axis], *([1, inner] if inner != 1 else [])]

@@ -9,6 +9,7 @@ from onnx import ModelProto
 from tqdm import tqdm
 
 from dynshape._analysis import Shapes, Signature
+from dynshape._ir.target import Target
 from dynshape._model import Model
 from dynshape._plan import Policy
 from dynshape._runtime import Backend
@@ -56,7 +57,8 @@ class DynamicEngine:
         self.provider_options: dict[str, Any] = backend.provider_options
         self.session_options = backend.session_options
         fills = checked_fills(self.signature, policy.pad_values)
-        self.compiler = Compiler(graph_of(model, backend.saturates), backend, max_loaded, fills)
+        target = Target(True, True, True) if backend.saturates else Target()
+        self.compiler = Compiler(graph_of(model, target), backend, max_loaded, fills)
         policy = replace(policy, allows_cpu=backend.allows_cpu)
         self.router = Router(self.compiler, self.signature, policy)
         self.route: Callable[[Feeds, Shapes], Route] = self.router.route

@@ -12,7 +12,7 @@ from onnx import ModelProto, helper
 
 import dynshape
 from dynshape._analysis import Constraints, Graph, Signature, Tensor, analyse
-from dynshape._analysis.walk import MALFORMED
+from dynshape._analysis.walk import FAULTY_RULE, MALFORMED
 from dynshape._ir.facts import Special
 from dynshape._model import load_model
 from dynshape._plan.specialize import specialize
@@ -97,7 +97,8 @@ class Padded:
 
     @property
     def crashes(self):
-        return [each.origin for each in self.analysis.leaks if MALFORMED in each.reason]
+        leaks = self.analysis.leaks
+        return [each for each in leaks if MALFORMED in each.reason or FAULTY_RULE in each.reason]
 
     def all_sizes(self, free):
         """The size of every dim, given those that follow no other."""

@@ -77,6 +77,13 @@ def test_parts_that_would_differ_from_the_whole_are_refused(nodes):
         serve(Case("float[n] x", nodes), {"n": 3}, n=10)
 
 
+def test_plain_padding_cuts_only_what_is_independent():
+    nodes = f"r = Reshape(x, [2,-1]); m = ReduceSum(r, [0]); {_RESTORED}"
+    session = session_for(Case("float[n,2] x", nodes).model, dims={"n": 2}, padding="plain")
+    with pytest.raises(dynshape.ShapeError, match="largest bucket"):
+        session.run(None, {"x": np.ones((4, 2), "f")})
+
+
 def test_a_dim_that_is_not_padded_is_not_cut():
     nodes = f"r = Reshape(x, [2,-1]); m = ReduceSum(r, [0]); {_RESTORED}"
     unused = "v, i = TopK<sorted=0>(x, [1])"

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dynshape._analysis.trust import KEEPING_NAN
+from dynshape._ir.registry import Trait, all_rules
 from tests.rules.cases import Case
 from tests.rules.harness import Padded, check_session, plain, session_for
 
@@ -66,13 +66,20 @@ _COMPUTING = {
     **{
         op: f"{op}(x)" for op in ("Neg", "Sqrt", "Exp", "Erf", "Tanh", "Sigmoid", "Gelu", "Softmax")
     },
+    "LogSoftmax": "LogSoftmax(x)",
     **{op: f"{op}(x, 2.0)" for op in ("Add", "Sub", "Mul", "Div", "Pow")},
-    **{op: f"{op}(x, [-1])" for op in ("ReduceSum", "ReduceMean", "ReduceL2")},
+    **{
+        op: f"{op}(x, [-1])"
+        for op in ("ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare")
+    },
     **{op: f"com.microsoft.{op}(x)" for op in ("FastGelu", "QuickGelu")},
     **{op: f"{op}(x, float[37])" for op in ("LayerNormalization", "RMSNormalization", "MatMul")},
     "BiasGelu": "com.microsoft.BiasGelu(x, float[37])",
     "Attention": "Attention<q_num_heads=1, kv_num_heads=1>(x, x, x)",
 }
+
+
+KEEPING_NAN = {rule.op for rule in all_rules() if Trait.KEEPS_NAN in rule.traits}
 
 
 @pytest.mark.parametrize("op", sorted(_COMPUTING.keys() & KEEPING_NAN))

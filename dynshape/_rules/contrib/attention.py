@@ -10,6 +10,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from dynshape._ir.dependence import GLOBAL, SEGMENTABLE
 from dynshape._ir.facts import FLOAT32, INT32, Axis, Leak, Tensor, finite
 from dynshape._ir.node import Node
 from dynshape._ir.registry import MICROSOFT, Trait, rule
@@ -33,7 +34,7 @@ from dynshape._sizes import Size, at_bucket, is_padded, position
 _MASKED = -10000.0
 
 
-@rule("Attention", domain=MICROSOFT, traits=ATTENTION)
+@rule("Attention", domain=MICROSOFT, traits=ATTENTION | Trait.KEEPS_NAN)
 def projected_attention(
     node: Node,
     x: Tensor,
@@ -102,7 +103,7 @@ def quantized_attention(
         return _from_projection(node, projection, offsets, [width] * 3, mask, past, None)
 
 
-@rule("MultiHeadAttention", domain=MICROSOFT, traits=ATTENTION)
+@rule("MultiHeadAttention", domain=MICROSOFT, traits=ATTENTION | Trait.KEEPS_NAN)
 def multi_head_attention(
     node: Node,
     q: Tensor,
@@ -124,7 +125,7 @@ def multi_head_attention(
         raise Leak("its inputs are packed, or their width is padded")
     for pair in (*zip(k.shape[:-1], v.shape, strict=False), (q.shape[0], k.shape[0])):
         node.equal(*pair)
-    node.mixes(q.shape[2], k.shape[-1])
+    node.depends(GLOBAL, q.shape[2], k.shape[-1], v.shape[-1])
     if unidirectional:
         node.require(q.shape[1], "==", k.shape[-2])
     if not (past_k or any(node.wanted[1:])):
@@ -149,7 +150,7 @@ def _plain_form(node: Node, x: Tensor, weights: Tensor) -> None:
     if weights.padded_axes:
         raise Leak("its weights are padded", *weights.shape)
     node.equal(x.shape[2], weights.shape[0])
-    node.mixes(*weights.shape)
+    node.depends(GLOBAL, *weights.shape)
 
 
 def _hiding(
@@ -157,7 +158,7 @@ def _hiding(
 ) -> tuple[Tensor | None, Tensor | None]:
     """The mask and the bias for the fused operator."""
     scores = [q.shape[0], node.parameters["num_heads"], q.shape[1], keys]
-    node.mixes(keys)
+    node.depends(SEGMENTABLE, keys)
     if mask:
         _fits(node, mask, scores)
         mask = filled(node, mask, 0) if mask.rank == 1 else mask  # A negative length fails.
@@ -282,7 +283,7 @@ def grouped_attention(
         for pair in zip(x.shape if x else shape, shape, strict=True):
             node.equal(*pair)
     node.equal(lasts.shape[0], batch)
-    node.mixes(length, past, hidden)
+    node.depends(GLOBAL, length, past, hidden)
     if node.decide(past, 1, real_only=True):
         if length != 1 and (
             isinstance(length, int) or node.builder.witnessed(length) not in (1, None)
@@ -318,7 +319,7 @@ def _renamed(node: Node, x: Tensor, axis: int, size: Size) -> Tensor:
     return x if x.shape[axis] == size else take(node, x, axis, position(), size)
 
 
-@rule("RotaryEmbedding", domain=MICROSOFT, traits=Trait.LOCAL)
+@rule("RotaryEmbedding", domain=MICROSOFT, traits=Trait.POINTWISE)
 def rotary(
     node: Node, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, **form: float
 ) -> Tensor:

@@ -5,30 +5,37 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._ir.broadcasting import broadcast, broadcast_size, paired
+from dynshape._ir.broadcasting import broadcast, broadcast_size
+from dynshape._ir.dependence import GLOBAL, SEGMENTABLE
 from dynshape._ir.facts import FINITE, FLOAT32, INT32, Axis, Leak, Tensor, finite
 from dynshape._ir.node import Node
 from dynshape._ir.registry import MICROSOFT, Trait, rule
 from dynshape._ir.repairs import filled, filled_with
-from dynshape._rules.standard.contraction import CONTRACTION, gemm, matrix_product, zeroed
+from dynshape._rules.standard.contraction import (
+    CONTRACTION,
+    contracted,
+    gemm,
+    matrix_product,
+    zeroed,
+)
 from dynshape._rules.standard.index import in_range
 from dynshape._rules.standard.limits import at_most
 from dynshape._rules.standard.reduce import reduced
 from dynshape._rules.standard.window import convolved, sweeps
 from dynshape._sizes import is_padded
 
-_ROWWISE = Trait.LOCAL | Trait.MERGED
+_ROWWISE = Trait.POINTWISE | Trait.MERGED  # Each rule then names the axes that it mixes.
 
 
 def fixed(node: Node, *weights: Tensor | None) -> None:
     """Insist that these have no padding."""
     sizes = [size for each in weights if each for size in each.shape]
-    node.mixes(*sizes)
+    node.depends(GLOBAL, *sizes)
     if any(map(is_padded, sizes)):
         raise Leak("its weights are padded", *sizes)
 
 
-@rule("SimplifiedLayerNormalization", traits=_ROWWISE)
+@rule("SimplifiedLayerNormalization", traits=_ROWWISE | Trait.KEEPS_NAN)
 def root_mean_square(
     node: Node,
     x: Tensor,
@@ -47,7 +54,10 @@ def root_mean_square(
 
 
 @rule(
-    "SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=MICROSOFT, traits=_ROWWISE
+    "SkipLayerNormalization",
+    "SkipSimplifiedLayerNormalization",
+    domain=MICROSOFT,
+    traits=_ROWWISE | Trait.KEEPS_NAN,
 )
 def skip_norm(
     node: Node, x: Tensor, skip: Tensor, *weights: Tensor | None, epsilon: float = 1e-12
@@ -66,7 +76,7 @@ def skip_norm(
     return [y.but(span=span if epsilon else None), *statistics, total.but(span=span)]
 
 
-@rule("EmbedLayerNormalization", domain=MICROSOFT, traits=Trait.LOCAL)
+@rule("EmbedLayerNormalization", domain=MICROSOFT, traits=Trait.POINTWISE)
 def embed_norm(
     node: Node,
     ids: Tensor,
@@ -98,7 +108,7 @@ def embed_norm(
     return [y.but(**known), counts.but(dtype=INT32), total.but(**known)]
 
 
-@rule("QEmbedLayerNormalization", domain=MICROSOFT, traits=Trait.LOCAL)
+@rule("QEmbedLayerNormalization", domain=MICROSOFT, traits=Trait.POINTWISE)
 def quantized_embed_norm(
     node: Node,
     ids: Tensor,
@@ -129,7 +139,7 @@ def _tokens(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Zeros in the padding are in range of any table, and add nothing to a mask's count."""
     fixed(node, *weights)
-    node.mixes(ids.shape[1])
+    node.across(ids, [1], SEGMENTABLE)
     for each in filter(None, (segments, mask)):
         for pair in zip(each.shape, ids.shape, strict=True):
             node.equal(*pair)
@@ -147,6 +157,7 @@ def packed_matmul(
     fixed(node, *weights)
     if not packing.get("transB", 1):
         raise Leak("its weights are transposed")
+    node.across(a, [-1])
     node.equal(a.shape[-1], K)
     return node.emit(a.resized(-1, N), a, *weights).but(span=finite(a, *weights))
 
@@ -179,6 +190,7 @@ def fused_matmul(node: Node, a: Tensor, b: Tensor, *, alpha: float = 1, **flags:
         raise Leak(f"its rule does not know the attribute {min(unknown)!r}")
     if min(a.rank, b.rank) < 2:
         raise Leak("it multiplies by a vector")
+    node.pointwise(a, b)  # But for the axes that `matrix_product` names.
     # The kernel's own transposes are free, so only the facts are turned.
     orders = [_order(x.rank, flags, side) for x, side in ((a, "A"), (b, "B"))]
     turned = [node.op("Transpose", x, perm=order) for x, order in zip((a, b), orders, strict=True)]
@@ -203,7 +215,7 @@ def fused_gemm(
     return y
 
 
-@rule("FusedConv", domain=MICROSOFT, traits=Trait.LOCAL | Trait.HEAVY)
+@rule("FusedConv", domain=MICROSOFT, traits=Trait.HEAVY)
 def fused_conv(
     node: Node,
     x: Tensor,
@@ -213,6 +225,7 @@ def fused_conv(
     **form: Any,
 ) -> Tensor:
     source, shape, changes = convolved(node, x, w)
+    node.pointwise(z)
     for pair in zip(z.shape if z else shape, shape, strict=True):
         node.equal(*pair)
     return node.emit(shape, source, w, bias, z, **changes).but(span=finite(x, w, bias, z))
@@ -222,6 +235,7 @@ def fused_conv(
 def dynamic_matmul(node: Node, a: Tensor, b: Tensor, *rest: Tensor | None) -> Tensor:
     """The range of `a` always takes in zero, so zeros in the padding do not widen it."""
     fixed(node, b, *rest)
+    node.across(a, range(a.rank))
     a, b, axes = matrix_product(node, a, b)
     return node.emit(axes, filled(node, a, 0), b, *rest).but(span=finite(a, *rest))
 
@@ -281,7 +295,7 @@ def quantized_gemm(
 ) -> Tensor:
     fixed(node, a_scale, a_zero, b, *rest)
     i, j = int(not transA), int(bool(transB))
-    a, b = paired(node, a, i, b, j)
+    a, b = contracted(node, a, i, b, j)
     if (c := rest[2] if len(rest) > 2 else None) and c.rank == 2 and c.shape[0] != 1:
         node.equal(a.shape[1 - i], c.shape[0])
     y = node.emit([a.axes[1 - i], b.axes[1 - j]], a, a_scale, a_zero, b, *rest)
@@ -306,11 +320,11 @@ quantized_elementwise("QLinearSigmoid", "QLinearLeakyRelu", operands=[0])
 quantized_elementwise("QLinearWhere", operands=[0, 1, 4])
 
 
-@rule("QLinearConcat", domain=MICROSOFT, traits=Trait.LOCAL)
+@rule("QLinearConcat", domain=MICROSOFT, traits=Trait.POINTWISE)
 def quantized_concat(node: Node, *inputs: Tensor, axis: int) -> Tensor:
     parts = inputs[2::3]
     lengths = [x.shape[axis] for x in parts]
-    node.mixes(*lengths)
+    node.depends(GLOBAL, *lengths)
     if any(map(is_padded, lengths[:-1])):
         raise Leak("it joins along a padded axis", *lengths)
     for x in parts:
@@ -324,7 +338,7 @@ def quantized_softmax(
     node: Node, x: Tensor, *scales: Tensor | None, opset: int, axis: int = -1
 ) -> Tensor:
     sizes = [x.shape[axis]] if opset >= 13 else x.shape[axis:]
-    node.mixes(*sizes)
+    node.depends(GLOBAL, *sizes)
     if any(map(is_padded, sizes)):
         raise Leak("no quantised score is low enough to hide the padding", *sizes)
     return node.emit(x.axes, x, *scales)
@@ -334,13 +348,13 @@ def quantized_softmax(
 def quantized_mean(node: Node, x: Tensor, *scales: Tensor, channels_last: int = 0) -> Tensor:
     space = range(1, x.rank - 1) if channels_last else range(2, x.rank)
     sizes = [x.shape[axis] for axis in space]
-    node.mixes(*sizes)
+    node.depends(GLOBAL, *sizes)
     if any(map(is_padded, sizes)):
         raise Leak("its rounding depends on the number of elements", *sizes)
     return node.emit(reduced(x, space), x, *scales)
 
 
-@rule("QLinearAveragePool", domain=MICROSOFT, traits=Trait.LOCAL)
+@rule("QLinearAveragePool", domain=MICROSOFT)
 def quantized_pool(
     node: Node, x: Tensor, *scales: Tensor | None, kernel_shape: list[int], **window: Any
 ) -> Tensor:

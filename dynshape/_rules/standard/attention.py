@@ -12,6 +12,7 @@ import numpy as np
 from onnx import AttributeProto, helper
 
 from dynshape._ir.broadcasting import broadcast_size
+from dynshape._ir.dependence import GLOBAL, SEGMENTABLE
 from dynshape._ir.facts import INT32, Axis, DType, Leak, Tensor, finite
 from dynshape._ir.inference import function_body
 from dynshape._ir.node import Node
@@ -21,7 +22,8 @@ from dynshape._rules.standard.limits import at_most, table_rows
 from dynshape._rules.standard.reshape import reshaped
 from dynshape._sizes import Size, at_bucket, call, is_padded, position
 
-ATTENTION = Trait.LOCAL | Trait.HEAVY | Trait.EMPTY  # Only a cache may be empty: see `nonempty`.
+# Each rule then names the axes that it mixes. Only a cache may be empty: see `nonempty`.
+ATTENTION = Trait.POINTWISE | Trait.HEAVY | Trait.EMPTY | Trait.TAKES_MASK
 
 
 def nonempty(node: Node, *tensors: Tensor) -> None:
@@ -70,7 +72,7 @@ def later(node: Node, queries: Size, keys: Size, offset: Size) -> Tensor:
 
 def no_bias(node: Node, queries: Size, dtype: DType, rank: int = 2) -> Tensor:
     axes = [*[Axis(1)] * (rank - 2), Axis(queries), Axis(1)]
-    return node.builder.vector(0, axes, dtype, mixes=False)
+    return node.builder.vector(0, axes, dtype, shown=False)
 
 
 def keys_hidden(node: Node, bias: Tensor, keys: Size) -> Tensor:
@@ -91,7 +93,7 @@ def fits_scores(node: Node, bias: Tensor, scores: Sequence[Size]) -> None:
         node.equal(size if back < 2 else broadcast_size(node, size, full), full)
 
 
-@rule("Attention", since=23, traits=ATTENTION)
+@rule("Attention", since=23, traits=ATTENTION | Trait.KEEPS_NAN)
 def attention(
     node: Node,
     q: Tensor,
@@ -130,7 +132,8 @@ def attention(
         (k.shape[3], width),
     ):
         node.equal(*pair)
-    node.mixes(keys, width, heads, queries if ordered else 1)
+    node.depends(SEGMENTABLE, keys, queries if ordered else 1)
+    node.depends(GLOBAL, width, heads, k.shape[1])
     scores = [batch, heads, queries, keys]
     if bias:
         fits_scores(node, bias, scores)
@@ -198,7 +201,7 @@ def _aligned(
     return q, k, v
 
 
-@rule("RotaryEmbedding", since=23, traits=Trait.LOCAL)
+@rule("RotaryEmbedding", since=23, traits=Trait.POINTWISE)
 def rotary(
     node: Node, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None, **form: int
 ) -> Sequence[Tensor | None]:

@@ -5,13 +5,14 @@ from collections import defaultdict
 from functools import partial, reduce
 
 from dynshape._ir.broadcasting import broadcast, broadcast_size, paired
+from dynshape._ir.dependence import SEGMENTABLE
 from dynshape._ir.facts import Axis, Leak, Special, Tensor, finite
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
 from dynshape._ir.repairs import filled
 from dynshape._sizes import Size
 
-CONTRACTION = Trait.LOCAL | Trait.MERGED | Trait.HEAVY
+CONTRACTION = Trait.MERGED | Trait.HEAVY
 
 
 def zeroed(node: Node, a: Tensor, i: int, b: Tensor, j: int) -> tuple[Tensor, Tensor]:
@@ -21,10 +22,16 @@ def zeroed(node: Node, a: Tensor, i: int, b: Tensor, j: int) -> tuple[Tensor, Te
     return filled(node, a, 0, [i]), filled(node, b, 0, [j])
 
 
+def contracted(node: Node, a: Tensor, i: int, b: Tensor, j: int) -> tuple[Tensor, Tensor]:
+    """`a` and `b` in one layout along the axes `i` and `j` that a product sums over."""
+    node.across(a, [i], SEGMENTABLE)
+    node.across(b, [j], SEGMENTABLE)
+    return paired(node, a, i, b, j)
+
+
 def matrix_product(node: Node, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, list[Axis]]:
     """`a` and `b` in one layout, and the axes of their product."""
-    a, b = paired(node, a, -1, b, inner_axis(b))
-    node.mixes(a.shape[-1])
+    a, b = contracted(node, a, -1, b, inner_axis(b))
     (a, b), batch = broadcast(node, [a, b], skip=2)
     return a, b, [*batch, *a.axes[-2:-1], *(b.axes[-1:] if b.rank > 1 else ())]
 
@@ -33,14 +40,14 @@ def inner_axis(b: Tensor) -> int:
     return max(b.rank - 2, 0)
 
 
-@rule("MatMul", traits=CONTRACTION)
+@rule("MatMul", traits=CONTRACTION | Trait.KEEPS_NAN)
 def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
     a, b, axes = matrix_product(node, a, b)
     y = node.emit(axes, *zeroed(node, a, -1, b, inner_axis(b)))
     return y.but(span=finite(a, b) if y.is_float else None)
 
 
-@rule("Gemm", since=7, traits=CONTRACTION)
+@rule("Gemm", since=7, traits=CONTRACTION | Trait.KEEPS_NAN)
 def gemm(
     node: Node,
     a: Tensor,
@@ -53,8 +60,8 @@ def gemm(
     transB: int = 0,
 ) -> Tensor:
     i, j = int(not transA), int(bool(transB))
-    a, b = paired(node, a, i, b, j)
-    node.mixes(a.shape[i])
+    a, b = contracted(node, a, i, b, j)
+    node.pointwise(c)
     if c and c.rank == 2 and c.shape[0] != 1:
         a, c = paired(node, a, 1 - i, c, 0)
     if c and c.rank and c.shape[-1] != 1:
@@ -63,7 +70,7 @@ def gemm(
     return y.but(span=finite(a, b, c) if y.is_float else None)
 
 
-@rule("Einsum", traits=Trait.LOCAL | Trait.HEAVY)
+@rule("Einsum", traits=Trait.HEAVY | Trait.KEEPS_NAN)
 def einsum(node: Node, *operands: Tensor, equation: str) -> Tensor:
     left, arrow, right = equation.replace(" ", "").partition("->")
     labels = [_labels(text, x.rank) for text, x in zip(left.split(","), operands, strict=True)]
@@ -71,14 +78,14 @@ def einsum(node: Node, *operands: Tensor, equation: str) -> Tensor:
     for own, x in zip(labels, operands, strict=True):
         for label, size in zip(own, x.shape, strict=True):
             sizes[label].append(size)
-            node.mixes(size if own.count(label) > 1 else 1)
+        node.across(x, [axis for axis, label in enumerate(own) if own.count(label) > 1])
     batch = sum(label.isdigit() for label in sizes)
     if not arrow:
         right = "..." + "".join(sorted(n for n in sizes if n.isalpha() and len(sizes[n]) == 1))
     kept = _labels(right, len(right.replace("...", "")) + batch * ("..." in right))
     size_of = {label: reduce(partial(broadcast_size, node), all) for label, all in sizes.items()}
     summed = [label for label in sizes if label not in kept]
-    node.mixes(*(size_of[label] for label in summed))
+    node.depends(SEGMENTABLE, *(size for label in summed for size in sizes[label]))
     ready = [
         filled(node, x, 0, [axis for axis, label in enumerate(own) if label in summed])
         for own, x in zip(labels, operands, strict=True)

@@ -7,6 +7,7 @@ import numpy as np
 from onnx import GraphProto, numpy_helper
 
 from dynshape._ir.arithmetic import whole
+from dynshape._ir.dependence import GLOBAL
 from dynshape._ir.facts import BOOL, INT64, Axis, Leak, Tensor, hull
 from dynshape._ir.node import Node
 from dynshape._ir.program import Body
@@ -17,12 +18,6 @@ from dynshape._sizes import Expr, Size, is_padded, position
 
 _MOST_COUNTED_TRIPS = 1 << 16  # A Scan needs a stored vector of this length.
 _MOST_SLIGHT_STEPS = 16
-_INFALLIBLE = {
-    *("Add", "Sub", "Mul", "Neg", "Abs", "Max", "Min", "Clip", "Sqrt", "Exp", "Log"),
-    *("Relu", "Sigmoid", "Tanh", "Softmax", "ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"),
-    *("Less", "Greater", "Equal", "Not", "And", "Or", "Where"),
-    *("Reshape", "Transpose", "Concat", "Slice", "Expand"),
-}
 
 Emitter = Callable[..., Sequence[Tensor]]
 
@@ -37,7 +32,7 @@ def _known(x: Tensor | None) -> Size | None:
     return whole(x.value.item()) if x and x.value is not None else None
 
 
-@rule("If", traits=Trait.LOCAL)
+@rule("If", traits=Trait.POINTWISE)
 def branch(
     node: Node, condition: Tensor, *, then_branch: GraphProto, else_branch: GraphProto
 ) -> list[Tensor]:
@@ -63,23 +58,24 @@ def branch(
     return node.inline(then_branch if node.decide(truth, 1, real_only=True) else else_branch)
 
 
-def _paired(then: Body, otherwise: Body) -> list[tuple[Tensor, Tensor]]:
+def _paired(node: Node, then: Body, otherwise: Body) -> list[tuple[Tensor, Tensor]]:
     pairs = list(zip(then.outputs, otherwise.outputs, strict=True))
     if any(a.shape != b.shape for a, b in pairs):
         raise Leak("the shapes of its results depend on the branch taken")
+    node.pointwise(*then.outputs)  # The nodes of the branches speak for themselves.
     return pairs
 
 
 def _is_slight(body: Body) -> bool:
     """Whether a branch is cheap, and cannot fail, if it runs when it is not taken."""
     return len(body.steps) <= _MOST_SLIGHT_STEPS and all(
-        not step.domain and step.op in _INFALLIBLE for step in body.steps
+        Trait.INFALLIBLE in step.traits for step in body.steps
     )
 
 
 def _selected(node: Node, condition: Tensor, then: Body, otherwise: Body) -> list[Tensor]:
     """Run both branches and pick, since NPUs have little or no control flow."""
-    pairs = _paired(then, otherwise)
+    pairs = _paired(node, then, otherwise)
     for step in (*then.steps, *otherwise.steps):
         node.builder.add(step)
     condition = reshaped(node, condition, [])
@@ -87,7 +83,7 @@ def _selected(node: Node, condition: Tensor, then: Body, otherwise: Body) -> lis
 
 
 def _either(node: Node, condition: Tensor, then: Body, otherwise: Body) -> list[Tensor]:
-    pairs = _paired(then, otherwise)
+    pairs = _paired(node, then, otherwise)
     results = node.sibling("If", len(pairs)).emit_all(
         [a.shape for a, _ in pairs], condition, then_branch=then, else_branch=otherwise
     )
@@ -97,7 +93,7 @@ def _either(node: Node, condition: Tensor, then: Body, otherwise: Body) -> list[
     ]
 
 
-@rule("Scan", since=9, traits=Trait.LOCAL)
+@rule("Scan", since=9, traits=Trait.POINTWISE)
 def scan(
     node: Node,
     *inputs: Tensor,
@@ -138,7 +134,7 @@ def _scanned(
     count = sequences[0].shape[0]
     for x in sequences[1:]:
         count = node.equal(count, x.shape[0])
-    node.mixes(count)
+    node.depends(GLOBAL, count)
     arguments = [node.argument(x) for x in states]
     arguments += [node.argument(x, x.axes[1:]).but(span=x.span) for x in sequences]
 
@@ -162,6 +158,7 @@ def _scanned(
             sequences = [*sequences, mask(node, [Axis(count)], [0])]
         arguments.append(node.argument(sequences[-1], []))
     body = _body(node, arguments, any_step if is_padded(count) else real_step)
+    node.pointwise(*body.outputs)
     shapes = [y.shape if i < len(states) else (count, *y.shape) for i, y in enumerate(body.outputs)]
     results = node.sibling("Scan", len(shapes)).emit_all(
         shapes, *states, *sequences, body=body, num_scan_inputs=len(sequences)
@@ -179,7 +176,7 @@ def _zeros(node: Node, like: Tensor) -> Tensor:
     return y.but(dtype=like.dtype, span=(0, 0))
 
 
-@rule("Loop", since=11, traits=Trait.LOCAL)
+@rule("Loop", since=11, traits=Trait.POINTWISE)
 def loop(
     node: Node,
     trips: Tensor | None = None,

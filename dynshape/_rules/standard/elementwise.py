@@ -32,7 +32,8 @@ from dynshape._ir.repairs import above_padding, cast, filled
 from dynshape._ir.spans import any_finite, rising, within
 from dynshape._sizes import at_least, call, maximum, minimum, product, typical
 
-POINTWISE = Trait.LOCAL | Trait.MERGED | Trait.EMPTY
+POINTWISE = Trait.POINTWISE | Trait.MERGED | Trait.EMPTY
+_ARITHMETIC = POINTWISE | Trait.INFALLIBLE | Trait.KEEPS_NAN
 
 
 def pointwise(
@@ -57,10 +58,13 @@ def pointwise(
     return y
 
 
-def elementwise(*ops: str, domain: str = "", since: int = 1, **facts: Any) -> None:
+def elementwise(
+    *ops: str, domain: str = "", since: int = 1, keeps_nan: bool = False, **facts: Any
+) -> None:
     """Enrol operators that need no repair. `facts` are those of `pointwise`, and all optional."""
+    traits = _ARITHMETIC if keeps_nan else POINTWISE | Trait.INFALLIBLE
 
-    @rule(*ops, domain=domain, since=since, traits=POINTWISE)
+    @rule(*ops, domain=domain, since=since, traits=traits)
     def apply(node: Node, *inputs: Tensor, **attributes: Any) -> Tensor:
         return pointwise(node, inputs, **facts)
 
@@ -75,6 +79,8 @@ def ordering(strict: bool, swapped: bool) -> Arithmetic:
 
 
 _SUM = on_sizes(lambda a, b: a + b, "add")
+_DIFFERENCE = on_sizes(lambda a, b: a - b, "subtract")
+_PRODUCT = on_sizes(lambda a, b: a * b, "multiply")
 _FLOOR = Arithmetic(lambda _, a: a, partial(arithmetic.rounded, sign=1))
 _CEILING = Arithmetic(lambda _, a: a, partial(arithmetic.rounded, sign=-1))
 _ROOT = Arithmetic(floats=partial(call, "sqrt"))
@@ -82,28 +88,34 @@ _QUOTIENT = Arithmetic(arithmetic.quotient, partial(call, "divide"), closed=Fals
 _REMAINDER = Arithmetic(arithmetic.remainder, closed=False)
 _TRUNCATED = Arithmetic(lambda node, a, b: a - b * arithmetic.quotient(node, a, b), closed=False)
 
-elementwise("Sub", since=7, span=spans.subtracted, known=on_sizes(lambda a, b: a - b, "subtract"))
-elementwise("Mul", since=7, span=spans.multiplied, known=on_sizes(lambda a, b: a * b, "multiply"))
-elementwise("Neg", span=spans.negated, known=on_sizes(lambda a: -a), keeps_zero=True)
+elementwise("Sub", since=7, span=spans.subtracted, known=_DIFFERENCE, keeps_nan=True)
+elementwise("Mul", since=7, span=spans.multiplied, known=_PRODUCT, keeps_nan=True)
+elementwise(
+    "Neg", span=spans.negated, known=on_sizes(lambda a: -a), keeps_zero=True, keeps_nan=True
+)
 elementwise("Abs", span=spans.absolute, known=on_sizes(lambda a: maximum(a, -a)), keeps_zero=True)
 elementwise("Max", span=rising(lambda *a: max(a)), known=on_sizes(lambda *a: reduce(maximum, a)))
 elementwise("Min", span=rising(lambda *a: min(a)), known=on_sizes(lambda *a: reduce(minimum, a)))
 elementwise("Floor", span=any_finite, known=_FLOOR, keeps_zero=True)
 elementwise("Ceil", span=any_finite, known=_CEILING, keeps_zero=True)
-elementwise("Sqrt", span=spans.rooted, known=_ROOT, keeps_zero=True)
+elementwise("Sqrt", span=spans.rooted, known=_ROOT, keeps_zero=True, keeps_nan=True)
 elementwise("Sum", span=spans.added, keeps_zero=True)
 elementwise("Reciprocal", span=spans.inverted)
-elementwise("Pow", since=7, span=spans.raised)
+elementwise("Pow", since=7, span=spans.raised, keeps_nan=True)
 elementwise("Log", span=spans.logged)
 elementwise("Relu", span=rising(lambda a: max(a, 0)), keeps_zero=True)
-elementwise("Tanh", "Erf", "Sin", "Sign", "Softsign", span=within(-1, 1), keeps_zero=True)
+elementwise("Tanh", "Erf", span=within(-1, 1), keeps_zero=True, keeps_nan=True)
+elementwise("Sin", "Sign", "Softsign", span=within(-1, 1), keeps_zero=True)
 elementwise("Cos", span=within(-1, 1))
-elementwise("Sigmoid", "HardSigmoid", span=within(0, 1))
+elementwise("Sigmoid", span=within(0, 1), keeps_nan=True)
+elementwise("HardSigmoid", span=within(0, 1))
 elementwise("Softplus", span=within(0, math.inf))
-elementwise("LeakyRelu", "Elu", "Selu", "Celu", "Gelu", "Mish", span=any_finite, keeps_zero=True)
+elementwise("Gelu", span=any_finite, keeps_zero=True, keeps_nan=True)
+elementwise("LeakyRelu", "Elu", "Selu", "Celu", "Mish", span=any_finite, keeps_zero=True)
 elementwise("HardSwish", "Swish", "Round", "Atan", "Asinh", span=any_finite, keeps_zero=True)
 elementwise("Mean", "PRelu", "ThresholdedRelu", "Shrink", span=any_finite)
-elementwise("Exp", "Tan", "Sinh", "Cosh", "Asin", "Acos", "Acosh", "Atanh")
+elementwise("Exp", keeps_nan=True)
+elementwise("Tan", "Sinh", "Cosh", "Asin", "Acos", "Acosh", "Atanh")
 elementwise("Equal", since=7, known=Arithmetic(arithmetic.is_equal))
 elementwise("Greater", since=7, known=ordering(strict=True, swapped=False))
 elementwise("Less", since=7, known=ordering(strict=True, swapped=True))
@@ -115,10 +127,12 @@ elementwise("Or", since=7, known=on_sizes(lambda a, b: a + b - a * b))
 elementwise("Xor", since=7)
 elementwise("IsNaN", "IsInf", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot")
 elementwise("StringConcat", "RegexFullMatch")
-elementwise("Gelu", "FastGelu", "BiasGelu", "QuickGelu", domain=MICROSOFT, span=any_finite)
+elementwise(
+    "Gelu", "FastGelu", "BiasGelu", "QuickGelu", domain=MICROSOFT, span=any_finite, keeps_nan=True
+)
 
 
-@rule("Add", since=7, traits=POINTWISE)
+@rule("Add", since=7, traits=_ARITHMETIC)
 def add(node: Node, a: Tensor, b: Tensor) -> Tensor:
     (a, b), _ = broadcast(node, [a, b])
     y = pointwise(node, [a, b], spans.added, _SUM, keeps_zero=True)
@@ -137,7 +151,7 @@ def add(node: Node, a: Tensor, b: Tensor) -> Tensor:
     return y.but(refill=through_mask) if y.is_float and y.rank > 2 else y
 
 
-@rule("Div", since=7, traits=POINTWISE)
+@rule("Div", since=7, traits=POINTWISE | Trait.KEEPS_NAN)
 def divide(node: Node, a: Tensor, b: Tensor) -> Tensor:
     return pointwise(node, _divisible(node, a, b), spans.divided, _QUOTIENT)
 
@@ -156,7 +170,7 @@ def _divisible(node: Node, a: Tensor, b: Tensor) -> list[Tensor]:
     return [a if a.span else filled(node, a, 0), filled(node, b, 1)]
 
 
-@rule("Where", traits=POINTWISE)
+@rule("Where", traits=_ARITHMETIC)
 def where(node: Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     choice = Arithmetic(lambda _, *sizes: arithmetic.chosen(*sizes), arithmetic.chosen)  # type: ignore[arg-type]
     y = pointwise(node, [condition, a, b], known=choice)
@@ -172,7 +186,7 @@ def where(node: Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return y.but(span=hull(a.span, b.span))
 
 
-@rule("Clip", traits=POINTWISE)
+@rule("Clip", traits=POINTWISE | Trait.INFALLIBLE)
 def clip(
     node: Node, x: Tensor, low: Tensor | None = None, high: Tensor | None = None, **limits: float
 ) -> Tensor:
@@ -191,7 +205,7 @@ def clip(
     return y.but(span=spans.of_result(span, [x.span], y.dtype))
 
 
-@rule("Cast", since=6, traits=POINTWISE)
+@rule("Cast", since=6, traits=POINTWISE | Trait.KEEPS_NAN)
 def cast_to(node: Node, x: Tensor, *, to: int, **rounding: Any) -> Tensor:
     dtype = np.dtype(tensor_dtype_to_np_dtype(to))
     if dtype == x.dtype:
@@ -254,6 +268,6 @@ def random_like(
 ) -> Tensor:
     if seed is not None and x.padded_axes:
         raise Leak("its seeded numbers would fall on other positions")
-    node.mixes(*(x.shape if seed is not None else ()))
+    node.across(x, () if seed is None else range(x.rank))
     kind = np.dtype(tensor_dtype_to_np_dtype(dtype)) if dtype else x.dtype
     return node.emit(x.axes, x).but(dtype=kind, span=spans.in_type(FINITE, kind))

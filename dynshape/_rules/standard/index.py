@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dynshape._ir.arithmetic import bounds, place, plain_values, whole
+from dynshape._ir.dependence import GLOBAL, SEGMENTABLE
 from dynshape._ir.facts import INT64, Leak, Tensor, finite, hull
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
@@ -85,20 +86,20 @@ def _counts_through(node: Node, indices: Tensor, formula: Size | None, size: Siz
     )
 
 
-@rule("Gather", traits=Trait.LOCAL | Trait.MERGED)
+@rule("Gather", traits=Trait.POINTWISE | Trait.MERGED | Trait.KEEPS_NAN)
 def gather(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis, picked = x.axis(axis), plain_values(indices)
     if x.value is not None and picked is not None:
         return node.constant(x.value.take(picked, axis), x.dtype)
     if _counts_through(node, indices, indices.formula, x.shape[axis]):
         return reshaped(node, x, [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
-    node.mixes(x.shape[axis])
+    node.across(x, [axis], SEGMENTABLE)
     x = compact(node, x, [axis])
     axes = [*x.axes[:axis], *indices.axes, *x.axes[axis + 1 :]]
     return node.emit(axes, x, in_range(node, indices, [x.shape[axis]])).but(span=x.span)
 
 
-@rule("GatherElements", traits=Trait.LOCAL)
+@rule("GatherElements", traits=Trait.POINTWISE)
 def gather_elements(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     _require_within(node, indices, x, x.axis(axis))
     return node.emit(indices.axes, x, in_range(node, indices, [x.shape[axis]])).but(span=x.span)
@@ -107,13 +108,13 @@ def gather_elements(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) ->
 def _require_within(node: Node, indices: Tensor, x: Tensor, axis: int) -> None:
     for index, (part, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
         if index == axis:
-            node.mixes(size)
+            node.depends(GLOBAL, size)
         elif part != size:
-            node.mixes(part, size)
+            node.depends(GLOBAL, part, size)
             node.require(part, "<=", size, certain=True)
 
 
-@rule("GatherND", traits=Trait.LOCAL)
+@rule("GatherND", traits=Trait.POINTWISE)
 def gather_nd(node: Node, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     end = batch_dims + _depth(indices)
     for pair in zip(x.shape[:batch_dims], indices.shape, strict=False):
@@ -126,7 +127,7 @@ def gather_nd(node: Node, x: Tensor, indices: Tensor, *, batch_dims: int = 0) ->
         in_order = [part for part in parts if part != 0] == wide
         if in_order and _counts_through(node, rows, linear(parts, sizes), product(sizes)):
             return reshaped(node, x, shape)
-    node.mixes(*sizes)
+    node.depends(GLOBAL, *sizes)
     return node.emit(shape, x, in_range(node, indices, sizes)).but(span=x.span)
 
 
@@ -173,13 +174,13 @@ def _scattered(
         return sliced(node, y, axis, 0, x.shape[axis]).but(span=span)
 
 
-@rule("OneHot", traits=Trait.LOCAL)
+@rule("OneHot", traits=Trait.POINTWISE)
 def one_hot(node: Node, indices: Tensor, values: Tensor, *, depth: Any, axis: int = -1) -> Tensor:
     if (size := whole(np.ravel(np.array(depth, object))[0])) is None:
         raise Leak("its depth is not a whole number")
     node.equal(values.shape[0], 2)
     node.require(size, ">=", 1, certain=True)
-    node.mixes(size)
+    node.depends(GLOBAL, size)
     if is_padded(size):
         with node.repairing("count indices from the real end", size):
             indices = cast(node, indices, INT64)

@@ -7,6 +7,7 @@ from itertools import accumulate
 import numpy as np
 
 from dynshape._ir.arithmetic import formula, moved, place, small_shape
+from dynshape._ir.dependence import GLOBAL, SEGMENTABLE
 from dynshape._ir.facts import Axis, Leak, Tensor, UnreliableShape, hull, require_fixed
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
@@ -28,9 +29,10 @@ from dynshape._sizes import (
 )
 
 _FAR = 2**31 - 1  # No axis is longer, so exporters write this or more for "to the end".
+_MOVE = Trait.POINTWISE | Trait.KEEPS_NAN  # Each rule then names the axes along which it shifts.
 
 
-@rule("Transpose", traits=Trait.LOCAL | Trait.MERGED | Trait.EMPTY)
+@rule("Transpose", traits=_MOVE | Trait.INFALLIBLE | Trait.MERGED | Trait.EMPTY)
 def transpose(node: Node, x: Tensor, *, perm: list[int] | None = None) -> Tensor:
     order = perm or list(reversed(range(x.rank)))
     axes = tuple(x.axes[axis] for axis in order)
@@ -39,7 +41,7 @@ def transpose(node: Node, x: Tensor, *, perm: list[int] | None = None) -> Tensor
     return y.but(axes=axes, fill=x.fill, span=x.span, formula=moved(x, targets, x.rank))
 
 
-@rule("Concat", since=4, traits=Trait.LOCAL | Trait.EMPTY)
+@rule("Concat", since=4, traits=_MOVE | Trait.INFALLIBLE | Trait.EMPTY)
 def concat(node: Node, *parts: Tensor, axis: int) -> Tensor:
     axis = parts[0].axis(axis)
     parts = tuple(x for x in parts if x.shape[axis] != 0) or parts
@@ -54,7 +56,7 @@ def concat(node: Node, *parts: Tensor, axis: int) -> Tensor:
     if len(values) == len(parts) and small_shape(shape) is not None:
         y = node.constant(np.concatenate(values, axis), parts[0].dtype)
     else:
-        node.mixes(*sizes)
+        node.depends(SEGMENTABLE, *sizes)
         y = node.emit(shape, *parts).but(span=hull(*(x.span for x in parts)))
     starts = list(accumulate(sizes[:-1]))
     if not any(map(is_padded, starts)):
@@ -79,7 +81,7 @@ def _joined_formula(parts: Sequence[Tensor], starts: Sequence[Size], axis: int) 
     return joined
 
 
-@rule("Slice", traits=Trait.LOCAL | Trait.MERGED)
+@rule("Slice", traits=_MOVE | Trait.INFALLIBLE | Trait.MERGED)
 def slice_of(
     node: Node,
     x: Tensor,
@@ -89,6 +91,7 @@ def slice_of(
     axes: list[int] | None = None,
     steps: list[Size] | None = None,
 ) -> Tensor:
+    node.pointwise(*starts, *ends)  # Unless `sliced` finds that they cut something off.
     distinct = dict.fromkeys(map(x.axis, axes or range(len(starts))))
     for axis, start, end, step in zip(
         distinct, starts, ends, steps or [1] * len(starts), strict=True
@@ -133,7 +136,7 @@ def sliced(node: Node, x: Tensor, axis: int, first: Size, count: Size, step: int
         return x
     if x.value is not None and isinstance(first, int) and isinstance(count, int):
         return node.constant(x.value.take(first + step * np.arange(count), axis), x.dtype)
-    node.mixes(x.shape[axis], first, count)
+    node.claims.worsen(SEGMENTABLE, [x.shape[axis], first, count])
     x = compact(node, x, [axis])
     if is_padded(first) or (step < 0 and is_padded(count)):
         return take(node, x, axis, first + step * position(), count)
@@ -151,7 +154,7 @@ def sliced(node: Node, x: Tensor, axis: int, first: Size, count: Size, step: int
     return y.but(axes=tuple(x.resized(axis, count)), fill=x.fill, span=x.span, formula=shifted)
 
 
-@rule("Split", since=2, traits=Trait.LOCAL | Trait.MERGED)
+@rule("Split", since=2, traits=_MOVE | Trait.MERGED)
 def split_up(
     node: Node, x: Tensor, *, axis: int = 0, split: list[Size] | None = None, num_outputs: int = 0
 ) -> list[Tensor]:
@@ -164,7 +167,7 @@ def split_up(
     split = split or [size // count] * count
     node.equal(sum(split), size)
     if x.value is None and not any(map(is_padded, [size, *split])):
-        node.mixes(size)
+        node.across(x, [axis], SEGMENTABLE)
         return [y.but(span=x.span) for y in node.emit_all([x.resized(axis, n) for n in split], x)]
     for part in split:
         node.require(part, ">=", 0)
@@ -172,19 +175,22 @@ def split_up(
     return [sliced(node, x, axis, first, n) for first, n in zip(firsts, split, strict=False)]
 
 
-@rule("Tile", since=6, traits=Trait.LOCAL | Trait.MERGED)
+@rule("Tile", since=6, traits=_MOVE | Trait.MERGED)
 def tile(node: Node, x: Tensor, *, repeats: list[Size]) -> Tensor:
     pairs = list(zip(repeats, x.axes, strict=True))
     for count in repeats:
         node.require(count, ">=", 0, certain=True)
-    node.mixes(*(axis.size * count for count, axis in pairs if count != 1 and axis.size != 1))
+    node.pointwise(*repeats)
+    node.depends(
+        GLOBAL, *(axis.size * count for count, axis in pairs if count != 1 and axis.size != 1)
+    )
     axes = [merged([count, *factors_of([axis])]) for count, axis in pairs]
     if x.value is not None and small_shape(axes) is not None:
         return node.constant(np.tile(x.value, np.array(repeats)), x.dtype)
     return node.emit(axes, x).but(span=x.span)
 
 
-@rule("Pad", since=2, traits=Trait.LOCAL)
+@rule("Pad", since=2, traits=_MOVE)
 def pad(
     node: Node,
     x: Tensor,
@@ -204,7 +210,7 @@ def pad(
     for axis, (size, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
         if (before, after) == (0, 0):
             continue
-        node.mixes(size, before, after)
+        node.depends(GLOBAL, size, before, after)
         # onnxruntime crops before it pads, and has its own ways if that leaves nothing.
         node.require(size + minimum(before, 0) + minimum(after, 0), ">=", 1)
         if mode == "constant" and is_padded(before):
@@ -219,10 +225,8 @@ def pad(
         grown = [i for i, (_, n) in enumerate(widths) if i not in shifted and at_least(0, n) != 1]
         x = filled_with(node, x, constant, grown)
     changed = [axis for axis, width in enumerate(widths) if width != (0, 0)]
-    # QNN pads wrongly, with no error, at the ends of two axes at once. A repair never asks it to.
-    for group in (
-        [[axis] for axis in changed] if shifted or node.repair else filter(None, [changed])
-    ):
+    singly = node.builder.target.mispads and (shifted or node.repair)
+    for group in [[axis] for axis in changed] if singly else filter(None, [changed]):
         own = [width if axis in group else (0, 0) for axis, width in enumerate(widths)]
         shape = [a + size + b for size, (a, b) in zip(x.shape, own, strict=True)]
         span = hull(x.span, constant.span if constant else (0, 0))
@@ -248,21 +252,21 @@ def _border(node: Node, mode: str, size: Size, before: Size, after: Size) -> Siz
     raise Leak(f"its rule does not know the mode {mode!r}")
 
 
-@rule("DepthToSpace", traits=Trait.LOCAL)
+@rule("DepthToSpace")
 def depth_to_space(node: Node, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     batch, depth, height, width = x.shape
     if is_padded(depth) and mode != "CRD":
         raise Leak("the channels that it spreads out depend on their number", depth)
-    node.mixes(depth, height, width)
+    node.across(x, [1, 2, 3])
     node.equal(depth, depth // blocksize**2 * blocksize**2)
     shape = [batch, depth // blocksize**2, height * blocksize, width * blocksize]
     return node.emit(shape, x).but(span=x.span)
 
 
-@rule("SpaceToDepth", traits=Trait.LOCAL)
+@rule("SpaceToDepth")
 def space_to_depth(node: Node, x: Tensor, *, blocksize: int) -> Tensor:
     batch, depth, *space = x.shape
-    node.mixes(depth, *space)
+    node.across(x, [1, 2, 3])
     for size in space:
         node.equal(size, size // blocksize * blocksize)
     blocks = [Axis(size // blocksize) for size in space]

@@ -1,5 +1,6 @@
 """Lengths and row numbers that a kernel checks. One that is wrong unpadded must stay wrong."""
 
+from dynshape._ir.dependence import GLOBAL
 from dynshape._ir.facts import Tensor
 from dynshape._ir.node import Node
 from dynshape._ir.repairs import filled
@@ -18,7 +19,7 @@ def at_most(node: Node, counts: Tensor, limit: Size, fill: int = 0) -> Tensor:
 
 def table_rows(node: Node, indices: Tensor, rows: Size) -> Tensor:
     """Like `in_range`, for kernels that refuse a negative index."""
-    node.mixes(rows)
+    node.depends(GLOBAL, rows)
     if not is_padded(rows) and indices.span and indices.span[0] >= 0:
         return in_range(node, indices, [rows])
     return at_most(node, indices, rows - 1)

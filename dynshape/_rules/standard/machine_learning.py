@@ -14,14 +14,13 @@ from dynshape._ir.repairs import filled, filled_with
 from dynshape._rules.standard.limits import table_rows
 from dynshape._sizes import Size, is_padded, product
 
-_ROWS = Trait.LOCAL | Trait.HEAVY
-_POINTWISE = Trait.LOCAL | Trait.MERGED
+_POINTWISE = Trait.POINTWISE | Trait.MERGED
 
 
 def _rows(node: Node, x: Tensor) -> Size:
     """The number of rows. A vector is one row."""
     features = x.shape[-1]
-    node.mixes(features)
+    node.across(x, [-1])
     if x.rank > 2 or is_padded(features):
         raise Leak("its features are padded", *x.shape[1:] or x.shape)
     return x.shape[0] if x.rank == 2 else 1
@@ -61,13 +60,13 @@ def one_hot(node: Node, x: Tensor, *, zeros: int = 1, **table: Any) -> Tensor:
     return node.emit([*x.axes, Axis(len(categories))], x).but(dtype=FLOAT32, span=(0, 1))
 
 
-@rule("Scaler", "Imputer", "Normalizer", domain=MACHINE_LEARNING, traits=Trait.LOCAL)
+@rule("Scaler", "Imputer", "Normalizer", domain=MACHINE_LEARNING)
 def per_feature(node: Node, x: Tensor, **form: Any) -> Tensor:
     _rows(node, x)
     return node.emit(x.axes, x).but(dtype=x.dtype if node.type == "Imputer" else FLOAT32)
 
 
-@rule("ArrayFeatureExtractor", domain=MACHINE_LEARNING, traits=Trait.LOCAL)
+@rule("ArrayFeatureExtractor", domain=MACHINE_LEARNING, traits=Trait.POINTWISE)
 def extract(node: Node, x: Tensor, indices: Tensor) -> Tensor:
     if any(map(is_padded, indices.shape[1:])):
         raise Leak("it flattens its padded indices", *indices.shape)
@@ -75,7 +74,7 @@ def extract(node: Node, x: Tensor, indices: Tensor) -> Tensor:
     return node.emit(shape, x, table_rows(node, indices, x.shape[-1])).but(span=x.span)
 
 
-@rule("FeatureVectorizer", domain=MACHINE_LEARNING, traits=Trait.LOCAL)
+@rule("FeatureVectorizer", domain=MACHINE_LEARNING)
 def vectorize(node: Node, *parts: Tensor, inputdimensions: list[int]) -> Tensor:
     for x in parts:
         node.equal(_rows(node, x), _rows(node, parts[0]))
@@ -87,22 +86,22 @@ def vectorize(node: Node, *parts: Tensor, inputdimensions: list[int]) -> Tensor:
     "SVMRegressor",
     "TreeEnsembleRegressor",
     domain=MACHINE_LEARNING,
-    traits=_ROWS,
+    traits=Trait.HEAVY,
 )
 def regress(node: Node, x: Tensor, *, targets: int = 1, n_targets: int = 0, **form: Any) -> Tensor:
     return node.emit([_rows(node, x), n_targets or targets], x).but(dtype=FLOAT32)
 
 
-@rule("TreeEnsemble", domain=MACHINE_LEARNING, traits=_ROWS)
+@rule("TreeEnsemble", domain=MACHINE_LEARNING, traits=Trait.HEAVY)
 def trees(node: Node, x: Tensor, *, n_targets: int, **form: Any) -> Tensor:
     if x.rank == 2 and is_padded(x.shape[1]):  # Trees read features by number, and ignore the rest.
-        node.mixes(x.shape[1])
+        node.across(x, [1])
         node.require(x.shape[1], ">=", max(form["nodes_featureids"]) + 1, certain=True)
         return node.emit([x.shape[0], n_targets], x)
     return node.emit([_rows(node, x), n_targets], x)
 
 
-@rule("LinearClassifier", "TreeEnsembleClassifier", domain=MACHINE_LEARNING, traits=_ROWS)
+@rule("LinearClassifier", "TreeEnsembleClassifier", domain=MACHINE_LEARNING, traits=Trait.HEAVY)
 def classify(node: Node, x: Tensor, **form: Any) -> list[Tensor]:
     rows, (dtype, classes) = _rows(node, x), _labels(form)
     if "intercepts" in form and (len(form["intercepts"]), classes) != (1, 2):
@@ -111,7 +110,7 @@ def classify(node: Node, x: Tensor, **form: Any) -> list[Tensor]:
     return [labels.but(dtype=dtype), scores.but(dtype=FLOAT32)]
 
 
-@rule("SVMClassifier", domain=MACHINE_LEARNING, traits=_ROWS)
+@rule("SVMClassifier", domain=MACHINE_LEARNING, traits=Trait.HEAVY)
 def support_vectors(node: Node, x: Tensor, **form: Any) -> list[Tensor]:
     rows, (dtype, classes) = _rows(node, x), _labels(form)
     if sum(form.get("vectors_per_class", ())) and not form.get("prob_a") and classes > 2:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from dynshape._ir.broadcasting import broadcast
+from dynshape._ir.dependence import SEGMENTABLE
 from dynshape._ir.facts import FLOAT32, Leak, Tensor, finite
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
@@ -11,8 +12,6 @@ from dynshape._ir.repairs import cast, filled, widened
 from dynshape._rules.standard.reduce import reduced
 from dynshape._rules.standard.reshape import reshaped
 from dynshape._sizes import is_padded, product
-
-_NORM = Trait.LOCAL | Trait.MERGED
 
 
 def statistics(
@@ -27,7 +26,7 @@ def statistics(
     return deviation, mean, node.op("Sqrt", node.op("Add", variance, epsilon))
 
 
-@rule("LayerNormalization", "RMSNormalization", traits=_NORM)
+@rule("LayerNormalization", "RMSNormalization", traits=Trait.MERGED | Trait.KEEPS_NAN)
 def layer_norm(
     node: Node,
     x: Tensor,
@@ -39,7 +38,8 @@ def layer_norm(
     stash_type: int = 1,
 ) -> list[Tensor]:
     axes, count = range(x.axis(axis), x.rank), product(x.shape[axis:])
-    node.mixes(count)
+    node.across(x, axes, SEGMENTABLE)
+    node.pointwise(scale, bias)
     if not is_padded(count):
         (x, *weights), _ = broadcast(node, [x, scale, *([bias] if bias else [])])
         y, *rest = node.emit_all([x.axes, reduced(x, axes), reduced(x, axes)], x, *weights)
@@ -53,12 +53,12 @@ def layer_norm(
         return [y, *(cast(node, each, FLOAT32) for each in extras)]
 
 
-@rule("InstanceNormalization", since=6, traits=_NORM)
+@rule("InstanceNormalization", since=6, traits=Trait.MERGED)
 def instance_norm(
     node: Node, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
 ) -> Tensor:
     count = product(x.shape[2:])
-    node.mixes(count)
+    node.across(x, range(2, x.rank), SEGMENTABLE)
     _per_channel(node, x, scale, bias)
     if not is_padded(count):
         return node.emit(x.axes, x, scale, bias).but(
@@ -72,7 +72,7 @@ def instance_norm(
         return cast(node, y, x.dtype)
 
 
-@rule("BatchNormalization", since=9, traits=Trait.LOCAL)
+@rule("BatchNormalization", since=9, traits=Trait.POINTWISE)
 def batch_norm(
     node: Node,
     x: Tensor,
@@ -86,7 +86,7 @@ def batch_norm(
         return [node.emit(x.axes, x, *weights).but(span=finite(x, *weights))]
     if not any(map(is_padded, [x.shape[0], *x.shape[2:]])):
         raise Leak("it is in training mode")
-    node.mixes(*x.shape)
+    node.across(x, range(x.rank))
     with node.repairing("take the norm apart", *x.shape):
         axes, shape = [0, *range(2, x.rank)], [x.shape[1], *[1] * (x.rank - 2)]
         deviation, _, spread = statistics(node, x, axes, epsilon)
@@ -105,14 +105,15 @@ def _per_channel(node: Node, x: Tensor, *weights: Tensor) -> None:
     if x.axes[1].factors or any(each.axes[0].factors for each in weights):
         raise Leak("its channels are a merged axis", x.shape[1])
     for each in weights:
+        node.pointwise(each)
         node.equal(each.shape[0], x.shape[1])
 
 
-@rule("MeanVarianceNormalization", since=9, traits=_NORM)
+@rule("MeanVarianceNormalization", since=9, traits=Trait.MERGED)
 def standardize(node: Node, x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Tensor:
     """ONNX's own definition adds an epsilon, which onnxruntime does not."""
     count = product(x.shape[axis] for axis in axes)
-    node.mixes(count)
+    node.across(x, axes, SEGMENTABLE)
     if not is_padded(count):
         return node.emit(x.axes, x)
     with node.repairing("take the norm apart", count):
@@ -120,13 +121,13 @@ def standardize(node: Node, x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Te
         return cast(node, node.op("Div", deviation, spread), x.dtype)
 
 
-@rule("LpNormalization", traits=_NORM)
+@rule("LpNormalization", traits=Trait.MERGED)
 def lp_norm(node: Node, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
-    node.mixes(x.shape[axis])
+    node.across(x, [axis], SEGMENTABLE)
     return node.emit(x.axes, filled(node, x, 0, [axis]))
 
 
-@rule("LRN", traits=Trait.LOCAL)
+@rule("LRN")
 def local_response(node: Node, x: Tensor, **window: float) -> Tensor:
-    node.mixes(x.shape[1])
+    node.across(x, [1])
     return node.emit(x.axes, filled(node, x, 0, [1]))

@@ -25,7 +25,7 @@ from dynshape._rules.standard.window import convolved
 from dynshape._sizes import ceil_divide, product
 
 _UINT8 = np.dtype(np.uint8)
-_POINTWISE = Trait.LOCAL | Trait.MERGED
+_POINTWISE = Trait.POINTWISE | Trait.MERGED
 
 
 def _aligned(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None) -> list[Tensor | None]:
@@ -35,7 +35,7 @@ def _aligned(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None) -> list[
         return [x, scale, zero]
     expected = [x.shape[axis]]
     if block:
-        node.mixes(x.shape[axis])
+        node.across(x, [axis])
         expected = [a.size for a in x.resized(axis, ceil_divide(x.shape[axis], block))]
     for each in filter(None, (scale, zero)):
         for pair in zip(each.shape, expected, strict=True):
@@ -116,7 +116,7 @@ def quantized_matmul(
     return node.emit(axes, a, a_scale, a_zero, b, *rest).but(dtype=rest[-1].dtype)
 
 
-@rule("ConvInteger", traits=Trait.LOCAL | Trait.HEAVY)
+@rule("ConvInteger", traits=Trait.HEAVY)
 def conv_integer(
     node: Node,
     x: Tensor,
@@ -130,7 +130,7 @@ def conv_integer(
     return node.emit(shape, source, w, x_zero, w_zero, **changes).but(dtype=INT32)
 
 
-@rule("QLinearConv", traits=Trait.LOCAL | Trait.HEAVY)
+@rule("QLinearConv", traits=Trait.HEAVY)
 def quantized_conv(
     node: Node, x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, *rest: Tensor, **window: Any
 ) -> Tensor:

@@ -6,6 +6,7 @@ NPUs take no lengths, so the second way is preferred. It cannot recover an LSTM'
 from collections.abc import Sequence
 from typing import Any
 
+from dynshape._ir.dependence import GLOBAL
 from dynshape._ir.facts import INT32, Axis, Leak, Tensor, finite
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
@@ -17,7 +18,7 @@ from dynshape._sizes import Size, at_bucket, is_padded, maximum, position
 _NOT_BY_DIRECTION = {"activation_alpha", "activation_beta"}  # Only some functions consume one.
 
 
-@rule("LSTM", "GRU", "RNN", since=7, traits=Trait.LOCAL | Trait.HEAVY)
+@rule("LSTM", "GRU", "RNN", since=7, traits=Trait.HEAVY)
 def recurrent(
     node: Node,
     x: Tensor,
@@ -33,7 +34,9 @@ def recurrent(
     steps, batch = x.shape[1::-1] if layout else x.shape[:2]
     directions, hidden = r.shape[0], r.shape[2]
     weights = [each for each in (w, r, bias, *rest[2:]) if each]
-    node.mixes(steps, x.shape[2], *(size for each in weights for size in each.shape))
+    node.across(x, [1 if layout else 0, 2])
+    node.pointwise(lengths, *rest[:2])
+    node.depends(GLOBAL, *(size for each in weights for size in each.shape))
     if any(map(is_padded, (directions, hidden, r.shape[1]))):
         raise Leak("its gates are padded", *r.shape)
     node.equal(x.shape[2], w.shape[2])
@@ -47,7 +50,7 @@ def recurrent(
         node.equal(lengths.shape[0], batch)
         lengths = at_most(node, lengths, steps, fill=1)  # Older kernels mishandle an empty row.
     elif is_padded(steps) and (direction != "forward" or any(node.wanted[1:])):
-        lengths = node.builder.vector(steps, [Axis(batch)], INT32, mixes=False)
+        lengths = node.builder.vector(steps, [Axis(batch)], INT32, shown=False)
         needs_cell = node.wants(2) and 2 not in node.unread
         reordered = not (needs_cell or layout or cell.keys() & _NOT_BY_DIRECTION)
     every = [batch, steps, directions, hidden] if layout else [steps, directions, batch, hidden]

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
+from dynshape._ir.dependence import GLOBAL, SEGMENTABLE
 from dynshape._ir.facts import (
     INT32,
     INT64,
@@ -25,7 +26,8 @@ from dynshape._ir.registry import Trait, rule
 from dynshape._ir.repairs import above_padding, cast, filled, mask, rescaled, where, widened
 from dynshape._sizes import Size, is_padded, maximum, minimum, product
 
-_ACROSS = Trait.LOCAL | Trait.MERGED
+_ACROSS = Trait.MERGED | Trait.INFALLIBLE
+_SOFTMAX = _ACROSS | Trait.KEEPS_NAN | Trait.TAKES_MASK
 
 
 def reduced(x: Tensor, axes: Sequence[int], keepdims: int = 1) -> list[Axis]:
@@ -36,7 +38,7 @@ def _across(node: Node, x: Tensor, axes: list[int] | None, noop: int) -> list[in
     chosen = [] if axes is None else [x.axis(axis) for axis in np.ravel(axes)]
     if not chosen and not noop:
         chosen = list(range(x.rank))
-    node.mixes(*(x.shape[axis] for axis in chosen))
+    node.across(x, chosen, SEGMENTABLE)
     return chosen
 
 
@@ -51,8 +53,9 @@ def reduction(
     fill: Callable[[DType], float],
     span: Callable[[Tensor], Span | None] = lambda x: None,
     on_sizes: Callable[[Size, Size], Size] | None = None,
+    traits: Trait = _ACROSS,
 ) -> None:
-    @rule(*ops, traits=_ACROSS)
+    @rule(*ops, traits=traits)
     def apply(
         node: Node,
         x: Tensor,
@@ -69,8 +72,9 @@ def reduction(
         return y.but(span=span(x))
 
 
-reduction("ReduceSum", fill=lambda _: 0, span=_sum_span, on_sizes=lambda a, b: a + b)
-reduction("ReduceL1", "ReduceL2", "ReduceSumSquare", fill=lambda _: 0, span=_sum_span)
+summation = partial(reduction, fill=lambda _: 0, span=_sum_span, traits=_ACROSS | Trait.KEEPS_NAN)
+summation("ReduceSum", on_sizes=lambda a, b: a + b)
+summation("ReduceL1", "ReduceL2", "ReduceSumSquare")
 reduction("ReduceLogSum", fill=lambda _: 0)
 reduction("ReduceProd", fill=lambda _: 1, on_sizes=lambda a, b: a * b)
 reduction("ReduceMax", fill=lowest, span=lambda x: x.span, on_sizes=maximum)
@@ -78,7 +82,7 @@ reduction("ReduceMin", fill=highest, span=lambda x: x.span, on_sizes=minimum)
 reduction("ReduceLogSumExp", fill=lowest)
 
 
-@rule("ReduceMean", traits=_ACROSS)
+@rule("ReduceMean", traits=_ACROSS | Trait.KEEPS_NAN)
 def mean(
     node: Node,
     x: Tensor,
@@ -117,12 +121,12 @@ def global_pool(node: Node, x: Tensor, *, p: int = 2) -> Tensor:
     return node.emit(reduced(x, space), filled(node, x, fill, space)).but(span=finite(x))
 
 
-@rule("ArgMax", "ArgMin", traits=Trait.LOCAL)
+@rule("ArgMax", "ArgMin")
 def extreme_index(
     node: Node, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Tensor:
     size, fill = x.shape[axis], (lowest if node.type == "ArgMax" else highest)(x.dtype)
-    node.mixes(size)
+    node.across(x, [axis], SEGMENTABLE)
     y = node.emit(reduced(x, [x.axis(axis)], keepdims), filled(node, x, fill, [axis]))
     if not (select_last_index and is_padded(size)):
         return y.but(span=(0, size - 1) if isinstance(size, int) else None)
@@ -130,14 +134,15 @@ def extreme_index(
         return node.op("Where", node.op("Less", y, size), y, node.constant(size - 1, INT64))
 
 
-@rule("TopK", traits=Trait.LOCAL)
+@rule("TopK")
 def top_k(
     node: Node, x: Tensor, *, k: Any, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Tensor]:
     count, size = k[0] if isinstance(k, list) else k, x.shape[axis]
     if not sorted and (is_padded(size) or is_padded(count)):
         raise Leak("the order of its unsorted results depends on the size", size, count)
-    node.mixes(size, count)
+    node.across(x, [axis])
+    node.depends(GLOBAL, count)
     node.require(count, ">=", 0, certain=True)
     node.require(count, "<=", size, certain=True)
     source = filled(node, x, (lowest if largest else highest)(x.dtype), [axis])
@@ -145,26 +150,28 @@ def top_k(
     return [values.but(span=source.span), indices]
 
 
-@rule("CumSum", "CumProd", traits=Trait.LOCAL)
+@rule("CumSum", "CumProd")
 def cumulative(node: Node, x: Tensor, *, axis: Any, exclusive: int = 0, reverse: int = 0) -> Tensor:
     index = x.axis(np.ravel(axis)[0])
-    node.mixes(x.shape[index])
+    node.across(x, [index], SEGMENTABLE)
     source = filled(node, x, int(node.type == "CumProd"), [index]) if reverse else x
     return node.emit(x.axes, source).but(span=_sum_span(x) if node.type == "CumSum" else None)
 
 
-@rule("Softmax", "LogSoftmax", "Hardmax", since=13, traits=Trait.LOCAL | Trait.MERGED)
+@rule("Softmax", "LogSoftmax", since=13, traits=_SOFTMAX)
+@rule("Hardmax", since=13, traits=_ACROSS)
 def softmax(node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
     return _softmax_over(node, x, [x.axis(axis)])
 
 
-@rule("Softmax", "LogSoftmax", "Hardmax", traits=Trait.LOCAL | Trait.MERGED)
+@rule("Softmax", "LogSoftmax", traits=_SOFTMAX)
+@rule("Hardmax", traits=_ACROSS)
 def flattening_softmax(node: Node, x: Tensor, *, axis: int = 1) -> Tensor:
     return _softmax_over(node, x, range(x.axis(axis), x.rank))
 
 
 def _softmax_over(node: Node, x: Tensor, axes: Sequence[int]) -> Tensor:
-    node.mixes(*(x.shape[axis] for axis in axes))
+    node.across(x, axes, SEGMENTABLE)
     padded = [axis for axis in axes if x.axes[axis].padded]
     y = node.emit(x.axes, _hidden(node, x, padded) if padded else x)
     if node.type != "Softmax":

@@ -25,7 +25,7 @@ from dynshape._sizes import (
     typical,
 )
 
-_VIEW = Trait.LOCAL | Trait.MERGED
+_VIEW = Trait.POINTWISE | Trait.MERGED | Trait.INFALLIBLE | Trait.KEEPS_NAN
 
 
 def runs_of(factors: Iterable[Size]) -> list[Size]:

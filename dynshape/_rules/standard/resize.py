@@ -11,9 +11,10 @@ from fractions import Fraction
 from functools import partial, reduce
 from typing import Any
 
+from dynshape._ir.dependence import GLOBAL
 from dynshape._ir.facts import Leak, Tensor, finite
 from dynshape._ir.node import Node
-from dynshape._ir.registry import Trait, rule
+from dynshape._ir.registry import rule
 from dynshape._ir.repairs import along, cast, filled, take, widened
 from dynshape._sizes import (
     Expr,
@@ -74,14 +75,14 @@ class Stretch:
         return call("choose", at_least(self.count, 2), spread, 0.0)
 
 
-@rule("Upsample", since=7, traits=Trait.LOCAL)
-@rule("Resize", since=10, traits=Trait.LOCAL)
+@rule("Upsample", since=7)
+@rule("Resize", since=10)
 def upsample(node: Node, x: Tensor, *, scales: list[Scalar], mode: str = "nearest") -> Tensor:
     stretches = [_scaled(node, *pair) for pair in zip(x.shape, scales, strict=True)]
     return _resized(node, x, [], stretches, "asymmetric", "")
 
 
-@rule("Resize", since=11, traits=Trait.LOCAL)
+@rule("Resize", since=11)
 def resize(
     node: Node,
     x: Tensor,
@@ -144,7 +145,8 @@ def _resized(
         raise Leak("it also moves the axes that keep their size")
     changed = {axis: each for axis, each in enumerate(stretches) if each.scale != 1}
     sizes = [size for each in changed.values() for size in (each.size, each.count, each.scale)]
-    node.mixes(*sizes)
+    node.across(x, changed)
+    node.depends(GLOBAL, *sizes)
     for each in changed.values():
         node.require(each.count, ">=", 1)
     if any(map(is_padded, sizes)):

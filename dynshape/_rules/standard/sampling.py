@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dynshape._ir.dependence import GLOBAL
 from dynshape._ir.facts import INT64, Leak, Tensor, finite, hull
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
@@ -11,7 +12,7 @@ from dynshape._rules.standard.reshape import merged, reshaped
 from dynshape._sizes import Size, at_bucket, call, is_padded, maximum, minimum, position, product
 
 
-@rule("GridSample", traits=Trait.LOCAL)
+@rule("GridSample")
 def grid_sample(
     node: Node,
     x: Tensor,
@@ -24,7 +25,8 @@ def grid_sample(
     space = x.shape[2:]
     batch = node.equal(x.shape[0], grid.shape[0])
     node.equal(grid.shape[-1], len(space))
-    node.mixes(*space)
+    node.across(x, range(2, x.rank))
+    node.across(grid, [-1])
     grid = filled(node, grid, 0)
     if any(map(is_padded, space)):
         # Rescaling the grid rounds it, which only a result that is continuous in it forgives.
@@ -43,7 +45,7 @@ def grid_sample(
     return node.emit([batch, x.shape[1], *grid.shape[1:-1]], x, grid)
 
 
-@rule("RoiAlign", traits=Trait.LOCAL)
+@rule("RoiAlign")
 def roi_align(
     node: Node,
     x: Tensor,
@@ -54,7 +56,8 @@ def roi_align(
     output_width: int = 1,
     **sampling: Any,
 ) -> Tensor:
-    node.mixes(*x.shape[2:])
+    node.across(x, [2, 3])
+    node.pointwise(boxes, images)
     if any(map(is_padded, x.shape[2:])):
         raise Leak("it treats samples at the real border apart", *x.shape[2:])
     node.equal(boxes.shape[1], 4)
@@ -62,17 +65,18 @@ def roi_align(
     return node.emit(shape, x, filled(node, boxes, 0), table_rows(node, images, x.shape[0]))
 
 
-@rule("ReverseSequence", traits=Trait.LOCAL)
+@rule("ReverseSequence")
 def reverse_sequence(
     node: Node, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Tensor:
     node.equal(lengths.shape[0], x.shape[batch_axis])
-    node.mixes(x.shape[time_axis])
+    node.across(x, [time_axis])
+    node.pointwise(lengths)
     lengths = at_most(node, lengths, x.shape[time_axis], fill=1)
     return node.emit(x.axes, x, lengths).but(span=x.span)
 
 
-@rule("TensorScatter", traits=Trait.LOCAL)
+@rule("TensorScatter")
 def write_cache(
     node: Node,
     cache: Tensor,
@@ -86,7 +90,8 @@ def write_cache(
     room, count = cache.shape[axis], update.shape[axis]
     for a, b in zip(cache.resized(axis, 1), update.resized(axis, 1), strict=True):
         node.equal(a.size, b.size)
-    node.mixes(room, count)
+    node.pointwise(cache, update, starts)
+    node.depends(GLOBAL, room, count)
     node.require(count, "<=", room, certain=True, real_only=is_padded(room) or is_padded(count))
     if starts:
         node.equal(starts.shape[0], cache.shape[0])
@@ -137,7 +142,7 @@ def max_unpool(
         return reshaped(node, node.op("ScatterElements", zeros, *flat), shape)
 
 
-@rule("Col2Im", traits=Trait.LOCAL | Trait.MERGED)
+@rule("Col2Im", traits=Trait.MERGED)
 def fold(
     node: Node,
     x: Tensor,
@@ -156,7 +161,8 @@ def fold(
         room = size + sum((pads or [])[axis::rank]) - (taps - 1) * dilation - 1
         node.require(room, ">=", 0)
         counts.append(room // stride + 1)
-    node.mixes(*x.shape[1:], *image_shape)
+    node.across(x, [1, 2])
+    node.depends(GLOBAL, *image_shape)
     blocks = compact(node, reshaped(node, x, [*x.shape[:2], *counts]))
     blocks = filled(node, blocks, 0, range(2, blocks.rank))
     columns = viewed_as(node, blocks, [*x.shape[:2], merged(counts)])

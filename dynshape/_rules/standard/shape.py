@@ -10,6 +10,7 @@ from onnx.helper import tensor_dtype_to_np_dtype
 
 from dynshape._ir.arithmetic import small_shape, spread, whole
 from dynshape._ir.broadcasting import broadcast_size
+from dynshape._ir.dependence import SEGMENTABLE
 from dynshape._ir.facts import (
     FLOAT32,
     INT32,
@@ -25,7 +26,7 @@ from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
 from dynshape._sizes import Scalar, Size, ceil_divide, position, product
 
-_ANY_LAYOUT = Trait.LOCAL | Trait.MERGED | Trait.EMPTY
+_ANY_LAYOUT = Trait.POINTWISE | Trait.MERGED | Trait.EMPTY
 
 
 @rule("Shape", traits=_ANY_LAYOUT)
@@ -50,6 +51,7 @@ def constant(node: Node, **given: Any) -> Tensor:
 
 @rule("ConstantOfShape", traits=_ANY_LAYOUT)
 def constant_of_shape(node: Node, *, input: list[Size], value: TensorProto | None = None) -> Tensor:
+    node.pointwise(*input)
     for size in input:
         node.require(size, ">=", 0, certain=True)
     element = numpy_helper.to_array(value).reshape(()) if value else np.zeros((), FLOAT32)
@@ -58,8 +60,9 @@ def constant_of_shape(node: Node, *, input: list[Size], value: TensorProto | Non
     return node.emit(input).but(dtype=element.dtype, span=span_of(element))
 
 
-@rule("Expand", traits=_ANY_LAYOUT)
+@rule("Expand", traits=_ANY_LAYOUT | Trait.INFALLIBLE | Trait.KEEPS_NAN)
 def expand(node: Node, x: Tensor, *, shape: list[Size]) -> Tensor:
+    node.pointwise(*shape)
     axes = []
     for size in shape:
         node.require(size, ">=", 0, certain=True)
@@ -101,8 +104,8 @@ def eye_like(node: Node, x: Tensor, *, k: int = 0, dtype: int = 0) -> Tensor:
     return node.emit(x.axes, x).but(dtype=kind, span=(0, 1))
 
 
-@rule("Trilu", traits=Trait.LOCAL | Trait.EMPTY)
+@rule("Trilu", traits=Trait.EMPTY)
 def triangle(node: Node, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     require_fixed(k)
-    node.mixes(*x.shape[-2:])
+    node.across(x, [-2, -1], SEGMENTABLE)
     return node.emit(x.axes, x, k).but(span=x.span and (min(x.span[0], 0), max(x.span[1], 0)))

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
+from dynshape._ir.dependence import GLOBAL
 from dynshape._ir.facts import FLOAT32, INT32, Leak, Tensor, finite
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
@@ -17,7 +18,7 @@ def _single(value: Any) -> Size:
     return size
 
 
-@rule("DFT", traits=Trait.LOCAL)
+@rule("DFT")
 def fourier(
     node: Node,
     x: Tensor,
@@ -31,7 +32,8 @@ def fourier(
     size, to_real = x.shape[index], inverse and onesided
     length = 2 * (size - 1) if to_real else size
     length = length if dft_length is None else _single(dft_length)
-    node.mixes(size, length, x.shape[-1])
+    node.across(x, [index, -1])
+    node.depends(GLOBAL, length)
     if is_padded(length) or is_padded(x.shape[-1]) or (to_real and is_padded(size)):
         raise Leak("its frequencies depend on the real length", size, length, x.shape[-1])
     axes = x.resized(index, length // 2 + 1 if onesided and not inverse else length)
@@ -39,7 +41,7 @@ def fourier(
     return y.but(span=finite(x))
 
 
-@rule("STFT", traits=Trait.LOCAL | Trait.HEAVY)
+@rule("STFT", traits=Trait.HEAVY)
 def short_time_fourier(
     node: Node,
     signal: Tensor,
@@ -53,7 +55,8 @@ def short_time_fourier(
     length = window.shape[0] if window and frame_length is None else _single(frame_length)
     step, samples = _single(frame_step), signal.shape[1]
     fixed = (length, step, *signal.shape[2:], *(window.shape if window else ()))
-    node.mixes(samples, *fixed)
+    node.across(signal, [1])
+    node.depends(GLOBAL, *fixed)
     if any(map(is_padded, fixed)):
         raise Leak("its frames depend on a real size", *fixed)
     node.require(samples, ">=", length, certain=True)
@@ -66,10 +69,10 @@ def short_time_fourier(
     return node.emit(shape, signal, window).but(span=finite(signal, window))
 
 
-@rule("Det", traits=Trait.LOCAL)
+@rule("Det")
 def determinant(node: Node, x: Tensor) -> Tensor:
     size = node.equal(*x.shape[-2:])
-    node.mixes(size)
+    node.across(x, [-2, -1])
     if is_padded(size):
         with node.repairing("set the padding to the identity", size):
             rows, columns = (along(node, position(), x, axis, INT32) for axis in (-2, -1))
@@ -77,9 +80,9 @@ def determinant(node: Node, x: Tensor) -> Tensor:
     return node.emit(x.axes[:-2], x)
 
 
-@rule("TfIdfVectorizer", traits=Trait.LOCAL)
+@rule("TfIdfVectorizer")
 def count_ngrams(node: Node, x: Tensor, *, ngram_indexes: list[int], **pool: Any) -> Tensor:
-    node.mixes(x.shape[-1])
+    node.across(x, [-1])
     if x.axes[-1].padded:  # No n-gram of the pool holds this token, so none reaches the padding.
         words, numbers = pool.get("pool_strings"), pool.get("pool_int64s", [])
         unknown = (
@@ -89,6 +92,6 @@ def count_ngrams(node: Node, x: Tensor, *, ngram_indexes: list[int], **pool: Any
     return node.emit(x.resized(-1, max(ngram_indexes) + 1), x).but(dtype=FLOAT32)
 
 
-@rule("BitCast", traits=Trait.LOCAL | Trait.MERGED | Trait.EMPTY)
+@rule("BitCast", traits=Trait.POINTWISE | Trait.MERGED | Trait.EMPTY)
 def reinterpret(node: Node, x: Tensor, *, to: int) -> Tensor:
     return node.emit(x.axes, x).but(dtype=np.dtype(tensor_dtype_to_np_dtype(to)))

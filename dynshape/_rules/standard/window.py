@@ -21,8 +21,6 @@ from dynshape._sizes import (
     position,
 )
 
-_WINDOW = Trait.LOCAL | Trait.HEAVY
-
 
 @dataclass(frozen=True)
 class Sweep:
@@ -53,7 +51,7 @@ def sweeps(node: Node, x: Tensor, kernel: Sequence[Size]) -> list[Sweep]:
     """Read the window from the attributes that all of these operators share."""
     given, rank, result = node.parameters, x.rank - 2, []
     mode, pads = given.get("auto_pad", "NOTSET"), given.get("pads") or [0] * 2 * rank
-    node.mixes(*x.shape[2:])
+    node.across(x, range(2, x.rank))
     for axis, (size, taps) in enumerate(zip(x.shape[2:], kernel, strict=True)):
         if not isinstance(taps, int):
             raise Leak("the size of its kernel is not fixed", taps)
@@ -115,11 +113,11 @@ def convolved(
 
 def _fixed_channels(node: Node, x: Tensor, weights: Tensor, channels: Size) -> None:
     node.equal(x.shape[1], channels)
-    node.mixes(*weights.shape)
+    node.across(x, [1])
     require_fixed(weights)
 
 
-@rule("Conv", traits=_WINDOW)
+@rule("Conv", traits=Trait.HEAVY | Trait.KEEPS_NAN)
 def conv(node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None, **window: Any) -> Tensor:
     require_fixed(bias)
     source, shape, changes = convolved(node, x, w)
@@ -127,7 +125,7 @@ def conv(node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None, **window:
     return node.emit(shape, source, w, bias, **changes).but(span=finite(x, bias))
 
 
-@rule("ConvTranspose", traits=_WINDOW)
+@rule("ConvTranspose", traits=Trait.HEAVY)
 def conv_transpose(
     node: Node,
     x: Tensor,
@@ -144,7 +142,7 @@ def conv_transpose(
 ) -> Tensor:
     require_fixed(bias)
     _fixed_channels(node, x, w, w.shape[0])
-    node.mixes(*x.shape[2:])
+    node.across(x, range(2, x.rank))
     shape, rank = [x.shape[0], w.shape[1] * group], x.rank - 2
     crops = list(pads) if pads and auto_pad == "NOTSET" else [0] * 2 * rank
     for axis, (size, taps) in enumerate(zip(x.shape[2:], w.shape[2:], strict=True)):
@@ -178,7 +176,7 @@ def pooling(function: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
-@rule("MaxPool", traits=Trait.LOCAL)
+@rule("MaxPool")
 @pooling
 def max_pool(
     node: Node, x: Tensor, *, kernel_shape: list[int], storage_order: int = 0, **rest: Any
@@ -192,7 +190,7 @@ def max_pool(
     if node.wants(1):
         if source.shape != x.shape or (storage_order and x.padded_axes):
             raise Leak("its indices count positions in the padded tensor")
-        node.mixes(*x.shape)
+        node.across(x, range(x.rank))
         indices = _real_offsets(node, node.op("Add", indices, 0), x.shape)
     return [y.but(span=finite(source) and x.span), indices]
 
@@ -215,7 +213,7 @@ def _real_offsets(node: Node, offsets: Tensor, shape: Sequence[Size]) -> Tensor:
     return offsets
 
 
-@rule("LpPool", since=2, traits=Trait.LOCAL)
+@rule("LpPool", since=2)
 @pooling
 def lp_pool(node: Node, x: Tensor, *, kernel_shape: list[int], **rest: Any) -> Tensor:
     window = sweeps(node, x, kernel_shape)
@@ -224,7 +222,7 @@ def lp_pool(node: Node, x: Tensor, *, kernel_shape: list[int], **rest: Any) -> T
     return node.emit(shape, source, **changes).but(span=finite(x))
 
 
-@rule("AveragePool", since=7, traits=Trait.LOCAL)
+@rule("AveragePool", since=7)
 @pooling
 def average_pool(
     node: Node, x: Tensor, *, kernel_shape: list[int], count_include_pad: int = 0, **rest: Any

@@ -1,0 +1,16 @@
+"""What the provider that will run a static graph needs of its repairs."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    """The defaults describe a provider that runs every operator as ONNX defines it."""
+
+    saturates: bool = False  # It computes in half precision, with no infinity.
+    misgathers: bool = False  # It gathers wrongly, with no error, along the last axis but one.
+    mispads: bool = False  # It pads wrongly, with no error, at the ends of two axes at once.
+
+
+# For a graph whose provider is not known: every workaround that changes no answer.
+ANY_PROVIDER = Target(misgathers=True, mispads=True)
