@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from dynshape._errors import ConfigError
-from dynshape._runtime import installation
 from dynshape._runtime.job import Run
 from dynshape._runtime.ort import onnxruntime_module, run_of
-from dynshape._runtime.providers import Unreported, traits_of
+from dynshape._runtime.providers import installation
+from dynshape._runtime.providers.choice import Unreported, spec_of
 
 
 @dataclass(frozen=True)
@@ -48,4 +48,4 @@ def _options(name: str, reported: dict[str, str]) -> dict[str, str]:
         return {key: value for key, value in reported.items() if value}
     if installation.plugin_devices(name):
         return {} if installation.REPORTS_PLUGIN_OPTIONS else Unreported()
-    return Unreported() if traits_of(name).package else {}
+    return Unreported() if spec_of(name).package else {}

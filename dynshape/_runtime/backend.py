@@ -3,7 +3,6 @@
 import logging
 import os
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Integral
@@ -13,19 +12,19 @@ from typing import Any
 from onnx import ModelProto
 
 from dynshape._config.settings import provider_variable
-from dynshape._errors import ConfigError, DynshapeError, DynshapeWarning, ProviderError
+from dynshape._errors import ConfigError, DynshapeError, ProviderError, warn
 from dynshape._model import Model
 from dynshape._model.files import digest_of_json
 from dynshape._runtime import dump
 from dynshape._runtime.cache.cache import DEFAULT_MAX_BYTES, Cache
 from dynshape._runtime.caching import Caching
+from dynshape._runtime.compilation import Compilation
 from dynshape._runtime.factory import Factory
 from dynshape._runtime.job import Compiled, Job, Opened, Placement, Run
 from dynshape._runtime.options import NO_CPU
 from dynshape._runtime.ort import CPU, LOAD_ERRORS, placement_of, run_of
+from dynshape._runtime.providers.spec import Form
 from dynshape._runtime.sharing import Sharing
-from dynshape._runtime.task import Task
-from dynshape._runtime.traits import Form
 from dynshape._runtime.weights import linked
 
 log = logging.getLogger(__name__)
@@ -56,9 +55,9 @@ class Backend:
         settings = {provider.name: provider.settings for provider in factory.providers}
         self.provider_options = {name: settings.get(name, {}) for name in self.providers}
         self.allows_cpu = factory.allows_cpu
-        self.saturates = factory.first.traits.saturates
+        self.saturates = factory.first.spec.saturates
         self._caching = self._start_caching(_folder("cache_dir", cache_dir), _cap(cache_max_bytes))
-        shares = factory.first.traits.form is Form.OPTIMIZED and not factory.frozen
+        shares = factory.first.spec.form is Form.OPTIMIZED and not factory.frozen
         self._sharing = Sharing(model) if shares else None
         # Hashing the weights takes time, and is needless if no file is named after them.
         self._names_files = bool(self._caching or self._dump_dir or self.providers != [CPU])
@@ -69,24 +68,34 @@ class Backend:
         started = time.perf_counter()
         fingerprint = self._model.fingerprint if self._names_files else None
         key = digest_of_json([fingerprint, job.key, self._identity])
-        task = Task(job, key, self._model, self._factory)
+        compilation = Compilation(job, key, self._model, self._factory)
         if self._dump_dir:
             with self._dumping():
-                dump.write_graph(self._dump_dir / task.name, self._model, task)
-                task.dump_folder = self._dump_dir / task.name
+                dump.write_graph(self._dump_dir / compilation.name, self._model, compilation)
+                compilation.dump_folder = self._dump_dir / compilation.name
         try:
-            opened = self._caching.open(task, self._open) if self._caching else self._open(task)
+            opened = (
+                self._caching.open(compilation, self._open)
+                if self._caching
+                else self._open(compilation)
+            )
         except ProviderError as error:
             message = (
                 f"The bucket {job.label} failed to compile on {self._factory.first.name}: "
                 f"{str(error).strip()}\nOther buckets are not affected. "
-                + (f"Its graph is in {task.dump_folder}." if task.dump_folder else _SEE_GRAPH)
+                + (
+                    f"Its graph is in {compilation.dump_folder}."
+                    if compilation.dump_folder
+                    else _SEE_GRAPH
+                )
             )
-            self._describe(task, {}, error=str(error))
+            self._describe(compilation, {}, error=str(error))
             raise ProviderError(message) from error.__cause__ or error
         seconds = time.perf_counter() - started
         log.info("%s %s in %.2f s", "Loaded" if opened.cached else "Compiled", job.label, seconds)
-        self._describe(task, opened.placement, cached=opened.cached, seconds=round(seconds, 3))
+        self._describe(
+            compilation, opened.placement, cached=opened.cached, seconds=round(seconds, 3)
+        )
         return Compiled(run_of(opened.session), opened.cached, seconds, opened.placement)
 
     def warn_of_cpu_nodes(self, job: Job, compiled: Compiled) -> None:
@@ -120,12 +129,12 @@ class Backend:
         if self._sharing:
             self._sharing.close()
 
-    def _open(self, task: Task) -> Opened:
-        proto, _ = task.build()
-        if self._sharing and (shared := self._sharing.open(proto, task.opener())):
+    def _open(self, compilation: Compilation) -> Opened:
+        proto, _ = compilation.build()
+        if self._sharing and (shared := self._sharing.open(proto, compilation.opener())):
             return shared
         try:
-            session = task.open_static(proto)
+            session = compilation.open_static(proto)
         except DynshapeError:
             raise
         except LOAD_ERRORS as error:
@@ -139,7 +148,7 @@ class Backend:
             self._warn("cache", f"cache_dir is not used, since {reason}")
             return None
         provider = self._factory.first
-        for name in filter(provider_variable, provider.traits.cache_variables):
+        for name in filter(provider_variable, provider.spec.cache_variables):
             self._warn(
                 name,
                 f"{name} makes {provider.name} keep its compiled code there instead of in "
@@ -147,11 +156,15 @@ class Backend:
             )
         return Caching(Cache(folder, max_bytes), self._model, provider, self._warn)
 
-    def _describe(self, task: Task, placement: Placement, **outcome: object) -> None:
-        if task.dump_folder:
+    def _describe(self, compilation: Compilation, placement: Placement, **outcome: object) -> None:
+        if compilation.dump_folder:
             with self._dumping():
                 dump.write_description(
-                    task.dump_folder, task, placement, providers=self.providers, **outcome
+                    compilation.dump_folder,
+                    compilation,
+                    placement,
+                    providers=self.providers,
+                    **outcome,
                 )
 
     @contextmanager
@@ -170,7 +183,7 @@ class _Warnings:
 
     def __call__(self, topic: str, message: str) -> None:
         if self._given.setdefault(topic, mine := object()) is mine:  # One step, for threads.
-            warnings.warn(message, DynshapeWarning, stacklevel=2)
+            warn(message)
 
 
 def _folder(name: str, value: object) -> Path | None:

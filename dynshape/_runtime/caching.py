@@ -12,12 +12,12 @@ from dynshape._errors import DynshapeError
 from dynshape._model import Model
 from dynshape._runtime.cache.cache import Cache
 from dynshape._runtime.cache.store import files_of
+from dynshape._runtime.compilation import Compilation
 from dynshape._runtime.job import Opened
 from dynshape._runtime.ort import LOAD_OR_DISK_ERRORS, placement_of
-from dynshape._runtime.providers import Provider
+from dynshape._runtime.providers.choice import Provider
+from dynshape._runtime.providers.spec import Form
 from dynshape._runtime.sharing import Optimizer, is_shared_already
-from dynshape._runtime.task import Task
-from dynshape._runtime.traits import Form
 from dynshape._runtime.weights import is_precompiled, linked
 
 log = logging.getLogger(__name__)
@@ -38,20 +38,22 @@ class Caching:
         self._optimizer = Optimizer(model, cache.store)
         self._used: set[str] = set()
 
-    def open(self, task: Task, without_cache: Callable[[Task], Opened]) -> Opened:
-        self._used.add(task.key)
-        if found := self._load(task):
+    def open(
+        self, compilation: Compilation, without_cache: Callable[[Compilation], Opened]
+    ) -> Opened:
+        self._used.add(compilation.key)
+        if found := self._load(compilation):
             return found
         with ExitStack() as stack:
             try:
-                stack.enter_context(self._cache.locked(task.key))
+                stack.enter_context(self._cache.locked(compilation.key))
             except LOAD_OR_DISK_ERRORS as error:
-                opened = without_cache(task)
+                opened = without_cache(compilation)
                 self._warn_of(error)
                 return opened
-            if found := self._load(task):
+            if found := self._load(compilation):
                 return found
-            opened = self._add(task, without_cache)
+            opened = self._add(compilation, without_cache)
         if self._cache.trim() & self._used:
             self._warn(
                 "cap",
@@ -61,45 +63,49 @@ class Caching:
             )
         return opened
 
-    def _load(self, task: Task) -> Opened | None:
-        if (entry := self._cache.find(task.key)) is None:
+    def _load(self, compilation: Compilation) -> Opened | None:
+        if (entry := self._cache.find(compilation.key)) is None:
             return None
         try:
-            session = self._restore(task, Form(entry.form), self._cache.root / entry.folder)
+            session = self._restore(compilation, Form(entry.form), self._cache.root / entry.folder)
         except DynshapeError:
             raise
         except LOAD_OR_DISK_ERRORS as error:
-            log.info("The cached bucket %s does not load: %s", task.job.label, error)
+            log.info("The cached bucket %s does not load: %s", compilation.job.label, error)
             return None
         placement = {provider: tuple(nodes) for provider, nodes in entry.placement.items()}
         return Opened(session, placement, cached=True)
 
-    def _restore(self, task: Task, form: Form, folder: Path) -> Any:
+    def _restore(self, compilation: Compilation, form: Form, folder: Path) -> Any:
         graph = folder / _GRAPH
         match form:
             case Form.CONTEXT:
-                return task.opener()(graph, {})
+                return compilation.opener()(graph, {})
             case Form.OPTIMIZED:
-                return self._optimizer.open(graph.read_bytes(), task.opener())
+                return self._optimizer.open(graph.read_bytes(), compilation.opener())
             case Form.STATIC:
-                return task.open_static(ModelProto.FromString(graph.read_bytes()), folder)
+                return compilation.open_static(ModelProto.FromString(graph.read_bytes()), folder)
 
-    def _add(self, task: Task, without_cache: Callable[[Task], Opened]) -> Opened:
+    def _add(
+        self, compilation: Compilation, without_cache: Callable[[Compilation], Opened]
+    ) -> Opened:
         """An entry is committed only after it has loaded as it will on the next start."""
-        proto, _ = task.build()
-        task.check(proto)
+        proto, _ = compilation.build()
+        compilation.check(proto)
         form = self._form(proto)
         session = None
         weights: list[str] = []
         try:
-            with self._cache.draft(task.key) as folder:
+            with self._cache.draft(compilation.key) as folder:
                 graph = folder / _GRAPH
                 if form is Form.OPTIMIZED:
-                    optimized, placement = self._optimizer.optimize(proto, task.opener(), folder)
+                    optimized, placement = self._optimizer.optimize(
+                        proto, compilation.opener(), folder
+                    )
                     graph.write_bytes(optimized.SerializeToString())
                     weights += files_of(optimized)
                 else:
-                    session = self._compile(task, proto, form, folder)
+                    session = self._compile(compilation, proto, form, folder)
                     placement = placement_of(session)
                     if not self._provider.is_among(session.get_providers()):
                         return Opened(session, placement)  # It may start next time.
@@ -107,20 +113,22 @@ class Caching:
                     form = Form.STATIC
                     graph.write_bytes(proto.SerializeToString())
                 else:
-                    session = self._restore(task, form, folder)
-                self._cache.commit(folder, form, weights, placement, **self._about(task))
+                    session = self._restore(compilation, form, folder)
+                self._cache.commit(folder, form, weights, placement, **self._about(compilation))
         except DynshapeError:
             raise
         except LOAD_OR_DISK_ERRORS as error:
             # If the graph is at fault and not the cache, this raises.
-            opened = Opened(session, placement) if session else without_cache(task)
+            opened = Opened(session, placement) if session else without_cache(compilation)
             self._warn_of(error)
             return opened
         return Opened(session, placement)
 
-    def _compile(self, task: Task, proto: ModelProto, form: Form, folder: Path) -> Any:
+    def _compile(
+        self, compilation: Compilation, proto: ModelProto, form: Form, folder: Path
+    ) -> Any:
         if form is Form.STATIC:
-            return task.open_static(proto, folder)
+            return compilation.open_static(proto, folder)
         graph, entries = linked(self._model, proto)
         entries |= {
             "ep.context_enable": 1,
@@ -129,18 +137,18 @@ class Caching:
             # For the weights of nodes that stay on the CPU.
             "ep.context_model_external_initializers_file_name": "graph.data",
         }
-        return task.opener()(graph, entries)
+        return compilation.opener()(graph, entries)
 
     def _form(self, proto: ModelProto) -> Form:
-        form = self._provider.traits.form
+        form = self._provider.spec.form
         shared = form is Form.OPTIMIZED and is_shared_already(self._model, proto)
         return Form.STATIC if shared or is_precompiled(proto) else form
 
-    def _about(self, task: Task) -> dict[str, str]:
+    def _about(self, compilation: Compilation) -> dict[str, str]:
         source = self._model.source
         name = Path(source).name if isinstance(source, str) else "bytes"
         model = f"{name}@{self._model.fingerprint[:8]}"
-        return {"model": model, "bucket": task.job.label, "provider": self._provider.name}
+        return {"model": model, "bucket": compilation.job.label, "provider": self._provider.name}
 
     def _warn_of(self, error: Exception) -> None:
         remedy = "Check that the folder is writable and that its disk has room"

@@ -10,18 +10,20 @@ from onnx import ModelProto, TensorProto, TypeProto
 
 from dynshape._model import Model
 from dynshape._model.files import replacing
+from dynshape._runtime.compilation import Compilation
 from dynshape._runtime.job import Placement
-from dynshape._runtime.task import Task
 
 
-def write_graph(folder: Path, model: Model, task: Task) -> None:
+def write_graph(folder: Path, model: Model, compilation: Compilation) -> None:
     """Comes before the compile, so that one that crashes leaves its graph."""
     folder.mkdir(parents=True, exist_ok=True)
-    model.save(task.build()[0], folder / "graph.onnx")
+    model.save(compilation.build()[0], folder / "graph.onnx")
 
 
-def write_description(folder: Path, task: Task, placement: Placement, **outcome: object) -> None:
-    proto, description = task.build()
+def write_description(
+    folder: Path, compilation: Compilation, placement: Placement, **outcome: object
+) -> None:
+    proto, description = compilation.build()
     provider_of = {node: provider for provider, nodes in placement.items() for node in nodes}
     nodes = [
         {
@@ -35,8 +37,8 @@ def write_description(folder: Path, task: Task, placement: Placement, **outcome:
         for node in proto.graph.node
     ]
     document = {
-        "bucket": task.job.label,
-        "key": task.key,
+        "bucket": compilation.job.label,
+        "key": compilation.key,
         **outcome,
         **description,
         "placement": dict(placement),
@@ -45,7 +47,7 @@ def write_description(folder: Path, task: Task, placement: Placement, **outcome:
     }
     with replacing(folder / "description.json") as draft:
         draft.write_text(json.dumps(document, indent=1, default=str), encoding="utf-8")
-    for elsewhere in task.own_dumps():
+    for elsewhere in compilation.own_dumps():
         if elsewhere.is_dir() and not elsewhere.samefile(folder):
             shutil.copytree(elsewhere, folder, dirs_exist_ok=True)
 

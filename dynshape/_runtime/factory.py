@@ -1,7 +1,6 @@
 """Makes onnxruntime sessions as the user configured them, without touching their objects."""
 
 import pickle
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -10,13 +9,13 @@ from typing import Any
 
 from onnx import ModelProto
 
-from dynshape._errors import ConfigError, DynshapeWarning, ProviderError
+from dynshape._errors import ConfigError, ProviderError, warn
 from dynshape._model.traverse import all_nodes
-from dynshape._runtime import fusions, installation
 from dynshape._runtime.options import NO_CPU, Snapshot, copy_options, entry, providers_in, set_entry
 from dynshape._runtime.ort import CPU, InferenceSession, native
-from dynshape._runtime.providers import parse, resolve
-from dynshape._runtime.traits import Settings
+from dynshape._runtime.providers import cpu, installation
+from dynshape._runtime.providers.choice import parse, resolve
+from dynshape._runtime.providers.spec import ProviderOptions
 
 _DEFAULT_ENTRIES = {
     # Each session has its own threads. Left spinning, they slow down the next bucket's run.
@@ -45,7 +44,7 @@ class Factory:
             if attached and self._wanted
             else self._wanted or dict(attached)
         )
-        self.first = next((p for p in self.providers if p.traits.takes_nodes), self.providers[0])
+        self.first = next((p for p in self.providers if p.spec.takes_nodes), self.providers[0])
         self.allows_cpu = entry(self.options, NO_CPU) != "1"
 
         self._devices_unknown = not self._wanted and not all(map(_can_add_again, attached.items()))
@@ -55,7 +54,7 @@ class Factory:
         self.frozen = not self._copyable and self._function is None
         self._original = None if sess_options is None else copy_options(self.options)
         on_cpu = self.first.name == CPU
-        self._defaults = _DEFAULT_ENTRIES | (fusions.entries_for(model) if on_cpu else {})
+        self._defaults = _DEFAULT_ENTRIES | (cpu.entries_for(model) if on_cpu else {})
         self._validate()
 
     @property
@@ -97,7 +96,7 @@ class Factory:
     def open(
         self,
         graph: bytes | Path,
-        settings: Mapping[str, Settings],
+        settings: Mapping[str, ProviderOptions],
         entries: Mapping[str, object],
         **fields: object,
     ) -> Any:
@@ -128,11 +127,9 @@ class Factory:
                 "Remove it and pass cache_dir, which keeps an EPContext model for each bucket."
             )
         if self.options.optimized_model_filepath:
-            warnings.warn(
+            warn(
                 "optimized_model_filepath is ignored, since each bucket has a graph of its own. "
-                "Pass dump_dir to see the graphs, or cache_dir to keep them.",
-                DynshapeWarning,
-                stacklevel=2,
+                "Pass dump_dir to see the graphs, or cache_dir to keep them."
             )
         if not self.allows_cpu and self.first.name == CPU:
             raise ConfigError(f"{NO_CPU} is set, but the provider is the CPU. Name another one.")
@@ -161,9 +158,9 @@ class Factory:
             setattr(options, name, value)
         return options
 
-    def _attach(self, options: Any, settings: Mapping[str, Settings]) -> list[Any] | None:
+    def _attach(self, options: Any, settings: Mapping[str, ProviderOptions]) -> list[Any] | None:
         """Add plugins by device, since by name they are silently left out. Returns the rest."""
-        completed = [(p, p.traits.complete(settings[p.name], p.devices)) for p in self.providers]
+        completed = [(p, p.spec.complete(settings[p.name], p.devices)) for p in self.providers]
         if completed[-1][0].name == CPU and len(completed) > 1:
             completed.pop()  # It is implied, and naming it is an error if fallback is disabled.
         if not options.has_providers() and not any(p.devices for p in self.providers):
@@ -181,7 +178,7 @@ class Factory:
                     set_entry(options, prefix + key, value)
             elif provider.devices:
                 options.add_provider_for_devices(provider.devices, changed)
-            elif provider.traits.takes_nodes:
+            elif provider.spec.takes_nodes:
                 options.add_provider(provider.name, values)
         return None
 
@@ -196,7 +193,7 @@ class Factory:
         )
         if not running:
             raise ProviderError(cause)
-        warnings.warn(f"{cause} Using {running[0]}.", DynshapeWarning, stacklevel=2)
+        warn(f"{cause} Using {running[0]}.")
 
 
 def _unpack(sess_options: Any) -> tuple[Any, Any]:
@@ -213,7 +210,7 @@ def _unpack(sess_options: Any) -> tuple[Any, Any]:
     return options, sess_options if makes_new else None
 
 
-def _can_add_again(provider: tuple[str, Settings]) -> bool:
+def _can_add_again(provider: tuple[str, ProviderOptions]) -> bool:
     """Whether a provider found in the user's options is known in full by its name and settings."""
     name, _ = provider
     devices = [each for each in installation.plugin_devices(name) if each.ep_name == name]

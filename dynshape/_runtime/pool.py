@@ -42,14 +42,6 @@ class Pool:
         self._lock = threading.Lock()
         self._closed = False
 
-    @property
-    def compiles(self) -> int:
-        return sum(slot.compiles for slot in self.slots())
-
-    @property
-    def cache_hits(self) -> int:
-        return sum(slot.cache_hits for slot in self.slots())
-
     def slots(self) -> list[Slot]:
         with self._lock:
             return list(self._slots.values())

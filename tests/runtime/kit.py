@@ -16,7 +16,8 @@ from onnx import helper, numpy_helper
 
 from dynshape._model import load_model
 from dynshape._model.model import copy_of
-from dynshape._runtime import Backend, Job, installation
+from dynshape._runtime import Backend, Job
+from dynshape._runtime.providers import installation
 
 CPU, QNN, OPENVINO = "CPUExecutionProvider", "QNNExecutionProvider", "OpenVINOExecutionProvider"
 NO_CPU = {"session.disable_cpu_ep_fallback": "1"}

@@ -9,7 +9,8 @@ import pytest
 from onnx import numpy_helper
 
 from dynshape._errors import ConfigError, DynshapeWarning
-from dynshape._runtime import factory, installation, list_cache, providers
+from dynshape._runtime import factory, list_cache
+from dynshape._runtime.providers import choice, installation
 from tests.runtime.kit import (
     CPU,
     OPENVINO,
@@ -79,7 +80,7 @@ def test_options_that_change_the_code_miss_and_others_hit(tmp_path):
     [
         (factory.native, "get_version_string", lambda: "9.9.9"),
         (installation, "version_of", lambda package: "9.9.9"),
-        (providers, "_instruction_sets", lambda: ["OTHER"]),
+        (choice, "_instruction_sets", lambda: ["OTHER"]),
     ],
 )
 def test_another_runtime_provider_version_or_processor_misses(

@@ -16,7 +16,7 @@ def test_sixteen_threads_on_a_cold_bucket_compile_once(provider):
     rig = Rig(provider=need(provider))
     pool = Pool(rig.backend)
     together(16, lambda _: rig.check(pool.load(pool.slot(rig.job(4))), 4))
-    assert (pool.compiles, rig.builds) == (1, 1)
+    assert ([slot.compiles for slot in pool.slots()], rig.builds) == ([1], 1)
 
 
 @pytest.mark.parametrize("cached", [False, True])
@@ -77,7 +77,7 @@ def test_an_evicted_bucket_comes_back_from_the_cache(tmp_path):
     pool = Pool(rig.backend, max_loaded=1)
     for size in (1, 2, 1, 2):
         rig.check(pool.load(pool.slot(rig.job(size))), size)
-    assert (pool.compiles, pool.cache_hits) == (2, 2)
+    assert [(slot.compiles, slot.cache_hits) for slot in pool.slots()] == [(1, 1), (1, 1)]
 
 
 def test_a_closed_pool_loads_nothing():

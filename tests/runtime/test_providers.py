@@ -11,8 +11,9 @@ import pytest
 
 from dynshape._errors import ConfigError, DynshapeWarning, ProviderError
 from dynshape._model import load_model
-from dynshape._runtime import Backend, adopt, factory, installation, reference
+from dynshape._runtime import Backend, adopt, factory, reference
 from dynshape._runtime.options import entry
+from dynshape._runtime.providers import installation
 from tests.runtime.kit import (
     CPU,
     NO_CPU,

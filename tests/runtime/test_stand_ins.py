@@ -7,8 +7,9 @@ import onnx
 import pytest
 
 from dynshape._errors import DynshapeWarning, ProviderError
-from dynshape._runtime import factory, installation, providers
-from dynshape._runtime.traits import PLUGINS
+from dynshape._runtime import factory
+from dynshape._runtime.providers import choice, installation
+from dynshape._runtime.providers.catalog import PLUGINS
 from tests.runtime.kit import CPU, Rig, mlp, parse
 
 CANN, MIGRAPHX = "CANNExecutionProvider", "MIGraphXExecutionProvider"
@@ -83,7 +84,7 @@ def test_the_users_own_cache_folder_is_split_by_bucket_and_weights(tmp_path, han
 
 
 def test_the_migraphx_plugin_spells_its_cache_option_differently(tmp_path, handed, monkeypatch):
-    monkeypatch.setattr(providers, "traits_of", PLUGINS.get)
+    monkeypatch.setattr(choice, "spec_of", PLUGINS.get)
     Rig(provider=MIGRAPHX, cache_dir=tmp_path).serve(4)
     assert list(handed[0].settings) == ["cache_dir"]
 

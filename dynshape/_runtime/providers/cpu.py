@@ -1,4 +1,4 @@
-"""A fusion that static shapes would newly allow, and that does harm on the CPU.
+"""The CPU provider, and a fusion that static shapes would newly allow there, to its harm.
 
 onnxruntime fuses a residual Add into a layer norm only where it can see that both sides have one
 shape, which it often cannot in a dynamic graph. The fused CPU kernel is slower, and rounds
@@ -10,6 +10,10 @@ from contextlib import suppress
 import onnx
 from onnx import ModelProto
 
+from dynshape._runtime.ort import CPU
+from dynshape._runtime.providers.spec import Form, ProviderSpec
+
+BUILT_IN = ProviderSpec(CPU, form=Form.OPTIMIZED, compiles_for_host=True)
 _NORM_STARTS = ("LayerNormalization", "ReduceMean")
 
 

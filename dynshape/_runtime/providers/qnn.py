@@ -1,13 +1,16 @@
-"""Defaults for the QNN plugin, so that its name alone is enough."""
+"""Qualcomm's QNN. The plugin gets defaults, so that its name alone is enough."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from dynshape._runtime.providers.spec import FolderOption, Form, ProviderOptions, ProviderSpec
 
 # Without an NPU to ask, the compiler assumes a small one, on which real models run out of memory.
 _EMULATED = {"htp_arch": "73", "soc_model": "60"}
 
 
-def complete(settings: dict[str, str], devices: list[Any]) -> dict[str, str]:
+def _complete(settings: ProviderOptions, devices: list[Any]) -> ProviderOptions:
     defaults = {}
     if not settings.keys() & {"backend_path", "backend_type"}:
         plugin = Path(devices[0].ep_metadata["library_path"])
@@ -16,3 +19,13 @@ def complete(settings: dict[str, str], devices: list[Any]) -> dict[str, str]:
     if devices[0].device.type.name != "NPU" and not settings.keys() & _EMULATED.keys():
         defaults |= _EMULATED
     return defaults | settings
+
+
+BUILT_IN = ProviderSpec(
+    "QNNExecutionProvider",
+    "onnxruntime-qnn",
+    form=Form.CONTEXT,
+    saturates=True,
+    own_dump=FolderOption("json_qnn_graph_dir", "dump_json_qnn_graph"),
+)
+PLUGIN = replace(BUILT_IN, module="onnxruntime_qnn", complete=_complete)

@@ -1,20 +1,13 @@
-"""The OpenVINO plugin ignores two options of the built-in provider. These make them work."""
+"""Intel's OpenVINO. The plugin ignores two options of the built-in provider; here they work."""
 
 import json
 from typing import Any
 
 from dynshape._errors import ConfigError, ProviderError
-
-# The built-in provider's boolean options.
-FLAGS = (
-    "disable_dynamic_shapes",
-    "enable_causallm",
-    "enable_opencl_throttling",
-    "enable_qdq_optimizer",
-)
+from dynshape._runtime.providers.spec import FolderOption, Form, ProviderOptions, ProviderSpec
 
 
-def choose_devices(devices: list[Any], settings: dict[str, str]) -> list[Any]:
+def _choose_devices(devices: list[Any], settings: ProviderOptions) -> list[Any]:
     """Follow `device_type`: CPU, GPU, GPU.1, NPU, AUTO or AUTO:GPU,CPU."""
     choice = settings.get("device_type", "CPU").upper()
     mode, _, names = choice.rpartition(":") if choice != "AUTO" else (choice, "", "")
@@ -35,7 +28,7 @@ def choose_devices(devices: list[Any], settings: dict[str, str]) -> list[Any]:
     return list(dict.fromkeys(by_name[name] for name in wanted))
 
 
-def complete(settings: dict[str, str], devices: list[Any]) -> dict[str, str]:
+def _complete(settings: ProviderOptions, devices: list[Any]) -> ProviderOptions:
     """Move `cache_dir` into `load_config`, where the plugin looks for it."""
     rest = {
         key: value for key, value in settings.items() if key not in ("cache_dir", "device_type")
@@ -51,3 +44,30 @@ def complete(settings: dict[str, str], devices: list[Any]) -> dict[str, str]:
             ) from error
         rest["load_config"] = json.dumps(config)
     return rest
+
+
+BUILT_IN = ProviderSpec(
+    "OpenVINOExecutionProvider",
+    "onnxruntime-openvino",
+    form=Form.CONTEXT,
+    compiles_for_host=True,
+    own_cache=FolderOption("cache_dir"),
+    booleans=("False", "True"),
+    flags=(
+        "disable_dynamic_shapes",
+        "enable_causallm",
+        "enable_opencl_throttling",
+        "enable_qdq_optimizer",
+    ),
+)
+PLUGIN = ProviderSpec(
+    BUILT_IN.name,
+    "onnxruntime-ep-openvino",
+    "onnxruntime_ep_openvino",
+    only_on="Intel hardware",
+    form=Form.CONTEXT,
+    compiles_for_host=True,
+    own_cache=BUILT_IN.own_cache,
+    choose_devices=_choose_devices,
+    complete=_complete,
+)

@@ -8,7 +8,7 @@ from typing import Any
 
 from dynshape._errors import ProviderError
 from dynshape._runtime.ort import VERSION, native
-from dynshape._runtime.traits import BUILT_IN, PLUGINS
+from dynshape._runtime.providers.catalog import BUILT_IN, PLUGINS
 
 # Each of these installs the module `onnxruntime`, over the files of any other.
 _WHEELS = (

@@ -11,11 +11,11 @@ from dynshape._model import Model
 from dynshape._model.model import copy_of
 from dynshape._runtime.factory import Factory
 from dynshape._runtime.job import Job, Open
-from dynshape._runtime.traits import Settings
+from dynshape._runtime.providers.spec import ProviderOptions
 from dynshape._runtime.weights import linked
 
 
-class Task:
+class Compilation:
     """`key` is a hash of all that the compiled code depends on."""
 
     def __init__(self, job: Job, key: str, model: Model, factory: Factory) -> None:
@@ -52,24 +52,24 @@ class Task:
 
     def check(self, proto: ModelProto) -> None:
         for provider in self._factory.providers:
-            provider.traits.check_graph(proto)
+            provider.spec.check_graph(proto)
 
     def own_dumps(self) -> list[Path]:
         """The folders outside `dump_dir` where providers were told to dump this bucket."""
         providers = self._factory.providers
-        homes = (p.traits.own_dump and p.traits.own_dump.asked_for(p.settings) for p in providers)
+        homes = (p.spec.own_dump and p.spec.own_dump.asked_for(p.settings) for p in providers)
         return [home / self.name for home in homes if home]
 
-    def _settings(self, entry: Path | None) -> dict[str, Settings]:
+    def _settings(self, entry: Path | None) -> dict[str, ProviderOptions]:
         """Providers' own files are not safe across buckets, so each bucket gets its folders."""
         result = {}
         for provider in self._factory.providers:
-            settings, traits = provider.settings, provider.traits
+            settings, spec = provider.settings, provider.spec
             folders = {}
-            if cache := traits.own_cache:
+            if cache := spec.own_cache:
                 home = cache.asked_for(settings)
                 folders[cache] = entry / provider.name if entry else home and home / self.name
-            if dump := traits.own_dump:
+            if dump := spec.own_dump:
                 home = dump.asked_for(settings)
                 ours = None if dump.switch in settings else self.dump_folder
                 folders[dump] = home / self.name if home else ours
@@ -80,6 +80,6 @@ class Task:
                         folder.mkdir(parents=True, exist_ok=True)
                     settings = option.redirect(settings, folder.absolute())
             if not entry and not self.dump_folder:
-                settings = dict.fromkeys(traits.litter, "0") | settings
+                settings = dict.fromkeys(spec.litter, "0") | settings
             result[provider.name] = settings
         return result

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from dynshape._config.settings import provider_variable
-from dynshape._errors import ConfigError, DynshapeWarning, ProviderError
-from dynshape._runtime import installation
+from dynshape._errors import ConfigError, ProviderError, warn
 from dynshape._runtime.ort import CPU
-from dynshape._runtime.traits import BUILT_IN, PLUGINS, UNKNOWN, Settings, Traits
+from dynshape._runtime.providers import installation
+from dynshape._runtime.providers.catalog import BUILT_IN, PLUGINS, UNKNOWN
+from dynshape._runtime.providers.spec import ProviderOptions, ProviderSpec
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +26,8 @@ class Unreported(dict[str, str]):
 @dataclass(frozen=True)
 class Provider:
     name: str
-    settings: Settings
-    traits: Traits
+    settings: ProviderOptions
+    spec: ProviderSpec
     devices: list[Any]  # Those chosen, if it is a plugin.
 
     def is_among(self, names: list[str]) -> bool:
@@ -41,14 +41,14 @@ class Provider:
         return {
             "name": self.name,
             "settings": {key: value.removeprefix(home) for key, value in self.settings.items()},
-            "variables": {name: provider_variable(name) for name in self.traits.variables},
-            "version": installation.version_of(self.traits.package),
+            "variables": {name: provider_variable(name) for name in self.spec.variables},
+            "version": installation.version_of(self.spec.package),
             "devices": [
                 [each.ep_name, each.ep_metadata.get("version"), each.device.type.name]
                 + ([] if each.device.type.name == "CPU" else [each.device.device_id])
                 for each in self.devices
             ],
-            "host": _instruction_sets() if self.traits.compiles_for_host else None,
+            "host": _instruction_sets() if self.spec.compiles_for_host else None,
         }
 
 
@@ -85,11 +85,11 @@ def resolve(wanted: dict[str, Mapping[Any, Any]]) -> list[Provider]:
     if not present:
         raise ProviderError(absent[0])
     for explanation in absent:
-        warnings.warn(f"{explanation}\nUsing {present[0]}.", DynshapeWarning, stacklevel=2)
+        warn(f"{explanation}\nUsing {present[0]}.")
     return [providers[name] for name in present]
 
 
-def traits_of(name: str) -> Traits:
+def spec_of(name: str) -> ProviderSpec:
     family = name.partition(".")[0]
     if family in PLUGINS and installation.plugin_devices(name):
         return PLUGINS[family]
@@ -97,31 +97,29 @@ def traits_of(name: str) -> Traits:
 
 
 def _provider(name: str, options: Mapping[Any, Any]) -> Provider:
-    devices, traits = installation.plugin_devices(name), traits_of(name)
-    settings = {str(key): _spell(traits, key, value) for key, value in options.items()}
-    for key in traits.refused:
+    devices, spec = installation.plugin_devices(name), spec_of(name)
+    settings = {str(key): _spell(spec, key, value) for key, value in options.items()}
+    for key in spec.refused:
         if settings.get(key, "0") != "0":
             raise ConfigError(
                 f"The option {key} of {name} is not supported: a captured graph replays fixed "
                 "addresses and ignores new inputs. Remove the option."
             )
-    for key in settings.keys() & traits.dropped:
+    for key in settings.keys() & spec.dropped:
         log.info("Not passing %s to %s, since the inputs are already padded", key, name)
         del settings[key]
     if isinstance(options, Unreported):
-        warnings.warn(
+        warn(
             f"onnxruntime does not report the options of {name}, so its defaults are used. "
-            "To set options, create a dynshape.InferenceSession instead of wrapping a session.",
-            DynshapeWarning,
-            stacklevel=2,
+            "To set options, create a dynshape.InferenceSession instead of wrapping a session."
         )
-    return Provider(name, settings, traits, devices and traits.choose_devices(devices, settings))
+    return Provider(name, settings, spec, devices and spec.choose_devices(devices, settings))
 
 
-def _spell(traits: Traits, key: str, value: object) -> str:
+def _spell(spec: ProviderSpec, key: str, value: object) -> str:
     text = json.dumps(value) if isinstance(value, Mapping) else str(value)
-    if text.lower() in ("false", "true") or (key in traits.flags and text in ("0", "1")):
-        return traits.booleans[text.lower() in ("true", "1")]
+    if text.lower() in ("false", "true") or (key in spec.flags and text in ("0", "1")):
+        return spec.booleans[text.lower() in ("true", "1")]
     return text
 
 
