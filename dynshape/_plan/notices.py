@@ -11,9 +11,9 @@ from dynshape._sizes import Point, Scalar, spell, spell_with_buckets
 
 @dataclass(frozen=True)
 class Notice:
-    dims: list[str]
     cause: str
     effect: str
+    remedy: str
 
 
 def fallback_notice(analysis: Analysis) -> Notice | None:
@@ -36,10 +36,15 @@ def fallback_notice(analysis: Analysis) -> Notice | None:
         cause = f"One static graph cannot hold {origin}: {reason}."
     cause += f" It also affects {others} more; `dynshape explain` lists them." if others else ""
     if analysis.plain:
-        return Notice(dims, cause, "With padding='plain', answers may differ from the model's.")
+        effect = "With padding='plain', answers may differ from the model's."
+        return Notice(cause, effect, "Leave padding out to have that repaired.")
+    effect = "Answers stay exact, but each new size takes a compile."
     if hosts := sum(stage.node_count for stage in analysis.stages if isinstance(stage, Host)):
-        return Notice(dims, cause, f"The model is split: {hosts} nodes run unpadded on the CPU.")
-    return Notice(dims, cause, "Answers stay exact, but each new size takes a compile.")
+        effect = f"The model is split: {hosts} nodes run unpadded on the CPU."
+    remedy = (
+        f"To compile the whole at each size, give {' and '.join(dims)} the value 'exact' in dims."
+    )
+    return Notice(cause, effect, remedy)
 
 
 def dispute(analysis: Analysis) -> str | None:

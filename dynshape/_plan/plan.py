@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from dynshape._analysis import Analysis, Static, Tensor
+from dynshape._analysis import Analysis, Graph, Static, Tensor
 from dynshape._config.buckets import Auto, Fixed, PerSize, ladder, rungs
 from dynshape._config.settings import Setting
 from dynshape._errors import ConfigError, ShapeError
@@ -40,7 +40,8 @@ class Ladder:
 
 
 class Plan:
-    def __init__(self, analysis: Analysis, settings: Mapping[str, Setting]) -> None:
+    def __init__(self, graph: Graph, analysis: Analysis, settings: Mapping[str, Setting]) -> None:
+        self.graph = graph
         self.analysis = analysis
         self.settings = settings
         self._limits = limits_of(analysis.requirements)
@@ -81,6 +82,18 @@ class Plan:
             if stage.fits(real, bucket := dict(zip(names, sizes, strict=True))):
                 return bucket
         return None
+
+    def serves(self, stage: Static, real: Mapping[str, int], bucket: Mapping[str, int]) -> bool:
+        """Whether a request can run in this bucket, though it may not be the best."""
+        unpadded = all(
+            size == real[name] for name, size in bucket.items() if name not in self.ladders
+        )
+        return unpadded and stage.fits(real, bucket)
+
+    def sizes_with(self, sizes: Mapping[str, int], name: str, size: int) -> dict[str, int]:
+        """The sizes of a request that differs in one dim, and in those that follow it."""
+        point = Point({**sizes, name: size})
+        return {each: point(self.analysis.sizes[each]) for each in sizes}
 
     def dims(self, stage: Static) -> list[str]:
         return [name for name in self.analysis.free if name in stage.dims]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dynshape._analysis import Constraints, Graph, Signature, analyse
-from dynshape._config.buckets import Follows, PerSize
+from dynshape._config.buckets import Follows, PerSize, parse_size
 from dynshape._config.settings import Setting, Source
 from dynshape._errors import ConfigError
 from dynshape._plan.plan import Plan
@@ -20,6 +20,7 @@ class Policy:
     padding: str = "exact"
     overflow: str = "split"
     pad_values: Mapping[str, Any] = field(default_factory=dict)
+    max_loaded: int | None = None
     allows_cpu: bool = True
     trusts_nothing: bool = False
 
@@ -29,6 +30,8 @@ class Policy:
                 raise ConfigError(
                     f"{name} is one of {', '.join(map(repr, choices))}; got {value!r}."
                 )
+        if self.max_loaded is not None:
+            object.__setattr__(self, "max_loaded", parse_size(self.max_loaded, "max_loaded"))
         if not isinstance(self.pad_values, Mapping):
             raise ConfigError(f"pad_values maps input names to values; got {self.pad_values!r}.")
         if self.pad_values and self.padding != "plain":
@@ -59,4 +62,4 @@ def make_plan(
             chosen.setdefault(setting.key, setting)  # A dim that the data decides.
         elif witness is None and (error := unknown_dim(signature, setting)):
             raise error
-    return Plan(analysis, chosen)
+    return Plan(graph, analysis, chosen)

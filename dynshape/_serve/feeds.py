@@ -45,7 +45,9 @@ def _array(expected: Input, value: Any) -> Any:
     except (TypeError, ValueError, OverflowError) as error:
         raise FeedError(f"The input {name} is not an array of {dtype}: {error}") from None
     if dtype == object and array.dtype.kind in "US":  # noqa: E721
-        array = array.astype(str).astype(object)
+        array = (
+            np.char.decode(array, errors="replace") if array.dtype.kind == "S" else array
+        ).astype(object)
     if array.dtype != dtype:
         raise FeedError(
             f"Unexpected input data type for {name}. Actual: ({_type_name(array.dtype)}) , "
@@ -79,3 +81,14 @@ def _type_name(dtype: Any) -> str:
 def describe(shapes: Shapes) -> str:
     listed = [f"{name} {list(shape)}" for name, shape in shapes.items() if shape is not None]
     return ", ".join(listed[:6] + ["..."] * (len(listed) > 6))
+
+
+def disagreement(signature: Signature, shapes: Shapes) -> str | None:
+    """A dim that has two sizes in one request."""
+    seen: dict[str, tuple[str, int]] = {}
+    for each, axis, dim in signature.axes():
+        size = (shapes[each.name] or ())[axis]
+        first, expected = seen.setdefault(dim, (each.name, size))
+        if size != expected:
+            return f"{dim} is {expected} in {first} but {size} in {each.name}"
+    return None

@@ -2,166 +2,231 @@
 
 import math
 import threading
-from collections.abc import Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Protocol
 
-from dynshape._analysis import Shapes, Signature, Static
-from dynshape._errors import UnsafePaddingError
+from dynshape._analysis import Graph, Host, Shapes, Signature, Static
 from dynshape._plan import Plan, Policy, make_plan
 from dynshape._plan.notices import dispute, fallback_notice
-from dynshape._runtime import RUN_ERRORS, quietly
-from dynshape._serve.buffers import Feeds
-from dynshape._serve.compiler import Compiler
-from dynshape._serve.feeds import FeedError, checked, describe
-from dynshape._serve.routes import Chunks, Pipeline, Route
+from dynshape._plan.specialize import host_model
+from dynshape._runtime import RUN_ERRORS, Run, quietly
+from dynshape._serve.buffers import PaddedShapes
+from dynshape._serve.cpu import OnCpu
+from dynshape._serve.cut import Cut
+from dynshape._serve.feeds import FeedError, checked, describe, disagreement
+from dynshape._serve.padded import Padded
+from dynshape._serve.resources import Resources
+from dynshape._serve.routes import Feeds, Route, WhenReady, is_ready
+from dynshape._serve.staged import Staged
+from dynshape._sizes import Point
 
 _MOST_PLANS = 32
 _REJECTIONS: tuple[type[Exception], ...] = (*RUN_ERRORS, RuntimeError)
+_SEE_EXPLAIN = "`dynshape explain` lists what the model needs of its sizes."
+
+
+class Routing(Protocol):
+    """What a session asks of a `Router`, or of something that is built on routers."""
+
+    @property
+    def plans(self) -> Sequence[Plan]:
+        """Those of ordinary requests."""
+
+    def route(self, feeds: Feeds, shapes: Shapes, /) -> Route: ...
+
+    def warm_routes(self) -> Sequence[Padded]:
+        """A route through each graph that warm-up makes, for a request that fills it."""
 
 
 class Router:
     """The first plan serves ordinary requests. One that breaks its assumptions, but that the model
-    accepts, gets a plan of its own kind or, failing that, a compile at its exact size.
+    accepts, gets a plan of its own kind or, failing that, a compile at its own size.
     """
 
-    def __init__(self, compiler: Compiler, signature: Signature, policy: Policy) -> None:
-        self.compiler, self.signature, self.policy = compiler, signature, policy
-        self.plan = self._accepted(make_plan(compiler.graph, self.signature, policy))
-        self.warming = 0  # Background warm-ups in progress.
-        self._plans = [self.plan]
-        self._exact: dict[Any, Route] = {}
+    def __init__(self, resources: Resources, graph: Graph, policy: Policy) -> None:
+        self.resources, self.graph, self.policy = resources, graph, policy
+        self._fallbacks = resources.fallbacks
+        self.signature = Signature.of(graph.proto)
+        self.plan = self._accepted(make_plan(graph, self.signature, policy))
+        self.plans = [self.plan]
+        self.on_cpu = OnCpu(
+            resources.cpu.of(graph, lambda: graph.model.proto), resources.graphs.counts
+        )
+        self._all_plans = [self.plan]
+        self._cannot_be_empty: set[frozenset[str]] = set()
         self._lock = threading.Lock()
 
     def route(self, feeds: Feeds, shapes: Shapes) -> Route:
+        if route := self._by_known_plan(shapes):
+            return route
         fault = "its inputs are not as the model declares them"
-        for plan in self._plans:
-            if (sizes := plan.analysis.signature.sizes(shapes)) is not None:
-                if not (broken := plan.analysis.broken(sizes)):
-                    return self._within(plan, sizes)
-                if plan is self.plan:
-                    fault = broken
-                    self._refuse_overflow(plan, sizes)
+        if (sizes := self.signature.sizes(shapes)) is not None:
+            fault = self.plan.analysis.broken(sizes) or fault
         self._ask_model(feeds, shapes, fault)
-        with self._lock:
-            return self._unusual(shapes, fault)
+        with self._lock:  # Another thread may have added the plan meanwhile.
+            return self._by_known_plan(shapes) or self._unusual(shapes, fault)
 
-    def static(self, plan: Plan, stage: Static, real: Mapping[str, int]) -> Route:
-        """The recipe of one stage, in the best bucket for these sizes."""
-        self._refuse_overflow(
-            plan, {n: real[n] for n in real.keys() - plan.analysis.signature.dims}
-        )
-        bucket: Mapping[str, int] | None = plan.bucket(stage, real)
-        if bucket is None:
-            bucket = {name: real[name] for name in plan.dims(stage)}
-            self.compiler.warn_once(
-                "no bucket",
-                f"The model cannot run at any bucket that holds {bucket}, so such requests are "
-                "compiled at their own size. `dynshape explain` lists what it needs of its sizes.",
-            )
-        if self.warming:
-            ready = [
-                each for each in self.compiler.ready(stage) if _stands_in(plan, stage, real, each)
-            ]
-            bucket = min(ready, key=lambda each: math.prod(each.values()), default=bucket)
-        return self.compiler.recipe(plan.analysis, stage, real, bucket).run
+    def warm_routes(self) -> list[Padded]:
+        plan = self.plan
+        return [
+            self.padded(plan, stage, bucket, bucket)
+            for stage in plan.analysis.statics
+            for bucket in plan.buckets(stage)
+        ]
 
-    def _within(self, plan: Plan, sizes: Mapping[str, int]) -> Route:
-        self._refuse_overflow(plan, sizes)
+    def within(self, plan: Plan, sizes: Mapping[str, int]) -> Route:
+        """The route for sizes that meet the plan's requirements."""
+        self._check_overflow(plan, sizes)
         stages, name = plan.analysis.stages, plan.excess(sizes)
         if name and self.policy.overflow == "split":
-            return Chunks(
-                plan.analysis.statics[0], name, sizes[name], plan.maxima[name][0], self._part
-            )
+            return self._oversized(plan, sizes, name)
         if fault := dispute(plan.analysis):
             return self._never_static(fault)
         if len(stages) == 1 and isinstance(stages[0], Static):
             return self.static(plan, stages[0], sizes)
-        return Pipeline(plan.analysis, sizes, self.compiler, partial(self.static, plan))
+        return Staged(self, plan, sizes)
 
-    def _never_static(self, fault: str) -> Route:
-        if self.policy.padding == "strict" or not self.policy.allows_cpu:
-            raise UnsafePaddingError(f"{fault} Use padding='exact', and allow the CPU.")
-        self.compiler.warn_once(fault, f"{fault} Requests run unpadded on the CPU.")
-        return self.compiler.unpadded
+    def static(self, plan: Plan, stage: Static, real: Mapping[str, int]) -> Route:
+        """The route of one stage, through the best bucket for these sizes."""
+        from_data = real.keys() - plan.analysis.signature.dims
+        self._check_overflow(plan, {name: real[name] for name in from_data})
+        if (bucket := plan.bucket(stage, real)) is None:
+            bucket = {name: real[name] for name in plan.dims(stage)}
+            cause = f"The model cannot run at any bucket that holds {bucket}."
+            effect = "Such requests are compiled at their own size."
+            self._fallbacks.slower("no bucket", cause, effect, _SEE_EXPLAIN)
+        route = self.padded(plan, stage, real, bucket)
+        if self.resources.background.busy and not is_ready(route):
+            return WhenReady(route, partial(self._stand_in, plan, stage, real))
+        return route
 
-    def _part(self, names: list[str], feeds: Feeds, options: Any) -> list[Any]:
-        return self.route(*checked(self.signature, feeds))(names, feeds, options)
+    def padded(
+        self, plan: Plan, stage: Static, real: Mapping[str, int], bucket: Mapping[str, int]
+    ) -> Padded:
+        graphs = self.resources.graphs
+        return Padded(
+            slot=graphs.slot(plan, stage, bucket),
+            shapes=PaddedShapes.of(stage, Point(real, bucket), self.policy.pad_values),
+            loader=graphs,
+            recheck=self._not_finite if stage.program.trusting else None,
+            # What passes between stages can be far larger than a request.
+            keeps_buffers=stage.inputs.keys() <= self.signature.inputs.keys(),
+        )
 
-    def _refuse_overflow(self, plan: Plan, sizes: Mapping[str, int]) -> None:
+    def host(self, stage: Host) -> Run:
+        return self.resources.cpu.of(stage, partial(host_model, self.graph, stage))
+
+    def off_plan(self, fault: str) -> Route:
+        """For a request whose data breaks an assumption halfway through a split model."""
+        self._fallbacks.to_cpu(fault, f"A request cannot be padded, as {fault}.", _SEE_EXPLAIN)
+        return self.on_cpu
+
+    def while_compiling(self, route: Route) -> Route | None:
+        """A route to take instead of waiting for the graphs of this one."""
+        return None
+
+    def _by_known_plan(self, shapes: Shapes) -> Route | None:
+        for plan in self._all_plans:
+            if (sizes := plan.analysis.signature.sizes(shapes)) is not None:
+                if not plan.analysis.broken(sizes):
+                    return self.within(plan, sizes)
+                if plan is self.plan:
+                    self._check_overflow(plan, sizes)
+        return None
+
+    def _oversized(self, plan: Plan, sizes: Mapping[str, int], name: str) -> Route:
+        most, parts = plan.maxima[name][0], []
+        for size, count in ((most, sizes[name] // most), (sizes[name] % most, 1)):
+            if size:
+                part = plan.sizes_with(sizes, name, size)
+                if fault := plan.analysis.broken(part):
+                    raise plan.overflow(name, sizes[name], f", and in a part of it, {fault}")
+                parts.append((size, count, self.within(plan, part)))
+        return Cut(plan.analysis.statics[0], name, parts)
+
+    def _check_overflow(self, plan: Plan, sizes: Mapping[str, int]) -> None:
         overflow = self.policy.overflow
         for name, (most, _) in plan.maxima.items():
             if sizes.get(name, 0) <= most:
                 continue
             if overflow == "grow":
                 message = f"{name} is {sizes[name]}, over its largest bucket, {most}, so it grows."
-                self.compiler.warn_once(("grow", name), message)
+                self._fallbacks.note(("grow", name), message)
             elif overflow == "error":
                 raise plan.overflow(name, sizes[name])
             elif not plan.analysis.is_independent(name):
                 why = ", and its positions are not known to be independent, so it cannot be split"
                 raise plan.overflow(name, sizes[name], why)
 
+    def _stand_in(self, plan: Plan, stage: Static, real: Mapping[str, int]) -> Route | None:
+        """While a warm-up is on its way to the best bucket, a larger one that is ready."""
+        loaded = self.resources.graphs.loaded(stage) if self.resources.background.busy else []
+        usable = [bucket for bucket in loaded if plan.serves(stage, real, bucket)]
+        best = min(usable, key=lambda bucket: math.prod(bucket.values()), default=None)
+        return None if best is None else self.padded(plan, stage, real, best)
+
     def _ask_model(self, feeds: Feeds, shapes: Shapes, fault: str) -> None:
         try:
-            self.compiler.unpadded(self.compiler.graph.outputs, feeds, quietly())
+            self.on_cpu.uncounted(self.graph.outputs, dict(feeds), quietly())
         except _REJECTIONS as error:
             raise FeedError(
                 f"The model rejects this request ({describe(shapes)}): "
-                f"{_disagreement(self.signature, shapes) or fault}. onnxruntime says: {error}"
+                f"{disagreement(self.signature, shapes) or fault}. onnxruntime says: {error}"
             ) from error
 
     def _unusual(self, shapes: Shapes, fault: str) -> Route:
-        graph, signature = self.compiler.graph, self.signature.fitted(shapes)
+        signature = self.signature.fitted(shapes)
         sizes = signature.sizes(shapes) or {}
-        if (key := tuple(shapes.items())) in self._exact:
-            return self._exact[key]
-        if len(self._plans) < _MOST_PLANS:
-            plan = make_plan(graph, signature, self.policy, witness=sizes)
-            if plan.analysis.leaks and plan.analysis.has_empty_tensor(sizes):
-                return self.compiler.unpadded  # onnxruntime is laxer than ONNX about empty tensors.
-            if not (broken := plan.analysis.broken(sizes)):
-                self._plans = [*self._plans, self._accepted(plan)]
-                return self._within(plan, sizes)
-            fault = broken
-        if not all(sizes.values()):
-            return self.compiler.unpadded  # There is nothing to compile for an empty request.
-        notice = f"A request ({describe(shapes)}) cannot be padded exactly: {fault}."
-        if self.policy.padding == "strict":
-            raise UnsafePaddingError(
-                f"{notice} With padding='exact' it is compiled at its own size."
-            )
-        self.compiler.warn_once(fault, f"{notice} Such requests are compiled at their own size.")
-        exact = make_plan(graph, signature.frozen(shapes), Policy(allows_cpu=False), witness={})
-        stage = exact.analysis.statics[0]
-        if unreliable := dispute(exact.analysis):
+        empty = frozenset(name for name, size in sizes.items() if not size)
+        is_empty = bool(empty)
+        if len(self._all_plans) < _MOST_PLANS and empty not in self._cannot_be_empty:
+            plan = make_plan(self.graph, signature, self.policy, witness=sizes)
+            if self._has_new_leak(plan, empty) and plan.analysis.has_empty_tensor(sizes):
+                is_empty = True  # onnxruntime is laxer than ONNX about empty tensors.
+            elif broken := plan.analysis.broken(sizes):
+                fault = broken
+            else:
+                self._all_plans = [*self._all_plans, self._accepted(plan)]
+                return self.within(plan, sizes)
+        cause = f"A request ({describe(shapes)}) cannot be padded exactly: {fault}."
+        if is_empty:
+            self._cannot_be_empty.update(filter(None, [empty]))
+            # With no element at all, there is no work that the provider could have done.
+            if any(math.prod(shapes[each.name] or ()) for each, _, _ in signature.axes()):
+                self._fallbacks.to_cpu(fault, cause, "Only sizes that empty a tensor do this.")
+            return self.on_cpu
+        effect = "Such requests are compiled at their own size."
+        self._fallbacks.slower(fault, cause, effect, _SEE_EXPLAIN)
+        own = make_plan(self.graph, signature.frozen(shapes), Policy(allows_cpu=False), witness={})
+        if unreliable := dispute(own.analysis):
             return self._never_static(unreliable)
-        self._exact[key] = self.compiler.recipe(exact.analysis, stage, sizes, sizes).run
-        return self._exact[key]
+        return self.padded(own, own.analysis.statics[0], sizes, sizes)
+
+    def _has_new_leak(self, plan: Plan, empty: frozenset[str]) -> bool:
+        """Whether its leaks are other than the first plan's, or keep an empty dim unpadded."""
+        leaking = {leak.origin for leak in plan.analysis.leaks}
+        padded = bool(empty) and all(map(plan.analysis.is_padded, empty))
+        return bool(leaking - {leak.origin for leak in self.plan.analysis.leaks if padded})
+
+    def _never_static(self, fault: str) -> Route:
+        self._fallbacks.to_cpu(fault, fault, "Export that node with explicit attributes.")
+        return self.on_cpu
+
+    def _not_finite(self, feeds: Feeds) -> Route:
+        cause = "NaN or infinity in a request may have reached the padding."
+        if self._fallbacks.allows_cpu:
+            self._fallbacks.to_cpu("nan", cause, "Look for them in the inputs.")
+            return self.on_cpu
+        self._fallbacks.note("nan", f"{cause} Such requests run again, in a graph of their own.")
+        return self._fully_repaired.route(*checked(self.signature, feeds))
+
+    @cached_property
+    def _fully_repaired(self) -> "Router":
+        return Router(self.resources, self.graph, replace(self.policy, trusts_nothing=True))
 
     def _accepted(self, plan: Plan) -> Plan:
         if notice := fallback_notice(plan.analysis):
-            if self.policy.padding == "strict":
-                raise UnsafePaddingError(
-                    f"{notice.cause} Use padding='exact' to take a slower route, or give "
-                    f"{' and '.join(notice.dims)} the value 'exact' in dims."
-                )
-            self.compiler.warn_once(notice.cause, f"{notice.cause} {notice.effect}")
+            self._fallbacks.slower(notice.cause, notice.cause, notice.effect, notice.remedy)
         return plan
-
-
-def _stands_in(
-    plan: Plan, stage: Static, real: Mapping[str, int], bucket: Mapping[str, int]
-) -> bool:
-    unpadded = all(size == real[name] for name, size in bucket.items() if name not in plan.ladders)
-    return unpadded and stage.fits(real, bucket)
-
-
-def _disagreement(signature: Signature, shapes: Shapes) -> str | None:
-    seen: dict[str, tuple[str, int]] = {}
-    for each, axis, dim_name in signature.axes():
-        size = (shapes[each.name] or ())[axis]
-        first, expected = seen.setdefault(dim_name, (each.name, size))
-        if size != expected:
-            return f"{dim_name} is {expected} in {first} but {size} in {each.name}"
-    return None

@@ -1,7 +1,7 @@
-"""The session: onnxruntime's surface, wired to a plan, a pool of buckets and recipes."""
+"""The session: onnxruntime's surface, wired to the routes that serve it."""
 
 from dynshape._serve.stats import BucketStats, Stats
-from dynshape._session.session import InferenceSession
+from dynshape._session.session import InferenceSession, routing_of
 from dynshape._session.wrap import wrap
 
-__all__ = ["BucketStats", "InferenceSession", "Stats", "wrap"]
+__all__ = ["BucketStats", "InferenceSession", "Stats", "routing_of", "wrap"]

@@ -1,7 +1,7 @@
-"""What stands behind a session: a model that is analysed and compiled for each bucket."""
+"""What stands behind a session: a model that is analysed, and compiled for each bucket."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -13,30 +13,31 @@ from dynshape._ir.target import Target
 from dynshape._model import Model
 from dynshape._plan import Policy
 from dynshape._runtime import Backend
-from dynshape._serve import warmup
-from dynshape._serve.buffers import ElementCounts, Feeds
-from dynshape._serve.compiler import Compiler, checked_fills
+from dynshape._serve.buffers import check_fills
 from dynshape._serve.graph import graph_of
-from dynshape._serve.router import Router
-from dynshape._serve.routes import Route
-from dynshape._serve.stats import BucketStats
+from dynshape._serve.padded import Padded
+from dynshape._serve.resources import Resources
+from dynshape._serve.router import Router, Routing
+from dynshape._serve.routes import Feeds, Route
+from dynshape._serve.stats import BucketStats, Counts
+from dynshape._serve.warmup import warm
 
 
 class Engine(Protocol):
     proto: ModelProto
     signature: Signature
-    elements: ElementCounts
+    counts: Counts
     providers: list[str]
     provider_options: dict[str, Any]
     session_options: Any
 
-    @property
-    def settled(self) -> bool:
-        """Whether a route that is chosen now will stay the best."""
-
     def route(self, feeds: Feeds, shapes: Shapes) -> Route: ...
 
-    def warm(self, background: bool, run: bool, progress: bool) -> threading.Thread | None: ...
+    def warm(self, run: bool, progress: bool) -> None: ...
+
+    def warm_in_background(
+        self, run: bool, progress: bool, going: Callable[[], bool]
+    ) -> threading.Thread | None: ...
 
     def buckets(self) -> tuple[BucketStats, ...]: ...
 
@@ -46,44 +47,46 @@ class Engine(Protocol):
 
 
 class DynamicEngine:
-    """The engine of a dynamic model."""
+    """The engine of a model with dynamic axes."""
 
-    def __init__(
-        self, model: Model, backend: Backend, policy: Policy, max_loaded: int | None
-    ) -> None:
-        self.proto = model.proto
+    def __init__(self, model: Model, backend: Backend, policy: Policy) -> None:
+        self.model, self.proto = model, model.proto
         self.signature = Signature.of(model.proto.graph)
         self.providers = backend.providers
         self.provider_options: dict[str, Any] = backend.provider_options
         self.session_options = backend.session_options
-        fills = checked_fills(self.signature, policy.pad_values)
         target = Target(True, True, True) if backend.saturates else Target()
-        self.compiler = Compiler(graph_of(model, target), backend, max_loaded, fills)
+        check_fills(self.signature, policy.pad_values)
+        self.resources = Resources(backend, policy)
+        self.counts = self.resources.graphs.counts
         policy = replace(policy, allows_cpu=backend.allows_cpu)
-        self.router = Router(self.compiler, self.signature, policy)
-        self.route: Callable[[Feeds, Shapes], Route] = self.router.route
-        self.elements = self.compiler.elements
-        self._open = True
+        self.routing: Routing = Router(self.resources, graph_of(model, target), policy)
 
-    @property
-    def settled(self) -> bool:
-        return not self.router.warming
+    def route(self, feeds: Feeds, shapes: Shapes) -> Route:
+        return self.routing.route(feeds, shapes)
 
-    def warm(self, background: bool, run: bool, progress: bool) -> threading.Thread | None:
-        tasks = warmup.tasks_of(self.router)
-        shown = tqdm(tasks, "Compiling", unit="bucket") if progress else tasks
-        if background:
-            return warmup.warm_in_background(self.router, shown, run, lambda: self._open)
-        warmup.warm(self.router, shown, run)
-        return None
+    def warm(self, run: bool, progress: bool) -> None:
+        warm(self._warm_routes(progress), run)
+
+    def warm_in_background(
+        self, run: bool, progress: bool, going: Callable[[], bool]
+    ) -> threading.Thread:
+        background = self.resources.background
+        routes = self._warm_routes(progress)
+        return background.start(
+            lambda: warm(routes, run, lambda: going() and background.wanted), "warm-up"
+        )
 
     def buckets(self) -> tuple[BucketStats, ...]:
-        return self.compiler.bucket_stats()
+        return self.resources.graphs.stats()
 
     def configuration(self) -> dict[str, Any]:
-        source = self.compiler.graph.model.source
-        return {"path_or_bytes": source, **self.compiler.backend.configuration()}
+        return {"path_or_bytes": self.model.source, **self.resources.backend.configuration()}
 
     def close(self) -> None:
-        self._open = False
-        self.compiler.close()
+        self.resources.close()
+        self.model.close()
+
+    def _warm_routes(self, progress: bool) -> Iterable[Padded]:
+        routes = self.routing.warm_routes()
+        return tqdm(routes, "Compiling", unit="bucket") if progress else routes

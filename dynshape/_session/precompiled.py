@@ -1,8 +1,7 @@
 """The engine of a session that is already static: its own `run`, with padding around it."""
 
 import itertools
-import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -12,16 +11,14 @@ from onnx import ModelProto
 from dynshape._analysis import Shapes, Signature, blank
 from dynshape._errors import ConfigError, ShapeError
 from dynshape._runtime import Compiled, Job, Run, Slot
-from dynshape._serve.buffers import ElementCounts, Feeds, PaddedInput, PaddedShapes, Recipe, cut
-from dynshape._serve.compiler import checked_fills, stats_of
-from dynshape._serve.routes import Route
-from dynshape._serve.stats import BucketStats
+from dynshape._serve.buffers import PaddedInput, PaddedShapes, check_fills, corner_of
+from dynshape._serve.padded import Padded
+from dynshape._serve.routes import Feeds, Route
+from dynshape._serve.stats import BucketStats, Counts
 
 
 class Precompiled:
     """`axes` names, as `tensor:axis`, each input and output axis that a request may shorten."""
-
-    settled = True
 
     def __init__(
         self,
@@ -35,7 +32,8 @@ class Precompiled:
         self.providers = session.get_providers()
         self.provider_options = session.get_provider_options()
         self.session_options = session.get_session_options()
-        self.elements = ElementCounts()
+        self.counts = Counts()
+        self.clock: Iterator[int] = itertools.count()
         self._slot = Slot(Job("static", "static", _never), Compiled(run, True, 0.0, {}))
         self._shapes = {
             each.name: each.shape for each in (*session.get_inputs(), *session.get_outputs())
@@ -49,7 +47,8 @@ class Precompiled:
             n: replace(x, shape=x.shape and self._dims(n)) for n, x in declared.inputs.items()
         }
         self.signature = replace(declared, inputs=inputs)
-        self._fills = checked_fills(self.signature, pad_values)
+        check_fills(self.signature, pad_values)
+        self._fills = pad_values
         if unfed := self._bucket.keys() - self.signature.dims:
             raise ConfigError(
                 f"axes: no input has an axis named {min(unfed)!r}, so it has no size."
@@ -73,26 +72,31 @@ class Precompiled:
                 inputs[name] = PaddedInput(
                     dtype, shape, bucket, self._fills.get(name, blank(dtype))
                 )
-        cuts = {}
+        corners = {}
         for value in self.proto.graph.output:
             whole = (None,) * len(self._shapes[value.name])
-            cuts[value.name] = cut(
+            corners[value.name] = corner_of(
                 *(self._resized(value.name, s, whole) for s in (real, self._bucket))
             )
-        layout = PaddedShapes(
-            inputs, tuple(name for name in shapes if name not in inputs), {}, cuts
+        padded = PaddedShapes(
+            inputs, tuple(name for name in shapes if name not in inputs), {}, corners
         )
-        return Recipe(layout, self._slot, _never, itertools.count(), self.elements).run
+        return Padded(padded, self._slot, self)
 
-    def warm(self, background: bool, run: bool, progress: bool) -> threading.Thread | None:
+    def warm(self, run: bool, progress: bool) -> None:
         if run and self._slot.compiled:
             inputs = self.signature.inputs.items()
             feeds = {name: np.zeros(self._shapes[name], each.dtype) for name, each in inputs}
             self._slot.compiled.run([value.name for value in self.proto.graph.output], feeds, None)
-        return None
+
+    def warm_in_background(self, run: bool, progress: bool, going: Callable[[], bool]) -> None:
+        self.warm(run, progress)
+
+    def load(self, slot: Slot) -> NoReturn:
+        _never()
 
     def buckets(self) -> tuple[BucketStats, ...]:
-        return (stats_of(self._slot, self._bucket, 0),)
+        return (BucketStats._of(self._slot, self._bucket, 0),)
 
     def configuration(self) -> dict[str, Any]:
         raise ConfigError("A wrapped static session cannot be pickled. Wrap one in each process.")

@@ -1,36 +1,34 @@
 """The public session."""
 
-import itertools
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NoReturn, Self
 
-import numpy as np
+from numpy.random import default_rng
 
-from dynshape._config.buckets import parse_size
 from dynshape._config.settings import Environment, Setting, from_argument
 from dynshape._errors import ConfigError
 from dynshape._model import load_model
 from dynshape._plan import Plan, Policy
 from dynshape._plan.samples import completed, sample_feeds
-from dynshape._runtime import Backend, idle_session, to_numpy, to_ort_value
-from dynshape._serve.feeds import FeedError, checked
-from dynshape._serve.routes import Route
+from dynshape._runtime import Backend, idle_session, onnxruntime_module, to_numpy, to_ort_value
+from dynshape._serve.feeds import checked
+from dynshape._serve.router import Routing
+from dynshape._serve.routes import Feeds
 from dynshape._serve.stats import Stats
 from dynshape._serve.warmup import warm
+from dynshape._session.dispatch import Dispatcher
 from dynshape._session.engine import DynamicEngine, Engine
 from dynshape._session.metadata import ModelMetadata, NodeArg
-from dynshape._session.recorder import Recorder
+from dynshape._session.workers import Workers
 
-Folder = str | os.PathLike[str] | None
-
-_MOST_ROUTES = 2048
+_Theirs: Any = onnxruntime_module().InferenceSession
 
 
-class InferenceSession:
+class InferenceSession(_Theirs):  # type: ignore[misc]
     """Runs a variable-shape ONNX model in a few static shapes, with the unpadded model's answers.
 
     The first four parameters are onnxruntime's. docs/settings.md explains the others.
@@ -47,9 +45,9 @@ class InferenceSession:
         padding: str = "exact",
         pad_values: Mapping[str, Any] | None = None,
         overflow: str = "split",
-        cache_dir: Folder = None,
+        cache_dir: str | os.PathLike[str] | None = None,
         cache_max_bytes: int | None = None,
-        dump_dir: Folder = None,
+        dump_dir: str | os.PathLike[str] | None = None,
         max_loaded: int | None = None,
     ) -> None:
         environment = Environment.read()
@@ -59,43 +57,37 @@ class InferenceSession:
             sess_options,
             providers,
             provider_options,
-            Policy(settings, padding, overflow, pad_values or {}),
-            None if max_loaded is None else parse_size(max_loaded, "max_loaded"),
+            Policy(settings, padding, overflow, pad_values or {}, max_loaded),
             cache_dir=environment.cache_dir if cache_dir is None else cache_dir,
             dump_dir=environment.dump_dir if dump_dir is None else dump_dir,
             cache_max_bytes=cache_max_bytes,
         )
 
     def run(
-        self,
-        output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Any],
-        run_options: Any = None,
+        self, output_names: Iterable[str] | None, input_feed: Feeds, run_options: Any = None
     ) -> list[Any]:
         """What onnxruntime returns for this request unpadded. Safe to call from many threads."""
-        try:
-            found = self._routes.get(tuple([(n, a.shape, a.dtype) for n, a in input_feed.items()]))
-        except (AttributeError, TypeError):
-            found = None
-        if found is None:
-            input_feed, found = self._find(input_feed)
-        route, sizes = found
-        names = self._selected(output_names) if output_names else self._outputs
-        results = route(names, input_feed, run_options)
-        self._runs += 1
-        self._traffic.add(sizes)
-        return results
+        return self._dispatcher.run(output_names, input_feed, run_options)
+
+    def run_many(
+        self,
+        output_names: Iterable[str] | None,
+        input_feeds: Iterable[Feeds],
+        run_options: Any = None,
+    ) -> list[list[Any]]:
+        """What `run` returns for each request, in order. An error names its request's index."""
+        return self._dispatcher.run_many(output_names, input_feeds, run_options)
 
     def run_async(
         self,
-        output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Any],
+        output_names: Iterable[str] | None,
+        input_feed: Feeds,
         callback: Callable[[list[Any], Any, str], object],
         user_data: Any,
         run_options: Any = None,
     ) -> None:
         """Run on another thread, then call `callback(results, user_data, error)`."""
-        feeds, _ = checked(self._open_engine().signature, input_feed)
+        feeds, _ = checked(self._dispatcher.open_engine().signature, input_feed)
 
         def work() -> None:
             try:
@@ -123,28 +115,23 @@ class InferenceSession:
 
         In the background, requests use the best bucket that is ready, and the thread is returned.
         """
-        return self._open_engine().warm(background, run, progress)
+        engine = self._dispatcher.open_engine()
+        if background:  # The thread holds on to this session, which would close if it were dropped.
+            return engine.warm_in_background(run, progress, lambda: not self._dispatcher.closed)
+        engine.warm(run, progress)
+        return None
 
     def stats(self) -> Stats:
-        buckets, elements = self._engine.buckets(), self._engine.elements
-        return Stats(
-            runs=self._runs,
-            compiles=sum(bucket.compiles for bucket in buckets),
-            cache_hits=sum(bucket.cache_hits for bucket in buckets),
-            padding_waste=elements.padded / elements.real if elements.real else 1.0,
-            buckets=buckets,
-        )
+        return Stats._of(self._dispatcher.runs, self._engine.counts, self._engine.buckets())
 
     def save_traffic(self, path: str | os.PathLike[str]) -> None:
         """Write the sizes of the requests so far as CSV, for `dynshape tune`."""
-        self._traffic.save(path)
+        self._dispatcher.traffic.save(path)
 
     def close(self) -> None:
         """Free the buckets. Runs in progress finish; later ones raise."""
-        self._closed = True
-        self._routes.clear()
-        self._workers.shutdown(wait=False)
-        self._engine.close()
+        self._workers.close()
+        self._dispatcher.close()
 
     def __enter__(self) -> Self:
         return self
@@ -215,78 +202,52 @@ class InferenceSession:
         providers: Any,
         provider_options: Any,
         policy: Policy,
-        max_loaded: int | None,
         **storage: Any,
     ) -> None:
         model = load_model(path_or_bytes)
         backend = Backend(model, sess_options, providers, provider_options, **storage)
-        self._attach(DynamicEngine(model, backend, policy, max_loaded))
+        self._attach(DynamicEngine(model, backend, policy))
         # Libraries such as Optimum read these two of onnxruntime's session.
         self._model_path = model.source if isinstance(model.source, str) else None
         self._model_bytes = model.source if isinstance(model.source, bytes) else None
-        self._keywords = {"policy": policy, "max_loaded": max_loaded, **storage}
+        self._keywords = {"policy": policy, **storage}
 
     def _attach(self, engine: Engine) -> None:
         self._engine = engine
         self._keywords = {}
-        self._outputs = [value.name for value in engine.proto.graph.output]
-        self._known_outputs = frozenset(self._outputs)
-        self._routes: dict[Any, tuple[Route, tuple[int, ...]]] = {}
-        self._places = {n: (x.name, axis) for x, axis, n in reversed([*engine.signature.axes()])}
-        self._traffic = Recorder(engine.signature.dims)
-        self._workers = ThreadPoolExecutor(thread_name_prefix="dynshape")
-        self._runs = 0
-        self._closed = False
+        self._dispatcher, self._workers = Dispatcher(engine), Workers()
+        # Routes refer to each other, and their graphs should not wait for the cycle collector.
+        weakref.finalize(self, self._dispatcher.close).atexit = False
 
-    def _open_engine(self) -> Engine:
-        if self._closed:
-            raise ConfigError("The session is closed. Create a new one.")
-        return self._engine
-
-    def _find(
-        self, given: Mapping[str, Any]
-    ) -> tuple[Mapping[str, Any], tuple[Route, tuple[int, ...]]]:
-        engine = self._open_engine()
-        feeds, shapes = checked(engine.signature, given)
-        key = tuple((n, s, None if s is None else feeds[n].dtype) for n, s in shapes.items())
-        if (found := self._routes.get(key)) is None:
-            settled = engine.settled
-            places = map(self._places.__getitem__, engine.signature.dims)
-            found = engine.route(feeds, shapes), tuple(feeds[n].shape[axis] for n, axis in places)
-            if len(self._routes) >= _MOST_ROUTES:
-                self._routes.clear()
-            if settled and engine.settled:
-                self._routes[key] = found
-        return feeds, found
-
-    def _selected(self, output_names: Sequence[str]) -> list[str]:
-        if not self._known_outputs.issuperset(output_names):
-            unknown = next(name for name in output_names if name not in self._known_outputs)
-            raise FeedError(f"Invalid output name:{unknown}. The outputs are {self._outputs}.")
-        return list(output_names)
+    @property
+    def _plan(self) -> Plan:
+        return routing_of(self).plans[0]
 
     def _sample_feeds(self, sizes: Mapping[str, int]) -> dict[str, Any]:
         analysis = self._plan.analysis
-        return sample_feeds(
-            analysis.signature, completed(analysis, sizes), np.random.default_rng(0)
-        )
+        return sample_feeds(analysis.signature, completed(analysis, sizes), default_rng(0))
 
     def _compile_one_bucket(self) -> None:
-        """The largest of each stage."""
-        assert isinstance(self._engine, DynamicEngine)
-        for stage in self._plan.analysis.statics:
-            for bucket in itertools.islice(self._plan.buckets(stage), 1):
-                warm(self._engine.router, [(stage, bucket)], run=False)
+        routes = routing_of(self).warm_routes()
+        largest = {tuple(route.shapes.corners): route for route in reversed(routes)}  # By stage.
+        warm(reversed(largest.values()), run=False)
 
     @cached_property
     def _sess(self) -> Any:
         """Optimum builds an IOBinding from this, even where it never uses one."""
         return idle_session()
 
-    @property
-    def _plan(self) -> Plan:
-        assert isinstance(self._engine, DynamicEngine)
-        return self._engine.router.plan
+
+def session_on(engine: Engine) -> InferenceSession:
+    session = InferenceSession.__new__(InferenceSession)
+    session._attach(engine)
+    return session
+
+
+def routing_of(session: InferenceSession) -> Routing:
+    """The plans and the routes of a session, for the tools."""
+    assert isinstance(session._engine, DynamicEngine)
+    return session._engine.routing
 
 
 def _unsupported(method: str, remedy: str) -> NoReturn:

@@ -9,7 +9,7 @@ from dynshape._model import load_model
 from dynshape._plan import Policy
 from dynshape._runtime import adopt
 from dynshape._session.precompiled import Precompiled
-from dynshape._session.session import InferenceSession
+from dynshape._session.session import InferenceSession, session_on
 
 
 def wrap(
@@ -52,6 +52,4 @@ def wrap(
     policy = Policy((), "plain", overflow, pad_values)
     model = load_model(adopted.source)
     model.close()
-    wrapped = InferenceSession.__new__(InferenceSession)
-    wrapped._attach(Precompiled(session, adopted.run, model.proto, axes, policy.pad_values))
-    return wrapped
+    return session_on(Precompiled(session, adopted.run, model.proto, axes, policy.pad_values))

@@ -1,0 +1,38 @@
+"""The one place that decides whether a slower route may be taken, and that says when one is."""
+
+from collections.abc import Hashable
+
+from dynshape._errors import UnsafePaddingError, warn
+
+
+class Fallbacks:
+    """Each method raises, or warns once for its topic and lets the caller go on."""
+
+    def __init__(self, strict: bool, allows_cpu: bool) -> None:
+        self._strict, self._allows_cpu = strict, allows_cpu
+        self._warned: dict[Hashable, object] = {}
+
+    @property
+    def allows_cpu(self) -> bool:
+        return self._allows_cpu and not self._strict
+
+    def slower(self, topic: Hashable, cause: str, effect: str, remedy: str) -> None:
+        """More compiles than one for each bucket, or a split model."""
+        if self._strict:
+            raise UnsafePaddingError(
+                f"{cause} {remedy} Or use padding='exact', which takes a slower route."
+            )
+        self.note(topic, f"{cause} {effect} {remedy}")
+
+    def to_cpu(self, topic: Hashable, cause: str, remedy: str) -> None:
+        """A request is served whole by a dynamic CPU session."""
+        if not self.allows_cpu:
+            raise UnsafePaddingError(
+                f"{cause} {remedy} Or use padding='exact' and allow the CPU, to run it there."
+            )
+        self.note(topic, f"{cause} Such requests run unpadded on the CPU. {remedy}")
+
+    def note(self, topic: Hashable, message: str) -> None:
+        """Something that the user has allowed, but may not expect."""
+        if self._warned.setdefault(topic, mine := object()) is mine:  # One step, for threads.
+            warn(message)
