@@ -12,7 +12,7 @@ from dynshape._cli import cache, demo, explain, export, options, run, tune, veri
 from dynshape._errors import DynshapeError
 from dynshape._runtime import RUN_ERRORS
 
-_EXPECTED: tuple[type[Exception], ...] = (DynshapeError, *RUN_ERRORS)
+_EXPECTED: tuple[type[Exception], ...] = (DynshapeError, UnicodeError, OSError, *RUN_ERRORS)
 
 _VERBS: list[tuple[Any, tuple[options.Adder, ...]]] = [
     (demo, ()),
@@ -50,15 +50,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             options.resolve(args)
             status: int = args.verb.run(args)
-        except _EXPECTED as error:
-            print(f"dynshape: error: {error}", file=sys.stderr)
-            return 2
         except KeyboardInterrupt:
             return 130
         except BrokenPipeError:
             sys.stdout = None  # Or Python reports the pipe again as it exits.
             return 141
+        except MemoryError as error:
+            return _failed(f"Out of memory. {error}. Use smaller buckets or inputs.")
+        except _EXPECTED as error:
+            return _failed(error)
     return status
+
+
+def _failed(message: object) -> int:
+    print(f"dynshape: error: {message}", file=sys.stderr)
+    return 2
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -2,7 +2,6 @@
 
 import os
 import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,12 +20,12 @@ def read_npz(path: str | os.PathLike[str]) -> dict[str, Any]:
                 raise ConfigError(f"{path} is not an .npz file. {remedy}")
             file.seek(0)
             with np.load(file, allow_pickle=False) as archive:
-                return dict(archive)
+                return {name: _decoded(array) for name, array in archive.items()}
     except ConfigError:
         raise
     except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except Exception as error:  # Each decompressor, and numpy's parser, has errors of its own.
         raise ConfigError(f"Cannot read {path}: {error}. {remedy}") from error
 
 
@@ -43,6 +42,11 @@ def write_npz(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
                     np.lib.format.write_array(member, plain, allow_pickle=False)
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def _decoded(array: Any) -> Any:
+    """ONNX strings are UTF-8."""
+    return np.char.decode(array, "utf-8") if np.asarray(array).dtype.kind == "S" else array
 
 
 def _member(name: str) -> str:

@@ -5,10 +5,11 @@ import sys
 import numpy as np
 import pytest
 
+from dynshape import InferenceSession
 from dynshape._cli import main
 from tests.models import assert_same, centring, encoder, model, plain, tokens
 
-VERBS = ["demo", "run", "explain", "verify", "warmup", "tune", "export", "cache"]
+VERBS = ["demo", "run", "explain", "verify", "warmup", "tune", "export", "cache", "exec"]
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +74,31 @@ def test_run_keeps_awkward_names_as_text(folder):
     assert main(["run", "names.onnx", "--inputs", "words.npz", "--output", "out.npz"]) == 0
     with np.load("out.npz") as results:
         assert {name: "".join(x) for name, x in results.items()} == {"file": "abc", "..%2Fy": "abc"}
+
+
+def test_run_reads_bytes_as_utf8(folder):
+    (folder / "echo.onnx").write_bytes(model("g (string[n] x) => (string[n] y) { y = Identity(x) }"))
+    np.savez("words.npz", x=np.array(["é".encode()]))
+    assert main(["run", "echo.onnx", "--inputs", "words.npz", "--output", "out.npz"]) == 0
+    with np.load("out.npz") as results:
+        assert results["y"].tolist() == ["é"]
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [(8, 1), (10, 9), (10, 12), (10, 14)], ids=["encrypted", "64", "bz2", "lzma"]
+)
+def test_an_archive_that_cannot_be_unpacked_is_bad_input(folder, field, value, capsys):
+    data = bytearray((folder / "in.npz").read_bytes())
+    data[data.rfind(b"PK\x01\x02") + field] = value
+    (folder / "in.npz").write_bytes(data)
+    assert main(["run", "model.onnx", "--inputs", "in.npz", "--output", "out.npz"]) == 2
+    assert capsys.readouterr().err.startswith("dynshape: error: Cannot read in.npz: ")
+
+
+def test_a_lack_of_memory_is_one_message(monkeypatch, capsys):
+    monkeypatch.setattr(InferenceSession, "run", lambda *_: np.empty(2**60, np.uint8))
+    assert main(["run", "model.onnx", "--inputs", "in.npz", "--output", "out.npz"]) == 2
+    assert "Out of memory. Unable to allocate" in capsys.readouterr().err
 
 
 def test_explain(capsys):

@@ -39,7 +39,7 @@ def read_traffic(
 
 def _read(blocks: Iterator[list[str]], known: KnownDims, source: str) -> Traffic:
     head = next(blocks, [])
-    listed = sizes_on_one_line(head)
+    listed = sizes_on_one_line(head, source)
     head = listed or head
     table = find_table(head, known, source)
     recorder = Recorder(list(table.columns.dims), capacity=_EXACT_COMBINATIONS)

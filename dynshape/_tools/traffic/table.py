@@ -79,15 +79,25 @@ def split(line: str, separator: str) -> list[str]:
     return cells
 
 
-def sizes_on_one_line(lines: list[str]) -> list[str]:
+def sizes_on_one_line(lines: list[str], source: str) -> list[str]:
     """The cells of a file that is just one list, such as `[12, 36, 128]`; otherwise none."""
     content = list(islice(filterfalse(_FILLER.fullmatch, lines), 2))
     if len(content) != 1:
         return []
     line = content[0].strip()
-    cells = split(line.strip("[]"), _separator([line]))
+    separator = _separator([line])
+    cells = split(line.strip("[]"), separator)
     # Two bare numbers could as well be one, as in 1,500, or a size and its count.
-    return cells if (len(cells) > 2 or line[0] == "[") and all(map(is_numeric, cells)) else []
+    if not ((len(cells) > 2 or line[0] == "[") and all(map(is_numeric, cells))):
+        return []
+    # Nobody starts a size with a zero, or leaves out the space after only some of the commas.
+    tail = r"\d{3}|0+" if separator == "," and re.search(r",\s+\d", line) else r"0\d\d"
+    if separator in ", " and (found := re.search(rf"\b[1-9]\d*({separator}({tail})\b)+", line)):
+        raise ConfigError(
+            f"{source}: {found[0]!r} is ambiguous: it may be one size or several; write whole "
+            "numbers in digits only, with a comma and a space between them"
+        )
+    return cells
 
 
 def find_table(lines: Sequence[str], known: KnownDims, source: str) -> Table:
