@@ -11,7 +11,7 @@ from dynshape._errors import (
 from dynshape._session import BucketStats, InferenceSession, Stats, wrap
 from dynshape._tools.explain import Explanation, analyze
 from dynshape._tools.export import export
-from dynshape._tools.patch import patch
+from dynshape._tools.patch import install, patch, uninstall
 from dynshape._tools.tune import Tuning, tune
 from dynshape._tools.verify import Verification, verify
 
@@ -32,8 +32,10 @@ __all__ = [
     "Verification",
     "analyze",
     "export",
+    "install",
     "patch",
     "tune",
+    "uninstall",
     "verify",
     "wrap",
 ]

@@ -8,28 +8,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from dynshape import __version__
-from dynshape._cli import cache, demo, explain, export, options, run, tune, verify, warmup
-from dynshape._errors import DynshapeError
+from dynshape._cli import cache, demo, exec, explain, export, options, run, tune, verify, warmup
+from dynshape._errors import DynshapeError, DynshapeWarning
 from dynshape._runtime import RUN_ERRORS
 
 _EXPECTED: tuple[type[Exception], ...] = (DynshapeError, UnicodeError, OSError, *RUN_ERRORS)
 
+_SESSION = (options.dims, options.providers, options.padding)
+_SERVING = (*_SESSION, options.folders, options.overflow)
+
 _VERBS: list[tuple[Any, tuple[options.Adder, ...]]] = [
     (demo, ()),
-    (run, (options.model, options.dims, options.providers, options.padding, options.folders)),
+    (run, (options.model, *_SERVING)),
+    (exec, _SERVING),
     (explain, (options.model, options.dims, options.providers, options.as_json)),
-    (verify, (options.model, options.dims, options.providers, options.padding, options.as_json)),
-    (
-        warmup,
-        (
-            options.model,
-            options.dims,
-            options.providers,
-            options.padding,
-            options.folders,
-            options.as_json,
-        ),
-    ),
+    (verify, (options.model, *_SESSION, options.as_json)),
+    (warmup, (options.model, *_SESSION, options.folders, options.as_json)),
     (tune, (options.optional_model, options.dims, options.providers, options.as_json)),
     (export, (options.model, options.dims, options.as_json)),
     (cache, ()),
@@ -46,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         logging.basicConfig(format="%(name)s: %(message)s")
         logging.getLogger("dynshape").setLevel(logging.DEBUG)
     with warnings.catch_warnings():
-        warnings.showwarning = _show
+        warnings.showwarning = _show  # type: ignore[assignment]
         try:
             options.resolve(args)
             status: int = args.verb.run(args)
@@ -89,5 +83,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _show(message: Warning | str, *details: Any, **more: Any) -> None:
-    print(f"dynshape: warning: {message}", file=sys.stderr)
+def _show(message: Warning | str, category: type[Warning], *place: Any) -> None:
+    if issubclass(category, DynshapeWarning):
+        print(f"dynshape: warning: {message}", file=sys.stderr)
+    else:  # It is the program's, under `exec`.
+        sys.stderr.write(warnings.formatwarning(message, category, *place[:2]))

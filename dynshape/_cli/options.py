@@ -59,6 +59,16 @@ def padding(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def overflow(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--overflow",
+        choices=("split", "grow", "error"),
+        default="split",
+        help="for a request above the largest bucket: run it in pieces where that is exact "
+        "(the default), add a bucket, or fail",
+    )
+
+
 def folders(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cache-dir",

@@ -14,13 +14,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--inputs", required=True, metavar="IN.npz", help="an array for each input, by its name"
     )
     parser.add_argument("--output", required=True, metavar="OUT.npz", help="where the outputs go")
-    parser.add_argument(
-        "--overflow",
-        choices=("split", "grow", "error"),
-        default="split",
-        help="for a request above the largest bucket: run it in chunks where that is exact "
-        "(the default), add a bucket, or fail",
-    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -26,7 +26,7 @@ def test_the_public_names():
             *("InferenceSession", "wrap", "patch", "analyze", "verify", "tune", "export"),
             *("Stats", "BucketStats", "Explanation", "Verification", "Tuning"),
             *("DynshapeError", "ConfigError", "ShapeError", "UnsafePaddingError", "ProviderError"),
-            "DynshapeWarning",
+            *("DynshapeWarning", "install", "uninstall"),
         }
     )
 

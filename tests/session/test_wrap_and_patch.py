@@ -100,5 +100,5 @@ def test_patch_reports_what_had_no_effect():
         ort.InferenceSession(centring())
     with pytest.warns(dynshape.DynshapeWarning, match="No onnxruntime session"), dynshape.patch():
         pass
-    with pytest.raises(ConfigError, match="not buckets"), dynshape.patch(buckets=8):
+    with pytest.raises(ConfigError, match="not bucket"), dynshape.patch(bucket=8):
         pass

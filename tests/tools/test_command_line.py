@@ -77,7 +77,9 @@ def test_run_keeps_awkward_names_as_text(folder):
 
 
 def test_run_reads_bytes_as_utf8(folder):
-    (folder / "echo.onnx").write_bytes(model("g (string[n] x) => (string[n] y) { y = Identity(x) }"))
+    (folder / "echo.onnx").write_bytes(
+        model("g (string[n] x) => (string[n] y) { y = Identity(x) }")
+    )
     np.savez("words.npz", x=np.array(["é".encode()]))
     assert main(["run", "echo.onnx", "--inputs", "words.npz", "--output", "out.npz"]) == 0
     with np.load("out.npz") as results:
@@ -85,7 +87,9 @@ def test_run_reads_bytes_as_utf8(folder):
 
 
 @pytest.mark.parametrize(
-    ("field", "value"), [(8, 1), (10, 9), (10, 12), (10, 14)], ids=["encrypted", "64", "bz2", "lzma"]
+    ("field", "value"),
+    [(8, 1), (10, 9), (10, 12), (10, 14)],
+    ids=["encrypted", "64", "bz2", "lzma"],
 )
 def test_an_archive_that_cannot_be_unpacked_is_bad_input(folder, field, value, capsys):
     data = bytearray((folder / "in.npz").read_bytes())

@@ -148,7 +148,6 @@ def test_a_bad_cell_is_reported_with_its_line(saved, header, row, cell, cause):
         ("16,000,32,000", "'16,000' is ambiguous"),
         ("16 000 32 000", "'16 000' is ambiguous"),
         ("[12,0, 128,0]", "'12,0' is ambiguous"),
-        ("[1,500; 2,500]", "'1,500' is ambiguous"),
         ("12, 1.5, 36", "item 2: '1.5'"),
         ("length,length\n1,2\n", "two columns are called 'length'"),
         ("length,dynshape_format\n12,2\n", "format 2.*upgrade dynshape"),

@@ -1,0 +1,121 @@
+"""Which keywords each of a library's models gets, and which of them had no effect."""
+
+import inspect
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import PurePath
+from typing import Any
+
+from dynshape._config.settings import Setting, from_argument
+from dynshape._errors import ConfigError
+from dynshape._plan.selection import select
+from dynshape._runtime import onnxruntime_module
+from dynshape._session import InferenceSession
+
+Models = Mapping[str, Mapping[str, Any] | None]
+
+_Theirs: Any = onnxruntime_module().InferenceSession
+_KEYWORDS = [
+    name
+    for name, parameter in inspect.signature(InferenceSession).parameters.items()
+    if parameter.default is not parameter.empty
+]
+
+
+class PatchedSession(InferenceSession, _Theirs):  # type: ignore[misc]
+    """Still an onnxruntime session to `isinstance`, since libraries check."""
+
+    def _settings(self, settings: tuple[Setting, ...]) -> tuple[Setting, ...]:
+        """A library may load several models, and each has only some of the dims."""
+        return tuple(replace(setting, optional=True) for setting in settings)
+
+
+@dataclass
+class _Group:
+    """The keywords of all models, or of one pattern, and the sessions that took their `dims`."""
+
+    keywords: Mapping[str, Any]
+    where: str
+    sessions: list[InferenceSession] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.keywords, Mapping):
+            raise ConfigError(f"{self.where} holds keywords, such as {{'dims': ...}}, or None.")
+        if unknown := [name for name in self.keywords if name not in _KEYWORDS]:
+            raise ConfigError(f"{self.where} takes {', '.join(_KEYWORDS)}; not {unknown[0]}.")
+        self.settings = from_argument(self.keywords.get("dims"))
+
+    def unused(self) -> list[str]:
+        analyses = [session._plan.analysis for session in self.sessions]
+        dims = ", ".join(sorted({name for each in analyses for name in each.signature.dims}))
+        return [
+            f"{setting.where} selects no dim of the models that were opened under {self.where}. "
+            f"Their dims are {dims or 'all fixed'}."
+            for setting in (self.settings if analyses else ())
+            if not any(setting.key in a.free or select(a.signature, [setting])[0] for a in analyses)
+        ]
+
+
+class Opener:
+    """Turns onnxruntime's new sessions into dynshape's."""
+
+    def __init__(self, keywords: Mapping[str, Any], models: Models | None) -> None:
+        self._shared, self._models = _Group(keywords, "dynshape.patch"), models or {}
+        if not isinstance(self._models, Mapping) or not all(
+            isinstance(pattern, str) and PurePath(pattern).parts for pattern in self._models
+        ):
+            raise ConfigError(
+                "models maps patterns of file names to keywords, such as "
+                f"{{'*_det*.onnx': {{'dims': ...}}}}; got {models!r}."
+            )
+        self._groups = {
+            pattern: _Group(own, f"models[{pattern!r}]")
+            for pattern, own in self._models.items()
+            if own is not None
+        }
+        self.sessions: list[InferenceSession] = []
+        self.seen: list[str | None] = []  # The path of each model, or None for one in bytes.
+
+    def fresh(self) -> "Opener":
+        return Opener(self._shared.keywords, self._models)
+
+    def open(self, session: Any, model: Any, arguments: dict[str, Any]) -> bool:
+        """Initialise onnxruntime's blank `session` as ours, unless its model is to be left alone.
+
+        `arguments` are those that the library gave.
+        """
+        self.seen.append(path := path_of(model))
+        pattern = self._pattern(path)
+        if pattern and pattern not in self._groups:
+            return False
+        own = self._groups.get(pattern or "", self._shared)
+        for keywords in (self._shared.keywords, own.keywords):
+            if "providers" in keywords:
+                arguments = arguments | {"provider_options": None}  # They were for others.
+            arguments = arguments | dict(keywords)
+        session.__class__ = PatchedSession
+        InferenceSession.__init__(session, model, **arguments)
+        self.sessions.append(session)
+        (own if "dims" in own.keywords else self._shared).sessions.append(session)
+        if pattern and (unused := own.unused()) and len(unused) == len(own.settings):
+            raise ConfigError(unused[0])  # Under `install`, no end of a block would report it.
+        return True
+
+    def unused_dims(self) -> Iterator[str]:
+        for group in (self._shared, *self._groups.values()):
+            yield from group.unused()
+
+    def unused_patterns(self) -> Iterator[str]:
+        used = set(map(self._pattern, self.seen))
+        names = dict.fromkeys(PurePath(path).name if path else "bytes" for path in self.seen)
+        for pattern in self._models if self.seen else ():
+            if pattern not in used:
+                yield f"models[{pattern!r}] applies to none of those opened: {', '.join(names)}."
+
+    def _pattern(self, path: str | None) -> str | None:
+        return next((each for each in self._models if path and PurePath(path).match(each)), None)
+
+
+def path_of(model: Any) -> str | None:
+    return os.fspath(model) if isinstance(model, str | os.PathLike) else None

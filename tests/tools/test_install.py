@@ -1,0 +1,150 @@
+"""`install`, `models=` and `exec`: getting under a library that opens models on first use."""
+
+import subprocess
+import sys
+
+import onnxruntime as ort
+import pytest
+
+import dynshape
+from dynshape import ConfigError, DynshapeWarning
+from dynshape._cli import main
+from tests.models import centring, check, floats, plain
+
+pytestmark = pytest.mark.filterwarnings("error::dynshape.DynshapeWarning")
+
+
+@pytest.fixture(autouse=True)
+def models(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "small").mkdir()
+    for name in ("a_det.onnx", "a_rec.onnx", "small/model.onnx"):
+        (tmp_path / name).write_bytes(centring())
+    yield
+    dynshape.uninstall()
+
+
+class Lazy:
+    def open(self, path):
+        return ort.InferenceSession(path)
+
+
+def bucket_of(session):
+    check(session, ort.InferenceSession(centring()), {"x": floats(1, 3)})
+    return session.stats().buckets[0].sizes["seq"]
+
+
+def test_install_lasts_until_uninstall():
+    constructor = ort.InferenceSession.__init__
+    dynshape.install(dims={"seq": 4})
+    sessions = dynshape.install(dims={"seq": 8})
+    first = Lazy().open("a_det.onnx")
+    with dynshape.patch(dims={"seq": 6}):
+        inner = ort.InferenceSession("a_det.onnx")
+    second = Lazy().open("a_rec.onnx")
+    dynshape.uninstall()
+    assert sessions == [first, second]
+    assert [*map(bucket_of, (first, inner, second))] == [8, 6, 8]
+    assert ort.InferenceSession.__init__ is constructor
+
+
+def test_each_model_gets_the_keywords_of_its_first_pattern(tmp_path):
+    models = {
+        "*_det*.onnx": {"dims": {"seq": 16}},
+        "small/*.onnx": None,
+        "a_*": {"overflow": "error"},
+    }
+    with dynshape.patch(dims={"batch": 1, "seq": 8}, models=models) as sessions:
+        detector, recogniser, left, unnamed = map(
+            ort.InferenceSession,
+            (tmp_path / "a_det.onnx", "a_rec.onnx", tmp_path / "small/model.onnx", centring()),
+        )
+    assert sessions == [detector, recogniser, unnamed] and type(left) is ort.InferenceSession
+    assert [*map(bucket_of, sessions)] == [16, 8, 8]
+    check(unnamed, left, {"x": floats(2, 3)})
+    with pytest.raises(dynshape.ShapeError):
+        recogniser.run(None, {"x": floats(2, 3)})
+
+
+def test_settings_that_had_no_effect_are_reported():
+    with (
+        pytest.warns(DynshapeWarning, match=r"'\*_cls\*'.* opened: a_det\.onnx"),
+        dynshape.patch(models={"*_cls*": {}}),
+    ):
+        ort.InferenceSession("a_det.onnx")
+    dynshape.install(dims={"sqe": 8}, models={"*_rec*": {"dims": {"width": 8}}})
+    with pytest.raises(ConfigError, match=r"'width'.* Their dims are batch, seq"):
+        ort.InferenceSession("a_rec.onnx")
+    ort.InferenceSession("a_det.onnx")
+    with pytest.warns(DynshapeWarning, match="selects no dim") as caught:
+        dynshape.uninstall()
+    assert "'sqe'" in str(caught[0].message)
+
+
+@pytest.mark.parametrize(
+    "models", [["*.onnx"], {"": {}}, {1: {}}, {"*": 8}, {"*": {"seq": 8}}, {"*": {"dims": 8}}]
+)
+def test_bad_models_are_refused_at_once(models):
+    with pytest.raises(ConfigError):
+        dynshape.install(models=models)
+    assert type(plain(centring())) is ort.InferenceSession
+
+
+def test_a_patch_that_is_never_entered_warns():
+    with pytest.warns(DynshapeWarning, match="does nothing until it is entered"):
+        dynshape.patch()
+
+
+def test_patch_decorates_a_function():
+    opened = dynshape.patch(dims={"seq": 8})(lambda: ort.InferenceSession(centring()))
+    assert [bucket_of(opened()), bucket_of(opened())] == [8, 8]
+
+
+def test_a_library_that_opens_more_after_the_block_is_reported():
+    library = Lazy()
+    with dynshape.patch():
+        library.open("a_det.onnx")
+    Lazy().open("a_det.onnx")  # Another object may well be meant to stay as it is.
+    with pytest.warns(DynshapeWarning, match=r"Lazy opened a_rec\.onnx after.*install"):
+        assert type(library.open("a_rec.onnx")) is ort.InferenceSession
+
+
+PROGRAM = """
+import sys, numpy, onnxruntime, neighbour
+session = onnxruntime.InferenceSession("a_det.onnx")
+session.run(None, {"x": numpy.ones((1, 3), "f")})
+print(__name__, sys.argv[1:], session.stats().buckets[0].sizes["seq"])
+sys.exit(7)
+"""
+
+
+def executed(*words):
+    command = [sys.executable, "-m", "dynshape", "exec", *words]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_exec_runs_a_script_as_python_would(tmp_path):
+    (tmp_path / "small/program.py").write_text(PROGRAM)
+    (tmp_path / "small/neighbour.py").touch()
+    done = executed(
+        "--dim", "seq=8", "--dim", "sqe=4", "--stats", "small/program.py", "--dim", "-v"
+    )
+    assert (done.returncode, done.stdout) == (7, "__main__ ['--dim', '-v'] 8\n")
+    assert "(sqe) selects no dim" in done.stderr
+    assert "a_det.onnx: 1 runs, 1 compiles" in done.stderr
+
+
+def test_exec_shows_the_failure_of_a_module(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM.replace("sys.exit(7)", "open('absent')"))
+    (tmp_path / "neighbour.py").touch()
+    done = executed("--models", '{"*_det*": {"dims": "1=6"}}', "-m", "program", "x")
+    assert (done.returncode, done.stdout) == (1, "__main__ ['x'] 6\n")
+    assert "Traceback" in done.stderr and "FileNotFoundError" in done.stderr
+
+
+@pytest.mark.parametrize("line", ["", "absent.py", "-m absent", "--dim 8 a_det.onnx"])
+def test_exec_refuses_bad_input(line, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(sys, "argv", [])
+    assert main(["exec", *line.split()]) == 2
+    assert capsys.readouterr().err.startswith("dynshape: error: ")
