@@ -1,5 +1,7 @@
 """How the results of a node depend on the positions along a dim. Cutting and merging read this."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -7,7 +9,7 @@ from fractions import Fraction
 from typing import TypeAlias
 
 from dynshape._ir.facts import Fact
-from dynshape._sizes import Scalar, all_dims
+from dynshape._sizes import Point, Scalar, Size, all_dims
 
 
 class Reach(Enum):
@@ -21,14 +23,28 @@ POINTWISE, SEGMENTABLE, GLOBAL = Reach.POINTWISE, Reach.SEGMENTABLE, Reach.GLOBA
 
 @dataclass(frozen=True, slots=True)
 class Window:
-    """Position i reads from floor(i * stride) - before to floor(i * stride) + after.
+    """With a stride of p / q, position i reads from (i p - before) / q to (i p + after) / q.
 
-    It does so alike at each i where i * stride is whole. A stride below 1 enlarges the axis.
+    So `before` and `after` count positions if the stride is whole. One below 1 enlarges the axis.
+    Moving the input by p positions moves the result by q, and changes nothing else.
     """
 
-    before: int
-    after: int
+    before: Size
+    after: Size
     stride: Fraction | int = 1
+    border: Size = 1  # What lies past an end depends on no more positions than this, at that end.
+    provided: Size = 1  # The claim is only made of the sizes that meet this condition.
+    segmentable: bool = False  # It only moves positions, so it is SEGMENTABLE as well.
+
+    @staticmethod
+    def of_blocks(stride: Fraction | int) -> Window:
+        """Each position reads those that it covers, as when an axis is split or repeated."""
+        return Window(stride.denominator - 1, stride.numerator - 1, stride)
+
+    def reach(self, point: Point) -> tuple[Fraction, Fraction]:
+        """`before` and `after` for a request, in positions of the input."""
+        unit = self.stride.denominator
+        return Fraction(point(self.before), unit), Fraction(point(self.after), unit)
 
 
 Dependence: TypeAlias = Reach | Window
@@ -50,7 +66,9 @@ class Claims:
     def state(self, how: Dependence, sizes: Iterable[Scalar]) -> None:
         for size in sizes:
             dims = all_dims([size])
-            own = GLOBAL if isinstance(how, Window) and len(dims) > 1 else how
+            own = how
+            if isinstance(how, Window) and len(dims := dims | all_dims([how.before])) > 1:
+                own = SEGMENTABLE if how.segmentable else GLOBAL
             self._stated |= {dim: worst(self._stated.get(dim, own), own) for dim in dims}
 
     def worsen(self, how: Dependence, sizes: Iterable[Scalar]) -> None:

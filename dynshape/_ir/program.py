@@ -210,20 +210,25 @@ class Program:
         return {f.name: f for f in (*early, *self.facts.values(), *self.outputs.values())}
 
     @cached_property
-    def dependence(self) -> dict[str, set[Dependence]]:
-        """For each dim that is not pointwise throughout, what else it is somewhere."""
+    def claimed(self) -> list[tuple[Origin, str, Dependence]]:
+        """Each node and dim that is not pointwise, in the order of the graph."""
         shown = {formula.name: formula.shown for formula in self.size_tensors}
-        found: list[tuple[str, Dependence]] = [(dim, GLOBAL) for dim in self.decided]
-        found += [(d, SEGMENTABLE) for y in self.outputs.values() for d in shown.get(y.name, ())]
+        found: list[tuple[Origin, str, Dependence]] = []
         for step in nested(self.steps):
-            found += step.dependence.items()
+            found += [(step.origin, *pair) for pair in step.dependence.items()]
             for name in shown.keys() & step.reads():
                 is_given = any(x and x.name == name for x in step.claims.inputs)
                 for dim in shown[name]:
                     if is_given or not isinstance(step.claims.along(dim), Window):
-                        found.append((dim, SEGMENTABLE))
-        kinds: dict[str, set[Dependence]] = {}
-        for dim, how in found:
-            if how is not POINTWISE:
-                kinds.setdefault(dim, set()).add(how)
+                        found.append((step.origin, dim, SEGMENTABLE))
+        for name, y in self.outputs.items():
+            found += [(Origin(name, "output"), dim, SEGMENTABLE) for dim in shown.get(y.name, ())]
+        return [(origin, dim, how) for origin, dim, how in found if how is not POINTWISE]
+
+    @cached_property
+    def dependence(self) -> dict[str, set[Dependence]]:
+        """For each dim that is not pointwise throughout, what else it is somewhere."""
+        kinds: dict[str, set[Dependence]] = {dim: {GLOBAL} for dim in self.decided}
+        for _, dim, how in self.claimed:
+            kinds.setdefault(dim, set()).add(how)
         return kinds
