@@ -21,7 +21,7 @@ class ConstantFolder:
     """onnxruntime itself computes them, since a last bit can decide a size."""
 
     def __init__(self, evaluate: Evaluate, opsets: Mapping[str, int]) -> None:
-        self._evaluate, self._opsets = evaluate, opsets
+        self.evaluate, self._opsets = evaluate, opsets
         self._results: dict[bytes, NDArray[Any] | None] = {}
 
     def fold(self, node: NodeProto, facts: dict[str, Fact]) -> None:
@@ -49,5 +49,5 @@ class ConstantFolder:
         imports = [helper.make_opsetid(*opset) for opset in self._opsets.items()]
         model = helper.make_model(graph, opset_imports=imports, ir_version=10)
         if (key := model.SerializeToString()) not in self._results:
-            self._results[key] = self._evaluate(model)
+            self._results[key] = self.evaluate(model)
         return self._results[key]

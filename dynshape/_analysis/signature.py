@@ -96,9 +96,10 @@ class Signature:
             if (shape := shapes.get(name)) is None or each.dtype is None:
                 continue
             own = tuple(f"{name}:{axis}" for axis in range(len(shape)))
+            declared = shape if each.shape == () else each.shape or own  # A scalar may be an array.
             dims = tuple(
                 dim if isinstance(dim, int) or seen.setdefault(dim, size) == size else dim_name
-                for dim, size, dim_name in zip(each.shape or own, shape, own, strict=True)
+                for dim, size, dim_name in zip(declared, shape, own, strict=True)
             )
             inputs[name] = replace(each, shape=dims, declared=each.declared or ("",) * len(shape))
         return replace(self, inputs=inputs)

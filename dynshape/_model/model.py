@@ -40,6 +40,11 @@ class Model:
         self._weights = {stub_location(name): extent for name, extent in weights.items()}
         self._initializers = {tensor.name: tensor for tensor in proto.graph.initializer}
 
+    def derived(self, proto: ModelProto) -> "Model":
+        """A model of another graph, whose stubs are this one's."""
+        weights = {tensor.name: extent for tensor, extent in self.stubs(proto)}
+        return Model(proto, weights, self.source)
+
     def array(self, name: str) -> NDArray[Any]:
         """The value of an initializer of the main graph. It may be read-only."""
         tensor = self._initializers[name]

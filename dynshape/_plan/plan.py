@@ -5,6 +5,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from dynshape._analysis import Analysis, Graph, Static, Tensor
 from dynshape._config.buckets import Auto, Fixed, PerSize, ladder, rungs
@@ -42,6 +43,7 @@ class Ladder:
 class Plan:
     def __init__(self, graph: Graph, analysis: Analysis, settings: Mapping[str, Setting]) -> None:
         self.graph = graph
+        self.example: Mapping[str, Any] = {}  # Of a branch: values of inputs that lead to it.
         self.analysis = analysis
         self.settings = settings
         self._limits = limits_of(analysis.requirements)

@@ -53,7 +53,7 @@ def _array(expected: Input, value: Any) -> Any:
             f"Unexpected input data type for {name}. Actual: ({_type_name(array.dtype)}) , "
             f"expected: ({_type_name(dtype)}). Convert it with .astype('{dtype}')."
         )
-    if expected.shape is None:
+    if not expected.shape:  # onnxruntime does not check the shape of a declared scalar.
         return array
     if array.ndim != len(expected.shape):
         raise FeedError(

@@ -36,7 +36,8 @@ class Graphs:
         """Compiles nothing."""
         analysis = plan.analysis
         number = analysis.stages.index(stage)
-        key = f"{_rules_version()} {analysis.identity} {number} {list(bucket.values())}"
+        which = f"{plan.graph.proto.name} {analysis.identity} {number} {list(bucket.values())}"
+        key = f"{_rules_version()} {which}"
         if key not in self._entries:
             label = ",".join(f"{name}={size}" for name, size in bucket.items()) or "static"
             label = f"stage{number + 1},{label}" if len(analysis.stages) > 1 else label

@@ -8,11 +8,12 @@ from typing import Any, Protocol
 from onnx import ModelProto
 from tqdm import tqdm
 
-from dynshape._analysis import Shapes, Signature
+from dynshape._analysis import Graph, Shapes, Signature
 from dynshape._ir.target import Target
 from dynshape._model import Model
 from dynshape._plan import Policy
 from dynshape._runtime import Backend
+from dynshape._serve.branched import by_branch
 from dynshape._serve.buffers import check_fills
 from dynshape._serve.graph import graph_of
 from dynshape._serve.padded import Padded
@@ -60,7 +61,7 @@ class DynamicEngine:
         self.resources = Resources(backend, policy)
         self.counts = self.resources.graphs.counts
         policy = replace(policy, allows_cpu=backend.allows_cpu)
-        self.routing: Routing = Router(self.resources, graph_of(model, target), policy)
+        self.routing = by_branch(graph_of(model, target), policy, self._routing_for)
 
     def route(self, feeds: Feeds, shapes: Shapes) -> Route:
         return self.routing.route(feeds, shapes)
@@ -86,6 +87,10 @@ class DynamicEngine:
     def close(self) -> None:
         self.resources.close()
         self.model.close()
+
+    def _routing_for(self, graph: Graph, policy: Policy) -> Routing:
+        """Of the model, or of one of its branches."""
+        return Router(self.resources, graph, policy)
 
     def _warm_routes(self, progress: bool) -> Iterable[Padded]:
         routes = self.routing.warm_routes()
