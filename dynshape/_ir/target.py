@@ -10,6 +10,8 @@ class Target:
     saturates: bool = False  # It computes in half precision, with no infinity.
     misgathers: bool = False  # It gathers wrongly, with no error, along the last axis but one.
     mispads: bool = False  # It pads wrongly, with no error, at the ends of two axes at once.
+    lacks_fused: bool = False  # It lacks onnxruntime's own attention and fused norms.
+    release: tuple[int, ...] = ()  # Of onnxruntime, whose kernels define the answers.
 
 
 # For a graph whose provider is not known: every workaround that changes no answer.

@@ -5,12 +5,20 @@ from dynshape._runtime.backend import Backend
 from dynshape._runtime.cache.upkeep import CacheContents, CacheEntry, list_cache, prune_cache
 from dynshape._runtime.job import Compiled, Job, Run
 from dynshape._runtime.options import idle_session
-from dynshape._runtime.ort import RUN_ERRORS, onnxruntime_module, quietly, to_numpy, to_ort_value
+from dynshape._runtime.ort import (
+    RUN_ERRORS,
+    VERSION,
+    onnxruntime_module,
+    quietly,
+    to_numpy,
+    to_ort_value,
+)
 from dynshape._runtime.pool import Pool, Slot
 from dynshape._runtime.weights import evaluate, reference
 
 __all__ = [
     "RUN_ERRORS",
+    "VERSION",
     "Adopted",
     "Backend",
     "CacheContents",

@@ -56,6 +56,7 @@ class Backend:
         self.provider_options = {name: settings.get(name, {}) for name in self.providers}
         self.allows_cpu = factory.allows_cpu
         self.saturates = factory.first.spec.saturates
+        self.lacks_fused = factory.first.spec.lacks_fused
         self._caching = self._start_caching(_folder("cache_dir", cache_dir), _cap(cache_max_bytes))
         shares = factory.first.spec.form is Form.OPTIMIZED and not factory.frozen
         self._sharing = Sharing(model) if shares else None

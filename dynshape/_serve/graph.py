@@ -1,10 +1,12 @@
 """Gives the analysis, which knows nothing of onnxruntime, a way to evaluate constants."""
 
+from dataclasses import replace
+
 from dynshape._analysis import Graph
 from dynshape._ir.target import ANY_PROVIDER, Target
 from dynshape._model import Model
-from dynshape._runtime import evaluate
+from dynshape._runtime import VERSION, evaluate
 
 
 def graph_of(model: Model, target: Target = ANY_PROVIDER) -> Graph:
-    return Graph(model, evaluate, target)
+    return Graph(model, evaluate, replace(target, release=VERSION))

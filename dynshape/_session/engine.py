@@ -57,6 +57,7 @@ class DynamicEngine:
         self.provider_options: dict[str, Any] = backend.provider_options
         self.session_options = backend.session_options
         target = Target(True, True, True) if backend.saturates else Target()
+        target = replace(target, lacks_fused=backend.lacks_fused)
         check_fills(self.signature, policy.pad_values)
         self.resources = Resources(backend, policy)
         self.counts = self.resources.graphs.counts

@@ -26,6 +26,7 @@ BUILT_IN = ProviderSpec(
     "onnxruntime-qnn",
     form=Form.CONTEXT,
     saturates=True,
+    lacks_fused=True,
     own_dump=FolderOption("json_qnn_graph_dir", "dump_json_qnn_graph"),
 )
 PLUGIN = replace(BUILT_IN, module="onnxruntime_qnn", complete=_complete)

@@ -57,6 +57,7 @@ class ProviderSpec:
     takes_nodes: bool = True
     compiles_for_host: bool = False  # Its code depends on this processor's instruction set.
     saturates: bool = False  # It computes in half precision, with no infinity.
+    lacks_fused: bool = False  # It lacks onnxruntime's own attention and fused norms.
     own_cache: FolderOption | None = None
     own_dump: FolderOption | None = None
     # Variables that override its options, and those among them that move its cache.
