@@ -8,6 +8,7 @@ from functools import cached_property
 from dynshape._analysis.signature import Signature
 from dynshape._analysis.stages import Stage, Static
 from dynshape._analysis.staging import Stager
+from dynshape._analysis.state import caches_of
 from dynshape._analysis.survey import Graph, Survey, fed
 from dynshape._analysis.ties import solve
 from dynshape._analysis.trust import can_be_checked
@@ -44,6 +45,8 @@ class Constraints:
     allows_cpu: bool = True
     trusts_nothing: bool = False  # Presume nothing of the padding's finiteness.
     zeroed: bool = True  # Whether inputs arrive padded with zeros.
+    state: Mapping[str, str | None] = field(default_factory=dict)  # Inputs, with their outputs.
+    largest: Mapping[str, int] = field(default_factory=dict)  # The last bucket of some dims.
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +104,7 @@ class Analysis:
             [(name, spell(size), self.is_padded(name)) for name, size in self.sizes.items()],
             sorted(spell(each.condition) for each in self.requirements),
             [len(self.stages), self.plain, [stage.program.trusting for stage in self.statics]],
+            [stage.kept for stage in self.statics],
         ]
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
@@ -165,14 +169,20 @@ def _settled(
     def may_follow(name: str, other: str) -> bool:
         return other in signature.dims or weakness(other) < weakness(name)
 
+    def is_context(name: str, terms: frozenset[str]) -> bool:
+        """Whether a dim that is the sum of two others must follow them, however strong it is."""
+        sized = constraints.strength.keys()
+        return bool(constraints.state) or (name in sized and not sized.isdisjoint(terms))
+
     while True:
         builder = graph.builder(constraints.witness, constraints.trusts_nothing)
+        builder.caches = caches_of(constraints.state, constraints.largest, graph.reads)
         survey = Survey(graph, builder, _inputs(signature, sizes, constraints.zeroed))
         if past_leaks:
             survey.visit_all(new_dim)
         else:
             survey.visit(range(len(graph.nodes)))
-        if not solve(builder.ties, sizes, weakness, may_follow):
+        if not solve(builder.ties, sizes, weakness, may_follow, is_context):
             used = all_dims(size for fact in survey.facts.values() for size in scalars(fact))
             return survey, {n: s for n, s in sizes.items() if n in used or n in signature.dims}
 

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from onnx import NodeProto
 
+from dynshape._analysis.state import Kept
 from dynshape._analysis.trust import inputs_to_screen
 from dynshape._ir.dependence import Dependence
 from dynshape._ir.facts import Fact, Tensor
@@ -35,6 +36,7 @@ class Static:
     requirements: Sequence[Requirement]
     extents: Sequence[Size]  # Every padded size of a tensor in it.
     repaired: Program | None = None  # If `program` is not. Only this one follows the positions.
+    kept: Kept | None = None  # With it, `program` has other outputs than the model.
 
     @property
     def dependence(self) -> Mapping[str, set[Dependence]]:

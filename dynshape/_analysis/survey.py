@@ -10,6 +10,7 @@ from dynshape import _rules  # noqa: F401  Importing them enrols them.
 from dynshape._analysis.folding import ConstantFolder, Evaluate
 from dynshape._analysis.signature import Input
 from dynshape._analysis.stages import Static
+from dynshape._analysis.state import with_state_in_place
 from dynshape._analysis.walk import LeakingNode, Walk, origin_of, reads
 from dynshape._errors import ConfigError
 from dynshape._ir.builder import Builder, stored
@@ -124,9 +125,10 @@ class Survey:
 
     def stage(self, outputs: Iterable[str]) -> Static:
         results = {name: self._compacted(name) for name in outputs}
-        program = self.builder.program(self.inputs, results, self.facts)
+        inputs, returned, kept = with_state_in_place(self.builder.caches, self.inputs, results)
+        program = self.builder.program(inputs, returned, self.facts)
         extents = [size for size in self.builder.extents if is_padded(size)]
-        return Static(program, self.inputs, results, self.requirements(), extents)
+        return Static(program, self.inputs, results, self.requirements(), extents, kept=kept)
 
     def _compacted(self, name: str) -> Fact:
         fact = self.facts[name]

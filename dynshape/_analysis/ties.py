@@ -27,6 +27,7 @@ def solve(
     sizes: dict[str, Size],
     weakness: Callable[[str], Any],
     may_follow: Callable[[str, str], bool],
+    is_context: Callable[[str, frozenset[str]], bool],
 ) -> bool:
     """Put what makes each difference zero into `sizes`. Returns whether any dim was tied.
 
@@ -37,13 +38,21 @@ def solve(
     for difference in dict.fromkeys(differences):
         options = _solutions(_without_common_factor(substitute(difference, solved)))
         allowed = [v for v in options if all(may_follow(v.name, d) for d in all_dims([options[v]]))]
+        sums = [v for v in allowed if summands(options[v])]
+        contexts = [v for v in sums if is_context(v.name, all_dims([options[v]]))]
         if allowed:
-            follower = max(allowed, key=lambda variable: weakness(variable.name))
+            follower = max(contexts or allowed, key=lambda variable: weakness(variable.name))
             solution = {follower: options[follower]}
             solved = {v: substitute(size, solution) for v, size in solved.items()} | solution
     for name, size in sizes.items():
         sizes[name] = substitute(size, solved)
     return bool(solved)
+
+
+def summands(size: Size) -> list[str]:
+    """The two dims whose sum is `size`, if there are such."""
+    parts = sorted(variables(size), key=lambda variable: variable.name)
+    return [part.name for part in parts] if len(parts) == 2 and sum(map(of, parts)) == size else []
 
 
 def _solutions(difference: Size) -> dict[Variable, Size]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from onnx import AttributeProto, GraphProto, NodeProto, TypeProto, helper
 
+from dynshape._analysis.state import in_parts
 from dynshape._ir.builder import Builder
 from dynshape._ir.dependence import GLOBAL, Claims
 from dynshape._ir.facts import Fact, Leak, Tensor, UnreliableShape, scalars
@@ -149,7 +150,7 @@ class Walk:
         for x in inputs:
             if x and x.name not in node.mentioned:
                 node.depends(GLOBAL, *x.shape)
-        return [results] if isinstance(results, Tensor) else list(results)
+        return [in_parts(node, inputs, results)] if isinstance(results, Tensor) else list(results)
 
     def inline(self, node: Node, graph: GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:
         facts: dict[str, Fact] = {t.name: self.builder.literal(t) for t in graph.initializer}

@@ -22,6 +22,7 @@ from dynshape._ir.facts import (
     is_native,
     span_of,
 )
+from dynshape._ir.parts import Caches
 from dynshape._ir.program import Origin, Program, Requirement, SizeTensor, Step, live
 from dynshape._ir.target import Target
 from dynshape._sizes import Expr, Point, Scalar, Size, all_dims
@@ -54,6 +55,7 @@ class Builder:
         self.target = target
         self.trusted: dict[str, DType] = {}
         self.witness = witness
+        self.caches = Caches()
         self._taken = taken
         self._numbers = itertools.count()
         self._size_tensors: dict[Hashable, SizeTensor] = {}

@@ -51,7 +51,7 @@ class Plan:
         self.ladders = {name: each for name in analysis.free if (each := self._ladder(name))}
         self.maxima: dict[str, tuple[int, Setting]] = {}
         for name, setting in settings.items():
-            if largest := _maximum(setting):
+            if largest := largest_bucket(setting):
                 same = atom_of(analysis.sizes[name])
                 name = same.name if isinstance(same, Variable) else name
                 if name not in self.maxima or (setting.source, largest) < self._rank(name):
@@ -127,7 +127,7 @@ class Plan:
     def _ladder(self, name: str) -> Ladder | None:
         setting = self.settings.get(name)
         limit, requirement = self._limits.get(name, (None, None))
-        if setting and limit and (largest := _maximum(setting) or 0) > limit:
+        if setting and limit and (largest := largest_bucket(setting) or 0) > limit:
             raise ConfigError(
                 f"{setting.where}: the bucket {largest} is past the model's own limit for {name}, "
                 f"{limit}, since {requirement}. Use buckets up to {limit}, or 'auto'."
@@ -137,7 +137,7 @@ class Plan:
             return None
         if isinstance(buckets, Fixed):
             return Ladder(buckets.sizes, automatic=False)
-        last = (setting and _maximum(setting)) or limit
+        last = (setting and largest_bucket(setting)) or limit
         return Ladder(ladder(last) if last else _OPEN)
 
     def _refuse_excess(self) -> None:
@@ -165,7 +165,7 @@ def too_large(stage: Static, bucket: Mapping[str, int]) -> str | None:
     )
 
 
-def _maximum(setting: Setting) -> int | None:
+def largest_bucket(setting: Setting) -> int | None:
     buckets = setting.buckets
     if isinstance(buckets, Fixed):
         return buckets.sizes[-1]

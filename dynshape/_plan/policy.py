@@ -7,8 +7,10 @@ from typing import Any
 from dynshape._analysis import Constraints, Graph, Signature, analyse
 from dynshape._config.buckets import Follows, PerSize, parse_size
 from dynshape._config.settings import Setting, Source
+from dynshape._config.state import StateNames
 from dynshape._errors import ConfigError
-from dynshape._plan.plan import Plan
+from dynshape._plan.context import with_context, without_remainders
+from dynshape._plan.plan import Plan, largest_bucket
 from dynshape._plan.selection import select, unknown_dim
 
 _CHOICES = {"padding": ("exact", "strict", "plain"), "overflow": ("split", "grow", "error")}
@@ -23,6 +25,7 @@ class Policy:
     max_loaded: int | None = None
     allows_cpu: bool = True
     trusts_nothing: bool = False
+    state: StateNames = field(default_factory=StateNames)
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -46,6 +49,8 @@ def make_plan(
 ) -> Plan:
     """With a `witness`, the plan is for requests like it, which the first plan does not fit."""
     chosen, unmatched = select(signature, policy.settings)
+    state = policy.state.among(signature.inputs, graph.outputs)
+    chosen = without_remainders(signature, chosen)
     formulas = {n: s for n, s in chosen.items() if isinstance(s.buckets, Follows) and not witness}
     constraints = Constraints(
         unpadded=frozenset(n for n, each in chosen.items() if isinstance(each.buckets, PerSize)),
@@ -55,6 +60,8 @@ def make_plan(
         plain=policy.padding == "plain",
         allows_cpu=policy.allows_cpu,
         trusts_nothing=policy.trusts_nothing,
+        state={} if policy.padding == "plain" else state,
+        largest={name: most for name, each in chosen.items() if (most := largest_bucket(each))},
     )
     analysis = analyse(graph, signature, constraints)
     for setting in unmatched:
@@ -62,4 +69,4 @@ def make_plan(
             chosen.setdefault(setting.key, setting)  # A dim that the data decides.
         elif witness is None and (error := unknown_dim(signature, setting)):
             raise error
-    return Plan(graph, analysis, chosen)
+    return Plan(graph, analysis, with_context(analysis, chosen, state))

@@ -173,14 +173,14 @@ def flattening_softmax(node: Node, x: Tensor, *, axis: int = 1) -> Tensor:
 def _softmax_over(node: Node, x: Tensor, axes: Sequence[int]) -> Tensor:
     node.across(x, axes, SEGMENTABLE)
     padded = [axis for axis in axes if x.axes[axis].padded]
-    y = node.emit(x.axes, _hidden(node, x, padded) if padded else x)
+    y = node.emit(x.axes, hidden(node, x, padded) if padded else x)
     if node.type != "Softmax":
         return y
     y = y.but(span=x.span and (0, 1))
     return y.with_fill(Special.ZERO_OR_NAN, padded) if len(axes) == 1 else y
 
 
-def _hidden(node: Node, scores: Tensor, axes: Sequence[int]) -> Tensor:
+def hidden(node: Node, scores: Tensor, axes: Sequence[int]) -> Tensor:
     """Joining the model's own mask, or adding one, is far cheaper than a Where."""
     if scores.refill:
         with node.repairing("set the padding to -inf", *(scores.shape[axis] for axis in axes)):
