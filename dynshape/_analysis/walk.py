@@ -135,7 +135,10 @@ class Walk:
         if Trait.MERGED not in rule.traits:
             inputs = [x and compact(node, x) for x in inputs]
         if Trait.EMPTY not in rule.traits:
-            for size in dict.fromkeys(size for x in inputs if x for size in x.shape):
+            # Beside padded data, an empty constant is a parameter that was left blank.
+            is_padded = any(x and x.padded_axes for x in inputs)
+            data = [x for x in inputs if x and not (is_padded and x.value is not None)]
+            for size in dict.fromkeys(size for x in data for size in x.shape):
                 if not isinstance(size, int):
                     node.require(size, ">=", 1)
                 elif size == 0:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
-from onnx import GraphProto
+from onnx import GraphProto, NodeProto, TypeProto
 
 from dynshape._ir.builder import Builder
 from dynshape._ir.dependence import GLOBAL, POINTWISE, Claims, Dependence
@@ -23,6 +23,7 @@ from dynshape._ir.facts import (
     axes_of,
     scalars,
 )
+from dynshape._ir.inference import SizeNames, infer
 from dynshape._ir.program import Body, Origin, Relation, Repair, Requirement, Step
 from dynshape._ir.registry import Operator, operator
 from dynshape._sizes import (
@@ -113,6 +114,20 @@ class Node:
         self.builder.add(step)
         self.builder.note(outputs)
         return outputs
+
+    def inferred(self, *inputs: Tensor | None) -> list[Tensor]:
+        """The types and shapes that ONNX infers for this node's outputs, given these inputs."""
+        slots, attributes = self._arrange(inputs, {})
+        outputs = [f"{index}~output" for index in range(len(self.wanted))]
+        proto = NodeProto(op_type=self.type, domain=self.operator.domain, output=outputs)
+        proto.input.extend(x.name if x else "" for x in slots)
+        proto.attribute.extend(attributes.values())
+        names, given = SizeNames(), {x.name: x for x in slots if x}
+        types = infer(self.operator, proto, given, names, self.builder.opsets)
+        facts = [names.fact_of(n, types.get(n) or TypeProto(), lambda axis: None) for n in outputs]
+        if len(tensors := [each for each in facts if isinstance(each, Tensor)]) < len(facts):
+            raise Leak("ONNX cannot infer the shape of its result")
+        return tensors
 
     def raw(self, op: str, shape: Shape, /, *inputs: Tensor | None, **parameters: Any) -> Tensor:
         """Another operator, exactly as given: the caller answers for its padding."""

@@ -16,6 +16,7 @@ MACHINE_LEARNING = "ai.onnx.ml"
 
 # The rules were checked against operators up to these versions. A later one may mean anything.
 NEWEST = {"": 28, MACHINE_LEARNING: 5, MICROSOFT: 1}
+OLDEST = 7  # onnxruntime runs few of the versions that this opset had replaced, so none is checked.
 
 # onnxruntime has these in the default domain, at opsets where ONNX does not.
 _ADDED_BY_ONNXRUNTIME = ("LayerNormalization", "SimplifiedLayerNormalization")
@@ -48,6 +49,7 @@ class Rule:
     domain: str
     op: str
     since: int
+    until: int
     function: Callable[..., Any]
     traits: Trait
     keywords: frozenset[str]
@@ -66,9 +68,13 @@ _rules: dict[tuple[str, str], list[Rule]] = {}
 
 
 def rule(
-    *ops: str, since: int = 1, domain: str = "", traits: Trait = Trait.NONE
+    *ops: str, since: int = 1, until: int = 0, domain: str = "", traits: Trait = Trait.NONE
 ) -> Callable[[Function], Function]:
-    """Enrol a function as the rule of these operators, from opset `since` on."""
+    """Enrol a function as the rule of these operators, from opset `since` on.
+
+    It is checked for their versions up to `until`, or else `NEWEST`. A later one is a leak.
+    """
+    until = until or NEWEST[domain]
 
     def enrol(function: Function) -> Function:
         signature = inspect.signature(function)
@@ -76,7 +82,7 @@ def rule(
         for op in ops:
             versions = _rules.setdefault((domain, op), [])
             assert all(other.since != since for other in versions), f"{op} has two rules"
-            versions.append(Rule(domain, op, since, function, traits, keywords, signature))
+            versions.append(Rule(domain, op, since, until, function, traits, keywords, signature))
             versions.sort(key=lambda each: -each.since)
         return function
 
@@ -121,6 +127,10 @@ def _type_name(dtype: np.dtype[Any]) -> str:
     return f"tensor({name.lower()})"
 
 
+def _version(op: str, opset: int) -> int | None:
+    return onnx.defs.get_schema(op, opset).since_version if onnx.defs.has(op, opset) else None
+
+
 @cache
 def operator(domain: str, op: str, opset: int) -> Operator:
     try:
@@ -131,14 +141,15 @@ def operator(domain: str, op: str, opset: int) -> Operator:
         schema = None  # The installed onnx cannot say whether this opset changed it.
     version = schema.since_version if schema else opset
     contributed = domain == MICROSOFT or op in _ADDED_BY_ONNXRUNTIME
-    known = version <= NEWEST.get(domain, 0) and (schema or contributed)
-    versions = _rules.get((domain, op), []) if known else []
+    replaced = not domain and opset < OLDEST and _version(op, OLDEST) != version
+    versions = _rules.get((domain, op), []) if (schema or contributed) and not replaced else []
+    latest = next((each for each in versions if each.since <= opset), None)
     return Operator(
         domain,
         op,
         opset,
         schema,
-        next((each for each in versions if each.since <= opset), None),
+        latest if latest and version <= latest.until else None,
         tuple(each.name.lower() for each in schema.inputs) if schema else (),
         tuple(each.type_str for each in schema.inputs) if schema else (),
         tuple(each.type_str for each in schema.outputs) if schema else (),

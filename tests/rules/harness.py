@@ -14,6 +14,7 @@ import dynshape
 from dynshape._analysis import Constraints, Graph, Signature, Tensor, analyse
 from dynshape._analysis.walk import FAULTY_RULE, MALFORMED
 from dynshape._ir.facts import Special
+from dynshape._ir.target import ANY_PROVIDER
 from dynshape._model import load_model
 from dynshape._plan.specialize import specialize
 from dynshape._runtime import RUN_ERRORS
@@ -50,11 +51,28 @@ def assert_same(got, expected, label="", tolerance=1e-4):
     if not isinstance(expected, np.ndarray):
         return np.testing.assert_equal(got, expected, label)
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape), label
-    if expected.dtype.kind != "f":
+    if (got == expected).all():
+        return None
+    if expected.dtype.kind != "f" or not tolerance:
         return np.testing.assert_array_equal(got, expected, label)
     tolerance = max(tolerance, 1e-2) if expected.dtype == np.float16 else tolerance
     scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=1))
+    with np.errstate(all="ignore"):
+        if (abs(got - expected) <= tolerance * scale).all():  # Far quicker than numpy's own test.
+            return None
     return np.testing.assert_allclose(got, expected, tolerance, tolerance * scale, err_msg=label)
+
+
+def agree(first, second, tolerance=1e-4):
+    """Whether two answers of `plain` are the same."""
+    if first is None or second is None:
+        return first is second
+    try:
+        for name in first:
+            assert_same(first[name], second[name], tolerance=tolerance)
+    except AssertionError:
+        return False
+    return True
 
 
 def with_every_output(model):
@@ -88,8 +106,8 @@ class Padded:
     and extreme values. Otherwise it is zero, as in a session.
     """
 
-    def __init__(self, model, poisoned, witness=None):
-        self.graph, self.poisoned = Graph(load_model(model)), poisoned
+    def __init__(self, model, poisoned, witness=None, target=ANY_PROVIDER):
+        self.graph, self.poisoned = Graph(load_model(model), target=target), poisoned
         constraints = Constraints(zeroed=not poisoned, allows_cpu=False, witness=witness)
         self.analysis = analyse(self.graph, Signature.of(self.graph.proto), constraints)
         (self.stage,) = self.analysis.stages

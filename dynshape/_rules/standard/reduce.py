@@ -35,7 +35,7 @@ def reduced(x: Tensor, axes: Sequence[int], keepdims: int = 1) -> list[Axis]:
 
 
 def _across(node: Node, x: Tensor, axes: list[int] | None, noop: int) -> list[int]:
-    chosen = [] if axes is None else [x.axis(axis) for axis in np.ravel(axes)]
+    chosen = [] if axes is None else sorted({x.axis(axis) for axis in np.ravel(axes)})
     if not chosen and not noop:
         chosen = list(range(x.rank))
     node.across(x, chosen, SEGMENTABLE)
@@ -112,7 +112,8 @@ def _padded_mean(node: Node, x: Tensor, axes: Sequence[int], keepdims: int = 1) 
         return cast(node, rescaled(node, y.but(span=_sum_span(x)), count), x.dtype)
 
 
-@rule("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool", traits=_ACROSS)
+@rule("GlobalAveragePool", "GlobalMaxPool", traits=_ACROSS)
+@rule("GlobalLpPool", until=2, traits=_ACROSS)
 def global_pool(node: Node, x: Tensor, *, p: int = 2) -> Tensor:
     space = _across(node, x, list(range(2, x.rank)), 1)
     if node.type == "GlobalAveragePool":

@@ -1,0 +1,71 @@
+"""Where onnxruntime's own answer is an accident. docs/guarantee.md lists these limits."""
+
+import numpy as np
+from onnx import ModelProto, helper, numpy_helper
+
+from tests.rules.harness import REJECTIONS, agree, plain
+
+# Their answer for a NaN among their inputs depends on its position in memory.
+_ORDERING = ("Max", "Min", "TopK", "Hardmax", "Quantize", "LogSumExp", "Clip", "Scatter", "Resize")
+# They leave their results uninitialised if an input is empty, as a Concat of odd shapes does.
+_PRODUCTS = ("MatMul", "Einsum", "Gemm")
+
+
+def is_defined(model, values):
+    """`values` are the feeds, and every intermediate if onnxruntime answered."""
+    for node in model.graph.node:
+        inputs = [x for name in node.input if isinstance(x := values.get(name), np.ndarray)]
+        wild = [x for x in inputs if x.dtype.kind == "f" and not np.isfinite(x).all()]
+        if any(np.isnan(x).any() for x in wild) and any(op in node.op_type for op in _ORDERING):
+            return False
+        if wild and node.op_type.endswith(("Normalization", "Einsum", "Resize")):
+            return False  # Whether that gives inf or NaN depends on the order of the arithmetic.
+        if any(not x.size for x in inputs):
+            if any(op in node.op_type for op in _PRODUCTS):
+                return False
+            if node.op_type == "Concat":
+                axis = node.attribute[0].i
+                if len({tuple(np.delete(x.shape, axis)) for x in inputs}) > 1:
+                    return False
+    return True
+
+
+def amplifies_rounding(exposed, feeds, expected):
+    """Whether onnxruntime's answer changes if the last bits of inexact intermediates do."""
+    rng = np.random.default_rng(0)
+    read = {name for node in exposed.graph.node for name in node.input}
+    inexact = {n: y for n, y in expected.items() if n in read and _is_inexact(y)}
+    for _ in range(12 if inexact else 0):
+        model = ModelProto()
+        model.CopyFrom(exposed)
+        del model.graph.node[:]
+        for node in exposed.graph.node:
+            shaken = model.graph.node.add()
+            shaken.CopyFrom(node)
+            shaken.output[:] = [f"{name}~true" if name in inexact else name for name in node.output]
+            for name in inexact.keys() & node.output:
+                noise = numpy_helper.from_array(_noise(rng, inexact[name]), f"{name}~noise")
+                model.graph.initializer.append(noise)
+                model.graph.node.append(
+                    helper.make_node("Add", [f"{name}~true", noise.name], [name])
+                )
+        try:
+            if not agree(plain(model, optimized=False)(feeds), expected):
+                return True
+        except REJECTIONS:
+            return False
+    return False
+
+
+def _is_inexact(y):
+    if not isinstance(y, np.ndarray) or y.dtype.kind != "f":
+        return False
+    finite = y[np.isfinite(y)].astype(float)
+    return bool(
+        (finite * 64 % 1).any() or np.abs(finite).max(initial=0) * np.finfo(y.dtype).eps > 2**-6
+    )
+
+
+def _noise(rng, y):
+    scale = np.abs(y[np.isfinite(y)]).max(initial=0) * max(np.finfo(y.dtype).eps, 2e-7)
+    return np.asarray(rng.uniform(-2, 2, y.shape) * scale, y.dtype)
