@@ -11,6 +11,7 @@ class Target:
     misgathers: bool = False  # It gathers wrongly, with no error, along the last axis but one.
     mispads: bool = False  # It pads wrongly, with no error, at the ends of two axes at once.
     lacks_fused: bool = False  # It lacks onnxruntime's own attention and fused norms.
+    lacks_lengths: bool = False  # Its recurrent layers take no sequence lengths.
     release: tuple[int, ...] = ()  # Of onnxruntime, whose kernels define the answers.
 
 

@@ -1,15 +1,74 @@
-"""Operators that read or write at places that a tensor gives."""
+"""Operators that sample an image at the places that a tensor gives.
 
+Those places are relative to the real image, or treat its border apart. Rescaling them to the bucket
+would round them more coarsely the larger it is. So where the image is padded, the graph finds the
+pixels with onnxruntime's own arithmetic, and gathers them.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any
 
 from dynshape._ir.dependence import GLOBAL
-from dynshape._ir.facts import INT64, Leak, Tensor, finite, hull
+from dynshape._ir.facts import INT32, Axis, Leak, Tensor, finite
 from dynshape._ir.node import Node
-from dynshape._ir.registry import Trait, rule
-from dynshape._ir.repairs import along, compact, filled, take, viewed_as
-from dynshape._rules.standard.limits import at_most, table_rows
-from dynshape._rules.standard.reshape import merged, reshaped
-from dynshape._sizes import Size, at_bucket, call, is_padded, maximum, minimum, position, product
+from dynshape._ir.registry import rule
+from dynshape._ir.repairs import cast, filled, viewed_as, widened
+from dynshape._rules.standard.layout import sliced
+from dynshape._rules.standard.limits import table_rows
+from dynshape._sizes import Size, at_bucket, call, is_padded, maximum, position, product
+
+_KEYS = -0.75  # The parameter of the cubic kernel.
+
+
+@dataclass(frozen=True)
+class Tap:
+    """A place along one axis of the image for each sample, and its weight. None stands for 1."""
+
+    place: Tensor
+    weight: Tensor | None = None
+    inside: Tensor | None = None  # Where this is false, the pixel counts as 0.
+
+
+def _sampled(
+    node: Node, x: Tensor, images: Tensor, taps: Sequence[Sequence[Tap]], combine: str
+) -> Tensor:
+    """The weighted pixels at each combination of one tap for each axis, combined.
+
+    `images` and the taps broadcast to [samples, ...]. The result is [samples, channels, ...].
+    """
+    channels, space = x.axes[1].bare, x.shape[2:]
+    pixels = node.op("Transpose", x, perm=[0, *range(2, x.rank), 1])
+    rows = at_bucket(x.shape[0] * product(space))
+    # A last row of zeros, since a weight of 0 would turn an infinity into NaN.
+    table = viewed_as(node, pixels, [rows, channels])
+    table = node.raw("Pad", [rows + 1, channels], table, pads=[0, 0, 1, 0])
+    parts = []
+    for chosen in itertools.product(*taps):
+        row = images
+        for tap, size in zip(chosen, space, strict=True):
+            row = node.op("Add", node.op("Mul", row, at_bucket(size)), tap.place)
+        if inside := [tap.inside for tap in chosen if tap.inside]:
+            row = node.op("Where", reduce(partial(node.op, "And"), inside), row, rows)
+        part = node.raw("Gather", [*row.axes, channels], table, row)
+        if weights := [tap.weight for tap in chosen if tap.weight]:
+            weight = reduce(partial(node.op, "Mul"), weights)
+            part = node.op("Mul", part, node.op("Unsqueeze", weight, axes=[weight.rank]))
+        parts.append(part)
+    y = reduce(partial(node.op, combine), parts)
+    return node.op("Transpose", y, perm=[0, y.rank - 1, *range(1, y.rank - 1)])
+
+
+def _clamped(node: Node, place: Tensor, size: Size) -> Tensor:
+    """`place` within an axis. NaN becomes 0, so that it cannot fail as an index."""
+    return node.op("Min", node.op("Where", node.op("Less", 0, place), place, 0), size - 1)
+
+
+def _column(node: Node, x: Tensor, index: int) -> Tensor:
+    return sliced(node, x, x.rank - 1, index, 1)
 
 
 @rule("GridSample")
@@ -27,22 +86,89 @@ def grid_sample(
     node.equal(grid.shape[-1], len(space))
     node.across(x, range(2, x.rank))
     node.across(grid, [-1])
-    grid = filled(node, grid, 0)
-    if any(map(is_padded, space)):
-        # Rescaling the grid rounds it, which only a result that is continuous in it forgives.
-        smooth = "linear" in mode or ("cubic" in mode and padding_mode == "zeros")
-        if not smooth or padding_mode == "reflection" or grid.dtype.itemsize < 4:
-            raise Leak("its grid is relative to the real size", *space)
-        with node.repairing("rescale the grid to the real size", *space):
-            spans = [size - align_corners for size in reversed(space)]
-            ratios = [call("divide", size, maximum(at_bucket(size), 1)) for size in spans]
-            moved = node.op("Mul", node.op("Add", grid, 1), node.constant(ratios, grid.dtype))
-            grid = node.op("Sub", moved, 1)
-    for axis, size in enumerate(space, 2):
-        if is_padded(size) and padding_mode == "border":
-            x = take(node, x, axis, minimum(position(), size - 1), at_bucket(size))
-    x = filled(node, x, 0, range(2, x.rank))
-    return node.emit([batch, x.shape[1], *grid.shape[1:-1]], x, grid)
+    if not any(map(is_padded, space)):
+        return node.emit([batch, x.shape[1], *grid.shape[1:-1]], x, filled(node, grid, 0))
+    if not x.is_float or ("cubic" in mode and len(space) != 2):
+        raise Leak("its grid is relative to the real size", *space)
+    with node.repairing("sample the real image by index", *space):
+        image, grid, taps = widened(node, x), widened(node, grid), []
+        for axis, size in enumerate(space, 1):
+            unit = node.op("Squeeze", _column(node, grid, len(space) - axis), axes=[grid.rank - 1])
+            taps.append(_grid_taps(node, unit, size, mode, padding_mode, align_corners))
+        rows = [Axis(batch), *[Axis(1)] * len(space)]
+        images = node.builder.vector(position(), rows, INT32, shown=False)
+        return cast(node, _sampled(node, image, images, taps, "Add"), x.dtype)
+
+
+def _grid_taps(
+    node: Node, unit: Tensor, size: Size, mode: str, padding: str, aligned: int
+) -> list[Tap]:
+    """The taps along one axis, for coordinates from -1 to 1."""
+    place = node.op("Mul", node.op("Add", unit, 1), size - 1 if aligned else size)
+    place = node.op("Mul", place if aligned else node.op("Sub", place, 1), 0.5)
+    if mode == "nearest":
+        return [_bordered(node, node.op("Round", place), None, size, padding, aligned)]
+    left = node.op("Floor", place)
+    part = node.op("Sub", place, left)
+    rest = node.op("Sub", 1, part)
+    weights = {0: rest, 1: part}
+    if "cubic" in mode:
+        near, far = (_KEYS + 2, -_KEYS - 3, 0, 1), (_KEYS, -2 * _KEYS, _KEYS, 0)  # `far` from 1 on.
+        pairs = ((far, part), (near, part), (near, rest), (far, rest))
+        weights = {offset: _polynomial(node, *pair) for offset, pair in enumerate(pairs, -1)}
+    return [
+        _bordered(node, node.op("Add", left, offset), weight, size, padding, aligned)
+        for offset, weight in weights.items()
+    ]
+
+
+def _polynomial(node: Node, coefficients: Sequence[float], x: Tensor) -> Tensor:
+    total = node.constant(coefficients[0], x.dtype)
+    for each in coefficients[1:]:
+        total = node.op("Add", node.op("Mul", total, x), each)
+    return total
+
+
+def _bordered(
+    node: Node, place: Tensor, weight: Tensor | None, size: Size, padding: str, aligned: int
+) -> Tap:
+    """The tap of a whole `place`, which may lie outside the image."""
+    if padding == "reflection":
+        period = maximum(2 * (size - aligned), 1)
+        turns = node.op("Floor", node.op("Div", place, period))
+        place = node.op("Sub", place, node.op("Mul", turns, period))
+        place = node.op("Min", place, node.op("Sub", period - 1 + aligned, place))
+    within = _clamped(node, place, size)
+    inside = node.op("Equal", within, place) if padding == "zeros" else None
+    return Tap(cast(node, within, INT32), weight, inside)
+
+
+@rule("AffineGrid")
+def affine_grid(node: Node, theta: Tensor, *, size: list[Size], align_corners: int = 0) -> Tensor:
+    space = size[2:]
+    batch = node.equal(theta.shape[0], size[0])
+    node.equal(theta.shape[1], len(space))
+    node.equal(theta.shape[2], len(space) + 1)
+    node.across(theta, [1, 2])
+    node.depends(GLOBAL, *space)
+    for each in space:
+        node.require(each, ">=", 1)
+    if not any(map(is_padded, space)):
+        return node.emit([batch, *space, len(space)], theta).but(span=finite(theta))
+    with node.repairing("spread the grid over the real size", *space):
+        wide, shape = widened(node, theta), [batch, *[1] * len(space), len(space)]
+        *factors, y = (viewed_as(node, _column(node, wide, i), shape) for i in range(len(size) - 1))
+        for axis, (each, factor) in enumerate(zip(space, factors[::-1], strict=True), 1):
+            axes = [Axis(each if index == axis else 1) for index in range(y.rank)]
+            unit = node.builder.vector(_from_minus_one(each, align_corners), axes, y.dtype)
+            y = node.op("Add", y, node.op("Mul", unit, factor))
+        return cast(node, y, theta.dtype).but(span=finite(theta))
+
+
+def _from_minus_one(size: Size, aligned: int) -> Any:
+    """The centre of each pixel, where the image spans -1 to 1. A lone aligned one is at 1."""
+    span = maximum(size - 1, 1) if aligned else size
+    return call("divide", span - 2 * (size - position()) + 1 + aligned, span)
 
 
 @rule("RoiAlign")
@@ -54,117 +180,78 @@ def roi_align(
     *,
     output_height: int = 1,
     output_width: int = 1,
-    **sampling: Any,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    mode: str = "avg",
+    coordinate_transformation_mode: str = "half_pixel",
 ) -> Tensor:
-    node.across(x, [2, 3])
+    node.across(x, [0, 2, 3])
     node.pointwise(boxes, images)
-    if any(map(is_padded, x.shape[2:])):
-        raise Leak("it treats samples at the real border apart", *x.shape[2:])
     node.equal(boxes.shape[1], 4)
-    shape = [node.equal(boxes.shape[0], images.shape[0]), x.shape[1], output_height, output_width]
-    return node.emit(shape, x, filled(node, boxes, 0), table_rows(node, images, x.shape[0]))
+    count, space = node.equal(boxes.shape[0], images.shape[0]), x.shape[2:]
+    grid = output_height, output_width
+    shape = [count, x.shape[1], *grid]
+    if not any(map(is_padded, space)):
+        return node.emit(shape, x, filled(node, boxes, 0), table_rows(node, images, x.shape[0]))
+    if sampling_ratio < 1:
+        raise Leak("it treats the real border apart, and its boxes decide how many samples", *space)
+    with node.repairing("sample the real image by index", *space):
+        centred = node.opset >= 16 and coordinate_transformation_mode == "half_pixel"
+        corners = node.op("Mul", widened(node, boxes), spatial_scale)
+        corners = node.op("Sub", corners, 0.5) if centred else corners
+        taps = []
+        for axis, (size, bins) in enumerate(zip(space, grid, strict=True), 1):
+            start, end = (_column(node, corners, index - axis) for index in (2, 4))
+            length = node.op("Sub", end, start)
+            length = length if centred else node.op("Max", length, 1)
+            place = _sample_places(node, start, length, bins, sampling_ratio)
+            taps.append(_roi_taps(node, node.op("Unsqueeze", place, axes=[3 - axis]), size))
+        # Gathering its own number makes an image that does not exist an error, as it is unpadded.
+        numbers = node.builder.vector(position(), [Axis(at_bucket(x.shape[0]))], INT32, shown=False)
+        known = node.op("Where", node.op("Less", images, 0), x.shape[0], images)
+        known = table_rows(node, known, x.shape[0])
+        known = viewed_as(node, node.raw("Gather", [count], numbers, known), [count, 1, 1])
+        samples = _sampled(node, widened(node, x), known, taps, "Add" if mode == "avg" else "Max")
+        bin_of = {"kernel_shape": [sampling_ratio] * 2, "strides": [sampling_ratio] * 2}
+        y = node.raw("AveragePool" if mode == "avg" else "MaxPool", shape, samples, **bin_of)
+        return cast(node, y, x.dtype)
 
 
-@rule("ReverseSequence")
-def reverse_sequence(
-    node: Node, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+def _sample_places(node: Node, start: Tensor, length: Tensor, bins: int, ratio: int) -> Tensor:
+    """Where each box is sampled along one axis. The order of the steps decides the rounding."""
+    step, axes = node.op("Div", length, bins), [Axis(1), Axis(bins * ratio)]
+    own = node.builder.vector(position() // ratio, axes, step.dtype)
+    part = node.builder.vector(call("add", position() % ratio, 0.5), axes, step.dtype)
+    within = node.op("Div", node.op("Mul", part, step), ratio)
+    return node.op("Add", node.op("Add", start, node.op("Mul", own, step)), within)
+
+
+def _roi_taps(node: Node, place: Tensor, size: Size) -> list[Tap]:
+    """Up to one pixel outside, a sample takes the border's value. Farther out it is 0."""
+    outside = node.op("Or", node.op("Less", place, -1), node.op("Less", size, place))
+    inside, place = node.op("Not", outside), _clamped(node, place, size)
+    left = node.op("Floor", place)
+    part, right = node.op("Sub", place, left), node.op("Min", node.op("Add", left, 1), size - 1)
+    return [
+        Tap(cast(node, left, INT32), node.op("Sub", 1, part), inside),
+        Tap(cast(node, right, INT32), part, inside),
+    ]
+
+
+@rule("MaxRoiPool")
+def max_roi_pool(
+    node: Node, x: Tensor, regions: Tensor, *, pooled_shape: list[int], spatial_scale: float = 1.0
 ) -> Tensor:
-    node.equal(lengths.shape[0], x.shape[batch_axis])
-    node.across(x, [time_axis])
-    node.pointwise(lengths)
-    lengths = at_most(node, lengths, x.shape[time_axis], fill=1)
-    return node.emit(x.axes, x, lengths).but(span=x.span)
-
-
-@rule("TensorScatter")
-def write_cache(
-    node: Node,
-    cache: Tensor,
-    update: Tensor,
-    starts: Tensor | None = None,
-    *,
-    axis: int = -2,
-    mode: str = "linear",
-) -> Tensor:
-    axis = cache.axis(axis)
-    room, count = cache.shape[axis], update.shape[axis]
-    for a, b in zip(cache.resized(axis, 1), update.resized(axis, 1), strict=True):
-        node.equal(a.size, b.size)
-    node.pointwise(cache, update, starts)
-    node.depends(GLOBAL, room, count)
-    node.require(count, "<=", room, certain=True, real_only=is_padded(room) or is_padded(count))
-    if starts:
-        node.equal(starts.shape[0], cache.shape[0])
-        starts = filled(node, starts, 0)
-    if not (is_padded(room) or is_padded(count)):
-        return node.emit(cache.axes, cache, update, starts).but(span=hull(cache.span, update.span))
-    with node.repairing("write only the real positions", room, count):
-        rows = [cache.shape[0], *[1] * (cache.rank - 1)]
-        starts = reshaped(node, starts, rows) if starts else node.constant(0, INT64)
-        offsets = node.op("Sub", along(node, position(), cache, axis, INT64), starts)
-        invalid = node.op("Less", starts, 0)
-        if mode == "circular":
-            offsets = node.op("Mod", offsets, room)
-        else:
-            invalid = node.op("Or", invalid, node.op("Less", room - count, starts))
-        written = node.op("And", node.op("Less", -1, offsets), node.op("Less", offsets, count))
-        # A write that the operator refuses becomes a read out of range, which fails too.
-        sources = node.op("Where", invalid, count, node.op("Where", written, offsets, 0))
-        sources = node.op("Expand", sources, shape=list(cache.shape))
-        return node.op(
-            "Where", written, node.op("GatherElements", update, sources, axis=axis), cache
-        )
-
-
-@rule("MaxUnpool")
-def max_unpool(
-    node: Node,
-    x: Tensor,
-    indices: Tensor,
-    *,
-    kernel_shape: list[int],
-    strides: list[int] | None = None,
-    pads: list[int] | None = None,
-) -> Tensor:
-    shape, rank = list(x.shape), len(kernel_shape)
-    for pair in zip(x.shape, indices.shape, strict=True):
-        node.equal(*pair)
-    for axis, (taps, stride) in enumerate(zip(kernel_shape, strides or [1] * rank, strict=True)):
-        shape[axis + 2] = (shape[axis + 2] - 1) * stride + taps - sum((pads or [])[axis::rank])
-        node.require(shape[axis + 2], ">=", 1)
-    if not x.padded_axes:
-        return node.emit(shape, x, indices)
-    with node.repairing("scatter by offsets into the real tensor", *x.shape):
-        total = product(shape)
-        indices = node.op("Where", node.op("Less", indices, 0), total, indices)
-        flat = (compact(node, reshaped(node, each, [product(x.shape)])) for each in (indices, x))
-        zeros = node.op("Expand", node.constant([0], x.dtype), shape=[total])
-        return reshaped(node, node.op("ScatterElements", zeros, *flat), shape)
-
-
-@rule("Col2Im", traits=Trait.MERGED)
-def fold(
-    node: Node,
-    x: Tensor,
-    *,
-    image_shape: list[Size],
-    block_shape: list[Size],
-    dilations: list[int] | None = None,
-    pads: list[int] | None = None,
-    strides: list[int] | None = None,
-) -> Tensor:
-    if any(map(is_padded, (x.shape[1], *block_shape))):
-        raise Leak("its blocks are padded", x.shape[1], *block_shape)
-    rank, counts = len(image_shape), []
-    for axis, (size, taps) in enumerate(zip(image_shape, block_shape, strict=True)):
-        stride, dilation = ((each or [1] * rank)[axis] for each in (strides, dilations))
-        room = size + sum((pads or [])[axis::rank]) - (taps - 1) * dilation - 1
-        node.require(room, ">=", 0)
-        counts.append(room // stride + 1)
-    node.across(x, [1, 2])
-    node.depends(GLOBAL, *image_shape)
-    blocks = compact(node, reshaped(node, x, [*x.shape[:2], *counts]))
-    blocks = filled(node, blocks, 0, range(2, blocks.rank))
-    columns = viewed_as(node, blocks, [*x.shape[:2], merged(counts)])
-    shape = [x.shape[0], x.shape[1] // product(block_shape), *image_shape]
-    return node.emit(shape, columns).but(span=finite(x))
+    """Each of `regions` is the number of an image and four coordinates."""
+    batch, channels, *space = x.shape
+    node.across(x, [0, 2, 3])
+    node.across(regions, [1])
+    node.equal(regions.shape[1], 5)
+    if any(map(is_padded, space)):
+        raise Leak("it clips its regions to the real size", *space)
+    regions = filled(node, regions, 0)
+    if is_padded(batch):
+        with node.repairing("check against the real size", batch):
+            limits = node.constant([batch, *[math.inf] * 4], regions.dtype)
+            regions = node.op("Where", node.op("Less", regions, limits), regions, at_bucket(batch))
+    return node.emit([regions.shape[0], channels, *pooled_shape], x, regions)

@@ -28,7 +28,7 @@ CASES = [
     scaled('mode="linear"', "[1.0,2,1,1]", "2,h,w,c"),
     scaled('mode="linear"', "[1.0,1,2,1,2]", "b,1,2,h,w"),
     scaled('mode="linear", antialias=1', "[1.0,1,0.5,0.5]", "b,2,6,6"),
-    scaled('mode="linear", antialias=1', "[1.0,1,0.5,0.5]", static=False),
+    scaled('mode="linear", antialias=1', "[1.0,1,0.5,0.5]"),
     like_another('mode="cubic", exclude_outside=1, cubic_coeff_a=-0.5'),
     like_another('mode="linear", keep_aspect_ratio_policy="not_smaller"'),
     like_another('mode="linear", keep_aspect_ratio_policy="not_larger"'),

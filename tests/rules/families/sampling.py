@@ -9,13 +9,37 @@ CASES = [
     Case(GRID, 'GridSample<mode="cubic", align_corners=1>(x, grid)', opset=20),
     Case(GRID, 'GridSample<padding_mode="border">(x, grid)', opset=20),
     Case(GRID, 'GridSample<padding_mode="border", align_corners=1>(x, grid)', opset=20),
-    Case(GRID, 'GridSample<mode="nearest">(x, grid)', static=False),
+    Case(GRID, 'GridSample<mode="nearest">(x, grid)'),
+    Case(GRID, 'GridSample<mode="cubic", padding_mode="border">(x, grid)', opset=20),
+    Case(GRID, 'GridSample<mode="cubic", padding_mode="reflection">(x, grid)', opset=20),
+    Case(GRID, 'GridSample<padding_mode="reflection", align_corners=1>(x, grid)', opset=20),
     Case("float[b,c,3,4] x, float[b,n,3,2] grid", 'GridSample<mode="nearest">(x, grid)'),
     Case("float[1,2,d,3,w] x, float[1,2,n,2,3] grid", "GridSample(x, grid)", opset=20),
     Case(
         "float[b,c,4,4] x, float[n,4] boxes, int64[n] i",
         "RoiAlign<output_height=2>(x, boxes, i)",
         values={"boxes": (0, 4), "i": index_into("b", negative=False)},
+    ),
+    *(
+        Case(
+            "float[b,2,h,w] x, float[n,4] boxes, int64[n] i",
+            f"RoiAlign<output_height=2, output_width=3, sampling_ratio=2, {how}>(x, boxes, i)",
+            opset=opset,
+            values={"boxes": (-3, 9), "i": index_into("b", negative=False)},
+        )
+        for opset, how in ((16, "spatial_scale=0.5"), (10, 'mode="max"'))
+    ),
+    Case(
+        "float[b,c,5,6] x, float[n,5] regions",
+        "MaxRoiPool<pooled_shape=[2,2], spatial_scale=5.0>(x, regions)",
+        values={"regions": (0, 0.9)},
+        empty=False,
+    ),
+    Case("float[b,2,3] theta, float[b,1,h,w] x", "s = Shape(x); y = AffineGrid(theta, s)", 20),
+    Case(
+        "float[1,3,4] theta, float[1,1,d,2,w] x",
+        "s = Shape(x); y = AffineGrid<align_corners=1>(theta, s)",
+        opset=20,
     ),
     Case("float[s,b,2] x, int64[b] n", "ReverseSequence(x, n)", values={"n": lengths("s", 1)}),
     Case(CACHE, "TensorScatter(cache, new)", opset=24),

@@ -28,5 +28,18 @@ CASES = [
     Case("float[k,2,n,m] x", "y, i = MaxPool<kernel_shape=[2,2], pads=[0,0,1,1]>(x)"),
     Case("float[1,2,n] x", "r = Relu(x); y = MaxPool<kernel_shape=[3], pads=[1,1]>(r)"),
     Case("int8[1,2,n] x", "MaxPool<kernel_shape=[3], pads=[1,1]>(x)"),
+    Case("float[1,1,n] x", 'Conv<strides=[6], auto_pad="SAME_UPPER">(x, float[1,1,2])'),
+    Case("uint8[1,1,n] x", 'ConvInteger<strides=[6], auto_pad="SAME_LOWER">(x, uint8[1,1,1])'),
+    Case(
+        "float[1,2,n] x", 'y, i = MaxPool<kernel_shape=[3], strides=[2], auto_pad="SAME_UPPER">(x)'
+    ),
+    Case("float[k,2,n,m] x", "y, i = MaxPool<kernel_shape=[2,2], storage_order=1>(x)"),
+    Case("float[k,1,3] x", "ConvTranspose<strides=[2], output_shape=[6]>(x, float[1,1,3])"),
+    Case(
+        "float[k,1,n,m] x",
+        "o = Conv<pads=[1,0,0,0]>(x, float[8,1,2,2]);"
+        "y = DeformConv<pads=[1,0,0,0]>(x, float[1,1,2,2], o)",
+        opset=22,
+    ),
     Case("float[1,1,8] x, float[n,1,3] w", "Conv(x, w)", static=False),
 ]
