@@ -50,8 +50,9 @@ def embed(tensor: TensorProto, data: Extent) -> None:
 class DataFolder:
     """The data files beside a model, each opened once."""
 
-    def __init__(self, model: Path | None) -> None:
+    def __init__(self, model: Path | None, folder: str | None) -> None:
         self._model = model
+        self._folder = model.parent if model else folder and Path(folder).absolute()
         self._files: dict[str, Extent] = {}
 
     def find(self, tensor: TensorProto, size: int) -> Extent:
@@ -78,12 +79,11 @@ class DataFolder:
         return file.part(offset, size)
 
     def _resolve(self, location: str) -> Path:
-        if self._model is None:
+        if not (folder := self._folder):
             raise ValueError("a model in memory has no folder. Pass the model's path instead")
-        folder = self._model.parent
         path = (folder / location).resolve()
         # In a Hugging Face snapshot, the model and its data are both links into one other folder.
-        homes = (folder.resolve(), self._model.resolve().parent)
+        homes = [folder.resolve(), *([self._model.resolve().parent] if self._model else [])]
         written = Path(os.path.normpath(folder / location))
         if not written.is_relative_to(os.path.normpath(folder)) or not any(
             map(path.is_relative_to, homes)

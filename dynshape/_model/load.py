@@ -23,8 +23,13 @@ _PACKED_BITS = {"INT2": 2, "UINT2": 2, "INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4}
 _PACKED_BITS |= {"FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
 
 
-def load_model(source: str | os.PathLike[str] | bytes | ModelProto) -> Model:
-    """Load and normalise a model. Raises ConfigError if it cannot be used."""
+def load_model(
+    source: str | os.PathLike[str] | bytes | ModelProto, data_folder: str | None = None
+) -> Model:
+    """Load and normalise a model. Raises ConfigError if it cannot be used.
+
+    `data_folder` holds the external data of a model that is given in memory.
+    """
     origin = _origin(source)
     path = Path(origin) if isinstance(origin, str) else None
     name = f"The model {path}" if path else "The model"
@@ -34,7 +39,7 @@ def load_model(source: str | os.PathLike[str] | bytes | ModelProto) -> Model:
         cause = getattr(error, "strerror", error)
         raise ConfigError(f"{name} cannot be read: {cause}. Pass an .onnx file.") from error
     try:
-        return _parse(file, origin, DataFolder(path))
+        return _parse(file, origin, DataFolder(path, data_folder))
     except ConfigError:
         raise
     except (DecodeError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:

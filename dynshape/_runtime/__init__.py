@@ -1,19 +1,14 @@
 """The only user of onnxruntime: providers, compiles, the disk cache and the pool of buckets."""
 
+from dynshape._runtime import fork
 from dynshape._runtime.adopt import Adopted, adopt
 from dynshape._runtime.backend import Backend
 from dynshape._runtime.cache.upkeep import CacheContents, CacheEntry, list_cache, prune_cache
 from dynshape._runtime.job import Compiled, Job, Run
-from dynshape._runtime.options import idle_session
-from dynshape._runtime.ort import (
-    RUN_ERRORS,
-    VERSION,
-    onnxruntime_module,
-    quietly,
-    to_numpy,
-    to_ort_value,
-)
+from dynshape._runtime.options import data_folder_of, idle_session
+from dynshape._runtime.ort import RUN_ERRORS, VERSION, onnxruntime_module, quietly
 from dynshape._runtime.pool import Pool, Slot
+from dynshape._runtime.values import to_numpy, to_ort_value
 from dynshape._runtime.weights import evaluate, reference
 
 __all__ = [
@@ -29,7 +24,9 @@ __all__ = [
     "Run",
     "Slot",
     "adopt",
+    "data_folder_of",
     "evaluate",
+    "fork",
     "idle_session",
     "list_cache",
     "onnxruntime_module",

@@ -2,8 +2,10 @@
 
 import logging
 import os
+import re
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral
 from pathlib import Path
@@ -15,7 +17,7 @@ from dynshape._config.settings import provider_variable
 from dynshape._errors import ConfigError, DynshapeError, ProviderError, warn
 from dynshape._model import Model
 from dynshape._model.files import digest_of_json
-from dynshape._runtime import dump
+from dynshape._runtime import arena, dump
 from dynshape._runtime.cache.cache import DEFAULT_MAX_BYTES, Cache
 from dynshape._runtime.caching import Caching
 from dynshape._runtime.compilation import Compilation
@@ -30,6 +32,16 @@ from dynshape._runtime.weights import linked
 log = logging.getLogger(__name__)
 
 _SEE_GRAPH = "Pass dump_dir to see its graph."
+# How systems and drivers say that they have run out of threads, memory or files.
+_SHORTAGE = re.compile(
+    r"pthread_create|_beginthreadex|temporarily unavailable|too many open files|bad.alloc"
+    r"|out.?of.?(device.?|host.?)?memory|(cannot|failed to) allocate|alloc(ation)?.failed",
+    re.IGNORECASE,
+)
+
+
+class ShortageError(ProviderError):
+    """A compile failed for a reason that may pass, so it is worth another attempt."""
 
 
 class Backend:
@@ -45,35 +57,42 @@ class Backend:
         cache_dir: Any = None,
         dump_dir: Any = None,
         cache_max_bytes: int | None = None,
+        disabled_optimizers: Any = None,
     ) -> None:
         self._model = model
         self._warn = _Warnings()
-        self._dump_dir = _folder("dump_dir", dump_dir)
-        self._factory = factory = Factory(model.proto, sess_options, providers, provider_options)
+        self.dump_dir = _folder("dump_dir", dump_dir)
+        self.cache_dir = _folder("cache_dir", cache_dir)
+        self._factory = factory = Factory(
+            model.proto, sess_options, providers, provider_options, disabled_optimizers
+        )
         self.session_options = factory.options
         self.providers = factory.names
         settings = {provider.name: provider.settings for provider in factory.providers}
         self.provider_options = {name: settings.get(name, {}) for name in self.providers}
         self.allows_cpu = factory.allows_cpu
-        self.saturates = factory.first.spec.saturates
-        self.lacks_fused = factory.first.spec.lacks_fused
-        self._caching = self._start_caching(_folder("cache_dir", cache_dir), _cap(cache_max_bytes))
+        self.target = factory.first.spec.target
+        # Hashing the weights takes time, and is needless if no file is named after them.
+        names_files = self.cache_dir or self.dump_dir or self.providers != [CPU]
+        # All that compiled code depends on, apart from its static graph.
+        self._context = (
+            digest_of_json([model.fingerprint, factory.identity()]) if names_files else ""
+        )
+        self._caching = self._start_caching(self.cache_dir, _cap(cache_max_bytes))
         shares = factory.first.spec.form is Form.OPTIMIZED and not factory.frozen
         self._sharing = Sharing(model) if shares else None
-        # Hashing the weights takes time, and is needless if no file is named after them.
-        self._names_files = bool(self._caching or self._dump_dir or self.providers != [CPU])
-        self._identity = factory.identity() if self._names_files else None
+        self._release = weakref.finalize(self, arena.release)
+        self._release.atexit = False
 
     def compile(self, job: Job) -> Compiled:
         """Load the bucket from the cache, or compile it. Raises ProviderError if that fails."""
         started = time.perf_counter()
-        fingerprint = self._model.fingerprint if self._names_files else None
-        key = digest_of_json([fingerprint, job.key, self._identity])
-        compilation = Compilation(job, key, self._model, self._factory)
-        if self._dump_dir:
+        compilation = Compilation(job, self._context, self._model, self._factory)
+        if self.dump_dir:
+            compilation.build()
             with self._dumping():
-                dump.write_graph(self._dump_dir / compilation.name, self._model, compilation)
-                compilation.dump_folder = self._dump_dir / compilation.name
+                dump.write_graph(self.dump_dir / compilation.name, self._model, compilation)
+                compilation.dump_folder = self.dump_dir / compilation.name
         try:
             opened = (
                 self._caching.open(compilation, self._open)
@@ -91,13 +110,19 @@ class Backend:
                 )
             )
             self._describe(compilation, {}, error=str(error))
-            raise ProviderError(message) from error.__cause__ or error
+            kind = ShortageError if _SHORTAGE.search(str(error)) else ProviderError
+            raise kind(message) from error.__cause__ or error
         seconds = time.perf_counter() - started
         log.info("%s %s in %.2f s", "Loaded" if opened.cached else "Compiled", job.label, seconds)
         self._describe(
             compilation, opened.placement, cached=opened.cached, seconds=round(seconds, 3)
         )
-        return Compiled(run_of(opened.session), opened.cached, seconds, opened.placement)
+        session = opened.session
+        return Compiled(run_of(session), opened.cached, seconds, opened.placement, session)
+
+    def stored(self, family: str) -> list[tuple[Mapping[str, int], float]]:
+        """The sizes of each bucket of a family that cache_dir holds, and its compile's seconds."""
+        return self._caching.stored(family) if self._caching else []
 
     def warn_of_cpu_nodes(self, job: Job, compiled: Compiled) -> None:
         """Warn, once, if an accelerator left nodes to the CPU."""
@@ -129,6 +154,7 @@ class Backend:
         """Buckets that are loaded keep working."""
         if self._sharing:
             self._sharing.close()
+        self._release()
 
     def _open(self, compilation: Compilation) -> Opened:
         proto, _ = compilation.build()
@@ -155,7 +181,7 @@ class Backend:
                 f"{name} makes {provider.name} keep its compiled code there instead of in "
                 "cache_dir, where it would be checked and pruned. Unset the variable.",
             )
-        return Caching(Cache(folder, max_bytes), self._model, provider, self._warn)
+        return Caching(Cache(folder, max_bytes), self._model, provider, self._context, self._warn)
 
     def _describe(self, compilation: Compilation, placement: Placement, **outcome: object) -> None:
         if compilation.dump_folder:
@@ -173,7 +199,7 @@ class Backend:
         try:
             yield
         except OSError as error:
-            self._warn("dump", f"Cannot write to dump_dir {self._dump_dir}: {error}.")
+            self._warn("dump", f"Cannot write to dump_dir {self.dump_dir}: {error}.")
 
 
 class _Warnings:

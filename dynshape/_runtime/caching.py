@@ -1,7 +1,8 @@
 """Compiling through the cache, in whichever form the provider can be restored from."""
 
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,9 @@ from onnx import ModelProto
 from dynshape._errors import DynshapeError
 from dynshape._model import Model
 from dynshape._runtime.cache.cache import Cache
+from dynshape._runtime.cache.notes import Note, Notes
 from dynshape._runtime.cache.store import files_of
+from dynshape._runtime.cache.version import code_version
 from dynshape._runtime.compilation import Compilation
 from dynshape._runtime.job import Opened
 from dynshape._runtime.ort import LOAD_OR_DISK_ERRORS, placement_of
@@ -29,19 +32,55 @@ class Caching:
     """A fault of the cache costs time and a warning, never a request."""
 
     def __init__(
-        self, cache: Cache, model: Model, provider: Provider, warn: Callable[[str, str], None]
+        self,
+        cache: Cache,
+        model: Model,
+        provider: Provider,
+        context: str,
+        warn: Callable[[str, str], None],
     ) -> None:
         self._cache = cache
         self._model = model
         self._provider = provider
         self._warn = warn
         self._optimizer = Optimizer(model, cache.store)
+        self._notes = Notes(cache.root, context)
         self._used: set[str] = set()
+
+    def stored(self, family: str) -> list[tuple[Mapping[str, int], float]]:
+        notes = list(self._notes.of(family).values())
+        return [(note.sizes, note.seconds) for note in notes if self._cache.has(note.key)]
 
     def open(
         self, compilation: Compilation, without_cache: Callable[[Compilation], Opened]
     ) -> Opened:
-        self._used.add(compilation.key)
+        job, code, started = compilation.job, code_version(), time.perf_counter()
+        note = self._notes.of(job.family).get(job.key)
+        opened = None
+        if note and code and note.code == code and not compilation.key:
+            compilation.key = note.key
+            opened = self._load(compilation)
+        opened = opened or self._load_or_add(compilation, without_cache)
+        self._used.add(key := compilation.key)
+        if self._cache.has(key):
+            seconds = note.seconds if note and opened.cached else time.perf_counter() - started
+            self._notes.write(
+                job.family,
+                Note(key, job.key, code, {n: int(s) for n, s in job.sizes.items()}, seconds),
+            )
+        if not opened.cached and self._cache.trim(key) & self._used:
+            self._warn(
+                "cap",
+                f"The buckets of this session do not fit in the {self._cache.max_bytes} bytes that "
+                f"the cache {self._cache.folder} may hold, so some will be compiled again on the "
+                "next start. Raise cache_max_bytes, or use fewer buckets.",
+            )
+        return opened
+
+    def _load_or_add(
+        self, compilation: Compilation, without_cache: Callable[[Compilation], Opened]
+    ) -> Opened:
+        compilation.build()
         if found := self._load(compilation):
             return found
         with ExitStack() as stack:
@@ -51,17 +90,7 @@ class Caching:
                 opened = without_cache(compilation)
                 self._warn_of(error)
                 return opened
-            if found := self._load(compilation):
-                return found
-            opened = self._add(compilation, without_cache)
-        if self._cache.trim() & self._used:
-            self._warn(
-                "cap",
-                f"The buckets of this session do not fit in the {self._cache.max_bytes} bytes that "
-                f"the cache {self._cache.folder} may hold, so some will be compiled again on the "
-                "next start. Raise cache_max_bytes, or use fewer buckets.",
-            )
-        return opened
+            return self._load(compilation) or self._add(compilation, without_cache)
 
     def _load(self, compilation: Compilation) -> Opened | None:
         if (entry := self._cache.find(compilation.key)) is None:

@@ -8,7 +8,9 @@ from typing import Any
 from onnx import ModelProto
 
 from dynshape._model import Model
+from dynshape._model.files import digest, digest_of_json
 from dynshape._model.model import copy_of
+from dynshape._model.storage import Extent
 from dynshape._runtime.factory import Factory
 from dynshape._runtime.job import Job, Open
 from dynshape._runtime.providers.spec import ProviderOptions
@@ -16,26 +18,34 @@ from dynshape._runtime.weights import linked
 
 
 class Compilation:
-    """`key` is a hash of all that the compiled code depends on."""
+    """`key` names the compiled code: it is a hash of the static graph and of its `context`.
 
-    def __init__(self, job: Job, key: str, model: Model, factory: Factory) -> None:
+    So it does not depend on dynshape's version. It is known beforehand, or once the graph is built.
+    """
+
+    def __init__(self, job: Job, context: str, model: Model, factory: Factory) -> None:
         self.job = job
-        self.key = key
-        # A label holds names from the model, which must not steer a path.
-        words = re.findall(r"[A-Za-z0-9_=]+", job.label[:96])
-        self.name = "-".join([*words, key[:12]])
+        self.key = ""
         self.dump_folder: Path | None = None
+        self._context = context
         self._model = model
         self._factory = factory
         self._built: tuple[ModelProto, dict[str, Any]] | None = None
+
+    @property
+    def name(self) -> str:
+        # A label holds names from the model, which must not steer a path.
+        words = re.findall(r"[A-Za-z0-9_=]+", self.job.label[:96])
+        return "-".join([*words, self.key[:12]])
 
     def build(self) -> tuple[ModelProto, dict[str, Any]]:
         """The static graph and its description, made at most once."""
         if self._built is None:
             proto, description = self.job.build()
+            graph = digest([Extent.of(proto.SerializeToString(deterministic=True))])
+            self.key = digest_of_json([self._context, graph])
             proto = copy_of(proto)
-            # CANN and MIGraphX name their files after the graph, and ignore its weights.
-            proto.graph.name = f"dynshape_{self.key}"
+            proto.graph.name = f"dynshape_{self.key}"  # Some providers name their files after it.
             self._built = proto, description
         return self._built
 

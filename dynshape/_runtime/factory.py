@@ -1,7 +1,7 @@
 """Makes onnxruntime sessions as the user configured them, without touching their objects."""
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +11,16 @@ from onnx import ModelProto
 
 from dynshape._errors import ConfigError, ProviderError, warn
 from dynshape._model.traverse import all_nodes
-from dynshape._runtime.options import NO_CPU, Snapshot, copy_options, entry, providers_in, set_entry
+from dynshape._runtime import arena
+from dynshape._runtime.options import (
+    NO_CPU,
+    NO_OPTIMIZERS,
+    Snapshot,
+    copy_options,
+    entry,
+    providers_in,
+    set_entry,
+)
 from dynshape._runtime.ort import CPU, InferenceSession, native
 from dynshape._runtime.providers import cpu, installation
 from dynshape._runtime.providers.choice import parse, resolve
@@ -34,7 +43,12 @@ class Factory:
     """
 
     def __init__(
-        self, model: ModelProto, sess_options: Any, providers: Any, provider_options: Any
+        self,
+        model: ModelProto,
+        sess_options: Any,
+        providers: Any,
+        provider_options: Any,
+        disabled_optimizers: Any,
     ) -> None:
         self.options, self._function = _unpack(sess_options)
         self._wanted = parse(providers, provider_options)
@@ -53,8 +67,9 @@ class Factory:
         )
         self.frozen = not self._copyable and self._function is None
         self._original = None if sess_options is None else copy_options(self.options)
-        on_cpu = self.first.name == CPU
-        self._defaults = _DEFAULT_ENTRIES | (cpu.entries_for(model) if on_cpu else {})
+        self._optimizers_off = set(_optimizer_names(disabled_optimizers))
+        if self.first.name == CPU and not entry(self.options, NO_OPTIMIZERS):
+            self._optimizers_off.update(cpu.harmful_optimizers(model))
         self._validate()
 
     @property
@@ -75,6 +90,7 @@ class Factory:
         return {
             "onnxruntime": [native.get_version_string(), native.get_build_info()],
             "options": Snapshot.of(self.options).identity(),
+            "disabled_optimizers": sorted(self._optimizers_off),
             "providers": [provider.identity() for provider in self.providers],
         }
 
@@ -101,9 +117,9 @@ class Factory:
         **fields: object,
     ) -> Any:
         """A session on the user's providers, each with its `settings`."""
-        options = self._adjusted(self._new_options(), entries, fields)
+        options = self._adjusted(self._new_options(), entries, fields, self.first.name == CPU)
         by_name = self._attach(options, settings)
-        session = InferenceSession(graph, options, by_name, enable_fallback=0)
+        session = self._session(graph, options, by_name)
         self._check_started(session.get_providers())
         return session
 
@@ -117,8 +133,13 @@ class Factory:
             options = copy_options(self._original)
         if not self.allows_cpu:
             entries = {**entries, NO_CPU: "0"}
-        options = self._adjusted(options, entries, {})
-        return InferenceSession(graph, options, [CPU], enable_fallback=0)
+        options = self._adjusted(options, entries, {}, on_cpu=True)
+        return self._session(graph, options, [CPU])
+
+    def _session(self, graph: bytes | Path, options: Any, by_name: list[Any] | None) -> Any:
+        return InferenceSession(
+            graph, options, by_name, enable_fallback=0, disabled_optimizers=self._optimizers_off
+        )
 
     def _validate(self) -> None:
         if entry(self.options, "ep.context_enable") == "1":
@@ -146,11 +167,16 @@ class Factory:
         return native.SessionOptions() if self._original is None else copy_options(self._original)
 
     def _adjusted(
-        self, options: Any, entries: Mapping[str, object], fields: Mapping[str, object]
+        self,
+        options: Any,
+        entries: Mapping[str, object],
+        fields: Mapping[str, object],
+        on_cpu: bool,
     ) -> Any:
         if options is self.options:
             return options
-        for key, default in self._defaults.items():
+        shares = on_cpu and options.enable_cpu_mem_arena
+        for key, default in (_DEFAULT_ENTRIES | (arena.entries() if shares else {})).items():
             set_entry(options, key, entry(options, key) or default)
         for key, value in entries.items():
             set_entry(options, key, value)
@@ -208,6 +234,13 @@ def _unpack(sess_options: Any) -> tuple[Any, Any]:
         )
     makes_new = callable(sess_options) and sess_options() is not options
     return options, sess_options if makes_new else None
+
+
+def _optimizer_names(given: Any) -> list[str]:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [None]
+    if given is not None and not all(isinstance(name, str) for name in names):
+        raise ConfigError(f"disabled_optimizers must be a list of names, not {given!r}.")
+    return [name for name in names if name]
 
 
 def _can_add_again(provider: tuple[str, ProviderOptions]) -> bool:

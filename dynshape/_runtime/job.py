@@ -35,11 +35,14 @@ class Job:
 
     `label` names the bucket to people, and `key` identifies the graph among those of its model.
     `build` makes the graph and a description for dumps; a cache hit spares the call.
+    The buckets of one stage form a `family`, whose `sizes` the cache can list after a restart.
     """
 
     label: str
     key: str
     build: Callable[[], tuple[ModelProto, dict[str, Any]]]
+    family: str = ""
+    sizes: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -50,4 +53,5 @@ class Compiled:
     cached: bool
     seconds: float
     placement: Placement
+    session: Any = None  # onnxruntime's.
     buffers: list[Any] = field(default_factory=list)

@@ -1,6 +1,5 @@
 """The user's SessionOptions, which onnxruntime can neither copy, list nor pickle."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -9,9 +8,11 @@ from typing import Any
 from onnx import parser
 
 from dynshape._errors import ConfigError
-from dynshape._runtime.ort import LOAD_ERRORS, InferenceSession, native
+from dynshape._runtime import fork
+from dynshape._runtime.ort import DATA_FOLDER, LOAD_ERRORS, InferenceSession, native
 
 NO_CPU = "session.disable_cpu_ep_fallback"
+NO_OPTIMIZERS = "optimization.disable_specified_optimizers"
 
 # What changes the compiled code, and so belongs in a cache key.
 _COMPILE_FIELDS = ("execution_order", "graph_optimization_level", "use_deterministic_compute")
@@ -23,7 +24,7 @@ _COMPILE_ENTRIES = (
     "mlas.qnbit.force_fp32",
     "mlas.use_lut_gemm",
     "optimization.constant_folding_max_output_size_in_bytes",
-    "optimization.disable_specified_optimizers",
+    NO_OPTIMIZERS,
     "optimization.enable_cast_chain_elimination",
     "optimization.enable_gelu_approximation",
     "optimization.minimal_build_optimizations",
@@ -61,6 +62,7 @@ _RUN_FIELDS = (
     "use_per_session_threads",
 )
 _RUN_ENTRIES = (
+    DATA_FOLDER,
     "session.allow_released_opsets_only",
     "session.disable_model_compile",
     "session.dynamic_block_base",
@@ -82,7 +84,14 @@ _RUN_ENTRIES = (
 _EMPTY_MODEL = parser.parse_model(
     '<ir_version: 8, opset_import: ["": 13]> empty (float[1] x) => (float[1] x) {}'
 ).SerializeToString()
-_borrowing = threading.Lock()
+# A throwaway session must write no files. Nor may it start threads: a copy keeps it alive.
+_THROWAWAY = {
+    "enable_profiling": False,
+    "optimized_model_filepath": "",
+    "inter_op_num_threads": 1,
+    "intra_op_num_threads": 1,
+}
+_borrowing = fork.lock()
 
 
 @dataclass(frozen=True)
@@ -103,8 +112,7 @@ class Snapshot:
 
     def __call__(self) -> Any:
         options = native.SessionOptions()
-        for name, value in self.fields.items():
-            setattr(options, name, value)
+        _set_fields(options, self.fields)
         for key, value in self.entries.items():
             options.add_session_config_entry(key, value)
         return options
@@ -121,6 +129,12 @@ def entry(options: Any, key: str) -> str | None:
     return None
 
 
+def data_folder_of(sess_options: Any) -> str | None:
+    """Where the user says that a model in memory has its external data."""
+    options = sess_options() if callable(sess_options) else sess_options
+    return entry(options, DATA_FOLDER) if isinstance(options, native.SessionOptions) else None
+
+
 def set_entry(options: Any, key: str, value: object) -> None:
     if entry(options, key) != str(value):  # onnxruntime logs a warning for each key set twice.
         options.add_session_config_entry(key, str(value))
@@ -128,9 +142,9 @@ def set_entry(options: Any, key: str, value: object) -> None:
 
 def copy_options(options: Any) -> Any:
     """An independent copy, less custom operator libraries and providers added by device."""
-    with _borrowed(options):
+    with _borrowed(options) as original:
         copy = native.InferenceSession(options, _EMPTY_MODEL, False, False).session_options
-    copy.enable_profiling = options.enable_profiling
+    _set_fields(copy, original | {"optimized_model_filepath": ""})
     return copy
 
 
@@ -142,17 +156,21 @@ def providers_in(options: Any) -> dict[str, dict[str, str]]:
 
 
 @contextmanager
-def _borrowed(options: Any) -> Iterator[None]:
-    """For a throwaway session, which must not write the files that the options ask for."""
-    with _borrowing:
-        files = options.enable_profiling, options.optimized_model_filepath
-        options.enable_profiling, options.optimized_model_filepath = False, ""
+def _borrowed(options: Any) -> Iterator[dict[str, Any]]:
+    with fork.postponed(), _borrowing:
+        original = {name: getattr(options, name) for name in _THROWAWAY}
+        _set_fields(options, _THROWAWAY)
         try:
-            yield
+            yield original
         except LOAD_ERRORS as error:
             raise ConfigError(f"onnxruntime rejects sess_options: {error}") from error
         finally:
-            options.enable_profiling, options.optimized_model_filepath = files
+            _set_fields(options, original)
+
+
+def _set_fields(options: Any, fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        setattr(options, name, value)
 
 
 def idle_session() -> Any:

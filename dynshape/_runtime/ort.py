@@ -1,6 +1,7 @@
 """onnxruntime's classes, and the small things that are done with them."""
 
 import copy
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -8,8 +9,9 @@ import onnxruntime
 from google.protobuf.message import DecodeError
 from onnxruntime.capi import _pybind_state as native
 
-from dynshape._errors import ConfigError
+from dynshape._runtime import fork
 from dynshape._runtime.job import Placement, Run
+from dynshape._runtime.values import FOREIGN_TYPES, is_foreign, to_numpy, to_ort_value
 
 __all__ = ["InferenceSession", "native"]
 
@@ -28,6 +30,11 @@ LOAD_OR_DISK_ERRORS: tuple[type[Exception], ...] = (*LOAD_ERRORS, OSError, Decod
 class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     """Our own sessions. `dynshape.patch` leaves subclasses alone."""
 
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        with fork.postponed():
+            super().__init__(*arguments, **keywords)
+            fork.keep_in_child(self._sess)
+
 
 def onnxruntime_module() -> ModuleType:
     module: ModuleType = onnxruntime
@@ -38,6 +45,8 @@ def run_of(session: Any) -> Run:
     """The native `run` of a session, which it keeps alive. Its results are the caller's own."""
     run: Run = session._sess.run
     inputs = (*session.get_inputs(), *session.get_overridable_initializers())
+    if any(each.type in FOREIGN_TYPES for each in (*inputs, *session.get_outputs())):
+        run = partial(_run_with_foreign_types, session)
     echoed = {each.name for each in inputs} & {each.name for each in session.get_outputs()}
     if not echoed:
         return run
@@ -50,34 +59,28 @@ def run_of(session: Any) -> Run:
     return run_and_copy
 
 
+def _run_with_foreign_types(
+    session: Any, names: list[str], feeds: dict[str, Any], options: Any
+) -> list[Any]:
+    if any(each.type in FOREIGN_TYPES and each.name in names for each in session.get_outputs()):
+        values = {name: to_ort_value(array) for name, array in feeds.items()}
+        return [
+            to_numpy(each).copy() for each in session.run_with_ort_values(names, values, options)
+        ]
+    feeds = {name: to_ort_value(x) if is_foreign(x) else x for name, x in feeds.items()}
+    return list(session._sess.run(names, feeds, options))
+
+
 def placement_of(session: Any) -> Placement:
     """Which provider took which nodes. Empty if the session did not record it."""
     try:
-        parts = session._sess.get_provider_graph_assignment_info()
+        parts = session._sess.get_provider_graph_assignment_info() if VERSION >= (1, 24) else []
     except LOAD_ERRORS:
         return {}
     nodes: dict[str, list[str]] = {}
     for part in parts:
         nodes.setdefault(part.ep_name, []).extend(n.name or n.op_type for n in part.get_nodes())
     return {provider: tuple(names) for provider, names in nodes.items()}
-
-
-def to_numpy(value: Any) -> Any:
-    if not isinstance(value, onnxruntime.OrtValue) or not value.is_tensor():
-        raise ConfigError(
-            f"run_with_ort_values takes OrtValues that hold dense tensors, not {value!r}. "
-            "Use `run` for anything else."
-        )
-    return value.numpy()
-
-
-def to_ort_value(array: Any) -> Any:
-    try:
-        return onnxruntime.OrtValue.ortvalue_from_numpy(array)
-    except Exception as error:  # Its type depends on the value and on the version.
-        raise ConfigError(
-            "run_with_ort_values can only return numeric tensors. Use `run` for this output."
-        ) from error
 
 
 def quietly() -> Any:

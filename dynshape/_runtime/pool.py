@@ -2,12 +2,16 @@
 
 import itertools
 import logging
+import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from dynshape._errors import ConfigError, ProviderError
-from dynshape._runtime.backend import Backend
+from dynshape._runtime import fork
+from dynshape._runtime.backend import Backend, ShortageError
 from dynshape._runtime.job import Compiled, Job
 
 log = logging.getLogger(__name__)
@@ -30,17 +34,20 @@ class Slot:
     seconds: float = 0.0
     placement: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     failure: str | None = None
-    loading: threading.Lock = field(default_factory=threading.Lock, repr=False)
+    loading: threading.Lock = field(default_factory=fork.lock, repr=False)
 
 
 class Pool:
     def __init__(self, backend: Backend, max_loaded: int | None = None) -> None:
         self.clock = itertools.count(1)
         self._backend = backend
-        self._max_loaded = max_loaded
+        self._max_loaded = max_loaded or sys.maxsize
         self._slots: dict[str, Slot] = {}
-        self._lock = threading.Lock()
+        self._actions: list[Callable[[Any], object]] = []
+        self._lock = fork.lock()
         self._closed = False
+        self._forget_arrivals()
+        fork.in_child(self._forget_arrivals)
 
     def slots(self) -> list[Slot]:
         with self._lock:
@@ -60,36 +67,65 @@ class Pool:
                 raise ConfigError("The session is closed. Create a new one.")
             if slot.failure:
                 raise ProviderError(slot.failure)
-            try:
-                compiled = self._backend.compile(slot.job)
-            except ProviderError as error:
-                slot.failure = str(error)
-                raise
-            self._admit(slot, compiled)
+            with self._room_for(slot), fork.postponed():
+                try:
+                    compiled = self._backend.compile(slot.job)
+                except ProviderError as error:
+                    slot.failure = None if isinstance(error, ShortageError) else str(error)
+                    raise
+                self._admit(slot, compiled)
         self._backend.warn_of_cpu_nodes(slot.job, compiled)
         return compiled
+
+    def drop(self, slot: Slot) -> None:
+        """Free a bucket once its runs are over. It may be loaded again."""
+        log.debug("Dropping the bucket %s", slot.job.label)
+        slot.compiled = None
+
+    def for_each(self, action: Callable[[Any], object]) -> None:
+        """Apply `action` to the onnxruntime session of each loaded bucket, and of later ones."""
+        with self._lock:
+            for slot in self._slots.values():
+                if compiled := slot.compiled:
+                    action(compiled.session)
+            self._actions.append(action)
 
     def close(self) -> None:
         """Drop every bucket. Runs in progress finish."""
         with self._lock:
             self._closed = True
-            for slot in self._slots.values():
-                slot.compiled = None
+        for slot in self.slots():
+            self.drop(slot)
+
+    @contextmanager
+    def _room_for(self, slot: Slot) -> Iterator[None]:
+        """A bucket takes memory from the start of its compile, so others make way before that."""
+        with self._places:
+            with self._lock:
+                self._arriving.add(slot)
+                others = [s for s in self._slots.values() if s.compiled and s not in self._arriving]
+                others.sort(key=lambda other: other.used, reverse=True)
+                evicted = others[self._max_loaded - len(self._arriving) :]
+            try:
+                for other in evicted:  # Freeing a session takes time, so the lock is not held.
+                    self.drop(other)
+                yield
+            finally:
+                with self._lock:
+                    self._arriving.discard(slot)
 
     def _admit(self, slot: Slot, compiled: Compiled) -> None:
-        evicted = []  # Freeing a session takes time, so it happens after the lock is released.
         with self._lock:
             slot.cache_hits += compiled.cached
             slot.compiles += not compiled.cached
             slot.seconds += compiled.seconds
             slot.placement = compiled.placement
             slot.used = next(self.clock)
-            if self._max_loaded is not None:
-                others = [other for other in self._slots.values() if other.compiled]
-                others.sort(key=lambda other: other.used, reverse=True)
-                for other in others[self._max_loaded - 1 :]:
-                    log.debug("Dropping the bucket %s", other.job.label)
-                    evicted.append(other.compiled)
-                    other.compiled = None
+            for action in self._actions:
+                action(compiled.session)
             if not self._closed:
                 slot.compiled = compiled
+
+    def _forget_arrivals(self) -> None:
+        self._arriving: set[Slot] = set()
+        self._places = threading.Semaphore(self._max_loaded)

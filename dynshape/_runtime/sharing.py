@@ -9,7 +9,6 @@ import ctypes
 import logging
 import sys
 import tempfile
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from onnx import ModelProto, TensorProto
 from dynshape._model import Model
 from dynshape._model.external import is_external
 from dynshape._model.traverse import all_nodes, subgraphs
+from dynshape._runtime import fork
 from dynshape._runtime.cache.scratch import Scratch
 from dynshape._runtime.cache.store import SMALLEST, Store, file_of
 from dynshape._runtime.job import Open, Opened, Placement
@@ -121,7 +121,7 @@ class Sharing:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._lock = threading.Lock()
+        self._lock = fork.lock()
         self._buckets = 0
         self._scratch: Scratch | None = None
         self._optimizer: Optimizer | None = None

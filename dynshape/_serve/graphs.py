@@ -1,9 +1,6 @@
 """The static graphs of one session: one for each stage and bucket that has been asked for."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
-from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from onnx import ModelProto
@@ -36,8 +33,8 @@ class Graphs:
         """Compiles nothing."""
         analysis = plan.analysis
         number = analysis.stages.index(stage)
-        which = f"{plan.graph.proto.name} {analysis.identity} {number} {list(bucket.values())}"
-        key = f"{_rules_version()} {which}"
+        family = f"{plan.graph.proto.name} {analysis.identity} {number}"
+        key = f"{family} {list(bucket.values())}"
         if key not in self._entries:
             label = ",".join(f"{name}={size}" for name, size in bucket.items()) or "static"
             label = f"stage{number + 1},{label}" if len(analysis.stages) > 1 else label
@@ -48,7 +45,7 @@ class Graphs:
                 static = specialize(plan.graph, stage.program, bucket)
                 return static, describe_stage(analysis, stage, bucket)
 
-            slot = self.pool.slot(Job(label, key, build))
+            slot = self.pool.slot(Job(label, key, build, family, bucket))
             self._entries[key] = _Entry(slot, stage, number, bucket)
         return self._entries[key].slot
 
@@ -66,19 +63,3 @@ class Graphs:
             for slot, _, number, bucket in list(self._entries.values())
             if slot.compiles or slot.cache_hits
         )
-
-
-@cache
-def _rules_version() -> str:
-    """A hash of the code that makes static graphs, so that no cache outlives a change to it."""
-    package, digest = Path(__file__).parent.parent, hashlib.sha256()
-    for pattern in (
-        "_ir/*.py",
-        "_rules/**/*.py",
-        "_analysis/*.py",
-        "_sizes/*.py",
-        "_plan/specialize.py",
-    ):
-        for path in sorted(package.glob(pattern)):
-            digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
-    return digest.hexdigest()[:16]

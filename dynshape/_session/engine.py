@@ -9,7 +9,6 @@ from onnx import ModelProto
 from tqdm import tqdm
 
 from dynshape._analysis import Graph, Shapes, Signature
-from dynshape._ir.target import Target
 from dynshape._model import Model
 from dynshape._plan import Policy
 from dynshape._runtime import Backend
@@ -56,13 +55,11 @@ class DynamicEngine:
         self.providers = backend.providers
         self.provider_options: dict[str, Any] = backend.provider_options
         self.session_options = backend.session_options
-        target = Target(True, True, True) if backend.saturates else Target()
-        target = replace(target, lacks_fused=backend.lacks_fused)
         check_fills(self.signature, policy.pad_values)
         self.resources = Resources(backend, policy)
         self.counts = self.resources.graphs.counts
         policy = replace(policy, allows_cpu=backend.allows_cpu)
-        self.routing = by_branch(graph_of(model, target), policy, self._routing_for)
+        self.routing = by_branch(graph_of(model, backend.target), policy, self._routing_for)
 
     def route(self, feeds: Feeds, shapes: Shapes) -> Route:
         return self.routing.route(feeds, shapes)

@@ -14,7 +14,14 @@ from dynshape._errors import ConfigError
 from dynshape._model import load_model
 from dynshape._plan import Plan, Policy
 from dynshape._plan.samples import completed, sample_feeds
-from dynshape._runtime import Backend, idle_session, onnxruntime_module, to_numpy, to_ort_value
+from dynshape._runtime import (
+    Backend,
+    data_folder_of,
+    idle_session,
+    onnxruntime_module,
+    to_numpy,
+    to_ort_value,
+)
 from dynshape._serve.feeds import checked
 from dynshape._serve.router import Routing
 from dynshape._serve.routes import Feeds
@@ -204,13 +211,14 @@ class InferenceSession(_Theirs):  # type: ignore[misc]
         policy: Policy,
         **storage: Any,
     ) -> None:
-        model = load_model(path_or_bytes)
+        model = load_model(path_or_bytes, data_folder_of(sess_options))
         backend = Backend(model, sess_options, providers, provider_options, **storage)
         self._attach(DynamicEngine(model, backend, policy))
         # Libraries such as Optimum read these two of onnxruntime's session.
         self._model_path = model.source if isinstance(model.source, str) else None
         self._model_bytes = model.source if isinstance(model.source, bytes) else None
         self._keywords = {"policy": policy, **storage}
+        self._keywords |= {"cache_dir": backend.cache_dir, "dump_dir": backend.dump_dir}
 
     def _attach(self, engine: Engine) -> None:
         self._engine = engine

@@ -97,7 +97,7 @@ class Rig:
             self.builds += 1
             return self.graph(*sizes), {"repairs": []}
 
-        return Job("n=" + "x".join(map(str, sizes)), str(sizes), build)
+        return Job("n=" + "x".join(map(str, sizes)), str(sizes), build, sizes={"n": sizes[0]})
 
     def feeds(self, *sizes):
         random = np.random.default_rng(0)
@@ -112,7 +112,7 @@ class Rig:
     def check(self, compiled, *sizes):
         """Compare with plain onnxruntime on the original model."""
         feeds = self.feeds(*sizes)
-        plain = ort.InferenceSession(self.model.source, providers=[CPU])
+        plain = ort.InferenceSession(self.model.source, options(intra_op_num_threads=1), [CPU])
         names = [value.name for value in plain.get_outputs()]
         tolerance = TOLERANCE.get(self.backend.providers[0], TOLERANCE[CPU])
         results = zip(compiled.run(names, feeds, None), plain.run(names, feeds), strict=True)

@@ -1,6 +1,8 @@
 """What hits, what misses, and what a warm start spares."""
 
 import shutil
+import zipfile
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -9,7 +11,8 @@ import pytest
 from onnx import numpy_helper
 
 from dynshape._errors import ConfigError, DynshapeWarning
-from dynshape._runtime import factory, list_cache
+from dynshape._runtime import factory, list_cache, prune_cache
+from dynshape._runtime.cache import version
 from dynshape._runtime.providers import choice, installation
 from tests.runtime.kit import (
     CPU,
@@ -212,9 +215,78 @@ def test_a_relative_folder_stays_where_it_was(tmp_path, monkeypatch):
         {"dump_dir": True},
         {"cache_dir": "a\0"},
         {"cache_max_bytes": 0},
+        {"disabled_optimizers": "One"},
         {"cache_max_bytes": "1GB"},
     ],
 )
 def test_bad_settings_are_named(keywords):
     with pytest.raises(ConfigError, match=next(iter(keywords))):
         Rig(**keywords)
+
+
+def test_an_upgrade_keeps_the_code_of_the_graphs_that_it_leaves_alone(tmp_path, monkeypatch):
+    Rig(cache_dir=tmp_path).serve(4)
+    monkeypatch.setattr(version, "_source_digest", lambda: "newer")
+    for builds in (1, 0):
+        rig = Rig(cache_dir=tmp_path)
+        assert (rig.serve(4).cached, rig.builds) == (True, builds)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        (version, "_source_digest", lambda: "newer"),
+        (version, "_source_digest", lambda: None),
+        (onnx, "__version__", "99"),
+    ],
+)
+def test_an_upgrade_that_changes_a_graph_compiles_it_again(tmp_path, monkeypatch, change):
+    Rig(cache_dir=tmp_path).serve(4)
+    monkeypatch.setattr(*change)
+    rig = Rig(cache_dir=tmp_path)
+    compiled = rig.backend.compile(replace(rig.job(4), build=rig.job(8).build))
+    rig.check(compiled, 8)
+    assert not compiled.cached
+
+
+def test_the_version_of_the_code_is_read_from_a_zip_archive_too(tmp_path, monkeypatch):
+    def version_of(text):
+        with zipfile.ZipFile(tmp_path / "code.zip", "w") as archive:
+            archive.writestr("dynshape/_rules/one.py", text)
+        root = zipfile.Path(tmp_path / "code.zip", "dynshape/")
+        monkeypatch.setattr(version.resources, "files", lambda package: root)
+        return version._source_digest.__wrapped__()
+
+    assert version_of("old") == version_of("old") != version_of("new")
+
+
+def test_a_restart_learns_which_buckets_the_cache_holds(tmp_path):
+    rig = Rig(cache_dir=tmp_path)
+    seconds = [rig.backend.compile(replace(rig.job(n), family="a")).seconds for n in (4, 8)]
+    rig = Rig(cache_dir=tmp_path)
+    assert rig.backend.compile(replace(rig.job(4), family="a")).cached
+    stored = sorted(Rig(cache_dir=tmp_path).backend.stored("a"), key=lambda each: each[0]["n"])
+    assert [sizes for sizes, _ in stored] == [{"n": 4}, {"n": 8}]
+    assert all(0 < noted <= whole for (_, noted), whole in zip(stored, seconds, strict=True))
+    assert rig.backend.stored("b") == Rig(mlp(seed=1), cache_dir=tmp_path).backend.stored("a") == []
+    prune_cache(tmp_path, max_bytes=0)
+    assert rig.backend.stored("a") == []
+
+
+def test_a_note_that_is_damaged_or_misplaced_costs_no_compile(tmp_path):
+    rig = Rig(cache_dir=tmp_path)
+    rig.serve(4)
+    rig.serve(8)
+    first, second = tmp_path.glob("*/*.note")
+    second.write_bytes(first.read_bytes())
+    first.write_bytes(first.read_bytes()[:-1])
+    rig = Rig(cache_dir=tmp_path)
+    assert ([rig.serve(size).cached for size in (4, 8)], rig.builds) == ([True, True], 2)
+
+
+def test_disabled_optimizers_apply_and_are_in_the_key(tmp_path):
+    model = parse("g (float[n] x) => (float[n] y) { [i] h = Identity(x) [r] y = Relu(h) }")
+    for names, nodes in ((None, {"r"}), (["EliminateIdentity"], {"i", "r"})):
+        assert not Rig(model, cache_dir=tmp_path, disabled_optimizers=names).serve(4).cached
+        graphs = [onnx.load(path).graph for path in tmp_path.rglob("graph.onnx")]
+        assert nodes in [{node.name for node in graph.node} for graph in graphs]

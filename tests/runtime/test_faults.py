@@ -50,7 +50,9 @@ def test_damage_to_any_file_is_detected_and_mended(tmp_path, provider, damage):
         return Rig(provider=provider, cache_dir=tmp_path).serve(4).cached
 
     def files():
-        return [path for path in files_in(tmp_path) if path.stat().st_size]
+        return [
+            path for path in files_in(tmp_path) if path.stat().st_size and path.suffix != ".note"
+        ]
 
     need_restorable(provider)
     is_hit()

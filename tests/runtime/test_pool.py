@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from dynshape._errors import ConfigError, DynshapeWarning, ProviderError
-from dynshape._runtime import Pool
+from dynshape._runtime import Compiled, Pool, factory
 from tests.runtime.kit import CPU, HEAVY, OPENVINO, QNN, Rig, mlp, need, parse, together
 
 
@@ -98,3 +98,43 @@ def test_nodes_left_on_the_cpu_raise_one_warning():
             pool.load(pool.slot(rig.job(size)))
     assert len(caught) == 1
     assert pool.slots()[0].placement == {QNN: ("a",), CPU: ("odd",)}
+
+
+@pytest.mark.parametrize(
+    "cause", ["pthread_create failed, error code: 11", "std::bad_alloc", "CUDA: out of memory"]
+)
+def test_a_passing_shortage_does_not_disable_a_bucket(monkeypatch, cause):
+    def refuse(*arguments, **keywords):
+        raise RuntimeError(cause)
+
+    rig = Rig()
+    pool = Pool(rig.backend)
+    slot = pool.slot(rig.job(4))
+    with monkeypatch.context() as patch, pytest.raises(ProviderError, match=cause):
+        patch.setattr(factory, "InferenceSession", refuse)
+        pool.load(slot)
+    rig.check(pool.load(slot), 4)
+
+
+@pytest.mark.parametrize("most", [1, 2])
+def test_no_more_than_max_loaded_exist_even_for_a_moment(most):
+    rig, alive, counts = Rig(), weakref.WeakSet(), []
+    pool, compile_now = Pool(rig.backend, max_loaded=most), rig.backend.compile
+
+    def compile_and_count(job):
+        alive.add(compiled := compile_now(job).session)
+        counts.append(sum(slot.compiled is not None for slot in pool.slots()) + 1)
+        return Compiled(None, False, 0.0, {}, compiled)
+
+    rig.backend.compile = compile_and_count
+    together(4, lambda index: bool(pool.load(pool.slot(rig.job(index + 1)))))
+    assert max(counts) <= most == len(alive)
+
+
+def test_an_action_reaches_loaded_buckets_and_later_ones():
+    rig, seen = Rig(), []
+    pool = Pool(rig.backend)
+    pool.load(pool.slot(rig.job(1)))
+    pool.for_each(lambda session: seen.append(session.get_inputs()[0].shape[0]))
+    pool.load(pool.slot(rig.job(2)))
+    assert seen == [1, 2]

@@ -11,7 +11,7 @@ import pytest
 
 from dynshape._errors import ConfigError, DynshapeWarning, ProviderError
 from dynshape._model import load_model
-from dynshape._runtime import Backend, adopt, factory, reference
+from dynshape._runtime import Backend, adopt, data_folder_of, factory, reference
 from dynshape._runtime.options import entry
 from dynshape._runtime.providers import installation
 from tests.runtime.kit import (
@@ -222,3 +222,24 @@ def test_a_precompiled_model_finds_its_code(tmp_path):
         compiled = rig.backend.compile(rig.job(4))
         Rig(provider=QNN).check(compiled, 4)
         assert compiled.cached == expected
+
+
+@pytest.mark.parametrize("shape", [(3,), (0,)])
+def test_types_that_numpy_lacks_go_in_and_come_out(shape):
+    nodes = "{ y = Cast<to=1>(x) z = Cast<to=16>(y) }"
+    rig = Rig(parse(f"g (bfloat16[n] x) => (float[n] y, bfloat16[n] z) {nodes}"))
+    compiled, feeds = rig.backend.compile(rig.job(*shape)), rig.feeds(*shape)
+    for names in (["y"], ["y", "z"]):
+        results = compiled.run(names, feeds, None)
+        assert [each.dtype.name for each in results] == ["float32", "bfloat16"][: len(names)]
+        assert all(each.tolist() == feeds["x"].tolist() for each in results)
+
+
+def test_a_model_in_memory_finds_its_data_in_the_folder_that_the_options_name(tmp_path):
+    onnx.save(mlp(), tmp_path / "model.onnx", save_as_external_data=True, location="data")
+    given = options({"session.model_external_initializers_file_folder_path": str(tmp_path)})
+    model = load_model((tmp_path / "model.onnx").read_bytes(), data_folder_of(given))
+    rig = Rig()
+    rig.model, rig.backend, source = model, Backend(model, given), rig.model.source
+    compiled = rig.backend.compile(rig.job(4))
+    Rig(source).check(compiled, 4)

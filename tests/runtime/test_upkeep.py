@@ -13,6 +13,7 @@ from dynshape._errors import ConfigError, DynshapeWarning
 from dynshape._runtime import list_cache, prune_cache
 from dynshape._runtime.cache.cache import Cache
 from dynshape._runtime.cache.entry import LAYOUT, record_of
+from dynshape._runtime.cache.upkeep import Survey
 from tests.runtime.kit import Rig, bytes_in, files_in, mlp, posix_only
 
 
@@ -136,3 +137,22 @@ def test_the_command_refuses_bad_input(tmp_path, cli):
     for arguments in (["--max-size", "big"], ["--max-size=-1"], ["--unused-for", "30"]):
         with pytest.raises(SystemExit, match="2"):
             cli("prune", "--cache-dir", tmp_path, *arguments)
+
+
+@pytest.mark.parametrize("cap", [None, 40_000])
+def test_a_write_surveys_a_few_entries_however_many_there_are(tmp_path, monkeypatch, cap):
+    surveyed, survey = [], Survey.__init__
+
+    def count(self, *arguments, **keywords):
+        survey(self, *arguments, **keywords)
+        surveyed.append(len(self.entries))
+
+    monkeypatch.setattr(Survey, "__init__", count)
+    cache = Cache(tmp_path, cap or 1 << 30)
+    for number in range(150):
+        with cache.locked(key := f"{number:040x}"), cache.draft(key) as folder:
+            (folder / "code").write_bytes(bytes(200))
+            cache.commit(folder, "static", [], {}, model="m", bucket="b", provider="p")
+        cache.trim(key)
+        assert number % 25 or bytes_in(tmp_path) <= cache.max_bytes
+    assert sum(surveyed) < 150 * 12

@@ -6,6 +6,7 @@ import secrets
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
@@ -13,12 +14,13 @@ from filelock import FileLock
 from dynshape._model.files import checksum_of_file, replacing
 from dynshape._runtime.cache.entry import LAYOUT, Entry, lock_of, record_of
 from dynshape._runtime.cache.store import Store
-from dynshape._runtime.cache.upkeep import prune_cache
+from dynshape._runtime.cache.upkeep import Survey, size_of
 from dynshape._runtime.job import Placement
 
 log = logging.getLogger(__name__)
 
 DEFAULT_MAX_BYTES = 32 << 30
+_SURVEYED_PER_WRITE = 4  # Entries, on average, whatever the size of the cache.
 
 
 class Cache:
@@ -29,6 +31,10 @@ class Cache:
         self.max_bytes = max_bytes
         self.root = folder / LAYOUT
         self.store = Store(self.root)
+
+    def has(self, key: str) -> bool:
+        """A quick guess: it checks no file."""
+        return os.access(record_of(self.root, key), os.R_OK)
 
     def find(self, key: str) -> Entry | None:
         """The entry, if all its files are as they were written."""
@@ -76,8 +82,40 @@ class Cache:
         with replacing(record_of(self.root, entry.key), drafts=folder) as record:
             record.write_bytes(entry.record())
 
-    def trim(self) -> set[str]:
-        """Keep to the size cap. Returns the keys that were removed."""
+    def trim(self, added: str) -> set[str]:
+        """Keep to the size cap, after a write. Returns the keys that were removed."""
         with suppress(OSError, NotImplementedError):  # The latter, without file locks.
-            return {each.key for each in prune_cache(self.folder, max_bytes=self.max_bytes).entries}
+            usage, entry = _usages.get(self.root), Entry.read(self.root, added)
+            if usage and entry and usage.add(entry, self.store) <= self.max_bytes and usage.writes:
+                return set()
+            survey = Survey(self.folder, verify=False)
+            writes = len(survey.entries) // _SURVEYED_PER_WRITE
+            # A large cache that is full would otherwise be surveyed again on the very next write.
+            crowded = writes >= _SURVEYED_PER_WRITE and survey.total > self.max_bytes
+            removed = survey.prune(self.max_bytes - (self.max_bytes // 10 if crowded else 0))
+            _usages[self.root] = _Usage(survey.total, survey.weights, writes)
+            return {each.key for each in removed.entries}
         return set()
+
+
+@dataclass
+class _Usage:
+    """The last survey of a folder, and what this process has written since.
+
+    Others write too, so it is trusted for only so many `writes`.
+    """
+
+    bytes: int
+    weights: set[str]
+    writes: int
+
+    def add(self, entry: Entry, store: Store) -> int:
+        new = [store.folder / name for name in entry.weights if name not in self.weights]
+        own = store.root / entry.folder, record_of(store.root, entry.key)
+        self.bytes += sum(map(size_of, [*own, *new]))
+        self.weights.update(entry.weights)
+        self.writes = max(self.writes - 1, 0)
+        return self.bytes
+
+
+_usages: dict[Path, _Usage] = {}

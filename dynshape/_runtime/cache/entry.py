@@ -3,6 +3,7 @@
     dynshape-v1/KEY.json       the record, renamed into place once all that it lists is written
     dynshape-v1/KEY.RANDOM/    the entry's files; a new attempt never reuses a folder
     dynshape-v1/KEY.lock       held while KEY is compiled
+    dynshape-v1/KEY.HASH.note  which bucket the entry was made for
     dynshape-v1/weights/       files that entries share
 
 So reading takes no lock, and works on a read-only disk.
@@ -18,7 +19,9 @@ from dynshape._model.files import checksum_of_file, digest_of_json
 from dynshape._runtime.cache import store
 
 LAYOUT = "dynshape-v1"
-OUR_NAME = re.compile(r"(?P<key>[0-9a-f]{40})\.(?P<kind>json|lock|[0-9a-f]{16})")
+OUR_NAME = re.compile(
+    r"(?P<key>[0-9a-f]{40})\.(json|lock|[0-9a-f]{16}|(?P<family>[0-9a-f]{16})\.note)"
+)
 
 
 @dataclass(frozen=True)
@@ -72,3 +75,10 @@ def record_of(root: Path, key: str) -> Path:
 
 def lock_of(root: Path, key: str) -> Path:
     return root / f"{key}.lock"
+
+
+def children(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []

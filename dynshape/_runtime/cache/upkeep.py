@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from dynshape._runtime.cache import store
-from dynshape._runtime.cache.entry import LAYOUT, OUR_NAME, Entry, lock_of, record_of
+from dynshape._runtime.cache.entry import LAYOUT, OUR_NAME, Entry, children, lock_of, record_of
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class CacheContents:
 
 def list_cache(cache_dir: str | os.PathLike[str], *, verify: bool = False) -> CacheContents:
     """What a cache holds. With `verify`, every file is read and checked against its hash."""
-    survey = _Survey(cache_dir, verify)
-    return CacheContents(tuple(survey.entries), survey.total())
+    survey = Survey(cache_dir, verify)
+    return CacheContents(tuple(survey.entries), survey.total)
 
 
 def prune_cache(
@@ -55,55 +55,57 @@ def prune_cache(
     Damaged entries and the leftovers of interrupted compiles always go. So do entries that were
     not used for `unused_for`, and then the least recently used, until `max_bytes` are left.
     """
-    survey = _Survey(cache_dir, verify)
-    before = survey.total()
-    survey.remove_leftovers()
-    now = datetime.now(UTC)
-    removed = []
-    for entry in sorted(survey.entries, key=lambda each: (not each.damaged, each.last_used)):
-        too_old = unused_for is not None and now - entry.last_used >= unused_for
-        too_many = max_bytes is not None and survey.total() > max_bytes
-        if (entry.damaged or too_old or too_many) and survey.remove(entry.key):
-            removed.append(entry)
-    return CacheContents(tuple(reversed(removed)), before - survey.total())
+    return Survey(cache_dir, verify).prune(max_bytes, unused_for)
 
 
-class _Survey:
+class Survey:
     """The cache at one moment. Other processes may change it at any time."""
 
     def __init__(self, cache_dir: str | os.PathLike[str], verify: bool) -> None:
         self._root = Path(cache_dir).expanduser() / LAYOUT
         self._store = store.Store(self._root)
         # Weights are listed first: whoever wrote one is then either still at work, or has a record.
-        weights = [p for p in _children(self._store.folder) if store.NAME.fullmatch(p.name)]
+        weights = [p for p in children(self._store.folder) if store.NAME.fullmatch(p.name)]
         self._paths = defaultdict(list)
-        for path in _children(self._root):
+        for path in children(self._root):
             if name := OUR_NAME.fullmatch(path.name):
                 self._paths[name["key"]].append(path)
         paths = [*weights, *(path for each in self._paths.values() for path in each)]
-        self._sizes = {path: _size(path) for path in paths}
+        self._sizes = {path: size_of(path) for path in paths}
+        self.total = sum(self._sizes.values())
+        self.weights = {path.name for path in weights}
         self._records = {key: Entry.read(self._root, key) for key in self._paths}
         self._users = Counter(dict.fromkeys(weights, 0))
         self._users.update(path for key in self._records for path in self._weights(key))
         listed = (self._describe(key, verify) for key in self._paths)
         self.entries = sorted(filter(None, listed), key=lambda each: each.last_used, reverse=True)
 
-    def total(self) -> int:
-        return sum(self._sizes.values())
+    def prune(self, max_bytes: int | None, unused_for: timedelta | None = None) -> CacheContents:
+        before = self.total
+        self._remove_leftovers()
+        now = datetime.now(UTC)
+        removed = []
+        for entry in sorted(self.entries, key=lambda each: (not each.damaged, each.last_used)):
+            too_old = unused_for is not None and now - entry.last_used >= unused_for
+            too_many = max_bytes is not None and self.total > max_bytes
+            if (entry.damaged or too_old or too_many) and self._remove(entry.key):
+                removed.append(entry)
+        return CacheContents(tuple(reversed(removed)), before - self.total)
 
-    def remove_leftovers(self) -> None:
+    def _remove_leftovers(self) -> None:
         settled = True
         for key, paths in self._paths.items():
             entry = self._records[key]
             needed = {record_of(self._root, key)}
             if entry:
                 needed |= {self._root / entry.folder, lock_of(self._root, key)}
+                needed |= {path for path in paths if path.suffix == ".note"}
             if leftovers := [path for path in paths if path not in needed]:
                 settled &= self._remove_unless_busy(key, leftovers)
         if settled:  # Otherwise a compile may be about to use them.
             self._delete([path for path, users in self._users.items() if not users])
 
-    def remove(self, key: str) -> bool:
+    def _remove(self, key: str) -> bool:
         record = record_of(self._root, key)
         if not self._remove_unless_busy(key, [record, *self._paths[key]]):
             return False
@@ -133,7 +135,7 @@ class _Survey:
                     shutil.rmtree(path)
                 else:
                     path.unlink()
-            self._sizes.pop(path, None)
+            self.total -= self._sizes.pop(path, 0)
 
     def _weights(self, key: str) -> list[Path]:
         entry = self._records[key]
@@ -155,14 +157,7 @@ class _Survey:
         return CacheEntry(key, *about, size, shared, used, damaged=not whole)
 
 
-def _children(folder: Path) -> list[Path]:
-    try:
-        return list(folder.iterdir())
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-
-
-def _size(path: Path) -> int:
+def size_of(path: Path) -> int:
     size = 0
     with suppress(FileNotFoundError):
         is_folder = path.is_dir() and not path.is_symlink()

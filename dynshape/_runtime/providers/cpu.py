@@ -17,12 +17,10 @@ BUILT_IN = ProviderSpec(CPU, form=Form.OPTIMIZED, compiles_for_host=True)
 _NORM_STARTS = ("LayerNormalization", "ReduceMean")
 
 
-def entries_for(model: ModelProto) -> dict[str, str]:
-    """Session entries that keep a bucket's arithmetic that of the dynamic model."""
+def harmful_optimizers(model: ModelProto) -> list[str]:
+    """Those to disable, so that a bucket's arithmetic stays that of the dynamic model."""
     has_norms = any(node.op_type in _NORM_STARTS for node in model.graph.node)
-    if not has_norms or _dynamic_graph_fuses(model):
-        return {}
-    return {"optimization.disable_specified_optimizers": "SkipLayerNormFusion"}
+    return ["SkipLayerNormFusion"] if has_norms and not _dynamic_graph_fuses(model) else []
 
 
 def _dynamic_graph_fuses(model: ModelProto) -> bool:

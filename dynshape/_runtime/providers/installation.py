@@ -2,11 +2,11 @@
 
 import difflib
 import importlib
-import threading
 from importlib import metadata
 from typing import Any
 
 from dynshape._errors import ProviderError
+from dynshape._runtime import fork
 from dynshape._runtime.ort import VERSION, native
 from dynshape._runtime.providers.catalog import BUILT_IN, PLUGINS
 
@@ -22,7 +22,7 @@ _WHEELS = (
 )
 # Older versions keep no record of the options that a plugin was given.
 REPORTS_PLUGIN_OPTIONS = VERSION >= (1, 32)
-_registering = threading.Lock()
+_registering = fork.lock()
 
 
 def plugin_devices(name: str) -> list[Any]:

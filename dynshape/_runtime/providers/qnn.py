@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from dynshape._ir.target import Target
 from dynshape._runtime.providers.spec import FolderOption, Form, ProviderOptions, ProviderSpec
 
 # Without an NPU to ask, the compiler assumes a small one, on which real models run out of memory.
@@ -25,8 +26,7 @@ BUILT_IN = ProviderSpec(
     "QNNExecutionProvider",
     "onnxruntime-qnn",
     form=Form.CONTEXT,
-    saturates=True,
-    lacks_fused=True,
+    target=Target(saturates=True, misgathers=True, mispads=True, lacks_fused=True),
     own_dump=FolderOption("json_qnn_graph_dir", "dump_json_qnn_graph"),
 )
 PLUGIN = replace(BUILT_IN, module="onnxruntime_qnn", complete=_complete)

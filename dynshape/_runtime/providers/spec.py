@@ -8,7 +8,10 @@ from typing import Any
 
 from onnx import ModelProto
 
+from dynshape._ir.target import Target
+
 ProviderOptions = dict[str, str]
+_EXACT = Target()
 
 
 class Form(StrEnum):
@@ -56,8 +59,7 @@ class ProviderSpec:
     form: Form = Form.STATIC
     takes_nodes: bool = True
     compiles_for_host: bool = False  # Its code depends on this processor's instruction set.
-    saturates: bool = False  # It computes in half precision, with no infinity.
-    lacks_fused: bool = False  # It lacks onnxruntime's own attention and fused norms.
+    target: Target = _EXACT  # What it needs of repairs.
     own_cache: FolderOption | None = None
     own_dump: FolderOption | None = None
     # Variables that override its options, and those among them that move its cache.

@@ -1,0 +1,76 @@
+"""Which bucket each entry was made for. Notes only spare work: any of them may be lost.
+
+An entry's key is a hash of its static graph. A note lets a session find the entry without writing
+that graph, as long as dynshape is unchanged, and tells it which buckets the cache holds.
+"""
+
+import json
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from dynshape._model.files import digest_of_json
+from dynshape._runtime.cache.entry import OUR_NAME, children
+
+
+@dataclass(frozen=True)
+class Note:
+    key: str
+    job: str
+    code: str | None  # The version of the code that turned `job` into the graph of `key`.
+    sizes: dict[str, int]
+    seconds: float  # Of its compile.
+
+
+class Notes:
+    """The notes of one `owner`: a model on its providers. The folder is listed once."""
+
+    def __init__(self, root: Path, owner: str) -> None:
+        self._root, self._owner = root, owner
+        self._keys: dict[str, list[str]] | None = None
+        self._families: dict[str, dict[str, Note]] = {}
+
+    def of(self, family: str) -> dict[str, Note]:
+        """By job."""
+        if family not in self._families:
+            notes = (self._read(family, key) for key in self._listing().get(self._tag(family), ()))
+            self._families.setdefault(family, {note.job: note for note in notes if note})
+        return self._families[family]
+
+    def write(self, family: str, note: Note) -> None:
+        earlier = self.of(family).get(note.job)
+        self.of(family)[note.job] = note
+        if note != earlier or not self._path(family, note.key).exists():
+            with suppress(OSError):
+                self._path(family, note.key).write_bytes(self._text(family, note))
+                if earlier and earlier.key != note.key:
+                    self._path(family, earlier.key).unlink()
+
+    def _listing(self) -> dict[str, list[str]]:
+        if self._keys is None:
+            keys = defaultdict(list)
+            with suppress(OSError):
+                for path in children(self._root):
+                    if (name := OUR_NAME.fullmatch(path.name)) and name["family"]:
+                        keys[name["family"]].append(name["key"])
+            self._keys = keys
+        return self._keys
+
+    def _read(self, family: str, key: str) -> Note | None:
+        with suppress(OSError, ValueError, TypeError, LookupError, RecursionError):
+            text = self._path(family, key).read_bytes()
+            note = Note(**json.loads(text)["note"])
+            if note.key == key and self._text(family, note) == text:
+                return note
+        return None
+
+    def _text(self, family: str, note: Note) -> bytes:
+        checksum = digest_of_json([self._owner, family, asdict(note)])
+        return json.dumps({"version": 1, "checksum": checksum, "note": asdict(note)}).encode()
+
+    def _tag(self, family: str) -> str:
+        return digest_of_json([self._owner, family])[:16]
+
+    def _path(self, family: str, key: str) -> Path:
+        return self._root / f"{key}.{self._tag(family)}.note"
