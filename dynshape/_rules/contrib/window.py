@@ -1,0 +1,48 @@
+"""Fused and quantised convolution and pooling."""
+
+from typing import Any
+
+from dynshape._ir.dependence import GLOBAL
+from dynshape._ir.facts import Leak, Tensor, finite
+from dynshape._ir.node import Node
+from dynshape._ir.registry import MICROSOFT, Trait, rule
+from dynshape._rules.contrib.weights import ROWWISE
+from dynshape._rules.standard.reduce import reduced
+from dynshape._rules.standard.window import convolved, sweeps
+from dynshape._sizes import is_padded
+
+
+@rule("FusedConv", domain=MICROSOFT, traits=Trait.HEAVY)
+def fused_conv(
+    node: Node,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    z: Tensor | None = None,
+    **form: Any,
+) -> Tensor:
+    source, shape, changes = convolved(node, x, w)
+    node.pointwise(z)
+    for pair in zip(z.shape if z else shape, shape, strict=True):
+        node.equal(*pair)
+    return node.emit(shape, source, w, bias, z, **changes).but(span=finite(x, w, bias, z))
+
+
+@rule("QLinearAveragePool", domain=MICROSOFT)
+def quantized_pool(
+    node: Node, x: Tensor, *scales: Tensor | None, kernel_shape: list[int], **window: Any
+) -> Tensor:
+    if window.get("channels_last") or window.get("ceil_mode") or any(map(is_padded, x.shape[2:])):
+        raise Leak("its rule covers only padded rows and channels", *x.shape[2:])
+    counts = [sweep.count for sweep in sweeps(node, x, kernel_shape)]
+    return node.emit([*x.shape[:2], *counts], x, *scales)
+
+
+@rule("QLinearGlobalAveragePool", domain=MICROSOFT, traits=ROWWISE)
+def quantized_mean(node: Node, x: Tensor, *scales: Tensor, channels_last: int = 0) -> Tensor:
+    space = range(1, x.rank - 1) if channels_last else range(2, x.rank)
+    sizes = [x.shape[axis] for axis in space]
+    node.depends(GLOBAL, *sizes)
+    if any(map(is_padded, sizes)):
+        raise Leak("its rounding depends on the number of elements", *sizes)
+    return node.emit(reduced(x, space), x, *scales)
