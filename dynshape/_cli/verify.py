@@ -1,6 +1,7 @@
 """Compare padded runs with unpadded ones at many sizes.
 
-On a mismatch, it names the first node that differs and exits with status 1.
+On a mismatch, it names the first node that differs. If the requests could not have shown a fault,
+it says that the check is inconclusive. Both end with status 1.
 """
 
 import argparse

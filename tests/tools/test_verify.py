@@ -1,4 +1,5 @@
 import numpy as np
+import onnxruntime as ort
 import pytest
 
 import dynshape
@@ -59,3 +60,95 @@ def test_a_model_that_rejects_everything_is_not_called_verified():
     )
     with pytest.raises(dynshape.ShapeError, match="rejects every request"):
         dynshape.verify(source, inputs={"x": np.zeros(3, np.int64)})
+
+
+MEAN = "g (float[n] x) => (float[1] y) { y = ReduceMean(x) }"
+BRANCHES = """
+    y = If(c) <then_branch = a () => (float[1,1] p) { p = ReduceMean(x) },
+               else_branch = b () => (float[1,1] q) { q = ReduceSum(x) }> }"""
+# Each is wrong under plain padding, but only for some of the requests that one might make up.
+HIDDEN_FAULTS = {
+    "multiples of 32": """g (float[1,n] x) => (float[1,1] y) <int64[2] s = {-1, 32}>
+        { r = Reshape(x, s) y = ReduceMean(r) }""",
+    "masked to zero": """g (float[1,n] x, int64[1] lens) => (float[1,1] y, int64[1] f)
+        <int64 hop = {160}, int64 i = {0}, float z = {0}>
+        { m = ReduceMean(x) f = Div(lens, hop) keep = Greater(f, i) y = Where(keep, m, z) }""",
+    "masked to a floor, by a length with no such name": """
+        g (float[b,n] x, int32[b] t) => (float[b] y) <int32 i = {400}, float z = {-23}>
+        { m = ReduceMean<axes=[1], keepdims=0>(x) keep = Greater(t, i) y = Where(keep, m, z) }""",
+    "a branch on a value": """g (float[1,n] x, int64 sr) => (float[1,1] y) <int64 k = {16000}>
+        { c = Equal(sr, k)"""
+    + BRANCHES,
+    "a branch on a size": """g (float[1,n] x) => (float[1,1] y) <int64 k = {300}>
+        { n = Size(x) c = Greater(n, k)"""
+    + BRANCHES,
+    "a branch on the data": """g (float[1,n] x) => (float[1,1] y) <float k = {-10}>
+        { n = ReduceSum<keepdims=0>(x) c = Less(n, k)"""
+    + BRANCHES,
+    "a choice on a value": """g (float[1,n] x, int64 sr) => (float[1,1] y) <int64 k = {16000}>
+        { c = Equal(sr, k) p = ReduceMean(x) q = ReduceSum(x) y = Where(c, p, q) }""",
+    "under noise": """g (float[n] x) => (float[n] y)
+        { r = RandomNormalLike(x) m = ReduceMean(x) y = Add(m, r) }""",
+}
+
+
+@pytest.mark.parametrize("text", HIDDEN_FAULTS.values(), ids=HIDDEN_FAULTS)
+def test_a_fault_that_few_requests_show_is_found(text):
+    assert dynshape.verify(model(text), padding="plain").mismatch
+    assert dynshape.verify(model(text), samples=4).ok
+
+
+@pytest.mark.parametrize(
+    ("text", "keywords", "reason"),
+    [
+        (MEAN, {"dims": {"n": "exact"}}, "Nothing was padded"),
+        (MEAN, {"dims": {"n": [1, 2, 3]}}, "Nothing was padded"),
+        (MEAN, {"inputs": {"x": floats(2)}}, "Nothing was padded"),
+        (MEAN, {"inputs": {"x": np.zeros(9, "f")}}, "output 'y'"),
+        (MEAN.replace("[n]", "[4]"), {}, "Nothing was padded"),
+        (
+            "g (float[n] x) => (float[n] y, float[n] z) <float far = {100}> "
+            "{ y = Neg(x) d = Sub(x, far) z = Relu(d) }",
+            {},
+            "output 'z'",
+        ),
+        (
+            "g (float[n] x) => (float[n] y) { p = Sigmoid(x) y = Bernoulli(p) }",
+            {},
+            "is random",
+        ),
+        (
+            "g (float[1,n] x) => (float[1,1] y) <float k = {1e9}> "
+            "{ n = ReduceMax<keepdims=0>(x) c = Greater(n, k) [choice]" + BRANCHES,
+            {"dims": {"n": 8}},
+            "condition of 'choice' True",
+        ),
+        (
+            "g (int64[n] x) => (float[n] y) <int64 far = {99}, float[2] w = {1, 2}> "
+            "{ i = Add(x, far) y = Gather(w, i) }",
+            {},
+            "rejects every request",
+        ),
+    ],
+)
+def test_with_no_evidence_it_is_inconclusive(text, keywords, reason):
+    verification = dynshape.verify(model(text), samples=4, **keywords)
+    assert not verification.ok and not verification.mismatch
+    assert reason in verification.inconclusive and "inconclusive" in str(verification)
+
+
+def test_lengths_are_cut_with_the_data():
+    source = model(
+        """g (float[1,n] x, int64[1] x_lens) => (float[1,1] y) <int64[1] one = {1}> {
+            last = Sub(x_lens, one) y = Gather<axis=1>(x, last) }"""
+    )
+    verification = dynshape.verify(source, inputs={"x": floats(1, 16), "x_lens": [16]})
+    assert verification.ok and not verification.rejected
+    assert not dynshape.verify(source).rejected
+
+
+def test_the_reference_has_the_callers_weights():
+    source = model("g (float[n, 2] x) => (float[n, 2] y) { y = Mul(x, w) }", w=(2,))
+    options, weights = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(floats(2))
+    options.add_initializer("w", weights)
+    assert dynshape.verify(source, options, samples=2).largest_error == 0

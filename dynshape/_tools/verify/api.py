@@ -1,23 +1,36 @@
 """`dynshape.verify`."""
 
-import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from functools import partial
+from itertools import chain, islice, repeat, starmap, zip_longest
 from typing import Any
 
 import numpy as np
 
+from dynshape._analysis import Graph, Signature
 from dynshape._config.buckets import parse_size
 from dynshape._errors import ConfigError, ShapeError
 from dynshape._model import load_model
-from dynshape._runtime import quietly, reference
-from dynshape._session import InferenceSession
-from dynshape._tools.verify.compare import compared, first_difference
-from dynshape._tools.verify.requests import requests
-from dynshape._tools.verify.result import Mismatch, Verification
+from dynshape._plan import Plan
+from dynshape._plan.branches import Branch, listed
+from dynshape._runtime import Backend
+from dynshape._serve.feeds import checked
+from dynshape._serve.graph import graph_of
+from dynshape._session import InferenceSession, routing_of
+from dynshape._tools.arrays import read_npz
+from dynshape._tools.trials import Domain, Feeds, MadeUp, Oracle, cropped
+from dynshape._tools.trials.noise import stilled
+from dynshape._tools.trials.sizes import Sizes
+from dynshape._tools.verify.evidence import Evidence
+from dynshape._tools.verify.judge import Judge
+from dynshape._tools.verify.requests import FIRST, FURTHER, Case
+from dynshape._tools.verify.result import Verification
 
 _ACCELERATOR_TOLERANCE = 2e-2  # They compute in half precision.
+_FURTHER_SAMPLES = 4  # At each further reach, for as long as evidence is lacking.
+_TRIES_EACH = 4
 
 
 def verify(
@@ -38,63 +51,95 @@ def verify(
 
     `inputs`, a request or an .npz file of one, is cut to smaller sizes; without it, inputs are made
     up. Integers must be equal. Floats may differ by `tolerance` times the largest value, or 1.
+    The result is `ok` only if the requests could have shown a fault.
     """
     if tolerance is not None and not tolerance >= 0:
         raise ConfigError(f"tolerance is a number from 0 up; got {tolerance!r}.")
-    samples, rng = (
-        parse_size(samples, "samples"),
-        np.random.default_rng(parse_size(seed, "seed", 0)),
-    )
-    opened = partial(
-        InferenceSession,
-        sess_options=sess_options,
-        providers=providers,
-        provider_options=provider_options,
-    )
+    samples = parse_size(samples, "samples")
+    rng = np.random.default_rng(parse_size(seed, "seed", 0))
+    real = inputs if inputs is None or isinstance(inputs, Mapping) else read_npz(inputs)
+    model, is_random = _repeatable(model)
+    options = sess_options, providers, provider_options
+
+    def opened(source: Any, **keywords: Any) -> InferenceSession:
+        return InferenceSession(source, *options, **keywords)
+
     padded = partial(opened, dims=dims, padding=padding, pad_values=pad_values, max_loaded=4)
-    session, loaded = padded(model), load_model(model)
-    names, run = [each.name for each in session.get_outputs()], reference(loaded, loaded.proto)
-    accelerated = session.get_providers()[0] != "CPUExecutionProvider"
-    if tolerance is None and accelerated:
-        tolerance = _ACCELERATOR_TOLERANCE
+    with padded(model) as session, closing(load_model(model)) as loaded:
+        if tolerance is None and session.get_providers()[0] != "CPUExecutionProvider":
+            tolerance = _ACCELERATOR_TOLERANCE
+        graph, plans = graph_of(loaded), routing_of(session).plans
+        cases = _made_up(graph, plans, rng) if real is None else [_cut(graph, plans, real)]
+        evidence = Evidence(graph, cases, real is not None, tolerance)
+        oracle = Oracle(loaded, Backend(loaded, *options), [*evidence.conditions])
+        judge = Judge(graph, session, oracle, evidence, tolerance, padded, partial(opened, model))
+        _compare(judge, cases, samples, rng)
+    if real is not None and not evidence.checked and not judge.mismatch:
+        raise ShapeError("The model rejects every request that was tried. Check the inputs.")
+    return Verification(
+        checked=evidence.checked + bool(judge.mismatch),
+        rejected=judge.rejected,
+        largest_error=judge.largest_error,
+        random=is_random or bool(evidence.random),
+        mismatch=judge.mismatch,
+        padded=evidence.padded,
+        inconclusive=None if judge.mismatch else evidence.lacking(),
+    )
 
-    def oracle(feeds: dict[str, Any]) -> list[Any]:
-        return run(names, feeds, quietly())
 
-    def provider_error(feeds: dict[str, Any], name: str, wanted: Any) -> float:
-        """How far the provider is from the CPU with no padding at all."""
-        exact = dict.fromkeys(session._plan.analysis.signature.dims, "exact")
-        with opened(model, dims=exact) as unpadded:
-            return compared(unpadded.run([name], feeds)[0], wanted, tolerance)[0]
+def _compare(judge: Judge, cases: Sequence[Case], samples: int, rng: np.random.Generator) -> None:
+    """Until a mismatch: the samples, and then more for each branch that lacks evidence."""
+    evidence = judge.evidence
 
-    checked, rejected, largest, random = 0, 0, 0.0, set()
-    with session:
-        trials = requests(session._plan, inputs, rng, oracle)
-        for sizes, feeds, expected in itertools.islice(trials, 4 * samples):
-            rejected += expected is None
-            if expected is None:
-                continue
-            checked += 1
-            for index, (name, result) in enumerate(
-                zip(names, session.run(None, feeds), strict=True)
-            ):
-                wanted = expected[index]
-                error, difference = compared(result, wanted, tolerance)
-                again = (compared(oracle(feeds)[index], wanted, None)[1] for _ in range(3))
-                if difference and (name in random or any(again)):
-                    random.add(name)
-                elif difference and not (
-                    accelerated and error < 2 * provider_error(feeds, name, wanted)
-                ):
-                    node, op = first_difference(loaded, padded, feeds, tolerance)
-                    mismatch = Mismatch(sizes, name, difference, node, op)
-                    return Verification(checked, rejected, error, bool(random), mismatch)
-                else:
-                    largest = max(largest, error)
-            if checked == samples:
-                break
-    if not checked:
-        raise ShapeError(
-            "The model rejects every request that was tried. Pass a real one as inputs."
-        )
-    return Verification(checked, rejected, largest, bool(random), None)
+    def some(trials: Iterator[tuple[Case, Sizes]], count: int) -> None:
+        goal = evidence.checked + count
+        for case, sizes in islice(trials, _TRIES_EACH * count):
+            judge.compare(case, sizes)
+            if judge.mismatch or evidence.checked == goal:
+                return
+
+    each = [zip(repeat(case), case.sizes(FIRST, rng)) for case in cases]
+    some(filter(None, chain.from_iterable(zip_longest(*each))), samples)
+    for reach in (FIRST, *FURTHER):
+        for case in cases:
+            if not judge.mismatch and evidence.wants(case):
+                some(zip(repeat(case), case.sizes(reach, rng)), _FURTHER_SAMPLES)
+
+
+def _repeatable(model: Any) -> tuple[Any, bool]:
+    """The model with its random numbers held still, and whether it has any."""
+    with closing(load_model(model)) as loaded:
+        proto = stilled(loaded)
+        if proto and loaded.fits_one_file(proto):
+            return loaded.serialize(proto), True
+    return model, bool(proto)
+
+
+def _made_up(graph: Graph, plans: Sequence[Plan], rng: np.random.Generator) -> list[Case]:
+    whole, root = Signature.of(graph.proto), Branch(graph, graph.model.proto)
+    branches = [branch for _, branch in listed(root)] if len(plans) > 1 else []
+
+    def case(plan: Plan, branch: Branch | None) -> Case:
+        maker = MadeUp(whole, domain := Domain(plan), rng)
+
+        def attempts(sizes: Sizes) -> Iterator[Feeds]:
+            """Sizes may take part in the choice of a branch."""
+            return (x for x in maker.attempts(sizes) if not branch or root.taken_by(x) is branch)
+
+        return Case(domain, plan.example, attempts)
+
+    return [*starmap(case, zip_longest(plans, branches[: len(plans)]))]
+
+
+def _cut(graph: Graph, plans: Sequence[Plan], real: Mapping[str, Any]) -> Case:
+    whole = Signature.of(graph.proto)
+    feeds, shapes = checked(whole, real)
+    root = Branch(graph, graph.model.proto)
+    taken = root.taken_by(feeds)
+    plan = next((p for p in plans if root.taken_by({**feeds, **p.example}) is taken), plans[0])
+    given = whole.sizes(shapes)
+    if given is None or plan.analysis.broken(given):  # It is not clear how to cut this one.
+        own = {dim: feeds[each.name].shape[axis] for each, axis, dim in whole.axes()}
+        return Case(Domain(plan), {}, lambda sizes: [feeds] * (sizes is own), own)
+    tops = {name: min(size, plan.maxima.get(name, [size])[0]) for name, size in given.items()}
+    return Case(Domain(plan, tops), {}, lambda s: [cropped(whole, feeds, given, s)], given)

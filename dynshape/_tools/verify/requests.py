@@ -1,100 +1,118 @@
-"""The requests to compare on: the edges of buckets first, then random sizes."""
+"""The requests to compare on: padded sizes, the edges of buckets, then ever larger sizes."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from dynshape._errors import ShapeError
-from dynshape._plan import Plan
-from dynshape._plan.samples import completed, sample_feeds
-from dynshape._runtime import RUN_ERRORS
-from dynshape._serve.feeds import checked
 from dynshape._sizes import Point, all_dims
-from dynshape._tools.arrays import read_npz
+from dynshape._tools.trials import Domain, Feeds
+from dynshape._tools.trials.sizes import Sizes
 
-Feeds = dict[str, Any]
+_FEW_ROWS, _SHORT = 3, 40  # How far a dim with no setting goes at first: a batch, and any other.
+_MOST_ELEMENTS = 2**25  # In any one tensor, at sizes that the caller did not ask for.
+_MOST_DRAWS, _MOST_TURNS = 400, 6
 
-_FEW_ROWS, _SHORT = 3, 40  # How far a dim with no setting goes: a leading one, and any other.
+
+@dataclass(frozen=True)
+class Reach:
+    """How many times larger than at first the sizes are, and what they are multiples of."""
+
+    scale: int
+    step: int
 
 
-def requests(
-    plan: Plan, inputs: Any, rng: np.random.Generator, oracle: Callable[[Feeds], list[Any]]
-) -> Iterator[tuple[dict[str, int], Feeds, list[Any] | None]]:
-    """Each request with its unpadded results, or with None if the model rejects it."""
-    signature, given, ceiling = plan.analysis.signature, None, None
-    if inputs is not None:
-        given, shapes = checked(
-            signature, inputs if isinstance(inputs, Mapping) else read_npz(inputs)
-        )
-        ceiling = signature.sizes(shapes)
-        if ceiling is None or plan.analysis.broken(ceiling):
-            yield ceiling or {}, given, oracle(given)  # It is not clear how to cut this one.
-            return
-    for sizes in trial_sizes(plan, rng, ceiling):
-        feeds, expected = {}, None
-        for ids in (50, 2):  # How large an index may be is not known.
-            feeds = (
-                cropped(plan, given, sizes) if given else sample_feeds(signature, sizes, rng, ids)
-            )
-            try:
-                expected = oracle(feeds)
-                break
-            except RUN_ERRORS:
+FIRST = Reach(1, 1)
+# The multiples are for models that need them in a part that the analysis does not follow.
+FURTHER = [Reach(4, 1), Reach(8, 32), Reach(16, 1), Reach(32, 64), Reach(64, 1), Reach(512, 1)]
+
+
+@dataclass(eq=False)
+class Case:
+    """The requests for one branch, which the input values in `example` lead to."""
+
+    domain: Domain
+    example: Mapping[str, Any]
+    attempts: Callable[[Sizes], Iterable[Feeds]]
+    first: Sizes | None = None
+    _seen: set[tuple[int, ...]] = field(default_factory=set)
+
+    @property
+    def label(self) -> str:
+        return ", ".join(f"{name}={value.tolist()}" for name, value in self.example.items())
+
+    @cached_property
+    def paddable(self) -> dict[str, Any]:
+        """For each dim that has some, the usable sizes that are no bucket."""
+        plan = self.domain.plan
+        compiled = {name for stage in plan.analysis.statics for name in stage.dims}
+        between = {
+            name: np.setdiff1d(sizes[sizes > 0], plan.ladders[name].sizes)
+            for name, sizes in self.domain.usable.items()
+            if name in plan.ladders and name in compiled
+        }
+        return {name: sizes for name, sizes in between.items() if len(sizes)}
+
+    def sizes(self, reach: Reach, rng: np.random.Generator) -> Iterator[Sizes]:
+        """Those that were not tried yet. The model may reject some."""
+        if self.first is not None and not self._seen:
+            self._seen.add(tuple(self.first.values()))
+            yield self.first
+        domain = self.domain
+        pools = {name: self._pool(name, reach) for name in domain.names}
+        padded = {n: np.intersect1d(pool, self.paddable.get(n, ())) for n, pool in pools.items()}
+
+        def drawn(turn: int) -> Sizes:
+            """Every other draw is padded along each dim that can be."""
+            chosen = {n: x if len(x) and not turn % 2 else pools[n] for n, x in padded.items()}
+            return {name: int(rng.choice(pool)) for name, pool in chosen.items()}
+
+        edges = self._edges(pools) if reach == FIRST else []
+        turns = [drawn(0) | {name: size} for name, size in self._turning_points()]
+        for free in itertools.chain([drawn(0)], turns, edges, map(drawn, range(_MOST_DRAWS))):
+            sizes = domain.completed(free)
+            if (key := tuple(sizes.values())) in self._seen or not domain.holds(sizes):
                 continue
-        yield sizes, feeds, expected
+            asked_for = reach == FIRST and free not in turns
+            if not asked_for and domain.largest_tensor(sizes) > _MOST_ELEMENTS:
+                continue
+            if not domain.plan.analysis.broken(sizes):  # Or it would not be padded by this plan.
+                self._seen.add(key)
+                yield sizes
 
+    def _pool(self, name: str, reach: Reach) -> Any:
+        domain, sizes = self.domain, self.domain.usable[name]
+        if name not in domain.chosen_top:
+            least = domain.least(name)
+            most = _FEW_ROWS if domain.is_batch(name) else _SHORT * reach.scale
+            sizes = sizes[sizes <= max(most, 4 * least if least > 1 else 1)]
+        multiples = sizes[(sizes % reach.step == 0) & (sizes > 0)]
+        return multiples if reach.step > 1 and len(multiples) else sizes
 
-def trial_sizes(
-    plan: Plan, rng: np.random.Generator, ceiling: Mapping[str, int] | None = None
-) -> Iterator[dict[str, int]]:
-    """Distinct sizes, never above `ceiling`. The model may reject some."""
-    signature = plan.analysis.signature
-    names = [name for name in plan.analysis.free if name in signature.dims]
-    ranges = {name: _range(plan, name, ceiling) for name in names}
-    edges = {name: _edges(plan, name, *ranges[name]) for name in names}
-    longest = max(map(len, edges.values()), default=1)
-    ordered = ({n: sizes[i % len(sizes)] for n, sizes in edges.items()} for i in range(longest))
-    random = ({n: int(rng.integers(a, b + 1)) for n, (a, b) in ranges.items()} for _ in range(500))
-    seen = set()
-    for sizes in itertools.chain([dict(ceiling)] if ceiling else [], ordered, random):
-        point = Point(sizes)
-        every = {name: point(plan.analysis.sizes[name]) for name in signature.dims}
-        over = plan.excess(every) and every != ceiling
-        if (key := tuple(every.values())) not in seen and not over and min(key, default=0) >= 0:
-            seen.add(key)
-            yield every
+    def _turning_points(self) -> list[tuple[str, int]]:
+        """For each test of one size that the graph makes, a padded size on either side of it."""
+        tests = {
+            x.value.flat[0]: None
+            for x in self.domain.facts.values()
+            if x.dtype == bool and x.value is not None and x.value.size == 1
+        }
+        found: dict[tuple[str, int], None] = {}
+        for test, (name, sizes) in itertools.product(tests, self.paddable.items()):
+            if all_dims([test]) == {name}:
+                _, firsts = np.unique(Point({name: sizes}).scalar(test), return_index=True)
+                found |= {(name, int(sizes[first])): None for first in firsts if len(firsts) > 1}
+        return [*found][:_MOST_TURNS]
 
-
-def cropped(plan: Plan, feeds: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Any]:
-    result = dict(feeds)
-    for each, axis, dim_name in plan.analysis.signature.axes():
-        result[each.name] = result[each.name].take(range(sizes[dim_name]), axis)
-    return result
-
-
-def _range(plan: Plan, name: str, ceiling: Mapping[str, int] | None) -> tuple[int, int]:
-    leading = all(axis == 0 for _, axis, n in plan.analysis.signature.axes() if n == name)
-    needs = [r.condition for r in plan.analysis.requirements if all_dims([r.condition]) == {name}]
-    try:
-        least = completed(plan.analysis, {})[name]
-    except ShapeError:
-        least = 1
-    while least > 0 and all(map(Point({name: least - 1}), needs)):
-        least -= 1
-    if ceiling:
-        return min(least, ceiling[name]), ceiling[name]
-    if name in plan.maxima:
-        return min(least, plan.maxima[name][0]), plan.maxima[name][0]
-    most = max(_FEW_ROWS if leading else _SHORT, 4 * least)
-    return least, max(least, min(most, plan.limits.get(name, most)))
-
-
-def _edges(plan: Plan, name: str, least: int, most: int) -> list[int]:
-    buckets = (
-        [size for size in plan.ladders[name].sizes if size <= most] if name in plan.ladders else []
-    )
-    near = [size + step for size in buckets[:-4:-1] for step in (-1, 0, 1)]
-    sizes = dict.fromkeys([least, least + 1, most - 1, most, *near])
-    return [size for size in sizes if least <= size <= most]
+    def _edges(self, pools: Mapping[str, Any]) -> list[Sizes]:
+        """The ends of each dim's range, and the sizes around its last buckets."""
+        ladders, edges = self.domain.plan.ladders, {}
+        for name, pool in pools.items():
+            buckets = [n for n in ladders[name].sizes if n <= pool[-1]] if name in ladders else []
+            near = [pool.searchsorted(n) + step for n in buckets[:-4:-1] for step in (-1, 0, 1)]
+            places = np.clip([0, 1, len(pool) - 2, len(pool) - 1, *near], 0, len(pool) - 1)
+            edges[name] = [*dict.fromkeys(pool[places].tolist())]
+        longest = max(map(len, edges.values()), default=0)
+        return [{n: each[i % len(each)] for n, each in edges.items()} for i in range(longest)]

@@ -24,18 +24,27 @@ class Mismatch:
 
 @dataclass(frozen=True)
 class Verification:
-    """`rejected` counts requests that the model itself refuses. Print it for a report."""
+    """Print it for a report.
+
+    Attributes:
+        checked: The requests that were compared, of which `padded` were padded.
+        rejected: Requests that the model itself refuses.
+        random: Whether the model draws random numbers.
+        inconclusive: Why the comparisons prove nothing, and what to pass; None if they do.
+    """
 
     checked: int
     rejected: int
     largest_error: float
     random: bool
     mismatch: Mismatch | None
+    padded: int = 0
+    inconclusive: str | None = None
 
     @property
     def ok(self) -> bool:
-        """Whether no difference is down to padding."""
-        return self.mismatch is None
+        """Whether padded requests gave evidence, and no difference is down to padding."""
+        return self.mismatch is None and self.inconclusive is None
 
     def __bool__(self) -> bool:
         return self.ok
@@ -46,14 +55,11 @@ class Verification:
     def __str__(self) -> str:
         if self.mismatch:
             return f"FAILED. {self.mismatch}"
-        if self.random:
-            return (
-                "The model is random: two unpadded runs of one request differ, so its values "
-                f"cannot be compared. {self.checked} padded requests ran. To compare values, give "
-                "inputs that turn the noise off."
-            )
+        if self.inconclusive:
+            return f"The check is inconclusive. {self.inconclusive}"
         rejected = f" The model itself rejects {self.rejected} more." if self.rejected else ""
+        random = " The model is random, so what its noise decides was not compared." * self.random
         return (
-            f"OK. {self.checked} padded requests match the unpadded model; the largest error is "
-            f"{self.largest_error:.2g}.{rejected}"
+            f"OK. {self.checked} requests, {self.padded} of them padded, match the unpadded model; "
+            f"the largest error is {self.largest_error:.2g}.{rejected}{random}"
         )

@@ -1,0 +1,127 @@
+"""The sizes that a plan can pad, dim by dim."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dynshape._analysis import Tensor
+from dynshape._plan import Plan
+from dynshape._sizes import Point, Size, all_dims
+
+Sizes = dict[str, int]
+
+_SCANNED = 2**15  # Sizes from 0 up, and as many below a dim's top.
+_LARGEST_MULTIPLE = 1024
+_FEW_ROWS, _ORDINARY = 3, 256
+_CACHE = re.compile(r"past|cache", re.IGNORECASE)
+
+
+class Domain:
+    """`top` caps some dims. By default those are the largest buckets and the model's limits."""
+
+    def __init__(self, plan: Plan, top: Mapping[str, int] | None = None) -> None:
+        self.plan, self._analysis = plan, plan.analysis
+        self.names = [n for n in plan.analysis.free if n in plan.analysis.signature.dims]
+        self.chosen_top = dict(top or {name: most for name, (most, _) in plan.maxima.items()})
+        self._top = plan.limits | self.chosen_top
+        self.facts = {
+            name: x
+            for stage in plan.analysis.statics
+            for name, x in stage.program.facts.items()
+            if isinstance(x, Tensor)
+        }
+        self.usable = {name: self._usable(name) for name in self.names}
+
+    def least(self, name: str) -> int:
+        """The smallest usable size that is not empty."""
+        return self.nearest(name, 1)
+
+    def nearest(self, name: str, size: int) -> int:
+        """The first usable size from this one up, or else the last."""
+        sizes = self.usable[name]
+        return int(sizes[min(int(sizes.searchsorted(size)), len(sizes) - 1)])
+
+    def multiple(self, name: str) -> int | None:
+        """If the usable sizes have gaps, the smallest number whose multiples avoid them all."""
+        sizes = self.usable[name]
+        sizes = sizes[(sizes > 0) & (sizes < _SCANNED)]
+        if len(sizes) < 2 or sizes[-1] - sizes[0] < len(sizes):
+            return None
+        for step in range(2, _LARGEST_MULTIPLE + 1):
+            multiples = np.arange(-(-sizes[0] // step) * step, sizes[-1] + 1, step)
+            if len(multiples) > 1 and np.isin(multiples, sizes, kind="table").all():
+                return step
+        return None
+
+    def is_batch(self, name: str) -> bool:
+        axes = [(x, axis) for x, axis, dim in self._analysis.signature.axes() if dim == name]
+        leads = any(axis == 0 and len(x.shape or ()) > 1 for x, axis in axes)
+        return "batch" in name.lower() or (leads and len(self.names) > 1)
+
+    def completed(self, free: Mapping[str, int]) -> Sizes:
+        """With the dims that follow these."""
+        point = Point(free)
+        return {name: point(self._analysis.sizes[name]) for name in self._analysis.signature.dims}
+
+    def holds(self, sizes: Sizes) -> bool:
+        """Whether no size is negative, or over its top."""
+        return all(0 <= size <= self._top.get(name, size) for name, size in sizes.items())
+
+    def largest_tensor(self, sizes: Sizes) -> int:
+        """In elements, of those that the sizes of the inputs decide."""
+        point = Point(sizes)
+        return max((math.prod(map(point, shape)) for shape in self._shapes), default=0)
+
+    def ordinary(self) -> Iterator[Sizes]:
+        """Sizes that anyone would send, whether or not the plan can pad them.
+
+        One dim varies at a time. Sizes below a dim's least are left out, unless they are most.
+        """
+        tops = {
+            name: self.chosen_top.get(name)
+            or min(self._ordinary_top(name), self._top.get(name, math.inf))
+            for name in self.names
+        }
+        caches = {
+            dim for x, _, dim in self._analysis.signature.axes() if _CACHE.search(x.name + dim)
+        }
+        caches -= {name for name in self.names if self.is_batch(name)}
+        # Half of each, since a limit may be on a sum, as with past and new tokens.
+        usual = {name: self.nearest(name, int(top + 1) // 2) for name, top in tops.items()}
+        found = [usual]
+        for name, top in tops.items():
+            sizes = {int(size) for size in (top, top - 1, top * 3 // 4, top // 2 + 1, top // 3)}
+            sizes = {size for size in sizes if size > min(self.least(name) - 1, top // 2)}
+            sizes |= {1} if caches or self.is_batch(name) else set()
+            sizes |= {0} if name in caches and self._takes_prompts(tops, caches) else set()
+            found += (usual | {name: size} for size in sorted(sizes, reverse=True))
+        unique = {tuple(free.values()): self.completed(free) for free in found}
+        return filter(self.holds, unique.values())
+
+    def _takes_prompts(self, tops: Mapping[str, float], caches: set[str]) -> bool:
+        """A graph for one token at a time never meets an empty cache."""
+        return any(top > 1 for n, top in tops.items() if n not in caches and not self.is_batch(n))
+
+    def _ordinary_top(self, name: str) -> int:
+        return _FEW_ROWS if self.is_batch(name) else max(_ORDINARY, 4 * self.least(name))
+
+    def _usable(self, name: str) -> NDArray[np.int64]:
+        """Those that meet every requirement on this dim alone; if none does, all."""
+        top = self._top.get(name, _SCANNED)
+        sizes = np.union1d(
+            np.arange(min(top, _SCANNED)), np.arange(max(top - _SCANNED, 0), top + 1)
+        )
+        point, meets = Point({name: sizes}), np.ones(len(sizes), bool)  # type: ignore[dict-item]
+        for condition in {each.condition for each in self._analysis.requirements}:
+            if all_dims([condition]) == {name}:
+                meets &= point.scalar(condition) != 0
+        return sizes[meets] if meets.any() else sizes
+
+    @cached_property
+    def _shapes(self) -> list[tuple[Size, ...]]:
+        dims, shapes = set(self._analysis.signature.dims), {x.shape for x in self.facts.values()}
+        return [shape for shape in shapes if set() < all_dims(shape) <= dims]

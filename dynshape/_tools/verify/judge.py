@@ -1,0 +1,83 @@
+"""Runs one request both ways, and decides whether a difference is down to padding."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+from dynshape._analysis import Graph, Signature
+from dynshape._session import InferenceSession, Stats
+from dynshape._tools.trials import Feeds, Oracle, compared
+from dynshape._tools.trials.sizes import Sizes
+from dynshape._tools.verify.evidence import Evidence
+from dynshape._tools.verify.locate import first_difference
+from dynshape._tools.verify.requests import Case
+from dynshape._tools.verify.result import Mismatch
+
+
+@dataclass
+class Judge:
+    graph: Graph
+    session: InferenceSession
+    oracle: Oracle
+    evidence: Evidence
+    tolerance: float | None
+    open_padded: Callable[[bytes], InferenceSession]  # Another model, with the same settings.
+    reopen: Callable[..., InferenceSession]  # The same model, with other settings.
+    rejected: int = 0
+    largest_error: float = 0.0
+    mismatch: Mismatch | None = None
+
+    def compare(self, case: Case, sizes: Sizes) -> None:
+        attempts = iter(case.attempts(sizes))
+        if not (first := [*islice(attempts, 1)]):
+            return
+        if not (accepted := self.oracle.first_accepted(chain(first, attempts))):
+            self.rejected += 1
+            return
+        feeds, answer = accepted
+        before = self.session.stats()
+        results = self.session.run(self.oracle.outputs, feeds)
+        padded = _padded_dims(before, self.session.stats(), sizes)
+        noise = dict.fromkeys(self.oracle.outputs, 0.0)
+        for name, result in zip(self.oracle.outputs, results, strict=True):
+            wanted = answer[name]
+            error, difference = compared(result, wanted, self.tolerance)
+            if difference and (
+                name in self.evidence.random or self.oracle.is_random(feeds, name, wanted)
+            ):
+                self.evidence.random.add(name)
+                continue
+            self.largest_error = max(self.largest_error, error)
+            if difference:
+                noise[name] = self._noise(feeds, name, wanted, error)
+                if error > noise[name]:
+                    node = first_difference(
+                        self.graph, self.oracle, self.open_padded, feeds, self.tolerance
+                    )
+                    self.mismatch = Mismatch(sizes, name, difference, *node)
+                    return
+        self.evidence.add(case, sizes, padded, answer, noise)
+
+    def _noise(self, feeds: Feeds, name: str, wanted: Any, error: float) -> float:
+        """The error that is there with no padding at all: onnxruntime's own, or the provider's."""
+        noise = self.oracle.noise(feeds, name, wanted)
+        if error <= noise or self.session.get_providers()[0] == "CPUExecutionProvider":
+            return noise
+        with self.reopen(dims=dict.fromkeys(Signature.of(self.graph.proto).dims, "exact")) as own:
+            return 2 * compared(own.run([name], feeds)[0], wanted, self.tolerance)[0]
+
+
+def _padded_dims(before: Stats, after: Stats, sizes: Sizes) -> set[str]:
+    """Those along which a graph that has run since is larger than the request."""
+
+    def runs(stats: Stats) -> Counter[tuple[str, int]]:
+        counts: Counter[tuple[str, int]] = Counter()
+        for bucket in stats.buckets:
+            counts.update(dict.fromkeys(bucket.sizes.items(), bucket.runs))
+        return counts
+
+    if after.cpu_runs > before.cpu_runs:
+        return set()
+    return {name for name, size in runs(after) - runs(before) if size > sizes.get(name, size)}
