@@ -8,7 +8,7 @@ from dynshape._errors import (
     ShapeError,
     UnsafePaddingError,
 )
-from dynshape._session import BucketStats, InferenceSession, Stats, wrap
+from dynshape._session import BucketStats, InferenceSession, Stats, Stream, wrap
 from dynshape._tools.explain import Explanation, analyze
 from dynshape._tools.export import export
 from dynshape._tools.patch import install, patch, uninstall
@@ -27,6 +27,7 @@ __all__ = [
     "ProviderError",
     "ShapeError",
     "Stats",
+    "Stream",
     "Tuning",
     "UnsafePaddingError",
     "Verification",

@@ -27,6 +27,7 @@ class StateNames:
 
     patterns: tuple[tuple[str, str], ...] = ()
     optional: bool = False  # Whether a model without such names simply has no state.
+    pinned: Mapping[str, str | None] | None = None  # What they matched in the whole model.
 
     @classmethod
     def of(cls, value: object) -> Self:
@@ -54,6 +55,8 @@ class StateNames:
 
         A decoder with a cache for cross-attention has such inputs.
         """
+        if self.pinned is not None:  # A branch of the model may lack some of its inputs.
+            return {name: output for name, output in self.pinned.items() if name in inputs}
         pairs: dict[str, str | None] = {}
         for source, result in self.patterns:
             found = {}

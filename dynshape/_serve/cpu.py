@@ -8,6 +8,7 @@ from typing import Any
 from onnx import ModelProto
 
 from dynshape._runtime import Backend, Run, Slot
+from dynshape._serve.cell import Cell
 from dynshape._serve.routes import Feeds
 from dynshape._serve.stats import Counts
 
@@ -27,12 +28,20 @@ class CpuSessions:
     def close(self) -> None:
         self._runs.clear()
 
-    def _run(self, key: object, build: Callable[[], ModelProto], *request: Any) -> list[Any]:
+    def _run(
+        self,
+        key: object,
+        build: Callable[[], ModelProto],
+        names: list[str],
+        feeds: Feeds,
+        options: Any,
+    ) -> list[Any]:
         if key not in self._runs:
             with self._lock:
                 if key not in self._runs:
                     self._runs[key] = self._backend.on_cpu(build())
-        return self._runs[key](*request)
+        arrays = {name: x.copy() if isinstance(x, Cell) else x for name, x in feeds.items()}
+        return self._runs[key](names, arrays, options)
 
 
 class OnCpu:

@@ -10,6 +10,7 @@ from dynshape._analysis import Shapes, Signature
 from dynshape._analysis.signature import Input
 from dynshape._errors import ShapeError
 from dynshape._runtime import onnxruntime_module, to_numpy
+from dynshape._serve.cell import Cell
 
 _InvalidArgument: Any = onnxruntime_module().capi.onnxruntime_pybind11_state.InvalidArgument
 
@@ -38,6 +39,8 @@ def checked(signature: Signature, feeds: Mapping[str, Any]) -> tuple[dict[str, A
 
 def _array(expected: Input, value: Any) -> Any:
     name, dtype = expected.name, expected.dtype
+    if isinstance(value, Cell) and value.dtype == dtype and value.ndim == len(expected.declared):
+        return value  # It stays where it is, which may be on a device.
     if isinstance(value, onnxruntime_module().OrtValue):
         value = to_numpy(value)
     try:

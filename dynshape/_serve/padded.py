@@ -33,6 +33,11 @@ class Padded:
     recheck: Callable[[Feeds], Route] | None = None
     keeps_buffers: bool = True
 
+    @property
+    def can_rehearse(self) -> bool:
+        """Whether a request for it can be made up."""
+        return not self.shapes.opaque
+
     def run(self, names: list[str], feeds: Feeds, options: Any) -> list[Any]:
         shapes, counts = self.shapes, self.loader.counts
         results = self.run_uncut(names, feeds, options)

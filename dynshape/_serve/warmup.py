@@ -20,7 +20,7 @@ def warm(routes: Iterable[Padded], run: bool, going: Callable[[], bool] = lambda
             return
         try:
             route.loader.load(route.slot)
-            if run and not route.shapes.opaque:
+            if run and route.can_rehearse:
                 _run_once(route)
         except ProviderError as error:
             failures.append(error)

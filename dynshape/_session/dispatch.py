@@ -10,6 +10,7 @@ from dynshape._session.engine import Engine
 from dynshape._session.recorder import Recorder
 
 _MOST_ROUTES = 2048
+_MOST_GROWING_ROUTES = 64  # Where a cache grows, each token has a shape of its own.
 
 _Found = tuple[Route, tuple[int, ...]]  # With the size of each dim, for the record of traffic.
 
@@ -23,6 +24,8 @@ class Dispatcher:
         self._outputs = [value.name for value in engine.proto.graph.output]
         self._known_outputs = frozenset(self._outputs)
         self._routes: dict[Any, _Found] = {}
+        grows = engine.state and engine.state.growing
+        self._most_routes = _MOST_GROWING_ROUTES if grows else _MOST_ROUTES
         places = {dim: (x.name, axis) for x, axis, dim in reversed([*engine.signature.axes()])}
         self._places = [places[dim] for dim in engine.signature.dims]
         self._running: list[None] = []  # A count that needs no lock.
@@ -85,7 +88,7 @@ class Dispatcher:
         if (found := self._routes.get(key)) is None:
             sizes = tuple(feeds[name].shape[axis] for name, axis in self._places)
             found = engine.route(feeds, shapes), sizes
-            if len(self._routes) >= _MOST_ROUTES:
+            if len(self._routes) >= self._most_routes:
                 self._routes.clear()
             self._routes[key] = found
         return feeds, found

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from dynshape._analysis import Graph, Shapes, Signature
 from dynshape._model import Model
 from dynshape._plan import Policy
+from dynshape._plan.state import StateShapes, with_state_pinned
 from dynshape._runtime import Backend
 from dynshape._serve.branched import by_branch
 from dynshape._serve.buffers import check_fills
@@ -19,6 +20,7 @@ from dynshape._serve.padded import Padded
 from dynshape._serve.resources import Resources
 from dynshape._serve.router import Router, Routing
 from dynshape._serve.routes import Feeds, Route
+from dynshape._serve.state.routing import KeepingRouter, StateRouter
 from dynshape._serve.stats import BucketStats, Counts
 from dynshape._serve.warmup import warm
 
@@ -30,6 +32,7 @@ class Engine(Protocol):
     providers: list[str]
     provider_options: dict[str, Any]
     session_options: Any
+    state: StateShapes | None
 
     def route(self, feeds: Feeds, shapes: Shapes) -> Route: ...
 
@@ -59,7 +62,13 @@ class DynamicEngine:
         self.resources = Resources(backend, policy)
         self.counts = self.resources.graphs.counts
         policy = replace(policy, allows_cpu=backend.allows_cpu)
-        self.routing = by_branch(graph_of(model, backend.target), policy, self._routing_for)
+        graph = graph_of(model, backend.target)
+        policy = with_state_pinned(graph, policy)
+        self.routing = by_branch(graph, policy, self._routing_for)
+        self.state: StateShapes | None = None
+        if policy.state.pinned:
+            self.state = StateShapes(graph, policy.state.pinned, self.routing.plans)
+            self.routing = StateRouter(self.routing, self.state, self.resources, graph, policy)
 
     def route(self, feeds: Feeds, shapes: Shapes) -> Route:
         return self.routing.route(feeds, shapes)
@@ -88,7 +97,7 @@ class DynamicEngine:
 
     def _routing_for(self, graph: Graph, policy: Policy) -> Routing:
         """Of the model, or of one of its branches."""
-        return Router(self.resources, graph, policy)
+        return (KeepingRouter if policy.state.pinned else Router)(self.resources, graph, policy)
 
     def _warm_routes(self, progress: bool) -> Iterable[Padded]:
         routes = self.routing.warm_routes()

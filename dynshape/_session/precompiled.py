@@ -10,6 +10,7 @@ from onnx import ModelProto
 
 from dynshape._analysis import Shapes, Signature, blank
 from dynshape._errors import ConfigError, ShapeError
+from dynshape._plan.state import StateShapes
 from dynshape._runtime import Compiled, Job, Run, Slot
 from dynshape._serve.buffers import PaddedInput, PaddedShapes, check_fills, corner_of
 from dynshape._serve.padded import Padded
@@ -33,6 +34,7 @@ class Precompiled:
         self.provider_options = session.get_provider_options()
         self.session_options = session.get_session_options()
         self.counts = Counts()
+        self.state: StateShapes | None = None
         self.clock: Iterator[int] = itertools.count()
         self._slot = Slot(Job("static", "static", _never), Compiled(run, True, 0.0, {}))
         self._shapes = {

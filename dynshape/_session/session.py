@@ -10,6 +10,7 @@ from typing import Any, NoReturn, Self
 from numpy.random import default_rng
 
 from dynshape._config.settings import Environment, Setting, from_argument
+from dynshape._config.state import StateNames
 from dynshape._errors import ConfigError
 from dynshape._model import load_model
 from dynshape._plan import Plan, Policy
@@ -30,6 +31,7 @@ from dynshape._serve.warmup import warm
 from dynshape._session.dispatch import Dispatcher
 from dynshape._session.engine import DynamicEngine, Engine
 from dynshape._session.metadata import ModelMetadata, NodeArg
+from dynshape._session.stream import Stream
 from dynshape._session.workers import Workers
 
 _Theirs: Any = onnxruntime_module().InferenceSession
@@ -56,6 +58,7 @@ class InferenceSession(_Theirs):  # type: ignore[misc]
         cache_max_bytes: int | None = None,
         dump_dir: str | os.PathLike[str] | None = None,
         max_loaded: int | None = None,
+        state: Mapping[str, str] | str | None = None,
     ) -> None:
         environment = Environment.read()
         settings = self._settings((*from_argument(dims), *environment.settings))
@@ -64,7 +67,14 @@ class InferenceSession(_Theirs):  # type: ignore[misc]
             sess_options,
             providers,
             provider_options,
-            Policy(settings, padding, overflow, pad_values or {}, max_loaded),
+            Policy(
+                settings,
+                padding,
+                overflow,
+                pad_values or {},
+                max_loaded,
+                state=self._state(StateNames.of(state)),
+            ),
             cache_dir=environment.cache_dir if cache_dir is None else cache_dir,
             dump_dir=environment.dump_dir if dump_dir is None else dump_dir,
             cache_max_bytes=cache_max_bytes,
@@ -114,6 +124,15 @@ class InferenceSession(_Theirs):  # type: ignore[misc]
         """Like `run`, with OrtValues. They are copied through host memory."""
         feeds = {name: to_numpy(value) for name, value in input_dict_ort_values.items()}
         return [to_ort_value(array) for array in self.run(output_names, feeds, run_options)]
+
+    def stream(self, initial: Feeds | None = None) -> Stream:
+        """A sequence of requests that keeps the model's state. `initial` is what it starts from."""
+        if (state := self._dispatcher.open_engine().state) is None:
+            raise ConfigError(
+                "This session has no state to stream. Name it when you create the session, as in "
+                "state={'past_key_values.*': 'present.*'}. 'auto' knows only the usual names."
+            )
+        return Stream(self.run, state, [each.name for each in self.get_outputs()], initial)
 
     def warmup(
         self, *, background: bool = False, run: bool = True, progress: bool = False
@@ -194,6 +213,9 @@ class InferenceSession(_Theirs):  # type: ignore[misc]
 
     def _settings(self, settings: tuple[Setting, ...]) -> tuple[Setting, ...]:
         return settings
+
+    def _state(self, names: StateNames) -> StateNames:
+        return names
 
     @classmethod
     def _restored(cls, **arguments: Any) -> Self:

@@ -24,7 +24,7 @@ def test_the_public_names():
         == set(dynshape.__all__)
         == {
             *("InferenceSession", "wrap", "patch", "analyze", "verify", "tune", "export"),
-            *("Stats", "BucketStats", "Explanation", "Verification", "Tuning"),
+            *("Stats", "Stream", "BucketStats", "Explanation", "Verification", "Tuning"),
             *("DynshapeError", "ConfigError", "ShapeError", "UnsafePaddingError", "ProviderError"),
             *("DynshapeWarning", "install", "uninstall"),
         }

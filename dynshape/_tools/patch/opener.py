@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 from dynshape._config.settings import Setting, from_argument
+from dynshape._config.state import StateNames
 from dynshape._errors import ConfigError
 from dynshape._plan.selection import select
 from dynshape._runtime import onnxruntime_module
@@ -29,6 +30,9 @@ class PatchedSession(InferenceSession, _Theirs):  # type: ignore[misc]
     def _settings(self, settings: tuple[Setting, ...]) -> tuple[Setting, ...]:
         """A library may load several models, and each has only some of the dims."""
         return tuple(replace(setting, optional=True) for setting in settings)
+
+    def _state(self, names: StateNames) -> StateNames:
+        return replace(names, optional=True)
 
 
 @dataclass

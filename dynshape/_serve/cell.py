@@ -1,0 +1,129 @@
+"""One tensor of state, in memory that has the shape of a bucket."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Shape = tuple[int, ...]
+
+# Makes an array of zeros, on the host or on a device. Only its slices are read and written.
+Zeros = Callable[[Shape, np.dtype[Any]], Any]
+
+
+@dataclass(slots=True, eq=False)
+class Memory:
+    """`array` is zero outside the corner that is `used`. Without `zeros`, it is only read."""
+
+    array: Any
+    used: Shape
+    zeros: Zeros | None = None
+
+    def write(self, corner: tuple[slice, ...], values: Any, end: Shape) -> None:
+        self.use(end)
+        self.array[corner] = values
+
+    def use(self, shape: Shape) -> None:
+        self.used = tuple(map(max, self.used, shape))
+
+    def clear_beyond(self, shape: Shape) -> None:
+        for axis, size in enumerate(shape):
+            if self.used[axis] > size:
+                corner = [*map(slice, self.used)]
+                corner[axis] = slice(size, self.used[axis])
+                self.array[tuple(corner)] = 0
+                self.used = _resized(self.used, axis, size)
+
+
+class Cell:
+    """The leading corner of some memory. Routes that know nothing of cells read it as an array.
+
+    Its value never changes. A longer or a shorter cell shares its memory, so a step that fails
+    has nothing to undo. Of such cells, only the last one that was `placed` may be used further.
+    """
+
+    __slots__ = ("_finite", "dtype", "memory", "shape")
+
+    def __init__(self, memory: Memory, shape: Shape, finite: bool | None = None) -> None:
+        self.memory, self.shape, self.dtype = memory, shape, memory.array.dtype
+        self._finite = finite
+
+    @classmethod
+    def of(cls, array: NDArray[Any] | Cell) -> Cell:
+        """It is not copied yet, and never written to."""
+        return array if isinstance(array, Cell) else cls(Memory(array, array.shape), array.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_finite(self) -> bool:
+        """The whole is scanned once. From then on, only what is appended is."""
+        if self._finite is None:
+            self._finite = _is_finite(np.asarray(self))
+        return self._finite
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        real = self.memory.array[tuple(map(slice, self.shape))]
+        return np.array(real, dtype, order="C") if copy else np.asarray(real, dtype)
+
+    def __getitem__(self, index: Any) -> Any:
+        return np.asarray(self)[index]
+
+    def copy(self) -> NDArray[Any]:
+        return self.__array__(copy=True)
+
+    def placed(self, shape: Shape, zeros: Zeros, spare: Memory | None = None) -> Memory:
+        """Its memory, once that has this shape. It moves there, or to `spare`, if it must."""
+        if self.memory.zeros is None or self.memory.array.shape != shape:
+            if spare is None or spare.array.shape != shape:
+                spare = Memory(zeros(shape, self.dtype), (0,) * len(shape), zeros)
+            spare.write(tuple(map(slice, self.shape)), np.asarray(self), self.shape)
+            self.memory = spare
+        return self.memory
+
+    def appended(self, rows: NDArray[Any], axis: int) -> Cell:
+        shape = _resized(self.shape, axis, self.shape[axis] + rows.shape[axis])
+        finite = self._finite and _is_finite(rows)
+        if shape[axis] > self.memory.array.shape[axis]:  # The next step takes a larger bucket.
+            return Cell(Cell.of(np.concatenate([self, rows], axis)).memory, shape, finite)
+        self.memory.write(self._between(shape, axis), rows, shape)
+        return Cell(self.memory, shape, finite)
+
+    def resized(self, axis: int, size: int) -> Cell:
+        """Its first positions, or these and further ones that a graph has written in place."""
+        shape = _resized(self.shape, axis, size)
+        finite: bool | None = self._finite or None  # What is cut off may have been the NaN.
+        if finite and size > self.shape[axis]:
+            finite = _is_finite(self.memory.array[self._between(shape, axis)])
+        return Cell(self.memory, shape, finite)
+
+    def taken(self, indices: NDArray[Any], axis: int) -> Cell:
+        """These entries along an axis. They take this cell's memory, if they fit."""
+        cell, memory = Cell.of(np.asarray(self).take(indices, axis)), self.memory
+        if memory.zeros and len(indices) <= memory.array.shape[axis]:
+            cell.placed(memory.array.shape, memory.zeros, memory)
+        return Cell(cell.memory, cell.shape, self._finite or None)
+
+    def _between(self, longer: Shape, axis: int) -> tuple[slice, ...]:
+        corner = [*map(slice, longer)]
+        corner[axis] = slice(self.shape[axis], longer[axis])
+        return tuple(corner)
+
+
+def is_placeholder(output: Any, state: Any) -> bool:
+    """Whether a step gave no rows for a state that has some, which is how it leaves that be."""
+    return bool(output.shape[:1] == (0,) != state.shape[:1])
+
+
+def _resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _is_finite(array: NDArray[Any]) -> bool:
+    return bool(np.isfinite(array).all())

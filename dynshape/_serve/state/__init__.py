@@ -1,0 +1,1 @@
+"""State that stays in place from one request to the next."""

@@ -1,0 +1,132 @@
+"""The routes of a model with state: those of any model, and pieces for a long prompt."""
+
+import math
+import threading
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from dynshape._analysis import Graph, Shapes, Static
+from dynshape._errors import ShapeError
+from dynshape._plan import Plan, Policy
+from dynshape._plan.state import StateShapes
+from dynshape._runtime import RUN_ERRORS
+from dynshape._serve.feeds import FeedError, checked
+from dynshape._serve.padded import Padded
+from dynshape._serve.resources import Resources
+from dynshape._serve.router import Router, Routing
+from dynshape._serve.routes import Feeds, Route
+from dynshape._serve.state.appending import Keeping
+from dynshape._serve.state.pieces import Cutter, InPieces, Joints
+from dynshape._serve.state.trial import Verdict, made_up, tried
+from dynshape._sizes import Point, all_dims, spell
+
+# How far pieces may be from the whole: by the order of sums, or where each step rounds coarsely.
+_PRECISE, _COARSE = 1e-3, 6e-2
+_TRIAL_ON_CPU = 8  # Tokens, for a session with no graph that takes more than one.
+_REJECTIONS: tuple[type[Exception], ...] = (*RUN_ERRORS, ShapeError)
+
+
+class KeepingRouter(Router):
+    """The router of a model with state, or of one of its branches."""
+
+    def __init__(self, resources: Resources, graph: Graph, policy: Policy) -> None:
+        super().__init__(resources, graph, policy)
+        self._keeping: dict[Static, Keeping] = {}
+
+    def padded(
+        self, plan: Plan, stage: Static, real: Mapping[str, int], bucket: Mapping[str, int]
+    ) -> Padded:
+        if not stage.kept:
+            return super().padded(plan, stage, real, bucket)
+        if stage not in self._keeping:
+            zeros = np.zeros
+            self._keeping.setdefault(stage, Keeping(stage, stage.kept, zeros))
+        slot = self.resources.graphs.slot(plan, stage, bucket)
+        recheck = self._not_finite if stage.program.trusting else None
+        return self._keeping[stage].route(slot, self.resources.graphs, Point(real, bucket), recheck)
+
+
+class StateRouter:
+    """Cuts a long prompt. It stands above the branches, since its pieces may take several."""
+
+    def __init__(
+        self, inner: Routing, state: StateShapes, resources: Resources, graph: Graph, policy: Policy
+    ) -> None:
+        self.state, self.plans = state, inner.plans
+        self._inner, self._graph, self._policy = inner, graph, policy
+        self._on_cpu = resources.cpu.of(graph, lambda: graph.model.proto)
+        precise = len(resources.backend.providers) == 1 and not _has_narrow_weights(graph)
+        self._tolerance = _PRECISE if precise else _COARSE
+        plan = state.plan
+        limited = state.token_dims.keys() & plan.maxima.keys() if policy.overflow == "split" else ()
+        self._cutters = [Cutter(state, n) for n in limited if not plan.analysis.is_independent(n)]
+        self._verdicts: dict[str, Verdict] = {}
+        self._lock = threading.Lock()
+
+    def route(self, feeds: Feeds, shapes: Shapes) -> Route:
+        for cutter in self._cutters:
+            count, most = cutter.count(feeds), self.state.plan.maxima[cutter.dim][0]
+            if count > most:
+                self._refuse_misfit(cutter, shapes)
+                lengths = [*[most] * (count // most), *filter(None, [count % most])]
+                return InPieces(cutter, lengths, self._piece, partial(self._joints, cutter))
+        return self._inner.route(feeds, shapes)
+
+    def warm_routes(self) -> list[Padded]:
+        return list(self._inner.warm_routes())
+
+    def _piece(self, names: list[str], feeds: dict[str, Any], options: Any) -> list[Any]:
+        return self._inner.route(*checked(self.state.signature, feeds)).run(names, feeds, options)
+
+    def _refuse_misfit(self, cutter: Cutter, shapes: Shapes) -> None:
+        """Cutting could hide that the inputs disagree, and would find a full context late."""
+        state, plan = self.state, self.state.plan
+        sizes: dict[str, int] = {}
+        for each, axis, name in state.signature.axes():
+            size = (shapes[each.name] or ())[axis]
+            if sizes.setdefault(name, size) != size and axis in cutter.axes.get(each.name, ()):
+                raise FeedError(f"{name} is {size} in {each.name}, and {sizes[name]} elsewhere.")
+        for name, (most, _) in plan.maxima.items():
+            if name not in plan.analysis.free and sizes.get(name, 0) > most:
+                raise plan.overflow(name, sizes[name])
+        for name, size in sizes.items():
+            formula = state.size(name)
+            if cutter.dim in all_dims([formula]) and Point(sizes)(formula) != size:
+                raise FeedError(f"{name} is {size}, and must be {spell(formula)} to run in pieces.")
+
+    def _joints(self, cutter: Cutter, names: list[str], feeds: Feeds) -> Joints:
+        with self._lock:
+            if cutter.dim not in self._verdicts:
+                self._verdicts[cutter.dim] = self._tried(cutter, feeds)
+        verdict = self._verdicts[cutter.dim]
+        if differing := verdict.differing.intersection([*names, *self.state.outputs]):
+            why = (
+                f", and in pieces the model gives another {min(differing)} than it does whole, as "
+                "one does that looks at later positions"
+            )
+            raise self.state.plan.overflow(cutter.dim, cutter.count(feeds), why)
+        return verdict.joints
+
+    def _tried(self, cutter: Cutter, feeds: Feeds) -> Verdict:
+        plan, count = self.state.plan, cutter.count(feeds)
+        most = plan.maxima[cutter.dim][0]
+        whole = self._piece if most > 1 else self._on_cpu
+        sample = made_up(cutter, feeds, most if most > 1 else min(count, _TRIAL_ON_CPU))
+        try:
+            return tried(cutter, whole, self._piece, self._graph.outputs, sample, self._tolerance)
+        except _REJECTIONS as error:
+            why = f", and a trial of the model in pieces failed ({error})"
+            raise plan.overflow(cutter.dim, count, why) from error
+
+
+def _has_narrow_weights(graph: Graph) -> bool:
+    """Whether the model is quantised, or computes in half precision."""
+    return any(
+        helper.tensor_dtype_to_np_dtype(each.data_type).itemsize < 4 and math.prod(each.dims) > 1
+        for each in graph.proto.initializer
+        if each.data_type != each.BOOL
+    )

@@ -1,0 +1,83 @@
+"""The one check that a model gives in pieces what it gives whole.
+
+It is made on made-up tokens, since a real prompt may be padded or all alike, which hides a model
+that looks ahead. The first token runs alone: nothing differs more if it could see the others.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dynshape._config.state import CACHE_SWITCH
+from dynshape._ir.facts import is_float
+from dynshape._runtime import Run, quietly
+from dynshape._serve.routes import Feeds
+from dynshape._serve.state.pieces import Cutter, Joints
+from dynshape._sizes import all_dims
+
+
+@dataclass(frozen=True)
+class Verdict:
+    joints: Joints
+    differing: frozenset[str]  # The outputs that pieces do not give.
+
+
+def tried(
+    cutter: Cutter, whole: Run, piece: Run, names: list[str], feeds: Feeds, tolerance: float
+) -> Verdict:
+    """Floats may differ by `tolerance` times the largest of their tensor."""
+    expected = dict(zip(names, whole(names, dict(feeds), quietly()), strict=True))
+    count = cutter.count(feeds)
+    first, second = cutter.steps(piece, names, feeds, (1, count - 1), quietly())
+    joints, differing = {}, set()
+    for name, wanted in expected.items():
+        result = second[name]
+        if isinstance(wanted, np.ndarray) and name not in cutter.state.outputs:
+            sizes = zip(first[name].shape, result.shape, wanted.shape, strict=False)
+            unequal = [(axis, each) for axis, each in enumerate(sizes) if len(set(each)) > 1]
+            if len(unequal) == 1 and unequal[0][1] == (1, count - 1, count):
+                joints[name] = unequal[0][0]
+                result = np.concatenate([first[name], result], joints[name])
+        if not isinstance(wanted, np.ndarray) or not _agree(np.asarray(result), wanted, tolerance):
+            differing.add(name)
+    return Verdict(joints, frozenset(differing))
+
+
+def made_up(cutter: Cutter, request: Feeds, count: int) -> dict[str, Any]:
+    """A request like this one, with `count` tokens, and at most one position before them."""
+    state, rng = cutter.state, np.random.default_rng(0)
+    feeds = {n: np.asarray(x) if n in state.tensors else x for n, x in request.items()}
+    past = max((feeds[name].shape[axis] for name, axis in state.growing.items()), default=0)
+    surplus = max(past - 1, 0) if np.all(feeds.get(CACHE_SWITCH, True)) else 0
+    feeds |= cutter.cut(feeds, 0, count, cutter.count(feeds))
+    cached = all_dims(state.size(state.tensors[n].shape[axis]) for n, axis in state.growing.items())
+    for each, axis, name in state.signature.axes():
+        if not cached.isdisjoint(all_dims([state.size(name)])):
+            feeds[each.name] = feeds[each.name][(*[slice(None)] * axis, slice(surplus, None))]
+    for name, value in feeds.items():
+        axes = cutter.axes.get(name, {})
+        if len(axes) == 1:  # One with two is a mask of the caller's, which says who sees whom.
+            feeds[name] = _tokens_like(name, value, min(axes), rng)
+        elif name in state.tensors and is_float(value.dtype):
+            feeds[name] = np.nan_to_num(value, posinf=0, neginf=0)
+    return feeds
+
+
+def _tokens_like(name: str, own: NDArray[Any], axis: int, rng: np.random.Generator) -> NDArray[Any]:
+    if "mask" in name.lower() or own.dtype == bool:
+        return np.full_like(own, own.max())
+    if is_float(own.dtype):
+        return rng.normal(size=own.shape).astype(own.dtype)
+    if own.dtype.kind not in "iu" or (np.diff(own, axis=axis) == 1).all():
+        return own  # Positions, most likely.
+    return rng.integers(0, max(own.max(), 1), own.shape, endpoint=True).astype(own.dtype)
+
+
+def _agree(result: NDArray[Any], wanted: NDArray[Any], tolerance: float) -> bool:
+    if result.shape != wanted.shape or not is_float(wanted.dtype):
+        return np.array_equal(result, wanted)
+    result, wanted = result.astype(np.float32), wanted.astype(np.float32)
+    largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+    return np.allclose(result, wanted, rtol=0, atol=tolerance * largest)

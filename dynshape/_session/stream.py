@@ -1,0 +1,183 @@
+"""A sequence of requests that hands its state from each to the next."""
+
+import copy
+import operator
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dynshape._config.state import CACHE_SWITCH
+from dynshape._errors import ConfigError, ShapeError
+from dynshape._ir.facts import blank
+from dynshape._plan.state import StateShapes
+from dynshape._serve.cell import Cell, is_placeholder
+from dynshape._serve.feeds import FeedError, checked
+from dynshape._serve.routes import Feeds
+
+
+class Stream:
+    """Plain onnxruntime, fed its own state outputs. `InferenceSession.stream` makes one.
+
+    A step that fails leaves the state as it was. Streams are independent of each other.
+    """
+
+    def __init__(
+        self,
+        run: Callable[[list[str], Feeds, Any], list[Any]],
+        shapes: StateShapes,
+        outputs: Sequence[str],
+        initial: Feeds | None = None,
+    ) -> None:
+        self._run, self._shapes = run, shapes
+        self._outputs = [name for name in outputs if name not in shapes.outputs]
+        self._cells: dict[str, Cell] | None = _initial(shapes, {} if initial is None else initial)
+        self._lock = threading.Lock()
+
+    def run(
+        self, output_names: Iterable[str] | None, input_feed: Feeds, run_options: Any = None
+    ) -> list[Any]:
+        """One step, for every input but the state. None asks for the outputs that are not state."""
+        names, outputs = list(output_names or self._outputs), self._shapes.outputs
+        asked = list(dict.fromkeys([*names, *outputs]))
+        with self._lock:
+            cells = self._open_cells()
+            feeds = self._completed(input_feed, cells)
+            results = dict(zip(asked, self._run(asked, feeds, run_options), strict=True))
+            for output, name in outputs.items():
+                if not is_placeholder(results[output], feeds[name]):
+                    cells[name] = Cell.of(results[output])
+            return [
+                result.copy() if name in outputs or isinstance(result, Cell) else result
+                for name, result in zip(names, map(results.__getitem__, names), strict=True)
+            ]
+
+    @property
+    def state(self) -> dict[str, NDArray[Any]]:
+        """Copies of the state inputs of the next step. A batch not yet known has one row."""
+        with self._lock:
+            cells = self._open_cells()
+            cells = self._starting(cells, {}) | cells
+            return {name: cells[name].copy() for name in self._shapes.tensors if name in cells}
+
+    def truncate(self, length: int) -> None:
+        """Keep the first `length` positions of the state that grows."""
+        length, shapes = _whole(length, "truncate"), self._shapes
+        if fixed := [x.name for x in shapes.tensors.values() if x.is_recurrent]:
+            raise ShapeError(
+                f"The state {fixed[0]} does not keep each position, so it cannot be truncated. "
+                "Fork the stream at the point that you may want to return to."
+            )
+        with self._lock:
+            cells = self._open_cells()
+            lengths = [cells[n].shape[i] if n in cells else 0 for n, i in shapes.growing.items()]
+            held = min(lengths, default=0)
+            if not 0 <= length <= held:
+                raise ShapeError(f"truncate: the state has {held} positions; got {length}.")
+            for name in shapes.growing.keys() & cells.keys():
+                cells[name] = cells[name].resized(shapes.growing[name], length)
+
+    def select(self, rows: Iterable[int]) -> None:
+        """Make these rows of the batch its new rows, in this order. They may repeat."""
+        if not isinstance(rows, Iterable) or not (chosen := [_whole(n, "select") for n in rows]):
+            raise ShapeError(f"select takes a list of rows, such as [2, 0, 0]; got {rows!r}.")
+        if (axes := self._shapes.row_axes()) is None:
+            raise ShapeError("select: the state of this model has no axis for the batch.")
+        with self._lock:
+            cells, indices = self._open_cells(), {}
+            for name, cell in cells.items():
+                axis, width = axes[name]
+                count = cell.shape[axis] // width
+                if not all(0 <= row < count for row in chosen):
+                    raise ShapeError(f"select: the state has {count} rows; got {chosen}.")
+                if isinstance(self._shapes.tensors[name].shape[axis], int) and len(chosen) != count:
+                    raise ShapeError(f"select: the model always has {count} rows; got {chosen}.")
+                indices[name] = np.add.outer(np.multiply(chosen, width), range(width)).ravel()
+            for name, own in indices.items():
+                cells[name] = cells[name].taken(own, axes[name][0])
+
+    def fork(self) -> Self:
+        """A new stream with a copy of this state."""
+        with self._lock:
+            other = copy.copy(self)
+            other._cells = {name: Cell.of(x.copy()) for name, x in self._open_cells().items()}
+        other._lock = threading.Lock()
+        return other
+
+    def close(self) -> None:
+        """Free the state."""
+        with self._lock:
+            self._cells = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _open_cells(self) -> dict[str, Cell]:
+        if self._cells is None:
+            raise ConfigError("The stream is closed. Create a new one.")
+        return self._cells
+
+    def _completed(self, given: Feeds, cells: Mapping[str, Cell]) -> dict[str, Any]:
+        shapes = self._shapes
+        if not isinstance(given, Mapping):
+            raise FeedError(
+                f"The input feed maps input names to arrays; got {type(given).__name__}."
+            )
+        for name in shapes.tensors.keys() & given.keys():
+            if shapes.tensors[name].output or name in cells:
+                raise FeedError(
+                    f"{name} is state, which the stream feeds. Leave it out, or start a stream "
+                    "with it in `initial`."
+                )
+        feeds = {**given, **cells}
+        if len(cells) < len(shapes.tensors):
+            feeds |= self._starting(cells, given)
+        if CACHE_SWITCH in shapes.fed and CACHE_SWITCH not in feeds:
+            switch = shapes.fed[CACHE_SWITCH]
+            is_on = any(feeds[name].shape[axis] for name, axis in shapes.growing.items())
+            feeds[CACHE_SWITCH] = np.full([1] * len(switch.shape or ()), is_on, switch.dtype)
+        return feeds
+
+    def _starting(self, cells: Mapping[str, Cell], given: Feeds) -> dict[str, Cell]:
+        """The state that no step has made yet."""
+        shapes = self._shapes
+        known = {name: cell.shape for name, cell in cells.items()} | _shapes_of(shapes, given)
+        return {
+            name: Cell.of(np.full(shapes.first_shape(x, known), blank(x.dtype), x.dtype))
+            for name, x in shapes.tensors.items()
+            if x.output and name not in cells
+        }
+
+
+def _initial(shapes: StateShapes, initial: Feeds) -> dict[str, Cell]:
+    if not isinstance(initial, Mapping):
+        raise ConfigError(f"initial maps state inputs to arrays; got {type(initial).__name__}.")
+    if unknown := [name for name in initial if name not in shapes.tensors]:
+        raise ConfigError(
+            f"initial: no state input is {unknown[0]!r}. They are {[*shapes.tensors]}."
+        )
+    return {name: Cell.of(array.copy()) for name, array in _arrays(shapes, initial).items()}
+
+
+def _shapes_of(shapes: StateShapes, feeds: Feeds) -> dict[str, tuple[int, ...]]:
+    tensors = {name for name, x in shapes.signature.inputs.items() if x.dtype is not None}
+    arrays = _arrays(shapes, {name: value for name, value in feeds.items() if name in tensors})
+    return {name: array.shape for name, array in arrays.items()}
+
+
+def _arrays(shapes: StateShapes, some: Feeds) -> dict[str, Any]:
+    inputs = {name: shapes.signature.inputs[name] for name in some}
+    return checked(replace(shapes.signature, inputs=inputs), some)[0]
+
+
+def _whole(value: Any, method: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ShapeError(f"{method}: {value!r} is not a whole number.") from None
