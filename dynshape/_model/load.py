@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from pathlib import Path
 
 import onnx
@@ -34,7 +35,7 @@ def load_model(
     path = Path(origin) if isinstance(origin, str) else None
     name = f"The model {path}" if path else "The model"
     try:
-        file = Extent.of(origin) if isinstance(origin, bytes) else Extent.of_file(Path(origin))
+        file = Extent.of(origin) if isinstance(origin, bytes) else _read(Path(origin))
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise ConfigError(f"{name} cannot be read: {cause}. Pass an .onnx file.") from error
@@ -44,6 +45,11 @@ def load_model(
         raise
     except (DecodeError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:
         raise ConfigError(f"{name} is not valid ONNX: {_diagnose(file, error)}") from error
+
+
+def _read(path: Path) -> Extent:
+    # Windows could neither replace nor delete the model while a session held it open.
+    return Extent.of(path.read_bytes()) if sys.platform == "win32" else Extent.of_file(path)
 
 
 def _origin(source: object) -> str | bytes:

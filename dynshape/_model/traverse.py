@@ -1,6 +1,7 @@
 """Walks over everything that a model nests."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
@@ -36,3 +37,15 @@ def _initializers(graph: GraphProto) -> Iterator[TensorProto]:
     yield from graph.initializer
     for sparse in graph.sparse_initializer:
         yield from (sparse.values, sparse.indices)
+
+
+def rename(graph: GraphProto, names: Mapping[str, str]) -> None:
+    """Give tensors new names, wherever they are made or read."""
+    values: list[Any] = [*graph.input, *graph.output, *graph.value_info, *_initializers(graph)]
+    for value in values:
+        value.name = names.get(value.name, value.name)
+    for node in graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+        node.output[:] = [names.get(name, name) for name in node.output]
+        for body in subgraphs(node):
+            rename(body, names)

@@ -7,10 +7,12 @@ import time
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from onnx import ModelProto
 
 from dynshape._config.settings import provider_variable
@@ -20,12 +22,15 @@ from dynshape._model.files import digest_of_json
 from dynshape._runtime import arena, dump
 from dynshape._runtime.cache.cache import DEFAULT_MAX_BYTES, Cache
 from dynshape._runtime.caching import Caching
+from dynshape._runtime.capture import CannotCapture, Captured
 from dynshape._runtime.compilation import Compilation
+from dynshape._runtime.device import Device
 from dynshape._runtime.factory import Factory
 from dynshape._runtime.job import Compiled, Job, Opened, Placement, Run
 from dynshape._runtime.options import NO_CPU
 from dynshape._runtime.ort import CPU, LOAD_ERRORS, placement_of, run_of
 from dynshape._runtime.providers.spec import Form
+from dynshape._runtime.runner import Runner
 from dynshape._runtime.sharing import Sharing
 from dynshape._runtime.weights import linked
 
@@ -81,6 +86,10 @@ class Backend:
         self._caching = self._start_caching(self.cache_dir, _cap(cache_max_bytes))
         shares = factory.first.spec.form is Form.OPTIMIZED and not factory.frozen
         self._sharing = Sharing(model) if shares else None
+        first = factory.first
+        open_plain = partial(factory.open_plain, first)
+        self._device = Device(first, open_plain, factory.exclusive) if first.spec.memory else None
+        self.runs_in_place = first.spec.runs_in_place and not factory.captures
         self._release = weakref.finalize(self, arena.release)
         self._release.atexit = False
 
@@ -94,11 +103,7 @@ class Backend:
                 dump.write_graph(self.dump_dir / compilation.name, self._model, compilation)
                 compilation.dump_folder = self.dump_dir / compilation.name
         try:
-            opened = (
-                self._caching.open(compilation, self._open)
-                if self._caching
-                else self._open(compilation)
-            )
+            opened, run, run_in_place = self._ready(compilation)
         except ProviderError as error:
             message = (
                 f"The bucket {job.label} failed to compile on {self._factory.first.name}: "
@@ -117,8 +122,11 @@ class Backend:
         self._describe(
             compilation, opened.placement, cached=opened.cached, seconds=round(seconds, 3)
         )
-        session = opened.session
-        return Compiled(run_of(session), opened.cached, seconds, opened.placement, session)
+        return Compiled(run, opened.cached, seconds, opened.placement, opened.session, run_in_place)
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        """An array that buckets can be fed, in the provider's own memory if it has any."""
+        return self._device.zeros(shape, dtype) if self._device else np.zeros(shape, dtype)
 
     def stored(self, family: str) -> list[tuple[Mapping[str, int], float]]:
         """The sizes of each bucket of a family that cache_dir holds, and its compile's seconds."""
@@ -155,6 +163,40 @@ class Backend:
         if self._sharing:
             self._sharing.close()
         self._release()
+
+    def _ready(self, compilation: Compilation) -> tuple[Opened, Run, Any]:
+        """The session, its `run` and its `run_in_place`."""
+        factory = self._factory
+        if compilation.captures and self._device:
+            try:
+                return self._captured(compilation, self._device)
+            except CannotCapture as error:
+                if factory.frozen:
+                    raise ProviderError(f"Its graph cannot be captured, since {error}.") from error
+                label, compilation.captures = compilation.job.label, False
+                self._warn("capture", f"The bucket {label} runs without capture, since {error}.")
+        opened = self._open_or_load(compilation)
+        runner = Runner(opened.session, factory.exclusive)
+        if factory.first.spec.compiles_in_first_run:
+            runner.run_once()
+        run = runner.run if self._device or factory.exclusive else runner.run_on_host_feeds
+        return opened, run, runner.run_in_place
+
+    def _captured(self, compilation: Compilation, device: Device) -> tuple[Opened, Run, None]:
+        try:
+            opened = self._open_or_load(compilation)
+        except ProviderError as error:
+            if "graph capture" not in str(error):
+                raise
+            raise CannotCapture("it has control flow, or nodes that stay on the CPU") from error
+        capture = self._factory.first.spec.capture
+        one_thread = bool(capture and capture.one_thread)
+        return opened, Captured(opened.session, device, one_thread).run, None
+
+    def _open_or_load(self, compilation: Compilation) -> Opened:
+        if self._caching:
+            return self._caching.open(compilation, self._open)
+        return self._open(compilation)
 
     def _open(self, compilation: Compilation) -> Opened:
         proto, _ = compilation.build()

@@ -21,7 +21,7 @@ from dynshape._runtime.ort import LOAD_OR_DISK_ERRORS, placement_of
 from dynshape._runtime.providers.choice import Provider
 from dynshape._runtime.providers.spec import Form
 from dynshape._runtime.sharing import Optimizer, is_shared_already
-from dynshape._runtime.weights import is_precompiled, linked
+from dynshape._runtime.weights import context_entries, is_precompiled
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +120,6 @@ class Caching:
     ) -> Opened:
         """An entry is committed only after it has loaded as it will on the next start."""
         proto, _ = compilation.build()
-        compilation.check(proto)
         form = self._form(proto)
         session = None
         weights: list[str] = []
@@ -158,15 +157,7 @@ class Caching:
     ) -> Any:
         if form is Form.STATIC:
             return compilation.open_static(proto, folder)
-        graph, entries = linked(self._model, proto)
-        entries |= {
-            "ep.context_enable": 1,
-            "ep.context_embed_mode": 0,
-            "ep.context_file_path": folder / _GRAPH,
-            # For the weights of nodes that stay on the CPU.
-            "ep.context_model_external_initializers_file_name": "graph.data",
-        }
-        return compilation.opener()(graph, entries)
+        return compilation.open_static(proto, **context_entries(folder / _GRAPH))
 
     def _form(self, proto: ModelProto) -> Form:
         form = self._provider.spec.form

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,9 @@ from dynshape._runtime.options import (
 )
 from dynshape._runtime.ort import CPU, InferenceSession, native
 from dynshape._runtime.providers import cpu, installation
-from dynshape._runtime.providers.choice import parse, resolve
+from dynshape._runtime.providers.choice import Provider, parse, resolve
 from dynshape._runtime.providers.spec import ProviderOptions
+from dynshape._runtime.turns import TURN
 
 _DEFAULT_ENTRIES = {
     # Each session has its own threads. Left spinning, they slow down the next bucket's run.
@@ -70,6 +71,8 @@ class Factory:
         self._optimizers_off = set(_optimizer_names(disabled_optimizers))
         if self.first.name == CPU and not entry(self.options, NO_OPTIMIZERS):
             self._optimizers_off.update(cpu.harmful_optimizers(model))
+        self.captures = any(provider.captures(self.options) for provider in self.providers)
+        self.exclusive = self.captures or any(each.spec.exclusive for each in self.providers)
         self._validate()
 
     @property
@@ -119,9 +122,25 @@ class Factory:
         """A session on the user's providers, each with its `settings`."""
         options = self._adjusted(self._new_options(), entries, fields, self.first.name == CPU)
         by_name = self._attach(options, settings)
-        session = self._session(graph, options, by_name)
+        session = self._session(graph, options, by_name, self.exclusive)
         self._check_started(session.get_providers())
         return session
+
+    def open_plain(self, provider: Provider, graph: bytes) -> Any:
+        """A session in a provider's memory, with none of the user's options and no capture."""
+        spec, options = provider.spec, native.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 3
+        settings = provider.settings
+        settings = {
+            k: v for k, v in settings.items() if not spec.capture or k != spec.capture.option
+        }
+        if provider.devices:
+            options.add_provider_for_devices(provider.devices, settings)
+            return self._session(graph, options, None, self.exclusive)
+        if spec.memory_of:
+            settings = {"device_id": str(provider.device_id)}
+        by_name = [(spec.memory_of or provider.name, settings)]
+        return self._session(graph, options, by_name, self.exclusive)
 
     def open_on_cpu(self, graph: bytes, entries: Mapping[str, object]) -> Any:
         if self._copyable and not self.allows_cpu:
@@ -134,14 +153,25 @@ class Factory:
         if not self.allows_cpu:
             entries = {**entries, NO_CPU: "0"}
         options = self._adjusted(options, entries, {}, on_cpu=True)
-        return self._session(graph, options, [CPU])
+        return self._session(graph, options, [CPU], exclusive=False)
 
-    def _session(self, graph: bytes | Path, options: Any, by_name: list[Any] | None) -> Any:
-        return InferenceSession(
-            graph, options, by_name, enable_fallback=0, disabled_optimizers=self._optimizers_off
-        )
+    def _session(self, graph: bytes | Path, options: Any, by_name: Any, exclusive: bool) -> Any:
+        with TURN if exclusive else nullcontext():
+            session = InferenceSession(
+                graph, options, by_name, enable_fallback=0, disabled_optimizers=self._optimizers_off
+            )
+        session.exclusive = exclusive
+        return session
 
     def _validate(self) -> None:
+        for provider in self.providers:
+            for key in provider.spec.refused:
+                if provider.switches_on(key, self.options):
+                    raise ConfigError(
+                        f"The option {key} of {provider.name} is not supported: a captured graph "
+                        "replays fixed addresses, and dynshape cannot bind this provider's memory. "
+                        "Remove the option."
+                    )
         if entry(self.options, "ep.context_enable") == "1":
             raise ConfigError(
                 "ep.context_enable in sess_options would have every bucket write the same file. "
@@ -195,7 +225,7 @@ class Factory:
             return None
         present = options.has_providers()
         for provider, values in completed:
-            prefix = f"ep.{provider.name.lower()}."
+            prefix = provider.prefix
             if present:
                 values = settings[provider.name]
             changed = {k: v for k, v in values.items() if entry(options, prefix + k) != v}

@@ -54,4 +54,6 @@ class Compiled:
     seconds: float
     placement: Placement
     session: Any = None  # onnxruntime's.
+    # Takes `run`'s arguments, and {output: the input whose memory it is written to}.
+    run_in_place: Any = None
     buffers: list[Any] = field(default_factory=list)

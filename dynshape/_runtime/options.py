@@ -10,6 +10,7 @@ from onnx import parser
 from dynshape._errors import ConfigError
 from dynshape._runtime import fork
 from dynshape._runtime.ort import DATA_FOLDER, LOAD_ERRORS, InferenceSession, native
+from dynshape._runtime.turns import TURN
 
 NO_CPU = "session.disable_cpu_ep_fallback"
 NO_OPTIMIZERS = "optimization.disable_specified_optimizers"
@@ -150,8 +151,9 @@ def copy_options(options: Any) -> Any:
 
 def providers_in(options: Any) -> dict[str, dict[str, str]]:
     """The providers that were added to `options`, in order, each with its own options."""
-    with _borrowed(options):
+    with TURN, _borrowed(options):
         session = InferenceSession(_EMPTY_MODEL, options, enable_fallback=0)
+    session.exclusive = True
     return {name: session.get_provider_options().get(name, {}) for name in session.get_providers()}
 
 

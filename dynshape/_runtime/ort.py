@@ -11,6 +11,7 @@ from onnxruntime.capi import _pybind_state as native
 
 from dynshape._runtime import fork
 from dynshape._runtime.job import Placement, Run
+from dynshape._runtime.turns import FreedInTurn
 from dynshape._runtime.values import FOREIGN_TYPES, is_foreign, to_numpy, to_ort_value
 
 __all__ = ["InferenceSession", "native"]
@@ -27,7 +28,7 @@ LOAD_ERRORS: tuple[type[Exception], ...] = (*RUN_ERRORS, RuntimeError, ValueErro
 LOAD_OR_DISK_ERRORS: tuple[type[Exception], ...] = (*LOAD_ERRORS, OSError, DecodeError)
 
 
-class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
+class InferenceSession(FreedInTurn, onnxruntime.InferenceSession):  # type: ignore[misc]
     """Our own sessions. `dynshape.patch` leaves subclasses alone."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:

@@ -1,5 +1,6 @@
 """Handing a derived graph to onnxruntime, with its weights."""
 
+from pathlib import Path
 from typing import Any
 
 from onnx import ModelProto
@@ -16,6 +17,17 @@ def linked(model: Model, proto: ModelProto) -> tuple[bytes, dict[str, object]]:
     if isinstance(model.source, str) and is_precompiled(proto):
         entries["ep.context_file_path"] = model.source  # Its compiled code lies beside it.
     return graph, entries
+
+
+def context_entries(path: Path) -> dict[str, Any]:
+    """The session entries that save an EPContext model at `path`, with its code beside it."""
+    return {
+        "ep.context_enable": 1,
+        "ep.context_embed_mode": 0,
+        "ep.context_file_path": path,
+        # For the weights of nodes that stay on the CPU.
+        "ep.context_model_external_initializers_file_name": path.with_suffix(".data").name,
+    }
 
 
 def is_precompiled(proto: ModelProto) -> bool:

@@ -20,9 +20,10 @@ from dynshape._runtime import Backend, Job
 from dynshape._runtime.providers import installation
 
 CPU, QNN, OPENVINO = "CPUExecutionProvider", "QNNExecutionProvider", "OpenVINOExecutionProvider"
+WEBGPU = "WebGpuExecutionProvider"
 NO_CPU = {"session.disable_cpu_ep_fallback": "1"}
 # QNN computes in fp16, and OpenVINO in bf16 where the processor has it.
-TOLERANCE = {CPU: 1e-5, QNN: 0.05, OPENVINO: 0.05}
+TOLERANCE = {CPU: 1e-5, WEBGPU: 1e-3, QNN: 0.05, OPENVINO: 0.05}
 HEAVY = {"width": 1024, "layers": 3}  # 12 MB: enough for its weights to be shared.
 ROOT = Path(__file__).parents[2]
 

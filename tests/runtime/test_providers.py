@@ -19,6 +19,7 @@ from tests.runtime.kit import (
     NO_CPU,
     OPENVINO,
     QNN,
+    WEBGPU,
     Rig,
     bytes_in,
     files_in,
@@ -124,8 +125,8 @@ def test_a_missing_provider_is_an_error_unless_another_is_listed():
 def test_clashing_wheels_are_detected(monkeypatch):
     installed = {"onnxruntime": "1", "onnxruntime-cann": "1"}
     monkeypatch.setattr(installation, "version_of", installed.get)
-    fix = "pip uninstall -y onnxruntime onnxruntime-cann && pip install onnxruntime-cann"
-    with pytest.raises(ProviderError, match=f"installed over each other.*{fix}"):
+    fix = "pip uninstall -y onnxruntime onnxruntime-cann\n  pip install onnxruntime-cann"
+    with pytest.raises(ProviderError, match=f"installed over each other. Run:\n  {fix}"):
         Rig(provider=CANN)
 
 
@@ -147,7 +148,6 @@ def test_a_plugin_without_a_device_says_so_each_time(monkeypatch):
         (({}, [CPU]), "must be an onnxruntime.SessionOptions"),
         ((options(NO_CPU), [CPU]), "the provider is the CPU"),
         ((options({"ep.context_enable": "1"}), [CPU]), "pass cache_dir"),
-        ((None, [("CUDAExecutionProvider", {"enable_cuda_graph": True})]), "enable_cuda_graph"),
     ],
 )
 def test_bad_arguments_say_what_is_wrong(arguments, words):
@@ -243,3 +243,15 @@ def test_a_model_in_memory_finds_its_data_in_the_folder_that_the_options_name(tm
     rig.model, rig.backend, source = model, Backend(model, given), rig.model.source
     compiled = rig.backend.compile(rig.job(4))
     Rig(source).check(compiled, 4)
+
+
+@pytest.mark.parametrize("provider", [CPU, WEBGPU])
+def test_an_output_is_written_into_the_memory_of_an_input(provider):
+    text = """g (float[n] x, float[1] row) => (float[n] z, float[1] y) <int64[1, 1] at = {2}> {
+        z = ScatterND(x, at, row) y = Neg(row) }"""
+    rig = Rig(parse(text), need(provider))
+    compiled, state = rig.serve(4), rig.backend.zeros((4,), np.dtype(np.float32))
+    feeds = {"x": state, "row": np.float32([7])}
+    assert rig.backend.runs_in_place
+    assert compiled.run_in_place(["y"], feeds, None, {"z": "x"})[0].tolist() == [-7]
+    assert state[(slice(4),)].tolist() == [0, 0, 7, 0]

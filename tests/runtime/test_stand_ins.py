@@ -118,6 +118,7 @@ def test_migraphx_never_pads_a_second_time(
     tmp_path, handed, monkeypatch, variables, kept, padded_again
 ):
     model = parse("g (float[n, m] x) => (float[n, m] y) { y = Softmax(x) }")
+    monkeypatch.setattr(choice, "spec_of", PLUGINS.get)
     Rig(model, MIGRAPHX, cache_dir=tmp_path).serve(*padded_again)
     for name, value in variables.items():
         monkeypatch.setenv(f"ORT_MIGRAPHX_{name}", value)

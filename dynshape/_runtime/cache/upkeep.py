@@ -1,5 +1,6 @@
 """Listing and pruning a cache. Only names that dynshape writes are ever looked at."""
 
+import logging
 import os
 import shutil
 from collections import Counter, defaultdict
@@ -12,6 +13,8 @@ from filelock import FileLock, Timeout
 
 from dynshape._runtime.cache import store
 from dynshape._runtime.cache.entry import LAYOUT, OUR_NAME, Entry, children, lock_of, record_of
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class Survey:
 
     def _remove(self, key: str) -> bool:
         record = record_of(self._root, key)
-        if not self._remove_unless_busy(key, [record, *self._paths[key]]):
+        if not self._remove_unless_busy(key, [record, *self._paths[key]]) or record.exists():
             return False
         self._users.subtract(self._weights(key))
         self._delete([path for path in self._weights(key) if not self._users[path]])
@@ -122,19 +125,24 @@ class Survey:
                 self._delete([path for path in paths if path != lock])
                 if not record_of(self._root, key).exists():
                     # At worst, a process that waits for this lock now compiles beside another.
-                    with suppress(PermissionError):
-                        self._delete([lock])
+                    self._delete([lock])
         except Timeout:
             return False
         return True
 
     def _delete(self, paths: list[Path]) -> None:
         for path in paths:
-            with suppress(FileNotFoundError):
+            try:
                 if path.is_dir() and not path.is_symlink():
                     shutil.rmtree(path)
                 else:
                     path.unlink()
+            except FileNotFoundError:
+                pass
+            except PermissionError as error:
+                # Windows cannot delete a file that is in use. It is a leftover for the next prune.
+                log.info("Leaving %s: %s", path, error)
+                continue
             self.total -= self._sizes.pop(path, 0)
 
     def _weights(self, key: str) -> list[Path]:

@@ -1,5 +1,41 @@
 """Huawei's CANN."""
 
-from dynshape._runtime.providers.spec import ProviderSpec
+from onnx import ModelProto
 
-BUILT_IN = ProviderSpec("CANNExecutionProvider", "onnxruntime-cann", litter=("dump_om_model",))
+from dynshape._runtime.ort import VERSION
+from dynshape._runtime.providers.spec import DIGITS, ProviderOptions, ProviderSpec, names
+
+_OPERATORS = names(
+    """Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization
+    BitShift Cast Ceil Celu Clip Compress Concat Constant ConstantOfShape Conv ConvTranspose
+    Cos Cosh CumSum DepthToSpace Det Div Dropout Elu Equal Erf Exp Expand EyeLike Flatten Floor
+    Gather GatherElements GatherND Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool Greater
+    GreaterOrEqual HardSigmoid HardSwish Hardmax Identity InstanceNormalization LRN LSTM
+    LeakyRelu Less LessOrEqual Log LogSoftmax LpNormalization LpPool MatMul Max MaxPool
+    MaxRoiPool MaxUnpool Mean MeanVarianceNormalization Min Mod Mul Multinomial Neg
+    NonMaxSuppression NonZero Not OneHot Or PRelu Pad Pow RandomNormalLike RandomUniform
+    RandomUniformLike Range Reciprocal ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean
+    ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize ReverseSequence RoiAlign
+    Round Scatter ScatterElements ScatterND Selu Shape Shrink Sigmoid Sign Sin Sinh Size Slice
+    Softmax SoftmaxCrossEntropyLoss Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum
+    Tanh TfIdfVectorizer ThresholdedRelu Tile TopK Transpose Unsqueeze Where Xor"""
+)
+
+
+def _split_if_needed(settings: ProviderOptions, graph: ModelProto) -> ProviderOptions:
+    """From 1.24 it claims the whole graph by default, and fails in the first run if it cannot."""
+    if VERSION >= (1, 24) and any(node.op_type not in _OPERATORS for node in graph.graph.node):
+        return {"enable_cann_subgraph": "1"} | settings
+    return settings
+
+
+SPECS = (
+    ProviderSpec(
+        "CANNExecutionProvider",
+        "onnxruntime-cann",
+        booleans=DIGITS,
+        fit_options=_split_if_needed,
+        compiles_in_first_run=True,
+        litter=("dump_om_model",),
+    ),
+)

@@ -1,13 +1,36 @@
 """The providers that dynshape knows, by name."""
 
-from dynshape._runtime.providers import cann, coreml, cpu, cuda, migraphx, openvino, qnn, tensorrt
+from dynshape._runtime.providers import (
+    acl,
+    cann,
+    coreml,
+    cpu,
+    cuda,
+    directml,
+    migraphx,
+    openvino,
+    qnn,
+    tensorrt,
+    vitisai,
+    webgpu,
+)
 from dynshape._runtime.providers.spec import ProviderSpec
 
-_OTHERS = (
-    ProviderSpec("AzureExecutionProvider", takes_nodes=False),
-    ProviderSpec("DmlExecutionProvider", "onnxruntime-directml"),
+_MODULES = (
+    acl,
+    cann,
+    coreml,
+    cpu,
+    cuda,
+    directml,
+    migraphx,
+    openvino,
+    qnn,
+    tensorrt,
+    vitisai,
+    webgpu,
 )
-_MODULES = (cann, coreml, cpu, cuda, migraphx, openvino, qnn, tensorrt)
-BUILT_IN = {spec.name: spec for spec in (*(each.BUILT_IN for each in _MODULES), *_OTHERS)}
-PLUGINS = {spec.name: spec for spec in (migraphx.PLUGIN, openvino.PLUGIN, qnn.PLUGIN)}
+_SPECS: list[ProviderSpec] = [spec for module in _MODULES for spec in module.SPECS]
+BUILT_IN = {spec.name: spec for spec in _SPECS if not spec.module}
+PLUGINS = {spec.name: spec for spec in _SPECS if spec.module}
 UNKNOWN = ProviderSpec("", refused=("enable_cuda_graph", "enableGraphCapture"))

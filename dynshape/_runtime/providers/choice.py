@@ -11,10 +11,11 @@ import numpy as np
 
 from dynshape._config.settings import provider_variable
 from dynshape._errors import ConfigError, ProviderError, warn
+from dynshape._runtime.options import entry
 from dynshape._runtime.ort import CPU
 from dynshape._runtime.providers import installation
 from dynshape._runtime.providers.catalog import BUILT_IN, PLUGINS, UNKNOWN
-from dynshape._runtime.providers.spec import ProviderOptions, ProviderSpec
+from dynshape._runtime.providers.spec import ProviderOptions, ProviderSpec, is_on
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,28 @@ class Provider:
     def is_among(self, names: list[str]) -> bool:
         """A plugin may add a suffix to its name, as in OpenVINOExecutionProvider.AUTO."""
         return self.name.partition(".")[0] in {name.partition(".")[0] for name in names}
+
+    @property
+    def prefix(self) -> str:
+        """Of the session entries that stand for its options."""
+        return f"ep.{self.name.lower()}."
+
+    @property
+    def device_id(self) -> int:
+        return int(self.settings.get("device_id", 0))
+
+    def switches_on(self, option: str | None, sess_options: Any) -> bool:
+        given = option and self.settings.get(option, entry(sess_options, self.prefix + option))
+        return is_on(given)
+
+    def captures(self, sess_options: Any) -> bool:
+        if not (capture := self.spec.capture):
+            return False
+        return (
+            self.switches_on(capture.option, sess_options)
+            or is_on(capture.entry and entry(sess_options, capture.entry))
+            or is_on(capture.variable and provider_variable(capture.variable))
+        )
 
     def identity(self) -> dict[str, Any]:
         """What its compiled code depends on. Where it is installed is left out."""
@@ -99,12 +122,6 @@ def spec_of(name: str) -> ProviderSpec:
 def _provider(name: str, options: Mapping[Any, Any]) -> Provider:
     devices, spec = installation.plugin_devices(name), spec_of(name)
     settings = {str(key): _spell(spec, key, value) for key, value in options.items()}
-    for key in spec.refused:
-        if settings.get(key, "0") != "0":
-            raise ConfigError(
-                f"The option {key} of {name} is not supported: a captured graph replays fixed "
-                "addresses and ignores new inputs. Remove the option."
-            )
     for key in settings.keys() & spec.dropped:
         log.info("Not passing %s to %s, since the inputs are already padded", key, name)
         del settings[key]
@@ -118,9 +135,8 @@ def _provider(name: str, options: Mapping[Any, Any]) -> Provider:
 
 def _spell(spec: ProviderSpec, key: str, value: object) -> str:
     text = json.dumps(value) if isinstance(value, Mapping) else str(value)
-    if text.lower() in ("false", "true") or (key in spec.flags and text in ("0", "1")):
-        return spec.booleans[text.lower() in ("true", "1")]
-    return text
+    is_boolean = text.lower() in ("false", "true") or (key in spec.flags and text in ("0", "1"))
+    return spec.spell(is_on(text)) if is_boolean and spec.booleans else text
 
 
 def _instruction_sets() -> list[str]:

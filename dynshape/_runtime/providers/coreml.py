@@ -1,5 +1,9 @@
 """Apple's Core ML."""
 
-from dynshape._runtime.providers.spec import FolderOption, ProviderSpec
+from dynshape._runtime.providers.spec import DIGITS, FolderOption, ProviderSpec
 
-BUILT_IN = ProviderSpec("CoreMLExecutionProvider", own_cache=FolderOption("ModelCacheDirectory"))
+SPECS = (
+    ProviderSpec(
+        "CoreMLExecutionProvider", booleans=DIGITS, own_cache=FolderOption("ModelCacheDirectory")
+    ),
+)

@@ -13,7 +13,10 @@ from onnx import ModelProto
 from dynshape._runtime.ort import CPU
 from dynshape._runtime.providers.spec import Form, ProviderSpec
 
-BUILT_IN = ProviderSpec(CPU, form=Form.OPTIMIZED, compiles_for_host=True)
+SPECS = (
+    ProviderSpec(CPU, form=Form.OPTIMIZED, compiles_for_host=True, runs_in_place=True),
+    ProviderSpec("AzureExecutionProvider", takes_nodes=False),  # Plain wheels list it first.
+)
 _NORM_STARTS = ("LayerNormalization", "ReduceMean")
 
 

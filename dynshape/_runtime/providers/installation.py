@@ -19,7 +19,12 @@ _WHEELS = (
     "onnxruntime-migraphx",
     "onnxruntime-openvino",
     "onnxruntime-rocm",
+    "onnxruntime-trt-rtx",
+    "onnxruntime-vitisai",
+    "onnxruntime-webgpu",
+    "onnxruntime-windowsml",
 )
+_PLACEHOLDER = "0.0.0"  # The version of a package that only reserves its name.
 # Older versions keep no record of the options that a plugin was given.
 REPORTS_PLUGIN_OPTIONS = VERSION >= (1, 32)
 _registering = fork.lock()
@@ -43,7 +48,7 @@ def is_available(name: str) -> bool:
         if name in native.get_available_providers():
             return name in native.get_all_providers()
         module = PLUGINS[name].module if name in PLUGINS else None
-        if module is None:
+        if module is None or version_of(PLUGINS[name].package) == _PLACEHOLDER:
             return False
         try:
             library = importlib.import_module(module).get_library_path()
@@ -56,7 +61,7 @@ def is_available(name: str) -> bool:
             raise ProviderError(
                 f"The plugin for {name} is installed, but onnxruntime "
                 f"{native.get_version_string()} cannot load it: {error}. "
-                f"Try: pip install --upgrade onnxruntime {PLUGINS[name].package}"
+                f"Upgrade onnxruntime and {PLUGINS[name].package}."
             ) from error
         return bool(plugin_devices(name))
 
@@ -75,25 +80,27 @@ def explain_absence(name: str) -> str:
 
 def _remedy(name: str) -> str:
     wheels = [wheel for wheel in _WHEELS if version_of(wheel)]
-    vendor = BUILT_IN[name].package if name in BUILT_IN else None
-    swap = f"pip uninstall -y {' '.join(wheels)} && pip install {vendor}"
+    if (version_of("onnxruntime-qnn") or "").startswith("1."):  # From 2.0 it is a plugin.
+        wheels.append("onnxruntime-qnn")
+    plugin, vendor = PLUGINS.get(name), BUILT_IN[name].package if name in BUILT_IN else None
+    # One command a line, since PowerShell 5 has no &&.
+    swap = f"\n  pip uninstall -y {' '.join(wheels)}\n  pip install {vendor}"
     if vendor in wheels and len(wheels) > 1:
-        return f"{' and '.join(wheels)} are installed over each other. Run: {swap}"
-    if name in PLUGINS and version_of(PLUGINS[name].package):
-        cause = f"{PLUGINS[name].package} is installed, but finds no device"
-        if PLUGINS[name].only_on:
+        return f"{' and '.join(wheels)} are installed over each other. Run:{swap}"
+    if plugin and version_of(plugin.package) not in (None, _PLACEHOLDER):
+        cause = f"{plugin.package} is installed, but finds no device"
+        if plugin.only_on:
             return (
-                f"{cause}: it serves only {PLUGINS[name].only_on}. Check the driver, or, on "
-                f"another processor, use the vendor's wheel: {swap}"
+                f"{cause}: it serves only {plugin.only_on}. Check the driver, or, on "
+                f"another processor, use the vendor's wheel:{swap}"
             )
         return f"{cause}. Check its driver."
-    if name in PLUGINS and vendor in _WHEELS:
-        return f"Install the plugin {PLUGINS[name].package}, or the vendor's wheel: {swap}"
-    if name in PLUGINS:
-        return f"Run: pip install {PLUGINS[name].package}"
+    if plugin and plugin.published:
+        other = f"\nOr use the vendor's wheel:{swap}" if vendor in _WHEELS else ""
+        return f"Run: pip install {plugin.package}{other}"
     if vendor:
-        return f"It comes with {vendor}, which replaces onnxruntime. Run: {swap}"
-    known = {_short(each): each for each in (*native.get_all_providers(), *BUILT_IN)}
+        return f"It comes with {vendor}, which replaces onnxruntime. Run:{swap}"
+    known = {_short(each): each for each in (*native.get_all_providers(), *BUILT_IN, *PLUGINS)}
     close = [known[each] for each in difflib.get_close_matches(_short(name), known, n=1)]
     if close and close != [name]:
         return f"Did you mean {close[0]}?"

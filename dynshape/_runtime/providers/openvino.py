@@ -4,7 +4,15 @@ import json
 from typing import Any
 
 from dynshape._errors import ConfigError, ProviderError
-from dynshape._runtime.providers.spec import FolderOption, Form, ProviderOptions, ProviderSpec
+from dynshape._runtime.providers.spec import (
+    DIGITS,
+    WORDS,
+    FolderOption,
+    Form,
+    ProviderOptions,
+    ProviderSpec,
+    names,
+)
 
 
 def _choose_devices(devices: list[Any], settings: ProviderOptions) -> list[Any]:
@@ -46,28 +54,27 @@ def _complete(settings: ProviderOptions, devices: list[Any]) -> ProviderOptions:
     return rest
 
 
-BUILT_IN = ProviderSpec(
+_BUILT_IN = ProviderSpec(
     "OpenVINOExecutionProvider",
     "onnxruntime-openvino",
     form=Form.CONTEXT,
     compiles_for_host=True,
     own_cache=FolderOption("cache_dir"),
-    booleans=("False", "True"),
-    flags=(
-        "disable_dynamic_shapes",
-        "enable_causallm",
-        "enable_opencl_throttling",
-        "enable_qdq_optimizer",
+    booleans=WORDS,
+    flags=names(
+        "disable_dynamic_shapes enable_causallm enable_opencl_throttling enable_qdq_optimizer"
     ),
 )
-PLUGIN = ProviderSpec(
-    BUILT_IN.name,
+_PLUGIN = ProviderSpec(
+    _BUILT_IN.name,
     "onnxruntime-ep-openvino",
     "onnxruntime_ep_openvino",
+    booleans=DIGITS,
     only_on="Intel hardware",
     form=Form.CONTEXT,
     compiles_for_host=True,
-    own_cache=BUILT_IN.own_cache,
+    own_cache=_BUILT_IN.own_cache,
     choose_devices=_choose_devices,
     complete=_complete,
 )
+SPECS = (_BUILT_IN, _PLUGIN)

@@ -5,7 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from dynshape._ir.target import Target
-from dynshape._runtime.providers.spec import FolderOption, Form, ProviderOptions, ProviderSpec
+from dynshape._runtime.providers.spec import (
+    DIGITS,
+    FolderOption,
+    Form,
+    ProviderOptions,
+    ProviderSpec,
+)
 
 # Without an NPU to ask, the compiler assumes a small one, on which real models run out of memory.
 _EMULATED = {"htp_arch": "73", "soc_model": "60"}
@@ -22,11 +28,13 @@ def _complete(settings: ProviderOptions, devices: list[Any]) -> ProviderOptions:
     return defaults | settings
 
 
-BUILT_IN = ProviderSpec(
+_BUILT_IN = ProviderSpec(
     "QNNExecutionProvider",
     "onnxruntime-qnn",
+    booleans=DIGITS,
+    links=True,
     form=Form.CONTEXT,
     target=Target(saturates=True, misgathers=True, mispads=True, lacks_fused=True),
     own_dump=FolderOption("json_qnn_graph_dir", "dump_json_qnn_graph"),
 )
-PLUGIN = replace(BUILT_IN, module="onnxruntime_qnn", complete=_complete)
+SPECS = (_BUILT_IN, replace(_BUILT_IN, module="onnxruntime_qnn", complete=_complete))

@@ -11,7 +11,17 @@ from onnx import ModelProto
 from dynshape._ir.target import Target
 
 ProviderOptions = dict[str, str]
+
+DIGITS, WORDS = ("0", "1"), ("False", "True")
 _EXACT = Target()
+
+
+def is_on(text: str | None) -> bool:
+    return (text or "").lower() in ("1", "true", "on", "enable", "enabled")
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
 
 
 class Form(StrEnum):
@@ -33,46 +43,83 @@ class FolderOption:
 
     def asked_for(self, settings: Mapping[str, str]) -> Path | None:
         """The folder that the user's settings would have the provider write to."""
-        on = settings.get(self.switch) == "1" if self.switch else settings.get(self.option)
+        on = is_on(settings.get(self.switch)) if self.switch else settings.get(self.option)
         return Path(settings.get(self.option, "")) if on else None
 
-    def redirect(self, settings: ProviderOptions, folder: Path) -> ProviderOptions:
+    def redirect(self, settings: ProviderOptions, folder: Path, on: str) -> ProviderOptions:
         home = Path(settings.get(self.option, "")).absolute()
         return (
             settings
             | {key: str(home / settings[key]) for key in self.files if settings.get(key)}
             | {self.option: str(folder)}
-            | ({self.switch: "1"} if self.switch else {})
+            | ({self.switch: on} if self.switch else {})
         )
 
 
+@dataclass(frozen=True)
+class Capture:
+    """The switches of graph capture. Any option can be given as a session entry as well."""
+
+    option: str | None = None
+    entry: str | None = None
+    variable: str | None = None
+    one_thread: bool = False  # Each thread that runs the graph would record it again.
+
+
 def _best_device(devices: list[Any], settings: ProviderOptions) -> list[Any]:
-    return sorted(devices, key=lambda each: each.device.type.name != "NPU")[:1]
+    wanted = [
+        each for each in devices if each.ep_options.get("device_id") == settings.get("device_id")
+    ]
+    return sorted(wanted or devices, key=lambda each: each.device.type.name != "NPU")[:1]
+
+
+def _unchanged(settings: ProviderOptions, _: object) -> ProviderOptions:
+    return settings
 
 
 @dataclass(frozen=True)
 class ProviderSpec:
     name: str
+
+    # Where it comes from.
     package: str | None = None
     module: str | None = None  # Of a plugin. It has `get_library_path`.
+    published: bool = True  # Whether pip can install the package.
     only_on: str | None = None  # What a plugin is limited to, where the built-in provider is not.
-    form: Form = Form.STATIC
+    choose_devices: Callable[[list[Any], ProviderOptions], list[Any]] = _best_device
+
+    # Its options.
+    booleans: tuple[str, str] | None = None  # How it spells false and true, if that is known.
+    flags: frozenset[str] = frozenset()  # The options for which "0" and "1" mean those too.
+    refused: tuple[str, ...] = ()  # Switches that replay fixed addresses, ignoring the feeds.
+    dropped: frozenset[str] = frozenset()  # Options that would pad a second time.
+    variables: tuple[str, ...] = ()  # They override its options.
+    complete: Callable[[ProviderOptions, list[Any]], ProviderOptions] = _unchanged
+    fit_options: Callable[[ProviderOptions, ModelProto], ProviderOptions] = _unchanged
+
+    # The graphs that it takes.
     takes_nodes: bool = True
-    compiles_for_host: bool = False  # Its code depends on this processor's instruction set.
     target: Target = _EXACT  # What it needs of repairs.
+    # Returns the graph to hand over. Raises ProviderError for one that it would get wrong.
+    fit_graph: Callable[[ModelProto, ProviderOptions], ModelProto] = lambda graph, settings: graph
+
+    # Its files.
+    form: Form = Form.STATIC
+    links: bool = False  # It can put several graphs into one binary, with one copy of the weights.
+    compiles_for_host: bool = False  # Its code depends on this processor's instruction set.
     own_cache: FolderOption | None = None
     own_dump: FolderOption | None = None
-    # Variables that override its options, and those among them that move its cache.
-    variables: tuple[str, ...] = ()
-    cache_variables: tuple[str, ...] = ()
-    # How it spells false and true, and the options for which "0" and "1" mean that.
-    booleans: tuple[str, str] = ("0", "1")
-    flags: tuple[str, ...] = ()
-    refused: tuple[str, ...] = ()  # Switches that replay fixed addresses, ignoring the feeds.
-    dropped: tuple[str, ...] = ()  # Options that would pad a second time.
+    key_option: str | None = None  # It names the graph in its own cache.
+    cache_variables: tuple[str, ...] = ()  # They move its own cache.
     litter: tuple[str, ...] = ()  # Switches, on by default, that write to the current folder.
-    choose_devices: Callable[[list[Any], ProviderOptions], list[Any]] = _best_device
-    complete: Callable[[ProviderOptions, list[Any]], ProviderOptions] = lambda settings, devices: (
-        settings
-    )
-    check_graph: Callable[[ModelProto], None] = lambda graph: None
+
+    # How it runs.
+    compiles_in_first_run: bool = False
+    memory: str | None = None  # onnxruntime's name for its device, if arrays can be kept there.
+    memory_of: str | None = None  # The provider that runs dynamic graphs there, if not this one.
+    runs_in_place: bool = False  # An output may be bound to the memory of an input.
+    exclusive: bool = False  # No two of its sessions may work at once.
+    capture: Capture | None = None  # It needs fixed buffers, unless there is no `memory`.
+
+    def spell(self, value: bool) -> str:
+        return (self.booleans or WORDS)[value]

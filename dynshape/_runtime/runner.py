@@ -1,0 +1,71 @@
+"""Running a bucket's session on feeds that may lie on its device."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from onnx import TensorProto, helper
+
+from dynshape._runtime.device import DeviceArray, Shape, bind, run_bound
+from dynshape._runtime.ort import LOAD_ERRORS, quietly, run_of
+from dynshape._runtime.turns import TURN, FreedInTurn
+from dynshape._runtime.values import to_numpy
+
+Layouts = dict[str, tuple[Shape, np.dtype[Any]]]
+
+
+class Runner(FreedInTurn):
+    def __init__(self, session: Any, exclusive: bool) -> None:
+        self.session, self.exclusive = session, exclusive
+        self.run_on_host_feeds = run_of(session)
+        self._turn: AbstractContextManager[Any] = TURN if exclusive else nullcontext()
+
+    def run(self, names: list[str], feeds: dict[str, Any], options: Any) -> list[Any]:
+        with self._turn:
+            feeds = {n: x.value if isinstance(x, DeviceArray) else x for n, x in feeds.items()}
+            return self.run_on_host_feeds(names, feeds, options)
+
+    def run_once(self) -> None:
+        """On made-up inputs, which the graph may well reject."""
+        if inputs := layouts(self.session.get_inputs()):
+            with suppress(*LOAD_ERRORS):
+                names = [each.name for each in self.session.get_outputs()]
+                self.run(names, made_up(inputs), quietly())
+
+    def run_in_place(
+        self, names: list[str], feeds: dict[str, Any], options: Any, written: Mapping[str, str]
+    ) -> list[Any]:
+        """Returns `names`. Each output of `written` goes into the memory of its input."""
+        outputs = dict.fromkeys(names) | {name: feeds[source] for name, source in written.items()}
+        with self._turn:
+            binding, _held = bind(self.session, feeds, outputs)
+            run_bound(self.session, binding, options)
+            values = binding.get_outputs()
+            results = {
+                name: to_numpy(onnxruntime.OrtValue(values[index])).copy()
+                for index, name in enumerate(outputs)
+                if name in names
+            }
+            del binding, values  # They may hold the device's memory.
+        return [results[name] for name in names]
+
+
+def layouts(values: list[Any]) -> Layouts | None:
+    """Of a session's inputs or outputs, if all are numeric tensors of a fixed, nonzero size."""
+    found = {}
+    for each in values:
+        kind = each.type.removeprefix("tensor(").removesuffix(")").upper()
+        number = dict(TensorProto.DataType.items()).get(kind, TensorProto.STRING)
+        dtype = helper.tensor_dtype_to_np_dtype(number)
+        if dtype.kind not in "biuf" or not all(isinstance(n, int) and n for n in each.shape):
+            return None
+        found[each.name] = tuple(each.shape), dtype
+    return found
+
+
+def made_up(inputs: Layouts) -> dict[str, Any]:
+    """No element is 0. Integers are 1, which suits sizes, masks and indices."""
+    random = np.random.default_rng(0)
+    return {name: random.uniform(1, 1.9, shape).astype(t) for name, (shape, t) in inputs.items()}
