@@ -11,7 +11,10 @@ from dynshape._errors import ConfigError
 LARGEST_SIZE = 2**31 - 1  # Real sizes reach the graph as int32.
 MOST_BUCKETS_PER_DIM = 10_000
 
-_FORMS = "Give a size (128), sizes (16,64), 'auto', 'auto:512', 'exact' or a formula (past + seq)"
+_FORMS = (
+    "Give a size (128), sizes (16,64), 'adaptive', 'adaptive:512', 'auto', 'auto:512', 'exact' "
+    "or a formula (past + seq)"
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,14 @@ class Auto:
 
     def __str__(self) -> str:
         return "auto" if self.maximum is None else f"auto:{self.maximum}"
+
+
+@dataclass(frozen=True)
+class Adaptive(Auto):
+    """Whichever sizes pay for their compiles, up to the same maximum."""
+
+    def __str__(self) -> str:
+        return "adaptive" if self.maximum is None else f"adaptive:{self.maximum}"
 
 
 @dataclass(frozen=True)
@@ -96,8 +107,8 @@ def parse_size(value: object, where: str, least: int = 1) -> int:
 
 def _parse_text(text: str, where: str) -> Buckets:
     word, colon, rest = (part.strip() for part in text.partition(":"))
-    if word.lower() == "auto":
-        return Auto(parse_size(rest, where) if colon else None)
+    if kind := {"auto": Auto, "adaptive": Adaptive}.get(word.lower()):
+        return kind(parse_size(rest, where) if colon else None)
     if text.lower() == "exact":
         return PerSize()
     if not text:

@@ -5,12 +5,12 @@ This is the only module that reads the environment.
 
 import numbers
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Self
 
-from dynshape._config.buckets import Buckets, Fixed, parse_buckets, parse_size
+from dynshape._config.buckets import MOST_BUCKETS_PER_DIM, Buckets, Fixed, parse_buckets, parse_size
 from dynshape._errors import ConfigError
 
 _INDEX = "ORT_MIGRAPHX_DYNAMIC_DIMENSIONS_INDEX"
@@ -43,6 +43,9 @@ class Setting:
     source: Source
     where: str  # How errors name it.
     optional: bool = False  # Whether a model without such an axis simply ignores it.
+
+
+Combination = tuple[Setting, ...]  # An entry of `buckets`: one size for each of its dims.
 
 
 @dataclass(frozen=True)
@@ -85,11 +88,42 @@ def from_argument(dims: Mapping[Any, object] | str | None) -> tuple[Setting, ...
     settings = []
     for key, value in dims.items():
         where = f"dims[{key!r}]"
-        if isinstance(key, bool) or not isinstance(key, str | numbers.Integral):
-            raise ConfigError(f"{where}: a key is a dim name, 'input:axis' or an axis number.")
-        selector = key if isinstance(key, str) else parse_size(key, where, least=0)
-        settings.append(Setting(selector, parse_buckets(value, where), Source.ARGUMENT, where))
+        settings.append(
+            Setting(_key(key, where), parse_buckets(value, where), Source.ARGUMENT, where)
+        )
     return tuple(settings)
+
+
+def from_combinations(
+    buckets: Iterable[Mapping[Any, object] | str] | None,
+) -> tuple[Combination, ...]:
+    """Read `buckets`. An entry is a mapping, or text such as `height=736,width=1280`."""
+    example = "such as [{'height': 736, 'width': 1280}, {'height': 1280, 'width': 736}]"
+    if isinstance(buckets, Mapping | str | bytes) or not isinstance(buckets, Iterable | None):
+        raise ConfigError(f"buckets is a list of combinations, {example}; got {buckets!r}.")
+    combinations = []
+    for index, entry in enumerate(buckets or ()):
+        where = f"buckets[{index}]"
+        if index >= MOST_BUCKETS_PER_DIM:
+            raise ConfigError(f"buckets lists more than {MOST_BUCKETS_PER_DIM}. List fewer.")
+        if isinstance(entry, str):
+            settings = parse_dims(entry.replace(",", ";"), Source.ARGUMENT, where)
+            entry = {setting.key: str(setting.buckets) for setting in settings}
+        if not isinstance(entry, Mapping):
+            raise ConfigError(f"{where} must map dims to sizes, {example}; got {entry!r}.")
+        combination = []
+        for key, size in entry.items():
+            here = f"{where}[{key!r}]"
+            buckets_of_one = Fixed((parse_size(size, here, least=0),))
+            combination.append(Setting(_key(key, here), buckets_of_one, Source.ARGUMENT, here))
+        combinations.append(tuple(combination))
+    return tuple(combinations)
+
+
+def _key(key: object, where: str) -> str | int:
+    if isinstance(key, bool) or not isinstance(key, str | numbers.Integral):
+        raise ConfigError(f"{where}: a key is a dim name, 'input:axis' or an axis number.")
+    return key if isinstance(key, str) else parse_size(key, where, least=0)
 
 
 def parse_dims(text: str, source: Source, where: str) -> tuple[Setting, ...]:

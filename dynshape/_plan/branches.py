@@ -121,7 +121,7 @@ def branching(graph: Graph, policy: Policy) -> Branch | None:
     found = list(conditions(graph.model.proto, graph.opsets))
     if found and all(each.largest_branch <= _SLIGHT for each in found):
         analysis = make_plan(
-            graph, Signature.of(graph.proto), replace(policy, settings=())
+            graph, Signature.of(graph.proto), replace(policy, settings=(), combinations=())
         ).analysis
         picks = not any(step.bodies for stage in analysis.statics for step in stage.program.steps)
         # What one branch needs of the sizes would be asked of the other's requests too.
@@ -147,14 +147,14 @@ def policy_for(branch: Graph, whole: Graph, policy: Policy) -> Policy:
         return all_dims([parse(setting.buckets.formula, names, setting.where)]) <= {*own}
 
     kept = [replace(each, key=name) for name, each in chosen.items() if applies(each)]
-    optional = (replace(each, optional=True) for each in (*kept, *unmatched))
-    return replace(policy, settings=tuple(optional))
+    return replace(policy, settings=(*kept, *unmatched)).optional()
 
 
 def refuse_unused(whole: Graph, policy: Policy, plans: Sequence[Plan]) -> None:
     signature = Signature.of(whole.proto)
-    for setting in select(signature, policy.settings)[1]:
-        used = any(setting.where == s.where for plan in plans for s in plan.settings.values())
+    named = (each for combination in policy.combinations for each in combination)
+    for setting in (*policy.settings, *named):
+        used = select(signature, [setting])[0] or any(setting.key in p.settings for p in plans)
         if not used and (error := unknown_dim(signature, setting)):
             raise error
 

@@ -1,5 +1,6 @@
 """The buckets of one analysis."""
 
+import copy
 import itertools
 import math
 from bisect import bisect_left
@@ -8,9 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from dynshape._analysis import Analysis, Graph, Static, Tensor
-from dynshape._config.buckets import Auto, Fixed, PerSize, ladder, rungs
+from dynshape._config.buckets import Adaptive, Auto, Fixed, PerSize, ladder, rungs
 from dynshape._config.settings import Setting
 from dynshape._errors import ConfigError, ShapeError
+from dynshape._plan.combinations import Resolved, of_stage
+from dynshape._plan.costs import Work
 from dynshape._plan.limits import limits_of
 from dynshape._sizes import Point, Variable, at_bucket, atom_of
 
@@ -41,7 +44,13 @@ class Ladder:
 
 
 class Plan:
-    def __init__(self, graph: Graph, analysis: Analysis, settings: Mapping[str, Setting]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        analysis: Analysis,
+        settings: Mapping[str, Setting],
+        combinations: Sequence[Resolved] = (),
+    ) -> None:
         self.graph = graph
         self.example: Mapping[str, Any] = {}  # Of a branch: values of inputs that lead to it.
         self.analysis = analysis
@@ -56,7 +65,39 @@ class Plan:
                 name = same.name if isinstance(same, Variable) else name
                 if name not in self.maxima or (setting.source, largest) < self._rank(name):
                     self.maxima[name] = largest, setting
+        self.adaptive = frozenset(
+            name
+            for name in analysis.free
+            if name not in settings or isinstance(settings[name].buckets, Adaptive)
+        )
+        self.combinations = {
+            each: of_stage(combinations, self.dims(each)) for each in analysis.statics
+        }
+        self._works: dict[Static, Work] = {}
         self._refuse_excess()
+
+    def work(self, stage: Static) -> Work:
+        if stage not in self._works:
+            self._works[stage] = Work(stage)
+        return self._works[stage]
+
+    def narrowed(self, sizes: Mapping[str, int]) -> "Plan":
+        """For a request that no combination holds: the plan whose maxima are the nearest one."""
+        plan = self
+        for combinations in self.combinations.values():
+            padded = [
+                {n: c[n] for n in c if n in self.ladders and n in sizes} for c in combinations
+            ]
+
+            def misfit(combination: Mapping[str, int]) -> tuple[bool, float]:
+                over = [name for name, size in combination.items() if sizes[name] > size]
+                covered = (-(-sizes[n] // size) * size for n, size in combination.items() if size)
+                return not all(map(self.analysis.is_independent, over)), math.prod(covered)
+
+            if padded and not any(all(sizes[n] <= c[n] for n in c) for c in padded):
+                nearest, plan = min(padded, key=misfit), copy.copy(plan)
+                plan.maxima = plan.maxima | {n: (nearest[n], self.maxima[n][1]) for n in nearest}
+        return plan
 
     def excess(self, sizes: Mapping[str, int]) -> str | None:
         """A dim that is over its maximum."""
@@ -71,15 +112,28 @@ class Plan:
 
     def bucket(self, stage: Static, real: Mapping[str, int]) -> dict[str, int] | None:
         """The smallest bucket in which the stage is valid and has room for the request."""
+        holding = [
+            {name: size for name, size in each.items() if name in self.ladders}
+            for each in self.combinations[stage]
+            if all(real[name] <= size for name, size in each.items() if name in self.ladders)
+        ]
+        if not holding:
+            return self._smallest(stage, real, {})
+        found = filter(None, (self._smallest(stage, real, each) for each in holding))
+        return min(found, key=self.work(stage), default=None)
+
+    def _smallest(
+        self, stage: Static, real: Mapping[str, int], settled: Mapping[str, int]
+    ) -> dict[str, int] | None:
         names = self.dims(stage)
+        ladders = {n: self.ladders[n] for n in names if n in self.ladders and n not in settled}
         first = {
-            n: self.ladders[n].above(real[n])[0] if n in self.ladders else real[n] for n in names
+            n: ladders[n].above(real[n])[0] if n in ladders else settled.get(n, real[n])
+            for n in names
         }
         if stage.fits(real, first):
             return first
-        options = [
-            self.ladders[n].candidates(real[n]) if n in self.ladders else [real[n]] for n in names
-        ]
+        options = [ladders[n].candidates(real[n]) if n in ladders else [first[n]] for n in names]
         for sizes in itertools.islice(_nearest_first(options), _MOST_TRIES):
             if stage.fits(real, bucket := dict(zip(names, sizes, strict=True))):
                 return bucket
@@ -103,12 +157,19 @@ class Plan:
     def buckets(self, stage: Static) -> Iterator[dict[str, int]]:
         """Every bucket, largest first. A dim with no last bucket takes its smallest valid one."""
         names = self.dims(stage)
-        closed = {name: sizes for name in names if (sizes := self.listed(name))}
-        if (count := math.prod(map(len, closed.values()))) > MOST_BUCKETS:
+        joint = self.combinations[stage] or [{}]
+        closed = {n: sizes for n in names if n not in joint[0] and (sizes := self._warmed(n))}
+        if any(n not in (*self.analysis.signature.dims, *closed, *joint[0]) for n in names):
+            return  # The data decides a size, and the smallest is the least likely.
+        if (count := len(joint) * math.prod(map(len, closed.values()))) > MOST_BUCKETS:
             raise ConfigError(f"There are {count} buckets, and the limit is {MOST_BUCKETS}.")
-        for sizes in sorted(itertools.product(*closed.values()), key=math.prod, reverse=True):
+        grid = [
+            dict(zip(closed, each, strict=True)) for each in itertools.product(*closed.values())
+        ]
+        every = [combination | others for combination in joint for others in grid]
+        for given in sorted(every, key=lambda each: math.prod(each.values()), reverse=True):
             for rung in _OPEN[:40]:
-                bucket = dict.fromkeys(names, rung) | dict(zip(closed, sizes, strict=True))
+                bucket = dict.fromkeys(names, rung) | given
                 if all(Point(bucket)(each.condition) for each in stage.requirements):
                     yield bucket
                     break
@@ -119,6 +180,13 @@ class Plan:
             return () if (sizes := self.ladders[name].sizes) is _OPEN else sizes
         buckets = self.settings[name].buckets if name in self.settings else None
         return buckets.sizes if isinstance(buckets, Fixed) else ()
+
+    def _warmed(self, name: str) -> tuple[int, ...]:
+        """An adaptive dim with a maximum has that for a start, and learns the rest."""
+        has_maximum = name in self.settings and largest_bucket(self.settings[name])
+        return (
+            self.listed(name)[-1:] if name in self.adaptive and has_maximum else self.listed(name)
+        )
 
     def _rank(self, name: str) -> tuple[int, int]:
         largest, setting = self.maxima[name]
@@ -142,7 +210,9 @@ class Plan:
 
     def _refuse_excess(self) -> None:
         chosen = {name: self.listed(name) for name in self.ladders if name in self.maxima}
-        if (count := math.prod(map(len, chosen.values()))) > MOST_BUCKETS:
+        joint = {name for each in self.combinations.values() for one in each for name in one}
+        counts = (len(self._warmed(name)) for name in chosen if name not in joint)
+        if (count := math.prod(counts)) > MOST_BUCKETS:
             raise ConfigError(
                 f"The buckets of {', '.join(chosen)} make {count} combinations, and the limit is "
                 f"{MOST_BUCKETS}. List fewer."

@@ -1,19 +1,24 @@
 """What a session was asked to do, and the plan that this gives for a signature."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dynshape._analysis import Constraints, Graph, Signature, analyse
 from dynshape._config.buckets import Follows, PerSize, parse_size
-from dynshape._config.settings import Setting, Source
+from dynshape._config.settings import Combination, Setting, Source
 from dynshape._config.state import StateNames
 from dynshape._errors import ConfigError
+from dynshape._plan.combinations import as_settings, resolved
 from dynshape._plan.context import with_context, without_remainders
 from dynshape._plan.plan import Plan, largest_bucket
 from dynshape._plan.selection import select, unknown_dim
 
-_CHOICES = {"padding": ("exact", "strict", "plain"), "overflow": ("split", "grow", "error")}
+_CHOICES = {
+    "while_compiling": ("wait", "cpu"),
+    "padding": ("exact", "strict", "plain"),
+    "overflow": ("split", "grow", "error"),
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,8 @@ class Policy:
     overflow: str = "split"
     pad_values: Mapping[str, Any] = field(default_factory=dict)
     max_loaded: int | None = None
+    combinations: tuple[Combination, ...] = ()
+    while_compiling: str = "wait"
     allows_cpu: bool = True
     trusts_nothing: bool = False
     state: StateNames = field(default_factory=StateNames)
@@ -43,6 +50,15 @@ class Policy:
                 "the padding holds, so leave pad_values out."
             )
 
+    def optional(self) -> "Policy":
+        """For one of several models, which has only some of the dims that are named."""
+
+        def lenient(settings: tuple[Setting, ...]) -> tuple[Setting, ...]:
+            return tuple(replace(setting, optional=True) for setting in settings)
+
+        combinations = tuple(map(lenient, self.combinations))
+        return replace(self, settings=lenient(self.settings), combinations=combinations)
+
 
 def make_plan(
     graph: Graph, signature: Signature, policy: Policy, witness: Mapping[str, int] | None = None
@@ -51,6 +67,7 @@ def make_plan(
     chosen, unmatched = select(signature, policy.settings)
     state = policy.state.among(signature.inputs, graph.outputs)
     chosen = without_remainders(signature, chosen)
+    chosen |= as_settings(resolved(signature, policy.combinations))
     formulas = {n: s for n, s in chosen.items() if isinstance(s.buckets, Follows) and not witness}
     constraints = Constraints(
         unpadded=frozenset(n for n, each in chosen.items() if isinstance(each.buckets, PerSize)),
@@ -69,4 +86,9 @@ def make_plan(
             chosen.setdefault(setting.key, setting)  # A dim that the data decides.
         elif witness is None and (error := unknown_dim(signature, setting)):
             raise error
-    return Plan(graph, analysis, with_context(analysis, chosen, state))
+    combinations = resolved(signature, policy.combinations, analysis)
+    for setting in (each for combination in combinations for each in combination.unknown):
+        if witness is None and (error := unknown_dim(signature, setting)):
+            raise error
+    chosen |= as_settings(combinations)
+    return Plan(graph, analysis, with_context(analysis, chosen, state), combinations)

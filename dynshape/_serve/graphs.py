@@ -1,5 +1,6 @@
 """The static graphs of one session: one for each stage and bucket that has been asked for."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -27,13 +28,18 @@ class Graphs:
         self.pool = Pool(backend, max_loaded)
         self.clock: Iterator[int] = self.pool.clock
         self.counts = Counts()
+        self.max_loaded = max_loaded
+        self.keeps_on_disk = backend.cache_dir is not None
+        self.version = 0  # It changes whenever a graph may have been loaded or dropped.
+        self._versions = itertools.count(1)
+        self._backend = backend
         self._entries: dict[str, _Entry] = {}
 
     def slot(self, plan: Plan, stage: Static, bucket: Mapping[str, int]) -> Slot:
         """Compiles nothing."""
         analysis = plan.analysis
         number = analysis.stages.index(stage)
-        family = f"{plan.graph.proto.name} {analysis.identity} {number}"
+        family = _family(plan, stage)
         key = f"{family} {list(bucket.values())}"
         if key not in self._entries:
             label = ",".join(f"{name}={size}" for name, size in bucket.items()) or "static"
@@ -50,7 +56,18 @@ class Graphs:
         return self._entries[key].slot
 
     def load(self, slot: Slot) -> Compiled:
-        return self.pool.load(slot)
+        try:
+            return self.pool.load(slot)
+        finally:
+            self.version = next(self._versions)
+
+    def drop(self, slot: Slot) -> None:
+        self.pool.drop(slot)
+        self.version = next(self._versions)
+
+    def stored(self, plan: Plan, stage: Static) -> list[tuple[Mapping[str, int], float]]:
+        """The buckets of a stage that are in cache_dir, each with the seconds of its compile."""
+        return self._backend.stored(_family(plan, stage))
 
     def loaded(self, stage: Static) -> list[Mapping[str, int]]:
         """The buckets of a stage that are loaded now."""
@@ -63,3 +80,8 @@ class Graphs:
             for slot, _, number, bucket in list(self._entries.values())
             if slot.compiles or slot.cache_hits
         )
+
+
+def _family(plan: Plan, stage: Static) -> str:
+    """Tells a stage from those of the model's other plans and branches."""
+    return f"{plan.graph.proto.name} {plan.analysis.identity} {plan.analysis.stages.index(stage)}"

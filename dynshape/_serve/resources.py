@@ -1,5 +1,6 @@
 """What all the routes of one session share."""
 
+from dynshape._errors import ConfigError
 from dynshape._plan import Policy
 from dynshape._runtime import Backend
 from dynshape._serve.background import Background
@@ -14,7 +15,12 @@ class Resources:
         self.graphs = Graphs(backend, policy.max_loaded)
         self.cpu = CpuSessions(backend)
         self.fallbacks = Fallbacks(policy.padding == "strict", backend.allows_cpu)
-        self.background = Background()
+        if policy.while_compiling == "cpu" and not self.fallbacks.allows_cpu:
+            raise ConfigError(
+                "while_compiling='cpu' runs requests on the CPU, which padding='strict' and "
+                "session.disable_cpu_ep_fallback forbid. Call warmup() first instead."
+            )
+        self.background = Background(self.graphs.load)
 
     def close(self) -> None:
         self.background.close()

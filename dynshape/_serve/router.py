@@ -1,7 +1,6 @@
 """Choosing, once for each new request shape, how such requests are served."""
 
 import math
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -11,7 +10,8 @@ from dynshape._analysis import Graph, Host, Shapes, Signature, Static
 from dynshape._plan import Plan, Policy, make_plan
 from dynshape._plan.notices import dispute, fallback_notice
 from dynshape._plan.specialize import host_model
-from dynshape._runtime import RUN_ERRORS, Run, quietly
+from dynshape._runtime import RUN_ERRORS, Run, fork, quietly
+from dynshape._serve.adaptive import Adapter
 from dynshape._serve.buffers import PaddedShapes
 from dynshape._serve.cpu import OnCpu
 from dynshape._serve.cut import Cut
@@ -56,29 +56,27 @@ class Router:
         )
         self._all_plans = [self.plan]
         self._cannot_be_empty: set[frozenset[str]] = set()
-        self._lock = threading.Lock()
+        self._lock = fork.lock()
+        self._adapters: dict[Static, Adapter] = {}
 
     def route(self, feeds: Feeds, shapes: Shapes) -> Route:
-        if route := self._by_known_plan(shapes):
-            return route
-        fault = "its inputs are not as the model declares them"
-        if (sizes := self.signature.sizes(shapes)) is not None:
-            fault = self.plan.analysis.broken(sizes) or fault
-        self._ask_model(feeds, shapes, fault)
-        with self._lock:  # Another thread may have added the plan meanwhile.
-            return self._by_known_plan(shapes) or self._unusual(shapes, fault)
+        route = self._by_known_plan(shapes) or self._by_new_plan(feeds, shapes)
+        if self.policy.while_compiling == "cpu":
+            return WhenReady(route, partial(self.while_compiling, route))
+        return route
 
     def warm_routes(self) -> list[Padded]:
-        plan = self.plan
-        return [
-            self.padded(plan, stage, bucket, bucket)
-            for stage in plan.analysis.statics
-            for bucket in plan.buckets(stage)
-        ]
+        plan, routes = self.plan, []
+        for stage in plan.analysis.statics:
+            for bucket in plan.buckets(stage):
+                routes.append(self.padded(plan, stage, bucket, bucket))
+                if adapter := self._adapter(plan, stage):
+                    adapter.expect(bucket)
+        return routes
 
     def within(self, plan: Plan, sizes: Mapping[str, int]) -> Route:
         """The route for sizes that meet the plan's requirements."""
-        self._check_overflow(plan, sizes)
+        self._check_overflow(plan := plan.narrowed(sizes), sizes)
         stages, name = plan.analysis.stages, plan.excess(sizes)
         if name and self.policy.overflow == "split":
             return self._oversized(plan, sizes, name)
@@ -97,8 +95,9 @@ class Router:
             cause = f"The model cannot run at any bucket that holds {bucket}."
             effect = "Such requests are compiled at their own size."
             self._fallbacks.slower("no bucket", cause, effect, _SEE_EXPLAIN)
-        route = self.padded(plan, stage, real, bucket)
-        if self.resources.background.busy and not is_ready(route):
+        adapter = self._adapter(plan, stage)
+        route = adapter.route(real, bucket) if adapter else self.padded(plan, stage, real, bucket)
+        if self.resources.background.warming and not is_ready(route):
             return WhenReady(route, partial(self._stand_in, plan, stage, real))
         return route
 
@@ -125,7 +124,26 @@ class Router:
 
     def while_compiling(self, route: Route) -> Route | None:
         """A route to take instead of waiting for the graphs of this one."""
-        return None
+        if self.policy.while_compiling != "cpu" or is_ready(route):
+            return None
+        for slot in route.graphs():
+            if not slot.compiled:
+                self.resources.background.load(slot)
+        return self.on_cpu
+
+    def _adapter(self, plan: Plan, stage: Static) -> Adapter | None:
+        if stage not in self._adapters and not plan.adaptive.isdisjoint(stage.dims):
+            adapter = Adapter(self.resources, plan, stage, partial(self.padded, plan, stage))
+            self._adapters.setdefault(stage, adapter)
+        return self._adapters.get(stage)
+
+    def _by_new_plan(self, feeds: Feeds, shapes: Shapes) -> Route:
+        fault = "its inputs are not as the model declares them"
+        if (sizes := self.signature.sizes(shapes)) is not None:
+            fault = self.plan.analysis.broken(sizes) or fault
+        self._ask_model(feeds, shapes, fault)
+        with self._lock:  # Another thread may have added the plan meanwhile.
+            return self._by_known_plan(shapes) or self._unusual(shapes, fault)
 
     def _by_known_plan(self, shapes: Shapes) -> Route | None:
         for plan in self._all_plans:
@@ -162,7 +180,7 @@ class Router:
 
     def _stand_in(self, plan: Plan, stage: Static, real: Mapping[str, int]) -> Route | None:
         """While a warm-up is on its way to the best bucket, a larger one that is ready."""
-        loaded = self.resources.graphs.loaded(stage) if self.resources.background.busy else []
+        loaded = self.resources.graphs.loaded(stage) if self.resources.background.warming else []
         usable = [bucket for bucket in loaded if plan.serves(stage, real, bucket)]
         best = min(usable, key=lambda bucket: math.prod(bucket.values()), default=None)
         return None if best is None else self.padded(plan, stage, real, best)
@@ -224,7 +242,7 @@ class Router:
 
     @cached_property
     def _fully_repaired(self) -> "Router":
-        return Router(self.resources, self.graph, replace(self.policy, trusts_nothing=True))
+        return type(self)(self.resources, self.graph, replace(self.policy, trusts_nothing=True))
 
     def _accepted(self, plan: Plan) -> Plan:
         if notice := fallback_notice(plan.analysis):

@@ -115,7 +115,7 @@ def test_one_token_too_many_is_never_cropped():
 
 def test_rounding_up_stops_at_the_position_table():
     source = encoder(positions=100)
-    session = dynshape.InferenceSession(source)
+    session = dynshape.InferenceSession(source, dims={1: "auto"})
     check(session, plain(source), tokens(1, 97))
     assert session.stats().buckets[0].sizes["sequence_length"] == 100
     with pytest.raises(dynshape.ShapeError, match="sequence_length <= 100"):

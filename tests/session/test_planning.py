@@ -26,11 +26,13 @@ def bucket_of(batch, length, **keywords):
 @pytest.mark.parametrize(
     ("dims", "expected"),
     [
-        (None, (4, 12)),
-        ({"sequence_length": 128}, (4, 128)),
-        ({"attention_mask:1": [16, 64]}, (4, 16)),
+        (None, (3, 9)),
+        ({"sequence_length": 128}, (3, 128)),
+        ({"attention_mask:1": [16, 64]}, (3, 16)),
         ({1: "64, 16", 0: np.int64(5)}, (5, 16)),
-        ({"sequence_length": "auto:10"}, (4, 10)),
+        ({"sequence_length": "auto:10"}, (3, 10)),
+        ({0: "auto", 1: "auto"}, (4, 12)),
+        ({0: "Adaptive", 1: "adaptive:10"}, (3, 9)),
         ({"sequence_length": "exact", "batch_size": range(1, 9)}, (3, 9)),
         ("batch_size=8;sequence_length=AUTO", (8, 12)),
     ],
@@ -42,20 +44,20 @@ def test_forms_of_dims(dims, expected):
 @pytest.mark.parametrize(
     ("variables", "dims", "expected"),
     [
-        ({INDEX: "1", MAXIMUM: "128"}, None, (4, 128)),
+        ({INDEX: "1", MAXIMUM: "128"}, None, (3, 128)),
         ({INDEX: " '0, 1' ", MAXIMUM: '"5,20"'}, None, (5, 20)),
         ({INDEX: "0,1", MAXIMUM: "20"}, None, (20, 20)),
-        ({INDEX: "", MAXIMUM: " "}, None, (4, 12)),
-        ({"ORT_MIGRAPHX_MAX_DYNAMIC_BATCH": "3"}, None, (4, 12)),
+        ({INDEX: "", MAXIMUM: " "}, None, (3, 9)),
+        ({"ORT_MIGRAPHX_MAX_DYNAMIC_BATCH": "3"}, None, (4, 9)),
         (
             {"ORT_MIGRAPHX_MAX_DYNAMIC_BATCH": "8", "ORT_MIGRAPHX_COMPILE_BATCHES": "1,6"},
             None,
-            (6, 12),
+            (6, 9),
         ),
         (
             {"ORT_MIGRAPHX_STATIC_PAD_SEQ": "On", "ORT_MIGRAPHX_STATIC_PAD_SEQ_LEN": "32"},
             None,
-            (4, 32),
+            (3, 32),
         ),
         ({"DYNSHAPE_DIMS": "Sequence_Length = 20", INDEX: "0,1", MAXIMUM: "30"}, None, (30, 20)),
         ({"DYNSHAPE_DIMS": "batch_size=7;sequence_length=20"}, {1: 10}, (7, 10)),

@@ -95,7 +95,7 @@ def test_an_initializer_can_be_overridden():
 
 def test_an_input_with_no_declared_shape_is_padded_at_each_rank():
     source = model("g (float[] x) => (float[] y) { y = Softmax(x) }")
-    session, oracle = dynshape.InferenceSession(source, dims={0: 8}), plain(source)
+    session, oracle = dynshape.InferenceSession(source, dims={0: 8, 1: "auto"}), plain(source)
     for shape in [(3,), (5,), (3, 7), (5, 6)]:
         check(session, oracle, {"x": floats(*shape)})
     assert [bucket.sizes for bucket in session.stats().buckets] == [

@@ -1,0 +1,228 @@
+"""The policy of "adaptive" dims: compile only when it pays.
+
+It is the ski-rental rule. Padding is the rent, a compile is the price, and a tighter graph is
+bought once the rent that it would have saved so far reaches its price. This module only takes sizes
+and measured times, so it can be simulated with no model.
+
+A *need* is the tightest bucket for a request. A *way* serves one, in one part or in several.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dynshape._plan.costs import Timings
+
+Sizes = tuple[int, ...]
+
+MOST_LOADED = 16
+
+_MOST_NEEDS = 256
+_GROWTHS = (math.inf, 4, 2, 1.5, 1.25)  # Of a dim that is outgrown. Infinite is up to its maximum.
+_LEAST_HORIZON = 32  # Requests that a new graph is expected to serve.
+_WORTH_A_SWAP = 0.1  # Of all run time. Less would let chance turn a full pool over and over.
+
+
+class Part(NamedTuple):
+    """So many runs of one graph, each on `size` positions of the dim that can be cut."""
+
+    bucket: Sizes
+    size: int
+    runs: int
+
+
+@dataclass(frozen=True)
+class Space:
+    """The dims of one stage. One that is not adaptive has its bucket chosen already."""
+
+    adaptive: Sequence[bool]
+    maxima: Sequence[float]
+    cut: int | None  # A dim along which requests can be cut.
+    work: Callable[[Any], Any]  # Of a bucket, whose sizes may be arrays.
+
+
+class Learner:
+    def __init__(self, space: Space, capacity: int = MOST_LOADED) -> None:
+        self.space, self.capacity = space, capacity
+        self.timings = Timings()
+        self.stored: set[Sizes] = set()  # Buckets that only have to be loaded.
+        self._seen: dict[Sizes, int] = {}
+        self._works: dict[Sizes, float] = {}
+        self._elapsed = self._next_review = 0.0
+
+    def work(self, bucket: Sizes) -> float:
+        if bucket not in self._works:
+            self._works[bucket] = float(self.space.work(bucket))
+        return self._works[bucket]
+
+    def expect(self, need: Sizes) -> None:
+        """From now on, some graph should serve this need."""
+        if need not in self._seen:
+            if len(self._seen) >= _MOST_NEEDS:
+                self._thin()
+            self._seen[need] = 0
+
+    def served(self, need: Sizes, seconds: float, work: float | None, runs: int) -> bool:
+        """Count a request, which took `runs` runs of a graph of this work. Returns `is_due`."""
+        self._seen[need] = self._seen.get(need, 0) + 1
+        self._elapsed += seconds
+        if work and seconds < runs * self.timings.fastest.get(work, math.inf):
+            self.timings.improve(work, seconds / runs)
+        return self._elapsed >= self._next_review
+
+    @property
+    def is_due(self) -> bool:
+        """Whether it is time to ask for `tighter`."""
+        return self._elapsed >= self._next_review
+
+    def way(self, need: Sizes, graphs: Collection[Sizes]) -> tuple[float, list[Part]]:
+        """The cheapest way through these graphs and its seconds, which are infinite if none is."""
+        (overhead, rate), cut = self.timings.line(), self.space.cut
+        usable = [(g, overhead + rate * self.work(g)) for g in graphs if self._holds(g, need)]
+        known: dict[int, tuple[float, list[Part]]] = {0: (0.0, [])}
+
+        def cheapest(size: int) -> tuple[float, list[Part]]:
+            if size not in known:
+                ways = [(math.inf, list[Part]())]
+                for graph, seconds in usable:
+                    most = size if cut is None else min(graph[cut], size)
+                    rest, parts = cheapest(size % most)
+                    count = size // most
+                    ways.append((count * seconds + rest, [Part(graph, most, count), *parts]))
+                known[size] = min(ways, key=lambda way: way[0])
+            return known[size]
+
+        return cheapest(1 if cut is None else need[cut])
+
+    def is_worth_cutting(self, need: Sizes, graphs: Collection[Sizes]) -> bool:
+        """Whether the cheapest way is quicker than a compile, as one in very many parts is not."""
+        seconds, parts = self.way(need, graphs)
+        if sum(part.runs for part in parts) == 1:
+            return True
+        return seconds <= self.way(need, [need])[0] + self.timings.compile_seconds
+
+    def covers(self, need: Sizes, can_cut: bool = True) -> Iterator[Sizes]:
+        """Buckets for a need that no graph serves, best first. The model may refuse some.
+
+        They hold the sizes seen so far, with as much room to grow as a compile's price is worth.
+        """
+        self.expect(need)
+        needs, counts = self._history()
+        alike = ((needs == need) | self.space.adaptive).all(axis=1)
+        _, rate = self.timings.line()
+        horizon = max(counts[alike].sum(), _LEAST_HORIZON)
+        buckets = [self._grown(needs, growth, need) for growth in (*_GROWTHS, 1)]
+        if (cut := self.space.cut) is not None:
+            sizes = {need[cut], int(needs[:, cut].min())} if can_cut else {need[cut]}
+
+            def run_time(size: int) -> float:
+                bucket = np.array([_with(buckets[-1], cut, size)])
+                return float((counts[alike] + 1) @ self._seconds(needs[alike], bucket)[:, 0])
+
+            best = min(sizes, key=run_time)
+            buckets = [_with(bucket, cut, best) for bucket in buckets]
+        least = self.work(buckets[-2])
+        for bucket in dict.fromkeys(buckets):
+            if horizon * rate * (self.work(bucket) - least) <= self.timings.compile_seconds:
+                yield bucket
+        yield need
+
+    def tighter(self, graphs: Collection[Sizes]) -> Iterator[tuple[Sizes, Sizes | None]]:
+        """Buckets that would have paid by now, best first, each with a graph to drop for it."""
+        needs, counts = self._history()
+        now = np.array([self.way(tuple(need), graphs)[0] for need in needs.tolist()])
+        counts = counts * np.isfinite(now)  # The others get a graph when they come again.
+        now, price = np.nan_to_num(now, posinf=0), self.timings.compile_seconds
+        victim, kept, margin = None, now, 0.0
+        if len(graphs) >= self.capacity:
+            victim, margin = self.spare(graphs), _WORTH_A_SWAP * counts @ now
+            rest = [graph for graph in graphs if graph != victim]
+            kept = np.nan_to_num([self.way(tuple(n), rest)[0] for n in needs.tolist()], posinf=0)
+        buckets = [b for b in self._candidates(needs, counts * now) if b not in graphs]
+        shortfall = price
+        if buckets and (victim or len(graphs) < self.capacity):
+            then = np.minimum(self._seconds(needs, np.array(buckets)), kept[:, None])
+            prices = [self.timings.load_seconds if b in self.stored else price for b in buckets]
+            profits = counts @ (now[:, None] - then) - np.maximum(prices, margin)
+            shortfall = -profits.max()
+        # No graph can have paid sooner. A review also takes time, so they grow rarer.
+        self._next_review = self._elapsed + max(shortfall, min(self._elapsed / 16, 60.0))
+        if shortfall < 0:
+            for index in np.argsort(-profits)[: (profits > 0).sum()]:
+                yield buckets[index], victim
+
+    def spare(self, graphs: Collection[Sizes], keep: Sizes | None = None) -> Sizes | None:
+        """The graph that is missed least, among those that no need has to have."""
+        needs, counts = self._history()
+        listed = list(graphs)
+        seconds = self._seconds(needs, np.array(listed))
+        served = np.isfinite(seconds).any(axis=1)
+        seconds, counts = seconds[served], counts[served]
+        losses = {}
+        for index, graph in enumerate(listed):
+            without = np.delete(seconds, index, axis=1).min(axis=1, initial=math.inf)
+            if graph != keep and np.isfinite(without).all():
+                losses[graph] = counts @ without
+        return min(losses, key=losses.__getitem__, default=None)
+
+    def _history(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        seen = self._seen.copy()
+        needs = np.array([*seen], np.int64).reshape(len(seen), len(self.space.adaptive))
+        return needs, np.array([*seen.values()], float)
+
+    def _holds(self, bucket: Sizes, need: Sizes) -> bool:
+        sizes = enumerate(zip(bucket, need, self.space.adaptive, strict=True))
+        return all(a == b or (free and (a > b or i == self.space.cut)) for i, (a, b, free) in sizes)
+
+    def _seconds(self, needs: NDArray[np.int64], buckets: NDArray[np.int64]) -> Any:
+        """[need, bucket]: the time that it takes in that bucket alone."""
+        (overhead, rate), cut = self.timings.line(), self.space.cut
+        a, b = buckets[None], needs[:, None]
+        holds = (a == b) | ((a > b) & self.space.adaptive)
+        runs: Any = 1
+        if cut is not None:
+            holds[..., cut], runs = True, -(-b[..., cut] // a[..., cut])
+        seconds = runs * (overhead + rate * self.space.work(buckets.T))
+        return np.where(holds.all(axis=2), seconds, math.inf)
+
+    def _grown(self, needs: NDArray[np.int64], growth: float, need: Sizes) -> Sizes:
+        sizes = list(need)
+        for dim in np.flatnonzero(self.space.adaptive).tolist():
+            largest, most = int(needs[:, dim].max()), self.space.maxima[dim]
+            # What the sizes have in common, such as being multiples of 32, the model may require.
+            step = int(np.gcd.reduce(needs[:, dim] - largest))
+            factor = min(growth, _GROWTHS[1]) if most == math.inf else growth
+            if not step:
+                sizes[dim] = largest
+            elif largest * factor >= most:
+                sizes[dim] = max(int(most), largest)
+            else:
+                sizes[dim] = largest + int(largest * (factor - 1)) // step * step
+        return tuple(sizes)
+
+    def _candidates(self, needs: NDArray[np.int64], weights: NDArray[np.float64]) -> list[Sizes]:
+        """The needs, what holds two costly ones or all of them, and what is stored."""
+        costly = needs[np.argsort(-weights)[:16]]
+        pairs = np.maximum(costly[:, None], needs[:: -(-len(needs) // 32)]).reshape(
+            -1, needs.shape[1]
+        )
+        buckets = np.concatenate([needs, pairs, needs.max(axis=0, keepdims=True)])
+        return list(dict.fromkeys([*self.stored, *map(tuple, buckets.tolist())]))
+
+    def _thin(self) -> None:
+        """Of the rarer needs, every other one stands in for its neighbour."""
+        seen = self._seen.copy()
+        rare = sorted(sorted(seen, key=seen.__getitem__)[: len(seen) * 3 // 4])
+        largest = set(map(tuple, np.array([*seen])[np.argmax([*seen], axis=0)].tolist()))
+        for first, second in zip(rare[::2], rare[1::2], strict=False):
+            if first not in largest:
+                seen[second] += seen.pop(first)
+        self._seen = seen
+
+
+def _with(sizes: Sizes, dim: int, size: int) -> Sizes:
+    return (*sizes[:dim], size, *sizes[dim + 1 :])
