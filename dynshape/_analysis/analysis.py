@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from dynshape._analysis.bounding import bounded_stage, falls_short, offsets_of
 from dynshape._analysis.signature import Signature
 from dynshape._analysis.stages import Stage, Static
 from dynshape._analysis.staging import Stager
@@ -19,9 +20,11 @@ from dynshape._ir.program import Origin, Repair, Requirement
 from dynshape._sizes import (
     Point,
     Size,
+    actual,
     all_dims,
     at_bucket,
     dim,
+    is_measured,
     parse,
     spell,
     substitute,
@@ -137,6 +140,10 @@ def analyse(graph: Graph, signature: Signature, constraints: Constraints) -> Ana
     survey, sizes = _settled(graph, signature, constraints, past_leaks=True)
     if constraints.plain:
         return _unrepaired(survey, signature, sizes)
+    if falls_short(survey) and (
+        whole := _bounded(graph, signature, constraints, offsets_of(survey))
+    ):
+        return whole
     leaks: list[LeakingNode] = []
     if survey.hosts:
         if constraints.allows_cpu and (split := _split(survey, signature, sizes, constraints)):
@@ -154,10 +161,27 @@ def analyse(graph: Graph, signature: Signature, constraints: Constraints) -> Ana
     return Analysis(signature, sizes, [stage], stage.outputs, stage.requirements, leaks, repairs)
 
 
+def _bounded(
+    graph: Graph, signature: Signature, constraints: Constraints, offsets: frozenset[str]
+) -> Analysis | None:
+    """One static stage by the means of `bounding`, if they give one."""
+    survey, sizes = _settled(graph, signature, constraints, offsets=offsets)
+    if not (stage := bounded_stage(survey, graph.outputs)):
+        return None
+    if not can_be_checked(stage.program):
+        return _bounded(graph, signature, replace(constraints, trusts_nothing=True), offsets)
+    repairs = stage.program.repairs
+    return Analysis(signature, sizes, [stage], stage.outputs, stage.requirements, [], repairs)
+
+
 def _settled(
-    graph: Graph, signature: Signature, constraints: Constraints, past_leaks: bool = False
+    graph: Graph,
+    signature: Signature,
+    constraints: Constraints,
+    past_leaks: bool = False,
+    offsets: frozenset[str] | None = None,
 ) -> tuple[Survey, dict[str, Size]]:
-    """Walk until the graph ties no more dims together."""
+    """Walk until the graph ties no more dims together. With `offsets`, it is the second walk."""
     sizes = _constrained(signature, constraints)
 
     def new_dim(tensor: str, axis: int) -> Size:
@@ -177,12 +201,16 @@ def _settled(
     while True:
         builder = graph.builder(constraints.witness, constraints.trusts_nothing)
         builder.caches = caches_of(constraints.state, constraints.largest, graph.reads)
-        survey = Survey(graph, builder, _inputs(signature, sizes, constraints.zeroed))
+        builder.all_or_nothing = offsets is not None
+        survey = Survey(
+            graph, builder, _inputs(signature, sizes, constraints.zeroed), offsets or ()
+        )
         if past_leaks:
             survey.visit_all(new_dim)
         else:
             survey.visit(range(len(graph.nodes)))
-        if not solve(builder.ties, sizes, weakness, may_follow, is_context):
+        ties = [actual(tie) for tie in builder.ties if not is_measured(tie)]
+        if not solve(ties, sizes, weakness, may_follow, is_context):
             used = all_dims(size for fact in survey.facts.values() for size in scalars(fact))
             return survey, {n: s for n, s in sizes.items() if n in used or n in signature.dims}
 

@@ -26,7 +26,7 @@ class ConstantFolder:
 
     def fold(self, node: NodeProto, facts: dict[str, Fact]) -> None:
         y = facts.get(node.output[0]) if len(node.output) == 1 else None
-        if not isinstance(y, Tensor) or y.value is not None or y.dtype.kind not in "biuf":
+        if type(y) is not Tensor or y.value is not None or y.dtype.kind not in "biuf":
             return
         sizes, schema = small_shape(y.axes), operator_of(node, self._opsets).schema
         if sizes is None or product(sizes) not in range(_MOST_ELEMENTS + 1):

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
+from dynshape._analysis.bounding import bounded_stage, falls_short
 from dynshape._analysis.stages import Host, Stage, Static
 from dynshape._analysis.survey import Survey, fed
 from dynshape._analysis.walk import operator_of
@@ -134,11 +135,19 @@ class Stager:
             name: fed(name, x, x.shape) if isinstance(x, Tensor) else x
             for name, x in inputs.items()
         }
-        builder = graph.builder(self._witness, trusts_nothing=True)
-        survey = Survey(graph, builder, padded)
-        survey.facts.update({name: builder.constant(x.value, x.dtype) for name, x in known.items()})
-        leaking = survey.visit(indices)
-        return survey.stage(outputs) if leaking is None else leaking
+
+        def walked(all_or_nothing: bool) -> tuple[Survey, int | None]:
+            builder = graph.builder(self._witness, trusts_nothing=True)
+            builder.all_or_nothing = all_or_nothing
+            survey = Survey(graph, builder, padded)
+            survey.facts.update({n: builder.constant(x.value, x.dtype) for n, x in known.items()})
+            return survey, survey.visit(indices)
+
+        survey, leaking = walked(False)
+        if leaking is not None:
+            return leaking
+        bounded = bounded_stage(walked(True)[0], outputs) if falls_short(survey) else None
+        return bounded or survey.stage(outputs)
 
     def _host(
         self,

@@ -1,12 +1,12 @@
 """Walking a whole model, or a part of it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
-from onnx import NodeProto, TypeProto
+import numpy as np
+from onnx import TypeProto
 
-from dynshape import _rules  # noqa: F401  Importing them enrols them.
 from dynshape._analysis.folding import ConstantFolder, Evaluate
 from dynshape._analysis.signature import Input
 from dynshape._analysis.stages import Static
@@ -22,12 +22,14 @@ from dynshape._ir.facts import (
     axes_of,
     blank,
 )
+from dynshape._ir.measuring import measured
 from dynshape._ir.node import Node
 from dynshape._ir.program import Origin, Requirement
 from dynshape._ir.registry import operator
 from dynshape._ir.repairs import compact
 from dynshape._ir.target import ANY_PROVIDER, Target
 from dynshape._model import Model
+from dynshape._rules.rewrites import rewritten
 from dynshape._sizes import Size, is_padded
 
 _OPSET_FOR_REPAIRS = 17  # For a model that imports no operator of the default domain.
@@ -42,11 +44,11 @@ class Graph:
         self.model = model
         self.target = target
         self.proto = graph = model.proto.graph
-        self.nodes: Sequence[NodeProto] = list(graph.node)
         self.outputs = [value.name for value in graph.output]
         self.opsets = {"": _OPSET_FOR_REPAIRS}
         for opset in model.proto.opset_import:
             self.opsets["" if opset.domain == "ai.onnx" else opset.domain] = opset.version
+        self.nodes, self.opsets[""] = rewritten(graph, self.opsets[""], target)
         self.folder = ConstantFolder(evaluate, self.opsets)
         self.constants: dict[str, Fact] = {
             tensor.name: stored(tensor, partial(model.array, tensor.name))
@@ -86,6 +88,7 @@ class Survey:
     graph: Graph
     builder: Builder
     inputs: Mapping[str, Fact]
+    offsets: Collection[str] = ()  # Small tensors of integers that rules are to see as sizes.
     leaks: list[LeakingNode] = field(default_factory=list)
     hosts: set[int] = field(default_factory=set)  # Nodes that a static graph cannot hold.
 
@@ -94,6 +97,7 @@ class Survey:
         self._walk = Walk(self.builder, self.facts)
         self._walk.unread = self.graph.names.difference(*self.graph.reads, self.graph.outputs)
         self.builder.note(x for x in self.inputs.values() if isinstance(x, Tensor))
+        self._measure(self.inputs)
 
     def visit(self, indices: Iterable[int]) -> int | None:
         """Walk these nodes up to the first that leaks, and return that one."""
@@ -102,6 +106,7 @@ class Survey:
                 self.leaks.append(leaking)
                 return index
             self.graph.folder.fold(self.graph.nodes[index], self.facts)
+            self._measure(self.graph.nodes[index].output)
         return None
 
     def visit_all(self, new_dim: Callable[[str, int], Size]) -> None:
@@ -130,9 +135,23 @@ class Survey:
         extents = [size for size in self.builder.extents if is_padded(size)]
         return Static(program, self.inputs, results, self.requirements(), extents, kept=kept)
 
+    def node_for(self, origin: Origin) -> Node:
+        """A node for steps that no rule emits."""
+        identity = operator("", "Identity", self.graph.opsets[""])
+        return Node(self.builder, self._walk, identity, origin, {})
+
+    def _measure(self, names: Iterable[str]) -> None:
+        for name in names:
+            if (
+                name in self.offsets
+                and isinstance(x := self.facts[name], Tensor)
+                and x.value is None
+            ):
+                sizes = np.array(measured(self.node_for(Origin(name, "offset")), x), object)
+                self.facts[name] = x.but(value=sizes if x.rank else sizes.reshape(()))
+
     def _compacted(self, name: str) -> Fact:
         fact = self.facts[name]
         if isinstance(fact, Opaque):
             return fact
-        identity = operator("", "Identity", self.graph.opsets[""])
-        return compact(Node(self.builder, self._walk, identity, Origin(name, "output"), {}), fact)
+        return compact(self.node_for(Origin(name, "output")), fact)

@@ -13,7 +13,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, TypeProto, helper
 from dynshape._analysis.state import in_parts
 from dynshape._ir.builder import Builder
 from dynshape._ir.dependence import GLOBAL, Claims
-from dynshape._ir.facts import Fact, Leak, Tensor, UnreliableShape, scalars
+from dynshape._ir.facts import Fact, Items, Leak, Tensor, UnreliableShape, scalars
 from dynshape._ir.inference import SizeNames, captures, function_body, infer
 from dynshape._ir.node import Node
 from dynshape._ir.program import Origin, Step, Verbatim
@@ -70,7 +70,7 @@ class Walk:
             results = self._by_rule(proto, inputs, bool(reaching))
         except Leak as leak:
             padded = any(isinstance(fact, Tensor) and fact.padded_axes for fact in inputs)
-            if not padded:
+            if not padded and not any(isinstance(fact, Items) for fact in inputs):
                 unreliable = isinstance(leak, UnreliableShape)
                 # If the model itself fixes these sizes, a plain session infers the same.
                 if unreliable and (any(map(scalars, inputs)) or self.builder.witness is not None):
@@ -132,6 +132,8 @@ class Walk:
         rule = node.operator.rule
         if not rule:
             raise Leak(f"no rule covers {node.type}")
+        if Trait.SEQUENCES not in rule.traits and any(isinstance(x, Items) for x in inputs):
+            raise Leak("its rule takes no sequence")
         if Trait.MERGED not in rule.traits:
             inputs = [x and compact(node, x) for x in inputs]
         if Trait.EMPTY not in rule.traits:

@@ -25,21 +25,31 @@ from dynshape._sizes import (
     Call,
     Expr,
     Kind,
+    Point,
     Scalar,
     Size,
     Variable,
+    all_dims,
     atom_of,
     call,
     equal,
+    fullest,
+    has_positions,
+    is_measured,
     position,
     select,
     substitute,
+    surely_at_least,
     surely_natural,
     typical,
     variables,
 )
 
-_FRACTIONAL = ("add", "subtract", "multiply", "divide", "sqrt", "single", "choose")
+_FRACTIONAL = (
+    *("add", "subtract", "multiply", "divide", "sqrt", "single", "choose", "least", "most"),
+    *("round", "round_down"),  # These may be infinite.
+)
+_SMALL = 16  # A dim that any model should take.
 _FOLDED = (BOOL, INT32, INT64, FLOAT32, FLOAT64)
 
 
@@ -85,6 +95,8 @@ def in_type(node: Node, value: Scalar, dtype: DType) -> Scalar:
         if size is None:
             raise Unknown
         return 1 - equal(size, 0)
+    if is_float(dtype) and is_measured(value):
+        raise Unknown
     if size is None:
         return value if dtype == FLOAT64 else _rounded(value, dtype)
     _require_exact(node, size, dtype)
@@ -95,7 +107,14 @@ def _require_exact(node: Node, size: Size, dtype: DType) -> None:
     """Sizes neither round nor wrap, so they stand for a type's numbers only within its range."""
     limit = 2 ** (np.finfo(dtype).nmant + 1) if is_float(dtype) else np.iinfo(dtype).max
     for signed in (size, -size):
-        if not surely_natural(1 - signed) and (dtype == FLOAT32 or max(typical(signed)) > limit):
+        if surely_natural(1 - signed):
+            continue
+        small = Point(dict.fromkeys(all_dims([size]), _SMALL))(signed)
+        if max(small, node.builder.witnessed(signed) or 0) > limit:
+            raise Unknown  # The graph rounds or wraps it.
+        if dtype == INT32 and is_measured(fullest(size)):
+            node.require(signed, "<=", limit, real_only=True)
+        elif dtype == FLOAT32 or max(typical(signed)) > limit:
             node.require(signed, "<=", limit)
 
 
@@ -195,21 +214,47 @@ def is_natural(node: Node, size: Size) -> bool:
     """Whether `size` >= 0, by proof or as a new requirement."""
     if surely_natural(size):
         return True
-    if _has_positions(size):
+    if has_positions(size):
         raise Unknown
-    return node.decide(size, 0)
-
-
-def _has_positions(size: Size) -> bool:
-    return any(variable.kind is Kind.POSITION for variable in variables(size))
+    return node.decide(size, 0, real_only=is_measured(size))
 
 
 def rounded(value: Scalar, sign: int) -> Scalar:
     """The floor, or with a `sign` of -1 the ceiling."""
     if not isinstance(value, Expr):
         return sign * float(np.floor(sign * value))
-    result: Size = call("floor", value if sign > 0 else call("multiply", value, -1.0))
-    return sign * result
+    signed = value if sign > 0 else call("multiply", value, -1.0)
+    if _is_finite(value):
+        result: Scalar = sign * call("floor", signed)
+    else:
+        result = call("multiply", call("round_down", signed), float(sign))
+    return result
+
+
+def _is_finite(value: Scalar) -> bool:
+    """Whether `value` is a number for every request with no empty dim."""
+    if whole(value) is not None or not isinstance(atom := atom_of(value), Call):
+        return isinstance(value, Expr) or math.isfinite(value)
+    if atom.function == "divide" and not _is_positive(atom.args[1]):
+        return (
+            isinstance(divisor := atom.args[1], int | float)
+            and divisor < 0
+            and _is_finite(atom.args[0])
+        )
+    if atom.function == "sqrt":
+        return _is_positive(atom.args[0])
+    return all(map(_is_finite, atom.args))
+
+
+def _is_positive(value: Scalar) -> bool:
+    if not isinstance(value, Expr):
+        return 0 < value < math.inf
+    if whole(value) is not None:
+        return surely_at_least(value, 1)
+    atom = atom_of(value)
+    assert isinstance(atom, Call)
+    keeps = atom.function in ("add", "multiply", "divide", "sqrt", "single", "least", "most")
+    return keeps and all(map(_is_positive, atom.args))
 
 
 def quotient(node: Node, a: Size, b: Size) -> Size:
@@ -224,9 +269,9 @@ def quotient(node: Node, a: Size, b: Size) -> Size:
 
 def remainder(node: Node, a: Size, b: Size) -> Size:
     """With the sign of the divisor."""
-    if b == 0 or _has_positions(b):
+    if b == 0 or has_positions(b):
         raise Unknown
-    node.require(b * b, ">=", 1, certain=True)
+    node.require(b * b, ">=", 1, certain=True, real_only=is_measured(b))
     return a % b
 
 
@@ -234,7 +279,12 @@ def is_equal(node: Node, a: Size, b: Size) -> Size:
     """Exporters compare shapes with -1. Requiring the size to be natural settles that."""
     for size, other in ((a, b), (b, a)):
         negative = isinstance(other, int) and other < 0
-        if negative and not _has_positions(size) and min(typical(size)) >= 0:
+        if (
+            negative
+            and not has_positions(size)
+            and not is_measured(size)
+            and min(typical(size)) >= 0
+        ):
             node.require(size, ">=", 0)
             return 0
     return equal(a, b)

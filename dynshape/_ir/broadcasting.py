@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from functools import partial, reduce
 
+from dynshape._ir.allocation import refitted
 from dynshape._ir.facts import Axis, Tensor
 from dynshape._ir.node import Node
 from dynshape._ir.repairs import compact
-from dynshape._sizes import Size
+from dynshape._sizes import Size, is_bounded
 
 
 def broadcast_size(node: Node, a: Size, b: Size) -> Size:
@@ -28,6 +29,10 @@ def broadcast(
     tensors, axes = list(inputs), []
     for back in range(max(x.rank for x in tensors), skip, -1):
         wide = [i for i, x in enumerate(tensors) if x.rank >= back and x.shape[-back] != 1]
+        spread = [i for i in wide if node.builder.witnessed(tensors[i].shape[-back]) != 1]
+        room = min((tensors[i].shape[-back] for i in spread), key=is_bounded, default=1)
+        for i in spread:
+            tensors[i] = refitted(node, tensors[i], -back, room)
         if len({tensors[i].axes[-back].factors for i in wide}) > 1:
             for i in wide:
                 tensors[i] = compact(node, tensors[i], [tensors[i].axis(-back)])
@@ -39,6 +44,8 @@ def broadcast(
 
 def paired(node: Node, a: Tensor, i: int, b: Tensor, j: int) -> tuple[Tensor, Tensor]:
     """`a` and `b`, with axis `i` of one and `j` of the other in the same size and layout."""
+    room = min(a.shape[i], b.shape[j], key=is_bounded)
+    a, b = refitted(node, a, i, room), refitted(node, b, j, room)
     if a.axes[i].factors != b.axes[j].factors:
         a, b = compact(node, a, [a.axis(i)]), compact(node, b, [b.axis(j)])
     node.equal(a.shape[i], b.shape[j])

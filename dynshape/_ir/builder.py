@@ -25,7 +25,7 @@ from dynshape._ir.facts import (
 from dynshape._ir.parts import Caches
 from dynshape._ir.program import Origin, Program, Requirement, SizeTensor, Step, live
 from dynshape._ir.target import Target
-from dynshape._sizes import Expr, Point, Scalar, Size, all_dims
+from dynshape._sizes import Expr, Point, Scalar, Size, all_dims, is_measured
 
 _MOST_READ_ELEMENTS = 1 << 16  # Larger weights are left on disk, and presumed finite.
 
@@ -56,6 +56,10 @@ class Builder:
         self.trusted: dict[str, DType] = {}
         self.witness = witness
         self.caches = Caches()
+        self.all_or_nothing = (
+            False  # Whether this walk is dropped unless it gives one static stage.
+        )
+        self.compute: Callable[..., str] | None = None  # Emits a tensor of measured sizes.
         self._taken = taken
         self._numbers = itertools.count()
         self._size_tensors: dict[Hashable, SizeTensor] = {}
@@ -174,6 +178,8 @@ class Builder:
         along: Scalar | None,
         shown: frozenset[str],
     ) -> str:
+        if self.compute and any(map(is_measured, elements if along is None else [along])):
+            return self.compute(dtype, shape, elements, along)
         spelled = tuple(repr(e) if isinstance(e, float) else e for e in elements)  # -0.0 == 0.0
         key = (dtype, shape, spelled, along, shown)
         if key not in self._size_tensors:

@@ -148,6 +148,20 @@ class Tensor:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Items(Tensor):
+    """A sequence. No step makes it, so it has no axes, and only a rule that says so may take it.
+
+    tensors  its items
+    stacked  there is one tensor instead, whose first axis runs over the items
+    after    in a loop, the name of the sequence of earlier steps, which `tensors` continue
+    """
+
+    tensors: tuple[Tensor, ...] = ()
+    stacked: bool = False
+    after: str = ""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Opaque:
     """A value with no padding in it, whose shape is unknown or which is not a tensor."""
 

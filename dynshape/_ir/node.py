@@ -220,14 +220,18 @@ class Node:
         *,
         certain: bool = False,
         real_only: bool = False,
+        because: str = "",
     ) -> None:
-        """Assume this of the real sizes and, unless `real_only`, of the bucket sizes."""
+        """Assume this of the real sizes and, unless `real_only`, of the bucket sizes.
+
+        `because` says, in the user's words, what is the matter if it can never hold.
+        """
         if relation == "==":
             condition = equal(left, right)
         else:
             condition = at_least(left, right) if relation == ">=" else at_least(right, left)
         if condition == 0:
-            raise Leak(f"it needs {left} {relation} {right}")
+            raise Leak(because or _unmet(left, relation, right, certain))
         if condition != 1:
             # What follows from a witness's decisions is no limit of the model's.
             certain = certain and not self.builder.conditional and self.builder.witness is None
@@ -240,7 +244,7 @@ class Node:
         if a == b:
             return a
         if self.builder.witnessed(a - b):
-            raise Leak(f"it needs {a} == {b}")
+            raise Leak(f"its repair takes the sizes {a} and {b} to be equal, and here they differ")
         for whole, part in ((a, b), (b, a)):
             if (both := arguments(part, "min")) and whole in both:
                 self.require(whole, "<=", both[both.index(whole) - 1], certain=True)
@@ -334,3 +338,18 @@ class Node:
             if len(allowed) == 1 and allowed <= _ONLY_TYPE.keys():
                 return _ONLY_TYPE[next(iter(allowed))]
         return present[0].dtype if present else FLOAT32
+
+
+def _unmet(left: Size, relation: Relation, right: Size, certain: bool) -> str:
+    wanted = {"==": "", ">=": "at least ", "<=": "at most "}[relation]
+    if certain:
+        return (
+            f"it takes a size of {wanted}{right} and gets {left}, so check the shapes that the "
+            "model declares, and any formula in dims"
+        )
+    if relation == ">=" and right == 1:
+        return "one of its tensors is always empty"
+    return (
+        f"its repair covers a size or an amount of {wanted}{right}, and this node's attributes "
+        f"and fixed sizes give {left}"
+    )

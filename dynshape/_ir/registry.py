@@ -35,6 +35,7 @@ class Trait(Flag):
     RANDOM = auto()
     INFALLIBLE = auto()  # The operator is cheap, and no values make it fail.
     KEEPS_NAN = auto()  # A NaN that it reads has no effect on a float, or makes it NaN.
+    SEQUENCES = auto()  # Its inputs may be `Items`.
     TAKES_MASK = auto()  # It reads -inf as a weight of 0.
 
 

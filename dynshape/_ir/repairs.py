@@ -30,6 +30,9 @@ from dynshape._sizes import (
     at_bucket,
     at_least,
     call,
+    clamp,
+    is_bounded,
+    is_measured,
     is_padded,
     position,
     product,
@@ -39,6 +42,7 @@ from dynshape._sizes import (
 
 # Where has no kernel for other types in some versions of onnxruntime.
 _SELECTABLE = {"float16", "float32", "float64", "int32", "int64", "uint8", STRING.name}
+_MOST_JOINED_AXES = 4  # Some NPUs have no And for more.
 _LEAST_SCORE = -60000.0  # Well above -65504, where half precision ends, and rounded as coarsely.
 
 
@@ -88,7 +92,11 @@ def mask(node: Node, axes: Sequence[Axis], along: Iterable[int]) -> Tensor:
     along = [index for index in along if axes[index].padded]
     shape = tuple(a.bare if i in along else Axis(1) for i, a in enumerate(axes))
     if ("mask", shape) not in node.builder.memo:
-        if len(along) > 1:
+        joins = len(along) > 1 or shape[along[0]].factors
+        if joins and len(along) <= _MOST_JOINED_AXES < len(shape):
+            few = mask(node, [shape[index] for index in along], range(len(along)))
+            parts = [viewed_as(node, few, shape)]
+        elif len(along) > 1:
             parts = [mask(node, axes, [index]) for index in along]
         else:
             parts = list(_factor_masks(node, shape, along[0]))
@@ -140,10 +148,12 @@ def gathered(node: Node, x: Tensor, axis: int, source: Size, new: Axis) -> Tenso
     key = ("take", x.name, axis, source, new)
     if key not in node.builder.memo:
         with node.repairing("re-index", source, new.size, x.shape[axis]):
+            if is_measured(source):  # Data that breaks an assumption must not stop the run.
+                source = clamp(source, 0, at_bucket(x.shape[axis]) - 1)
             indices = node.builder.vector(source, [new], INT32)
             axes = [*x.axes[:axis], new, *x.axes[axis + 1 :]]
             risky = node.builder.target.misgathers and x.rank > 2
-            if risky and all(min(typical(n)) > 0 for n in (*x.shape, new.size)):
+            if risky and all(min(typical(at_bucket(n))) > 0 for n in (*x.shape, new.size)):
                 # onnxruntime may transpose any axis to the last but one, but not through this view.
                 outer, inner = product(x.shape[:axis]), product(x.shape[axis + 1 :])
                 rows = viewed_as(
@@ -183,7 +193,7 @@ def viewed_as(node: Node, x: Tensor, shape: Shape) -> Tensor:
     sizes = [axis.size if isinstance(axis, Axis) else axis for axis in shape]
     if any(size == 0 for size in sizes):
         raise Leak("it reshapes an empty tensor")
-    for size in sizes:
+    for size in (at_bucket(each) if is_bounded(each) else each for each in sizes):
         if not surely_at_least(size, 1):  # To Reshape, a bucket size of 0 means "as it is".
             node.require(size, ">=", 1)
     return node.raw("Reshape", shape, x, shape=sizes).but(span=x.span)

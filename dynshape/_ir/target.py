@@ -12,6 +12,7 @@ class Target:
     mispads: bool = False  # It pads wrongly, with no error, at the ends of two axes at once.
     lacks_fused: bool = False  # It lacks onnxruntime's own attention and fused norms.
     lacks_lengths: bool = False  # Its recurrent layers take no sequence lengths.
+    optimized: bool = True  # onnxruntime rewrites the graph first, as it does by default.
     release: tuple[int, ...] = ()  # Of onnxruntime, whose kernels define the answers.
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from dynshape._analysis import Analysis, Host, Static, Tensor
 from dynshape._ir.program import SizeTensor
-from dynshape._sizes import Point, Scalar, spell, spell_with_buckets
+from dynshape._sizes import Point, Scalar, at_bucket, spell, spell_with_buckets
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def describe_stage(analysis: Analysis, stage: Static, bucket: Mapping[str, int])
         return {n: [*map(written, x.shape)] for n, x in facts.items() if isinstance(x, Tensor)}
 
     def size_input(formula: SizeTensor) -> dict[str, Any]:
-        shape = [Point(bucket)(size) for size in formula.shape]
+        shape = [Point(bucket)(at_bucket(size)) for size in formula.shape]
         form: dict[str, Any] = {"dtype": formula.dtype.name, "shape": shape}
         if formula.along is None:
             return form | {"elements": [*map(written, formula.elements)]}

@@ -21,7 +21,7 @@ from dynshape._analysis.walk import reads
 from dynshape._ir.program import Body, Step, Verbatim, live
 from dynshape._ir.registry import operator
 from dynshape._model.traverse import all_nodes, subgraphs
-from dynshape._sizes import Expr, Point, all_dims
+from dynshape._sizes import Expr, Point, all_dims, at_bucket
 
 
 def specialize(graph: Graph, program: Program, bucket: Mapping[str, int]) -> ModelProto:
@@ -120,7 +120,7 @@ class _Writer:
         if isinstance(fact, Opaque):
             return _dynamic(self._graph, name, fact)
         kind = helper.np_dtype_to_tensor_dtype(fact.dtype)
-        return helper.make_tensor_value_info(name, kind, [self.point(n) for n in fact.shape])
+        return helper.make_tensor_value_info(name, kind, [*map(self._number, fact.shape)])
 
     def copy(self, fact: Fact, name: str) -> NodeProto:
         return helper.make_node("Identity", [self.name(fact.name)], [name], self._unique(name))
@@ -153,7 +153,7 @@ class _Writer:
         return helper.make_attribute(name, value, attr_type=kind)
 
     def _number(self, value: Any) -> Any:
-        return self.point(value) if isinstance(value, Expr) else value
+        return self.point(at_bucket(value)) if isinstance(value, Expr) else value
 
     def _body(self, body: Body) -> GraphProto:
         steps, _ = live(body.steps, (output.name for output in body.outputs))

@@ -5,13 +5,14 @@ Truth values are the sizes 0 and 1, so `a * b` is "and" and `1 - a` is "not".
 
 import math
 import zlib
-from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from dynshape._sizes.expr import (
+    BOUNDED,
     Atom,
     Call,
     Expr,
@@ -30,7 +31,7 @@ from dynshape._sizes.expr import (
 )
 from dynshape._sizes.functions import FUNCTIONS, Point
 
-_TRUTHS = ("is_natural", "is_zero", "less")
+TRUTHS = ("is_natural", "is_zero", "less")
 _PROOF_DEPTH = 4
 
 
@@ -90,7 +91,8 @@ def surely_natural(size: Size) -> bool:
 def surely_at_least(a: Size, b: Size) -> bool:
     """Whether a >= b for every request in which no dim is 0."""
     difference = a - b
-    shifted = {v: of(v) + 1 for v in variables(difference) if v.kind is not Kind.POSITION}
+    dims = (v for v in variables(difference) if v.kind in (Kind.REAL, Kind.BUCKET))
+    shifted = {variable: of(variable) + 1 for variable in dims}
     return surely_natural(substitute(difference, shifted))
 
 
@@ -101,8 +103,7 @@ def substitute(size: Scalar, values: Mapping[Variable, Size]) -> Any:
     def replace(atom: Atom) -> Any:
         if atom not in done:
             if isinstance(atom, Call) and not atom.variables.isdisjoint(values):
-                rebuild = _BUILDERS.get(atom.function) or partial(call, atom.function)
-                done[atom] = rebuild(*map(visit, atom.args))
+                done[atom] = _rebuilt(atom, map(visit, atom.args))
             else:
                 done[atom] = of(atom)
         return done[atom]
@@ -115,8 +116,32 @@ def substitute(size: Scalar, values: Mapping[Variable, Size]) -> Any:
     return visit(size)
 
 
+def rewritten(size: Scalar, instead: Callable[[Call], Scalar | None]) -> Any:
+    """`size` with each outermost call replaced by what `instead` gives for it, if anything."""
+
+    @cache
+    def replace(atom: Atom) -> Any:
+        if not isinstance(atom, Call):
+            return of(atom)
+        if (other := instead(atom)) is not None:
+            return other
+        args = tuple(map(visit, atom.args))
+        return of(atom) if args == atom.args else _rebuilt(atom, args)
+
+    def visit(part: Scalar) -> Any:
+        if not isinstance(part, Expr) or all(replace(a) == of(a) for m, _ in part.terms for a in m):
+            return part
+        return sum(math.prod(map(replace, monomial)) * factor for monomial, factor in part.terms)
+
+    return visit(size)
+
+
+def _rebuilt(atom: Call, args: Iterable[Scalar]) -> Any:
+    return (_BUILDERS.get(atom.function) or partial(call, atom.function))(*args)
+
+
 def at_bucket(size: Scalar) -> Any:
-    """What `size` is for a request that fills its bucket."""
+    """What a bucket allocates for `size`: its value when every dim and every bound is full."""
     return _at_bucket(size) if is_padded(size) else size
 
 
@@ -127,8 +152,9 @@ def typical(size: Size) -> tuple[int, ...]:
 
 @lru_cache(maxsize=4096)
 def _at_bucket(size: Expr) -> Any:
-    real = (variable for variable in size.variables if variable.kind is Kind.REAL)
-    return substitute(size, {v: of(Variable(v.name, Kind.BUCKET)) for v in real})
+    full = rewritten(size, lambda a: at_bucket(a.args[1]) if a.function in BOUNDED else None)
+    real = (variable for variable in variables(full) if variable.kind is Kind.REAL)
+    return substitute(full, {v: of(Variable(v.name, Kind.BUCKET)) for v in real})
 
 
 @lru_cache(maxsize=4096)
@@ -164,13 +190,18 @@ def _proves_natural(size: Size, depth: int) -> bool:
             bound = sizes_in(atom)[0] - (divisor - 1 if factor > 0 else 0)
             if _proves_natural(divisor * rest + factor * bound + divisor - 1, depth - 1):
                 return True
-        elif atom.function in _TRUTHS and _proves_natural(rest + min(factor, 0), depth - 1):
-            return True
+        elif atom.function in (*TRUTHS, "counted"):
+            most = 1 if atom.function in TRUTHS else sizes_in(atom)[1]
+            if _proves_natural(rest + min(factor, 0) * most, depth - 1):
+                return True
     return False
 
 
 def _is_natural_atom(atom: Atom) -> bool:
-    if not isinstance(atom, Call) or atom.function in _TRUTHS:
+    if isinstance(atom, Variable):
+        return atom.kind is not Kind.DATA
+    assert isinstance(atom, Call)
+    if atom.function in (*TRUTHS, *BOUNDED):
         return True
     if atom.function == "max":
         return any(map(surely_natural, sizes_in(atom)))
@@ -192,6 +223,7 @@ def arguments(size: Size, function: str) -> list[Size] | None:
 
 _BUILDERS: dict[str, Callable[..., Size]] = {
     "floordiv": lambda a, b: floor_divide(a, b) if b != 0 else 0,
+    "reserved": lambda size, bound: call("reserved", size, bound) if is_padded(size) else size,
     "min": minimum,
     "max": maximum,
     "is_natural": lambda a: at_least(a, 0),

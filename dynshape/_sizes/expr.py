@@ -6,12 +6,14 @@ A constant is always a plain number, so `size == 1` and `isinstance(size, int)` 
 from __future__ import annotations
 
 import math
+import os
 import re
+import threading
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from enum import Enum
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar, cast
 from weakref import WeakValueDictionary
 
 
@@ -19,6 +21,7 @@ class Kind(Enum):
     REAL = "real"  # The request's size along a padded dim.
     BUCKET = "bucket"  # Its allocated size. A dim that is not padded has only this one.
     POSITION = "position"  # An index along an axis of a tensor.
+    DATA = "data"  # An integer that only the running graph knows. It may be negative.
 
 
 class Atom:
@@ -30,6 +33,17 @@ class Atom:
 
 
 _atoms: WeakValueDictionary[object, Atom] = WeakValueDictionary()
+_interning = threading.RLock()  # A finalizer or a signal handler may make a size while it is held.
+_AnAtom = TypeVar("_AnAtom", bound=Atom)
+
+if hasattr(os, "register_at_fork"):  # Or a child could inherit the lock of a thread that it lacks.
+    os.register_at_fork(after_in_child=lambda: globals().update(_interning=threading.RLock()))
+
+
+def _interned(identity: object, new: _AnAtom) -> _AnAtom:
+    """The one atom of this identity. A weak dictionary's `setdefault` is not atomic."""
+    with _interning:
+        return cast(_AnAtom, _atoms.setdefault(identity, new))
 
 
 class Variable(Atom):
@@ -39,13 +53,12 @@ class Variable(Atom):
 
     def __new__(cls, name: str, kind: Kind) -> Variable:
         found = _atoms.get((name, kind))
-        if not isinstance(found, Variable):
-            new = super().__new__(cls)
-            new.name, new.kind, new.key = name, kind, f"{name}\0{kind.value}"
-            new.variables = frozenset([new])
-            found = _atoms.setdefault((name, kind), new)
-        assert isinstance(found, Variable)
-        return found
+        if isinstance(found, Variable):
+            return found
+        new = super().__new__(cls)
+        new.name, new.kind, new.key = name, kind, f"{name}\0{kind.value}"
+        new.variables = frozenset([new])
+        return _interned((name, kind), new)
 
 
 class Call(Atom):
@@ -58,16 +71,18 @@ class Call(Atom):
     def __new__(cls, function: str, *args: Scalar) -> Call:
         identity = (function, *(repr(a) if isinstance(a, float) else a for a in args))
         found = _atoms.get(identity)
-        if not isinstance(found, Call):
-            new = super().__new__(cls)
-            new.function, new.args = function, args
-            spelled = repr([function, *(_key(a) for a in args)])
-            new.key = f"\x7f{zlib.crc32(spelled.encode()):08x}"
-            new.variables = frozenset().union(*map(variables, args))
-            found = _atoms.setdefault(identity, new)
-        assert isinstance(found, Call)
-        return found
+        if isinstance(found, Call):
+            return found
+        new = super().__new__(cls)
+        new.function, new.args = function, args
+        spelled = repr([function, *(_key(a) for a in args)])
+        new.key = f"\x7f{zlib.crc32(spelled.encode()):08x}"
+        new.variables = frozenset().union(*map(variables, args))
+        return _interned(identity, new)
 
+
+# Calls of a size and an upper bound. They are the size for a request, and the bound for a bucket.
+BOUNDED = ("reserved", "counted")
 
 Monomial: TypeAlias = tuple[Atom, ...]
 
@@ -80,7 +95,7 @@ class Expr:
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms  # Highest degree first; the constant, if any, last.
         self.variables = frozenset[Variable]().union(*(a.variables for m, _ in terms for a in m))
-        self.padded = any(variable.kind is Kind.REAL for variable in self.variables)
+        self.padded = any(v.kind is Kind.REAL or v.kind is Kind.DATA for v in self.variables)
         self._hash = hash(terms)
 
     def __hash__(self) -> int:
@@ -182,6 +197,15 @@ def is_padded(size: Scalar) -> bool:
     return isinstance(size, Expr) and size.padded
 
 
+def is_measured(size: Scalar) -> bool:
+    """Whether only the running graph knows `size`."""
+    return any(variable.kind is Kind.DATA for variable in variables(size))
+
+
+def has_positions(size: Scalar) -> bool:
+    return any(variable.kind is Kind.POSITION for variable in variables(size))
+
+
 def padded_dims(sizes: Iterable[Scalar]) -> frozenset[str]:
     return frozenset(v.name for size in sizes for v in variables(size) if v.kind is Kind.REAL)
 
@@ -268,6 +292,8 @@ def _spell_atom(atom: Atom, alone: bool) -> str:
             return "i" if atom.name == "0" else f"i{atom.name}"
         return atom.name if re.fullmatch(r"[\w.:]+", atom.name) else f"'{atom.name}'"
     assert isinstance(atom, Call)
+    if atom.function in BOUNDED:
+        return _operand(atom.args[0])
     if atom.function == "floordiv":
         text = " // ".join(map(_operand, atom.args))
         return text if alone else f"({text})"

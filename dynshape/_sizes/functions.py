@@ -34,11 +34,17 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "max": _pick(max, np.maximum),
     "is_natural": lambda a: (a >= 0) * 1,
     "is_zero": lambda a: (a == 0) * 1,
+    "reserved": lambda size, bound: size,
+    "counted": lambda count, most: count,
     "add": _quietly(np.add),
     "subtract": _quietly(np.subtract),
     "multiply": _quietly(np.multiply),
     "divide": _quietly(np.divide),
     "sqrt": _quietly(np.sqrt),
+    "least": _quietly(np.minimum),
+    "most": _quietly(np.maximum),
+    "round": _quietly(np.rint),
+    "round_down": _quietly(np.floor),
     "single": _quietly(lambda a: a.astype(np.float32).astype(np.float64)),
     "floor": _quietly(lambda a: np.floor(a).astype(np.int64)),
     "truncate": _quietly(lambda a: a.astype(np.int64)),
@@ -51,7 +57,8 @@ class Point:
     """A value for each variable. It remembers the calls that it has evaluated."""
 
     def __init__(self, real: Mapping[str, int], bucket: Mapping[str, int] | None = None) -> None:
-        self._sizes = {Kind.REAL: real, Kind.BUCKET: real if bucket is None else bucket}
+        allocated = real if bucket is None else bucket
+        self._sizes = {Kind.REAL: real, Kind.DATA: real, Kind.BUCKET: allocated}
         self._known: dict[Atom, Any] = {}
 
     def __call__(self, size: Size) -> int:

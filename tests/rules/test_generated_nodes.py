@@ -14,6 +14,7 @@ pytestmark = posix_only
 TO_DO = {"attention", "control", "elementwise", "fused", "index", "layout", "machine_learning"}
 TO_DO |= {"normalization", "quantization", "recurrent", "reshape", "resize", "sampling", "shape"}
 TO_DO |= {"rows", "sequences", "transforms", "window"}
+TO_DO |= {"loops", "pad", "scatter", "selection"}
 
 
 def test_every_rule_has_a_generator():

@@ -19,7 +19,6 @@ NAMES = sorted(path.stem for path in FOLDER.glob("*.onnxtxt"))
 NOT_ONE_GRAPH = {
     "composite__tts_length_regulator",
     "datadep__compress_by_mask",
-    "datadep__compress_then_sum",
     "datadep__nonzero",
 }
 

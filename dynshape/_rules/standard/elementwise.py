@@ -25,6 +25,7 @@ from dynshape._ir.facts import (
     is_native,
     lowest,
     require_fixed,
+    scalars,
 )
 from dynshape._ir.node import Node
 from dynshape._ir.registry import MICROSOFT, Trait, rule
@@ -75,7 +76,14 @@ def on_sizes(function: Any, floats: str | None = None) -> Arithmetic:
 
 def ordering(strict: bool, swapped: bool) -> Arithmetic:
     sign = -1 if swapped else 1
-    return on_sizes(lambda a, b: at_least(sign * (a - b), int(strict)))
+    fractions = (lambda a, b: call("less", *(b, a)[::sign])) if strict else None
+    return Arithmetic(lambda _, a, b: at_least(sign * (a - b), int(strict)), fractions)
+
+
+def extreme(function: Any, floats: str) -> Arithmetic:
+    return Arithmetic(
+        lambda _, *sizes: reduce(function, sizes), lambda *v: reduce(partial(call, floats), v)
+    )
 
 
 _SUM = on_sizes(lambda a, b: a + b, "add")
@@ -83,6 +91,14 @@ _DIFFERENCE = on_sizes(lambda a, b: a - b, "subtract")
 _PRODUCT = on_sizes(lambda a, b: a * b, "multiply")
 _FLOOR = Arithmetic(lambda _, a: a, partial(arithmetic.rounded, sign=1))
 _CEILING = Arithmetic(lambda _, a: a, partial(arithmetic.rounded, sign=-1))
+_NEAREST = on_sizes(lambda a: a, "round")
+_NEGATIVE = Arithmetic(lambda _, a: -a, partial(call, "multiply", -1.0))
+_MAGNITUDE = Arithmetic(
+    lambda _, a: maximum(a, -a), lambda a: call("most", a, call("subtract", 0.0, a))
+)
+_RECTIFIED = Arithmetic(lambda _, a: maximum(a, 0), partial(call, "most", 0.0))
+_INVERSE = Arithmetic(floats=partial(call, "divide", 1.0))
+_MOST, _LEAST = extreme(maximum, "most"), extreme(minimum, "least")
 _ROOT = Arithmetic(floats=partial(call, "sqrt"))
 _QUOTIENT = Arithmetic(arithmetic.quotient, partial(call, "divide"), closed=False)
 _REMAINDER = Arithmetic(arithmetic.remainder, closed=False)
@@ -90,20 +106,17 @@ _TRUNCATED = Arithmetic(lambda node, a, b: a - b * arithmetic.quotient(node, a, 
 
 elementwise("Sub", since=7, span=spans.subtracted, known=_DIFFERENCE, keeps_nan=True)
 elementwise("Mul", since=7, span=spans.multiplied, known=_PRODUCT, keeps_nan=True)
-elementwise(
-    "Neg", span=spans.negated, known=on_sizes(lambda a: -a), keeps_zero=True, keeps_nan=True
-)
-elementwise("Abs", span=spans.absolute, known=on_sizes(lambda a: maximum(a, -a)), keeps_zero=True)
-elementwise("Max", span=rising(lambda *a: max(a)), known=on_sizes(lambda *a: reduce(maximum, a)))
-elementwise("Min", span=rising(lambda *a: min(a)), known=on_sizes(lambda *a: reduce(minimum, a)))
+elementwise("Neg", span=spans.negated, known=_NEGATIVE, keeps_zero=True, keeps_nan=True)
+elementwise("Abs", span=spans.absolute, known=_MAGNITUDE, keeps_zero=True)
+elementwise("Max", span=rising(lambda *a: max(a)), known=_MOST)
+elementwise("Min", span=rising(lambda *a: min(a)), known=_LEAST)
 elementwise("Floor", span=any_finite, known=_FLOOR, keeps_zero=True)
 elementwise("Ceil", span=any_finite, known=_CEILING, keeps_zero=True)
 elementwise("Sqrt", span=spans.rooted, known=_ROOT, keeps_zero=True, keeps_nan=True)
-elementwise("Sum", span=spans.added, keeps_zero=True)
-elementwise("Reciprocal", span=spans.inverted)
-elementwise("Pow", since=7, span=spans.raised, keeps_nan=True)
+elementwise("Round", span=any_finite, known=_NEAREST, keeps_zero=True)
+elementwise("Reciprocal", span=spans.inverted, known=_INVERSE)
 elementwise("Log", span=spans.logged)
-elementwise("Relu", span=rising(lambda a: max(a, 0)), keeps_zero=True)
+elementwise("Relu", span=rising(lambda a: max(a, 0)), known=_RECTIFIED, keeps_zero=True)
 elementwise("Tanh", "Erf", span=within(-1, 1), keeps_zero=True, keeps_nan=True)
 elementwise("Sin", "Sign", "Softsign", span=within(-1, 1), keeps_zero=True)
 elementwise("Cos", span=within(-1, 1))
@@ -112,7 +125,7 @@ elementwise("HardSigmoid", span=within(0, 1))
 elementwise("Softplus", span=within(0, math.inf))
 elementwise("Gelu", span=any_finite, keeps_zero=True, keeps_nan=True)
 elementwise("LeakyRelu", "Elu", "Selu", "Celu", "Mish", span=any_finite, keeps_zero=True)
-elementwise("HardSwish", "Swish", "Round", "Atan", "Asinh", span=any_finite, keeps_zero=True)
+elementwise("HardSwish", "Swish", "Atan", "Asinh", span=any_finite, keeps_zero=True)
 elementwise("Mean", "PRelu", "ThresholdedRelu", "Shrink", span=any_finite)
 elementwise("Exp", keeps_nan=True)
 elementwise("Tan", "Sinh", "Cosh", "Asin", "Acos", "Acosh", "Atanh")
@@ -124,7 +137,7 @@ elementwise("LessOrEqual", known=ordering(strict=False, swapped=True))
 elementwise("Not", known=on_sizes(lambda a: 1 - a))
 elementwise("And", since=7, known=on_sizes(lambda a, b: a * b))
 elementwise("Or", since=7, known=on_sizes(lambda a, b: a + b - a * b))
-elementwise("Xor", since=7)
+elementwise("Xor", since=7, known=on_sizes(lambda a, b: a + b - 2 * a * b))
 elementwise("IsNaN", "IsInf", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot")
 elementwise("StringConcat", "RegexFullMatch")
 elementwise(
@@ -149,6 +162,28 @@ def add(node: Node, a: Tensor, b: Tensor) -> Tensor:
         return reader.raw("Add", y.axes, scores, filled(reader, mask, fill, back))
 
     return y.but(refill=through_mask) if y.is_float and y.rank > 2 else y
+
+
+@rule("Sum", traits=POINTWISE | Trait.INFALLIBLE)
+def add_all(node: Node, *terms: Tensor) -> Tensor:
+    if any(map(scalars, terms)) and all(x.value is not None for x in terms):
+        return reduce(partial(node.op, "Add"), terms)
+    return pointwise(node, terms, spans.added, keeps_zero=True)
+
+
+@rule("Pow", since=7, traits=_ARITHMETIC)
+def power(node: Node, x: Tensor, exponent: Tensor) -> Tensor:
+    degree = exponent.uniform if x.value is not None and scalars(x) else None
+    if degree is not None and exponent.shape in ((), (1,) * x.rank, x.shape):
+        if degree == 0.5 and x.is_float:
+            return node.op("Sqrt", x)
+        if degree in (1, 2, 3):
+            y = reduce(partial(node.op, "Mul"), [x] * int(degree))
+            for size in () if x.is_float else scalars(y):  # onnxruntime may compute in double.
+                node.require(maximum(size, -size), "<=", 2**53)  # type: ignore[arg-type]
+            if y.value is not None:
+                return y
+    return pointwise(node, [x, exponent], spans.raised)
 
 
 @rule("Div", since=7, traits=POINTWISE | Trait.KEEPS_NAN)
@@ -191,11 +226,11 @@ def clip(
     node: Node, x: Tensor, low: Tensor | None = None, high: Tensor | None = None, **limits: float
 ) -> Tensor:
     require_fixed(low, high)
-    if x.value is not None and not limits:
-        y = node.op("Max", x, low) if low else x
-        y = node.op("Min", y, high) if high else y
-        if y.value is not None:
-            return y
+    ends = [
+        node.constant(limits[end], x.dtype) if end in limits else None for end in ("min", "max")
+    ]
+    if clipped := _clipped_sizes(node, x, low or ends[0], high or ends[1]):
+        return clipped
     y = node.emit(x.axes, x, low, high)
     least, most = (low.span if low else FINITE), (high.span if high else FINITE)
     if limits or not (x.span and least and most):
@@ -203,6 +238,17 @@ def clip(
     least, most = least if low else (-math.inf,) * 2, most if high else (math.inf,) * 2
     span = rising(lambda v, a, b: min(max(v, a), b))(x.span, least, most)
     return y.but(span=spans.of_result(span, [x.span], y.dtype))
+
+
+def _clipped_sizes(node: Node, x: Tensor, *ends: Tensor | None) -> Tensor | None:
+    """A bound is one number, whatever its shape, and so adds no axis."""
+    y = x if x.value is not None and any(ends) else None
+    for end, known in zip(ends, (_MOST, _LEAST), strict=True):
+        if y and end:
+            if end.value is None or end.shape not in ((), (1,)):
+                return None
+            y = folded(node, known, [y, end.but(axes=(), value=end.value.reshape(()))])
+    return y
 
 
 @rule("Cast", since=6, traits=POINTWISE | Trait.KEEPS_NAN)
@@ -248,12 +294,12 @@ def cast_like(node: Node, x: Tensor, like: Tensor, **rounding: Any) -> Tensor:
     return cast(node, x, like.dtype)
 
 
-@rule("Identity", traits=POINTWISE)
+@rule("Identity", traits=POINTWISE | Trait.SEQUENCES)
 def identity(node: Node, x: Tensor) -> Tensor:
     return x
 
 
-@rule("Dropout", since=10, traits=POINTWISE)
+@rule("Dropout", since=7, traits=POINTWISE)
 def dropout(
     node: Node, x: Tensor, *, ratio: float = 0.5, training_mode: bool = False, seed: int = 0
 ) -> list[Tensor]:

@@ -1,22 +1,23 @@
-"""Gathers and scatters. A real index must keep its meaning, and any other be harmless."""
+"""Gathers. A real index must keep its meaning, and any other be harmless."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from dynshape._ir.allocation import allocated, require_elements
 from dynshape._ir.arithmetic import bounds, place, plain_values, whole
 from dynshape._ir.dependence import GLOBAL, SEGMENTABLE
-from dynshape._ir.facts import INT64, Leak, Tensor, finite, hull
+from dynshape._ir.facts import INT64, Leak, Tensor
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
-from dynshape._ir.repairs import cast, compact, filled, linear, mask, where
-from dynshape._rules.standard.layout import sliced
-from dynshape._rules.standard.reshape import reshaped
+from dynshape._ir.repairs import cast, compact, filled, linear, viewed_as
+from dynshape._rules.standard.reshape import merged, reshaped
 from dynshape._sizes import (
     Size,
     at_bucket,
     exact_quotient,
+    is_bounded,
     is_padded,
     of,
     product,
@@ -25,17 +26,26 @@ from dynshape._sizes import (
     terms,
 )
 
+MOST_INDEX_AXES = 4  # NPUs compute on int64 by casting it, and cannot cast a tensor of more axes.
+
 
 def in_range(node: Node, indices: Tensor, sizes: Sequence[Size]) -> Tensor:
     """Indices into axes of these sizes. With several, the last axis of `indices` has one each."""
     if len(sizes) == 1 and (checked := _checked_by_size(node, indices, sizes[0])):
         return checked
     if any(map(is_padded, sizes)):
-        return _from_the_front(node, filled(node, indices, 0), sizes)
+        return from_the_front(node, filled(node, indices, 0), sizes)
     span = indices.span
     if span and all(surely_natural(n + int(min(span[0], -span[1] - 1))) for n in sizes):
         return indices
     return filled(node, indices, 0)
+
+
+def require_gatherable(node: Node, x: Tensor, indices: Tensor) -> None:
+    """No real index may be left, but those of the padding need an element to point at."""
+    require_elements(node, [*x.shape, *indices.shape])
+    for size in filter(is_bounded, x.shape):
+        node.require(size, ">=", 1)
 
 
 def _checked_by_size(node: Node, indices: Tensor, size: Size) -> Tensor | None:
@@ -54,7 +64,7 @@ def _checked_by_size(node: Node, indices: Tensor, size: Size) -> Tensor | None:
     return filled(node, indices, 0) if shifts else indices
 
 
-def _from_the_front(node: Node, indices: Tensor, sizes: Sequence[Size]) -> Tensor:
+def from_the_front(node: Node, indices: Tensor, sizes: Sequence[Size]) -> Tensor:
     """Count negative indices from the real end. One out of range stays so, and the run fails."""
 
     def each(values: Sequence[Size]) -> Tensor:
@@ -86,8 +96,9 @@ def _counts_through(node: Node, indices: Tensor, formula: Size | None, size: Siz
     )
 
 
-@rule("Gather", traits=Trait.POINTWISE | Trait.MERGED | Trait.KEEPS_NAN)
+@rule("Gather", traits=Trait.POINTWISE | Trait.MERGED | Trait.KEEPS_NAN | Trait.EMPTY)
 def gather(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    require_gatherable(node, x, indices)
     axis, picked = x.axis(axis), plain_values(indices)
     if x.value is not None and picked is not None:
         return node.constant(x.value.take(picked, axis), x.dtype)
@@ -101,11 +112,13 @@ def gather(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 @rule("GatherElements", traits=Trait.POINTWISE)
 def gather_elements(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    _require_within(node, indices, x, x.axis(axis))
+    require_within(node, indices, x, x.axis(axis))
+    if x.value is not None and x.rank == 1 and (picked := plain_values(indices)) is not None:
+        return node.constant(x.value[picked], x.dtype)
     return node.emit(indices.axes, x, in_range(node, indices, [x.shape[axis]])).but(span=x.span)
 
 
-def _require_within(node: Node, indices: Tensor, x: Tensor, axis: int) -> None:
+def require_within(node: Node, indices: Tensor, x: Tensor, axis: int) -> None:
     for index, (part, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
         if index == axis:
             node.depends(GLOBAL, size)
@@ -114,9 +127,10 @@ def _require_within(node: Node, indices: Tensor, x: Tensor, axis: int) -> None:
             node.require(part, "<=", size, certain=True)
 
 
-@rule("GatherND", traits=Trait.POINTWISE)
+@rule("GatherND", traits=Trait.POINTWISE | Trait.EMPTY)
 def gather_nd(node: Node, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    end = batch_dims + _depth(indices)
+    require_gatherable(node, x, indices)
+    end = batch_dims + tuple_length(indices)
     for pair in zip(x.shape[:batch_dims], indices.shape, strict=False):
         node.equal(*pair)
     sizes, shape = x.shape[batch_dims:end], [*indices.shape[:-1], *x.shape[end:]]
@@ -128,50 +142,22 @@ def gather_nd(node: Node, x: Tensor, indices: Tensor, *, batch_dims: int = 0) ->
         if in_order and _counts_through(node, rows, linear(parts, sizes), product(sizes)):
             return reshaped(node, x, shape)
     node.depends(GLOBAL, *sizes)
-    return node.emit(shape, x, in_range(node, indices, sizes)).but(span=x.span)
+    if indices.rank <= MOST_INDEX_AXES:
+        return node.emit(shape, x, in_range(node, indices, sizes)).but(span=x.span)
+    rows = as_rows(node, indices, batch_dims, -1)
+    y = node.emit([*rows.axes[:-1], *x.shape[end:]], x, in_range(node, rows, sizes))
+    return viewed_as(node, y, shape).but(span=x.span)
 
 
-def _depth(indices: Tensor) -> int:
+def as_rows(node: Node, x: Tensor, start: int, end: int) -> Tensor:
+    """`x` with the axes from `start` to `end` as one."""
+    return viewed_as(node, x, [*x.axes[:start], merged(x.shape[start:end]), *x.axes[end:]])
+
+
+def tuple_length(indices: Tensor) -> int:
     if not isinstance(depth := indices.shape[-1], int):
         raise Leak("the length of its index tuples is not fixed", depth)
     return depth
-
-
-@rule("ScatterElements", "Scatter")
-def scatter_elements(
-    node: Node, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, **reduction: Any
-) -> Tensor:
-    _require_within(node, indices, x, x.axis(axis))
-    for pair in zip(indices.shape, updates.shape, strict=True):
-        node.equal(*pair)
-    return _scattered(node, x, indices, updates, x.axis(axis), [x.shape[axis]])
-
-
-@rule("ScatterND")
-def scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor, **reduction: Any) -> Tensor:
-    depth = _depth(indices)
-    for pair in zip([*indices.shape[:-1], *x.shape[depth:]], updates.shape, strict=True):
-        node.equal(*pair)
-    return _scattered(node, x, indices, updates, 0, x.shape[:depth])
-
-
-def _scattered(
-    node: Node, x: Tensor, indices: Tensor, updates: Tensor, axis: int, sizes: Sequence[Size]
-) -> Tensor:
-    """Updates from the padding go to a spare position after the bucket, which is then dropped."""
-    span = finite(x, updates) if x.is_float else None
-    if node.parameters.get("reduction", "none") == "none":
-        span = hull(x.span, updates.span)
-    if not indices.padded_axes:
-        return node.emit(x.axes, x, in_range(node, indices, sizes), updates).but(span=span)
-    with node.repairing("discard the updates from the padding", *indices.shape):
-        spare = node.constant([at_bucket(sizes[0]), *[0] * (len(sizes) - 1)], indices.dtype)
-        real = mask(node, indices.axes, indices.padded_axes)
-        indices = where(node, real, _from_the_front(node, indices, sizes), spare)
-        longer = x.resized(axis, at_bucket(x.shape[axis]) + 1)
-        room = node.raw("Concat", longer, x, sliced(node, x, axis, 0, 1), axis=axis)
-        y = node.emit(longer, room, indices, updates)
-        return sliced(node, y, axis, 0, x.shape[axis]).but(span=span)
 
 
 @rule("OneHot", traits=Trait.POINTWISE)
@@ -179,7 +165,8 @@ def one_hot(node: Node, indices: Tensor, values: Tensor, *, depth: Any, axis: in
     if (size := whole(np.ravel(np.array(depth, object))[0])) is None:
         raise Leak("its depth is not a whole number")
     node.equal(values.shape[0], 2)
-    node.require(size, ">=", 1, certain=True)
+    node.require(size, ">=", 1, certain=True, real_only=node.builder.all_or_nothing)
+    size = allocated(node, size)
     node.depends(GLOBAL, size)
     if is_padded(size):
         with node.repairing("count indices from the real end", size):

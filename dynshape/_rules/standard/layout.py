@@ -6,19 +6,22 @@ from itertools import accumulate
 
 import numpy as np
 
+from dynshape._ir.allocation import allocated, refitted, require_elements
 from dynshape._ir.arithmetic import formula, moved, place, small_shape
 from dynshape._ir.dependence import GLOBAL, SEGMENTABLE
-from dynshape._ir.facts import Axis, Leak, Tensor, UnreliableShape, hull, require_fixed
+from dynshape._ir.facts import Axis, Leak, Tensor, UnreliableShape, hull
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
-from dynshape._ir.repairs import compact, filled_with, take
+from dynshape._ir.repairs import compact, take
 from dynshape._rules.standard.reshape import factors_of, merged
 from dynshape._sizes import (
     Size,
+    actual,
     at_bucket,
     at_least,
     ceil_divide,
-    clamp,
+    is_bounded,
+    is_measured,
     is_padded,
     maximum,
     minimum,
@@ -26,6 +29,7 @@ from dynshape._sizes import (
     position,
     select,
     substitute,
+    surely_natural,
 )
 
 _FAR = 2**31 - 1  # No axis is longer, so exporters write this or more for "to the end".
@@ -35,10 +39,18 @@ _MOVE = Trait.POINTWISE | Trait.KEEPS_NAN  # Each rule then names the axes along
 @rule("Transpose", traits=_MOVE | Trait.INFALLIBLE | Trait.MERGED | Trait.EMPTY)
 def transpose(node: Node, x: Tensor, *, perm: list[int] | None = None) -> Tensor:
     order = perm or list(reversed(range(x.rank)))
+    if sorted(order) != list(range(x.rank)):
+        raise ValueError("not a permutation")
     axes = tuple(x.axes[axis] for axis in order)
     y = node.emit(axes, x) if x.value is None else node.constant(x.value.transpose(order), x.dtype)
     targets = {old: new for new, old in enumerate(order)}
     return y.but(axes=axes, fill=x.fill, span=x.span, formula=moved(x, targets, x.rank))
+
+
+def moved_axis(node: Node, x: Tensor, source: int, target: int) -> Tensor:
+    order = [axis for axis in range(x.rank) if axis != source]
+    order.insert(target, source)
+    return x if source == target else node.op("Transpose", x, perm=order)
 
 
 @rule("Concat", since=4, traits=_MOVE | Trait.INFALLIBLE | Trait.EMPTY)
@@ -47,6 +59,9 @@ def concat(node: Node, *parts: Tensor, axis: int) -> Tensor:
     parts = tuple(x for x in parts if x.shape[axis] != 0) or parts
     if len(parts) == 1:
         return parts[0]
+    for other in set(range(parts[0].rank)) - {axis}:
+        size = min((x.shape[other] for x in parts), key=is_bounded)
+        parts = tuple(refitted(node, x, other, size) for x in parts)
     sizes = [x.shape[axis] for x in parts]
     shape = [
         sum(column) if index == axis else reduce(node.equal, column)
@@ -59,12 +74,13 @@ def concat(node: Node, *parts: Tensor, axis: int) -> Tensor:
         node.depends(SEGMENTABLE, *sizes)
         y = node.emit(shape, *parts).but(span=hull(*(x.span for x in parts)))
     starts = list(accumulate(sizes[:-1]))
-    if not any(map(is_padded, starts)):
+    total = allocated(node, shape[axis]) if is_bounded(shape[axis]) else shape[axis]
+    if total == shape[axis] and not any(map(is_padded, starts)):
         return y.but(formula=_joined_formula(parts, starts, axis))
     gaps = (
         at_least(position(), s) * (at_bucket(n) - n) for s, n in zip(starts, sizes, strict=False)
     )
-    return take(node, y, axis, position() + sum(gaps), shape[axis])
+    return take(node, y, axis, position() + sum(gaps), total)
 
 
 def _joined_formula(parts: Sequence[Tensor], starts: Sequence[Size], axis: int) -> Size | None:
@@ -81,7 +97,7 @@ def _joined_formula(parts: Sequence[Tensor], starts: Sequence[Size], axis: int) 
     return joined
 
 
-@rule("Slice", traits=_MOVE | Trait.INFALLIBLE | Trait.MERGED)
+@rule("Slice", traits=_MOVE | Trait.INFALLIBLE | Trait.MERGED | Trait.EMPTY)
 def slice_of(
     node: Node,
     x: Tensor,
@@ -91,56 +107,77 @@ def slice_of(
     axes: list[int] | None = None,
     steps: list[Size] | None = None,
 ) -> Tensor:
+    require_elements(node, x.shape)
     node.pointwise(*starts, *ends)  # Unless `sliced` finds that they cut something off.
     distinct = dict.fromkeys(map(x.axis, axes or range(len(starts))))
     for axis, start, end, step in zip(
         distinct, starts, ends, steps or [1] * len(starts), strict=True
     ):
-        if not isinstance(step, int):
-            raise Leak("its step depends on a size")
-        step = max(-_FAR, min(step, _FAR))
+        step = max(-_FAR, min(step, _FAR)) if isinstance(step, int) else step
         x = sliced(node, x, axis, *_extent(node, x.shape[axis], start, end, step), step)
     return x
 
 
-def _extent(node: Node, size: Size, start: Size, end: Size, step: int) -> tuple[Size, Size]:
+def _extent(node: Node, size: Size, start: Size, end: Size, step: Size) -> tuple[Size, Size]:
     """The first position of a slice, and its length."""
 
     def resolve(index: Size, low: Size, high: Size) -> Size:
         if isinstance(index, int) and abs(index) >= _FAR:
             return high if index > 0 else low
-        if node.decide(index, 0):
-            surely = index - high + size - 1 == 0 or node.assumes(high, index)  # As size >= 1.
+        if node.decide(index, 0, real_only=is_measured(index)):
+            # The first holds as size >= 1.
+            surely = (index - high + size - 1 == 0 and not may_be_empty) or node.assumes(
+                high, index
+            )
             return index if surely else minimum(index, high)
-        surely = index == -1 or node.assumes(index + size, low)
+        surely = (index == -1 and not may_be_empty) or node.assumes(index + size, low)
         return index + size if surely else maximum(index + size, low)
 
-    if step < 0 and isinstance(end, int) and end >= _FAR:
+    may_be_empty, size = is_bounded(size), actual(size)
+    if not (forward := node.decide(step, 1)):
+        node.require(step, "<=", -1, certain=True)
+    if not forward and isinstance(end, int) and end >= _FAR:
         raise UnreliableShape("versions of onnxruntime disagree on where it ends")
-    first = resolve(start, 0, size if step > 0 else size - 1)
-    last = resolve(end, 0, size) if step > 0 else resolve(end, -1, size - 1)
-    if step > 0 and not isinstance(size, int):
-        # These clamps only ever leave nothing, so the requirement below can stand in for them.
+    if not forward and may_be_empty:
+        node.require(size, ">=", 1, real_only=True)
+    if forward and is_measured(start) and not is_measured(end - start):
+        # From an offset that the data gives. Its length is known unless it is cut short.
+        node.require(start, ">=", 0, real_only=True)
+        node.require(end, "<=", size, real_only=True)
+        first, last = start, end
+    else:
+        first = resolve(start, 0, size if forward else size - 1)
+        last = resolve(end, 0, size) if forward else resolve(end, -1, size - 1)
+    if forward and not isinstance(size, int) and not may_be_empty:
+        # These clamps only ever leave nothing, so a length that is not negative can stand in.
         first = start if isinstance(start, int) and 0 <= start < _FAR else first
         last = size + end if isinstance(end, int) and -_FAR < end < 0 else last
-    count = ceil_divide(last - first, step) if step > 0 else ceil_divide(first - last, -step)
+    count = ceil_divide(last - first, step) if forward else ceil_divide(first - last, -step)
     if at_least(0, count) == 1:
         return 0, 0
-    node.require(count, ">=", 0)
-    return first, count
+    return first, allocated(
+        node, maximum(count, 0) if may_be_empty or is_measured(count) else count
+    )
 
 
-def sliced(node: Node, x: Tensor, axis: int, first: Size, count: Size, step: int = 1) -> Tensor:
+def sliced(node: Node, x: Tensor, axis: int, first: Size, count: Size, step: Size = 1) -> Tensor:
     """`count` positions along an axis, which must all be real."""
-    if (first, count, step) == (0, x.shape[axis], 1):
+    size = x.shape[axis]
+    if (first, count, step) == (0, size, 1):
         return x
-    if x.value is not None and isinstance(first, int) and isinstance(count, int):
-        return node.constant(x.value.take(first + step * np.arange(count), axis), x.dtype)
-    node.claims.worsen(SEGMENTABLE, [x.shape[axis], first, count])
+    if x.value is not None and all(isinstance(each, int) for each in (first, count, step)):
+        places = [first + step * index for index in range(np.array(count).item())]
+        return node.constant(x.value.take(np.array(places, int), axis), x.dtype)
+    node.claims.worsen(SEGMENTABLE, [size, first, count, step])
     x = compact(node, x, [axis])
-    if is_padded(first) or (step < 0 and is_padded(count)):
-        return take(node, x, axis, first + step * position(), count)
     end = first + step * count
+    if (
+        is_padded(first)
+        or not isinstance(step, int)
+        or (step < 0 and is_padded(count))
+        or ((is_bounded(size) or is_bounded(count)) and not surely_natural(at_bucket(size - end)))
+    ):
+        return take(node, x, axis, first + step * position(), count)
     ends = [end if step > 0 else select(at_least(end, 0), end, -_FAR)]
     bounds = {
         "starts": [first],
@@ -165,21 +202,20 @@ def split_up(
         split = [*[chunk] * (count - 1), size - chunk * (count - 1)]
         node.require(split[-1], ">=", 1)
     split = split or [size // count] * count
-    node.equal(sum(split), size)
+    if len(split) != count:
+        raise ValueError("as many lengths as outputs are needed")
+    node.equal(actual(sum(split)), actual(size))
     if x.value is None and not any(map(is_padded, [size, *split])):
         node.across(x, [axis], SEGMENTABLE)
         return [y.but(span=x.span) for y in node.emit_all([x.resized(axis, n) for n in split], x)]
-    for part in split:
-        node.require(part, ">=", 0)
-    firsts = accumulate([0, *split])
-    return [sliced(node, x, axis, first, n) for first, n in zip(firsts, split, strict=False)]
+    pairs = zip(accumulate([0, *split]), split, strict=False)
+    return [sliced(node, x, axis, first, allocated(node, n)) for first, n in pairs]
 
 
 @rule("Tile", since=6, traits=_MOVE | Trait.MERGED)
 def tile(node: Node, x: Tensor, *, repeats: list[Size]) -> Tensor:
+    repeats = [allocated(node, count, certain=True) for count in repeats]
     pairs = list(zip(repeats, x.axes, strict=True))
-    for count in repeats:
-        node.require(count, ">=", 0, certain=True)
     node.pointwise(*repeats)
     node.depends(
         GLOBAL, *(axis.size * count for count, axis in pairs if count != 1 and axis.size != 1)
@@ -187,69 +223,7 @@ def tile(node: Node, x: Tensor, *, repeats: list[Size]) -> Tensor:
     axes = [merged([count, *factors_of([axis])]) for count, axis in pairs]
     if x.value is not None and small_shape(axes) is not None:
         return node.constant(np.tile(x.value, np.array(repeats)), x.dtype)
-    return node.emit(axes, x).but(span=x.span)
-
-
-@rule("Pad", since=2, traits=_MOVE)
-def pad(
-    node: Node,
-    x: Tensor,
-    fill: Tensor | None = None,
-    *,
-    pads: list[Size],
-    axes: list[int] | None = None,
-    mode: str = "constant",
-    value: float | None = None,
-) -> Tensor:
-    require_fixed(fill)
-    widths: list[tuple[Size, Size]] = [(0, 0)] * x.rank
-    for index, axis in enumerate(range(x.rank) if axes is None else axes):
-        widths[axis] = pads[index], pads[index + len(pads) // 2]
-    sizes = [before + size + after for size, (before, after) in zip(x.shape, widths, strict=True)]
-    shifted = {}  # The axes that the operator itself cannot pad, with the source of each position.
-    for axis, (size, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
-        if (before, after) == (0, 0):
-            continue
-        node.depends(GLOBAL, size, before, after)
-        # onnxruntime crops before it pads, and has its own ways if that leaves nothing.
-        node.require(size + minimum(before, 0) + minimum(after, 0), ">=", 1)
-        if mode == "constant" and is_padded(before):
-            inside = at_least(position(), before) * at_least(size + before - 1, position())
-            shifted[axis] = select(inside, position() - before, at_bucket(size))
-            widths[axis] = (0, 1)
-        elif mode != "constant" and any(map(is_padded, (size, before, after))):
-            shifted[axis] = _border(node, mode, size, before, after)
-            widths[axis] = (0, 0)
-    constant = node.constant(value, x.dtype) if value else fill
-    if mode == "constant":
-        grown = [i for i, (_, n) in enumerate(widths) if i not in shifted and at_least(0, n) != 1]
-        x = filled_with(node, x, constant, grown)
-    changed = [axis for axis, width in enumerate(widths) if width != (0, 0)]
-    singly = node.builder.target.mispads and (shifted or node.repair)
-    for group in [[axis] for axis in changed] if singly else filter(None, [changed]):
-        own = [width if axis in group else (0, 0) for axis, width in enumerate(widths)]
-        shape = [a + size + b for size, (a, b) in zip(x.shape, own, strict=True)]
-        span = hull(x.span, constant.span if constant else (0, 0))
-        flat = [width[side] for side in (0, 1) for width in own]
-        x = node.emit(shape, x, fill, pads=flat, axes=None).but(span=span)
-    for axis, source in shifted.items():
-        x = take(node, x, axis, source, sizes[axis])
-    return x
-
-
-def _border(node: Node, mode: str, size: Size, before: Size, after: Size) -> Size:
-    offset = position() - before
-    for width in (before, after):
-        node.require(width, ">=", 0, real_only=True)
-        if mode != "edge":
-            node.require(width, "<=", size - (mode == "reflect"), real_only=True)
-    if mode == "edge":
-        return clamp(offset, 0, size - 1)
-    if mode == "reflect":
-        return minimum(maximum(offset, -offset), 2 * (size - 1) - offset)
-    if mode == "wrap":
-        return offset % size
-    raise Leak(f"its rule does not know the mode {mode!r}")
+    return node.emit(axes, x, repeats=repeats).but(span=x.span)
 
 
 @rule("DepthToSpace")

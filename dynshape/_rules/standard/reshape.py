@@ -7,6 +7,7 @@ its leading factor may be padded. Two shapes with the same runs are the same all
 import math
 from collections.abc import Iterable, Sequence
 
+from dynshape._ir.allocation import allocated, require_elements
 from dynshape._ir.arithmetic import moved, small_shape
 from dynshape._ir.facts import Axis, Tensor, UnreliableShape
 from dynshape._ir.node import Node
@@ -15,17 +16,20 @@ from dynshape._ir.repairs import digits, gathered, linear, viewed_as
 from dynshape._sizes import (
     Expr,
     Size,
+    actual,
     at_bucket,
     at_least,
     exact_quotient,
+    is_bounded,
     is_padded,
     position,
     product,
+    shrinks,
     terms,
     typical,
 )
 
-_VIEW = Trait.POINTWISE | Trait.MERGED | Trait.INFALLIBLE | Trait.KEEPS_NAN
+_VIEW = Trait.POINTWISE | Trait.MERGED | Trait.INFALLIBLE | Trait.KEEPS_NAN | Trait.EMPTY
 
 
 def runs_of(factors: Iterable[Size]) -> list[Size]:
@@ -52,10 +56,14 @@ def reshaped(node: Node, x: Tensor, sizes: Sequence[Size]) -> Tensor:
     """`x` in this shape: a view where the layouts allow one, and else a re-index."""
     if tuple(sizes) == x.shape:
         return x
-    node.equal(product(x.shape), product(sizes))
+    old, new = product(x.shape), product(sizes)
+    if (is_bounded(old) or is_bounded(new)) and at_bucket(old) != at_bucket(new):
+        node.require(actual(old), "==", actual(new), certain=True, real_only=True)
+        return _reindexed(node, x, sizes)
+    node.equal(old, new)
     if x.value is not None and (fixed := small_shape(sizes)) is not None:
         return _keeping_facts(x, node.constant(x.value.reshape(fixed), x.dtype))
-    if 1 in (product(x.shape), product(sizes)):
+    if 1 in (old, new):
         for size in (*x.shape, *sizes):
             node.equal(size, 1)
         return viewed_as(node, x, [1] * len(sizes))
@@ -129,13 +137,19 @@ def _keeping_facts(x: Tensor, y: Tensor) -> Tensor:
 
 @rule("Reshape", since=5, traits=_VIEW)
 def reshape(node: Node, x: Tensor, *, shape: list[Size], allowzero: int = 0) -> Tensor:
-    sizes = [x.shape[i] if size == 0 and not allowzero else size for i, size in enumerate(shape)]
-    for size in sizes:
-        if isinstance(size, Expr):
-            node.require(size, ">=", 1)  # Or it would mean "as it is", or "the rest".
+    require_elements(node, x.shape)
+    for size in shape:
+        if isinstance(size, Expr):  # Or it would mean "as it is", or "the rest".
+            node.require(size, ">=", 1, real_only=node.builder.all_or_nothing and shrinks(size))
+    sizes = [size if isinstance(size, int) else allocated(node, size) for size in shape]
+    sizes = [x.shape[i] if size == 0 and not allowzero else size for i, size in enumerate(sizes)]
     if -1 in sizes:
         rest, known = product(x.shape), product(size for size in sizes if size != -1)
+        if is_bounded(known):
+            node.require(known, ">=", 1)
         sizes[sizes.index(-1)] = _divided(rest, known)
+    if any(isinstance(size, int) and size < 0 for size in sizes):
+        raise ValueError("a negative size")
     return reshaped(node, x, sizes)
 
 
@@ -148,11 +162,15 @@ def _divided(total: Size, known: Size) -> Size:
 
 @rule("Flatten", traits=_VIEW)
 def flatten(node: Node, x: Tensor, *, axis: int = 1) -> Tensor:
+    require_elements(node, x.shape)
+    if not -x.rank <= axis <= x.rank:
+        raise ValueError("no such axis")
     return reshaped(node, x, [product(x.shape[:axis]), product(x.shape[axis:])])
 
 
 @rule("Squeeze", traits=_VIEW)
 def squeeze(node: Node, x: Tensor, *, axes: list[int] | None = None) -> Tensor:
+    require_elements(node, x.shape)
     if axes == []:
         raise UnreliableShape(
             "versions of onnxruntime disagree on what an empty list of axes means"
@@ -167,8 +185,12 @@ def squeeze(node: Node, x: Tensor, *, axes: list[int] | None = None) -> Tensor:
 
 @rule("Unsqueeze", traits=_VIEW)
 def unsqueeze(node: Node, x: Tensor, *, axes: list[int]) -> Tensor:
+    require_elements(node, x.shape)
     sizes, places = list(x.shape), range(x.rank + len(_listed(axes)))
-    for axis in sorted(places[axis] for axis in _listed(axes)):
+    added = {places[axis] for axis in _listed(axes)}
+    if x.rank + len(added) < len(places):
+        raise ValueError("an axis is named twice")
+    for axis in sorted(added):
         sizes.insert(axis, 1)
     return reshaped(node, x, sizes)
 

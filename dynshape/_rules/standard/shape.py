@@ -1,6 +1,5 @@
 """Operators that read a shape, or make a tensor from one."""
 
-import math
 from itertools import zip_longest
 from typing import Any
 
@@ -8,14 +7,18 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 from onnx.helper import tensor_dtype_to_np_dtype
 
+from dynshape._ir.allocation import allocated
 from dynshape._ir.arithmetic import small_shape, spread, whole
 from dynshape._ir.broadcasting import broadcast_size
 from dynshape._ir.dependence import SEGMENTABLE
 from dynshape._ir.facts import (
+    FINITE,
     FLOAT32,
+    FLOAT64,
     INT32,
     INT64,
     Axis,
+    DType,
     Leak,
     Tensor,
     is_native,
@@ -24,19 +27,29 @@ from dynshape._ir.facts import (
 )
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
-from dynshape._sizes import Scalar, Size, ceil_divide, position, product
+from dynshape._sizes import (
+    Scalar,
+    Size,
+    actual,
+    at_least,
+    call,
+    ceil_divide,
+    is_measured,
+    position,
+    product,
+)
 
 _ANY_LAYOUT = Trait.POINTWISE | Trait.MERGED | Trait.EMPTY
 
 
 @rule("Shape", traits=_ANY_LAYOUT)
 def shape_of(node: Node, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    return node.constant(x.shape[start:end], INT64)
+    return node.constant([actual(size) for size in x.shape[start:end]], INT64)
 
 
 @rule("Size", traits=_ANY_LAYOUT)
 def size_of(node: Node, x: Tensor) -> Tensor:
-    return node.constant(product(x.shape), INT64)
+    return node.constant(actual(product(x.shape)), INT64)
 
 
 @rule("Constant", traits=_ANY_LAYOUT)
@@ -52,23 +65,22 @@ def constant(node: Node, **given: Any) -> Tensor:
 @rule("ConstantOfShape", traits=_ANY_LAYOUT)
 def constant_of_shape(node: Node, *, input: list[Size], value: TensorProto | None = None) -> Tensor:
     node.pointwise(*input)
-    for size in input:
-        node.require(size, ">=", 0, certain=True)
+    shape = [allocated(node, size, certain=True) for size in input]
     element = numpy_helper.to_array(value).reshape(()) if value else np.zeros((), FLOAT32)
-    if (sizes := small_shape(input)) is not None and is_native(element.dtype):
+    if (sizes := small_shape(shape)) is not None and is_native(element.dtype):
         return node.constant(np.full(sizes, element), element.dtype)
-    return node.emit(input).but(dtype=element.dtype, span=span_of(element))
+    return node.emit(shape, input=shape).but(dtype=element.dtype, span=span_of(element))
 
 
 @rule("Expand", traits=_ANY_LAYOUT | Trait.INFALLIBLE | Trait.KEEPS_NAN)
 def expand(node: Node, x: Tensor, *, shape: list[Size]) -> Tensor:
     node.pointwise(*shape)
     axes = []
-    for size in shape:
-        node.require(size, ">=", 0, certain=True)
+    shape = [allocated(node, size, certain=True) for size in shape]
     for axis, size in zip_longest(x.axes[::-1], shape[::-1]):
         axis = axis or Axis(1)
-        size = broadcast_size(node, axis.size, 1 if size is None else size)
+        same = size is None or actual(size) == actual(axis.size)
+        size = axis.size if same else broadcast_size(node, axis.size, size)
         axes.append(axis if size == axis.size else Axis(size, axis.factors))
     axes.reverse()
     if tuple(axes) == x.axes:
@@ -84,18 +96,52 @@ def expand(node: Node, x: Tensor, *, shape: list[Size]) -> Tensor:
 @rule("Range", traits=_ANY_LAYOUT)
 def counting(node: Node, *, start: Scalar, limit: Scalar, delta: Scalar, **_: Any) -> Tensor:
     dtype = node.originals["start"].dtype
-    first, last, step = (whole(np.ravel(np.array(v, object))[0]) for v in (start, limit, delta))
-    if first is None or last is None or not isinstance(step, int) or step == 0:
-        raise Leak("it does not count in fixed, whole steps")
-    count = ceil_divide(last - first, step) if step > 0 else ceil_divide(first - last, -step)
-    node.require(count, ">=", 0)
+    given = [np.ravel(np.array(each, object))[0] for each in (start, limit, delta)]
+    first, last, step = map(whole, given)
+    if first is None or last is None or step is None:
+        return _fractional_range(node, dtype, *given)
+    if node.decide(step, 1):
+        count = ceil_divide(last - first, step)
+    else:
+        node.require(step, "<=", -1, certain=True)
+        count = ceil_divide(first - last, -step)
+    count = _length(node, count)
     formula = first + step * position()
     if sizes := small_shape([count]):
         y = node.constant([first + step * index for index in range(sizes[0])], dtype)
     else:
         y = node.builder.vector(formula, [Axis(count)], dtype)
-        y = y.but(span=(-math.inf, math.inf) if y.is_float else None)
-    return y.but(formula=formula) if dtype in (INT32, INT64) else y
+        y = y.but(span=FINITE if y.is_float else None)
+    # A formula would have the graph check what a kernel checks anyway.
+    return y.but(formula=formula) if dtype in (INT32, INT64) and not is_measured(formula) else y
+
+
+def _length(node: Node, count: Size) -> Size:
+    """A range that would end before it starts is empty."""
+    return allocated(node, max(count, 0) if isinstance(count, int) else count)
+
+
+def _fractional_range(
+    node: Node, dtype: DType, start: Scalar, limit: Scalar, delta: Scalar
+) -> Tensor:
+    """onnxruntime adds the step again and again, and so does CumSum, with the same rounding."""
+    if dtype not in (FLOAT32, FLOAT64):
+        raise Leak(f"it counts in fractions of type {dtype}")
+    distance = call("subtract", limit, start)
+    # Versions of onnxruntime differ in whether they round the distance.
+    count, other = (
+        -call("floor", call("divide", call("multiply", each, -1.0), delta))
+        for each in (distance, call("single", distance))
+    )
+    if start != 0 and dtype == FLOAT32:
+        node.require(count, "==", other, real_only=True, because="its length depends on rounding")
+    node.require(call("less", 0.0, call("multiply", delta, delta)), "==", 1, certain=True)
+    count = _length(node, count)
+    if count == 0:
+        return node.constant([], dtype)
+    steps = call("choose", at_least(0, position()), start, delta)
+    y = node.raw("CumSum", [count], node.builder.vector(steps, [Axis(count)], dtype), axis=0)
+    return y.but(span=FINITE)
 
 
 @rule("EyeLike")

@@ -11,7 +11,16 @@ from onnx import GraphProto, TensorProto, helper, numpy_helper
 from dynshape._ir.arithmetic import whole
 from dynshape._sizes import Atom, Call, Expr, Kind, Scalar, Variable
 
-_ON_FLOATS = {"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "sqrt": "Sqrt"}
+_ON_FLOATS = {
+    "add": "Add",
+    "subtract": "Sub",
+    "multiply": "Mul",
+    "divide": "Div",
+    "sqrt": "Sqrt",
+    "least": "Min",
+    "most": "Max",
+    "round": "Round",
+}
 
 
 class SizeGraph:
@@ -85,6 +94,8 @@ class SizeGraph:
 
     def _call(self, function: str, args: Sequence[Scalar], length: int | None) -> str:
         node, cast = self.node, self.cast
+        if function == "reserved":
+            return self.integer(args[0], length)
         if function in ("floordiv", "min", "max", "is_natural", "is_zero"):
             return self._on_integers(function, *(self.integer(arg, length) for arg in args))
         a, *rest = (self.double(arg, length) for arg in args)
@@ -97,6 +108,9 @@ class SizeGraph:
                 towards_zero = cast(a, TensorProto.INT64)
                 above = node("Less", a, cast(towards_zero, TensorProto.DOUBLE))
                 return node("Sub", towards_zero, cast(above, TensorProto.INT64))
+            case "round_down":  # Floor has no kernel for doubles in every onnxruntime.
+                nearest = node("Round", a)
+                return node("Sub", nearest, cast(node("Less", a, nearest), TensorProto.DOUBLE))
             case "less":
                 return cast(node("Less", a, *rest), TensorProto.INT64)
             case "choose":

@@ -63,6 +63,5 @@ CASES = [
         """y = Loop(2, "", x) <body = step (int64 i, bool go, float[?] old) => (more, new) {
             more = Identity(go); new = Concat<axis=0>(old, x)
         }>""",
-        static=False,
     ),
 ]

@@ -1,0 +1,117 @@
+"""Scatters. An update from the padding must not land on a real element."""
+
+from collections.abc import Sequence
+
+from dynshape._ir.allocation import refitted
+from dynshape._ir.arithmetic import bounds, place, plain_values
+from dynshape._ir.facts import Span, Tensor, finite, hull
+from dynshape._ir.node import Node
+from dynshape._ir.registry import Trait, rule
+from dynshape._ir.repairs import mask, where
+from dynshape._rules.standard.index import (
+    MOST_INDEX_AXES,
+    as_rows,
+    from_the_front,
+    in_range,
+    require_gatherable,
+    require_within,
+    tuple_length,
+)
+from dynshape._rules.standard.layout import sliced
+from dynshape._sizes import Size, at_bucket, is_padded, of, substitute, surely_natural
+
+
+@rule("ScatterElements", "Scatter", traits=Trait.EMPTY)
+def scatter_elements(
+    node: Node,
+    x: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    *,
+    axis: int = 0,
+    reduction: str = "none",
+) -> Tensor:
+    require_gatherable(node, x, indices)
+    require_within(node, indices, x, x.axis(axis))
+    updates = _shaped(node, updates, indices.shape)
+    if reduction == "none" and (known := _known(node, x, indices, updates)):
+        return known
+    y = _scattered(node, x, indices, updates, x.axis(axis), [x.shape[axis]])
+    return y.but(span=_span(x, updates, reduction))
+
+
+@rule("ScatterND", traits=Trait.EMPTY)
+def scatter_nd(
+    node: Node, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
+) -> Tensor:
+    require_gatherable(node, x, indices)
+    sizes = x.shape[: tuple_length(indices)]
+    updates = _shaped(node, updates, [*indices.shape[:-1], *x.shape[len(sizes) :]])
+    if reduction == "none" and len(sizes) == 1 and (known := _known(node, x, indices, updates)):
+        return known
+    span = _span(x, updates, reduction)
+    if _keeps_to_the_padding(node, indices, sizes):
+        return node.emit(x.axes, x, indices, updates).but(span=span)
+    if indices.rank > MOST_INDEX_AXES:
+        updates = as_rows(node, updates, 0, indices.rank - 1)
+        indices = as_rows(node, indices, 0, -1)
+    return _scattered(node, x, indices, updates, 0, sizes).but(span=span)
+
+
+def _shaped(node: Node, updates: Tensor, shape: Sequence[Size]) -> Tensor:
+    for axis, size in zip(range(updates.rank), shape, strict=True):
+        updates = refitted(node, updates, axis, size)
+        node.equal(updates.shape[axis], size)
+    return updates
+
+
+def _span(x: Tensor, updates: Tensor, reduction: str) -> Span | None:
+    if reduction == "none":
+        return hull(x.span, updates.span)
+    return finite(x, updates) if x.is_float else None
+
+
+def _known(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor | None:
+    """A shape with some of its entries replaced."""
+    picked = plain_values(indices)
+    if x.rank != 1 or x.value is None or updates.value is None or picked is None:
+        return None
+    value = x.value.copy()
+    value[picked.ravel()] = updates.value.ravel()
+    return node.constant(value, x.dtype)
+
+
+def _keeps_to_the_padding(node: Node, indices: Tensor, sizes: Sequence[Size]) -> bool:
+    """Whether the indices count up to the end of each padded axis, as in `x[:, 1:, 0] = y`.
+
+    Then those of the padding point into the padding, and need no repair.
+    """
+    if indices.formula is None or is_padded(indices.formula):
+        return False
+    parts = [substitute(indices.formula, {place(indices, -1): i}) for i in range(len(sizes))]
+    for axis in indices.padded_axes:
+        from_the_end = of(place(indices, axis)) - indices.shape[axis]
+        if not any(part == size + from_the_end for part, size in zip(parts, sizes, strict=True)):
+            return False
+    ends = [each for part in parts if (each := bounds(indices.but(formula=part)))]
+    if len(ends) < len(parts) or not all(surely_natural(least) for least, _ in ends):
+        return False
+    for (_, most), size in zip(ends, sizes, strict=True):
+        node.require(most, "<=", size - 1, certain=True)
+    return True
+
+
+def _scattered(
+    node: Node, x: Tensor, indices: Tensor, updates: Tensor, axis: int, sizes: Sequence[Size]
+) -> Tensor:
+    """Updates from the padding go to a spare position after the bucket, which is then dropped."""
+    if not indices.padded_axes:
+        return node.emit(x.axes, x, in_range(node, indices, sizes), updates)
+    with node.repairing("discard the updates from the padding", *indices.shape):
+        spare = node.constant([at_bucket(sizes[0]), *[0] * (len(sizes) - 1)], indices.dtype)
+        real = mask(node, indices.axes, indices.padded_axes)
+        indices = where(node, real, from_the_front(node, indices, sizes), spare)
+        longer = x.resized(axis, at_bucket(x.shape[axis]) + 1)
+        room = node.raw("Concat", longer, x, sliced(node, x, axis, 0, 1), axis=axis)
+        y = node.emit(longer, room, indices, updates)
+        return sliced(node, y, axis, 0, x.shape[axis])
