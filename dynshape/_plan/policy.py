@@ -30,6 +30,7 @@ class Policy:
     max_loaded: int | None = None
     combinations: tuple[Combination, ...] = ()
     while_compiling: str = "wait"
+    merge: bool = False
     allows_cpu: bool = True
     trusts_nothing: bool = False
     state: StateNames = field(default_factory=StateNames)
@@ -40,6 +41,8 @@ class Policy:
                 raise ConfigError(
                     f"{name} is one of {', '.join(map(repr, choices))}; got {value!r}."
                 )
+        if not isinstance(self.merge, bool):
+            raise ConfigError(f"merge is True or False; got {self.merge!r}.")
         if self.max_loaded is not None:
             object.__setattr__(self, "max_loaded", parse_size(self.max_loaded, "max_loaded"))
         if not isinstance(self.pad_values, Mapping):

@@ -35,11 +35,13 @@ class Graphs:
         self._backend = backend
         self._entries: dict[str, _Entry] = {}
 
-    def slot(self, plan: Plan, stage: Static, bucket: Mapping[str, int]) -> Slot:
-        """Compiles nothing."""
+    def slot(
+        self, plan: Plan, stage: Static, bucket: Mapping[str, int], merged: Static | None = None
+    ) -> Slot:
+        """Compiles nothing. `merged` is the form of the stage that holds several requests."""
         analysis = plan.analysis
         number = analysis.stages.index(stage)
-        family = _family(plan, stage)
+        family = _family(plan, stage) + " merged" * bool(merged)
         key = f"{family} {list(bucket.values())}"
         if key not in self._entries:
             label = ",".join(f"{name}={size}" for name, size in bucket.items()) or "static"
@@ -48,11 +50,11 @@ class Graphs:
                 raise ShapeError(f"In the bucket {label}, {fault}")
 
             def build() -> tuple[ModelProto, dict[str, Any]]:
-                static = specialize(plan.graph, stage.program, bucket)
+                static = specialize(plan.graph, (merged or stage).program, bucket)
                 return static, describe_stage(analysis, stage, bucket)
 
             slot = self.pool.slot(Job(label, key, build, family, bucket))
-            self._entries[key] = _Entry(slot, stage, number, bucket)
+            self._entries[key] = _Entry(slot, merged or stage, number, bucket)
         return self._entries[key].slot
 
     def load(self, slot: Slot) -> Compiled:

@@ -20,6 +20,13 @@ class Loader(Protocol):
     def load(self, slot: Slot, /) -> Compiled: ...
 
 
+def mistrusts(results: Iterable[Any], feeds: Feeds, screened: Iterable[str]) -> bool:
+    """Whether padding that was presumed finite may not have been."""
+    return any(each.size and math.isnan(each.max()) for each in results) or not all(
+        np.isfinite(feeds[name]).all() for name in screened
+    )
+
+
 @dataclass(slots=True, eq=False)
 class Padded:
     """One run of one static graph.
@@ -47,10 +54,7 @@ class Padded:
         self.slot.runs += 1
         counts.real_elements += shapes.real_elements
         counts.padded_elements += shapes.padded_elements
-        if self.recheck and (
-            any(each.size and math.isnan(each.max()) for each in results)
-            or not all(np.isfinite(feeds[name]).all() for name in shapes.screened)
-        ):
+        if self.recheck and mistrusts(results, feeds, shapes.screened):
             return self.recheck(feeds).run(names, feeds, options)
         return results
 

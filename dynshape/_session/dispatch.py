@@ -1,10 +1,13 @@
 """The request path: from the shapes of a request to its route, by one dictionary lookup."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import copy
 from typing import Any
 
 from dynshape._errors import ConfigError
 from dynshape._serve.feeds import FeedError, checked
+from dynshape._serve.merging.many import answers
 from dynshape._serve.routes import Feeds, Route
 from dynshape._session.engine import Engine
 from dynshape._session.recorder import Recorder
@@ -13,6 +16,16 @@ _MOST_ROUTES = 2048
 _MOST_GROWING_ROUTES = 64  # Where a cache grows, each token has a shape of its own.
 
 _Found = tuple[Route, tuple[int, ...]]  # With the size of each dim, for the record of traffic.
+
+
+@contextmanager
+def _as_request(index: int) -> Iterator[None]:
+    """An error keeps its type, and says which request of a list it belongs to."""
+    try:
+        yield
+    except Exception as error:
+        error.args = (f"Request {index}: {error}",)
+        raise
 
 
 class Dispatcher:
@@ -53,13 +66,28 @@ class Dispatcher:
     def run_many(
         self, output_names: Iterable[str] | None, requests: Iterable[Feeds], options: Any
     ) -> list[list[Any]]:
+        if isinstance(requests, Mapping):
+            raise FeedError("run_many takes a list of input feeds; got one. Use `run` for it.")
         names, results = self.selected(output_names), []
-        for index, feeds in enumerate(requests):
-            try:
-                results.append(self.run(names, feeds, options))
-            except Exception as error:
-                error.args = (f"Request {index}: {error}",)
-                raise
+        routed: list[tuple[Feeds, _Found]] = []
+        self._running.append(None)
+        try:
+            for given in requests:
+                with _as_request(len(routed)):
+                    feeds, found = self._find(given)
+                if not isinstance(requests, Sequence):  # A generator may refill the same arrays.
+                    feeds = {name: copy(value) for name, value in feeds.items()}
+                routed.append((feeds, found))
+            served = answers(names, [(route, feeds) for feeds, (route, _) in routed], options)
+            for index, (_, (_, sizes)) in enumerate(routed):
+                with _as_request(index):
+                    results.append(next(served))
+                self.runs += 1
+                self.traffic.add(sizes)
+        finally:
+            self._running.pop()
+            if self.closed:
+                self.close()
         return results
 
     def selected(self, output_names: Iterable[str] | None) -> list[str]:

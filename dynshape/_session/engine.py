@@ -16,6 +16,7 @@ from dynshape._runtime import Backend
 from dynshape._serve.branched import by_branch
 from dynshape._serve.buffers import check_fills
 from dynshape._serve.graph import graph_of
+from dynshape._serve.merging.router import MergingRouter
 from dynshape._serve.padded import Padded
 from dynshape._serve.resources import Resources
 from dynshape._serve.router import Router, Routing
@@ -97,7 +98,9 @@ class DynamicEngine:
 
     def _routing_for(self, graph: Graph, policy: Policy) -> Routing:
         """Of the model, or of one of its branches."""
-        return (KeepingRouter if policy.state.pinned else Router)(self.resources, graph, policy)
+        if policy.state.pinned:  # Its graphs keep each stream's state in place, so they hold one.
+            return KeepingRouter(self.resources, graph, policy)
+        return (MergingRouter if policy.merge else Router)(self.resources, graph, policy)
 
     def _warm_routes(self, progress: bool) -> Iterable[Padded]:
         routes = self.routing.warm_routes()

@@ -34,6 +34,8 @@ from dynshape._session.metadata import ModelMetadata, NodeArg
 from dynshape._session.stream import Stream
 from dynshape._session.workers import Workers
 
+_MOST_MERGED_CALLS = 64
+
 _Theirs: Any = onnxruntime_module().InferenceSession
 
 
@@ -58,6 +60,7 @@ class InferenceSession(_Theirs):  # type: ignore[misc]
         cache_max_bytes: int | None = None,
         dump_dir: str | os.PathLike[str] | None = None,
         max_loaded: int | None = None,
+        merge: bool = False,
         state: Mapping[str, str] | str | None = None,
     ) -> None:
         environment = Environment.read()
@@ -73,6 +76,7 @@ class InferenceSession(_Theirs):  # type: ignore[misc]
                 overflow,
                 pad_values or {},
                 max_loaded,
+                merge=merge,
                 state=self._state(StateNames.of(state)),
             ),
             cache_dir=environment.cache_dir if cache_dir is None else cache_dir,
@@ -236,6 +240,8 @@ class InferenceSession(_Theirs):  # type: ignore[misc]
         model = load_model(path_or_bytes, data_folder_of(sess_options))
         backend = Backend(model, sess_options, providers, provider_options, **storage)
         self._attach(DynamicEngine(model, backend, policy))
+        if policy.merge:  # Only calls that have a thread can wait together, and so share a run.
+            self._workers.most = _MOST_MERGED_CALLS
         # Libraries such as Optimum read these two of onnxruntime's session.
         self._model_path = model.source if isinstance(model.source, str) else None
         self._model_bytes = model.source if isinstance(model.source, bytes) else None

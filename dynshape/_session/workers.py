@@ -9,12 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 class Workers:
     def __init__(self) -> None:
+        self.most: int | None = None  # Threads. By default, a few more than there are processors.
         # By process: a forked child has none of its parent's threads, but their executor's count.
         self._executors: dict[int, ThreadPoolExecutor] = {}
 
     def submit(self, work: Callable[[], None]) -> None:
         if (process := os.getpid()) not in self._executors:
-            self._executors.setdefault(process, ThreadPoolExecutor(thread_name_prefix="dynshape"))
+            self._executors.setdefault(process, ThreadPoolExecutor(self.most, "dynshape"))
         self._executors[process].submit(_reporting, work)
 
     def close(self) -> None:

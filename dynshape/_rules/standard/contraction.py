@@ -1,7 +1,7 @@
 """Sums of products. Both sides must be zero in the padding, since 0 times NaN is NaN."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import partial, reduce
 
 from dynshape._ir.broadcasting import broadcast, broadcast_size, paired
@@ -72,17 +72,12 @@ def gemm(
 
 @rule("Einsum", traits=Trait.HEAVY | Trait.KEEPS_NAN)
 def einsum(node: Node, *operands: Tensor, equation: str) -> Tensor:
-    left, arrow, right = equation.replace(" ", "").partition("->")
-    labels = [_labels(text, x.rank) for text, x in zip(left.split(","), operands, strict=True)]
+    labels, kept = labels_of(equation, [x.rank for x in operands])
     sizes: dict[str, list[Size]] = defaultdict(list)
     for own, x in zip(labels, operands, strict=True):
         for label, size in zip(own, x.shape, strict=True):
             sizes[label].append(size)
         node.across(x, [axis for axis, label in enumerate(own) if own.count(label) > 1])
-    batch = sum(label.isdigit() for label in sizes)
-    if not arrow:
-        right = "..." + "".join(sorted(n for n in sizes if n.isalpha() and len(sizes[n]) == 1))
-    kept = _labels(right, len(right.replace("...", "")) + batch * ("..." in right))
     size_of = {label: reduce(partial(broadcast_size, node), all) for label, all in sizes.items()}
     summed = [label for label in sizes if label not in kept]
     node.depends(SEGMENTABLE, *(size for label in summed for size in sizes[label]))
@@ -92,6 +87,17 @@ def einsum(node: Node, *operands: Tensor, equation: str) -> Tensor:
     ]
     y = node.emit([size_of[label] for label in kept], *ready)
     return y.but(span=finite(*operands) if y.is_float else None)
+
+
+def labels_of(equation: str, ranks: list[int]) -> tuple[list[list[str]], list[str]]:
+    """The label of each axis of each operand, and of the result."""
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    labels = [_labels(text, rank) for text, rank in zip(left.split(","), ranks, strict=True)]
+    uses = Counter(label for own in labels for label in own)
+    batch = sum(label.isdigit() for label in uses)
+    if not arrow:
+        right = "..." + "".join(sorted(n for n in uses if n.isalpha() and uses[n] == 1))
+    return labels, _labels(right, len(right.replace("...", "")) + batch * ("..." in right))
 
 
 def _labels(text: str, rank: int) -> list[str]:

@@ -1,0 +1,73 @@
+"""Fused attention. Its repair gave it a bias that hides the padded keys, and now other segments."""
+
+import math
+
+from dynshape._ir.facts import Axis, Leak, axes_of
+from dynshape._ir.merging.frames import Frame, Value
+from dynshape._ir.merging.moves import aligned, confined, expanded, holding, watched
+from dynshape._ir.merging.site import Site, merging_rule
+from dynshape._ir.registry import MICROSOFT
+
+
+@merging_rule("Attention")
+def attention(site: Site, q: Value, k: Value, *rest: Value | None) -> list[Value]:
+    if q.rank != 4:
+        return _without_lanes(site)
+    return _biased(site, 3, q.frame.axes[0], q.frame.axes[2], k.frame.axes[2], causal="is_causal")
+
+
+@merging_rule("Attention", domain=MICROSOFT)
+def projected_attention(site: Site, x: Value, *rest: Value | None) -> list[Value]:
+    batch, length, _ = x.frame.axes
+    return _biased(site, 5, batch, length, length, causal="unidirectional")
+
+
+@merging_rule("MultiHeadAttention", domain=MICROSOFT)
+def multi_head_attention(site: Site, q: Value, k: Value, *rest: Value | None) -> list[Value]:
+    keys = k.frame.axes[2 if k.rank == 4 else 1]
+    return _biased(site, 5, q.frame.axes[0], q.frame.axes[1], keys, causal="unidirectional")
+
+
+def _without_lanes(site: Site) -> list[Value]:
+    if any(x.frame.lanes for x in site.inputs if x):
+        raise Leak("it is not in the form that its repair gives it")
+    return site.unchanged()
+
+
+def _biased(
+    site: Site, slot: int, batch: Axis, queries: Axis, keys: Axis, causal: str
+) -> list[Value]:
+    """The operator takes a bias of [batch, heads, queries, keys] as its input number `slot`."""
+    given = [*site.inputs, *[None] * (slot + 1 - len(site.inputs))]
+    bias, others = given[slot], [x for index, x in enumerate(given) if x and index != slot]
+    heads = bias.frame.axes[-3] if bias and bias.rank > 2 else Axis(1)
+    scores = site.scheme.frame([batch, heads, queries, keys])
+    if not scores.lanes and site.is_plain:
+        return site.unchanged()
+    if any(x.lifted or (scores.lanes and x.is_seated) for x in others) or any(
+        site.step.outputs[1:]
+    ):
+        raise Leak("this form of it cannot take other sizes for each request")
+    if scores.lanes:
+        lane = scores.lane(3)
+        if not lane or any(len(each.parts) > 1 for x in others for each in x.frame.lanes):
+            raise Leak("its queries and its keys are not packed alike")
+        if queries != keys and site.parameter(causal):
+            raise Leak("its causal order counts from the start of the row")
+        if site.node.builder.target.saturates:
+            raise Leak("on this provider, a large score of one request could outweigh its mask")
+        bias = holding(scores, confined(site, bias or _zero(site), scores, lane, -math.inf))
+    assert bias
+    full = aligned(site, bias, scores)
+    if full.rank > scores.rank:
+        raise Leak("its bias differs between requests, but it has no batch")
+    shape = [*[1] * (4 - full.rank), *full.shape[:-2], *site.scheme.allocated(scores, 1)[2:]]
+    tensors = [x.tensor if x else None for x in given]
+    tensors[slot] = expanded(site, full, shape)
+    frames = [site.frame(*(x.frame for x in others), output=i) for i in range(len(site.results))]
+    y, *rest = site.again(tensors, frames)
+    return [watched(site, y) if scores.lanes else y, *rest]
+
+
+def _zero(site: Site) -> Value:
+    return Value(Frame(axes_of([1])), site.node.constant([0], site.results[0].dtype))

@@ -1,0 +1,1 @@
+"""Several requests in one run of a graph."""

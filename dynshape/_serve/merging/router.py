@@ -1,0 +1,62 @@
+"""The routes of a session whose graphs hold several requests."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dynshape._analysis import Graph
+from dynshape._analysis.merging import merging_of
+from dynshape._plan import Plan, Policy
+from dynshape._runtime import Slot
+from dynshape._serve.merging.queue import Queue
+from dynshape._serve.merging.requests import Request, RequestShape
+from dynshape._serve.merging.server import Server
+from dynshape._serve.padded import Padded
+from dynshape._serve.resources import Resources
+from dynshape._serve.router import Router
+from dynshape._serve.routes import Feeds, Route
+
+
+@dataclass(frozen=True, slots=True)
+class Merges:
+    """Requests of one shape, which can share runs with any others of the same server."""
+
+    shape: RequestShape
+    server: Server
+    queue: Queue
+
+    def run(self, names: list[str], feeds: Feeds, options: Any) -> list[Any]:
+        request = Request(self.shape, names, feeds, options)
+        self.queue.run(request)
+        return request.answer()
+
+    def graphs(self) -> Iterable[Slot]:
+        return (self.server.slot(self.shape.footprint.alone),)
+
+
+class MergingRouter(Router):
+    """Requests that the first plan does not fit, or that cannot be merged, run in turn."""
+
+    def __init__(self, resources: Resources, graph: Graph, policy: Policy) -> None:
+        super().__init__(resources, graph, policy)
+        self._merged = merging_of(graph, self.plan.analysis).merged
+        if self._merged:
+            self._server = Server(self.plan, self._merged, resources.graphs, self._not_finite)
+            self._queue = Queue(self._server.serve)
+
+    def within(self, plan: Plan, sizes: Mapping[str, int]) -> Route:
+        if plan is not self.plan or not self._merged:
+            return super().within(plan, sizes)
+        batch = self._merged.scheme.batch
+        piece, count = (plan.sizes_with(sizes, batch, 1), sizes[batch]) if batch else (sizes, 1)
+        self._check_overflow(plan, sizes if self.policy.overflow == "error" else piece)
+        too_large = self.policy.overflow == "split" and plan.excess(piece)
+        merges = count and not too_large and not plan.analysis.broken(piece)
+        if merges and (shape := self._server.shape_of(piece, count)):
+            return Merges(shape, self._server, self._queue)
+        return super().within(plan, sizes)
+
+    def warm_routes(self) -> list[Padded]:
+        if not self._merged:
+            return super().warm_routes()
+        return [self._server.filled(bucket) for bucket in self.plan.buckets(self._merged.stage)]
