@@ -32,6 +32,7 @@ class Source(IntEnum):
     ARGUMENT = 0
     DYNSHAPE_DIMS = 1
     MIGRAPHX = 2
+    SESSION_OPTIONS = 3
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from dynshape._runtime.capture import CannotCapture, Captured
 from dynshape._runtime.compilation import Compilation
 from dynshape._runtime.device import Device
 from dynshape._runtime.factory import Factory
+from dynshape._runtime.inspection import inspected, overridden_axes, with_free_dims
 from dynshape._runtime.job import Compiled, Job, Opened, Placement, Run
 from dynshape._runtime.options import NO_CPU
 from dynshape._runtime.ort import CPU, LOAD_ERRORS, placement_of, run_of
@@ -76,6 +77,7 @@ class Backend:
         settings = {provider.name: provider.settings for provider in factory.providers}
         self.provider_options = {name: settings.get(name, {}) for name in self.providers}
         self.allows_cpu = factory.allows_cpu
+        self.overrides: dict[str, int] = {}  # Known once the model is `inspected`.
         self.target = factory.first.spec.target
         # Hashing the weights takes time, and is needless if no file is named after them.
         names_files = self.cache_dir or self.dump_dir or self.providers != [CPU]
@@ -145,8 +147,15 @@ class Backend:
                 f"nodes; the session option {NO_CPU}=1 makes this an error.",
             )
 
+    def inspected(self) -> Any | None:
+        """A session to ask about the model. Raises ConfigError if onnxruntime refuses the model."""
+        if session := inspected(self._model, self._factory):
+            self.overrides = overridden_axes(self._model.proto, session)
+        return session
+
     def on_cpu(self, proto: ModelProto) -> Run:
         """A graph that is no bucket, and may be dynamic. It is neither cached nor dumped."""
+        proto = with_free_dims(proto) if self.overrides else proto
         try:
             return run_of(self._factory.open_on_cpu(*linked(self._model, proto)))
         except DynshapeError:

@@ -142,7 +142,7 @@ class Factory:
         by_name = [(spec.memory_of or provider.name, settings)]
         return self._session(graph, options, by_name, self.exclusive)
 
-    def open_on_cpu(self, graph: bytes, entries: Mapping[str, object]) -> Any:
+    def open_on_cpu(self, graph: bytes, entries: Mapping[str, object], **fields: object) -> Any:
         if self._copyable and not self.allows_cpu:
             snapshot = Snapshot.of(self._original)
             options = replace(snapshot, entries=snapshot.entries | {NO_CPU: "0"})()
@@ -152,7 +152,7 @@ class Factory:
             options = copy_options(self._original)
         if not self.allows_cpu:
             entries = {**entries, NO_CPU: "0"}
-        options = self._adjusted(options, entries, {}, on_cpu=True)
+        options = self._adjusted(options, entries, fields, on_cpu=True)
         return self._session(graph, options, [CPU], exclusive=False)
 
     def _session(self, graph: bytes | Path, options: Any, by_name: Any, exclusive: bool) -> Any:

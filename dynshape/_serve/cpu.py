@@ -1,13 +1,12 @@
 """Dynamic sessions on the CPU: of the whole model, and of the stages that cannot be static."""
 
-import threading
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from onnx import ModelProto
 
-from dynshape._runtime import Backend, Run, Slot
+from dynshape._runtime import Backend, Run, Slot, fork
 from dynshape._serve.cell import Cell
 from dynshape._serve.routes import Feeds
 from dynshape._serve.stats import Counts
@@ -19,7 +18,7 @@ class CpuSessions:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._runs: dict[object, Run] = {}
-        self._lock = threading.Lock()
+        self._lock = fork.lock()
 
     def of(self, key: object, build: Callable[[], ModelProto]) -> Run:
         """A `run` of the graph that `build` makes. `key` tells it from the others."""
