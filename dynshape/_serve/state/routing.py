@@ -13,7 +13,7 @@ from dynshape._analysis import Graph, Shapes, Static
 from dynshape._errors import ShapeError
 from dynshape._plan import Plan, Policy
 from dynshape._plan.state import StateShapes
-from dynshape._runtime import RUN_ERRORS
+from dynshape._runtime import RUN_ERRORS, quietly
 from dynshape._serve.feeds import FeedError, checked
 from dynshape._serve.padded import Padded
 from dynshape._serve.resources import Resources
@@ -72,7 +72,7 @@ class StateRouter:
             count, most = cutter.count(feeds), self.state.plan.maxima[cutter.dim][0]
             if count > most:
                 self._refuse_misfit(cutter, shapes)
-                lengths = [*[most] * (count // most), *filter(None, [count % most])]
+                lengths = cutter.lengths(count, most)
                 return InPieces(cutter, lengths, self._piece, partial(self._joints, cutter))
         return self._inner.route(feeds, shapes)
 
@@ -114,10 +114,11 @@ class StateRouter:
     def _tried(self, cutter: Cutter, feeds: Feeds) -> Verdict:
         plan, count = self.state.plan, cutter.count(feeds)
         most = plan.maxima[cutter.dim][0]
-        whole = self._piece if most > 1 else self._on_cpu
+        run, names = self._piece if most > 1 else self._on_cpu, self._graph.outputs
         sample = made_up(cutter, feeds, most if most > 1 else min(count, _TRIAL_ON_CPU))
         try:
-            return tried(cutter, whole, self._piece, self._graph.outputs, sample, self._tolerance)
+            whole = dict(zip(names, run(names, sample, quietly()), strict=True))
+            return tried(cutter, whole, self._piece, sample, most, self._tolerance)
         except _REJECTIONS as error:
             why = f", and a trial of the model in pieces failed ({error})"
             raise plan.overflow(cutter.dim, count, why) from error

@@ -25,22 +25,29 @@ class Verdict:
 
 
 def tried(
-    cutter: Cutter, whole: Run, piece: Run, names: list[str], feeds: Feeds, tolerance: float
+    cutter: Cutter, whole: Feeds, piece: Run, feeds: Feeds, most: int, tolerance: float
 ) -> Verdict:
-    """Floats may differ by `tolerance` times the largest of their tensor."""
-    expected = dict(zip(names, whole(names, dict(feeds), quietly()), strict=True))
+    """Hold pieces of up to `most` tokens against the results of the `whole` request.
+
+    Floats may differ by `tolerance` times the largest of their tensor.
+    """
     count = cutter.count(feeds)
-    first, second = cutter.steps(piece, names, feeds, (1, count - 1), quietly())
+    lengths = [1, *cutter.lengths(count - 1, most)]
+    steps = list(cutter.steps(piece, list(whole), feeds, lengths, quietly()))
     joints, differing = {}, set()
-    for name, wanted in expected.items():
-        result = second[name]
-        if isinstance(wanted, np.ndarray) and name not in cutter.state.outputs:
-            sizes = zip(first[name].shape, result.shape, wanted.shape, strict=False)
-            unequal = [(axis, each) for axis, each in enumerate(sizes) if len(set(each)) > 1]
-            if len(unequal) == 1 and unequal[0][1] == (1, count - 1, count):
-                joints[name] = unequal[0][0]
-                result = np.concatenate([first[name], result], joints[name])
-        if not isinstance(wanted, np.ndarray) or not _agree(np.asarray(result), wanted, tolerance):
+    for name, wanted in whole.items():
+        if not isinstance(wanted, np.ndarray):
+            differing.add(name)
+            continue
+        pieces = [step[name] for step in steps]
+        result = np.asarray(pieces[-1])
+        sizes = zip(*(each.shape for each in (*pieces, wanted)), strict=False)
+        unequal = [(axis, each) for axis, each in enumerate(sizes) if len(set(each)) > 1]
+        is_state = name in cutter.state.outputs
+        if not is_state and [each for _, each in unequal] == [(*lengths, count)]:
+            joints[name] = unequal[0][0]
+            result = np.concatenate(pieces, joints[name])
+        if not _agree(result, wanted, tolerance):
             differing.add(name)
     return Verdict(joints, frozenset(differing))
 
