@@ -24,7 +24,8 @@ def attending(own, cross, suffix):
     text = f"""
         n = Shape<start=1,end=2>(x)  t = Shape<start=1,end=2>({own})  p = Sub(t, n)
         begin = Squeeze(p)  stop = Squeeze(t)  places = Range(origin, stop, step)
-        mine = Range(begin, stop, step)  rows = Unsqueeze(mine, one)  seen = LessOrEqual(places, rows)
+        mine = Range(begin, stop, step)  rows = Unsqueeze(mine, one)
+        seen = LessOrEqual(places, rows)
         k = Transpose<perm=[0,2,1]>({own})  s = MatMul(x, k)  m = Where(seen, s, never)
         a = Softmax(m)  h = MatMul(a, {own})
         ck = Transpose<perm=[0,2,1]>({cross})  cs = MatMul(h, ck)  ca = Softmax(cs)
@@ -40,7 +41,8 @@ def with_past(own, suffix=""):
 
 def merged(unchanged):
     return model(
-        f"""g (float[batch,seq,4] x, float[batch,source,4] encoded, {PASTS}, bool[1] use_cache_branch)
+        f"""g (float[batch,seq,4] x, float[batch,source,4] encoded, {PASTS},
+               bool[1] use_cache_branch)
             => (float[batch,seq,4] y, {PRESENT}, float[batch,source,4] "present.0.encoder") {{
             y, "present.0.decoder", "present.0.encoder" = If(use_cache_branch) <
                 then_branch = later () => (float[?,?,4] y1, float[?,?,4] own1, float[?,?,4] cross1)
@@ -56,7 +58,7 @@ MERGED = [merged("Constant<value = float[0,1,4] {}>()"), merged(f'Identity("{CRO
 
 
 def steps(oracle, counts, encoded):
-    """Each request without its state, with the result and the state that follow, as Optimum does."""
+    """Each request without its state, with its result and the next state, as in Optimum."""
     state = {OWN: np.zeros((2, 0, 4), np.float32), CROSS: np.zeros_like(encoded)}
     for index, count in enumerate(counts):
         feeds = {"x": floats(2, count, 4, seed=index), "encoded": encoded}

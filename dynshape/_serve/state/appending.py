@@ -81,7 +81,7 @@ class Appending(Padded):
             if cell is feeds[name]:
                 memory = cell.placed(room, keeping.zeros)
             else:
-                memory = spare[name] = cell.placed(room, keeping.zeros, spare.get(name))
+                memory = spare[name] = cell.placed(room, np.zeros, spare.get(name))
             memory.clear_beyond(cell.shape)
             given[name] = memory.array
         asked = [updates[name].new if name in updates else name for name in names]

@@ -1,19 +1,17 @@
 """The routes of a model with state: those of any model, and pieces for a long prompt."""
 
 import math
-import threading
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
 from onnx import helper
 
 from dynshape._analysis import Graph, Shapes, Static
 from dynshape._errors import ShapeError
 from dynshape._plan import Plan, Policy
 from dynshape._plan.state import StateShapes
-from dynshape._runtime import RUN_ERRORS, quietly
+from dynshape._runtime import RUN_ERRORS, fork, quietly
 from dynshape._serve.feeds import FeedError, checked
 from dynshape._serve.padded import Padded
 from dynshape._serve.resources import Resources
@@ -43,7 +41,7 @@ class KeepingRouter(Router):
         if not stage.kept:
             return super().padded(plan, stage, real, bucket)
         if stage not in self._keeping:
-            zeros = np.zeros
+            zeros = self.resources.backend.zeros
             self._keeping.setdefault(stage, Keeping(stage, stage.kept, zeros))
         slot = self.resources.graphs.slot(plan, stage, bucket)
         recheck = self._not_finite if stage.program.trusting else None
@@ -65,7 +63,7 @@ class StateRouter:
         limited = state.token_dims.keys() & plan.maxima.keys() if policy.overflow == "split" else ()
         self._cutters = [Cutter(state, n) for n in limited if not plan.analysis.is_independent(n)]
         self._verdicts: dict[str, Verdict] = {}
-        self._lock = threading.Lock()
+        self._lock = fork.lock()
 
     def route(self, feeds: Feeds, shapes: Shapes) -> Route:
         for cutter in self._cutters:
