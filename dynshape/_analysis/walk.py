@@ -143,7 +143,7 @@ class Walk:
             for size in dict.fromkeys(size for x in data for size in x.shape):
                 if not isinstance(size, int):
                     node.require(size, ">=", 1)
-                elif size == 0:
+                elif size == 0 and Trait.FIXED_EMPTY not in rule.traits:
                     raise Leak("one of its inputs is empty")
         try:
             rule.signature.bind(node, *inputs, **node.parameters)

@@ -126,7 +126,9 @@ class Tensor:
 
     def holds(self, fill: Fill, along: Iterable[int]) -> bool:
         """Whether the padding along these axes is known to be `fill`."""
-        return self.uniform == fill or all(
+        if self.uniform == fill or 0 in self.shape:
+            return True
+        return all(
             not axis.padded or (axis.filled and self.fill == fill)
             for axis in map(self.axes.__getitem__, along)
         )

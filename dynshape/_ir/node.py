@@ -250,6 +250,8 @@ class Node:
                 self.require(whole, "<=", both[both.index(whole) - 1], certain=True)
                 return whole
         self.require(a, "==", b, certain=True)
+        if all_dims([a]) != all_dims([b]):  # Until they are tied, their positions do not line up.
+            self.claims.worsen(GLOBAL, [a, b])
         if not self.builder.conditional:
             self.builder.ties.append(a - b)
         return min(a, b, key=lambda size: (isinstance(size, Expr), len(terms(size))))

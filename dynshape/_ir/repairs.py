@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
-import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
 
 from dynshape._ir.facts import (
@@ -29,7 +28,6 @@ from dynshape._sizes import (
     Size,
     at_bucket,
     at_least,
-    call,
     clamp,
     is_bounded,
     is_measured,
@@ -173,19 +171,6 @@ def compact(node: Node, x: Tensor, along: Iterable[int] | None = None) -> Tensor
             source = linear(digits(position(), factors), map(at_bucket, factors))
             x = take(node, x, index, source, x.shape[index])
     return x
-
-
-def rescaled(node: Node, mean: Tensor, count: Size) -> Tensor:
-    """A mean over `count` real elements, from the mean over their zero-padded bucket.
-
-    A sum divided by the count would overflow in half precision, and so would the count itself.
-    """
-    if not is_padded(count):
-        return mean
-    with node.repairing("rescale the mean", count):
-        ratio = call("divide", at_bucket(count), count)
-        factor = node.constant([ratio] if mean.rank else ratio, mean.dtype)
-        return node.op("Mul", mean, factor.but(span=(1, np.inf)))
 
 
 def viewed_as(node: Node, x: Tensor, shape: Shape) -> Tensor:

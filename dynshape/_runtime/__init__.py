@@ -4,8 +4,9 @@ from dynshape._runtime import fork
 from dynshape._runtime.adopt import Adopted, adopt
 from dynshape._runtime.backend import Backend
 from dynshape._runtime.cache.upkeep import CacheContents, CacheEntry, list_cache, prune_cache
+from dynshape._runtime.initializers import load_as_configured
 from dynshape._runtime.job import Compiled, Job, Run
-from dynshape._runtime.options import data_folder_of, idle_session
+from dynshape._runtime.options import idle_session
 from dynshape._runtime.ort import RUN_ERRORS, VERSION, onnxruntime_module, quietly
 from dynshape._runtime.pool import Pool, Slot
 from dynshape._runtime.values import to_numpy, to_ort_value
@@ -24,11 +25,11 @@ __all__ = [
     "Run",
     "Slot",
     "adopt",
-    "data_folder_of",
     "evaluate",
     "fork",
     "idle_session",
     "list_cache",
+    "load_as_configured",
     "onnxruntime_module",
     "prune_cache",
     "quietly",

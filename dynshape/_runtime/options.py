@@ -130,12 +130,6 @@ def entry(options: Any, key: str) -> str | None:
     return None
 
 
-def data_folder_of(sess_options: Any) -> str | None:
-    """Where the user says that a model in memory has its external data."""
-    options = sess_options() if callable(sess_options) else sess_options
-    return entry(options, DATA_FOLDER) if isinstance(options, native.SessionOptions) else None
-
-
 def set_entry(options: Any, key: str, value: object) -> None:
     if entry(options, key) != str(value):  # onnxruntime logs a warning for each key set twice.
         options.add_session_config_entry(key, str(value))

@@ -12,13 +12,12 @@ from numpy.random import default_rng
 from dynshape._config.settings import Environment, Setting, from_argument
 from dynshape._config.state import StateNames
 from dynshape._errors import ConfigError
-from dynshape._model import load_model
 from dynshape._plan import Plan, Policy
 from dynshape._plan.samples import completed, sample_feeds
 from dynshape._runtime import (
     Backend,
-    data_folder_of,
     idle_session,
+    load_as_configured,
     onnxruntime_module,
     to_numpy,
     to_ort_value,
@@ -237,7 +236,7 @@ class InferenceSession(_Theirs):  # type: ignore[misc]
         policy: Policy,
         **storage: Any,
     ) -> None:
-        model = load_model(path_or_bytes, data_folder_of(sess_options))
+        model, sess_options = load_as_configured(path_or_bytes, sess_options)
         backend = Backend(model, sess_options, providers, provider_options, **storage)
         self._attach(DynamicEngine(model, backend, policy))
         if policy.merge:  # Only calls that have a thread can wait together, and so share a run.

@@ -11,7 +11,7 @@ import pytest
 from onnx import ModelProto, helper
 
 import dynshape
-from dynshape._analysis import Constraints, Graph, Signature, Tensor, analyse
+from dynshape._analysis import Constraints, Signature, Tensor, analyse
 from dynshape._analysis.walk import FAULTY_RULE, MALFORMED
 from dynshape._ir.facts import Special
 from dynshape._ir.target import ANY_PROVIDER
@@ -19,6 +19,7 @@ from dynshape._model import load_model
 from dynshape._plan.specialize import specialize
 from dynshape._runtime import RUN_ERRORS
 from dynshape._serve.buffers import PaddedShapes
+from dynshape._serve.graph import graph_of
 from dynshape._sizes import Kind, Point, Variable, at_bucket, substitute
 
 REJECTIONS = (*RUN_ERRORS, RuntimeError)
@@ -107,7 +108,7 @@ class Padded:
     """
 
     def __init__(self, model, poisoned, witness=None, target=ANY_PROVIDER):
-        self.graph, self.poisoned = Graph(load_model(model), target=target), poisoned
+        self.graph, self.poisoned = graph_of(load_model(model), target), poisoned
         constraints = Constraints(zeroed=not poisoned, allows_cpu=False, witness=witness)
         self.analysis = analyse(self.graph, Signature.of(self.graph.proto), constraints)
         (self.stage,) = self.analysis.stages
@@ -184,6 +185,8 @@ def check_fact(fact, array, expected, point, label):
         low, high = np.add(fact.span, np.abs(fact.span) * [-1e-3, 1e-3])
         wide = array.astype(np.float64)
         inside = np.isfinite(wide) & ~(wide < low) & ~(wide > high)
+        if fact.dtype == np.float16 and np.isinf(fact.span).any():
+            inside |= ~np.isfinite(wide)  # Spans overlook overflow: test_trust.py covers it.
         assert inside.all(), f"the span {fact.span} of {label} leaves out {wide[~inside][0]}"
     if fact.value is not None:
         values = np.array([point.scalar(each) for each in fact.value.flat])

@@ -7,10 +7,11 @@ import numpy as np
 from onnx import TensorProto
 from onnx.helper import tensor_dtype_to_np_dtype
 
+from dynshape._ir.dependence import SEGMENTABLE
 from dynshape._ir.facts import FLOAT32, INT64, STRING, Axis, DType, Leak, Tensor
 from dynshape._ir.node import Node
 from dynshape._ir.registry import MACHINE_LEARNING, Trait, rule
-from dynshape._ir.repairs import filled, filled_with
+from dynshape._ir.repairs import cast, filled, filled_with
 from dynshape._rules.standard.limits import table_rows
 from dynshape._sizes import Size, is_padded, product
 
@@ -60,9 +61,23 @@ def one_hot(node: Node, x: Tensor, *, zeros: int = 1, **table: Any) -> Tensor:
     return node.emit([*x.axes, Axis(len(categories))], x).but(dtype=FLOAT32, span=(0, 1))
 
 
-@rule("Scaler", "Imputer", "Normalizer", domain=MACHINE_LEARNING)
+@rule("Normalizer", domain=MACHINE_LEARNING)
+def normalize(node: Node, x: Tensor, *, norm: str = "MAX") -> Tensor:
+    """Simpler operators serve padded features. Unlike this one, they let ONNX infer the shape."""
+    node.across(x, [-1], SEGMENTABLE)
+    if x.rank > 2 or not x.axes[-1].padded:
+        _rows(node, x)
+        return node.emit(x.axes, x).but(dtype=FLOAT32)
+    with node.repairing("take the norm apart", x.shape[-1]):
+        x, reduction = cast(node, x, FLOAT32), {"MAX": "Max", "L1": "L1", "L2": "L2"}[norm]
+        size = node.op(f"Reduce{reduction}", x, axes=[x.rank - 1])
+        return node.op("Div", x, node.op("Where", node.op("Equal", size, 0), 1, size))
+
+
+@rule("Scaler", "Imputer", domain=MACHINE_LEARNING, traits=Trait.POINTWISE)
 def per_feature(node: Node, x: Tensor, **form: Any) -> Tensor:
-    _rows(node, x)
+    if any(isinstance(values, list) and len(values) > 1 for values in form.values()):
+        _rows(node, x)
     return node.emit(x.axes, x).but(dtype=x.dtype if node.type == "Imputer" else FLOAT32)
 
 
@@ -81,13 +96,8 @@ def vectorize(node: Node, *parts: Tensor, inputdimensions: list[int]) -> Tensor:
     return node.emit([_rows(node, parts[0]), sum(inputdimensions)], *parts).but(dtype=FLOAT32)
 
 
-@rule(
-    "LinearRegressor",
-    "SVMRegressor",
-    "TreeEnsembleRegressor",
-    domain=MACHINE_LEARNING,
-    traits=Trait.HEAVY,
-)
+@rule("LinearRegressor", "SVMRegressor", domain=MACHINE_LEARNING, traits=Trait.HEAVY)
+@rule("TreeEnsembleRegressor", until=3, domain=MACHINE_LEARNING, traits=Trait.HEAVY)
 def regress(node: Node, x: Tensor, *, targets: int = 1, n_targets: int = 0, **form: Any) -> Tensor:
     return node.emit([_rows(node, x), n_targets or targets], x).but(dtype=FLOAT32)
 
@@ -101,7 +111,8 @@ def trees(node: Node, x: Tensor, *, n_targets: int, **form: Any) -> Tensor:
     return node.emit([_rows(node, x), n_targets], x)
 
 
-@rule("LinearClassifier", "TreeEnsembleClassifier", domain=MACHINE_LEARNING, traits=Trait.HEAVY)
+@rule("LinearClassifier", domain=MACHINE_LEARNING, traits=Trait.HEAVY)
+@rule("TreeEnsembleClassifier", until=3, domain=MACHINE_LEARNING, traits=Trait.HEAVY)
 def classify(node: Node, x: Tensor, **form: Any) -> list[Tensor]:
     rows, (dtype, classes) = _rows(node, x), _labels(form)
     if "intercepts" in form and (len(form["intercepts"]), classes) != (1, 2):

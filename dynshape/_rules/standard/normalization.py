@@ -11,12 +11,15 @@ from dynshape._ir.registry import Trait, rule
 from dynshape._ir.repairs import cast, filled, widened
 from dynshape._rules.standard.reduce import reduced
 from dynshape._rules.standard.reshape import reshaped
+from dynshape._rules.standard.rows import each_row
 from dynshape._sizes import is_padded, product
+
+Statistics = tuple[Tensor, Tensor | None, Tensor]
 
 
 def statistics(
     node: Node, x: Tensor, axes: Sequence[int], epsilon: float, centre: bool = True
-) -> tuple[Tensor, Tensor | None, Tensor]:
+) -> Statistics:
     """`x` less its mean, that mean, and the root of the variance. All in single precision."""
     x = widened(node, x)
     mean = node.op("ReduceMean", x, axes=list(axes)) if centre else None
@@ -65,14 +68,20 @@ def instance_norm(
             span=finite(x, scale, bias) if epsilon > 0 else None
         )
     with node.repairing("take the norm apart", count):
-        deviation, _, spread = statistics(node, x, range(2, x.rank), epsilon)
-        shape = [x.shape[1], *[1] * (x.rank - 2)]
-        scale, bias = (widened(node, reshaped(node, each, shape)) for each in (scale, bias))
-        y = node.op("Add", node.op("Mul", deviation, node.op("Div", scale, spread)), bias)
-        return cast(node, y, x.dtype)
+        return _by_channel(node, x, scale, bias, statistics(node, x, range(2, x.rank), epsilon))
 
 
-@rule("BatchNormalization", since=9, traits=Trait.POINTWISE)
+def _by_channel(node: Node, x: Tensor, scale: Tensor, bias: Tensor, moments: Statistics) -> Tensor:
+    """In onnxruntime's order, whose rounding shows where a row is flat."""
+    (deviation, mean, spread), shape = moments, [x.shape[1], *[1] * (x.rank - 2)]
+    scale, bias = (widened(node, reshaped(node, each, shape)) for each in (scale, bias))
+    factor = node.op("Mul", node.op("Div", 1, spread), scale)
+    if not node.builder.target.saturates:  # Half precision would lose the difference.
+        deviation, bias = widened(node, x), node.op("Sub", bias, node.op("Mul", mean, factor))
+    return cast(node, node.op("Add", node.op("Mul", deviation, factor), bias), x.dtype)
+
+
+@rule("BatchNormalization", since=7, traits=Trait.POINTWISE)
 def batch_norm(
     node: Node,
     x: Tensor,
@@ -80,7 +89,10 @@ def batch_norm(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: int = 0,
+    spatial: int = 1,
 ) -> list[Tensor]:
+    if not spatial:
+        return each_row(node, [x, *weights], shapes=[x.axes])
     _per_channel(node, x, *weights)
     if not training_mode:
         return [node.emit(x.axes, x, *weights).but(span=finite(x, *weights))]
@@ -88,11 +100,9 @@ def batch_norm(
         raise Leak("it is in training mode")
     node.across(x, range(x.rank))
     with node.repairing("take the norm apart", *x.shape):
-        axes, shape = [0, *range(2, x.rank)], [x.shape[1], *[1] * (x.rank - 2)]
-        deviation, _, spread = statistics(node, x, axes, epsilon)
-        scale, bias = (widened(node, reshaped(node, each, shape)) for each in weights[:2])
-        y = node.op("Add", node.op("Mul", deviation, node.op("Div", scale, spread)), bias)
-        results = [cast(node, y, x.dtype)]
+        axes = [0, *range(2, x.rank)]
+        deviation, _, _ = found = statistics(node, x, axes, epsilon)
+        results = [_by_channel(node, x, weights[0], weights[1], found)]
         moments = widened(node, x), node.op("Mul", deviation, deviation)
         for old, moment in zip(weights[2:], moments, strict=True):
             new = cast(node, node.op("ReduceMean", moment, axes=axes, keepdims=0), old.dtype)

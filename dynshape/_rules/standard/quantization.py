@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
+from dynshape._ir.broadcasting import broadcast
 from dynshape._ir.facts import (
     FINITE,
     FLOAT32,
@@ -47,7 +48,7 @@ def _chosen(output_dtype: int, default: DType) -> DType:
     return np.dtype(tensor_dtype_to_np_dtype(output_dtype)) if output_dtype else default
 
 
-@rule("QuantizeLinear", traits=_POINTWISE)
+@rule("QuantizeLinear", until=25, traits=_POINTWISE)
 @rule("QuantizeLinear", domain=MICROSOFT, traits=_POINTWISE)
 def quantize(
     node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None, **form: Any
@@ -57,7 +58,7 @@ def quantize(
     return y.but(dtype=zero.dtype if zero else _chosen(form.get("output_dtype", 0), _UINT8))
 
 
-@rule("DequantizeLinear", traits=_POINTWISE)
+@rule("DequantizeLinear", until=25, traits=_POINTWISE)
 @rule("DequantizeLinear", domain=MICROSOFT, traits=_POINTWISE)
 def dequantize(
     node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None, **form: Any
@@ -90,11 +91,17 @@ def dynamic_quantize(node: Node, x: Tensor) -> list[Tensor]:
 
 
 def _integer_product(
-    node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None, *weights: Tensor | None
+    node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None, *columns: Tensor | None
 ) -> tuple[Tensor, Tensor, list[Any]]:
     """Integers are never NaN, so one side at its zero point is enough."""
-    require_fixed(a_zero, *weights)
+    require_fixed(a_zero)
     a, b, axes = matrix_product(node, a, b)
+    for each in filter(None, columns):
+        node.pointwise(each)
+        if each.rank == 1 and b.rank != 2:  # Only a matrix takes one for each column.
+            node.equal(each.shape[0], 1)
+        if any(x is not y for x, y in zip(broadcast(node, [b, each])[0], (b, each), strict=True)):
+            raise Leak("it has a scale for each column of a merged axis")
     if a_zero and product(a_zero.shape) != 1 and b.axes[inner_axis(b)].padded:
         raise Leak("it has a zero point for each row")
     return filled_with(node, a, a_zero, [-1]), b, axes
@@ -112,7 +119,8 @@ def matmul_integer(
 def quantized_matmul(
     node: Node, a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, *rest: Tensor
 ) -> Tensor:
-    a, b, axes = _integer_product(node, a, b, a_zero, a_scale, *rest)
+    require_fixed(a_scale, *rest[2:])
+    a, b, axes = _integer_product(node, a, b, a_zero, *rest[:2])
     return node.emit(axes, a, a_scale, a_zero, b, *rest).but(dtype=rest[-1].dtype)
 
 

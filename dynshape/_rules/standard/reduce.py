@@ -9,6 +9,7 @@ import numpy as np
 
 from dynshape._ir.dependence import GLOBAL, SEGMENTABLE
 from dynshape._ir.facts import (
+    FLOAT64,
     INT32,
     INT64,
     Axis,
@@ -17,16 +18,18 @@ from dynshape._ir.facts import (
     Span,
     Special,
     Tensor,
+    UnreliableShape,
     finite,
     highest,
     lowest,
 )
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
-from dynshape._ir.repairs import above_padding, cast, filled, mask, rescaled, where, widened
-from dynshape._sizes import Size, is_padded, maximum, minimum, product
+from dynshape._ir.repairs import above_padding, cast, filled, mask, where, widened
+from dynshape._sizes import Scalar, Size, at_bucket, call, is_padded, maximum, minimum, product
 
-_ACROSS = Trait.MERGED | Trait.INFALLIBLE
+_ACROSS = Trait.MERGED | Trait.FIXED_EMPTY | Trait.INFALLIBLE
+_SUMS_IN_DOUBLE = (1, 27)  # From this release on, onnxruntime's mean of integers cannot overflow.
 _SOFTMAX = _ACROSS | Trait.KEEPS_NAN | Trait.TAKES_MASK
 
 
@@ -38,6 +41,8 @@ def _across(node: Node, x: Tensor, axes: list[int] | None, noop: int) -> list[in
     chosen = [] if axes is None else sorted({x.axis(axis) for axis in np.ravel(axes)})
     if not chosen and not noop:
         chosen = list(range(x.rank))
+    if 0 in x.shape and np.any(np.less(axes or 0, 0)):
+        raise UnreliableShape("onnxruntime overlooks a negative axis of an empty tensor")
     node.across(x, chosen, SEGMENTABLE)
     return chosen
 
@@ -65,11 +70,12 @@ def reduction(
         noop_with_empty_axes: int = 0,
     ) -> Tensor:
         chosen = _across(node, x, axes, noop_with_empty_axes)
-        if on_sizes and x.value is not None and x.dtype in (INT32, INT64) and x.rank == len(chosen):
+        is_whole = x.dtype in (INT32, INT64) and x.rank == len(chosen) and 0 not in x.shape
+        if on_sizes and x.value is not None and is_whole:
             total = reduce(on_sizes, x.value.flat)
             return node.constant(np.full([1] * x.rank * keepdims, total, object), x.dtype)
         y = node.emit(reduced(x, chosen, keepdims), filled(node, x, fill(x.dtype), chosen))
-        return y.but(span=span(x))
+        return y if 0 in x.shape else y.but(span=span(x))
 
 
 summation = partial(reduction, fill=lambda _: 0, span=_sum_span, traits=_ACROSS | Trait.KEEPS_NAN)
@@ -92,32 +98,44 @@ def mean(
     noop_with_empty_axes: int = 0,
 ) -> Tensor:
     chosen = _across(node, x, axes, noop_with_empty_axes)
-    count = product(x.shape[axis] for axis in chosen)
+    return _mean(node, x, chosen, keepdims)
+
+
+def _mean(node: Node, x: Tensor, axes: list[int], keepdims: int = 1) -> Tensor:
+    """The sum over the real count. Any other form rounds twice, which Ceil of a mean would show."""
+    count, target = product(x.shape[axis] for axis in axes), node.builder.target
+    shape = reduced(x, axes, keepdims)
     if not is_padded(count):
-        return node.emit(reduced(x, chosen, keepdims), x).but(span=_sum_span(x))
-    if not x.is_float:
-        with node.repairing("divide by the real size", count):
-            total = node.op("ReduceSum", cast(node, x, INT64), axes=chosen, keepdims=keepdims)
-            return cast(node, node.op("Div", total, count), x.dtype)
-    return _padded_mean(node, x, chosen, keepdims)
+        return node.emit(shape, x).but(span=None if count == 0 else _sum_span(x))
+
+    def total(terms: Tensor) -> Tensor:
+        return node.op("ReduceSum", terms, axes=axes, keepdims=keepdims)
+
+    with node.repairing("divide by the real size", count):
+        divisor: Scalar = count
+        if x.is_float and target.saturates:
+            # In half precision both would overflow, so both are divided by the bucket's count.
+            y = node.emit(shape, filled(node, widened(node, x), 0, axes)).but(span=_sum_span(x))
+            divisor = call("divide", count, at_bucket(count))
+        elif x.is_float:
+            y = total(widened(node, x))
+        elif x.dtype.itemsize < 8 or target.saturates or target.release < _SUMS_IN_DOUBLE:
+            y = total(cast(node, x, INT64))
+        else:  # The halves of the terms add up exactly, so that only the whole sum is rounded.
+            terms = cast(node, x, FLOAT64)
+            high = node.op("Mul", node.op("Floor", node.op("Div", terms, 2**32)), 2**32)
+            y = node.op("Add", total(high), total(node.op("Sub", terms, high)))
+        by = node.constant([divisor] if y.rank else divisor, y.dtype)
+        by = by if y.is_float else by.but(span=(1, highest(INT64)))
+        return cast(node, node.op("Div", y, by).but(span=_sum_span(x)), x.dtype)
 
 
-def _padded_mean(node: Node, x: Tensor, axes: Sequence[int], keepdims: int = 1) -> Tensor:
-    """In half precision, a few values in a large bucket would have a mean of 0."""
-    count = product(x.shape[axis] for axis in axes)
-    with node.repairing("rescale the mean", count):
-        wide = widened(node, x) if is_padded(count) else x
-    y = node.emit(reduced(x, axes, keepdims), filled(node, wide, 0, axes))
-    with node.repairing("rescale the mean", count):
-        return cast(node, rescaled(node, y.but(span=_sum_span(x)), count), x.dtype)
-
-
-@rule("GlobalAveragePool", "GlobalMaxPool", traits=_ACROSS)
-@rule("GlobalLpPool", until=2, traits=_ACROSS)
+@rule("GlobalAveragePool", "GlobalMaxPool", traits=Trait.MERGED)
+@rule("GlobalLpPool", until=2, traits=Trait.MERGED)
 def global_pool(node: Node, x: Tensor, *, p: int = 2) -> Tensor:
     space = _across(node, x, list(range(2, x.rank)), 1)
     if node.type == "GlobalAveragePool":
-        return _padded_mean(node, x, space)
+        return _mean(node, x, space)
     fill = lowest(x.dtype) if node.type == "GlobalMaxPool" else 0
     return node.emit(reduced(x, space), filled(node, x, fill, space)).but(span=finite(x))
 
@@ -140,7 +158,7 @@ def top_k(
     node: Node, x: Tensor, *, k: Any, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Tensor]:
     count, size = k[0] if isinstance(k, list) else k, x.shape[axis]
-    if not sorted and (is_padded(size) or is_padded(count)):
+    if not sorted and count != 1 and (is_padded(size) or is_padded(count)):
         raise Leak("the order of its unsorted results depends on the size", size, count)
     node.across(x, [axis])
     node.depends(GLOBAL, count)

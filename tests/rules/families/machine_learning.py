@@ -32,7 +32,7 @@ CASES = [
     Case(ROWS, f"{ML}.Scaler<offset=[1.0,2.0], scale=[2.0,3.0]>(x)"),
     Case(ROWS, f"{ML}.Imputer<imputed_value_floats=[1.0,2.0], replaced_value_float=0.0>(x)"),
     Case(ROWS, f'{ML}.Normalizer<norm="MAX">(x)'),
-    Case("float[n,m] x", f'{ML}.Normalizer<norm="MAX">(x)', static=False),
+    Case("float[n,m] x", f'{ML}.Normalizer<norm="MAX">(x)'),
     Case(
         "float[n,m] x, int64[k] i",
         f"{ML}.ArrayFeatureExtractor(x, i)",

@@ -11,7 +11,7 @@ def reduction(g):
         x = g.tensor(
             values=lambda rng, shape, at: rng.choice([1, 1, 1, 1, -1], shape) * _few(shape)
         )
-    elif g.op == "ReduceMean" and g.dtype.kind == "i" and g.chance(0):
+    elif g.op == "ReduceMean" and g.dtype.kind == "i" and g.chance(0.3):
         x = g.tensor(within=(np.iinfo(g.dtype).max // 4, np.iinfo(g.dtype).max // 2))
     else:
         x = g.tensor()

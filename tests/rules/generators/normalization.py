@@ -1,0 +1,52 @@
+from tests.rules.generated.catalogue import generates
+
+
+def _epsilon(g):
+    return g.choice(None, 0.5, 1e-12)
+
+
+def _data(g, rank):
+    """Now and then with flat rows, whose deviations must be exactly 0."""
+    return g.tensor(rank=rank, within=(3, 3)) if g.chance(0.1) else g.tensor(rank=rank)
+
+
+@generates("LayerNormalization", "RMSNormalization")
+def layer_norm(g):
+    x = _data(g, (1, 4))
+    axis = g.axis(x)
+    shapes = x.shape[axis:], x.shape[axis:], g.broadcasting(x.shape)
+    scale, bias = g.weights(g.choice(*shapes)), g.op == "LayerNormalization" and g.chance()
+    bias = g.weights(g.choice(*shapes)) if bias else None
+    g.node(x, scale, bias, axis=axis, epsilon=_epsilon(g), stash_type=g.maybe(1))
+
+
+@generates("InstanceNormalization")
+def instance_norm(g):
+    x = _data(g, (3, 4))
+    g.node(x, g.weights(x.shape[1:2]), g.weights(x.shape[1:2]), epsilon=_epsilon(g))
+
+
+@generates("BatchNormalization")
+def batch_norm(g):
+    x, spatial = _data(g, (2, 4)), g.version > 7 or g.chance(0.7)
+    shape, training = x.shape[1 : 2 if spatial else None], g.version > 9 and g.chance(0.3)
+    weights = *(g.weights(shape) for _ in range(3)), g.weights(shape, within=(0.5, 2))
+    form = {"spatial": int(spatial), "training_mode": int(training), "epsilon": _epsilon(g)}
+    g.node(x, *weights, **form, outputs=3 if training else g.choice(1, 1, 1, 5))
+
+
+@generates("MeanVarianceNormalization")
+def standardize(g):
+    x = g.tensor(rank=(1, 4))
+    g.node(x, axes=None if x.rank == 4 and g.chance() else g.axes(x))
+
+
+@generates("LpNormalization")
+def lp_norm(g):
+    x = g.tensor(rank=(1, 4))
+    g.node(x, axis=g.maybe(g.axis(x), 0.8), p=g.choice(None, 1, 2))
+
+
+@generates("LRN")
+def local_response(g):
+    g.node(g.tensor(rank=(4, 4)), size=g.choice(1, 3, 5))
