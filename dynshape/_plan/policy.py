@@ -94,4 +94,4 @@ def make_plan(
         if witness is None and (error := unknown_dim(signature, setting)):
             raise error
     chosen |= as_settings(combinations)
-    return Plan(graph, analysis, with_context(analysis, chosen, state), combinations)
+    return Plan(graph, analysis, *with_context(analysis, chosen, combinations, state))
