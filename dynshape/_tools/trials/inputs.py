@@ -72,6 +72,10 @@ class MadeUp:
         return choices[turn % len(choices)]
 
 
+def spell_values(example: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value.tolist()}" for name, value in example.items())
+
+
 def cropped(
     signature: Signature, feeds: Feeds, given: Mapping[str, int], sizes: Mapping[str, int]
 ) -> Feeds:

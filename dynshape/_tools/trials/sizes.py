@@ -26,8 +26,8 @@ class Domain:
     def __init__(self, plan: Plan, top: Mapping[str, int] | None = None) -> None:
         self.plan, self._analysis = plan, plan.analysis
         self.names = [n for n in plan.analysis.free if n in plan.analysis.signature.dims]
-        self.chosen_top = dict(top or {name: most for name, (most, _) in plan.maxima.items()})
-        self._top = plan.limits | self.chosen_top
+        self.chosen_top = {n: most for n, (most, _) in plan.maxima.items()} if top is None else top
+        self._top = {**plan.limits, **self.chosen_top}
         self.facts = {
             name: x
             for stage in plan.analysis.statics

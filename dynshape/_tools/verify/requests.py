@@ -10,6 +10,7 @@ import numpy as np
 
 from dynshape._sizes import Point, all_dims
 from dynshape._tools.trials import Domain, Feeds
+from dynshape._tools.trials.inputs import spell_values
 from dynshape._tools.trials.sizes import Sizes
 
 _FEW_ROWS, _SHORT = 3, 40  # How far a dim with no setting goes at first: a batch, and any other.
@@ -42,7 +43,7 @@ class Case:
 
     @property
     def label(self) -> str:
-        return ", ".join(f"{name}={value.tolist()}" for name, value in self.example.items())
+        return spell_values(self.example)
 
     @cached_property
     def paddable(self) -> dict[str, Any]:

@@ -1,0 +1,71 @@
+"""`dynshape.analyze`."""
+
+import os
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+from dynshape._analysis import Host, Tensor
+from dynshape._config.settings import Environment, from_argument
+from dynshape._model import load_model
+from dynshape._plan import Plan, Policy
+from dynshape._plan.branches import plans_of
+from dynshape._serve.graph import graph_of
+from dynshape._sizes import spell
+from dynshape._tools.explain.branches import combined
+from dynshape._tools.explain.explanation import Explanation, StageSummary, axes_of, grouped
+from dynshape._tools.explain.fallbacks import fallbacks_of
+from dynshape._tools.explain.requirements import worth_stating
+from dynshape._tools.trials import Domain
+
+
+def analyze(
+    model: str | os.PathLike[str] | bytes, dims: Mapping[Any, Any] | str | None = None
+) -> Explanation:
+    """Say how each dim of a model would be padded. Nothing is compiled or run."""
+    policy = Policy((*from_argument(dims), *Environment.read().settings))
+    with closing(load_model(model)) as loaded:
+        graph = graph_of(loaded)
+        plans = plans_of(graph, policy)
+        explanations = [explain(plan, policy) for plan in plans]
+        return combined(graph, plans, explanations) if len(plans) > 1 else explanations[0]
+
+
+def explain(plan: Plan, policy: Policy) -> Explanation:
+    analysis, unbounded = plan.analysis, Domain(plan, top={})
+    dims = analysis.signature.dims
+    follows = {name: spell(analysis.sizes[name]) for name in dims if name not in analysis.free}
+    compiled = {name for stage in analysis.statics for name in stage.dims}
+    multiples = {name: step for name in unbounded.names if (step := unbounded.multiple(name))}
+    return Explanation(
+        verdicts=dict(analysis.verdicts),
+        buckets={
+            name: follows.get(name) or _buckets(plan, name)
+            for name in analysis.sizes
+            if name in dims or name in compiled
+        },
+        limits={name: limit for name, limit in plan.limits.items() if name in dims},
+        follows=follows,
+        outputs={
+            name: [n if isinstance(n, int) else spell(n) for n in x.shape]
+            if isinstance(x, Tensor)
+            else None
+            for name, x in analysis.outputs.items()
+        },
+        requirements=worth_stating(analysis.requirements, multiples),
+        repairs=grouped((origin, each.action, each.dims) for origin, each in analysis.repairs),
+        leaks=grouped((each.origin, each.reason, each.dims) for each in analysis.leaks),
+        stages=[
+            StageSummary(False, stage.node_count, ())
+            if isinstance(stage, Host)
+            else StageSummary(True, stage.node_count, tuple(plan.dims(stage)))
+            for stage in analysis.stages
+        ],
+        axes=axes_of(analysis.signature),
+        multiples=multiples,
+        fallbacks=fallbacks_of(plan, policy),
+    )
+
+
+def _buckets(plan: Plan, name: str) -> list[int] | str:
+    return (list(plan.listed(name)) or "auto") if name in plan.ladders else "exact"
