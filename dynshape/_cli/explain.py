@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from dynshape._cli.options import report, session_keywords
-from dynshape._session import InferenceSession
+from dynshape._serve.warmup import warm
+from dynshape._session import InferenceSession, routing_of
 from dynshape._tools.explain import analyze
 
 
@@ -29,7 +30,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _placement(args: argparse.Namespace) -> Mapping[str, Any]:
     with InferenceSession(args.model, **session_keywords(args)) as session:
-        session._compile_one_bucket()
+        by_stage = {r.slot.job.family: r for r in reversed(routing_of(session).warm_routes())}
+        warm(reversed(by_stage.values()), run=False)
         placement: dict[str, list[str]] = {}
         for bucket in session.stats().buckets:
             for provider, nodes in bucket.placement.items():

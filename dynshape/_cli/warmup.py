@@ -1,11 +1,16 @@
-"""Compile every bucket into --cache-dir, so that later starts compile nothing."""
+"""Compile every bucket into --cache-dir, so that later starts compile nothing.
+
+It ends with status 1 if a bucket was not kept, or if the model rejects a bucket's sizes.
+"""
 
 import argparse
 
 from dynshape._cli.options import report, session_keywords
 from dynshape._config.settings import Environment
 from dynshape._errors import ConfigError
-from dynshape._session import InferenceSession
+from dynshape._session import InferenceSession, routing_of
+from dynshape._tools.trials.sizes import spell_sizes
+from dynshape._tools.warmup import not_stored, rejected_buckets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,9 +27,27 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("Nothing would be kept. Give --cache-dir, or set DYNSHAPE_CACHE_DIR.")
     with InferenceSession(args.model, **session_keywords(args), max_loaded=1) as session:
         session.warmup(run=not args.no_run, progress=True)
-        stats = session.stats()
-    buckets = [bucket.sizes for bucket in stats.buckets]
-    data = {"compiles": stats.compiles, "cache_hits": stats.cache_hits, "buckets": buckets}
-    text = f"Buckets compiled: {stats.compiles}. Already in the cache: {stats.cache_hits}."
-    report(args, data, text)
-    return 0
+        stats, routing = session.stats(), routing_of(session)
+        jobs = [route.slot.job for route in routing.warm_routes()]
+        lost = not_stored(session, jobs)
+        rejected = rejected_buckets(args.model, routing.plans)
+    faults = []
+    if not jobs:
+        faults.append("The model can run at none of the buckets. `dynshape explain` says why.")
+    if lost:
+        faults.append(f"The cache lacks {len(lost)} of the {len(jobs)} buckets, such as {lost[0]}.")
+    if rejected:
+        faults.append(
+            f"The model rejects the sizes of {len(rejected)} of the buckets, such as "
+            f"{spell_sizes(rejected[0])}. Give sizes that it accepts, with --dim."
+        )
+    data = {
+        "ok": not faults,
+        "compiles": stats.compiles,
+        "cache_hits": stats.cache_hits,
+        "buckets": [bucket.sizes for bucket in stats.buckets],
+        "faults": faults,
+    }
+    counts = f"Buckets compiled: {stats.compiles}. Already in the cache: {stats.cache_hits}."
+    report(args, data, " ".join(["FAILED.", *faults]) if faults else counts)
+    return int(bool(faults))

@@ -1,3 +1,4 @@
+import errno
 import json
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import pytest
 
 from dynshape import InferenceSession
 from dynshape._cli import main
+from dynshape._runtime.cache.cache import Cache
 from tests.models import assert_same, centring, encoder, model, plain, tokens
 
 VERBS = ["demo", "run", "explain", "verify", "warmup", "tune", "export", "cache", "exec"]
@@ -132,6 +134,30 @@ def test_warmup_fills_the_cache(capsys):
     assert printed_json(capsys, line)["compiles"] == 2
     again = printed_json(capsys, line)
     assert (again["compiles"], again["cache_hits"]) == (0, 2)
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+def test_warmup_fails_if_the_cache_keeps_nothing(monkeypatch, capsys):
+    def full(*arguments, **keywords):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Cache, "commit", full)
+    assert main(["warmup", "model.onnx", "--dim", "1=8,16", "--cache-dir", "cache"]) == 1
+    assert "The cache lacks 2 of the 2 buckets" in capsys.readouterr().out
+
+
+def test_warmup_fails_for_a_size_that_the_model_rejects(folder, capsys):
+    """No analysis follows sizes through Unique, but the model needs at least 6 values."""
+    (folder / "picky.onnx").write_bytes(
+        model(
+            "g (float[n] x) => (float y) <int64 sixth = {5}> "
+            "{ e = Exp(x) u = Unique(e) y = Gather(u, sixth) }"
+        )
+    )
+    assert main(["warmup", "picky.onnx", "--dim", "n=4,16", "--cache-dir", "cache"]) == 1
+    assert "rejects the sizes of 1 of the buckets, such as n=4" in capsys.readouterr().out
+    assert main(["warmup", "picky.onnx", "--cache-dir", "cache"]) == 1
+    assert main(["warmup", "picky.onnx", "--dim", "n=8,16", "--cache-dir", "cache"]) == 0
 
 
 def test_export(folder):

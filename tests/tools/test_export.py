@@ -12,10 +12,22 @@ import dynshape
 from dynshape import ConfigError, UnsafePaddingError
 from dynshape._analysis import Signature
 from dynshape._plan.samples import sample_feeds
-from tests.models import assert_same, centring, check, detector, encoder, floats, plain, tokens
+from dynshape._tools.export import wrapper
+from tests.models import (
+    assert_same,
+    centring,
+    check,
+    decoder,
+    detector,
+    encoder,
+    floats,
+    model,
+    plain,
+    tokens,
+)
 from tests.runtime.kit import QNN, need
 
-HAZARDS = sorted((Path(__file__).parents[1] / "padding" / "hazards").glob("*.onnxtxt"))
+HAZARDS = sorted((Path(__file__).parents[1] / "rules" / "hazards").glob("*.onnxtxt"))
 DIMS = {"batch_size": 2, "sequence_length": [8, 16]}
 
 
@@ -118,3 +130,38 @@ def test_what_cannot_be_exported_is_refused(tmp_path):
     with pytest.raises(UnsafePaddingError, match="NonMaxSuppression"):
         dynshape.export(detector(), tmp_path / "out.onnx", dims={2: 16, 3: 16})
     assert list(tmp_path.iterdir()) == [source] and source.read_bytes() == encoder()
+
+
+SQUEEZED = "g (float[batch, n] x) => (float y) { s = Squeeze(x) y = ReduceSum<keepdims=0>(s) }"
+
+
+@pytest.mark.parametrize("core", [False, True])
+def test_an_export_that_fails_on_ordinary_requests_is_not_written(tmp_path, core):
+    with pytest.raises(UnsafePaddingError, match=r"batch=1, .* would fail, as the Squeeze"):
+        dynshape.export(model(SQUEEZED), tmp_path / "out.onnx", dims={0: 4, 1: 8}, core=core)
+    assert not any(tmp_path.iterdir())
+
+
+def test_an_export_that_fails_on_small_requests_says_so(tmp_path):
+    source = model("g (float[1,1,n] x) => (float[1,1,m] y) { y = MaxPool<kernel_shape=[4]>(x) }")
+    with pytest.warns(dynshape.DynshapeWarning, match="fails if n is below 4"):
+        dynshape.export(source, tmp_path / "out.onnx", dims={"n": 8})
+
+
+def test_an_export_that_answers_wrongly_is_not_written(tmp_path, monkeypatch):
+    """Here the wrapper forgets the real sizes, and gives the core those of the bucket."""
+
+    def constants(sizes, formula, point):
+        return sizes.constant(formula.evaluate(point), formula.dtype)
+
+    monkeypatch.setattr(wrapper, "_computed", constants)
+    with pytest.raises(UnsafePaddingError, match="would be wrong: y differs"):
+        dynshape.export(centring(), tmp_path / "out.onnx", dims={0: 2, 1: 8})
+    assert not any(tmp_path.iterdir())
+
+
+def test_an_exported_decoder_serves_a_prompt_and_the_steps_after_it(tmp_path):
+    dynshape.export(decoder(), path := tmp_path / "out.onnx", dims={0: 1, "seq": 8, "past": 16})
+    for seq, past in (5, 0), (1, 5), (3, 6):
+        feeds = tokens(1, seq) | {"attention_mask": np.ones((1, past + seq), np.int64)}
+        check(plain(path), plain(decoder()), feeds | {f"past{n}": floats(1, past, 8) for n in "01"})

@@ -29,7 +29,10 @@ def combined(graph: Graph, plans: Sequence[Plan], parts: Sequence[Explanation]) 
         every = [each for part in parts for each in field(part)]
         return [each for index, each in enumerate(every) if each not in every[:index]]
 
-    first, free = parts[0], [(n, b) for p in parts for n, b in p.buckets.items() if n not in p.follows]
+    first, free = (
+        parts[0],
+        [(n, b) for p in parts for n, b in p.buckets.items() if n not in p.follows],
+    )
     return Explanation(
         verdicts={
             name: max((part.verdicts.get(name, "safe") for part in parts), key=VERDICTS.index)

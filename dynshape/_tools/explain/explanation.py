@@ -7,6 +7,7 @@ from typing import Any
 
 from dynshape._analysis import Signature
 from dynshape._ir.program import Origin
+from dynshape._tools.trials.sizes import spell_sizes
 
 _MOST_LINES, _MOST_BUCKETS, _MOST_AXES = 8, 8, 2
 
@@ -47,8 +48,7 @@ class Fallback:
     effect: str
 
     def __str__(self) -> str:
-        sizes = ", ".join(f"{name}={size}" for name, size in self.sizes.items())
-        return f"At {sizes}: {self.cause.rstrip('.')}. {self.effect}"
+        return f"At {spell_sizes(self.sizes)}: {self.cause.rstrip('.')}. {self.effect}"
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,9 @@ def fallbacks_of(plan: Plan, policy: Policy) -> list[Fallback]:
 
 def _broken(plan: Plan, sizes: Mapping[str, int]) -> list[Requirement]:
     point, requirements = Point(sizes), plan.analysis.requirements
-    return [r for r in requirements if all_dims([r.condition]) <= {*sizes} and not point(r.condition)]
+    return [
+        r for r in requirements if all_dims([r.condition]) <= {*sizes} and not point(r.condition)
+    ]
 
 
 def _has_bucket(plan: Plan, sizes: Mapping[str, int]) -> bool:

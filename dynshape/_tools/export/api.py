@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from dynshape._plan.notices import describe_stage, dispute, fallback_notice
 from dynshape._plan.specialize import specialize
 from dynshape._serve.graph import graph_of
 from dynshape._sizes import Point
+from dynshape._tools.export.check import check
 from dynshape._tools.export.wrapper import wrapped
 
 FORMAT = 1
@@ -47,13 +49,13 @@ def export(
         plan = make_plan(graph, Signature.of(graph.proto), policy)
         stage, bucket = _only_stage(plan), _largest_bucket(plan)
         description = {"format": FORMAT, **describe_stage(plan.analysis, stage, bucket)}
-        proto = specialize(graph, stage.program, bucket)
-        if not core:
-            if graph.opsets[""] < _OLDEST_OPSET:
-                raise ConfigError(
-                    f"Export needs opset {_OLDEST_OPSET} or later. Convert the model."
-                )
-            proto = wrapped(graph, plan.analysis, proto, bucket)
+        can_wrap = graph.opsets[""] >= _OLDEST_OPSET
+        if not (core or can_wrap):
+            raise ConfigError(f"Export needs opset {_OLDEST_OPSET} or later. Convert the model.")
+        static = partial(specialize, graph, stage.program, bucket)
+        whole = wrapped(graph, plan.analysis, static(), bucket) if can_wrap else None
+        check(loaded, plan, bucket, whole)
+        proto = static() if core or not whole else whole
         proto.metadata_props.extend(e for e in loaded.proto.metadata_props if e.key != "dynshape")
         proto.metadata_props.add(
             key="dynshape", value=json.dumps({"format": FORMAT, "sizes": bucket})

@@ -12,7 +12,7 @@ from dynshape._config.state import StateNames
 from dynshape._errors import ConfigError
 from dynshape._plan.selection import select
 from dynshape._runtime import onnxruntime_module
-from dynshape._session import InferenceSession
+from dynshape._session import InferenceSession, routing_of
 
 Models = Mapping[str, Mapping[str, Any] | None]
 
@@ -51,13 +51,15 @@ class _Group:
         self.settings = from_argument(self.keywords.get("dims"))
 
     def unused(self) -> list[str]:
-        analyses = [session._plan.analysis for session in self.sessions]
-        dims = ", ".join(sorted({name for each in analyses for name in each.signature.dims}))
+        analyses = [plan.analysis for each in self.sessions for plan in routing_of(each).plans]
+        signatures = [session._engine.signature for session in self.sessions]
+        dims = ", ".join(sorted({name for each in signatures for name in each.dims}))
         return [
             f"{setting.where} selects no dim of the models that were opened under {self.where}. "
             f"Their dims are {dims or 'all fixed'}."
             for setting in (self.settings if analyses else ())
-            if not any(setting.key in a.free or select(a.signature, [setting])[0] for a in analyses)
+            if not any(setting.key in each.free for each in analyses)
+            if not any(select(each, [setting])[0] for each in signatures)
         ]
 
 

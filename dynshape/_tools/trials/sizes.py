@@ -17,7 +17,11 @@ Sizes = dict[str, int]
 _SCANNED = 2**15  # Sizes from 0 up, and as many below a dim's top.
 _LARGEST_MULTIPLE = 1024
 _FEW_ROWS, _ORDINARY = 3, 256
-_CACHE = re.compile(r"past|cache", re.IGNORECASE)
+_CACHE = re.compile(r"(?!.*(encoder|cross)).*(past|cache).*", re.IGNORECASE)
+
+
+def spell_sizes(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
 
 
 class Domain:
@@ -76,25 +80,19 @@ class Domain:
         point = Point(sizes)
         return max((math.prod(map(point, shape)) for shape in self._shapes), default=0)
 
+    def usual(self) -> Sizes:
+        """Halfway up each free dim, since a limit may be on a sum, as with past and new tokens."""
+        return {n: self.nearest(n, (top + 1) // 2) for n, top in self._ordinary_tops().items()}
+
     def ordinary(self) -> Iterator[Sizes]:
         """Sizes that anyone would send, whether or not the plan can pad them.
 
         One dim varies at a time. Sizes below a dim's least are left out, unless they are most.
         """
-        tops = {
-            name: self.chosen_top.get(name)
-            or min(self._ordinary_top(name), self._top.get(name, math.inf))
-            for name in self.names
-        }
-        caches = {
-            dim for x, _, dim in self._analysis.signature.axes() if _CACHE.search(x.name + dim)
-        }
-        caches -= {name for name in self.names if self.is_batch(name)}
-        # Half of each, since a limit may be on a sum, as with past and new tokens.
-        usual = {name: self.nearest(name, int(top + 1) // 2) for name, top in tops.items()}
+        tops, usual, caches = self._ordinary_tops(), self.usual(), self._caches()
         found = [usual]
         for name, top in tops.items():
-            sizes = {int(size) for size in (top, top - 1, top * 3 // 4, top // 2 + 1, top // 3)}
+            sizes = {top, top - 1, top * 3 // 4, top // 2 + 1, top // 3}
             sizes = {size for size in sizes if size > min(self.least(name) - 1, top // 2)}
             sizes |= {1} if caches or self.is_batch(name) else set()
             sizes |= {0} if name in caches and self._takes_prompts(tops, caches) else set()
@@ -102,12 +100,22 @@ class Domain:
         unique = {tuple(free.values()): self.completed(free) for free in found}
         return filter(self.holds, unique.values())
 
-    def _takes_prompts(self, tops: Mapping[str, float], caches: set[str]) -> bool:
-        """A graph for one token at a time never meets an empty cache."""
-        return any(top > 1 for n, top in tops.items() if n not in caches and not self.is_batch(n))
+    def _caches(self) -> set[str]:
+        """The dims that count a decoder's earlier tokens."""
+        labels = {dim: f"{x.name} {dim}" for x, _, dim in self._analysis.signature.axes()}
+        return {n for n in self.names if _CACHE.fullmatch(labels[n]) and not self.is_batch(n)}
 
-    def _ordinary_top(self, name: str) -> int:
-        return _FEW_ROWS if self.is_batch(name) else max(_ORDINARY, 4 * self.least(name))
+    def _takes_prompts(self, tops: Sizes, caches: set[str]) -> bool:
+        """A graph for one token at a time, or a branch for it, never meets an empty cache."""
+        new = (top for n, top in tops.items() if n not in caches and not self.is_batch(n))
+        return not self.plan.example and any(top > 1 for top in new)
+
+    def _ordinary_tops(self) -> Sizes:
+        def top(name: str) -> int:
+            most = _FEW_ROWS if self.is_batch(name) else max(_ORDINARY, 4 * self.least(name))
+            return self.chosen_top.get(name) or min(most, self._top.get(name, most))
+
+        return {name: top(name) for name in self.names}
 
     def _usable(self, name: str) -> NDArray[np.int64]:
         """Those that meet every requirement on this dim alone; if none does, all."""

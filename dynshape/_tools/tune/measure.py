@@ -8,7 +8,9 @@ import numpy as np
 from tqdm import tqdm
 
 from dynshape._errors import ConfigError, ShapeError
-from dynshape._session import InferenceSession
+from dynshape._plan.samples import completed
+from dynshape._session import InferenceSession, routing_of
+from dynshape._tools.trials import Domain, MadeUp
 from dynshape._tools.tune.cost import Latency
 from dynshape._tools.tune.partition import Ints
 from dynshape._tools.tune.problem import Problem
@@ -58,7 +60,9 @@ def _knots(problem: Problem) -> list[Ints]:
 
 
 def _time(session: InferenceSession, sizes: Mapping[str, int]) -> float:
-    feeds = session._sample_feeds(sizes)
+    plan = routing_of(session).plans[-1]  # Of a merged decoder's, the one that most runs take.
+    maker = MadeUp(session._engine.signature, Domain(plan), np.random.default_rng(0))
+    *_, feeds = maker.attempts(completed(plan.analysis, sizes))
     timer = timeit.Timer(lambda: session.run(None, feeds))
     timer.timeit(1)  # The compile.
     runs = timer.repeat(_LEAST_RUNS, 1)

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from dynshape._tools.trials.sizes import spell_sizes
+
 
 @dataclass(frozen=True)
 class Mismatch:
@@ -15,7 +17,7 @@ class Mismatch:
     op: str | None
 
     def __str__(self) -> str:
-        sizes = ", ".join(f"{name}={size}" for name, size in self.sizes.items())
+        sizes = spell_sizes(self.sizes)
         culprit = f"The first node that differs is the {self.op} {self.node!r}."
         return f"At {sizes}, the output {self.output!r} {self.difference}. " + (
             culprit if self.node else "No single node shows it; a provider's fusion may."
