@@ -48,9 +48,19 @@ def test_only_requirements_that_exclude_something_are_listed():
 
 
 def test_a_long_ladder_is_abridged_in_the_text_only():
-    explanation = dynshape.analyze(encoder())
+    explanation = dynshape.analyze(encoder(), {"sequence_length": "auto"})
     assert len(explanation.buckets["sequence_length"]) == 16
     assert "buckets 1, 2, 4 ... 384, 512 (16 in all)" in str(explanation)
+
+
+def test_adaptive_dims_and_listed_buckets_are_shown():
+    explanation = dynshape.analyze(encoder(), {"batch_size": "adaptive:8"})
+    assert explanation.adaptive == ["batch_size", "sequence_length"]
+    assert "buckets adaptive:8\n" in str(explanation) and "buckets adaptive;" in str(explanation)
+    buckets = [{"batch": 8, "seq": 16}, {"batch": 1, "seq": 128}]
+    explanation = dynshape.analyze(centring(), buckets=buckets)
+    assert explanation.combinations == buckets and "batch=1, seq=128" in str(explanation)
+    assert not explanation.fallbacks
 
 
 @pytest.mark.parametrize("make", [centring, encoder, decoder])

@@ -1,12 +1,12 @@
 """`dynshape.analyze`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from typing import Any
 
 from dynshape._analysis import Host, Tensor
-from dynshape._config.settings import Environment, from_argument
+from dynshape._config.settings import Environment, from_argument, from_combinations
 from dynshape._model import load_model
 from dynshape._plan import Plan, Policy
 from dynshape._plan.branches import plans_of
@@ -20,10 +20,14 @@ from dynshape._tools.trials import Domain
 
 
 def analyze(
-    model: str | os.PathLike[str] | bytes, dims: Mapping[Any, Any] | str | None = None
+    model: str | os.PathLike[str] | bytes,
+    dims: Mapping[Any, Any] | str | None = None,
+    *,
+    buckets: Iterable[Mapping[Any, int] | str] | None = None,
 ) -> Explanation:
     """Say how each dim of a model would be padded. Nothing is compiled or run."""
-    policy = Policy((*from_argument(dims), *Environment.read().settings))
+    settings = (*from_argument(dims), *Environment.read().settings)
+    policy = Policy(settings, combinations=from_combinations(buckets))
     with closing(load_model(model)) as loaded:
         graph = graph_of(loaded)
         plans = plans_of(graph, policy)
@@ -62,10 +66,16 @@ def explain(plan: Plan, policy: Policy) -> Explanation:
             for stage in analysis.stages
         ],
         axes=axes_of(analysis.signature),
+        adaptive=[name for name in plan.ladders if name in plan.adaptive],
+        combinations=[each for listed in plan.combinations.values() for each in listed],
         multiples=multiples,
         fallbacks=fallbacks_of(plan, policy),
     )
 
 
 def _buckets(plan: Plan, name: str) -> list[int] | str:
-    return (list(plan.listed(name)) or "auto") if name in plan.ladders else "exact"
+    if name not in plan.ladders:
+        return "exact"
+    if name in plan.adaptive and name in plan.settings:
+        return str(plan.settings[name].buckets)
+    return list(plan.listed(name)) or ("adaptive" if name in plan.adaptive else "auto")

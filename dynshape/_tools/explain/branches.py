@@ -50,6 +50,8 @@ def combined(graph: Graph, plans: Sequence[Plan], parts: Sequence[Explanation]) 
         leaks=joined(lambda part: part.leaks),
         stages=[stage for part in parts for stage in part.stages],
         axes=axes_of(whole),
+        adaptive=joined(lambda part: part.adaptive),
+        combinations=joined(lambda part: part.combinations),
         multiples=agreed(lambda part: part.multiples),
         fallbacks=joined(lambda part: part.fallbacks),
         branches={

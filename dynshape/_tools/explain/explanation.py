@@ -65,6 +65,8 @@ class Explanation:
     leaks: list[NodeGroup]
     stages: list[StageSummary]
     axes: dict[str, list[str]] = field(default_factory=dict)
+    adaptive: list[str] = field(default_factory=list)
+    combinations: list[dict[str, int]] = field(default_factory=list)
     multiples: dict[str, int] = field(default_factory=dict)
     fallbacks: list[Fallback] = field(default_factory=list)
     branches: dict[str, "Explanation"] = field(default_factory=dict)
@@ -83,6 +85,7 @@ class Explanation:
         stages = [f"{number}. {stage}" for number, stage in enumerate(self.stages, 1)]
         sections: dict[str, list[Any]] = {
             "Dims": list(self._dims()) or ["none: every input has a fixed shape"],
+            "Buckets": _shortened([*map(spell_sizes, self.combinations)]),
             "Ordinary requests that fall back, whatever the verdicts": self.fallbacks,
             "Outputs": _shortened(shapes),
             "Requirements": _shortened(self.requirements),
@@ -99,6 +102,8 @@ class Explanation:
         width = max(map(len, labels.values()), default=0)
         for name, buckets in self.buckets.items():
             notes = [f"follows {buckets}" if name in self.follows else f"buckets {_few(buckets)}"]
+            if name in self.adaptive and not isinstance(buckets, str):
+                notes = ["buckets adaptive"]
             if name in self.multiples:
                 notes.append(f"the model wants multiples of {self.multiples[name]}")
             if name in self.limits:

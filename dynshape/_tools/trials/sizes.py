@@ -72,7 +72,9 @@ class Domain:
         return {name: point(self._analysis.sizes[name]) for name in self._analysis.signature.dims}
 
     def holds(self, sizes: Sizes) -> bool:
-        """Whether no size is negative, or over its top."""
+        """Whether no size is negative, or over its top, or over each of the listed buckets."""
+        if self.chosen_top and self.plan.narrowed(sizes).excess(sizes):
+            return False
         return all(0 <= size <= self._top.get(name, size) for name, size in sizes.items())
 
     def largest_tensor(self, sizes: Sizes) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dynshape._config.buckets import LARGEST_SIZE, Auto, Buckets, Fixed, Follows, PerSize, ladder
+from dynshape._config.buckets import LARGEST_SIZE, Adaptive, Auto, Buckets, Fixed, Follows, PerSize, ladder
 from dynshape._errors import ConfigError, warn
 from dynshape._tools.traffic import KnownDims, Traffic
 from dynshape._tools.tune.partition import Ints
@@ -80,11 +80,15 @@ class TuningScope:
         for name, spec in self._specs.items():
             if isinstance(spec, Fixed):
                 dims[name] = list(spec.sizes)
-            elif not isinstance(spec, Auto):
+            elif not isinstance(spec, Auto) or self._stays_adaptive(name):
                 dims[name] = str(spec)
             elif name not in self._columns and self._is_free(name):
                 dims[name] = list(ladder(self._required_maximum(name)))
         return dims
+
+    def _stays_adaptive(self, name: str) -> bool:
+        """With no traffic to tune it by, it can go on learning."""
+        return isinstance(self._specs[name], Adaptive) and name not in self._columns
 
     def _follows(self, name: str) -> bool:
         return isinstance(self._specs.get(name), Follows) or name in self._model.follows

@@ -62,7 +62,10 @@ def verify(
     options = sess_options, providers, provider_options
 
     def opened(source: Any, **keywords: Any) -> InferenceSession:
-        return InferenceSession(source, *options, **keywords)
+        session = InferenceSession(source, *options, **keywords)
+        for plan in routing_of(session).plans:
+            plan.adaptive = frozenset()  # It would give the first requests graphs of their size.
+        return session
 
     padded = partial(opened, dims=dims, padding=padding, pad_values=pad_values, max_loaded=4)
     with padded(model) as session, closing(load_model(model)) as loaded:
