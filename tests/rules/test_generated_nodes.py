@@ -12,8 +12,8 @@ pytestmark = posix_only
 
 # Rule families whose generators are still to be written.
 TO_DO = {"attention", "control", "elementwise", "fused", "index", "layout", "machine_learning"}
-TO_DO |= {"normalization", "quantization", "recurrent", "reshape", "resize", "sampling", "shape"}
-TO_DO |= {"rows", "sequences", "transforms", "window"}
+TO_DO |= {"normalization", "quantization", "reshape", "shape"}
+TO_DO |= {"rows", "sequences", "transforms"}
 TO_DO |= {"loops", "pad", "scatter", "selection"}
 
 

@@ -4,7 +4,7 @@ from dynshape._ir.dependence import GLOBAL
 from dynshape._ir.facts import INT64, Leak, Tensor, finite, hull
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
-from dynshape._ir.repairs import along, compact, filled, viewed_as
+from dynshape._ir.repairs import along, compact, filled, viewed_as, where
 from dynshape._rules.standard.limits import at_most
 from dynshape._rules.standard.reshape import merged, reshaped
 from dynshape._sizes import Size, is_padded, position, product
@@ -56,9 +56,8 @@ def write_cache(
         # A write that the operator refuses becomes a read out of range, which fails too.
         sources = node.op("Where", invalid, count, node.op("Where", written, offsets, 0))
         sources = node.op("Expand", sources, shape=list(cache.shape))
-        return node.op(
-            "Where", written, node.op("GatherElements", update, sources, axis=axis), cache
-        )
+        new = node.op("GatherElements", update, sources, axis=axis)
+        return where(node, written, new, cache)
 
 
 @rule("MaxUnpool")
@@ -111,6 +110,7 @@ def fold(
         stride, dilation = ((each or [1] * rank)[axis] for each in (strides, dilations))
         room = size + sum((pads or [])[axis::rank]) - (taps - 1) * dilation - 1
         node.require(room, ">=", 0)
+        node.require(size, ">=", 1)
         counts.append(room // stride + 1)
     node.across(x, [1, 2])
     node.depends(GLOBAL, *image_shape)

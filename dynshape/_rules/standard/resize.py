@@ -7,7 +7,7 @@ from functools import partial, reduce
 from typing import Any
 
 from dynshape._ir.dependence import GLOBAL, Dependence, Window
-from dynshape._ir.facts import Axis, Leak, Tensor, finite, require_fixed
+from dynshape._ir.facts import Axis, Leak, Tensor, UnreliableShape, finite, require_fixed
 from dynshape._ir.node import Node
 from dynshape._ir.registry import rule
 from dynshape._ir.repairs import along, cast, filled, gathered, take, viewed_as, widened
@@ -43,6 +43,7 @@ from dynshape._sizes import (
 )
 
 _CROP = "tf_crop_and_resize"
+_ROUNDS = "it interpolates integers, and rounds them in a way of its own"
 _EXACT_SCALES = (1 / 8, 1 / 4, 1 / 2, 2, 4, 8)  # Their weights round no 8-bit integer.
 
 # onnxruntime counts coordinates from the start of the request, in single precision, and a tile from
@@ -50,7 +51,7 @@ _EXACT_SCALES = (1 / 8, 1 / 4, 1 / 2, 2, 4, 8)  # Their weights round no 8-bit i
 _MOST_EXACT, _MOST_ROUNDED = 2**22, 2**12
 
 
-@rule("Upsample", since=7)
+@rule("Upsample", since=7, until=9)
 @rule("Resize", since=10)
 def upsample(node: Node, x: Tensor, *, scales: list[Scalar], mode: str = "nearest") -> Tensor:
     stretches = [scaled(node, *pair) for pair in zip(x.shape, scales, strict=True)]
@@ -75,6 +76,8 @@ def resize(
     pairs = list(zip((x.shape[axis] for axis in named), scales or sizes, strict=True))
     given = [scaled(node, *pair) if scales else sized(*pair) for pair in pairs]  # type: ignore[arg-type]
     if not scales and keep_aspect_ratio_policy != "stretch":
+        if min(axes, default=0) < 0:
+            raise UnreliableShape("onnxruntime leaves a negative axis out of its aspect ratio")
         given = in_proportion(given, larger=keep_aspect_ratio_policy == "not_smaller")
     by_axis = dict(zip(named, given, strict=True))
     stretches = [by_axis.get(axis, Stretch(size, size, 1)) for axis, size in enumerate(x.shape)]
@@ -117,7 +120,7 @@ def _resized(
             raise Leak("its region is relative to the real size", *sizes)
         alike = _maps_alike(node, list(changed.values()), mapping)
         if not (nearest or x.is_float or (alike and _is_exact(node, x, changed.values()))):
-            raise Leak("it interpolates integers, and rounds them in a way of its own", *sizes)
+            raise Leak(_ROUNDS, *sizes)
         if not alike:
             with node.repairing("resize by index", *sizes):
                 return _by_index(node, x, changed, mapping, rounding)
@@ -127,6 +130,8 @@ def _resized(
     if not nearest:  # The kernels read the neighbours along these axes too, with weights of 0.
         spared = [] if x.rank < 4 else [0, 3 if 1 in changed else 1]
         read = [i for i in x.padded_axes if i not in (*spared, *changed)]
+        if read and not x.is_float:
+            raise Leak(_ROUNDS, *(x.shape[axis] for axis in read))
         x = x if not read or node.builder.trust(x) else filled(node, x, 0, read)
     y = node.emit([each.count for each in stretches], x, *roi)
     span = x.span if nearest else finite(x) if x.is_float else None

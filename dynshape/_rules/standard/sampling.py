@@ -19,9 +19,11 @@ from dynshape._ir.registry import rule
 from dynshape._ir.repairs import cast, filled, viewed_as, widened
 from dynshape._rules.standard.layout import sliced
 from dynshape._rules.standard.limits import table_rows
+from dynshape._rules.standard.reshape import merged
 from dynshape._sizes import Size, at_bucket, call, is_padded, maximum, position, product
 
 _KEYS = -0.75  # The parameter of the cubic kernel.
+_FARTHEST = 2.0**62  # onnxruntime takes the start of the image for a place beyond it, or for NaN.
 
 
 @dataclass(frozen=True)
@@ -106,11 +108,13 @@ def _grid_taps(
     """The taps along one axis, for coordinates from -1 to 1."""
     place = node.op("Mul", node.op("Add", unit, 1), size - 1 if aligned else size)
     place = node.op("Mul", place if aligned else node.op("Sub", place, 1), 0.5)
+    sane = node.op("Less", node.op("Abs", place), _FARTHEST)
+    place = node.op("Where", sane, place, 0 if aligned else -0.5)
     if mode == "nearest":
         return [_bordered(node, node.op("Round", place), None, size, padding, aligned)]
     left = node.op("Floor", place)
     part = node.op("Sub", place, left)
-    rest = node.op("Sub", 1, part)
+    rest = node.op("Sub", node.op("Add", left, 1), place)
     weights = {0: rest, 1: part}
     if "cubic" in mode:
         near, far = (_KEYS + 2, -_KEYS - 3, 0, 1), (_KEYS, -2 * _KEYS, _KEYS, 0)  # `far` from 1 on.
@@ -171,7 +175,7 @@ def _from_minus_one(size: Size, aligned: int) -> Any:
     return call("divide", span - 2 * (size - position()) + 1 + aligned, span)
 
 
-@rule("RoiAlign")
+@rule("RoiAlign", until=21)
 def roi_align(
     node: Node,
     x: Tensor,
@@ -212,9 +216,17 @@ def roi_align(
         known = table_rows(node, known, x.shape[0])
         known = viewed_as(node, node.raw("Gather", [count], numbers, known), [count, 1, 1])
         samples = _sampled(node, widened(node, x), known, taps, "Add" if mode == "avg" else "Max")
-        bin_of = {"kernel_shape": [sampling_ratio] * 2, "strides": [sampling_ratio] * 2}
-        y = node.raw("AveragePool" if mode == "avg" else "MaxPool", shape, samples, **bin_of)
+        y = _in_bins(node, samples, sampling_ratio, "ReduceMean" if mode == "avg" else "ReduceMax")
         return cast(node, y, x.dtype)
+
+
+def _in_bins(node: Node, samples: Tensor, ratio: int, reduction: str) -> Tensor:
+    """Reduce each square of samples. Pooling has no kernel for double precision."""
+    boxes, channels, height, width = samples.shape
+    rows, columns = height // ratio, width // ratio
+    squares = viewed_as(node, samples, [merged([boxes, channels, rows]), ratio, columns, ratio])
+    y = node.raw(reduction, [squares.axes[0], 1, columns, 1], squares, axes=[1, 3])
+    return viewed_as(node, y, [boxes, channels, rows, columns])
 
 
 def _sample_places(node: Node, start: Tensor, length: Tensor, bins: int, ratio: int) -> Tensor:
@@ -238,7 +250,7 @@ def _roi_taps(node: Node, place: Tensor, size: Size) -> list[Tap]:
     ]
 
 
-@rule("MaxRoiPool")
+@rule("MaxRoiPool", until=21)
 def max_roi_pool(
     node: Node, x: Tensor, regions: Tensor, *, pooled_shape: list[int], spatial_scale: float = 1.0
 ) -> Tensor:

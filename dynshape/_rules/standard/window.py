@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from dynshape._ir.dependence import POINTWISE, Window
+from dynshape._ir.dependence import Window
 from dynshape._ir.facts import Leak, Tensor, UnreliableShape, finite, require_fixed
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
@@ -36,6 +36,10 @@ class Sweep:
         return (self.taps - 1) * self.dilation + 1
 
     @property
+    def is_pointwise(self) -> bool:
+        return (self.width, self.stride, self.before, self.after) == (1, 1, 0, 0)
+
+    @property
     def covered(self) -> Size:
         """From the start of the first window to the end of the last."""
         return (self.count - 1) * self.stride + self.width
@@ -54,10 +58,8 @@ def sweeps(node: Node, x: Tensor, kernel: Sequence[Size]) -> list[Sweep]:
         if not isinstance(taps, int):
             raise Leak("the size of its kernel is not fixed", taps)
         result.append(s := _sweep(node, size, taps, axis, x.rank - 2))
-        alone = (s.width, s.stride, s.before, s.after) == (1, 1, 0, 0)
-        node.depends(
-            POINTWISE if alone else Window(s.before, s.width - 1 - s.before, s.stride), size
-        )
+        if not s.is_pointwise:
+            node.depends(Window(s.before, s.width - 1 - s.before, s.stride), size)
     return result
 
 
@@ -109,13 +111,12 @@ def bordered(
     changes: dict[str, Any] = {"auto_pad": None, "ceil_mode": None, "pads": befores + afters}
     if needs_shift(node, window):
         with node.repairing("centre the windows on the real size", *x.shape[2:]):
-            widest = [s.width - 1 + s.stride for s in window]
+            ends = {i: s.covered for i, s in enumerate(window, 2) if not s.is_pointwise}
+            widest = [0 if s.is_pointwise else s.width - 1 + s.stride for s in window]
             x = node.op("Pad", x, fill, pads=[0, 0, *befores, 0, 0, *widest])
-            for axis, end in enumerate((s.covered for s in window), 2):
-                cut = node.raw(
-                    "Slice", x.resized(axis, end), x, starts=[0], ends=[end], axes=[axis]
-                )
-                x = cut.but(span=x.span)
+            for axis, end in ends.items():
+                bounds = {"starts": [0], "ends": [end], "axes": [axis]}
+                x = node.raw("Slice", x.resized(axis, end), x, **bounds).but(span=x.span)
         return x, changes | {"pads": None}
     passing = [axis for axis, after in enumerate(afters, 2) if after != 0]
     return filled_with(node, x, fill, passing), changes
