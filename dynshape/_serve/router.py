@@ -20,6 +20,7 @@ from dynshape._serve.padded import Padded
 from dynshape._serve.resources import Resources
 from dynshape._serve.routes import Feeds, Route, WhenReady, is_ready
 from dynshape._serve.staged import Staged
+from dynshape._serve.tiled import Tiler
 from dynshape._sizes import Point
 
 _MOST_PLANS = 32
@@ -54,6 +55,7 @@ class Router:
         self.on_cpu = OnCpu(
             resources.cpu.of(graph, lambda: graph.model.proto), resources.graphs.counts
         )
+        self._tiler = Tiler(self.within)
         self._all_plans = [self.plan]
         self._cannot_be_empty: set[frozenset[str]] = set()
         self._lock = fork.lock()
@@ -155,6 +157,8 @@ class Router:
         return None
 
     def _oversized(self, plan: Plan, sizes: Mapping[str, int], name: str) -> Route:
+        if not plan.analysis.is_independent(name):
+            return self._tiler.route(plan, sizes, name)
         most, parts = plan.maxima[name][0], []
         for size, count in ((most, sizes[name] // most), (sizes[name] % most, 1)):
             if size:
@@ -175,8 +179,7 @@ class Router:
             elif overflow == "error":
                 raise plan.overflow(name, sizes[name])
             elif not plan.analysis.is_independent(name):
-                why = ", and its positions are not known to be independent, so it cannot be split"
-                raise plan.overflow(name, sizes[name], why)
+                self._tiler.chain(plan, name, sizes[name])
 
     def _stand_in(self, plan: Plan, stage: Static, real: Mapping[str, int]) -> Route | None:
         """While a warm-up is on its way to the best bucket, a larger one that is ready."""

@@ -68,11 +68,15 @@ def test_independent_rows_are_cut_into_parts():
     "nodes",
     [
         f"r = Reshape(x, [-1,2]); m = ReduceSum(r, [1]); {_RESTORED}",
-        f"r = Reshape(x, [2,-1]); m = ReduceSum(r, [0]); {_RESTORED}",
         "s = Shape(x); d = Sub(s, [2]); c = ConstantOfShape(d); y = Neg(x)",
     ],
 )
-def test_parts_that_would_differ_from_the_whole_are_refused(nodes):
+def test_parts_have_sizes_that_the_model_takes(nodes):
+    assert serve(Case("float[n] x", nodes), {"n": 4}, n=10).stats().compiles == 1
+
+
+def test_parts_that_would_differ_from_the_whole_are_refused():
+    nodes = f"r = Reshape(x, [2,-1]); m = ReduceSum(r, [0]); {_RESTORED}"
     with pytest.raises(dynshape.ShapeError, match="largest bucket"):
         serve(Case("float[n] x", nodes), {"n": 3}, n=10)
 

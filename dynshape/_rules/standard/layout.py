@@ -1,6 +1,7 @@
 """Operators that move elements without computing on them."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 from functools import reduce
 from itertools import accumulate
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from dynshape._ir.allocation import allocated, refitted, require_elements
 from dynshape._ir.arithmetic import formula, moved, place, small_shape
-from dynshape._ir.dependence import GLOBAL, SEGMENTABLE
+from dynshape._ir.dependence import GLOBAL, SEGMENTABLE, Dependence, Window
 from dynshape._ir.facts import Axis, Leak, Tensor, UnreliableShape, hull
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
@@ -17,6 +18,7 @@ from dynshape._rules.standard.reshape import factors_of, merged
 from dynshape._sizes import (
     Size,
     actual,
+    all_dims,
     at_bucket,
     at_least,
     ceil_divide,
@@ -71,7 +73,7 @@ def concat(node: Node, *parts: Tensor, axis: int) -> Tensor:
     if len(values) == len(parts) and small_shape(shape) is not None:
         y = node.constant(np.concatenate(values, axis), parts[0].dtype)
     else:
-        node.depends(SEGMENTABLE, *sizes)
+        node.depends(_joining(sizes), *sizes)
         y = node.emit(shape, *parts).but(span=hull(*(x.span for x in parts)))
     starts = list(accumulate(sizes[:-1]))
     total = allocated(node, shape[axis]) if is_bounded(shape[axis]) else shape[axis]
@@ -81,6 +83,14 @@ def concat(node: Node, *parts: Tensor, axis: int) -> Tensor:
         at_least(position(), s) * (at_bucket(n) - n) for s, n in zip(starts, sizes, strict=False)
     )
     return take(node, y, axis, position() + sum(gaps), total)
+
+
+def _joining(sizes: Sequence[Size]) -> Dependence:
+    """Parts of fixed sizes are a border to the one part that has none."""
+    growing = [index for index, size in enumerate(sizes) if not isinstance(size, int)]
+    if len(growing) != 1:
+        return SEGMENTABLE
+    return Window(start := sum(sizes[: growing[0]]), -start, segmentable=True)
 
 
 def _joined_formula(parts: Sequence[Tensor], starts: Sequence[Size], axis: int) -> Size | None:
@@ -114,7 +124,11 @@ def slice_of(
         distinct, starts, ends, steps or [1] * len(starts), strict=True
     ):
         step = max(-_FAR, min(step, _FAR)) if isinstance(step, int) else step
-        x = sliced(node, x, axis, *_extent(node, x.shape[axis], start, end, step), step)
+        first, count = _extent(node, size := x.shape[axis], start, end, step)
+        grows = all_dims([count]) == all_dims([size]) and (first, count, step) != (0, size, 1)
+        if grows and isinstance(step, int) and step > 0:
+            node.depends(Window(-first, first, step, segmentable=True), size)
+        x = sliced(node, x, axis, first, count, step)
     return x
 
 
@@ -231,7 +245,8 @@ def depth_to_space(node: Node, x: Tensor, *, blocksize: int, mode: str = "DCR") 
     batch, depth, height, width = x.shape
     if is_padded(depth) and mode != "CRD":
         raise Leak("the channels that it spreads out depend on their number", depth)
-    node.across(x, [1, 2, 3])
+    node.across(x, [1])
+    node.depends(Window.of_blocks(Fraction(1, blocksize)), height, width)
     node.equal(depth, depth // blocksize**2 * blocksize**2)
     shape = [batch, depth // blocksize**2, height * blocksize, width * blocksize]
     return node.emit(shape, x).but(span=x.span)
@@ -240,7 +255,8 @@ def depth_to_space(node: Node, x: Tensor, *, blocksize: int, mode: str = "DCR") 
 @rule("SpaceToDepth")
 def space_to_depth(node: Node, x: Tensor, *, blocksize: int) -> Tensor:
     batch, depth, *space = x.shape
-    node.across(x, [1, 2, 3])
+    node.across(x, [1])
+    node.depends(Window.of_blocks(blocksize), *space)
     for size in space:
         node.equal(size, size // blocksize * blocksize)
     blocks = [Axis(size // blocksize) for size in space]

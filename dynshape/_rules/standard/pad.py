@@ -4,13 +4,14 @@ import numpy as np
 
 from dynshape._ir.allocation import allocated
 from dynshape._ir.arithmetic import small_shape
-from dynshape._ir.dependence import GLOBAL
+from dynshape._ir.dependence import GLOBAL, Dependence, Window
 from dynshape._ir.facts import Leak, Tensor, hull, require_fixed
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
 from dynshape._ir.repairs import filled_with, take
 from dynshape._sizes import (
     Size,
+    all_dims,
     at_bucket,
     at_least,
     clamp,
@@ -48,7 +49,7 @@ def pad(
     for axis, (size, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
         if (before, after) == (0, 0):
             continue
-        node.depends(GLOBAL, size, before, after)
+        node.depends(_dependence(mode, size, before, after), size, before, after)
         total = before + size + after
         room = allocated(node, total) if node.builder.all_or_nothing else total
         # onnxruntime crops before it pads, and has its own ways if that leaves nothing.
@@ -89,6 +90,15 @@ def _known(node: Node, x: Tensor, widths: list[_Width], fill: Tensor | None) -> 
     element = fill.value.item() if fill and fill.value is not None else 0
     before, after = (np.full(count, element, object) for count in ends)
     return node.constant(np.concatenate([before, x.value, after]), x.dtype)
+
+
+def _dependence(mode: str, size: Size, before: Size, after: Size) -> Dependence:
+    if mode == "wrap" or not all_dims([before, after]) <= all_dims([size]):
+        return GLOBAL
+    # A negative amount crops first, so the border is made from that much farther in.
+    cropped = maximum(-minimum(before, after), 0)
+    mirrored = maximum(maximum(before, after), 0) if mode == "reflect" else 0
+    return Window(before, -before, border=1 if mode == "constant" else cropped + mirrored + 1)
 
 
 def _border(node: Node, mode: str, kept: Size, before: Size, after: Size) -> Size:

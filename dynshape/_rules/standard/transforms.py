@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from dynshape._ir.dependence import GLOBAL
+from dynshape._ir.dependence import GLOBAL, Window
 from dynshape._ir.facts import FLOAT32, INT32, Leak, Tensor, finite
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
@@ -55,7 +55,7 @@ def short_time_fourier(
     length = window.shape[0] if window and frame_length is None else _single(frame_length)
     step, samples = _single(frame_step), signal.shape[1]
     fixed = (length, step, *signal.shape[2:], *(window.shape if window else ()))
-    node.across(signal, [1])
+    node.across(signal, [1], Window(0, length - 1, step) if isinstance(step, int) else GLOBAL)
     node.depends(GLOBAL, *fixed)
     if any(map(is_padded, fixed)):
         raise Leak("its frames depend on a real size", *fixed)
