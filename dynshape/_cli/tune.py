@@ -29,6 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "such as 1.2",
     )
     parser.add_argument(
+        "--joint",
+        action="store_true",
+        help="choose combinations of sizes, for --bucket, instead of a grid of each dim's sizes",
+    )
+    parser.add_argument(
         "--multiple-of",
         type=_multiple,
         action="append",
@@ -65,6 +70,7 @@ def run(args: argparse.Namespace) -> int:
         args.sizes,
         buckets=args.buckets,
         max_waste=args.max_waste,
+        joint=args.joint,
         multiple_of=multiples.get(None, multiples),
         dims=args.dims,
         model=args.model,

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
@@ -15,10 +15,11 @@ from dynshape._errors import ConfigError
 from dynshape._session import InferenceSession
 from dynshape._tools.explain import analyze
 from dynshape._tools.traffic import InMemorySizes, read_traffic, traffic_from_memory
+from dynshape._tools.tune.joint import MOST_COMBINATIONS, JointSearch
 from dynshape._tools.tune.measure import measure_latency
-from dynshape._tools.tune.problem import PaddedShapes, Problem
+from dynshape._tools.tune.problem import Choice, Problem
 from dynshape._tools.tune.scope import Dims, ModelDims, TuningScope, known_dims
-from dynshape._tools.tune.search import Search
+from dynshape._tools.tune.search import Search, fewest
 from dynshape._tools.tune.tuning import Tuning, combinations
 
 _MOST_BUCKETS = 1024
@@ -30,6 +31,7 @@ def tune(
     *,
     buckets: int | None = None,
     max_waste: float | None = None,
+    joint: bool = False,
     multiple_of: int | Mapping[str, int] = 1,
     dims: Mapping[str, int | str | Sequence[int]] | str | None = None,
     model: str | os.PathLike[str] | bytes | None = None,
@@ -48,6 +50,7 @@ def tune(
             sizes for each dim; or, for one dim, a list or a `Counter` of sizes.
         buckets: The most buckets to use. With several dims, it counts their combinations.
         max_waste: Use the fewest buckets that waste at most this, where 1.0 is no waste.
+        joint: Choose combinations of sizes, for `buckets=`, instead of sizes for each dim.
         multiple_of: Align the buckets of every tuned dim, or of those named.
         dims: Buckets to keep as they are, or `"auto:512"` to tune a dim and end it at 512.
             A dict by dim name, or text in the syntax of `DYNSHAPE_DIMS`.
@@ -60,7 +63,8 @@ def tune(
     Raises:
         ConfigError: The traffic cannot be read, or no buckets meet the settings.
     """
-    _check_goal(buckets, max_waste)
+    most = MOST_COMBINATIONS if joint else _MOST_BUCKETS
+    _check_goal(buckets, max_waste, most)
     for step in multiple_of.values() if isinstance(multiple_of, Mapping) else [multiple_of]:
         _check_count("multiple_of", step, _LARGEST_MULTIPLE)
     if measure and model is None:
@@ -75,7 +79,7 @@ def tune(
         traffic = traffic_from_memory(sizes, known)
     scope = TuningScope(traffic, specs, multiple_of, facts)
     problem, untuned = scope.problem(), scope.untuned()
-    budget = _budget(buckets, untuned)
+    budget = _budget(int(buckets or most), untuned)
 
     if measure and model is not None:
 
@@ -90,16 +94,26 @@ def tune(
 
         problem = replace(problem, cost=measure_latency(problem, open_session, progress))
 
-    layout = _search(problem, budget, max_waste, progress)
-    tuned = {problem.names[dim]: layout[dim].tolist() for dim in problem.free}
-    return Tuning(tuned | untuned, problem.waste(layout), problem, layout)
+    with tqdm(desc="searching", unit=" steps", delay=1, leave=False, disable=not progress) as bar:
+        grids = Search(problem, bar.update)
+        search = JointSearch(problem, scope.corner(problem), grids, bar.update) if joint else grids
+        if max_waste is None:
+            choice = search.cheapest(budget)
+        else:
+            choice = _within(problem, search.cheapest, max_waste, budget, most)
+        if isinstance(choice, tuple):
+            tuned = {problem.names[dim]: choice[dim].tolist() for dim in problem.free}
+            return Tuning(tuned | untuned, problem.waste(choice), problem, choice)
+        names = [problem.names[dim] for dim in problem.free]
+        listed = [dict(zip(names, sizes, strict=True)) for sizes in choice.tolist()]
+        return Tuning(untuned, problem.waste(choice), problem, grids.cheapest(len(listed)), listed)
 
 
-def _check_goal(buckets: object, max_waste: object) -> None:
+def _check_goal(buckets: object, max_waste: object, most: int) -> None:
     if buckets is None and max_waste is None:
         raise ConfigError("say what to tune for: a number of buckets, a maximum waste, or both")
     if buckets is not None:
-        _check_count("buckets", buckets, _MOST_BUCKETS)
+        _check_count("buckets", buckets, most)
     if max_waste is not None and not (isinstance(max_waste, Real) and float(max_waste) >= 1):
         raise ConfigError(
             f"the maximum waste is padded over real cost, so it must be a number of at least 1, "
@@ -131,9 +145,9 @@ def _analyze(model: str | os.PathLike[str] | bytes, specs: Mapping[str, Buckets]
     return ModelDims(report.verdicts, report.limits, report.follows)
 
 
-def _budget(buckets: int | None, untuned: Dims) -> int:
+def _budget(total: int, untuned: Dims) -> int:
     """The combinations left to the tuned dims, once the fixed dims have theirs."""
-    total, fixed = int(buckets or _MOST_BUCKETS), combinations(untuned)
+    fixed = combinations(untuned)
     if fixed > total:
         shares = (f"{len(b)} of {name}" for name, b in untuned.items() if isinstance(b, list))
         raise ConfigError(
@@ -143,21 +157,19 @@ def _budget(buckets: int | None, untuned: Dims) -> int:
     return total // fixed
 
 
-def _search(problem: Problem, budget: int, max_waste: float | None, progress: bool) -> PaddedShapes:
-    with tqdm(desc="searching", unit=" steps", delay=1, leave=False, disable=not progress) as bar:
-        search = Search(problem, bar.update)
-        if max_waste is None:
-            return search.cheapest(budget)
-        floor = problem.waste(problem.candidates)
-        if floor > max_waste and not math.isclose(floor, max_waste):
-            raise ConfigError(
-                f"no buckets can meet a maximum waste of {max_waste:g}: the multiples and fixed "
-                f"dims alone waste {floor:.4g}"
-            )
-        if layout := search.fewest(max_waste, budget):
-            return layout
+def _within(
+    problem: Problem, cheapest: Callable[[int], Choice], max_waste: float, budget: int, most: int
+) -> Choice:
+    floor = problem.waste(problem.candidates)
+    if floor > max_waste and not math.isclose(floor, max_waste):
         raise ConfigError(
-            f"a maximum waste of {max_waste:g} needs more than {budget} tuned buckets, whose best "
-            f"wastes {problem.waste(search.cheapest(budget)):.6g}; allow more waste"
-            + (" or more buckets" if budget < _MOST_BUCKETS else "")
+            f"no buckets can meet a maximum waste of {max_waste:g}: the multiples and fixed "
+            f"dims alone waste {floor:.4g}"
         )
+    if (choice := fewest(problem, cheapest, max_waste, budget)) is not None:
+        return choice
+    raise ConfigError(
+        f"a maximum waste of {max_waste:g} needs more than {budget} tuned buckets, whose best "
+        f"wastes {problem.waste(cheapest(budget)):.6g}; allow more waste"
+        + (" or more buckets" if budget < most else "")
+    )

@@ -8,7 +8,7 @@ import numpy as np
 
 from dynshape._errors import ConfigError
 from dynshape._tools.tune.partition import Floats, Ints
-from dynshape._tools.tune.tuning import Tuning, combinations
+from dynshape._tools.tune.tuning import Tuning, as_json
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -36,11 +36,13 @@ class Plot:
         """Write the file, with a panel for each tuned dim."""
         problem, figure = tuning._problem, self._figure
         figure.set_size_inches(9, 0.5 + 3 * len(problem.free))
-        figure.suptitle(f"{combinations(tuning.dims)} buckets, waste {tuning.waste:.2f}")
+        figure.suptitle(f"{as_json(tuning)['buckets']} buckets, waste {tuning.waste:.2f}")
         for row, dim in enumerate(problem.free, 1):
             axes = figure.add_subplot(len(problem.free), 1, row)
             axes.set_xlabel(problem.names[dim], parse_math=False)
-            _histogram(axes, problem.sizes[:, dim], problem.counts, tuning._layout[dim])
+            listed = [each[problem.names[dim]] for each in tuning.buckets or ()]
+            buckets = np.unique(listed) if listed else tuning._layout[dim]
+            _histogram(axes, problem.sizes[:, dim], problem.counts, buckets)
         try:
             figure.savefig(self._path, dpi=150)
         except OSError as error:

@@ -6,7 +6,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dynshape._config.buckets import LARGEST_SIZE, Adaptive, Auto, Buckets, Fixed, Follows, PerSize, ladder
+from dynshape._config.buckets import (
+    LARGEST_SIZE,
+    Adaptive,
+    Auto,
+    Buckets,
+    Fixed,
+    Follows,
+    PerSize,
+    ladder,
+)
 from dynshape._errors import ConfigError, warn
 from dynshape._tools.traffic import KnownDims, Traffic
 from dynshape._tools.tune.partition import Ints
@@ -73,6 +82,11 @@ class TuningScope:
             tuple(map(self._candidates, names, sizes)),
             tuple(map(names.index, self._free)),
         )
+
+    def corner(self, problem: Problem) -> Ints:
+        """Sizes of the free dims that one bucket must hold: all the caller's maxima at once."""
+        candidates = [(problem.names[dim], problem.candidates[dim]) for dim in problem.free]
+        return np.array([self._maximum(name) or sizes[0] for name, sizes in candidates])
 
     def untuned(self) -> Dims:
         """The caller's settings for the dims that are not tuned."""

@@ -14,7 +14,7 @@ from itertools import combinations, islice, product
 import numpy as np
 
 from dynshape._tools.tune.partition import Ints, Partition
-from dynshape._tools.tune.problem import PaddedShapes, Problem
+from dynshape._tools.tune.problem import Choice, PaddedShapes, Problem
 
 Share = dict[int, int]
 """How many buckets each free dim gets."""
@@ -50,25 +50,6 @@ class Search:
                 layout = self._solve(share)
                 if (total := self._problem.total(layout)) < least:
                     best, least = layout, total
-        return best
-
-    def fewest(self, max_waste: float, budget: int) -> PaddedShapes | None:
-        """The layout with the fewest combinations that wastes no more, if `budget` allows one."""
-
-        def suffices(layout: PaddedShapes) -> bool:
-            return self._problem.waste(layout) <= max_waste * _ROUNDING
-
-        too_few, enough = 0, 1
-        while not suffices(best := self.cheapest(enough)):
-            if enough >= min(budget, math.prod(self._choices.values())):
-                return None
-            too_few, enough = enough, min(2 * enough, budget)
-        while enough - too_few > 1:
-            middle = (too_few + enough) // 2
-            if suffices(layout := self.cheapest(middle)):
-                enough, best = middle, layout
-            else:
-                too_few = middle
         return best
 
     def _shares(self, budget: int) -> list[Share]:
@@ -146,6 +127,28 @@ class Search:
             known.append(next(self._alone[dim]))
             self._tick()
         return known[n - 1]
+
+
+def fewest(
+    problem: Problem, cheapest: Callable[[int], Choice], max_waste: float, budget: int
+) -> Choice | None:
+    """The choice of the fewest buckets that wastes no more, if `budget` allows one."""
+
+    def suffices(choice: Choice) -> bool:
+        return problem.waste(choice) <= max_waste * _ROUNDING
+
+    too_few, enough = 0, 1
+    while not suffices(best := cheapest(enough)):
+        if enough >= budget:
+            return None
+        too_few, enough = enough, min(2 * enough, budget)
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        if suffices(choice := cheapest(middle)):
+            enough, best = middle, choice
+        else:
+            too_few = middle
+    return best
 
 
 def _replaced(layout: PaddedShapes, changes: dict[int, Ints]) -> PaddedShapes:

@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from dynshape._tools.tune.cost import Latency
 from dynshape._tools.tune.partition import Ints
-from dynshape._tools.tune.problem import PaddedShapes, Problem
+from dynshape._tools.tune.problem import Choice, PaddedShapes, Problem
 from dynshape._tools.tune.scope import UNNAMED, Dims
 
 
@@ -21,12 +21,14 @@ class Tuning:
     Attributes:
         dims: The buckets of each dim, ready for `InferenceSession(model, dims=tuning.dims)`.
         waste: The traffic's cost in these buckets over its cost unpadded; 1.0 is no waste.
+        buckets: With `joint`, the combinations, for `buckets=`. `dims` then has only the others.
     """
 
     dims: Dims
     waste: float
     _problem: Problem = field(repr=False, compare=False)
-    _layout: PaddedShapes = field(repr=False, compare=False)
+    _layout: PaddedShapes = field(repr=False, compare=False)  # The best grid.
+    buckets: list[dict[str, int]] | None = None
 
     def __str__(self) -> str:
         facts = as_json(self)
@@ -44,7 +46,7 @@ class Tuning:
             time = f"{1000 * row['seconds']:10.3f}" if timed else ""
             lines.append(f"{label.replace('_', ' '):14}{row['buckets']:8}{row['waste']:9.2f}{time}")
         lines += ["", "A request above the last bucket overflows. --dim NAME=auto:MAX sets it."]
-        if UNNAMED in self.dims:
+        if UNNAMED in self._problem.names:
             lines.append(f"Replace {UNNAMED!r} with the name of the model's dim.")
         return "\n".join(lines)
 
@@ -60,28 +62,42 @@ def as_json(tuning: Tuning) -> dict[str, Any]:
     timed = isinstance(problem.cost, Latency)
     requests = problem.counts.sum()
 
-    def score(free: Mapping[int, Ints]) -> dict[str, float]:
-        layout = tuple(free.get(dim, buckets) for dim, buckets in enumerate(tuning._layout))
-        dims = tuning.dims | {problem.names[dim]: sizes.tolist() for dim, sizes in free.items()}
-        time = {"seconds": float(problem.total(layout) / requests)} if timed else {}
-        return {"buckets": combinations(dims), "waste": problem.waste(layout), **time}
+    def score(choice: Choice, count: int) -> dict[str, float]:
+        time = {"seconds": float(problem.total(choice) / requests)} if timed else {}
+        return {"buckets": count * combinations(kept), "waste": problem.waste(choice), **time}
 
+    def grid(free: Callable[[int], Ints]) -> dict[str, float]:
+        layout = [free(d) if d in problem.free else x for d, x in enumerate(problem.candidates)]
+        return score(tuple(layout), math.prod(len(layout[dim]) for dim in problem.free))
+
+    tuned = [problem.names[dim] for dim in problem.free]
+    kept = {name: buckets for name, buckets in tuning.dims.items() if name not in tuned}
+    best_grid, listed = grid(tuning._layout.__getitem__), tuning.buckets or []
+    joint = np.array([[*each.values()] for each in listed])
+    options = [_option(name, buckets) for name, buckets in tuning.dims.items()]
+    options += (_flag("bucket", ",".join(f"{n}={s}" for n, s in x.items())) for x in listed)
     return {
         "dims": tuning.dims,
-        "options": " ".join(_option(name, buckets) for name, buckets in tuning.dims.items()),
+        **({"combinations": listed} if listed else {}),
+        "options": " ".join(options),
         "requests": int(requests),
         "cost": "latency" if timed else "size",
-        **score({}),
+        **(score(joint, len(listed)) if listed else best_grid),
         "baselines": {
-            "powers_of_two": score({dim: _powers_of_two(problem, dim) for dim in problem.free}),
-            "maximum": score({dim: problem.candidates[dim][-1:] for dim in problem.free}),
+            **({"best_grid": best_grid} if listed else {}),
+            "powers_of_two": grid(lambda dim: _powers_of_two(problem, dim)),
+            "maximum": grid(lambda dim: problem.candidates[dim][-1:]),
         },
     }
 
 
 def _option(name: str, buckets: list[int] | str) -> str:
-    text = f"{name}={buckets if isinstance(buckets, str) else ','.join(map(str, buckets))}"
-    return f"--dim={shlex.quote(text)}" if name[:1] == "-" else f"--dim {shlex.quote(text)}"
+    sizes = buckets if isinstance(buckets, str) else ",".join(map(str, buckets))
+    return _flag("dim", f"{name}={sizes}")
+
+
+def _flag(flag: str, text: str) -> str:
+    return f"--{flag}{'=' if text[0] == '-' else ' '}{shlex.quote(text)}"
 
 
 def _powers_of_two(problem: Problem, dim: int) -> Ints:
