@@ -60,7 +60,10 @@ class Policy:
             return tuple(replace(setting, optional=True) for setting in settings)
 
         combinations = tuple(map(lenient, self.combinations))
-        return replace(self, settings=lenient(self.settings), combinations=combinations)
+        state = replace(self.state, optional=True)
+        return replace(
+            self, settings=lenient(self.settings), combinations=combinations, state=state
+        )
 
 
 def make_plan(

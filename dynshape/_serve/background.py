@@ -32,10 +32,10 @@ class Background:
         """Whether there is any point in going on."""
         return not self._closed and threading.main_thread().is_alive()
 
-    def start(self, work: Callable[[], object], what: str) -> threading.Thread:
+    def warm(self, work: Callable[[], object]) -> threading.Thread:
         def then_leave() -> None:
             try:
-                self._attempt(work, what)
+                self._attempt(work, "warm-up")
             finally:
                 self._warm_ups.discard(thread)
 

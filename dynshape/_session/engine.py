@@ -1,7 +1,7 @@
 """What stands behind a session: a model that is analysed, and compiled for each bucket."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -9,6 +9,8 @@ from onnx import ModelProto
 from tqdm import tqdm
 
 from dynshape._analysis import Graph, Shapes, Signature
+from dynshape._config.buckets import Fixed
+from dynshape._config.settings import Setting, Source
 from dynshape._model import Model
 from dynshape._plan import Policy
 from dynshape._plan.state import StateShapes, with_state_pinned
@@ -16,6 +18,7 @@ from dynshape._runtime import Backend
 from dynshape._serve.branched import by_branch
 from dynshape._serve.buffers import check_fills
 from dynshape._serve.graph import graph_of
+from dynshape._serve.lora import WithAdapters
 from dynshape._serve.merging.router import MergingRouter
 from dynshape._serve.padded import Padded
 from dynshape._serve.resources import Resources
@@ -24,11 +27,13 @@ from dynshape._serve.routes import Feeds, Route
 from dynshape._serve.state.routing import KeepingRouter, StateRouter
 from dynshape._serve.stats import BucketStats, Counts
 from dynshape._serve.warmup import warm
+from dynshape._session.metadata import Interface
 
 
 class Engine(Protocol):
     proto: ModelProto
     signature: Signature
+    interface: Interface
     counts: Counts
     providers: list[str]
     provider_options: dict[str, Any]
@@ -45,6 +50,12 @@ class Engine(Protocol):
 
     def buckets(self) -> tuple[BucketStats, ...]: ...
 
+    def sessions(self) -> list[Any]:
+        """onnxruntime's, of the loaded graphs. The one that ran last comes first."""
+
+    def for_each(self, action: Callable[[Any], object]) -> None:
+        """Apply `action` to each of those sessions, and to each later one."""
+
     def configuration(self) -> dict[str, Any]: ...
 
     def close(self) -> None: ...
@@ -56,6 +67,8 @@ class DynamicEngine:
     def __init__(self, model: Model, backend: Backend, policy: Policy) -> None:
         self.model, self.proto = model, model.proto
         self.signature = Signature.of(model.proto.graph)
+        self.interface = Interface.of(model.proto, backend.inspected())
+        self.policy = policy = _with_overrides(policy, backend.overrides)
         self.providers = backend.providers
         self.provider_options: dict[str, Any] = backend.provider_options
         self.session_options = backend.session_options
@@ -72,7 +85,10 @@ class DynamicEngine:
             self.routing = StateRouter(self.routing, self.state, self.resources, graph, policy)
 
     def route(self, feeds: Feeds, shapes: Shapes) -> Route:
-        return self.routing.route(feeds, shapes)
+        route = self.routing.route(feeds, shapes)
+        if self.signature.overridable:
+            return WithAdapters(route, self.routing, self.signature, self.resources.cpu)
+        return route
 
     def warm(self, run: bool, progress: bool) -> None:
         warm(self._warm_routes(progress), run)
@@ -82,12 +98,17 @@ class DynamicEngine:
     ) -> threading.Thread:
         background = self.resources.background
         routes = self._warm_routes(progress)
-        return background.start(
-            lambda: warm(routes, run, lambda: going() and background.wanted), "warm-up"
-        )
+        return background.warm(lambda: warm(routes, run, lambda: going() and background.wanted))
 
     def buckets(self) -> tuple[BucketStats, ...]:
         return self.resources.graphs.stats()
+
+    def sessions(self) -> list[Any]:
+        slots = sorted(self.resources.graphs.pool.slots(), key=lambda slot: -slot.used)
+        return [compiled.session for slot in slots if (compiled := slot.compiled)]
+
+    def for_each(self, action: Callable[[Any], object]) -> None:
+        self.resources.graphs.pool.for_each(action)
 
     def configuration(self) -> dict[str, Any]:
         return {"path_or_bytes": self.model.source, **self.resources.backend.configuration()}
@@ -105,3 +126,12 @@ class DynamicEngine:
     def _warm_routes(self, progress: bool) -> Iterable[Padded]:
         routes = self.routing.warm_routes()
         return tqdm(routes, "Compiling", unit="bucket") if progress else routes
+
+
+def _with_overrides(policy: Policy, overrides: Mapping[str, int]) -> Policy:
+    """A free-dimension override in the session options is the one bucket of its dim."""
+    settings = (
+        Setting(axis, Fixed((size,)), Source.SESSION_OPTIONS, f"the override of {axis}")
+        for axis, size in overrides.items()
+    )
+    return replace(policy, settings=(*policy.settings, *settings))

@@ -1,7 +1,7 @@
 """The user's model, described as onnxruntime describes one."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from onnx import ModelProto, TensorProto, TypeProto, ValueInfoProto
 
@@ -21,6 +21,28 @@ class NodeArg:
             for dim in value.type.tensor_type.shape.dim
         ]
         return cls(value.name, _spelled(value.type), shape)
+
+
+@dataclass(frozen=True)
+class Interface:
+    """The inputs and outputs of a model."""
+
+    inputs: list[NodeArg]
+    overridable: list[NodeArg]
+    outputs: list[NodeArg]
+
+    @classmethod
+    def of(cls, model: ModelProto, session: Any | None) -> Self:
+        """As an onnxruntime session has inferred them, or else as they are declared."""
+        found = (*session.get_inputs(), *session.get_outputs()) if session else ()
+        known = {each.name: NodeArg(each.name, each.type, each.shape) for each in found}
+        inputs, outputs = (
+            [known.get(value.name) or NodeArg.of(value) for value in values]
+            for values in (model.graph.input, model.graph.output)
+        )
+        stored = {tensor.name for tensor in model.graph.initializer}
+        overridable = [each for each in inputs if each.name in stored]
+        return cls([each for each in inputs if each.name not in stored], overridable, outputs)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from dynshape._serve.buffers import PaddedInput, PaddedShapes, check_fills, corn
 from dynshape._serve.padded import Padded
 from dynshape._serve.routes import Feeds, Route
 from dynshape._serve.stats import BucketStats, Counts
+from dynshape._session.metadata import Interface
 
 
 class Precompiled:
@@ -29,7 +30,8 @@ class Precompiled:
         axes: Mapping[str, str],
         pad_values: Mapping[str, Any],
     ) -> None:
-        self.proto = proto
+        self.proto, self._session = proto, session
+        self.interface = Interface.of(proto, session)
         self.providers = session.get_providers()
         self.provider_options = session.get_provider_options()
         self.session_options = session.get_session_options()
@@ -99,6 +101,12 @@ class Precompiled:
 
     def buckets(self) -> tuple[BucketStats, ...]:
         return (BucketStats._of(self._slot, self._bucket, 0),)
+
+    def sessions(self) -> list[Any]:
+        return [self._session]
+
+    def for_each(self, action: Callable[[Any], object]) -> None:
+        action(self._session)
 
     def configuration(self) -> dict[str, Any]:
         raise ConfigError("A wrapped static session cannot be pickled. Wrap one in each process.")

@@ -3,20 +3,18 @@
 import inspect
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from dynshape._config.settings import Setting, from_argument
-from dynshape._config.state import StateNames
+from dynshape._config.settings import from_argument, from_combinations
 from dynshape._errors import ConfigError
+from dynshape._plan import Policy
 from dynshape._plan.selection import select
-from dynshape._runtime import onnxruntime_module
 from dynshape._session import InferenceSession, routing_of
 
 Models = Mapping[str, Mapping[str, Any] | None]
 
-_Theirs: Any = onnxruntime_module().InferenceSession
 _KEYWORDS = [
     name
     for name, parameter in inspect.signature(InferenceSession).parameters.items()
@@ -24,15 +22,11 @@ _KEYWORDS = [
 ]
 
 
-class PatchedSession(InferenceSession, _Theirs):  # type: ignore[misc]
-    """Still an onnxruntime session to `isinstance`, since libraries check."""
+class PatchedSession(InferenceSession):
+    """A library may load several models, and each has only some of the dims that are named."""
 
-    def _settings(self, settings: tuple[Setting, ...]) -> tuple[Setting, ...]:
-        """A library may load several models, and each has only some of the dims."""
-        return tuple(replace(setting, optional=True) for setting in settings)
-
-    def _state(self, names: StateNames) -> StateNames:
-        return replace(names, optional=True)
+    def _adjusted(self, policy: Policy) -> Policy:
+        return policy.optional()
 
 
 @dataclass
@@ -48,7 +42,8 @@ class _Group:
             raise ConfigError(f"{self.where} holds keywords, such as {{'dims': ...}}, or None.")
         if unknown := [name for name in self.keywords if name not in _KEYWORDS]:
             raise ConfigError(f"{self.where} takes {', '.join(_KEYWORDS)}; not {unknown[0]}.")
-        self.settings = from_argument(self.keywords.get("dims"))
+        named = (s for each in from_combinations(self.keywords.get("buckets")) for s in each)
+        self.settings = (*from_argument(self.keywords.get("dims")), *named)
 
     def unused(self) -> list[str]:
         analyses = [plan.analysis for each in self.sessions for plan in routing_of(each).plans]
@@ -103,7 +98,7 @@ class Opener:
         session.__class__ = PatchedSession
         InferenceSession.__init__(session, model, **arguments)
         self.sessions.append(session)
-        (own if "dims" in own.keywords else self._shared).sessions.append(session)
+        (own if own.settings else self._shared).sessions.append(session)
         if pattern and (unused := own.unused()) and len(unused) == len(own.settings):
             raise ConfigError(unused[0])  # Under `install`, no end of a block would report it.
         return True

@@ -1,0 +1,134 @@
+"""The rest of onnxruntime's session, in terms of `run` and of an engine."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NoReturn
+
+from dynshape._errors import ConfigError
+from dynshape._runtime import idle_session, onnxruntime_module, to_numpy, to_ort_value
+from dynshape._serve.routes import Feeds
+from dynshape._session.engine import Engine
+from dynshape._session.metadata import ModelMetadata, NodeArg
+
+_ort: Any = onnxruntime_module()
+
+
+class Surface(_ort.InferenceSession):  # type: ignore[misc]
+    """It derives from onnxruntime's class since libraries check, but inherits no behaviour."""
+
+    _engine: Engine
+
+    def run(
+        self, output_names: Iterable[str] | None, input_feed: Feeds, run_options: Any = None
+    ) -> list[Any]:
+        raise NotImplementedError
+
+    def run_with_ort_values(
+        self,
+        output_names: Iterable[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[Any]:
+        """Like `run`, with OrtValues. They are copied through host memory."""
+        feeds = {name: to_numpy(value) for name, value in input_dict_ort_values.items()}
+        return [to_ort_value(array) for array in self.run(output_names, feeds, run_options)]
+
+    def run_with_ortvaluevector(
+        self,
+        run_options: Any,
+        feed_names: Sequence[str],
+        feeds: Any,
+        fetch_names: Sequence[str],
+        fetches: Any,
+        fetch_devices: Any,
+    ) -> None:
+        """The results are appended to `fetches`, in host memory."""
+        given = {name: _ort.OrtValue(feeds[index]) for index, name in enumerate(feed_names)}
+        for value in self.run_with_ort_values(fetch_names, given, run_options):
+            fetches.push_back(value._get_c_value())
+
+    def get_inputs(self) -> list[NodeArg]:
+        return self._engine.interface.inputs
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return self._engine.interface.overridable
+
+    def get_outputs(self) -> list[NodeArg]:
+        return self._engine.interface.outputs
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return ModelMetadata.of(self._engine.proto)
+
+    def get_providers(self) -> list[str]:
+        return list(self._engine.providers)
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {name: dict(options) for name, options in self._engine.provider_options.items()}
+
+    def get_session_options(self) -> Any:
+        return self._engine.session_options
+
+    def get_input_memory_infos(self) -> list[Any]:
+        """Requests are padded in host memory, so that is where they are best kept."""
+        return self._sess.input_meminfos * len(self.get_inputs())  # type: ignore[no-any-return]
+
+    def get_output_memory_infos(self) -> list[Any]:
+        return self._sess.output_meminfos * len(self.get_outputs())  # type: ignore[no-any-return]
+
+    def get_input_epdevices(self) -> list[Any]:
+        return self._sess.input_epdevices * len(self.get_inputs())  # type: ignore[no-any-return]
+
+    def get_provider_graph_assignment_info(self) -> list[Any]:
+        """That of the graph that ran last. `stats` has every graph's."""
+        last = self._engine.sessions()[:1]
+        return [part for each in last for part in each.get_provider_graph_assignment_info()]
+
+    def get_profiling_start_time_ns(self) -> int:
+        return min((s.get_profiling_start_time_ns() for s in self._engine.sessions()), default=0)
+
+    def get_tuning_results(self) -> list[Any]:
+        """Those of all the graphs that are loaded."""
+        return [result for each in self._engine.sessions() for result in each.get_tuning_results()]
+
+    def set_tuning_results(self, results: Any, *, error_on_invalid: bool = False) -> None:
+        self._engine.for_each(
+            lambda s: s.set_tuning_results(results, error_on_invalid=error_on_invalid)
+        )
+
+    def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
+        """For the graphs that are loaded, and for those to come."""
+        kept = dict(options)
+        self._engine.for_each(lambda session: session.set_ep_dynamic_options(kept))
+
+    def create_ortvalue_from_shape_and_type(self, *args: Any, **kwargs: Any) -> Any:
+        return _ort.OrtValue.ortvalue_from_shape_and_type(*args, **kwargs)
+
+    def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
+        """Does nothing: each bucket captures over buffers of its own, never a request's."""
+
+    def disable_fallback(self) -> None:
+        """Does nothing: a bucket that fails on its provider always raises."""
+
+    def enable_fallback(self) -> NoReturn:
+        _unsupported("enable_fallback", "List CPUExecutionProvider among the providers.")
+
+    def set_providers(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _unsupported("set_providers", "Create a new session with those providers.")
+
+    def io_binding(self) -> NoReturn:
+        _unsupported("io_binding", "A binding belongs to one static shape. Use `run`.")
+
+    def run_with_iobinding(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _unsupported("run_with_iobinding", "A binding belongs to one static shape. Use `run`.")
+
+    def end_profiling(self) -> NoReturn:
+        _unsupported("end_profiling", "Each bucket writes its own profile when the session closes.")
+
+    @cached_property
+    def _sess(self) -> Any:
+        """Optimum builds an IOBinding from this, even where it never uses one."""
+        return idle_session()
+
+
+def _unsupported(method: str, remedy: str) -> NoReturn:
+    raise ConfigError(f"A dynshape session does not offer {method}. {remedy}")
