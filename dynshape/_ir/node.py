@@ -285,7 +285,7 @@ class Node:
 
     def _child(self, op: str, parameters: dict[str, Any], outputs: int) -> Node:
         other = operator("", op, self.opset)
-        if not other.schema:
+        if not (other.schema or other.rule):
             raise Leak(f"its repair needs {op}, which opset {self.opset} lacks")
         fresh: dict[str, Any] = {"originals": {}, "wanted": (True,) * outputs, "mentioned": set()}
         return replace(self, operator=other, parameters=parameters, is_part=True, **fresh)

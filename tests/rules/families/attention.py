@@ -1,5 +1,6 @@
 import numpy as np
 
+from dynshape._runtime import VERSION
 from tests.rules.cases import Case, index_into
 from tests.rules.families.recurrent import lengths
 
@@ -27,7 +28,7 @@ CASES = [
     attention(f"{CROSS}, bool[2,1,s,t] m", "Attention(q, k, v, m)"),
     attention(f"{CROSS}, float[s,t] m", "Attention<is_causal=1>(q, k, v, m)", values={"m": harsh}),
     attention(CROSS, "Attention<softcap=1.5>(q, k, v)"),
-    attention(CROSS, "Attention<softcap=1.5, is_causal=1>(q, k, v)", static=False),
+    attention(CROSS, "Attention<softcap=1.5, is_causal=1>(q, k, v)", static=VERSION >= (1, 32)),
     attention(CROSS, "Attention<left_window_size=1, right_window_size=2>(q, k, v)", 25),
     attention(
         f"{CROSS}, int64[2] n", 'Attention(q, k, v, "", "", "", n)', values={"n": lengths("t")}

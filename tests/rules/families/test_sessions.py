@@ -28,15 +28,22 @@ def serve(case, dims, requests):
     return session.stats().compiles
 
 
-def test_grouped_attention_compiles_once_for_prompts_and_once_for_steps():
+def test_grouped_attention_compiles_once_for_prompts_and_steps():
     prompts = [{"b": b, "s": s, "p": 0, "t": s} for b in (1, 2) for s in (8, 5, 2)]
     steps = [{"b": b, "s": 1, "p": p, "t": p + 1} for b in (1, 2) for p in (12, 11, 3, 1)]
-    assert serve(GROUPED, {"b": 3, "s": 8, "p": 12}, prompts + steps) == 2
+    assert serve(GROUPED, {"b": 3, "s": 8, "p": 12}, prompts + steps) == 1
 
 
 def test_grouped_attention_is_right_for_a_prompt_after_a_cache():
-    requests = [{"b": b, "s": 3, "p": 4, "t": 7} for b in (1, 2)]
-    serve(GROUPED, {"b": 3, "s": 8, "p": 12}, [*requests, {"b": 1, "s": 1, "p": 0, "t": 1}])
+    requests = [{"b": 1, "s": 3, "p": 4, "t": 7}, {"b": 1, "s": 1, "p": 0, "t": 1}]
+    assert serve(GROUPED, {"b": 3, "s": 8, "p": 12}, requests) == 1
+
+
+def test_several_rows_take_a_prompt_after_a_cache_as_each_would_alone():
+    feeds = GROUPED.feeds({"b": 2, "s": 3, "p": 4, "t": 7}, np.random.default_rng(0))
+    oracle, session = plain(GROUPED.model), session_for(GROUPED.model, dims={"b": 3, "s": 8})
+    rows = [oracle({name: x[row : row + 1] for name, x in feeds.items()}) for row in range(2)]
+    check_session(session, feeds, {n: np.concatenate([row[n] for row in rows]) for n in rows[0]})
 
 
 def test_a_shape_that_an_if_picks_costs_one_compile_for_each_side():

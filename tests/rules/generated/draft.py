@@ -44,6 +44,8 @@ class Draft(Choices):
         self.opsets, self.opset = opsets, opsets[""]
         self.nodes, self.constants, self.inputs, self.values = [], [], {}, []
         self.dims = {}  # The name of the input dim that has each size.
+        self.types = {}  # Of the results whose type onnxruntime cannot infer.
+        self.may_answer_refusals = False  # A repair may lack a limit that only the kernel has.
         self._count = 0
 
     def generate(self, domain, op):
@@ -162,11 +164,16 @@ class Draft(Choices):
             self.nodes = outer
             del self.values[values:]
 
+    def declare(self, y):
+        """Write down the type of a result."""
+        kind = helper.np_dtype_to_tensor_dtype(y.dtype)
+        self.types[y.name] = helper.make_tensor_value_info(y.name, kind, None)
+
     # The result.
 
     def model(self, outputs, nodes=None):
         inputs = [_declared(x, self.dims.get) for x in self.inputs]
-        results = [helper.make_empty_tensor_value_info(name) for name in outputs]
+        results = [self.types.get(n) or helper.make_empty_tensor_value_info(n) for n in outputs]
         graph = helper.make_graph(nodes or self.nodes, "drawn", inputs, results, self.constants)
         imports = [helper.make_opsetid(*opset) for opset in self.opsets.items()]
         return helper.make_model(graph, opset_imports=imports, ir_version=10)

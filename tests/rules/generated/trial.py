@@ -1,6 +1,7 @@
 """What is checked of a drawn graph. Each function returns words that a long run counts."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -51,7 +52,8 @@ class Trial:
         """Every claim about every intermediate, and now and then a whole session."""
         if not (oracle := self.oracle(self.exposed, optimized=False)):
             return {"invalid"}
-        target, poisoned = self.g.choice(Target(), ANY_PROVIDER), self.g.chance(0.6)
+        target = self.g.choice(Target(), replace(ANY_PROVIDER, lacks_fused=True))
+        poisoned = self.g.chance(0.6)
         requests = [(sizes, self.g.feeds(sizes, self.rng)) for sizes in self._sizes()]
         requests = [(*each, oracle(each[1])) for each in requests]
         if not any(expected for *_, expected in requests):
@@ -134,6 +136,8 @@ class Trial:
             if not is_defined(self.exposed, feeds | (inner or {})):
                 continue
             expected, real = answer(feeds), self.by_input_dim(sizes)
+            if expected is None and g.may_answer_refusals:
+                continue
             over = any(real[name] > most for name, most in bucket.items())
             try:
                 if expected and self.is_random:

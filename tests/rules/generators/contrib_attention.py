@@ -1,0 +1,182 @@
+import numpy as np
+
+from dynshape._ir.registry import MICROSOFT
+from tests.rules.generated.catalogue import generates, schema
+from tests.rules.generators.attention import by_head, count, harsh_mask, rotary_input
+
+LOWEST = float(np.finfo(np.float32).min)
+_RARE = ("both ways", "sliding", "quantized")
+
+
+def key_mask(g, batch, queries, keys, has_starts):
+    """Flags for each key or for each query and key, or the ends of the rows and what follows."""
+    if g.chance(0.3):
+        return None
+    if g.chance(0.6):
+        shape = g.choice([batch, keys], [batch, queries, keys], [batch, 1 if has_starts else keys])
+        return g.tensor(shape, np.int32, within=(0, 1))
+    size = g.choice(batch, batch, 3 * batch + 2, batch * (1 + has_starts))
+    return g.tensor([size], np.int32, within=(0, keys + 1))
+
+
+def bias_for(g, batch, heads, queries, keys):
+    shape = [g.choice(batch, 1), g.choice(heads, 1), queries, keys]
+    return g.tensor(shape) if g.chance(0.3) else None
+
+
+def filter_value(g):
+    """Scores vanish in the last two. The default would round them, in an order of its own."""
+    return g.choice(-2.0, -200.0, LOWEST, -np.inf)
+
+
+@generates("Attention", "QAttention", domain=MICROSOFT)
+def projected_attention(g):
+    batch, length, heads, inner = count(g), count(g), g.integer(1, 2), g.integer(2, 3)
+    x, quantized = g.tensor([batch, length, inner]), g.op == "QAttention"
+    widths = None if quantized or g.chance(0.7) else [2 * heads, 2 * heads, 3 * heads]
+    size, keys, past = sum(widths or [2 * heads] * 3), length, None
+    if not widths and g.chance(0.3):
+        past = g.tensor([2, batch, heads, g.size(), 2], "f")
+        keys += past.shape[3]
+    mask, offsets = key_mask(g, batch, length, keys, True), g.weights([size], "f")
+    if quantized:
+        weights = g.weights([inner, size], kind := g.dtype_of(1))
+        scales = g.constant(0.25), g.constant(g.choice(0.125, [0.125] * size))
+        zeros = g.maybe(g.weights([], g.dtype)), g.maybe(g.weights([], kind))
+        inputs = [x, weights, offsets, *scales, mask, *zeros, past]
+    else:
+        bias = None if past else bias_for(g, batch, heads, length, keys)
+        inputs = [x, g.weights([inner, size]), offsets, mask, past, bias]
+    g.node(
+        *inputs,
+        num_heads=heads,
+        qkv_hidden_sizes=widths,
+        mask_filter_value=filter_value(g),
+        outputs=2 if past or (not widths and g.chance(0.2)) else 1,
+        **dict.fromkeys(["do_rotary", "rotary_embedding_dim", "past_present_share_buffer"]),
+    )
+
+
+@generates("MultiHeadAttention", domain=MICROSOFT)
+def multi_head_attention(g):
+    batch, queries, heads, flat = count(g), count(g), g.integer(1, 2), g.chance(0.8)
+    q, new, width = (
+        by_head(g, batch, heads, queries, 2, True),
+        g.choice(queries, count(g)),
+        g.integer(2, 3),
+    )
+    k, v = (by_head(g, batch, heads, new, n, flat) for n in (2, width))
+    pasts, keys = [None, None], new
+    if flat and width == 2 and g.chance():
+        keys += (past := g.size())
+        pasts = [g.tensor([batch, heads, past, 2]) for _ in "kv"]
+    cached = "t" if pasts[0] or (flat and g.chance(0.2)) else ""
+    *_, scores = g.node(
+        *(q, k, v, g.maybe(g.weights([heads * (4 + width)]))),
+        key_mask(g, batch, queries, keys, False),
+        bias_for(g, batch, heads, queries, keys),
+        *pasts,
+        num_heads=heads,
+        mask_filter_value=filter_value(g),
+        outputs=["t", cached, cached, "t"] if g.chance(0.2) else 3 if cached else 1,
+    )
+    g.declare(scores)
+
+
+@generates("RotaryEmbedding", domain=MICROSOFT)
+def rotary(g):
+    x, heads, turning, width = rotary_input(g)
+    rows = g.choice(24, g.dim() + 24)
+    shape = g.choice([x.shape[0], x.shape[-2]], [1])
+    positions = g.tensor(shape, np.int64, within=(0, rows - 1 if len(shape) == 2 else 4))
+    cos, sin = (g.weights([rows, (turning or width) // 2]) for _ in "cs")
+    g.node(
+        *(x, positions, cos, sin),
+        num_heads=(heads or x.shape[1]) if turning else None,
+        rotary_embedding_dim=turning,
+        is_packed_batching=None,
+    )
+
+
+def cache_form(g):
+    """The new tokens, the length of the cache that is fed, and the total length."""
+    length = g.choice(1, g.dim(), g.dim())
+    form = g.choice("growing", "growing", "prompt", "buffer", "fixed")
+    if form == "prompt":
+        return length, g.choice(None, 0, 24), length
+    earlier = g.dim()
+    spare = {"growing": -length, "buffer": g.dim(), "fixed": 24 - length - earlier}[form]
+    return length, earlier + length + spare, earlier + length
+
+
+def last_positions(g, batch, length, total, is_current):
+    """Rows of one length, or ragged ones. Old kernels read stray memory past a prompt's end."""
+    if g.chance(0.3):
+        return g.add("Expand", g.constant([total - 1], np.int32), [batch])
+
+    def draw(rng, shape, at):
+        is_prompt = is_current and at(total) == at(length)
+        return rng.integers(0 if is_prompt else max(at(length), 1) - 1, max(at(total), 1), shape)
+
+    return g.tensor([batch], np.int32, values=draw)
+
+
+@generates("GroupQueryAttention", domain=MICROSOFT)
+def grouped_attention(g):
+    known = schema(MICROSOFT, g.op, 1).attributes
+    is_current = "sliding_window_cache" in known
+    (length, past, total), groups = cache_form(g), g.integer(1, 2)
+    batch, heads, width = (
+        g.choice(1, 1, 2, g.dim(), g.dim()),
+        groups * g.integer(1, 2),
+        g.choice(16, 32),
+    )
+    counts = g.choice([heads, groups, groups], [heads + 2 * groups])
+    qkv = [*(by_head(g, batch, n, length, width, True) for n in counts), None, None][:3]
+    window, rare = (
+        g.maybe(g.integer(0, 3), 0.3),
+        g.choice(*[None] * 8, *_RARE) if is_current else None,
+    )
+    form = dict.fromkeys(known) | {"num_heads": heads, "kv_num_heads": groups}
+    cache_type, scales, norms = g.dtype, [None, None], [None, None]
+    if rare == "both ways":
+        form["causal"], window = 0, None
+    elif rare == "sliding":
+        form["sliding_window_cache"], window, past = 1, g.integer(1, 3), g.integer(3, 5)
+    elif rare == "quantized" and past is not None:
+        form |= {
+            "k_quant_type": "PER_TENSOR",
+            "v_quant_type": "PER_TENSOR",
+            "kv_cache_bit_width": 8,
+        }
+        cache_type, scales = np.int8, [g.constant([0.125]) for _ in "kv"]
+    pasts = [
+        None if past is None else g.tensor([batch, groups, past, width], cache_type) for _ in "kv"
+    ]
+    tables, positions = [None, None], None
+    if g.chance():
+        form |= {"do_rotary": 1, "rotary_interleaved": g.integer(0, 1)}
+        shape = [g.choice(24, 8), 8]
+        tables = [g.weights(shape, within=(-1, 1)) for _ in "cs"]
+        if g.chance(0.3):
+            positions = g.tensor([batch, length], np.int64, within=(0, shape[0] - length))
+    bias = bias_for(g, batch, heads, length, total)
+    if bias and is_current and g.chance(0.3):
+        bias = harsh_mask(g, bias.shape)
+    form |= {
+        "local_window_size": window,
+        "scale": g.maybe(0.125),
+        "softcap": g.maybe(1.5, 0.2),
+        "smooth_softmax": g.maybe(1, 0.15),
+        "qk_output": g.maybe(g.integer(1, 2), 0.1),
+    }
+    _, cache, *_ = g.node(
+        *(*qkv, *pasts, last_positions(g, batch, length, total, is_current and rare != "sliding")),
+        g.constant(total, np.int32),
+        *(*tables, positions, bias, g.maybe(g.weights([heads]), 0.2), *scales, *norms),
+        outputs=["t", *["_" if rare == "sliding" else "t"] * 2, *["t"] * bool(form["qk_output"])],
+        **form,
+    )
+    if rare == "sliding":  # The kernel leaves the rest of such a cache unspecified.
+        g.add("Slice", cache, [0], [1], [2])
+    g.may_answer_refusals = True  # Such as several tokens on a cache, for each of several rows.
