@@ -83,6 +83,12 @@ class Packer:
         )
         return max([1 / row.seats, *parts]) / self._with_rows(row, math.inf).rows
 
+    def holds(self, bucket: Bucket, row: Sequence[Footprint]) -> bool:
+        """Whether these pieces fit one row of a bucket together."""
+        totals = map(sum, zip(*(piece.lengths for piece in row), strict=True))
+        roomy = all(total <= room for total, room in zip(totals, bucket.room, strict=True))
+        return roomy and len(row) <= bucket.seats and all(self._fits(x, bucket) for x in row)
+
     def runs(self, pieces: Sequence[Footprint]) -> Iterator[Run]:
         """Best fit, longest first, in time near linear in the number of pieces."""
         if len(pieces) == 1:
@@ -143,11 +149,7 @@ class Packer:
         return roomy and self._fits(piece, row.bucket)
 
     def _holds(self, bucket: Bucket, row: _Row, pieces: Sequence[Footprint]) -> bool:
-        if bucket is row.bucket:
-            return True
-        larger = all(a >= b for a, b in zip(bucket.room, row.bucket.room, strict=True))
-        seated = len(row.pieces) <= bucket.seats
-        return larger and seated and all(self._fits(pieces[n], bucket) for n in row.pieces)
+        return bucket is row.bucket or self.holds(bucket, [pieces[n] for n in row.pieces])
 
     def _fits(self, piece: Footprint, bucket: Bucket) -> bool:
         if bucket not in piece.fits:
@@ -157,7 +159,7 @@ class Packer:
     def _row_for(self, piece: Footprint, widths: Mapping[str, int]) -> Bucket:
         """The bucket of a row that this piece opens."""
         wished = {n: max(piece.sizes[n], min(width, self._most(n))) for n, width in widths.items()}
-        wide = self._holding(*(wished.get(name, piece.sizes[name]) for name in self._dims))
+        wide = self._listed(*(wished.get(name, piece.sizes[name]) for name in self._dims))
         return wide if wide and self._fits(piece, wide) else piece.alone
 
     def _with_rows(self, bucket: Bucket, count: float) -> Bucket:
@@ -169,13 +171,18 @@ class Packer:
         rows = min(count, self._most(batch))
         while rows > bucket.rows:
             sizes = (int(rows) if name == batch else bucket.sizes[name] for name in self._dims)
-            if larger := self._holding(*sizes):
+            if larger := self._listed(*sizes):
                 return larger
             rows //= 2
         return bucket
 
     def _most(self, name: str) -> int:
         return max(self._plan.listed(name), default=_BEST_WIDTH)
+
+    def _listed(self, *sizes: int) -> Bucket | None:
+        """A bucket that is only wished for is never one that `buckets=` leaves out."""
+        bucket = self._holding(*sizes)
+        return bucket if bucket and self._plan.narrowed(bucket.sizes) is self._plan else None
 
     def _smallest(self, *sizes: int) -> Bucket | None:
         found = self._plan.bucket(self._merged.stage, dict(zip(self._dims, sizes, strict=True)))

@@ -57,13 +57,18 @@ class Branched:
         self._by_branch: dict[Branch, tuple[Sequence[str], Route]] = {}
 
     def run(self, names: list[str], feeds: Feeds, options: Any) -> list[Any]:
+        route, read = self.taken(feeds)
+        return route.run(names, read, options)
+
+    def taken(self, feeds: Feeds) -> tuple[Route, Feeds]:
+        """The route of the branch that a request takes, and the inputs that it reads."""
         key = tuple([feeds[name].tobytes() for name in self._deciding if name in feeds])
         if (found := self._by_values.get(key)) is None:
             if len(self._by_values) >= _MOST_VALUES:
                 self._by_values.clear()
             found = self._by_values[key] = self._route(feeds)
         read, route = found
-        return route.run(names, {name: feeds[name] for name in read}, options)
+        return route, {name: feeds[name] for name in read}
 
     def graphs(self) -> Iterable[Slot]:
         return [slot for _, route in list(self._by_branch.values()) for slot in route.graphs()]

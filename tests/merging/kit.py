@@ -26,8 +26,10 @@ def check_many(session, source, requests):
     return results
 
 
-def attention(ending="y = Identity(context)", result="float[batch, seq, 4] y", cleared=False):
-    """Two layers of two heads under a mask of -inf. `cleared` zeroes the rows that it empties."""
+def attention(
+    ending="y = Identity(context)", result="float[batch, seq, 4] y", cleared=False, masked="-inf"
+):
+    """Two layers of two heads under an additive mask. `cleared` zeroes the rows that it empties."""
     clearing = "lost{n} = IsNaN(soft{n}) weights{n} = Where(lost{n}, zero, soft{n})"
     layer = (
         """
@@ -49,7 +51,7 @@ def attention(ending="y = Identity(context)", result="float[batch, seq, 4] y", c
         f"""
         attention (float[batch, seq, 4] x0, bool[batch, seq] mask) => ({result})
         <int64[4] heads = {{0, 0, 2, 2}}, int64[3] flat = {{0, 0, 4}}, int64[2] middle = {{1, 2}},
-         int64[1] one = {{1}}, int64 first = {{0}}, float zero = {{0}}, float never = {{-inf}}>
+         int64[1] one = {{1}}, int64 first = {{0}}, float zero = {{0}}, float never = {{{masked}}}>
         {{
             keys = Unsqueeze(mask, middle)
             bias = Where(keys, zero, never)

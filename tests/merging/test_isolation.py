@@ -11,6 +11,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
 
 MODELS = {
     "states": attention(),
+    "a finite mask": attention(masked=-1e4),
     "rows cleared of NaN": attention(cleared=True),
     "a sum": attention("y = ReduceSum(context, one)", "float[batch, 1, 4] y"),
     "a label that hides NaN": attention(
@@ -46,7 +47,7 @@ def test_neighbours_that_are_not_finite_or_huge_or_all_masked(name):
 
 
 def test_not_one_bit_of_an_answer_depends_on_a_finite_neighbour():
-    session = merging(attention(), {"batch": 1, "seq": 32})
+    session = merging(attention(masked=-1e4), {"batch": 1, "seq": 32})
     quiet, loud = sequence(9, seed=1), sequence(9, seed=2)
     loud["x0"] *= 1e15
     first, second = (session.run_many(None, [sequence(5), each])[0] for each in (quiet, loud))

@@ -15,8 +15,10 @@ from dynshape._sizes import (
     Variable,
     all_dims,
     at_bucket,
+    clamp,
     dim,
     exact_quotient,
+    is_measured,
     maximum,
     minimum,
     padded_dims,
@@ -25,8 +27,10 @@ from dynshape._sizes import (
     terms,
 )
 
-_LEAST_SEATS = 16
-_POSITIONS_PER_SEAT = 8  # A seat costs a run of whatever follows the pooling, taken or not.
+# A seat costs a run of whatever follows the pooling, and a pass over its row, taken or not.
+_POSITIONS_PER_SEAT = 8
+_LEAST_SEATS, _MOST_SEATS = 16, 64
+_MOST_SEATED_POSITIONS = 1 << 18
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,10 +136,11 @@ class Scheme:
     @cached_property
     def seats(self) -> Size:
         """For each row."""
+        if not self.packed:
+            return 1
         room = sum(dim(name, padded=False) for name in self.packed)
-        return (
-            minimum(room, maximum(room // _POSITIONS_PER_SEAT, _LEAST_SEATS)) if self.packed else 1
-        )
+        wanted = minimum(clamp(room // _POSITIONS_PER_SEAT, _LEAST_SEATS, _MOST_SEATS), room)
+        return maximum(minimum(wanted, _MOST_SEATED_POSITIONS // room), 1)
 
     def entries(self, frame: Frame) -> Size:
         return self.rows if frame.lanes else self.rows * self.seats
@@ -174,14 +179,22 @@ class Scheme:
         """The places in an axis that is laid out as its factors say."""
         places, factors = [], axis.factors or (axis.size,)
         for number, factor in enumerate(factors):
-            inner, dims = at_bucket(product(factors[number + 1 :])), all_dims([factor])
+            inner, dims = (
+                at_bucket(product(factors[number + 1 :])),
+                all_dims([factor, at_bucket(factor)]),
+            )
             if self.batch in dims:
                 rest = exact_quotient(at_bucket(factor), self.rows)
-                if rest is None or padded_dims([factor]) - {self.batch} or dims & self.packed:
+                if (
+                    rest is None
+                    or is_measured(factor)
+                    or padded_dims([factor]) - {self.batch}
+                    or dims & self.packed
+                ):
                     return None
                 places.append(Place(index, inner * rest))
             elif dims & self.packed:
-                if at_bucket(factor) == factor:
+                if at_bucket(factor) == factor or is_measured(factor):
                     return None
                 scale = math.gcd(*(coefficient for _, coefficient in terms(factor)))
                 places.append(Place(index, inner * scale, (factor // scale,)))

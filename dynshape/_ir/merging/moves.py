@@ -95,7 +95,7 @@ def front_for(site: Site, x: Value, frame: Frame) -> Tensor:
     if not (x.is_seated and frame.lanes):
         return front
     lane = frame.lanes[0]
-    index = site.draft.per_position(SEAT * span(front, lane.axis), frame, lane, INT32)
+    index = site.draft.per_position(SEAT * span(front, lane.axis), frame, lane)
     return picked(site, front, lane.axis, index)
 
 
@@ -140,14 +140,18 @@ def same_segment(site: Site, frame: Frame, keys: Place) -> Tensor:
     if len(frame.lanes) != 2:
         raise Leak("it relates positions along more than two axes")
     queries = frame.lanes[frame.lanes.index(keys) - 1]
-    real = select(at_least(keys.size - 1, position()), SEAT, -1)
     a, b = (
-        on_axis(site, site.draft.per_position(seat, frame, lane, INT32), lane.axis, frame.rank)
-        for seat, lane in ((SEAT, queries), (real, keys))
+        on_axis(site, site.draft.per_position(seat, frame, lane), lane.axis, frame.rank)
+        for seat, lane in ((SEAT, queries), (_real_seat(keys), keys))
     )
     if (key := ("same segment", a.name, b.name)) not in site.draft.memo:
         site.draft.memo[key] = site.node.op("Equal", a, b)
     return site.draft.memo[key]
+
+
+def _real_seat(lane: Place) -> Size:
+    """The seat of a position, or -1 for what is left over at the end of a row."""
+    return select(at_least(lane.size - 1, position()), SEAT, -1)
 
 
 def confined(site: Site, x: Value, frame: Frame, keys: Place, fill: Fill) -> Tensor:
@@ -159,10 +163,14 @@ def confined(site: Site, x: Value, frame: Frame, keys: Place, fill: Fill) -> Ten
     return site.draft.memo[key]
 
 
-def membership(lane: Place) -> Size:
-    """A formula for each seat: whether a position of its row is its own."""
-    first = start(lane.size)
-    return at_least(position(), first) * at_least(first + lane.size - 1, position())
+def membership(site: Site, lane: Place) -> Tensor:
+    """[rows, seats, length]: whether a position of a row is real, and that seat's own."""
+    draft, rows, own = site.draft, site.scheme.rows, Place(0, 1, lane.parts)
+    if (key := ("membership", own)) not in draft.memo:
+        owners = draft.per_position(_real_seat(own), Frame(axes_of([own.size]), (own,)), own)
+        seats = viewed(site, draft.per_seat(SEAT), [rows, site.scheme.seats, 1])
+        draft.memo[key] = site.node.op("Equal", seats, on_axis(site, owners, 1, 2))
+    return draft.memo[key]
 
 
 def unpacked(site: Site, x: Value, fill: Fill = 0, rank: int = 0) -> Tensor:
@@ -175,10 +183,11 @@ def unpacked(site: Site, x: Value, fill: Fill = 0, rank: int = 0) -> Tensor:
         return front
     lane, draft = _only_lane(x.frame), site.draft
     axis, room = lane.axis + front.rank - 1 - x.rank, at_bucket(lane.size)
-    source = minimum(start(lane.size) + position(), room - 1)
-    index = draft.per_seat(SEAT // site.scheme.seats * span(front, axis) + source, room, INT32)
-    real = draft.per_seat(at_least(lane.size - 1, position()), room, INT32)
-    real = on_axis(site, site.node.op("Greater", real, 0), axis, front.rank - 1)
+    op, offsets = site.node.op, site.node.builder.vector(position(), axes_of([room]), INT32)
+    real = op("Less", offsets, draft.per_seat(lane.size))
+    first = SEAT // site.scheme.seats * span(front, axis) + minimum(start(lane.size), room - 1)
+    index = op("Add", draft.per_seat(first), chosen(site, real, offsets, 0))
+    real = on_axis(site, real, axis, front.rank - 1)
     return chosen(site, real, picked(site, front, axis, index), fill)
 
 
@@ -187,7 +196,7 @@ def repacked(site: Site, front: Tensor, frame: Frame) -> Value:
     if frame.lanes:
         lane = _only_lane(frame)
         formula = SEAT * span(front, lane.axis) + position()
-        front = picked(site, front, lane.axis, site.draft.per_position(formula, frame, lane, INT32))
+        front = picked(site, front, lane.axis, site.draft.per_position(formula, frame, lane))
     return put_back(site, front, frame)
 
 

@@ -10,7 +10,7 @@ from onnx import AttributeProto, helper
 
 from dynshape._ir.builder import Builder
 from dynshape._ir.dependence import POINTWISE
-from dynshape._ir.facts import Axis, DType, Leak, Tensor, axes_of
+from dynshape._ir.facts import INT32, Axis, Leak, Tensor, axes_of
 from dynshape._ir.merging.frames import Frame, Place, Scheme, Value
 from dynshape._ir.merging.supplies import POSITION, Supply
 from dynshape._ir.node import Node
@@ -85,17 +85,16 @@ class Draft:
             self.supplies[supply] = Tensor(name, supply.dtype, axes_of(supply.shape))
         return self.supplies[supply]
 
-    def per_seat(self, formula: Scalar, length: Size, dtype: DType) -> Tensor:
-        """[seats, length]: `formula` at each position, for the sizes of each seat."""
-        shape = (self.scheme.rows * self.scheme.seats, length)
-        return self.supply(Supply(dtype, shape, along=formula, length=length))
+    def per_seat(self, size: Size) -> Tensor:
+        """[seats, 1]: `size` for each seat."""
+        return self.supply(Supply(INT32, (self.scheme.rows * self.scheme.seats, 1), (size,)))
 
-    def per_position(self, formula: Scalar, frame: Frame, lane: Place, dtype: DType) -> Tensor:
+    def per_position(self, formula: Size, frame: Frame, lane: Place) -> Tensor:
         """[rows, length]: `formula` along the axis of a lane, for each position's segment."""
         length = self.scheme.allocated(frame, 1)[lane.axis]
         place = Place(0, self.scheme.with_batch(lane.inner, 1), lane.parts)
         shape = (self.scheme.rows, length)
-        return self.supply(Supply(dtype, shape, along=formula, length=length, lane=place))
+        return self.supply(Supply(INT32, shape, along=formula, length=length, lane=place))
 
     def sized(self, formula: SizeTensor, axes: Sequence[Axis]) -> Value:
         """A tensor that follows from sizes: a constant, unless it differs between pieces."""

@@ -43,7 +43,8 @@ class Seating:
         self.bucket, self.point = bucket, Point(bucket)
         self.rows, self.seats = len(rows), self.point(scheme.seats)
         self._taken = np.array([len(row) for row in rows])[:, None] > np.arange(self.seats)
-        self.sizes: dict[str, Any] = {_SEAT: np.arange(self.rows * self.seats)}
+        firsts = np.arange(self.rows)[:, None] * self.seats
+        self.sizes: dict[str, Any] = {_SEAT: (firsts + np.arange(self.seats) * self._taken).ravel()}
         for name in rows[0][0]:
             table = np.repeat([row[0][name] for row in rows], self.seats)
             table[self._taken.ravel()] = [piece[name] for row in rows for piece in row]

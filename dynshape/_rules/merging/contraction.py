@@ -3,7 +3,7 @@
 import string
 from collections.abc import Sequence
 
-from dynshape._ir.facts import INT32, Leak, Special, Tensor
+from dynshape._ir.facts import Leak, Special, Tensor
 from dynshape._ir.merging.frames import Frame, Place, Value
 from dynshape._ir.merging.moves import (
     chosen,
@@ -83,8 +83,8 @@ def _by_seat(
     wider = [viewed(site, x, [x.shape[0], 1, *x.shape[1:]]) for x in fronts]
     shape = [site.scheme.rows, site.scheme.seats, *[1] * (wider[masked].rank - 2)]
     shape[axis] = at_bucket(lane.size)
-    own = site.node.op("Greater", site.draft.per_seat(membership(lane), shape[axis], INT32), 0)
-    wider[masked] = chosen(site, viewed(site, own, shape), wider[masked], 0)
+    own = viewed(site, membership(site, lane), shape)
+    wider[masked] = chosen(site, own, wider[masked], 0)
     return wider
 
 

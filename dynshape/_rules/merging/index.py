@@ -106,9 +106,9 @@ def _from_data(
     valid = op("And", op("Greater", own, -1), op("Less", own, size))
     first = entry * span(front, axis)
     if not frame.lanes:
-        offsets = draft.per_seat(first, 1, INT32)
+        offsets = draft.per_seat(first)
     elif indices.frame.lanes and indices.rank - (indices.frame.rows is not None) == 1:
-        offsets = draft.per_position(first, indices.frame, indices.frame.lanes[0], INT32)
+        offsets = draft.per_position(first, indices.frame, indices.frame.lanes[0])
     else:
         raise Leak("each request looks up its own table along several axes")
     inside = op("Add", cast(site.node, own, INT32), offsets)

@@ -10,6 +10,7 @@ from dynshape._ir.facts import DType, Fill, Leak, Tensor, highest, lowest
 from dynshape._ir.merging.frames import Frame, Place, Value
 from dynshape._ir.merging.moves import (
     aligned,
+    chosen,
     confined,
     holding,
     in_front,
@@ -22,7 +23,7 @@ from dynshape._ir.merging.moves import (
     watched,
 )
 from dynshape._ir.merging.site import Site, merging_rule
-from dynshape._sizes import at_bucket, product, typical
+from dynshape._sizes import at_bucket, call, product, typical
 
 
 def lane_among(frame: Frame, axes: Sequence[int]) -> Place | None:
@@ -89,14 +90,14 @@ def _pooled(site: Site, x: Value, lane: Place, over: Sequence[int], keepdims: in
     op, front, room = site.node.op, in_front(site, x), at_bucket(lane.size)
     rows, seats, own = site.scheme.rows, site.scheme.seats, list(front.shape[1:])
     before, after = product(own[: lane.axis]), product(own[lane.axis + 1 :])
-    weights = viewed(
-        site, site.draft.per_seat(membership(lane), room, front.dtype), [rows, 1, seats, room]
+    # A provider that needs a mean could not hold the sum.
+    weight = site.node.constant(
+        [call("divide", 1, room) if "Mean" in site.step.op else 1], front.dtype
     )
+    weights = viewed(site, chosen(site, membership(site, lane), weight, 0), [rows, 1, seats, room])
     y = op("MatMul", weights, viewed(site, front, [front.shape[0], before, room, after]))
     own[lane.axis] = 1
     y = swapped(site, y, rows, before, seats, [rows * seats, *own])
-    if site.step.op == "ReduceMean":
-        y = op("Div", y, room)
     frame = site.frame(x.frame.without(over))
     if len(over) > 1:
         y = op(site.step.op, y, axes=[axis + 1 for axis in over], keepdims=1)

@@ -1,6 +1,6 @@
 """A request on its way through merged graphs, and where its pieces lie in their arrays."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dynshape._ir.merging.frames import Value
 from dynshape._plan.packing import Footprint
-from dynshape._serve.routes import Feeds
+from dynshape._serve.routes import Feeds, Route
 from dynshape._sizes import Size
 
 
@@ -26,24 +26,35 @@ class RequestShape:
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """When it has been served, it has its `results` by name, or an `error`."""
+    """When it has been served, it has its `results` by name, an `error` or a `detour`."""
 
     shape: RequestShape
-    names: Sequence[str]
+    names: list[str]
     feeds: Feeds
     options: Any
     results: dict[str, Any] = field(default_factory=dict)
     error: Exception | None = None
+    detour: Route | None = None  # Where it goes instead, if the merged graphs cannot answer it.
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.error or self.detour)
 
     def answer(self) -> list[Any]:
         if self.error:
             raise self.error
+        if self.detour:
+            return self.detour.run(self.names, self.feeds, self.options)
         return [self.results[name] for name in self.names]
 
 
 class Piece(NamedTuple):
     request: Request
     number: int  # Along the request's batch dim.
+
+    @property
+    def footprint(self) -> Footprint:
+        return self.request.shape.footprint
 
 
 class Seat(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dynshape._analysis import Graph
+from dynshape._analysis import Graph, Shapes
 from dynshape._analysis.merging import merging_of
 from dynshape._plan import Plan, Policy
 from dynshape._runtime import Slot
@@ -14,7 +14,7 @@ from dynshape._serve.merging.server import Server
 from dynshape._serve.padded import Padded
 from dynshape._serve.resources import Resources
 from dynshape._serve.router import Router
-from dynshape._serve.routes import Feeds, Route
+from dynshape._serve.routes import Feeds, Route, WhenReady
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ class Merges:
         return request.answer()
 
     def graphs(self) -> Iterable[Slot]:
-        return (self.server.slot(self.shape.footprint.alone),)
+        return (self.server.graphs.slot(self.shape.footprint.alone),)
 
 
 class MergingRouter(Router):
@@ -41,16 +41,25 @@ class MergingRouter(Router):
         super().__init__(resources, graph, policy)
         self._merged = merging_of(graph, self.plan.analysis).merged
         if self._merged:
-            self._server = Server(self.plan, self._merged, resources.graphs, self._not_finite)
+            meanwhile = self.on_cpu if policy.while_compiling == "cpu" else None
+            self._server = Server(resources, self.plan, self._merged, self._not_finite, meanwhile)
             self._queue = Queue(self._server.serve)
 
+    def route(self, feeds: Feeds, shapes: Shapes) -> Route:
+        route = super().route(feeds, shapes)
+        # Which graph a request waits for depends on its neighbours, so the server sees to that.
+        if isinstance(route, WhenReady) and isinstance(route.route, Merges):
+            return route.route
+        return route
+
     def within(self, plan: Plan, sizes: Mapping[str, int]) -> Route:
-        if plan is not self.plan or not self._merged:
+        if plan.analysis is not self.plan.analysis or not self._merged:
             return super().within(plan, sizes)
         batch = self._merged.scheme.batch
         piece, count = (plan.sizes_with(sizes, batch, 1), sizes[batch]) if batch else (sizes, 1)
-        self._check_overflow(plan, sizes if self.policy.overflow == "error" else piece)
-        too_large = self.policy.overflow == "split" and plan.excess(piece)
+        checked = sizes if self.policy.overflow == "error" else piece
+        self._check_overflow(narrowed := self.plan.narrowed(checked), checked)
+        too_large = self.policy.overflow == "split" and narrowed.excess(piece)
         merges = count and not too_large and not plan.analysis.broken(piece)
         if merges and (shape := self._server.shape_of(piece, count)):
             return Merges(shape, self._server, self._queue)

@@ -1,24 +1,27 @@
 """Running requests through the merged graphs of one plan, so that none affects another."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import chain
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dynshape._analysis import Static, blank
+from dynshape._analysis import blank
 from dynshape._analysis.merging import Merged
 from dynshape._ir.merging.supplies import Seating
 from dynshape._plan import Plan
 from dynshape._plan.packing import Bucket, Footprint, Packer
 from dynshape._runtime import RUN_ERRORS, Slot
 from dynshape._serve.buffers import PaddedShapes
-from dynshape._serve.graphs import Graphs
+from dynshape._serve.merging.choice import MergedGraphs
 from dynshape._serve.merging.requests import Piece, Port, Request, RequestShape, Seat
 from dynshape._serve.padded import Padded, mistrusts
+from dynshape._serve.resources import Resources
 from dynshape._serve.routes import Feeds, Route
 from dynshape._sizes import Point
 
@@ -29,18 +32,25 @@ _Layout = tuple[Seating, dict[str, NDArray[Any]]]
 
 
 class Server:
-    """`recheck` gives the route for a request whose own padding may not have been finite."""
+    """`recheck` gives the route for a request whose own padding may not have been finite.
+
+    `meanwhile` serves requests that are not to wait for a compile.
+    """
 
     def __init__(
-        self, plan: Plan, merged: Merged, graphs: Graphs, recheck: Callable[[Feeds], Route]
+        self,
+        resources: Resources,
+        plan: Plan,
+        merged: Merged,
+        recheck: Callable[[Feeds], Route],
+        meanwhile: Route | None,
     ) -> None:
-        self._plan, self._merged, self._graphs, self._recheck = plan, merged, graphs, recheck
+        self.graphs = MergedGraphs(resources, plan, merged, waits=meanwhile is None)
+        self._loader, self._merged = resources.graphs, merged
+        self._recheck, self._meanwhile = recheck, meanwhile
         self._packer = Packer(plan, merged)
         self._inputs = [Port(*each) for each in merged.inputs.items()]
         self._outputs = {name: Port(name, value) for name, value in merged.outputs.items()}
-        fed = {name: value.tensor for name, value in merged.inputs.items()}
-        self._static = Static(merged.program, fed, merged.program.outputs, (), ())
-        self._slots: dict[Bucket, Slot] = {}
         self._lone = lru_cache(_MOST_LONE_SEATINGS)(lambda bucket, x: self._layout(bucket, [[x]]))
 
     def shape_of(self, sizes: Mapping[str, int], count: int) -> RequestShape | None:
@@ -54,59 +64,56 @@ class Server:
             footprint, count, shapes, elements, count * self._packer.share(footprint)
         )
 
-    def slot(self, bucket: Bucket) -> Slot:
-        if bucket not in self._slots:
-            stage = self._merged.stage
-            self._slots[bucket] = self._graphs.slot(self._plan, stage, bucket.sizes, self._static)
-        return self._slots[bucket]
-
     def filled(self, sizes: Mapping[str, int]) -> Padded:
         """A run of one bucket in which a request fills each row, for a warm-up."""
         bucket, batch = self._packer.bucket(sizes), self._merged.scheme.batch
         piece = Footprint({**sizes, **({batch: 1} if batch else {})}, bucket.room, bucket)
         _, supplies = self._layout(bucket, [[piece]])
-        shapes = replace(PaddedShapes.of(self._static, Point(sizes), {}), sizes=supplies)
-        return Padded(shapes, self.slot(bucket), self._graphs, keeps_buffers=False)
+        shapes = replace(PaddedShapes.of(self.graphs.static, Point(sizes), {}), sizes=supplies)
+        return Padded(shapes, self.graphs.slot(bucket), self._loader, keeps_buffers=False)
 
     def serve(self, requests: Sequence[Request]) -> None:
-        """Give each its results or its own error. All have the same run options."""
+        """Give each its results, its own error or a detour. All have the same run options."""
         pieces = [Piece(each, number) for each in requests for number in range(each.shape.count)]
-        for bucket, rows in self._packer.runs([piece.request.shape.footprint for piece in pieces]):
-            self._run(bucket, [[pieces[number] for number in row] for row in rows])
+        for bucket, rows in self._packer.runs([piece.footprint for piece in pieces]):
+            self._run_in_any_graph(bucket, [[pieces[number] for number in row] for row in rows])
         stage = self._merged.stage
         for request in requests if stage.program.trusting else ():
-            if not request.error and mistrusts(request.answer(), request.feeds, stage.screened):
-                self._run_unpadded(request)
+            if request.is_open and mistrusts(request.answer(), request.feeds, stage.screened):
+                request.detour = _Recheck(self._recheck)
 
-    def _run_unpadded(self, request: Request) -> None:
-        names, feeds = list(request.names), request.feeds
-        try:
-            results = self._recheck(feeds).run(names, feeds, request.options)
-            request.results = dict(zip(names, results, strict=True))
-        except Exception as error:
-            request.error = error
+    def _run_in_any_graph(self, best: Bucket, rows: Rows) -> None:
+        def holds(bucket: Bucket) -> bool:
+            return all(self._packer.holds(bucket, [x.footprint for x in row]) for row in rows)
+
+        if not (bucket := self.graphs.choose(best, holds)):
+            for piece in chain(*rows):
+                piece.request.detour = self._meanwhile
+            return
+        firsts, began = range(0, len(rows), bucket.rows), perf_counter()
+        for first in firsts:
+            self._run(bucket, rows[first : first + bucket.rows])
+        if bucket is not best:
+            self.graphs.stood_in(bucket, len(firsts), best, perf_counter() - began)
 
     def _run(self, bucket: Bucket, rows: Rows) -> None:
         """If a run fails, halve it until the failure is one piece's own."""
-        rows = [kept for row in rows if (kept := [p for p in row if not p.request.error])]
+        rows = [kept for row in rows if (kept := [x for x in row if x.request.is_open])]
         try:
             doubtful = self._run_once(bucket, rows) if rows else []
         except Exception as error:
             if not isinstance(error, RUN_ERRORS) or sum(map(len, rows)) == 1:
-                for piece in (piece for row in rows for piece in row):
+                for piece in chain(*rows):
                     piece.request.error = error
                 return
             doubtful = [rows]
-        for each in doubtful:
-            for half in _halves(each):
-                self._run(bucket, half)
+        for half in chain(*map(_halves, doubtful)):
+            self._run(bucket, half)
 
     def _run_once(self, bucket: Bucket, rows: Rows) -> list[Rows]:
         """Deliver the results, but for the rows that a NaN may have crossed. Those are returned."""
-        slot, graphs, first = self.slot(bucket), self._graphs, rows[0][0].request
-        compiled = slot.compiled or graphs.load(slot)
-        slot.used = next(graphs.clock)
-        footprints = [[piece.request.shape.footprint for piece in row] for row in rows]
+        compiled, counts, first = self.graphs.load(bucket), self._loader.counts, rows[0][0].request
+        footprints = [[piece.footprint for piece in row] for row in rows]
         lone = len(rows) == len(rows[0]) == 1
         seating, supplies = (
             self._lone(bucket, *footprints[0]) if lone else self._layout(bucket, footprints)
@@ -116,9 +123,9 @@ class Server:
         names = list(dict.fromkeys(name for seat in seats for name in seat.piece.request.names))
         alarm = [self._merged.alarm] if self._merged.alarm and len(seats) > len(rows) else []
         results = compiled.run([*names, *alarm], feeds | supplies, first.options)
-        slot.runs += 1
-        graphs.counts.real_elements += sum(seat.piece.request.shape.elements for seat in seats)
-        graphs.counts.padded_elements += sum(array.size for array in feeds.values())
+        self.graphs.slot(bucket).runs += 1
+        counts.real_elements += sum(seat.piece.request.shape.elements for seat in seats)
+        counts.padded_elements += sum(array.size for array in feeds.values())
         rang = np.flatnonzero(np.isnan(results.pop())).tolist() if alarm else []
         doubtful = {row for row in rang if row < len(rows) and len(rows[row]) > 1}
         self._deliver(
@@ -163,6 +170,19 @@ class Server:
                 if name not in request.results:
                     request.results[name] = port.empty(request.shape, view.dtype)
                 request.results[name][port.part(seat.piece)] = view[port.region(seat)]
+
+
+@dataclass(frozen=True)
+class _Recheck:
+    """The route is chosen in the caller's own thread, which then gets any warning or error."""
+
+    route_for: Callable[[Feeds], Route]
+
+    def run(self, names: list[str], feeds: Feeds, options: Any) -> list[Any]:
+        return self.route_for(feeds).run(names, feeds, options)
+
+    def graphs(self) -> Iterable[Slot]:
+        return ()
 
 
 def _halves(rows: Rows) -> list[Rows]:

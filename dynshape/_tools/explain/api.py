@@ -6,6 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from dynshape._analysis import Host, Tensor
+from dynshape._analysis.merging import merging_of
 from dynshape._config.settings import Environment, from_argument, from_combinations
 from dynshape._model import load_model
 from dynshape._plan import Plan, Policy
@@ -13,7 +14,13 @@ from dynshape._plan.branches import plans_of
 from dynshape._serve.graph import graph_of
 from dynshape._sizes import spell
 from dynshape._tools.explain.branches import combined
-from dynshape._tools.explain.explanation import Explanation, StageSummary, axes_of, grouped
+from dynshape._tools.explain.explanation import (
+    Explanation,
+    MergingSummary,
+    StageSummary,
+    axes_of,
+    grouped,
+)
 from dynshape._tools.explain.fallbacks import fallbacks_of
 from dynshape._tools.explain.requirements import worth_stating
 from dynshape._tools.trials import Domain
@@ -70,7 +77,14 @@ def explain(plan: Plan, policy: Policy) -> Explanation:
         combinations=[each for listed in plan.combinations.values() for each in listed],
         multiples=multiples,
         fallbacks=fallbacks_of(plan, policy),
+        merging=_merging(plan),
     )
+
+
+def _merging(plan: Plan) -> MergingSummary:
+    merging = merging_of(plan.graph, plan.analysis)
+    obstacles = (merging.not_stacked, merging.not_packed)
+    return MergingSummary(merging.ways, *(str(each) if each else None for each in obstacles))
 
 
 def _buckets(plan: Plan, name: str) -> list[int] | str:

@@ -52,6 +52,22 @@ class Fallback:
 
 
 @dataclass(frozen=True)
+class MergingSummary:
+    """What `merge=True` does. `ways` has "stack", "pack", both, or none if requests run in turn."""
+
+    ways: tuple[str, ...]
+    not_stacked: str | None
+    not_packed: str | None
+
+    def lines(self) -> list[str]:
+        refusals = {"stack": self.not_stacked, "pack": self.not_packed}
+        first = f"requests {' and '.join(self.ways) or 'run in turn'}"
+        if self.not_stacked and self.not_stacked == self.not_packed:
+            return [f"{first}: {self.not_stacked}"]
+        return [first, *(f"they cannot {way}: {why}" for way, why in refusals.items() if why)]
+
+
+@dataclass(frozen=True)
 class Explanation:
     """Print it for a report. docs/api.md describes the fields."""
 
@@ -69,6 +85,7 @@ class Explanation:
     combinations: list[dict[str, int]] = field(default_factory=list)
     multiples: dict[str, int] = field(default_factory=dict)
     fallbacks: list[Fallback] = field(default_factory=list)
+    merging: MergingSummary | None = None  # A model with branches has one in each.
     branches: dict[str, "Explanation"] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
@@ -92,6 +109,7 @@ class Explanation:
             "Repairs": self.repairs,
             "Leaks that have no repair": _shortened(self.leaks),
             "Stages": stages if len(stages) > 1 else [],
+            "With merge=True": self.merging.lines() if self.merging and self.buckets else [],
         }
         return "\n\n".join(
             "\n  ".join([title, *map(str, lines)]) for title, lines in sections.items() if lines

@@ -27,6 +27,7 @@ from dynshape._tools.verify.evidence import Evidence
 from dynshape._tools.verify.judge import Judge
 from dynshape._tools.verify.requests import FIRST, FURTHER, Case
 from dynshape._tools.verify.result import Verification
+from dynshape._tools.verify.together import Together
 
 _ACCELERATOR_TOLERANCE = 2e-2  # They compute in half precision.
 _FURTHER_SAMPLES = 4  # At each further reach, for as long as evidence is lacking.
@@ -42,6 +43,7 @@ def verify(
     dims: Mapping[Any, Any] | str | None = None,
     padding: str = "exact",
     pad_values: Mapping[str, Any] | None = None,
+    merge: bool = False,
     inputs: Mapping[str, Any] | str | os.PathLike[str] | None = None,
     samples: int = 16,
     tolerance: float | None = None,
@@ -51,6 +53,7 @@ def verify(
 
     `inputs`, a request or an .npz file of one, is cut to smaller sizes; without it, inputs are made
     up. Integers must be equal. Floats may differ by `tolerance` times the largest value, or 1.
+    With `merge`, the requests are then run all at once, and compared again.
     The result is `ok` only if the requests could have shown a fault.
     """
     if tolerance is not None and not tolerance >= 0:
@@ -67,7 +70,9 @@ def verify(
             plan.adaptive = frozenset()  # It would give the first requests graphs of their size.
         return session
 
-    padded = partial(opened, dims=dims, padding=padding, pad_values=pad_values, max_loaded=4)
+    padded = partial(
+        opened, dims=dims, padding=padding, pad_values=pad_values, max_loaded=4, merge=merge
+    )
     with padded(model) as session, closing(load_model(model)) as loaded:
         if tolerance is None and session.get_providers()[0] != "CPUExecutionProvider":
             tolerance = _ACCELERATOR_TOLERANCE
@@ -76,7 +81,11 @@ def verify(
         evidence = Evidence(graph, cases, real is not None, tolerance)
         oracle = Oracle(loaded, Backend(loaded, *options), [*evidence.conditions])
         judge = Judge(graph, session, oracle, evidence, tolerance, padded, partial(opened, model))
+        judge.together = together = Together(session, tolerance) if merge else None
         _compare(judge, cases, samples, rng)
+        if together and not judge.mismatch:
+            judge.mismatch = together.compare(oracle.outputs)
+            judge.largest_error = max(judge.largest_error, together.largest_error)
     if real is not None and not evidence.checked and not judge.mismatch:
         raise ShapeError("The model rejects every request that was tried. Check the inputs.")
     return Verification(
@@ -86,6 +95,7 @@ def verify(
         random=is_random or bool(evidence.random),
         mismatch=judge.mismatch,
         padded=evidence.padded,
+        merged=together.merged if together else None,
         inconclusive=None if judge.mismatch else evidence.lacking(),
     )
 

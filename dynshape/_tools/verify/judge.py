@@ -14,6 +14,7 @@ from dynshape._tools.verify.evidence import Evidence
 from dynshape._tools.verify.locate import first_difference
 from dynshape._tools.verify.requests import Case
 from dynshape._tools.verify.result import Mismatch
+from dynshape._tools.verify.together import Matched, Together, graph_runs
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Judge:
     rejected: int = 0
     largest_error: float = 0.0
     mismatch: Mismatch | None = None
+    together: Together | None = None
 
     def compare(self, case: Case, sizes: Sizes) -> None:
         attempts = iter(case.attempts(sizes))
@@ -39,7 +41,7 @@ class Judge:
         feeds, answer = accepted
         before = self.session.stats()
         results = self.session.run(self.oracle.outputs, feeds)
-        padded = _padded_dims(before, self.session.stats(), sizes)
+        padded = _padded_dims(before, after := self.session.stats(), sizes)
         noise = dict.fromkeys(self.oracle.outputs, 0.0)
         for name, result in zip(self.oracle.outputs, results, strict=True):
             wanted = answer[name]
@@ -59,6 +61,10 @@ class Judge:
                     self.mismatch = Mismatch(sizes, name, difference, *node)
                     return
         self.evidence.add(case, sizes, padded, answer, noise)
+        if self.together:
+            steady = {name: noise[name] for name in noise.keys() - self.evidence.random}
+            runs = graph_runs(after) - graph_runs(before)
+            self.together.add(Matched(sizes, feeds, answer, steady, runs))
 
     def _noise(self, feeds: Feeds, name: str, wanted: Any, error: float) -> float:
         """The error that is there with no padding at all: onnxruntime's own, or the provider's."""

@@ -33,6 +33,7 @@ class Verification:
         rejected: Requests that the model itself refuses.
         random: Whether the model draws random numbers.
         inconclusive: Why the comparisons prove nothing, and what to pass; None if they do.
+        merged: With `merge`, the requests that were also compared in runs that they shared.
     """
 
     checked: int
@@ -42,6 +43,7 @@ class Verification:
     mismatch: Mismatch | None
     padded: int = 0
     inconclusive: str | None = None
+    merged: int | None = None
 
     @property
     def ok(self) -> bool:
@@ -61,7 +63,8 @@ class Verification:
             return f"The check is inconclusive. {self.inconclusive}"
         rejected = f" The model itself rejects {self.rejected} more." if self.rejected else ""
         random = " The model is random, so what its noise decides was not compared." * self.random
+        merged = "" if self.merged is None else f" {self.merged} were also checked in shared runs."
         return (
             f"OK. {self.checked} requests, {self.padded} of them padded, match the unpadded model; "
-            f"the largest error is {self.largest_error:.2g}.{rejected}{random}"
+            f"the largest error is {self.largest_error:.2g}.{merged}{rejected}{random}"
         )

@@ -1,0 +1,159 @@
+"""Which way a graph merges, and that its answers are then those of each request alone."""
+
+import numpy as np
+import onnx
+import pytest
+
+import dynshape
+from tests.merging.kit import attention, check_many, graph_runs, merging, sequence
+from tests.models import centring, decoder, encoder, floats, model, tokens
+
+CONSTANTS = """
+    <int64 i0 = {0}, int64 i1 = {1}, int64 last = {-1}, int64[1] v0 = {0}, int64[1] v1 = {1},
+     int64[1] v2 = {2}, int64[1] back = {-1}, int64[1] far = {9999999999}, int64[2] rows = {-1, 4},
+     int64[1] before = {-9999999999}, float half = {0.5}, float never = {-inf}>
+"""
+LENGTH = "shape = Shape(x) n = Gather(shape, i1)"
+SCORES = "t = Transpose<perm = [0, 2, 1]>(x) s = MatMul(x, t)"
+
+PACKED = {
+    "first token": "y = Gather<axis = 1>(x, i0)",
+    "last token": "y = Gather<axis = 1>(x, last)",
+    "a slice of the last token": "y = Slice(x, back, far, v1)",
+    "all but the first token": "y = Slice(x, v1, far, v1)",
+    "reversed": "y = Slice(x, back, before, v1, back)",
+    "a token that the data picks": """
+        m = ArgMax<axis = 1>(x) y = GatherElements<axis = 1>(x, m)""",
+    "mean": "y = ReduceMean<axes = [1]>(x)",
+    "maximum, then a dense layer": "m = ReduceMax<axes = [1], keepdims = 0>(x) y = Gemm(m, w)",
+    "less the mean": "m = ReduceMean<axes = [1, 2]>(x) y = Sub(x, m)",
+    "over the length": f"{LENGTH} f = Cast<to = 1>(n) y = Div(x, f)",
+    "the length itself": f"{LENGTH} y = Identity(n)",
+    "positions from a range": f"{LENGTH} r = Range(i0, n, i1) p = Gather(table, r) y = Add(x, p)",
+    "positions from a running sum": """
+        on = Greater(x, half) ones = Cast<to = 7>(on) y = CumSum(ones, i1)""",
+    "softmax over the positions": "y = Softmax<axis = 1>(x)",
+    "learned pooling": f"{SCORES} m = MatMul(w, t) p = Softmax(m) y = MatMul(p, x)",
+    "pooling by Einsum": 'y = Einsum<equation = "bti,btj->bij">(x, x)',
+    "attention by Einsum": """
+        s = Einsum<equation = "bqd,bkd->bqk">(x, x) p = Softmax(s)
+        y = Einsum<equation = "bqk,bkd->bqd">(p, x)""",
+    "attention with no softmax": f"{SCORES} y = MatMul(s, x)",
+    "attention weights": f"{SCORES} y = Softmax(s)",
+    "a softmax written out": f"""{SCORES}
+        m = ReduceMax<axes = [2]>(s) d = Sub(s, m) e = Exp(d) z = ReduceSum(e, v2) y = Div(e, z)""",
+    "a causal mask": f"{SCORES} c = Trilu<upper = 0>(s) y = MatMul(c, x)",
+    "tokens as rows": """
+        f = Reshape(x, rows) g = Gemm(f, w) shape = Shape(x) h = Reshape(g, shape)
+        y = ReduceMean<axes = [1]>(h)""",
+}
+STACKED = {
+    "convolutions": """
+        t = Transpose<perm = [0, 2, 1]>(x) a = Conv<pads = [1, 1]>(t, taps)
+        b = Conv<pads = [1, 1], strides = [2]>(a, taps) y = GlobalAveragePool(b)""",
+    "a recurrent layer both ways": """
+        t = Transpose<perm = [1, 0, 2]>(x)
+        y = RNN<direction = "bidirectional", hidden_size = 4>(t, cell, cell)""",
+    "a token in front": """
+        a = Slice(x, v0, v1, v1) b = Concat<axis = 1>(a, x) y = Softmax<axis = 1>(b)""",
+}
+IN_TURN = {
+    "a dynamic quantiser": "[culprit] y, scale, zero = DynamicQuantizeLinear(x)",
+    "a convolution of the batch's mean": """
+        [culprit] m = ReduceMean<axes = [0]>(x) t = Transpose<perm = [0, 2, 1]>(m)
+        y = Conv<pads = [1, 1]>(t, taps)""",
+}
+LENGTHS = [5, 9, 2, 7, 3, 16, 4, 2, 6, 11]
+
+
+def graph(body, batch="batch"):
+    weights = {"w": (4, 4), "table": (64, 4), "taps": (4, 4, 3), "cell": (2, 4, 4)}
+    return model(f"g (float[{batch}, seq, 4] x) => (y) {CONSTANTS} {{ {body} }}", **weights)
+
+
+def requests(batches=(1, 2)):
+    return [{"x": floats(batches[i % len(batches)], n, 4, seed=i)} for i, n in enumerate(LENGTHS)]
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_what_a_mask_or_an_offset_confines_is_packed(name):
+    source = graph(PACKED[name])
+    session = merging(source, {"batch": 2, "seq": 32})
+    check_many(session, source, requests())
+    assert dynshape.analyze(source).merging.ways == ("stack", "pack")
+    assert (graph_runs(session), session.stats().compiles) == (2, 1)
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_a_model_with_a_fixed_batch_is_packed(name):
+    source = graph(PACKED[name], batch=1)
+    session = merging(source, {"seq": 40})
+    check_many(session, source, requests([1]))
+    assert graph_runs(session) == 2
+
+
+@pytest.mark.parametrize("name", STACKED)
+def test_rows_have_sizes_of_their_own(name):
+    source = graph(STACKED[name])
+    session = merging(source, {"batch": 8, "seq": 16})
+    check_many(session, source, requests())
+    assert dynshape.analyze(source).merging.ways == ("stack",)
+    assert (graph_runs(session), session.stats().compiles) == (2, 1)
+
+
+@pytest.mark.parametrize("name", IN_TURN)
+def test_a_node_that_couples_rows_makes_requests_run_in_turn_and_is_named(name):
+    source = graph(IN_TURN[name])
+    session = merging(source, {"batch": 2, "seq": 32})
+    check_many(session, source, requests())
+    assert graph_runs(session) == len(LENGTHS)
+    report = dynshape.analyze(source)
+    assert report.merging.ways == ()
+    assert "in turn" in str(report) and "'culprit'" in report.merging.not_stacked
+
+
+def test_one_mask_serves_all_layers(tmp_path):
+    source = attention(masked=-1e4)
+    session = merging(source, {"batch": 1, "seq": 32}, dump_dir=tmp_path)
+    check_many(session, source, [sequence(n) for n in LENGTHS])
+    (dump,) = tmp_path.rglob("*.onnx")
+    nodes = onnx.load(dump).graph.node
+    makers = {name: node for node in nodes for name in node.output}
+    masks = {makers[node.input[0]].input[1] for node in nodes if node.op_type == "Softmax"}
+    assert len(masks) == 1
+
+
+def test_an_encoder_with_a_position_table_and_a_weak_mask():
+    session = merging(encoder(), {"batch_size": 1, "sequence_length": 64})
+    given = [tokens(2, n) for n in LENGTHS]
+    for feeds in given:
+        feeds["attention_mask"][1, 1:] = 0
+    given[3]["attention_mask"][0] = 0
+    check_many(session, encoder(), given)
+    assert graph_runs(session) == 3
+
+
+def test_prompts_and_steps_with_caches_of_different_lengths():
+    def step(past, new):
+        caches = {f"past{n}": floats(1, past, 8, seed=n) for n in range(2)}
+        return tokens(1, new) | {"attention_mask": np.ones((1, past + new), np.int64)} | caches
+
+    session = merging(decoder(), {"batch": 1, "seq": 16, "past": 32})
+    check_many(session, decoder(), [step(*s) for s in [(0, 5), (9, 1), (0, 3), (14, 2), (3, 1)]])
+    assert graph_runs(session) == 1
+
+
+def test_an_input_without_a_batch_is_each_requests_own():
+    source = model(
+        "g (float[batch, seq] x, float scale) => (float[batch, seq] y) {y = Mul(x, scale)}"
+    )
+    session = merging(source, {"batch": 2, "seq": 16})
+    given = [{"x": floats(2, n), "scale": np.array(n, np.float32)} for n in (3, 5, 7)]
+    check_many(session, source, given)
+    assert graph_runs(session) == 1
+
+
+def test_a_row_takes_no_more_requests_than_it_has_seats():
+    session = merging(centring(), {"batch": 1, "seq": 64})
+    check_many(session, centring(), [{"x": floats(1, 1, seed=i)} for i in range(40)])
+    assert graph_runs(session) == 3
