@@ -14,7 +14,7 @@ from dynshape._runtime import RUN_ERRORS
 
 _EXPECTED: tuple[type[Exception], ...] = (DynshapeError, UnicodeError, OSError, *RUN_ERRORS)
 
-_SESSION = (options.dims, options.providers, options.padding)
+_SESSION = (options.dims, options.state, options.providers, options.padding)
 _SERVING = (*_SESSION, options.folders, options.overflow)
 
 _VERBS: list[tuple[Any, tuple[options.Adder, ...]]] = [
@@ -25,7 +25,7 @@ _VERBS: list[tuple[Any, tuple[options.Adder, ...]]] = [
     (verify, (options.model, *_SESSION, options.as_json)),
     (warmup, (options.model, *_SESSION, options.folders, options.as_json)),
     (tune, (options.optional_model, options.dims, options.providers, options.as_json)),
-    (export, (options.model, options.dims, options.as_json)),
+    (export, (options.model, options.dims, options.state, options.as_json)),
     (cache, ()),
 ]
 

@@ -1,6 +1,7 @@
 """Write one self-contained ONNX model that pads, runs its static core and slices.
 
-It uses the largest bucket of each dim, and fails on a request over that.
+It uses the largest bucket of each dim, and fails on a request over that. With --core and
+--state, it writes the graph of each bucket.
 """
 
 import argparse
@@ -21,8 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    description = export(args.model, args.output, dims=args.dims, core=args.core)
-    beside = f" and {Path(args.output).with_suffix('.json')}" if args.core else ""
-    sizes = ", ".join(f"{name} up to {size}" for name, size in description["sizes"].items())
-    report(args, description, f"Wrote {args.output}{beside}, for {sizes or 'fixed shapes'}.")
+    state = getattr(args, "state", None)
+    description = export(args.model, args.output, dims=args.dims, core=args.core, state=state)
+    path, lines = Path(args.output), list[str]()
+    for graph in description.get("graphs", [description]):
+        file = path.with_name(graph["file"]) if "file" in graph else args.output
+        beside = f" and {path.with_suffix('.json')}" if args.core and not lines else ""
+        sizes = ", ".join(f"{name} up to {size}" for name, size in graph["sizes"].items())
+        lines.append(f"Wrote {file}{beside}, for {sizes or 'fixed shapes'}.")
+    report(args, description, "\n".join(lines))
     return 0

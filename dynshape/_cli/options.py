@@ -32,6 +32,18 @@ def dims(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def state(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--state",
+        action="append",
+        dest="state_pairs",
+        default=[],
+        metavar="INPUT=OUTPUT",
+        help="an input that takes the last value of an output, such as 'past.*=present.*' "
+        "(repeatable); or auto, for the caches that Optimum and onnxruntime-genai export",
+    )
+
+
 def providers(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--provider",
@@ -89,6 +101,8 @@ def as_json(parser: argparse.ArgumentParser) -> None:
 def resolve(args: argparse.Namespace) -> None:
     """Add `dims`, `providers` and `provider_options`, as the Python API takes them."""
     args.dims = ";".join(getattr(args, "dim", [])) or None
+    if named := getattr(args, "state_pairs", []):
+        args.state = ";".join(named)
     args.providers, args.provider_options = getattr(args, "provider", None), None
     if pairs := getattr(args, "provider_option", []):
         if not args.providers:
@@ -104,6 +118,7 @@ def session_keywords(args: argparse.Namespace) -> dict[str, Any]:
         "providers",
         "provider_options",
         "dims",
+        "state",
         "padding",
         "overflow",
         "cache_dir",

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dynshape._analysis import Analysis, Host, Static, Tensor
+from dynshape._analysis.state import Kept
 from dynshape._ir.program import SizeTensor
 from dynshape._sizes import Point, Scalar, at_bucket, spell, spell_with_buckets
 
@@ -77,7 +78,8 @@ def describe_stage(analysis: Analysis, stage: Static, bucket: Mapping[str, int])
         "follows": {n: spell(s) for n, s in analysis.sizes.items() if n not in analysis.free},
         "real_inputs": real_shapes(stage.inputs),
         "size_inputs": {formula.name: size_input(formula) for formula in stage.program.size_inputs},
-        "real_outputs": real_shapes(stage.outputs),
+        "real_outputs": real_shapes(stage.program.outputs if stage.kept else stage.outputs),
+        **(_describe_state(stage.kept) if stage.kept else {}),
         "requirements": list(
             dict.fromkeys(
                 f"{written(r.left)} {r.relation} {written(r.right)}" for r in stage.requirements
@@ -92,4 +94,13 @@ def describe_stage(analysis: Analysis, stage: Static, bucket: Mapping[str, int])
             }
             for origin, repair in stage.program.repairs
         ],
+    }
+
+
+def _describe_state(kept: Kept) -> dict[str, Any]:
+    grown = {each.source: each for each in kept.updates.values() if each.axis is not None}
+    return {
+        "append": {each.new: {"to": name, "axis": each.axis} for name, each in grown.items()},
+        "unchanged": [name for name in kept.inputs if name not in grown],
+        "must_be_zero": list(kept.doubts),
     }

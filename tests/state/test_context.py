@@ -1,8 +1,9 @@
 """However one context size is asked for, the graphs of the warm-up serve every request."""
 
+import numpy as np
 import pytest
 
-from dynshape import ShapeError
+from dynshape import ConfigError, ShapeError
 from tests.models import check, floats, model, plain
 from tests.state.decoders import session_for
 
@@ -32,6 +33,7 @@ def request(past, seq):
         {"dims": {"seq": [1, 8], "past": "32 - seq"}},
         {"dims": {"seq": [1, 8], "past": 32}},
         {"dims": {"seq": [1, 8], "past": 31, "total": 32}},
+        {"dims": None, "buckets": [{"seq": 1, "total": 32}, {"seq": 8, "total": 32}]},
     ],
     ids=str,
 )
@@ -45,3 +47,36 @@ def test_two_graphs_serve_the_whole_context(keywords, inputs, state):
     assert len({bucket.sizes["past"] for bucket in session.stats().buckets}) == 1
     with pytest.raises(ShapeError, match="over its largest bucket"):
         session.run(None, request(33, 1))
+
+
+TABLES = {
+    "rows": "t = Slice(table, origin, total, one)  y = Mul(k, t)",
+    "a causal square": """past = Shape<start=1>(c)  rows = Slice(square, past, total, origin)
+        t = Slice(rows, origin, total, one)  u = Mul(k, mask)  y = Mul(u, t)""",
+}
+
+
+@pytest.mark.parametrize("state", [None, {"c": "k"}])
+@pytest.mark.parametrize("reads", TABLES.values(), ids=TABLES)
+def test_a_context_may_be_as_long_as_the_models_own_table(reads, state):
+    source = joined(
+        rest=f"total = Shape<start=1>(k)  m = Mul(k, mask)  {reads}",
+        table=(1, 32),
+        square=(32, 32),
+        origin=np.array([0]),
+        one=np.array([1]),
+    )
+    session, oracle = session_for(source, {"seq": [1, 8], "total": 32}, state), plain(source)
+    session.warmup()
+    for past, seq in ((0, 8), (5, 1), (29, 3), (31, 1)):
+        check(session, oracle, request(past, seq))
+    assert (session.stats().compiles, session.stats().cpu_runs) == (2, 0)
+
+
+def test_a_context_that_no_graph_can_hold_is_refused():
+    rest = """total = Shape<start=1>(mask)  m = Mul(k, mask)  room = Sub(end, total)
+        pads = Concat<axis=0>(none, room)  zeros = ConstantOfShape(room)  s = ReduceSum(zeros)
+        y = Add(m, s)"""
+    source = joined(rest=rest, end=np.array([32]), none=np.array([0, 0, 0]))
+    with pytest.raises(ConfigError, match="8 new positions on a cache of 32"):
+        session_for(source, {"seq": [1, 8], "total": 32}, None)

@@ -13,7 +13,7 @@ from dynshape._ir.dependence import GLOBAL, SEGMENTABLE, Dependence, Window
 from dynshape._ir.facts import Axis, Leak, Tensor, UnreliableShape, hull
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
-from dynshape._ir.repairs import compact, take
+from dynshape._ir.repairs import compact, gathered, take
 from dynshape._rules.standard.reshape import factors_of, merged
 from dynshape._sizes import (
     Size,
@@ -28,10 +28,12 @@ from dynshape._sizes import (
     maximum,
     minimum,
     of,
+    padded_dims,
     position,
     select,
     substitute,
     surely_natural,
+    terms,
 )
 
 _FAR = 2**31 - 1  # No axis is longer, so exporters write this or more for "to the end".
@@ -124,12 +126,30 @@ def slice_of(
         distinct, starts, ends, steps or [1] * len(starts), strict=True
     ):
         step = max(-_FAR, min(step, _FAR)) if isinstance(step, int) else step
+        if step == 1 and (rows := _up_to_context(node, x, axis, start, end)):
+            x = rows
+            continue
         first, count = _extent(node, size := x.shape[axis], start, end, step)
         grows = all_dims([count]) == all_dims([size]) and (first, count, step) != (0, size, 1)
         if grows and isinstance(step, int) and step > 0:
             node.depends(Window(-first, first, step, segmentable=True), size)
         x = sliced(node, x, axis, first, count, step)
     return x
+
+
+def _up_to_context(node: Node, x: Tensor, axis: int, start: Size, end: Size) -> Tensor | None:
+    """Rows of a table up to past + seq. Both buckets together may pass the end of the table."""
+    size = x.shape[axis]
+    is_sum = len(terms(end)) == len(padded_dims([end])) == 2 and not is_measured(end)
+    if not (is_sum and isinstance(size, int) and surely_natural(start)):
+        return None
+    if not surely_natural(end - start) or (node.builder.witnessed(end) or 0) > size:
+        return None
+    node.require(end, "<=", size, real_only=True)
+    node.claims.worsen(SEGMENTABLE, [start, end])
+    if is_padded(start):
+        return take(node, x, axis, start + position(), end - start)
+    return gathered(node, x, axis, minimum(start + position(), size - 1), Axis(end - start))
 
 
 def _extent(node: Node, size: Size, start: Size, end: Size, step: Size) -> tuple[Size, Size]:
