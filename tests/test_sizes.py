@@ -2,6 +2,11 @@
 
 import itertools
 import operator
+import os
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,16 +18,20 @@ from dynshape._sizes import (
     Kind,
     Point,
     Variable,
+    actual,
     at_bucket,
     at_least,
     ceil_divide,
     dim,
     equal,
     exact_quotient,
+    expr,
     maximum,
     minimum,
     parse,
     position,
+    reserved,
+    shrinks,
     spell,
     substitute,
     surely_at_least,
@@ -170,3 +179,63 @@ def test_any_text_is_a_size_or_a_config_error(text):
         assert str(error).startswith("the setting: ")
     else:
         assert isinstance(Point({"a": 2, "b": 3})(size), int)
+
+
+@settings(max_examples=200)
+@given(trees(WRITABLE))
+def test_reserving_keeps_the_value_and_gives_it_room(tree):
+    size = built(tree)
+    room = reserved(size)
+    assert actual(room) == size
+    for sizes, value in values(tree):
+        assert Point(sizes)(room) == value
+        assert value < 0 or Point(sizes)(at_bucket(room)) >= value
+
+
+@pytest.mark.parametrize(
+    ("text", "most"),
+    [("20 - a", 20), ("a % 4", 3), ("(4 - a % 4) % 4", 3), ("a - b", 8), ("a % b", 4)],
+)
+def test_a_size_that_shrinks_is_allocated_by_its_bound(text, most):
+    size = parse(text, NAMES, "test")
+    assert shrinks(size)
+    assert Point({"a": 8, "b": 5})(at_bucket(reserved(size))) == most
+
+
+@pytest.mark.parametrize("text", ["a - a // 2", "a + (4 - a % 4) % 4", "min(a, 7) * b"])
+def test_a_size_that_grows_needs_no_bound(text):
+    assert reserved(size := parse(text, NAMES, "test")) == size
+
+
+def test_threads_that_make_one_atom_get_one_object():
+    def make(_):
+        start.wait()
+        return [dim(f"raced{index}") // 3 for index in range(1500)]
+
+    start, interval = threading.Barrier(4), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            first, *others = pool.map(make, range(4))
+    finally:
+        sys.setswitchinterval(interval)
+    assert all(each == first for each in others)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_makes_atoms_though_another_thread_was_making_one():
+    def hold():
+        with expr._interning:
+            held.set()
+            done.wait()
+
+    held, done = threading.Event(), threading.Event()
+    threading.Thread(target=hold).start()
+    held.wait()
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(20)  # It ends a child that hangs.
+        dim("forked")
+        os._exit(0)
+    done.set()
+    assert os.waitpid(child, 0)[1] == 0

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from dynshape._analysis.bounding import bounded_stage, falls_short, offsets_of
+from dynshape._analysis.naming import DataDims
 from dynshape._analysis.signature import Signature
 from dynshape._analysis.stages import Stage, Static
 from dynshape._analysis.staging import Stager
@@ -62,6 +63,11 @@ class Analysis:
     leaks: Sequence[LeakingNode]
     repairs: Sequence[tuple[Origin, Repair]]
     plain: bool = False
+    data_dims: Mapping[str, str] = field(default_factory=dict)  # By `tensor:axis`.
+
+    def dim_named(self, key: str | int) -> str:
+        """A dim that the data decides may also be named by its tensor and axis."""
+        return self.data_dims.get(str(key), str(key))
 
     @cached_property
     def free(self) -> list[str]:
@@ -182,10 +188,11 @@ def _settled(
     offsets: frozenset[str] | None = None,
 ) -> tuple[Survey, dict[str, Size]]:
     """Walk until the graph ties no more dims together. With `offsets`, it is the second walk."""
-    sizes = _constrained(signature, constraints)
+    sizes, data_dims = _constrained(signature, constraints), DataDims(graph, signature)
 
-    def new_dim(tensor: str, axis: int) -> Size:
-        return sizes.setdefault(f"{tensor}:{axis}", dim(f"{tensor}:{axis}"))
+    def new_dim(op: str, tensor: str, axis: int) -> Size:
+        name = data_dims.name(op, tensor, axis)
+        return sizes.setdefault(name, dim(name))
 
     def weakness(name: str) -> tuple[bool, int, int]:
         return name not in signature.dims, -constraints.strength.get(name, 0), [*sizes].index(name)
@@ -202,9 +209,8 @@ def _settled(
         builder = graph.builder(constraints.witness, constraints.trusts_nothing)
         builder.caches = caches_of(constraints.state, constraints.largest, graph.reads)
         builder.all_or_nothing = offsets is not None
-        survey = Survey(
-            graph, builder, _inputs(signature, sizes, constraints.zeroed), offsets or ()
-        )
+        inputs = _inputs(signature, sizes, constraints.zeroed)
+        survey = Survey(graph, builder, inputs, offsets or (), data_dims=data_dims.by_place)
         if past_leaks:
             survey.visit_all(new_dim)
         else:
@@ -251,7 +257,8 @@ def _split(
     outputs = {name: survey.facts[name] for name in survey.graph.outputs}
     requirements = [*stager.requirements(), *(r for stage in statics for r in stage.requirements)]
     repairs = [repair for stage in statics for repair in stage.program.repairs]
-    return Analysis(signature, sizes, stages, outputs, requirements, survey.leaks, repairs)
+    analysis = Analysis(signature, sizes, stages, outputs, requirements, survey.leaks, repairs)
+    return replace(analysis, data_dims=survey.data_dims)
 
 
 def _unrepaired(survey: Survey, signature: Signature, sizes: Mapping[str, Size]) -> Analysis:

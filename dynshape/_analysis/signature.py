@@ -17,6 +17,10 @@ Shapes = Mapping[str, tuple[int, ...] | None]  # Of a request. None is a value t
 _PLACEHOLDER = re.compile(r"|\?+|\*|-?\d+|none|null|dynamic|dyn|unk|unknown|any", re.IGNORECASE)
 
 
+def is_placeholder(name: str) -> bool:
+    return bool(_PLACEHOLDER.fullmatch(name.strip()))
+
+
 @dataclass(frozen=True)
 class Input:
     """`shape` holds a size or a dim for each axis, and is None if the rank is not declared."""
@@ -37,7 +41,7 @@ class Input:
         for axis, (dim, name) in enumerate(zip(tensor.shape.dim, names, strict=True)):
             if dim.HasField("dim_value") and dim.dim_value >= 0:
                 dims.append(dim.dim_value)
-            elif _PLACEHOLDER.fullmatch(name.strip()) or name in dims:
+            elif is_placeholder(name) or name in dims:
                 dims.append(f"{value.name}:{axis}")
             else:
                 dims.append(name)

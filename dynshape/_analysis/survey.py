@@ -90,6 +90,7 @@ class Survey:
     inputs: Mapping[str, Fact]
     offsets: Collection[str] = ()  # Small tensors of integers that rules are to see as sizes.
     leaks: list[LeakingNode] = field(default_factory=list)
+    data_dims: Mapping[str, str] = field(default_factory=dict)  # New dims, by `tensor:axis`.
     hosts: set[int] = field(default_factory=set)  # Nodes that a static graph cannot hold.
 
     def __post_init__(self) -> None:
@@ -109,14 +110,14 @@ class Survey:
             self._measure(self.graph.nodes[index].output)
         return None
 
-    def visit_all(self, new_dim: Callable[[str, int], Size]) -> None:
+    def visit_all(self, new_dim: Callable[[str, str, int], Size]) -> None:
         """Walk on past leaks. Each size that then cannot be inferred becomes a new dim."""
         for index, node in enumerate(self.graph.nodes):
             leaks = self.visit([index]) is not None
             names = [*self.graph.reads[index], *filter(None, node.output)]
             if leaks or any(isinstance(self.facts[name], Opaque) for name in names):
                 self.hosts.add(index)
-                self._walk.as_it_is(node, new_dim, self.graph.declared)
+                self._walk.as_it_is(node, partial(new_dim, node.op_type), self.graph.declared)
                 if not leaks and not any(isinstance(self.facts[n], Opaque) for n in names):
                     reason = "the size of its result depends on the data"
                     self.leaks.append(LeakingNode(origin_of(node), reason, frozenset()))

@@ -99,23 +99,26 @@ def in_type(node: Node, value: Scalar, dtype: DType) -> Scalar:
         raise Unknown
     if size is None:
         return value if dtype == FLOAT64 else _rounded(value, dtype)
-    _require_exact(node, size, dtype)
-    return size
+    return _within_range(node, size, dtype)
 
 
-def _require_exact(node: Node, size: Size, dtype: DType) -> None:
+def _within_range(node: Node, size: Size, dtype: DType) -> Scalar:
     """Sizes neither round nor wrap, so they stand for a type's numbers only within its range."""
     limit = 2 ** (np.finfo(dtype).nmant + 1) if is_float(dtype) else np.iinfo(dtype).max
+    small = Point(dict.fromkeys(all_dims([size]), _SMALL))(size)
+    if max(abs(small), abs(node.builder.witnessed(size) or 0)) > limit:
+        if dtype.itemsize == 8 or is_measured(size):
+            raise Unknown
+        wrapped = (size + limit + 1) % (2 * limit + 2) - limit - 1
+        return call("single", size) if dtype == FLOAT32 else wrapped
     for signed in (size, -size):
         if surely_natural(1 - signed):
             continue
-        small = Point(dict.fromkeys(all_dims([size]), _SMALL))(signed)
-        if max(small, node.builder.witnessed(signed) or 0) > limit:
-            raise Unknown  # The graph rounds or wraps it.
         if dtype == INT32 and is_measured(fullest(size)):
             node.require(signed, "<=", limit, real_only=True)
         elif dtype == FLOAT32 or max(typical(signed)) > limit:
             node.require(signed, "<=", limit)
+    return size
 
 
 def _rounded(value: Expr, dtype: DType) -> Scalar:

@@ -30,9 +30,8 @@ def resolved(
             assert isinstance(setting.buckets, Fixed)
             names = list(select(signature, [setting])[0])
             if analysis:
-                names = [
-                    _leader(analysis, n) for n in names or [str(setting.key)] if n in analysis.sizes
-                ]
+                names = names or [analysis.dim_named(setting.key)]
+                names = [_leader(analysis, name) for name in names if name in analysis.sizes]
             unknown += [] if names else [setting]
             for name in names:
                 sizes[name] = max(sizes.get(name, 0), setting.buckets.sizes[0])

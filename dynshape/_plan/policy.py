@@ -87,14 +87,15 @@ def make_plan(
         largest={name: most for name, each in chosen.items() if (most := largest_bucket(each))},
     )
     analysis = analyse(graph, signature, constraints)
+    from_data = [name for name in analysis.free if name not in signature.dims]
     for setting in unmatched:
-        if isinstance(setting.key, str) and setting.key in analysis.free:
-            chosen.setdefault(setting.key, setting)  # A dim that the data decides.
-        elif witness is None and (error := unknown_dim(signature, setting)):
+        if (name := analysis.dim_named(setting.key)) in from_data:
+            chosen.setdefault(name, setting)
+        elif witness is None and (error := unknown_dim(signature, setting, from_data)):
             raise error
     combinations = resolved(signature, policy.combinations, analysis)
     for setting in (each for combination in combinations for each in combination.unknown):
-        if witness is None and (error := unknown_dim(signature, setting)):
+        if witness is None and (error := unknown_dim(signature, setting, from_data)):
             raise error
     chosen |= as_settings(combinations)
     return Plan(graph, analysis, *with_context(analysis, chosen, combinations, state))

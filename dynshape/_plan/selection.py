@@ -40,7 +40,9 @@ def _selected(signature: Signature, setting: Setting) -> list[str]:
     return matching(key) or (matching(str(key).lower(), fold=True) if forgiving else [])
 
 
-def unknown_dim(signature: Signature, setting: Setting) -> ConfigError | None:
+def unknown_dim(
+    signature: Signature, setting: Setting, from_data: Iterable[str] = ()
+) -> ConfigError | None:
     """The error for a setting that selects nothing, unless a request may yet bring its axis."""
     key = setting.key
     unranked = [
@@ -53,6 +55,7 @@ def unknown_dim(signature: Signature, setting: Setting) -> ConfigError | None:
     for each, index, dim_name in signature.axes():
         places.setdefault(dim_name, []).append(f"{each.name}:{index}")
     listed = [n if [n] == axes else f"{n} ({', '.join(axes[:3])})" for n, axes in places.items()]
+    listed += [f"{name} (from the data)" for name in from_data]
     fault = f"no input is dynamic on axis {key}" if isinstance(key, int) else f"no dim is {key!r}"
     if not listed:
         return ConfigError(

@@ -263,7 +263,10 @@ def cast_to(node: Node, x: Tensor, *, to: int, **rounding: Any) -> Tensor:
     y = node.emit(x.axes, x).but(dtype=dtype)
     span = x.span
     if not span and x.dtype.kind in "biu":
-        span = FINITE if y.is_float else (lowest(x.dtype), highest(x.dtype))
+        span = lowest(x.dtype), highest(x.dtype)
+        # Only half precision can overflow, and zeros in the padding do not.
+        if y.is_float and (spans.in_type(span, dtype) or x.holds(0, x.padded_axes)):
+            span = FINITE
     y = y.but(
         span=spans.in_type(span, dtype), formula=x.formula if dtype in (INT32, INT64) else None
     )
@@ -308,7 +311,9 @@ def dropout(
     return node.emit_all([x.axes, x.axes], x) if node.wants(1) else [x]
 
 
-@rule("RandomNormalLike", "RandomUniformLike", "Bernoulli", traits=POINTWISE | Trait.RANDOM)
+@rule(
+    "RandomNormalLike", "RandomUniformLike", "Bernoulli", until=21, traits=POINTWISE | Trait.RANDOM
+)
 def random_like(
     node: Node, x: Tensor, *, seed: float | None = None, dtype: int = 0, **distribution: float
 ) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 from dynshape._ir.allocation import allocated, require_elements
 from dynshape._ir.arithmetic import bounds, place, plain_values, whole
 from dynshape._ir.dependence import GLOBAL, SEGMENTABLE
-from dynshape._ir.facts import INT64, Leak, Tensor
+from dynshape._ir.facts import INT64, STRING, Leak, Tensor
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
 from dynshape._ir.repairs import cast, compact, filled, linear, viewed_as
@@ -46,6 +46,12 @@ def require_gatherable(node: Node, x: Tensor, indices: Tensor) -> None:
     require_elements(node, [*x.shape, *indices.shape])
     for size in filter(is_bounded, x.shape):
         node.require(size, ">=", 1)
+
+
+def require_whole_rows(x: Tensor) -> None:
+    """For a rule that gathers in place of another operator."""
+    if x.dtype == STRING and x.rank > 1:
+        raise Leak("onnxruntime's Gather copies only the first string of a row")
 
 
 def _checked_by_size(node: Node, indices: Tensor, size: Size) -> Tensor | None:

@@ -273,11 +273,12 @@ def depth_to_space(node: Node, x: Tensor, *, blocksize: int, mode: str = "DCR") 
 
 
 @rule("SpaceToDepth")
-def space_to_depth(node: Node, x: Tensor, *, blocksize: int) -> Tensor:
+def space_to_depth(node: Node, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     batch, depth, *space = x.shape
     node.across(x, [1])
     node.depends(Window.of_blocks(blocksize), *space)
     for size in space:
         node.equal(size, size // blocksize * blocksize)
     blocks = [Axis(size // blocksize) for size in space]
-    return node.emit([batch, merged([blocksize**2, depth]), *blocks], x).but(span=x.span)
+    channels = merged([depth, blocksize**2] if mode == "CRD" else [blocksize**2, depth])
+    return node.emit([batch, channels, *blocks], x).but(span=x.span)

@@ -133,13 +133,20 @@ class _Loop:
     def results(self, trips: Tensor | None, condition: Tensor | None) -> list[Tensor]:
         node, most = self.node, known(trips) if trips else _ENDLESS
         starts = known(condition) if condition else 1
-        if most is not None and starts is not None:
-            # Knowing the counter costs checks in the graph, so that comes last.
-            for way in (self._counted, self._unrolled, self._measured):
-                with suppress(Leak), node.builder.attempt():
+        if most is None or starts is None:
+            return self._as_loop(trips, condition)
+        leaks = []
+        # Knowing the counter costs checks in the graph, so that comes late.
+        for way in (self._counted, self._unrolled, self._measured):
+            try:
+                with node.builder.attempt():
                     node.require(starts, "==", 1, because="it takes no step")
                     return way(most)
-        return self._as_loop(trips, condition)
+            except Leak as leak:
+                leaks.append(leak)
+        with suppress(Leak), node.builder.attempt():
+            return self._as_loop(trips, condition)
+        raise leaks[0]
 
     def _counter(self, value: Size) -> Tensor:
         return self.node.constant(np.full(self.ones[0], value, object), INT64)

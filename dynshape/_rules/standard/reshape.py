@@ -170,11 +170,11 @@ def flatten(node: Node, x: Tensor, *, axis: int = 1) -> Tensor:
 
 @rule("Squeeze", traits=_VIEW)
 def squeeze(node: Node, x: Tensor, *, axes: list[int] | None = None) -> Tensor:
-    require_elements(node, x.shape)
     if axes == []:
         raise UnreliableShape(
             "versions of onnxruntime disagree on what an empty list of axes means"
         )
+    require_elements(node, x.shape)
     if axes is None:
         axes = [index for index, size in enumerate(x.shape) if not node.decide(size, 2)]
     dropped = {x.axis(axis) for axis in _listed(axes)}

@@ -17,6 +17,7 @@ from dynshape._ir.measuring import measured
 from dynshape._ir.node import Node
 from dynshape._ir.registry import rule
 from dynshape._ir.repairs import cast, compact, digits, filled, viewed_as
+from dynshape._rules.standard.index import require_whole_rows
 from dynshape._rules.standard.layout import sliced
 from dynshape._rules.standard.reshape import merged
 from dynshape._sizes import at_bucket, counted, minimum, position, product
@@ -44,6 +45,7 @@ def non_zero(node: Node, x: Tensor) -> Tensor:
 def compress(node: Node, x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
     if axis is None:
         x, axis = node.op("Reshape", x, shape=[product(x.shape)]), 0
+    require_whole_rows(x)
     (length,), size = condition.shape, x.shape[axis]
     node.require(minimum(length, size), ">=", 1)
     if (values := plain_values(condition)) is not None and node.decide(size, length):

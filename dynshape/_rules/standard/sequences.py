@@ -11,6 +11,7 @@ from dynshape._ir.arithmetic import plain_values
 from dynshape._ir.facts import FLOAT32, INT64, Items, Leak, Tensor
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
+from dynshape._rules.standard.index import require_whole_rows
 from dynshape._rules.standard.layout import moved_axis, sliced
 from dynshape._rules.standard.reshape import reshaped
 from dynshape._sizes import Size
@@ -74,7 +75,9 @@ def erase(node: Node, sequence: Items, position: Tensor | None = None) -> Items:
 @rule("SequenceAt", traits=_LISTING)
 def item(node: Node, sequence: Items, position: Tensor) -> Tensor:
     if sequence.stacked or plain_values(position) is None:
-        return node.op("Gather", _stacked(node, sequence), reshaped(node, position, []))
+        stack = _stacked(node, sequence)
+        require_whole_rows(stack)
+        return node.op("Gather", stack, reshaped(node, position, []))
     parts = _listed(sequence)
     return parts[_index(position, len(parts))]
 
@@ -105,13 +108,11 @@ def split_to_items(
     node: Node, x: Tensor, *, split: Any = None, axis: int = 0, keepdims: int = 1
 ) -> Items:
     axis = x.axis(axis)
-    size, drops = x.shape[axis], split is None and not keepdims
+    size, drops = x.shape[axis], not isinstance(split, list) and not keepdims
     chunk = 1 if split is None else split
     if isinstance(chunk, list):
         node.equal(sum(chunk), size)
         lengths: list[Size] = chunk
-    elif not keepdims and split is not None:
-        raise Leak("versions of onnxruntime disagree on what keepdims means with this split")
     elif chunk == 1 and not (isinstance(size, int) and size <= _MOST_PARTS):
         stack = moved_axis(node, x, axis, 0)
         return items(node, [stack if drops else node.op("Unsqueeze", stack, axes=[axis + 1])], True)
