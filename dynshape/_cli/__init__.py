@@ -14,16 +14,16 @@ from dynshape._runtime import RUN_ERRORS
 
 _EXPECTED: tuple[type[Exception], ...] = (DynshapeError, UnicodeError, OSError, *RUN_ERRORS)
 
-_SESSION = (options.dims, options.state, options.providers, options.padding)
-_SERVING = (*_SESSION, options.folders, options.overflow)
+_SESSION = (options.dims, options.buckets, options.providers, options.padding, options.merge)
+_SERVING = (*_SESSION, options.state, options.folders, options.overflow)
 
 _VERBS: list[tuple[Any, tuple[options.Adder, ...]]] = [
     (demo, ()),
     (run, (options.model, *_SERVING)),
-    (exec, _SERVING),
-    (explain, (options.model, options.dims, options.providers, options.as_json)),
+    (exec, (*_SERVING, options.while_compiling)),
+    (explain, (options.model, options.dims, options.buckets, options.providers, options.as_json)),
     (verify, (options.model, *_SESSION, options.as_json)),
-    (warmup, (options.model, *_SESSION, options.folders, options.as_json)),
+    (warmup, (options.model, *_SESSION, options.state, options.folders, options.as_json)),
     (tune, (options.optional_model, options.dims, options.providers, options.as_json)),
     (export, (options.model, options.dims, options.state, options.as_json)),
     (cache, ()),

@@ -1,4 +1,4 @@
-"""Show each dim's verdict and buckets, the output sizes, and each repair or leak.
+"""Show each dim's verdict and buckets, the output sizes, and each repair, leak or fallback.
 
 With --provider, the largest bucket is compiled, to show which provider takes which nodes.
 """
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    explanation = analyze(args.model, args.dims)
+    explanation = analyze(args.model, args.dims, buckets=args.buckets)
     placement = _placement(args) if args.providers else {}
     text = f"{explanation}\n\nProviders" if placement else str(explanation)
     for provider, nodes in placement.items():

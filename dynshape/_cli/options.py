@@ -27,8 +27,35 @@ def dims(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=BUCKETS",
-        help="the buckets of a dim: 128, 16,64, auto, auto:512, exact, or a formula such as "
-        "'past + seq'. NAME is a dim's name, input:axis or an axis number (repeatable)",
+        help="the buckets of a dim: 128, 16,64, adaptive (the default), adaptive:512, auto, "
+        "auto:512, exact, or a formula such as 'past + seq'. "
+        "NAME is a dim's name, input:axis or an axis number (repeatable)",
+    )
+
+
+def buckets(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--bucket",
+        action="append",
+        dest="buckets",
+        metavar="NAME=SIZE,...",
+        help="one of the only combinations of these dims, such as height=736,width=1280 "
+        "(repeatable)",
+    )
+
+
+def merge(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--merge", action="store_true", help="build the graphs to hold several requests"
+    )
+
+
+def while_compiling(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--while-compiling",
+        choices=("wait", "cpu"),
+        default="wait",
+        help="for a request whose graph is not ready: wait (the default), or answer on the CPU",
     )
 
 
@@ -119,6 +146,9 @@ def session_keywords(args: argparse.Namespace) -> dict[str, Any]:
         "provider_options",
         "dims",
         "state",
+        "buckets",
+        "merge",
+        "while_compiling",
         "padding",
         "overflow",
         "cache_dir",

@@ -129,6 +129,17 @@ def test_verify_exits_with_one_on_a_mismatch(capsys):
     assert printed.err.startswith("dynshape: warning: ")
 
 
+def test_listed_buckets_reach_each_verb(folder, capsys):
+    line = "model.onnx --bucket batch_size=1,sequence_length=16 --bucket 0=4,1=8"
+    listed = [{"batch_size": 1, "sequence_length": 16}, {"batch_size": 4, "sequence_length": 8}]
+    assert printed_json(capsys, f"explain {line}")["combinations"] == listed
+    assert printed_json(capsys, f"warmup {line} --cache-dir c")["buckets"] == listed[::-1]
+    assert printed_json(capsys, f"verify {line}")["graphs"] == 2
+    assert main(f"run {line} --inputs in.npz --output out.npz --dump-dir d".split()) == 0
+    (description,) = folder.glob("d/*/description.json")
+    assert json.loads(description.read_text())["sizes"] == listed[1]
+
+
 def test_warmup_fills_the_cache(capsys):
     line = "warmup model.onnx --dim 1=8,16 --cache-dir cache"
     assert printed_json(capsys, line)["compiles"] == 2
@@ -198,6 +209,8 @@ def test_export(folder):
         ("run model.onnx --inputs in.npz --output no/out.npz", "Cannot write"),
         ("run model.onnx --inputs in.npz --output out.npz --dim 1=4", "over its largest bucket"),
         ("run centring.onnx --inputs in.npz --output out.npz", "Required inputs"),
+        ("verify model.onnx --bucket 8", "buckets[0]"),
+        ("explain model.onnx --bucket seq=8", "The model's dims are"),
         ("verify model.onnx --samples 0", "samples"),
         ("warmup model.onnx", "Give --cache-dir"),
     ],

@@ -127,7 +127,7 @@ def test_exec_runs_a_script_as_python_would(tmp_path):
     (tmp_path / "small/program.py").write_text(PROGRAM)
     (tmp_path / "small/neighbour.py").touch()
     done = executed(
-        "--dim", "seq=8", "--dim", "sqe=4", "--stats", "small/program.py", "--dim", "-v"
+        "--bucket", "seq=8", "--dim", "sqe=4", "--stats", "small/program.py", "--dim", "-v"
     )
     assert (done.returncode, done.stdout) == (7, "__main__ ['--dim', '-v'] 8\n")
     assert "(sqe) selects no dim" in done.stderr

@@ -1,5 +1,6 @@
 """`joint=True`: combinations of sizes instead of a grid."""
 
+import json
 import math
 from itertools import combinations, product
 
@@ -9,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dynshape
+from dynshape._cli import main
+from tests.models import centring, check, floats, plain
 
 
 def pages(count=400):
@@ -66,6 +69,22 @@ def test_the_fewest_that_meet_a_waste():
     tuning = dynshape.tune(pages(60), max_waste=1.3, joint=True)
     fewer = dynshape.tune(pages(60), buckets=len(tuning.buckets) - 1, joint=True)
     assert tuning.waste <= 1.3 < fewer.waste
+
+
+def test_a_session_takes_the_result(tmp_path, capsys):
+    traffic = {"batch": [1, 1, 8, 7], "seq": [60, 64, 8, 5]}
+    tuning = dynshape.tune(traffic, buckets=2, joint=True, model=centring())
+    session = dynshape.InferenceSession(centring(), dims=tuning.dims, buckets=tuning.buckets)
+    for shape in zip(*traffic.values(), strict=True):
+        check(session, plain(centring()), {"x": floats(*shape)})
+    assert [each.sizes for each in session.stats().buckets] == tuning.buckets
+    assert session.stats().padding_waste == pytest.approx(tuning.waste)
+
+    session.save_traffic(path := tmp_path / "traffic.csv")
+    assert main(["tune", "--sizes", str(path), "--buckets", "2", "--joint", "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["options"] == "--bucket batch=1,seq=64 --bucket batch=8,seq=8"
+    assert (printed["combinations"], printed["buckets"]) == (tuning.buckets, 2)
 
 
 def test_an_adaptive_dim_with_no_traffic_stays_adaptive():

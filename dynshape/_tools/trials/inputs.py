@@ -37,7 +37,9 @@ class MadeUp:
         for ids, bold in ((50, True), (50, False), (2, False)):
             feeds = sample_feeds(self._whole, sizes, self._rng, ids)
             for name, array in feeds.items():
-                if array.dtype.kind == "f" and "mask" not in name.lower():
+                if _is_knob(self._whole.inputs[name]):  # A speed near 0 makes hours of speech.
+                    feeds[name] = self._rng.uniform(0.4, 1.2, array.shape).astype(array.dtype)
+                elif array.dtype.kind == "f" and "mask" not in name.lower():
                     feeds[name] = self._floats(array, turn) if ids > 2 else np.abs(array)
                 elif name in self._marks and ids > 2:
                     feeds[name] = self._parameter(name, array, sizes, turn if bold else 0)
@@ -89,6 +91,12 @@ def cropped(
             if longest == given[measured] or (longest < given[measured] and _LENGTH.search(name)):
                 result[name] = np.asarray(np.minimum(result[name], sizes[measured]), each.dtype)
     return result
+
+
+def _is_knob(each: Input) -> bool:
+    """Whether it is a few floats that set how the model works, such as a threshold."""
+    few = each.shape in [(), (1,), (2,), (3,), (1, 1)]
+    return few and each.dtype is not None and each.dtype.kind == "f"
 
 
 def _is_parameter(each: Input) -> bool:

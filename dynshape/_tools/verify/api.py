@@ -1,7 +1,7 @@
 """`dynshape.verify`."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import chain, islice, repeat, starmap, zip_longest
@@ -41,6 +41,7 @@ def verify(
     provider_options: Any = None,
     *,
     dims: Mapping[Any, Any] | str | None = None,
+    buckets: Iterable[Mapping[Any, int] | str] | None = None,
     padding: str = "exact",
     pad_values: Mapping[str, Any] | None = None,
     merge: bool = False,
@@ -70,8 +71,15 @@ def verify(
             plan.adaptive = frozenset()  # It would give the first requests graphs of their size.
         return session
 
+    buckets = [*buckets] if isinstance(buckets, Iterator) else buckets  # It is read twice.
     padded = partial(
-        opened, dims=dims, padding=padding, pad_values=pad_values, max_loaded=4, merge=merge
+        opened,
+        dims=dims,
+        buckets=buckets,
+        padding=padding,
+        pad_values=pad_values,
+        max_loaded=4,
+        merge=merge,
     )
     with padded(model) as session, closing(load_model(model)) as loaded:
         if tolerance is None and session.get_providers()[0] != "CPUExecutionProvider":
@@ -86,6 +94,7 @@ def verify(
         if together and not judge.mismatch:
             judge.mismatch = together.compare(oracle.outputs)
             judge.largest_error = max(judge.largest_error, together.largest_error)
+        graphs = len(session.stats().buckets)
     if real is not None and not evidence.checked and not judge.mismatch:
         raise ShapeError("The model rejects every request that was tried. Check the inputs.")
     return Verification(
@@ -96,6 +105,7 @@ def verify(
         mismatch=judge.mismatch,
         padded=evidence.padded,
         merged=together.merged if together else None,
+        graphs=graphs,
         inconclusive=None if judge.mismatch else evidence.lacking(),
     )
 

@@ -30,6 +30,7 @@ class Verification:
 
     Attributes:
         checked: The requests that were compared, of which `padded` were padded.
+        graphs: The static graphs that served them.
         rejected: Requests that the model itself refuses.
         random: Whether the model draws random numbers.
         inconclusive: Why the comparisons prove nothing, and what to pass; None if they do.
@@ -42,6 +43,7 @@ class Verification:
     random: bool
     mismatch: Mismatch | None
     padded: int = 0
+    graphs: int = 0
     inconclusive: str | None = None
     merged: int | None = None
 
