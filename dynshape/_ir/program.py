@@ -44,6 +44,7 @@ class Requirement:
     origin: Origin
     certain: bool
     real_only: bool  # Most must hold for the bucket as well.
+    picks_branch: bool = False  # A request that breaks it is as ordinary as one that does not.
 
     def __str__(self) -> str:
         return f"{self.origin} needs {spell(self.left)} {self.relation} {spell(self.right)}"

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,13 @@ from dynshape._plan.plan import Plan
 from dynshape._plan.policy import Policy, make_plan
 from dynshape._plan.selection import select, unknown_dim
 from dynshape._rules.standard.branches import Condition, conditions, decided, may_decide
-from dynshape._sizes import all_dims, dim, parse
+from dynshape._sizes import Point, all_dims, dim, parse
 
 Values = Mapping[str, NDArray[Any]]
 
 _MOST_TRIALS = 64
 _MOST_TRUTHS = 4096
+_MOST_SCANNED = 1 << 16
 _MOST_BRANCHES = 16  # That are looked for. Any other is planned when a request takes it.
 _SLIGHT = 16  # Nodes. Running two such branches is cheaper than compiling the model twice.
 
@@ -170,3 +172,23 @@ def plans_of(graph: Graph, policy: Policy) -> list[Plan]:
         plans[-1].example = example
     refuse_unused(graph, policy, plans)
     return plans
+
+
+def other_sides(plan: Plan) -> Iterator[dict[str, int]]:
+    """Where sizes alone pick a branch: for each bucket, sizes that take the other one."""
+    analysis = plan.analysis
+    free = [name for name in analysis.free if name in analysis.signature.dims]
+    warmed = [bucket for stage in analysis.statics for bucket in plan.buckets(stage)]
+    largest = {name: max(plan.listed(name), default=1) for name in free}
+    for choice in filter(attrgetter("picks_branch"), analysis.requirements):
+        names = [name for name in free if name in all_dims([choice.condition])]
+        for bucket, name in itertools.product(warmed or [{}], names):
+            others, ends = largest | bucket, plan.listed(name) or [_MOST_SCANNED]
+            for low, high in itertools.pairwise([0, *ends]):
+                sizes = np.arange(max(low, high - _MOST_SCANNED), high) + 1
+                scanned: dict[str, Any] = {name: sizes}
+                holds = Point(others | scanned).scalar(choice.condition)
+                for size in sizes[np.logical_not(holds)][-1 if plan.listed(name) else 0 :][:1]:
+                    yield plan.sizes_with(
+                        dict.fromkeys(analysis.signature.dims, 1) | others, name, int(size)
+                    )

@@ -1,16 +1,22 @@
 """Choosing, once for each new request shape, how such requests are served."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Protocol
 
+import numpy as np
+
 from dynshape._analysis import Graph, Host, Shapes, Signature, Static
+from dynshape._errors import DynshapeError
 from dynshape._plan import Plan, Policy, make_plan
+from dynshape._plan.branches import other_sides
 from dynshape._plan.notices import dispute, fallback_notice
+from dynshape._plan.samples import sample_feeds
 from dynshape._plan.specialize import host_model
-from dynshape._runtime import RUN_ERRORS, Run, fork, quietly
+from dynshape._runtime import RUN_ERRORS, Run, Slot, fork, quietly
 from dynshape._serve.adaptive import Adapter
 from dynshape._serve.buffers import PaddedShapes
 from dynshape._serve.cpu import OnCpu
@@ -68,13 +74,15 @@ class Router:
         return route
 
     def warm_routes(self) -> list[Padded]:
-        plan, routes = self.plan, []
-        for stage in plan.analysis.statics:
-            for bucket in plan.buckets(stage):
-                routes.append(self.padded(plan, stage, bucket, bucket))
-                if adapter := self._adapter(plan, stage):
-                    adapter.expect(bucket)
-        return routes
+        plan = self.plan
+        wanted = [(plan, s, b, b) for s in plan.analysis.statics for b in plan.buckets(s)]
+        routes: dict[Slot, Padded] = {}
+        for plan, stage, real, bucket in (*wanted, *self._other_branches()):
+            route = self.padded(plan, stage, real, bucket)
+            routes.setdefault(route.slot, route)
+            if adapter := self._adapter(plan, stage):
+                adapter.expect(bucket)
+        return list(routes.values())
 
     def within(self, plan: Plan, sizes: Mapping[str, int]) -> Route:
         """The route for sizes that meet the plan's requirements."""
@@ -138,6 +146,23 @@ class Router:
             adapter = Adapter(self.resources, plan, stage, partial(self.padded, plan, stage))
             self._adapters.setdefault(stage, adapter)
         return self._adapters.get(stage)
+
+    def _other_branches(
+        self,
+    ) -> Iterator[tuple[Plan, Static, Mapping[str, int], Mapping[str, int]]]:
+        """The buckets of the branches that other sizes pick, if the model runs there at all."""
+        for sizes in other_sides(self.plan):
+            with suppress(DynshapeError):
+                feeds = sample_feeds(self.signature, sizes, np.random.default_rng(0))
+                self.route(*checked(self.signature, feeds))
+            for plan in [
+                each for each in self._all_plans if each.analysis.signature == self.signature
+            ]:
+                if not plan.analysis.broken(sizes):
+                    for stage in plan.analysis.statics:
+                        if stage.dims <= sizes.keys() and (bucket := plan.bucket(stage, sizes)):
+                            yield plan, stage, sizes, bucket
+                    break
 
     def _by_new_plan(self, feeds: Feeds, shapes: Shapes) -> Route:
         fault = "its inputs are not as the model declares them"

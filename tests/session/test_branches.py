@@ -114,3 +114,21 @@ def test_slight_branches_stay_in_one_graph():
 def test_a_setting_must_select_a_dim_of_some_branch():
     with pytest.raises(dynshape.ConfigError, match="no dim is 'pats'"):
         dynshape.InferenceSession(MERGED, dims={"pats": 8})
+
+
+@pytest.mark.parametrize(("buckets", "graphs"), [(16, 2), (4, 1), ([2, 8, 16], 4)], ids=str)
+def test_warmup_covers_the_branches_that_sizes_alone_pick(buckets, graphs):
+    source = model(
+        """g (float[n] x) => (float[m] y) <int64[1] four = {4}, int64[1] two = {2}> {
+            n = Shape(x)
+            long = Greater(n, four)
+            y = If(long) <then_branch = a () => (float[?] t) { t = Softmax(x) },
+                          else_branch = b () => (float[?] e) { e = Tile(x, two) }>
+        }"""
+    )
+    session = dynshape.InferenceSession(source, dims={"n": buckets})
+    session.warmup()
+    assert session.stats().compiles == graphs
+    for size in range(1, np.max(buckets) + 1):
+        check(session, plain(source), {"x": floats(size)})
+    assert session.stats().compiles == graphs

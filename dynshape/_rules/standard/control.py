@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from onnx import GraphProto
 
@@ -55,7 +56,10 @@ def branch(
             if any(r.relation != ">=" or r.right != 1 for r in node.builder.requirements[before:]):
                 raise Leak("its branches suit different sizes")
             return results
-    return node.inline(then_branch if node.decide(truth, 1, real_only=True) else else_branch)
+    assumed, before = node.builder.requirements, len(node.builder.requirements)
+    taken = then_branch if node.decide(truth, 1, real_only=True) else else_branch
+    assumed[before:] = [replace(each, picks_branch=True) for each in assumed[before:]]
+    return node.inline(taken)
 
 
 def _paired(node: Node, then: Body, otherwise: Body) -> list[tuple[Tensor, Tensor]]:
