@@ -19,6 +19,7 @@ from dynshape._ir.facts import (
     Shape,
     Special,
     Tensor,
+    axes_of,
     blank,
     hull,
 )
@@ -55,9 +56,27 @@ def filled(node: Node, x: Tensor, fill: Fill, along: Iterable[int] | None = None
         kept = [i for i, axis in enumerate(x.axes) if axis.filled and x.fill == fill]
         with node.repairing(f"set the padding to {fill!r}", *(x.shape[i] for i in missing)):
             result = x.refill(node, fill, missing) if x.refill and not kept else None
-            result = result or where(node, mask(node, x.axes, missing), x, fill)
+            result = result or _filled_anew(node, x, fill, missing)
         node.builder.memo[key] = result.with_fill(fill, [*kept, *missing])
     return node.builder.memo[key]
+
+
+def _filled_anew(node: Node, x: Tensor, fill: Fill, along: Sequence[int]) -> Tensor:
+    """Without Where, the padding is gathered from a slab of `fill`. A product would keep a NaN."""
+    target, on_host = node.builder.target, not any(map(is_measured, x.shape))
+    is_number = isinstance(fill, int | float) and x.dtype.kind in "fiu"
+    if target.runs("Where") or not (target.runs("Concat", "Gather") and on_host and is_number):
+        return where(node, mask(node, x.axes, along), x, fill)
+    assert isinstance(fill, int | float)
+    span = hull(x.span, node.constant(fill, x.dtype).span)
+    for axis in along:
+        end, real = at_bucket(x.shape[axis]), _is_real(x.axes[axis], position())
+        slab = node.builder.vector(fill, axes_of(x.resized(axis, 1)), x.dtype, shown=False)
+        longer = node.raw("Concat", x.resized(axis, end + 1), x, slab, axis=axis)
+        source = real * position() + (1 - real) * end
+        indices = node.builder.vector(source, [x.axes[axis].bare], INT32, shown=False)
+        x = node.raw("Gather", x.axes, longer, indices, axis=axis)
+    return x.but(span=span)
 
 
 def filled_with(node: Node, x: Tensor, fill: Tensor | None, along: Iterable[int]) -> Tensor:
@@ -66,6 +85,9 @@ def filled_with(node: Node, x: Tensor, fill: Tensor | None, along: Iterable[int]
     if fill is None or fill.uniform is not None or not axes:
         return filled(node, x, (fill and fill.uniform) or blank(x.dtype), axes)
     with node.repairing("set the padding to a value of the graph", *(x.shape[i] for i in axes)):
+        only = fill.value.item() if fill.value is not None and fill.value.size == 1 else None
+        if isinstance(only, int | float) and not node.builder.target.runs("Where"):
+            return _filled_anew(node, x, only, axes)
         return where(node, mask(node, x.axes, axes), x, fill)
 
 
@@ -91,7 +113,12 @@ def mask(node: Node, axes: Sequence[Axis], along: Iterable[int]) -> Tensor:
     shape = tuple(a.bare if i in along else Axis(1) for i, a in enumerate(axes))
     if ("mask", shape) not in node.builder.memo:
         joins = len(along) > 1 or shape[along[0]].factors
-        if joins and len(along) <= _MOST_JOINED_AXES < len(shape):
+        on_host = not any(is_measured(axis.size) for axis in shape)
+        if on_host and not node.builder.target.runs("Less", "And"):
+            places = digits(position(), (at_bucket(axis.size) for axis in shape))
+            real = product([_is_real(shape[index], places[index]) for index in along])
+            parts = [node.builder.vector(real, shape, BOOL, shown=False)]
+        elif joins and len(along) <= _MOST_JOINED_AXES < len(shape):
             few = mask(node, [shape[index] for index in along], range(len(along)))
             parts = [viewed_as(node, few, shape)]
         elif len(along) > 1:
@@ -101,6 +128,13 @@ def mask(node: Node, axes: Sequence[Axis], along: Iterable[int]) -> Tensor:
         both = reduce(lambda a, b: node.raw("And", shape, a, b), parts)
         node.builder.memo["mask", shape] = both.but(span=(0, 1))
     return node.builder.memo["mask", shape]
+
+
+def _is_real(axis: Axis, place: Size) -> Size:
+    """1 if this position of the axis holds a real element, else 0."""
+    factors = axis.factors or (axis.size,)
+    places = zip(factors, digits(place, map(at_bucket, factors)), strict=True)
+    return product([at_least(factor - 1, digit) for factor, digit in places if is_padded(factor)])
 
 
 def _factor_masks(node: Node, shape: Sequence[Axis], index: int) -> Iterable[Tensor]:

@@ -14,6 +14,10 @@ class Target:
     lacks_lengths: bool = False  # Its recurrent layers take no sequence lengths.
     optimized: bool = True  # onnxruntime rewrites the graph first, as it does by default.
     release: tuple[int, ...] = ()  # Of onnxruntime, whose kernels define the answers.
+    operators: frozenset[str] | None = None  # Those that it runs, if it is known to lack some.
+
+    def runs(self, *operators: str) -> bool:
+        return self.operators is None or self.operators.issuperset(operators)
 
 
 # For a graph whose provider is not known: every workaround that changes no answer.

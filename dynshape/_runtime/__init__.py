@@ -1,6 +1,6 @@
 """The only user of onnxruntime: providers, compiles, the disk cache and the pool of buckets."""
 
-from dynshape._runtime import fork
+from dynshape._runtime import fork, memory
 from dynshape._runtime.adopt import Adopted, adopt
 from dynshape._runtime.backend import Backend
 from dynshape._runtime.cache.upkeep import CacheContents, CacheEntry, list_cache, prune_cache
@@ -30,6 +30,7 @@ __all__ = [
     "idle_session",
     "list_cache",
     "load_as_configured",
+    "memory",
     "onnxruntime_module",
     "prune_cache",
     "quietly",

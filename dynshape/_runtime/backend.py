@@ -2,10 +2,9 @@
 
 import logging
 import os
-import re
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from numbers import Integral
@@ -38,16 +37,6 @@ from dynshape._runtime.weights import linked
 log = logging.getLogger(__name__)
 
 _SEE_GRAPH = "Pass dump_dir to see its graph."
-# How systems and drivers say that they have run out of threads, memory or files.
-_SHORTAGE = re.compile(
-    r"pthread_create|_beginthreadex|temporarily unavailable|too many open files|bad.alloc"
-    r"|out.?of.?(device.?|host.?)?memory|(cannot|failed to) allocate|alloc(ation)?.failed",
-    re.IGNORECASE,
-)
-
-
-class ShortageError(ProviderError):
-    """A compile failed for a reason that may pass, so it is worth another attempt."""
 
 
 class Backend:
@@ -117,14 +106,22 @@ class Backend:
                 )
             )
             self._describe(compilation, {}, error=str(error))
-            kind = ShortageError if _SHORTAGE.search(str(error)) else ProviderError
-            raise kind(message) from error.__cause__ or error
+            raise ProviderError(message) from error.__cause__ or error
         seconds = time.perf_counter() - started
         log.info("%s %s in %.2f s", "Loaded" if opened.cached else "Compiled", job.label, seconds)
         self._describe(
             compilation, opened.placement, cached=opened.cached, seconds=round(seconds, 3)
         )
         return Compiled(run, opened.cached, seconds, opened.placement, opened.session, run_in_place)
+
+    def link(self, jobs: Iterable[Job]) -> None:
+        """Compile these buckets into one binary in the cache, from which they are then loaded."""
+        if not (provider := self._factory.first).spec.links:
+            raise ConfigError(f"{provider.name} cannot link buckets. Leave out link=True.")
+        if not self._caching:
+            raise ConfigError("A linked binary is kept in the cache. Pass cache_dir.")
+        if group := [Compilation(job, self._context, self._model, self._factory) for job in jobs]:
+            self._caching.link(group)
 
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         """An array that buckets can be fed, in the provider's own memory if it has any."""
@@ -171,6 +168,8 @@ class Backend:
         """Buckets that are loaded keep working."""
         if self._sharing:
             self._sharing.close()
+        if self._caching:
+            self._caching.links.close()
         self._release()
 
     def _ready(self, compilation: Compilation) -> tuple[Opened, Run, Any]:
@@ -185,10 +184,11 @@ class Backend:
                 label, compilation.captures = compilation.job.label, False
                 self._warn("capture", f"The bucket {label} runs without capture, since {error}.")
         opened = self._open_or_load(compilation)
-        runner = Runner(opened.session, factory.exclusive)
+        runner = Runner(opened.session, factory.exclusive, factory.first.spec.fit_feed)
         if factory.first.spec.compiles_in_first_run:
             runner.run_once()
-        run = runner.run if self._device or factory.exclusive else runner.run_on_host_feeds
+        direct = not (self._device or factory.exclusive or factory.first.spec.fit_feed)
+        run = runner.run_on_host_feeds if direct else runner.run
         return opened, run, runner.run_in_place
 
     def _captured(self, compilation: Compilation, device: Device) -> tuple[Opened, Run, None]:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from dynshape._runtime.cache.store import files_of
 from dynshape._runtime.cache.version import code_version
 from dynshape._runtime.compilation import Compilation
 from dynshape._runtime.job import Opened
+from dynshape._runtime.linking import Links
 from dynshape._runtime.ort import LOAD_OR_DISK_ERRORS, placement_of
 from dynshape._runtime.providers.choice import Provider
 from dynshape._runtime.providers.spec import Form
@@ -45,6 +46,7 @@ class Caching:
         self._warn = warn
         self._optimizer = Optimizer(model, cache.store)
         self._notes = Notes(cache.root, context)
+        self.links = Links(cache, self._notes, warn)
         self._used: set[str] = set()
 
     def stored(self, family: str) -> list[tuple[Mapping[str, int], float]]:
@@ -77,6 +79,13 @@ class Caching:
             )
         return opened
 
+    def link(self, compilations: Sequence[Compilation]) -> None:
+        for each in compilations:
+            each.build()
+        members = list({each.key: each for each in compilations}.values())
+        label = " + ".join(each.job.label for each in members)
+        self.links.write(self._model, members, self._about(label))
+
     def _load_or_add(
         self, compilation: Compilation, without_cache: Callable[[Compilation], Opened]
     ) -> Opened:
@@ -93,6 +102,8 @@ class Caching:
             return self._load(compilation) or self._add(compilation, without_cache)
 
     def _load(self, compilation: Compilation) -> Opened | None:
+        if self._provider.spec.links and (linked := self.links.open(compilation)):
+            return linked
         if (entry := self._cache.find(compilation.key)) is None:
             return None
         try:
@@ -142,7 +153,9 @@ class Caching:
                     graph.write_bytes(proto.SerializeToString())
                 else:
                     session = self._restore(compilation, form, folder)
-                self._cache.commit(folder, form, weights, placement, **self._about(compilation))
+                self._cache.commit(
+                    folder, form, weights, placement, **self._about(compilation.job.label)
+                )
         except DynshapeError:
             raise
         except LOAD_OR_DISK_ERRORS as error:
@@ -164,11 +177,11 @@ class Caching:
         shared = form is Form.OPTIMIZED and is_shared_already(self._model, proto)
         return Form.STATIC if shared or is_precompiled(proto) else form
 
-    def _about(self, compilation: Compilation) -> dict[str, str]:
+    def _about(self, label: str) -> dict[str, str]:
         source = self._model.source
         name = Path(source).name if isinstance(source, str) else "bytes"
         model = f"{name}@{self._model.fingerprint[:8]}"
-        return {"model": model, "bucket": compilation.job.label, "provider": self._provider.name}
+        return {"model": model, "bucket": label, "provider": self._provider.name}
 
     def _warn_of(self, error: Exception) -> None:
         remedy = "Check that the folder is writable and that its disk has room"

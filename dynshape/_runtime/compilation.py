@@ -47,12 +47,12 @@ class Compilation:
         """The static graph and its description, made at most once."""
         if self._built is None:
             proto, description = self.job.build()
-            graph = digest([Extent.of(proto.SerializeToString(deterministic=True))])
-            self.key = digest_of_json([self._context, graph])
             proto = copy_of(proto)
-            proto.graph.name = (
-                f"dynshape_{self.key[:20]}"  # Some providers name their files after it.
-            )
+            # Some providers name their files after the graph, and ignore its weights.
+            proto.graph.name = f"dynshape_{self._hash(proto)[:20]}"
+            for provider in self._factory.providers:
+                proto = provider.spec.fit_graph(proto, provider.settings)
+            self.key = self._hash(proto)
             self._built = proto, description
         return self._built
 
@@ -68,7 +68,7 @@ class Compilation:
 
     def open_static(self, proto: ModelProto, entry: Path | None = None, **entries: object) -> Any:
         for provider in self._factory.providers:
-            proto = provider.spec.fit_graph(proto, provider.settings)
+            provider.spec.check_graph(proto)
         graph, needed = linked(self._model, proto)
         return self.opener(entry, proto)(graph, needed | entries)
 
@@ -77,6 +77,10 @@ class Compilation:
         providers = self._factory.providers
         homes = (p.spec.own_dump and p.spec.own_dump.asked_for(p.settings) for p in providers)
         return [home / self.name for home in homes if home]
+
+    def _hash(self, proto: ModelProto) -> str:
+        graph = digest([Extent.of(proto.SerializeToString(deterministic=True))])
+        return digest_of_json([self._context, graph])
 
     @property
     def _gave_up_capture(self) -> bool:

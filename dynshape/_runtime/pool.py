@@ -4,6 +4,7 @@ import itertools
 import logging
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,7 +12,8 @@ from typing import Any
 
 from dynshape._errors import ConfigError, ProviderError
 from dynshape._runtime import fork
-from dynshape._runtime.backend import Backend, ShortageError
+from dynshape._runtime.backend import Backend
+from dynshape._runtime.failure import Failure
 from dynshape._runtime.job import Compiled, Job
 
 log = logging.getLogger(__name__)
@@ -33,8 +35,14 @@ class Slot:
     cache_hits: int = 0
     seconds: float = 0.0
     placement: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    failure: str | None = None
+    failed: Failure | None = None
     loading: threading.Lock = field(default_factory=fork.lock, repr=False)
+
+    @property
+    def failure(self) -> str | None:
+        """Why it cannot be loaded now."""
+        failed = self.failed
+        return failed.message if failed and failed.stands else None
 
 
 class Pool:
@@ -65,13 +73,14 @@ class Pool:
                 return compiled
             if self._closed:
                 raise ConfigError("The session is closed. Create a new one.")
-            if slot.failure:
-                raise ProviderError(slot.failure)
+            if failure := slot.failure:
+                raise ProviderError(failure)
             with self._room_for(slot), fork.postponed():
+                started = time.monotonic()
                 try:
                     compiled = self._backend.compile(slot.job)
                 except ProviderError as error:
-                    slot.failure = None if isinstance(error, ShortageError) else str(error)
+                    slot.failed = Failure.of(error, time.monotonic() - started)
                     raise
                 self._admit(slot, compiled)
         self._backend.warn_of_cpu_nodes(slot.job, compiled)
@@ -81,6 +90,9 @@ class Pool:
         """Free a bucket once its runs are over. It may be loaded again."""
         log.debug("Dropping the bucket %s", slot.job.label)
         slot.compiled = None
+        for other in self.slots():  # There may be room for them now.
+            if (failed := other.failed) and failed.is_shortage:
+                other.failed = None
 
     def for_each(self, action: Callable[[Any], object]) -> None:
         """Apply `action` to the onnxruntime session of each loaded bucket, and of later ones."""
@@ -95,7 +107,7 @@ class Pool:
         with self._lock:
             self._closed = True
         for slot in self.slots():
-            self.drop(slot)
+            slot.compiled = None
 
     @contextmanager
     def _room_for(self, slot: Slot) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """Running a bucket's session on feeds that may lie on its device."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
@@ -17,12 +17,18 @@ Layouts = dict[str, tuple[Shape, np.dtype[Any]]]
 
 
 class Runner(FreedInTurn):
-    def __init__(self, session: Any, exclusive: bool) -> None:
+    def __init__(
+        self, session: Any, exclusive: bool, fit_feed: Callable[[Any, list[int]], Any] | None
+    ) -> None:
         self.session, self.exclusive = session, exclusive
         self.run_on_host_feeds = run_of(session)
+        self._fit_feed = fit_feed
+        self._shapes = {each.name: each.shape for each in session.get_inputs()} if fit_feed else {}
         self._turn: AbstractContextManager[Any] = TURN if exclusive else nullcontext()
 
     def run(self, names: list[str], feeds: dict[str, Any], options: Any) -> list[Any]:
+        if self._fit_feed:
+            feeds = {n: self._fit_feed(x, self._shapes.get(n, [])) for n, x in feeds.items()}
         with self._turn:
             feeds = {n: x.value if isinstance(x, DeviceArray) else x for n, x in feeds.items()}
             return self.run_on_host_feeds(names, feeds, options)

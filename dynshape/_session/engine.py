@@ -44,6 +44,8 @@ class Engine(Protocol):
 
     def warm(self, run: bool, progress: bool) -> None: ...
 
+    def link(self) -> None: ...
+
     def warm_in_background(
         self, run: bool, progress: bool, going: Callable[[], bool]
     ) -> threading.Thread | None: ...
@@ -92,6 +94,9 @@ class DynamicEngine:
 
     def warm(self, run: bool, progress: bool) -> None:
         warm(self._warm_routes(progress), run)
+
+    def link(self) -> None:
+        self.resources.backend.link(route.slot.job for route in self.routing.warm_routes())
 
     def warm_in_background(
         self, run: bool, progress: bool, going: Callable[[], bool]

@@ -96,6 +96,9 @@ class Precompiled:
     def warm_in_background(self, run: bool, progress: bool, going: Callable[[], bool]) -> None:
         self.warm(run, progress)
 
+    def link(self) -> NoReturn:
+        raise ConfigError("A wrapped static session has one graph, so there is nothing to link.")
+
     def load(self, slot: Slot) -> NoReturn:
         _never()
 

@@ -121,13 +121,21 @@ class InferenceSession(Surface):
         return Stream(self.run, state, [each.name for each in self.get_outputs()], initial)
 
     def warmup(
-        self, *, background: bool = False, run: bool = True, progress: bool = False
+        self,
+        *,
+        background: bool = False,
+        run: bool = True,
+        progress: bool = False,
+        link: bool = False,
     ) -> threading.Thread | None:
         """Compile every bucket, largest first, and unless `run` is false, run each once.
 
         In the background, requests use the best bucket that is ready, and the thread is returned.
+        `link` first compiles them into one binary in `cache_dir`, where the provider can do that.
         """
         engine = self._dispatcher.open_engine()
+        if link:
+            engine.link()
         if background:  # The thread holds on to this session, which would close if it were dropped.
             return engine.warm_in_background(run, progress, lambda: not self._dispatcher.closed)
         engine.warm(run, progress)

@@ -5,8 +5,9 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 from dynshape._errors import ConfigError
-from dynshape._runtime import idle_session, onnxruntime_module, to_numpy, to_ort_value
+from dynshape._runtime import idle_session, memory, onnxruntime_module, to_numpy, to_ort_value
 from dynshape._serve.routes import Feeds
+from dynshape._session.binding import IOBinding, run_bound
 from dynshape._session.engine import Engine
 from dynshape._session.metadata import ModelMetadata, NodeArg
 
@@ -46,6 +47,13 @@ class Surface(_ort.InferenceSession):  # type: ignore[misc]
         given = {name: _ort.OrtValue(feeds[index]) for index, name in enumerate(feed_names)}
         for value in self.run_with_ort_values(fetch_names, given, run_options):
             fetches.push_back(value._get_c_value())
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        """Like `run`, on what is bound. Buffers have real sizes, not a bucket's."""
+        run_bound(self.run, iobinding, run_options)
 
     def get_inputs(self) -> list[NodeArg]:
         return self._engine.interface.inputs
@@ -115,19 +123,16 @@ class Surface(_ort.InferenceSession):  # type: ignore[misc]
     def set_providers(self, *args: Any, **kwargs: Any) -> NoReturn:
         _unsupported("set_providers", "Create a new session with those providers.")
 
-    def io_binding(self) -> NoReturn:
-        _unsupported("io_binding", "A binding belongs to one static shape. Use `run`.")
-
-    def run_with_iobinding(self, *args: Any, **kwargs: Any) -> NoReturn:
-        _unsupported("run_with_iobinding", "A binding belongs to one static shape. Use `run`.")
-
     def end_profiling(self) -> NoReturn:
         _unsupported("end_profiling", "Each bucket writes its own profile when the session closes.")
 
     @cached_property
     def _sess(self) -> Any:
-        """Optimum builds an IOBinding from this, even where it never uses one."""
+        """Libraries read this of onnxruntime's session. It has none of the model's inputs."""
         return idle_session()
+
+
+memory.divert_bindings(lambda session: IOBinding if isinstance(session, Surface) else None)
 
 
 def _unsupported(method: str, remedy: str) -> NoReturn:

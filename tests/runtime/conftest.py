@@ -1,8 +1,14 @@
 import warnings
+from pathlib import Path
+from types import SimpleNamespace
 
+import onnx
 import pytest
 
 from dynshape._errors import DynshapeWarning
+from dynshape._runtime import factory
+from dynshape._runtime.providers import installation
+from tests.runtime.kit import CPU, OWN_CACHES
 
 
 @pytest.fixture(autouse=True)
@@ -11,3 +17,28 @@ def no_unexpected_warning():
     with warnings.catch_warnings():
         warnings.simplefilter("error", DynshapeWarning)
         yield
+
+
+@pytest.fixture
+def handed(monkeypatch):
+    """The CPU stands in for any provider. Lists what each session was handed."""
+    seen, real = [], factory.InferenceSession
+
+    def stand_in(graph, sess_options, by_name, **keywords):
+        if by_name == [CPU]:
+            return real(graph, sess_options, by_name, **keywords)
+        name, settings = by_name[0]
+        folder = settings.get(OWN_CACHES.get(name)) or settings.get("cache_dir")
+        had_engine = bool(folder) and Path(folder, "engine").exists()
+        if folder and not had_engine:
+            Path(folder, "engine").write_text("compiled")
+        proto = onnx.load_from_string(graph).graph
+        about = {"settings": settings, "had_engine": had_engine, "options": sess_options}
+        seen.append(SimpleNamespace(name=proto.name, graph=proto, **about))
+        session = real(graph, sess_options, [CPU], **keywords)
+        session.get_providers = lambda: [name, CPU]
+        return session
+
+    monkeypatch.setattr(installation, "is_available", lambda name: True)
+    monkeypatch.setattr(factory, "InferenceSession", stand_in)
+    return seen

@@ -20,11 +20,17 @@ from dynshape._runtime import Backend, Job
 from dynshape._runtime.providers import installation
 
 CPU, QNN, OPENVINO = "CPUExecutionProvider", "QNNExecutionProvider", "OpenVINOExecutionProvider"
-WEBGPU = "WebGpuExecutionProvider"
+CANN, MIGRAPHX = "CANNExecutionProvider", "MIGraphXExecutionProvider"
+TENSORRT, WEBGPU = "TensorrtExecutionProvider", "WebGpuExecutionProvider"
 NO_CPU = {"session.disable_cpu_ep_fallback": "1"}
 # QNN computes in fp16, and OpenVINO in bf16 where the processor has it.
 TOLERANCE = {CPU: 1e-5, WEBGPU: 1e-3, QNN: 0.05, OPENVINO: 0.05}
 HEAVY = {"width": 1024, "layers": 3}  # 12 MB: enough for its weights to be shared.
+OWN_CACHES = {
+    MIGRAPHX: "migraphx_model_cache_dir",
+    TENSORRT: "trt_engine_cache_path",
+    "CoreMLExecutionProvider": "ModelCacheDirectory",
+}
 ROOT = Path(__file__).parents[2]
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")

@@ -101,7 +101,7 @@ def test_nodes_left_on_the_cpu_raise_one_warning():
 
 
 @pytest.mark.parametrize(
-    "cause", ["pthread_create failed, error code: 11", "std::bad_alloc", "CUDA: out of memory"]
+    "cause", ["pthread_create failed, error code: 11", "std::bad_alloc", "Too many open files"]
 )
 def test_a_passing_shortage_does_not_disable_a_bucket(monkeypatch, cause):
     def refuse(*arguments, **keywords):
@@ -138,3 +138,20 @@ def test_an_action_reaches_loaded_buckets_and_later_ones():
     pool.for_each(lambda session: seen.append(session.get_inputs()[0].shape[0]))
     pool.load(pool.slot(rig.job(2)))
     assert seen == [1, 2]
+
+
+def test_a_full_device_is_tried_again_once_a_bucket_has_made_room(monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise RuntimeError("CUDA failure 2: out of memory")
+
+    rig = Rig()
+    pool = Pool(rig.backend)
+    pool.load(small := pool.slot(rig.job(1)))
+    large = pool.slot(rig.job(4))
+    with monkeypatch.context() as patch, pytest.raises(ProviderError):
+        patch.setattr(factory, "InferenceSession", refuse)
+        pool.load(large)
+    with pytest.raises(ProviderError, match="out of memory"):
+        pool.load(large)
+    pool.drop(small)
+    rig.check(pool.load(large), 4)

@@ -15,6 +15,7 @@ from dynshape._runtime import Backend, adopt, data_folder_of, factory, reference
 from dynshape._runtime.options import entry
 from dynshape._runtime.providers import installation
 from tests.runtime.kit import (
+    CANN,
     CPU,
     NO_CPU,
     OPENVINO,
@@ -30,8 +31,6 @@ from tests.runtime.kit import (
     parse,
     start,
 )
-
-CANN = "CANNExecutionProvider"
 
 
 @pytest.fixture

@@ -1,45 +1,13 @@
 """What is handed to providers that need their own hardware. The CPU provider stands in for them."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
-import onnx
 import pytest
 
 from dynshape._errors import DynshapeWarning, ProviderError
-from dynshape._runtime import factory
-from dynshape._runtime.providers import choice, installation
+from dynshape._runtime.providers import choice
 from dynshape._runtime.providers.catalog import PLUGINS
-from tests.runtime.kit import CPU, Rig, mlp, parse
-
-CANN, MIGRAPHX = "CANNExecutionProvider", "MIGraphXExecutionProvider"
-OWN_CACHES = {
-    MIGRAPHX: "migraphx_model_cache_dir",
-    "TensorrtExecutionProvider": "trt_engine_cache_path",
-    "CoreMLExecutionProvider": "ModelCacheDirectory",
-}
-
-
-@pytest.fixture
-def handed(monkeypatch):
-    """For each session: its graph's name, its provider's options, and whether it had an engine."""
-    seen, real = [], factory.InferenceSession
-
-    def stand_in(graph, sess_options, by_name, **keywords):
-        name, settings = by_name[0]
-        folder = settings.get(OWN_CACHES.get(name)) or settings.get("cache_dir")
-        had_engine = bool(folder) and Path(folder, "engine").exists()
-        if folder and not had_engine:
-            Path(folder, "engine").write_text("compiled")
-        graph_name = onnx.load_from_string(graph).graph.name
-        seen.append(SimpleNamespace(name=graph_name, settings=settings, had_engine=had_engine))
-        session = real(graph, sess_options, [CPU], **keywords)
-        session.get_providers = lambda: [name, CPU]
-        return session
-
-    monkeypatch.setattr(installation, "is_available", lambda name: True)
-    monkeypatch.setattr(factory, "InferenceSession", stand_in)
-    return seen
+from tests.runtime.kit import CANN, MIGRAPHX, OWN_CACHES, Rig, mlp, parse
 
 
 def test_graph_names_follow_the_weights_and_the_bucket(handed):

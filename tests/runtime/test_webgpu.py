@@ -8,8 +8,10 @@ import pytest
 
 import dynshape
 from dynshape._errors import DynshapeWarning
-from dynshape._runtime.device import DeviceArray
+from dynshape._runtime.device import Device, DeviceArray
+from dynshape._runtime.runner import Runner
 from tests.runtime.kit import CPU, WEBGPU, Rig, need, options, parse, together
+from tests.state.decoders import Chat, decoder
 
 CAPTURE = {"enableGraphCapture": True}
 ENTRY = {"ep.webgpuexecutionprovider.enableGraphCapture": "1"}
@@ -97,3 +99,39 @@ def test_a_bucket_is_fed_arrays_that_lie_on_the_device(settings):
         array = rig.backend.zeros((4,), np.dtype(np.float32))
         array[(slice(1, 3),)] = value
         assert compiled.run(["y"], {"x": array}, None)[0].tolist() == [0, -value, -value, 0]
+
+
+@pytest.mark.parametrize("settings", [{}, CAPTURE])
+def test_a_token_moves_as_many_bytes_late_in_a_stream_as_early(monkeypatch, settings):
+    def counted(owner, name, host_arrays):
+        def count(*arguments):
+            result = real(*arguments)
+            arrays = host_arrays(result, *arguments)
+            arrays = [each for each in arrays if isinstance(each, np.ndarray)]
+            masks = [x for x in arrays if x.dtype.kind != "f" and x.size >= 1000]
+            moved.append(sum(x.nbytes for x in arrays) - sum(x.nbytes for x in masks))
+            return result
+
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, count)
+
+    moved = []
+    counted(Runner, "run", lambda results, _, names, feeds, options: [*feeds.values(), *results])
+    counted(Device, "apply", lambda result, _, op, dtype, feeds, *to: [*feeds.values(), result])
+    counted(Device, "upload", lambda _, device, array, value: [array])
+    counted(Device, "download", lambda array, *_: [array])
+    providers = [(WEBGPU, settings | {"enableInt64": True})]
+    _, chat = Chat.on(
+        decoder(), dims={"batch": 1, "seq": [1, 256], "total": 1280}, providers=providers
+    )
+
+    def bytes_of_a_token():
+        chat.say(1)
+        moved.clear()
+        chat.say(1)
+        return sum(moved)
+
+    chat.say(99)
+    early = bytes_of_a_token()
+    chat.say(799)
+    assert bytes_of_a_token() == early < min(each.nbytes for each in chat.state.values()) / 4

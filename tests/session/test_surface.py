@@ -212,7 +212,7 @@ def test_bad_values_and_output_names_fail_as_in_onnxruntime():
     check(session, plain(encoder()), tokens(1, 3))
 
 
-@pytest.mark.parametrize("method", ["io_binding", "set_providers", "end_profiling"])
+@pytest.mark.parametrize("method", ["set_providers", "end_profiling"])
 def test_what_cannot_work_says_so(method):
     with pytest.raises(dynshape.ConfigError, match=f"does not offer {method}"):
         getattr(dynshape.InferenceSession(centring()), method)()

@@ -73,7 +73,7 @@ def dequantize(
             return None
         source = filled_with(reader, x, zero, axes)
         reversible = x.dtype.itemsize <= 2 and dtype == FLOAT32 and (scale.uniform or 0) > 1e-30
-        if reversible and zero and not node.operator.domain:
+        if reversible and zero and not node.operator.domain and node.builder.target.runs("Where"):
             # An NPU knows integers as quantised only where they come from a QuantizeLinear.
             nothing = reader.raw("DequantizeLinear", zero.axes, zero, scale, zero).but(dtype=dtype)
             cleared = where(reader, mask(reader, y.axes, axes), y, nothing)

@@ -113,7 +113,7 @@ def _mean(node: Node, x: Tensor, axes: list[int], keepdims: int = 1) -> Tensor:
 
     with node.repairing("divide by the real size", count):
         divisor: Scalar = count
-        if x.is_float and target.saturates:
+        if x.is_float and (target.saturates or not target.runs("ReduceSum")):
             # In half precision both would overflow, so both are divided by the bucket's count.
             y = node.emit(shape, filled(node, widened(node, x), 0, axes)).but(span=_sum_span(x))
             divisor = call("divide", count, at_bucket(count))

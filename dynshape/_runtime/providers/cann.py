@@ -1,10 +1,17 @@
 """Huawei's CANN."""
 
-from onnx import ModelProto
+from typing import Any
 
+import numpy as np
+from onnx import ModelProto, helper, numpy_helper
+
+from dynshape._ir.target import Target
+from dynshape._model.model import copy_of
+from dynshape._model.traverse import rename
 from dynshape._runtime.ort import VERSION
 from dynshape._runtime.providers.spec import DIGITS, ProviderOptions, ProviderSpec, names
 
+# What its graph mode takes.
 _OPERATORS = names(
     """Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization
     BitShift Cast Ceil Celu Clip Compress Concat Constant ConstantOfShape Conv ConvTranspose
@@ -29,12 +36,35 @@ def _split_if_needed(settings: ProviderOptions, graph: ModelProto) -> ProviderOp
     return settings
 
 
+def _without_scalar_inputs(model: ModelProto, settings: ProviderOptions) -> ModelProto:
+    """It mangles an input of rank 0, so each comes as a vector of one and is reshaped."""
+    graph = (model := copy_of(model)).graph
+    others = {each.name for each in graph.output} | {each.name for each in graph.initializer}
+    for value in graph.input:
+        tensor, name = value.type.tensor_type, value.name
+        if tensor.HasField("shape") and not tensor.shape.dim and name not in others:
+            scalar, no_axes = f"{name}~scalar", f"{name}~no axes"
+            rename(graph, {name: scalar})
+            value.name = name
+            tensor.shape.dim.add(dim_value=1)
+            graph.initializer.append(numpy_helper.from_array(np.zeros(0, np.int64), no_axes))
+            graph.node.insert(0, helper.make_node("Reshape", [name, no_axes], [scalar], scalar))
+    return model
+
+
+def _as_vector(feed: Any, shape: list[int]) -> Any:
+    return np.reshape(feed, 1) if shape == [1] else feed
+
+
 SPECS = (
     ProviderSpec(
         "CANNExecutionProvider",
         "onnxruntime-cann",
         booleans=DIGITS,
         fit_options=_split_if_needed,
+        target=Target(operators=_OPERATORS),
+        fit_graph=_without_scalar_inputs,
+        fit_feed=_as_vector,
         compiles_in_first_run=True,
         litter=("dump_om_model",),
     ),

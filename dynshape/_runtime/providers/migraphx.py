@@ -7,6 +7,7 @@ from onnx import ModelProto
 from dynshape._config.buckets import Fixed
 from dynshape._config.settings import Environment, Source, provider_variable
 from dynshape._errors import ProviderError
+from dynshape._ir.target import Target
 from dynshape._model.model import copy_of
 from dynshape._model.traverse import all_nodes, rename
 from dynshape._runtime.providers.spec import (
@@ -18,6 +19,28 @@ from dynshape._runtime.providers.spec import (
     names,
 )
 
+# As the built-in provider lists them in 1.23. The plugin asks the library.
+_OPERATORS = names(
+    """ATen Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool
+    BatchNormalization BiasGelu Cast Ceil Celu Clip Concat Constant ConstantFill
+    ConstantOfShape Conv ConvInteger ConvTranspose Cos Cosh CumSum DepthToSpace
+    DequantizeLinear Div Dropout DynamicQuantizeLinear Einsum Elu Equal Erf Exp Expand
+    EyeLike FastGelu Flatten Floor GRU Gather GatherElements GatherND Gelu Gemm
+    GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual GroupNorm GroupNormalization
+    GroupQueryAttention HardSigmoid HardSwish Identity If ImageScaler InstanceNormalization
+    IsNan LRN LSTM LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax Loop
+    LpNormalization MatMul MatMulInteger MatMulNBits Max MaxPool Mean Min Mod Mul
+    MultiHeadAttention Multinomial Neg NegativeLogLikelihoodLoss NhwcConv NonMaxSuppression
+    NonZero Not OneHot Or PRelu Pad Pow QLinearAdd QLinearConv QLinearMatMul QuantizeLinear
+    QuickGelu RNN RandomNormal RandomNormalLike RandomUniform RandomUniformLike Range
+    Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin
+    ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize ReverseSequence Roialign
+    RotaryEmbedding Round Scatter ScatterElements ScatterND Selu Shape Sigmoid Sign
+    SimplifiedLayerNormalization Sin Sinh SkipLayerNormalization
+    SkipSimplifiedLayerNormalization Slice Softmax SoftmaxCrossEntropyLoss Softplus Softsign
+    SpaceToDepth Split Sqrt Squeeze Sub Sum Tan Tanh ThresholdedRelu Tile TopK Transpose
+    Trilu Unsqueeze Upsample Where Xor"""
+)
 _COMPILE_VARIABLES = """BF16_ENABLE COMPUTE_MODE EXHAUSTIVE_TUNE FP16_ENABLE FP8_ENABLE
     INT8_CALIBRATION_TABLE_NAME INT8_ENABLE INT8_USE_NATIVE_CALIBRATION_TABLE MLSS_USE_SPECIFIC_OPS
     MODEL_ARCH"""
@@ -45,7 +68,7 @@ def _with_unique_names(model: ModelProto, settings: ProviderOptions) -> ModelPro
     return model
 
 
-def _unless_padded_again(model: ModelProto, settings: ProviderOptions) -> ModelProto:
+def _refuse_second_padding(model: ModelProto) -> None:
     """Raise if the variables would make the plugin pad this static graph. No option stops it."""
     sizes = {
         f"{value.name}:{axis}": dim.dim_value
@@ -64,7 +87,6 @@ def _unless_padded_again(model: ModelProto, settings: ProviderOptions) -> ModelP
                     "MIGraphX would pad it a second time, and not exactly, because of "
                     f"{setting.where}. Unset that, and give the sizes in `dims` or DYNSHAPE_DIMS."
                 )
-    return _with_unique_names(model, settings)
 
 
 _BUILT_IN = ProviderSpec(
@@ -72,7 +94,8 @@ _BUILT_IN = ProviderSpec(
     "onnxruntime-migraphx",
     booleans=DIGITS,
     dropped=names(_PADDING_OPTIONS),
-    variables=tuple(f"ORT_MIGRAPHX_{name}" for name in _COMPILE_VARIABLES.split()),
+    variables=(*(f"ORT_MIGRAPHX_{name}" for name in _COMPILE_VARIABLES.split()), *_CACHE_VARIABLES),
+    target=Target(operators=_OPERATORS),
     fit_graph=_with_unique_names,
     own_cache=FolderOption("migraphx_model_cache_dir"),
     cache_variables=_CACHE_VARIABLES,
@@ -83,7 +106,7 @@ _PLUGIN = replace(
     package="onnxruntime-ep-migraphx",
     module="onnxruntime_ep_migraphx",
     published=False,  # That name holds only a placeholder.
-    fit_graph=_unless_padded_again,
+    check_graph=_refuse_second_padding,
     own_cache=FolderOption("cache_dir", files=_CALIBRATION_TABLE),
 )
 _AMDGPU = replace(

@@ -11,8 +11,25 @@ from dynshape._runtime.providers.spec import (
     Form,
     ProviderOptions,
     ProviderSpec,
+    names,
 )
 
+# As the manual of the plugin lists them for the NPU.
+_OPERATORS = names(
+    """Abs Add And ArgMax ArgMin Asin Atan Attention AveragePool BatchNormalization Bernoulli Cast
+    CastLike Ceil Clip Concat Conv ConvTranspose Cos CumSum DepthToSpace DequantizeLinear
+    Div Einsum Elu Equal Exp Expand Flatten Floor FusedMatMul GRU Gather GatherElements
+    GatherND Gelu Gemm GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual GridSample
+    GroupNormalization HardSigmoid HardSwish Identity If InstanceNormalization Inverse IsNaN
+    LRN LSTM LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax LpNormalization
+    LpPool MatMul MatMulNBits Max MaxPool MaxRoiPool Mean Min Mod Mul Neg NonMaxSuppression
+    NonZero Not OneHot Or PRelu Pad Pow QLinearConv QLinearMatMul QuantizeLinear QuickGelu
+    RMSNormalization RandomNormalLike RandomUniformLike Range Reciprocal ReduceL2
+    ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape Resize
+    RoiAlign RotaryEmbedding Round STFT ScatterElements ScatterND Selu Shape Sigmoid Sign
+    SimplifiedLayerNormalization Sin Slice Softmax Softplus SpaceToDepth Split Sqrt Squeeze
+    Sub Sum Tan Tanh ThresholdedRelu Tile TopK Transpose Unsqueeze Upsample Where Xor"""
+)
 # Without an NPU to ask, the compiler assumes a small one, on which real models run out of memory.
 _EMULATED = {"htp_arch": "73", "soc_model": "60"}
 
@@ -34,7 +51,9 @@ _BUILT_IN = ProviderSpec(
     booleans=DIGITS,
     links=True,
     form=Form.CONTEXT,
-    target=Target(saturates=True, misgathers=True, mispads=True, lacks_fused=True),
+    target=Target(
+        operators=_OPERATORS, saturates=True, misgathers=True, mispads=True, lacks_fused=True
+    ),
     own_dump=FolderOption("json_qnn_graph_dir", "dump_json_qnn_graph"),
 )
 SPECS = (_BUILT_IN, replace(_BUILT_IN, module="onnxruntime_qnn", complete=_complete))

@@ -100,8 +100,9 @@ class ProviderSpec:
     # The graphs that it takes.
     takes_nodes: bool = True
     target: Target = _EXACT  # What it needs of repairs.
-    # Returns the graph to hand over. Raises ProviderError for one that it would get wrong.
+    check_graph: Callable[[ModelProto], None] = lambda graph: None  # It raises ProviderError.
     fit_graph: Callable[[ModelProto, ProviderOptions], ModelProto] = lambda graph, settings: graph
+    fit_feed: Callable[[Any, list[int]], Any] | None = None  # To its shape in the fitted graph.
 
     # Its files.
     form: Form = Form.STATIC

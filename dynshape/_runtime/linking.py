@@ -1,0 +1,106 @@
+"""Several buckets in one binary, which holds their weights once.
+
+The sessions that write or load it form a group, through state that the provider keeps for the whole
+process. A group that is left open aborts the process at its exit.
+"""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from onnx import parser
+
+from dynshape._errors import ProviderError
+from dynshape._model import Model
+from dynshape._model.files import digest_of_json
+from dynshape._runtime import fork
+from dynshape._runtime.cache.cache import Cache
+from dynshape._runtime.cache.notes import Note, Notes
+from dynshape._runtime.compilation import SHARE_CONTEXTS, STOP_SHARING, Compilation
+from dynshape._runtime.job import Open, Opened
+from dynshape._runtime.ort import LOAD_OR_DISK_ERRORS, placement_of
+from dynshape._runtime.weights import context_entries
+
+_LINKED = "linked"  # The form of such an entry, and the family of its note.
+_CLOSER = parser.parse_model(
+    '<ir_version: 8, opset_import: ["": 13]> last (float[1] x) => (float[1] y) { y = Relu(x) }'
+).SerializeToString()
+_one_group = fork.lock()
+
+
+class Links:
+    """The note of a linked entry lists the keys of its buckets."""
+
+    def __init__(self, cache: Cache, notes: Notes, warn: Callable[[str, str], None]) -> None:
+        self._cache, self._notes, self._warn = cache, notes, warn
+        self._loaded: dict[str, dict[str, Any]] = {}  # Sessions by bucket, for each entry.
+
+    def write(self, model: Model, members: Sequence[Compilation], about: dict[str, str]) -> None:
+        keys = " ".join(sorted(each.key for each in members))
+        key = digest_of_json(keys)
+        try:
+            with self._cache.locked(key), _one_group:
+                if not self._cache.find(key):
+                    with self._cache.draft(key) as folder:
+                        _compile_group(model, members, folder)
+                        self._cache.commit(folder, _LINKED, [], {}, **about)
+        except LOAD_OR_DISK_ERRORS as error:
+            raise ProviderError(f"The buckets could not be linked: {error}") from error
+        self._notes.write(_LINKED, Note(key, keys, None, {}, 0.0))
+        self._cache.trim(key)
+
+    def open(self, member: Compilation) -> Opened | None:
+        """A binary loads as a whole, so all its buckets stay until the session is closed."""
+        notes = [each for each in [*self._notes.of(_LINKED).values()] if member.key in each.job]
+        for note in sorted(notes, key=lambda each: len(each.job), reverse=True):
+            with _one_group:
+                if note.key not in self._loaded:
+                    self._loaded[note.key] = self._load(note, member.opener())
+            if session := self._loaded[note.key].get(member.key):
+                return Opened(session, placement_of(session), cached=True)
+        return None
+
+    def close(self) -> None:
+        self._loaded = {key: {} for key in self._loaded}
+
+    def _load(self, note: Note, open_: Open) -> dict[str, Any]:
+        if not (entry := self._cache.find(note.key)):
+            return {}
+        folder, keys = self._cache.root / entry.folder, note.job.split()
+        try:
+            return {key: open_(_graph(folder, key), _joining(key == keys[-1])) for key in keys}
+        except LOAD_OR_DISK_ERRORS as error:
+            self._warn(
+                "link",
+                f"The linked binary in {folder} does not load on this machine, so each bucket is "
+                f"compiled on its own here: {str(error).strip()}",
+            )
+            return {}
+
+
+def _compile_group(model: Model, members: Sequence[Compilation], folder: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        try:
+            for each in members:
+                # The provider names a graph after its file, and the names must differ.
+                model.save(each.build()[0], source := _graph(Path(scratch), each.key))
+                saved = _graph(folder, each.key)
+                each.opener()(source, context_entries(saved) | _joining(each is members[-1]))
+                if not saved.exists():
+                    raise RuntimeError(f"the provider takes no node of {each.job.label}")
+                source.unlink()
+        except BaseException:
+            with suppress(*LOAD_OR_DISK_ERRORS):
+                entries = context_entries(Path(scratch, "last.onnx")) | _joining(last=True)
+                members[0].opener()(_CLOSER, entries)
+            raise
+
+
+def _joining(last: bool) -> dict[str, int]:
+    return {SHARE_CONTEXTS: 1, STOP_SHARING: int(last)}
+
+
+def _graph(folder: Path, key: str) -> Path:
+    return folder / f"{digest_of_json(key)[:16]}.onnx"  # Short, and safe whatever a note says.
