@@ -1,6 +1,7 @@
 """What `verify`, `explain` and the command line say of merging."""
 
 import dynshape
+from dynshape._cli import main
 from dynshape._ir.merging.supplies import Seating
 from tests.models import encoder, model
 
@@ -18,6 +19,17 @@ def test_verify_finds_a_fault_that_only_a_neighbour_shows(monkeypatch):
     monkeypatch.setattr(Seating, "owners", lambda self, lane: owners(self, lane) * 0)
     verification = dynshape.verify(encoder(), dims=DIMS, merge=True)
     assert not verification.ok and "only when it shares a run" in str(verification)
+
+
+def test_the_command_line_warms_and_verifies_merged_graphs(tmp_path, capsys):
+    (path := tmp_path / "encoder.onnx").write_bytes(encoder())
+    given = [str(path), "--dim", "batch_size=1", "--dim", "sequence_length=64", "--merge"]
+    assert main(["warmup", *given, "--cache-dir", str(tmp_path / "cache")]) == 0
+    session = dynshape.InferenceSession(path, dims=DIMS, merge=True, cache_dir=tmp_path / "cache")
+    session.warmup()
+    assert (session.stats().compiles, session.stats().cache_hits) == (0, 1)
+    assert main(["verify", *given]) == 0
+    assert "shared runs" in capsys.readouterr().out
 
 
 def test_explain_says_which_way_and_what_prevents_the_other():

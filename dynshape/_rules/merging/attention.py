@@ -44,9 +44,7 @@ def _biased(
     scores = site.scheme.frame([batch, heads, queries, keys])
     if not scores.lanes and site.is_plain:
         return site.unchanged()
-    if any(x.lifted or (scores.lanes and x.is_seated) for x in others) or any(
-        site.step.outputs[1:]
-    ):
+    if any(x.lifted or (scores.lanes and x.is_seated) for x in others) or not site.step.outputs[0]:
         raise Leak("this form of it cannot take other sizes for each request")
     if scores.lanes:
         lane = scores.lane(3)
