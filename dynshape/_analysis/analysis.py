@@ -10,13 +10,13 @@ from dynshape._analysis.naming import DataDims
 from dynshape._analysis.signature import Signature
 from dynshape._analysis.stages import Stage, Static
 from dynshape._analysis.staging import Stager
-from dynshape._analysis.state import caches_of
 from dynshape._analysis.survey import Graph, Survey, fed
 from dynshape._analysis.ties import solve
 from dynshape._analysis.trust import can_be_checked
 from dynshape._analysis.walk import LeakingNode
 from dynshape._errors import ConfigError
 from dynshape._ir.facts import Fact, Opaque, Tensor, scalars
+from dynshape._ir.parts import Caches
 from dynshape._ir.program import Origin, Repair, Requirement
 from dynshape._sizes import (
     Point,
@@ -207,7 +207,9 @@ def _settled(
 
     while True:
         builder = graph.builder(constraints.witness, constraints.trusts_nothing)
-        builder.caches = caches_of(constraints.state, constraints.largest, graph.reads)
+        builder.caches = Caches(
+            constraints.state, graph.writable(constraints.state), constraints.largest
+        )
         builder.all_or_nothing = offsets is not None
         inputs = _inputs(signature, sizes, constraints.zeroed)
         survey = Survey(graph, builder, inputs, offsets or (), data_dims=data_dims.by_place)

@@ -1,7 +1,6 @@
 """Graphs that leave the state of their model in place, and return only what is new."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -32,13 +31,6 @@ class Kept:
     inputs: tuple[str, ...]
     updates: Mapping[str, Update]  # The outputs of the model that the graph does not return.
     doubts: tuple[str, ...]  # Outputs that must be zero, or else the request needs another graph.
-
-
-def caches_of(
-    state: Mapping[str, str | None], largest: Mapping[str, int], reads: Iterable[Sequence[str]]
-) -> Caches:
-    readers = Counter(name for names in reads for name in names if name in state)
-    return Caches(state, frozenset(name for name in state if readers[name] == 1), largest)
 
 
 def in_parts(node: Node, inputs: Sequence[Tensor | None], y: Tensor) -> Tensor:

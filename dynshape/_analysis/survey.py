@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import numpy as np
-from onnx import TypeProto
+from onnx import NodeProto, TypeProto
 
 from dynshape._analysis.folding import ConstantFolder, Evaluate
 from dynshape._analysis.signature import Input
@@ -67,6 +67,15 @@ class Graph:
         self, witness: Mapping[str, int] | None = None, trusts_nothing: bool = False
     ) -> Builder:
         return Builder(self.opsets, self.names, self.target, witness, trusts_nothing)
+
+    def writable(self, state: Mapping[str, str | None]) -> frozenset[str]:
+        """The state inputs that one node alone reads, and returns as their output."""
+        readers: dict[str, list[NodeProto]] = {}
+        for node, names in zip(self.nodes, self.reads, strict=True):
+            for name in filter(state.get, names if self.target.writes_in_place else ()):
+                readers.setdefault(name, []).append(node)
+        alone = {name: nodes[0] for name, nodes in readers.items() if len(nodes) == 1}
+        return frozenset(name for name, node in alone.items() if state[name] in node.output)
 
     @cached_property
     def declared(self) -> dict[str, TypeProto]:

@@ -13,6 +13,7 @@ class Target:
     lacks_fused: bool = False  # It lacks onnxruntime's own attention and fused norms.
     lacks_lengths: bool = False  # Its recurrent layers take no sequence lengths.
     optimized: bool = True  # onnxruntime rewrites the graph first, as it does by default.
+    writes_in_place: bool = False  # An output may be bound to the memory of an input.
     release: tuple[int, ...] = ()  # Of onnxruntime, whose kernels define the answers.
     operators: frozenset[str] | None = None  # Those that it runs, if it is known to lack some.
 

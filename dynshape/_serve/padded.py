@@ -75,10 +75,15 @@ class Padded:
             padded = buffers.feeds
             if shapes.opaque:
                 padded = padded | {name: feeds[name] for name in shapes.opaque if name in feeds}
-            return compiled.run(names, padded, options)
+            return self._submit(compiled, names, padded, options)
         finally:
             if self.keeps_buffers:
                 compiled.buffers.append(buffers)
 
     def graphs(self) -> Iterable[Slot]:
         return (self.slot,)
+
+    def _submit(
+        self, compiled: Compiled, names: list[str], padded: dict[str, Any], options: Any
+    ) -> list[Any]:
+        return compiled.run(names, padded, options)

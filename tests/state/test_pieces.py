@@ -46,8 +46,10 @@ def test_pieces_need_state_and_leave_to_split(keywords):
 
 def test_a_mask_of_the_wrong_length_is_not_cut_to_fit():
     _, chat = Chat.on(decoder())
-    with pytest.raises(ShapeError, match=r"total is 21, and must be past \+ seq"):
-        chat.stream.run(None, chat.request(20) | {"attention_mask": np.ones((1, 21), int)})
+    chat.say(9)
+    for length, message in ((19, "too short for 20"), (20, "model rejects"), (30, "model rejects")):
+        with pytest.raises(ShapeError, match=message):
+            chat.stream.run(None, chat.request(20) | {"attention_mask": np.ones((1, length), int)})
 
 
 def test_each_output_is_joined_or_refused_in_its_own_way():

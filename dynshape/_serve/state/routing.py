@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from onnx import helper
 
 from dynshape._analysis import Graph, Shapes, Static
+from dynshape._config.state import StateNames
 from dynshape._errors import ShapeError
 from dynshape._plan import Plan, Policy
 from dynshape._plan.state import StateShapes
@@ -20,7 +22,7 @@ from dynshape._serve.routes import Feeds, Route
 from dynshape._serve.state.appending import Keeping
 from dynshape._serve.state.pieces import Cutter, InPieces, Joints
 from dynshape._serve.state.trial import Verdict, made_up, tried
-from dynshape._sizes import Point, all_dims, spell
+from dynshape._sizes import Point
 
 # How far pieces may be from the whole: by the order of sums, or where each step rounds coarsely.
 _PRECISE, _COARSE = 1e-3, 6e-2
@@ -42,10 +44,22 @@ class KeepingRouter(Router):
             return super().padded(plan, stage, real, bucket)
         if stage not in self._keeping:
             zeros = self.resources.backend.zeros
-            self._keeping.setdefault(stage, Keeping(stage, stage.kept, zeros))
+            self._keeping.setdefault(stage, Keeping(stage, stage.kept, zeros, self._in_general))
         slot = self.resources.graphs.slot(plan, stage, bucket)
         recheck = self._not_finite if stage.program.trusting else None
         return self._keeping[stage].route(slot, self.resources.graphs, Point(real, bucket), recheck)
+
+    def _in_general(self, feeds: Feeds) -> Route:
+        self.resources.fallbacks.note(
+            "state in place",
+            "The rows of a request have unequal lengths, so this model writes into the middle of "
+            "its cache. Such requests take further graphs, which copy the cache at each step.",
+        )
+        return self._stateless.route(*checked(self.signature, feeds))
+
+    @cached_property
+    def _stateless(self) -> Router:
+        return Router(self.resources, self.graph, replace(self.policy, state=StateNames()))
 
 
 class StateRouter:
@@ -91,10 +105,9 @@ class StateRouter:
         for name, (most, _) in plan.maxima.items():
             if name not in plan.analysis.free and sizes.get(name, 0) > most:
                 raise plan.overflow(name, sizes[name])
-        for name, size in sizes.items():
-            formula = state.size(name)
-            if cutter.dim in all_dims([formula]) and Point(sizes)(formula) != size:
-                raise FeedError(f"{name} is {size}, and must be {spell(formula)} to run in pieces.")
+        for name, axes in cutter.axes.items():
+            if min((shapes[name] or ())[axis] for axis in axes) < sizes[cutter.dim]:
+                raise FeedError(f"{name} is too short for {sizes[cutter.dim]} new positions.")
 
     def _joints(self, cutter: Cutter, names: list[str], feeds: Feeds) -> Joints:
         with self._lock:

@@ -57,7 +57,10 @@ def made_up(cutter: Cutter, request: Feeds, count: int) -> dict[str, Any]:
     state, rng = cutter.state, np.random.default_rng(0)
     feeds = {n: np.asarray(x) if n in state.tensors else x for n, x in request.items()}
     past = max((feeds[name].shape[axis] for name, axis in state.growing.items()), default=0)
-    surplus = max(past - 1, 0) if np.all(feeds.get(CACHE_SWITCH, True)) else 0
+    # A cache that is switched off, or a buffer that is longer than the mask, is left whole.
+    ending = (feeds[n].shape[i] for n, axes in cutter.axes.items() for i in axes if not axes[i])
+    is_history = all(size == past + cutter.count(feeds) for size in ending)
+    surplus = max(past - 1, 0) if is_history and np.all(feeds.get(CACHE_SWITCH, True)) else 0
     feeds |= cutter.cut(feeds, 0, count, cutter.count(feeds))
     cached = all_dims(state.size(state.tensors[n].shape[axis]) for n, axis in state.growing.items())
     for each, axis, name in state.signature.axes():

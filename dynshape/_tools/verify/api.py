@@ -45,6 +45,7 @@ def verify(
     padding: str = "exact",
     pad_values: Mapping[str, Any] | None = None,
     merge: bool = False,
+    state: Mapping[str, str] | str | None = None,
     inputs: Mapping[str, Any] | str | os.PathLike[str] | None = None,
     samples: int = 16,
     tolerance: float | None = None,
@@ -78,6 +79,7 @@ def verify(
         buckets=buckets,
         padding=padding,
         pad_values=pad_values,
+        state=state,
         max_loaded=4,
         merge=merge,
     )

@@ -14,6 +14,7 @@ from dynshape._tools.verify.evidence import Evidence
 from dynshape._tools.verify.locate import first_difference
 from dynshape._tools.verify.requests import Case
 from dynshape._tools.verify.result import Mismatch
+from dynshape._tools.verify.streamed import difference_in_stream
 from dynshape._tools.verify.together import Matched, Together, graph_runs
 
 
@@ -60,6 +61,9 @@ class Judge:
                     )
                     self.mismatch = Mismatch(sizes, name, difference, *node)
                     return
+        if found := difference_in_stream(self.session, feeds, self.tolerance):
+            self.mismatch = Mismatch(sizes, *found, None, None)
+            return
         self.evidence.add(case, sizes, padded, answer, noise)
         if self.together:
             steady = {name: noise[name] for name in noise.keys() - self.evidence.random}

@@ -6,8 +6,9 @@ from dynshape._ir.dependence import GLOBAL
 from dynshape._ir.facts import Leak, Tensor, require_fixed
 from dynshape._ir.node import Node
 from dynshape._ir.registry import MICROSOFT, rule
-from dynshape._rules.contrib.grouped_attention.apart import taken_apart
+from dynshape._rules.contrib.grouped_attention.apart import can_be_taken_apart, taken_apart
 from dynshape._rules.contrib.grouped_attention.fused import fused, over_a_window
+from dynshape._rules.contrib.grouped_attention.kept import at_the_end, is_kept, room_to_write
 from dynshape._rules.contrib.grouped_attention.rows import Inputs, rows_of
 from dynshape._rules.standard.heads import (
     ATTENTION,
@@ -59,6 +60,12 @@ def grouped_attention(
             given = replace(given, past_k=None, past_v=None)
         if given.bias and rows.is_tiled:  # A single key is never tiled, so no finite bias hides it.
             given = replace(given, bias=node.op("Mul", given.bias, at_least(total, 2)))
+        if is_kept(node, given, rows):
+            room = room_to_write(node, given, rows)
+            if room is not None and _can_stay_fused(node, given):
+                return fused(node, given, at_the_end(node, given, rows), width, room)
+            if can_be_taken_apart(given):  # The kernel would copy the cache.
+                return taken_apart(node, given, at_the_end(node, given, rows), width)
         return (fused if _can_stay_fused(node, given) else taken_apart)(node, given, rows, width)
 
 

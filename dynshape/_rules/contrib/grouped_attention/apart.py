@@ -27,8 +27,12 @@ from dynshape._rules.standard.reshape import merged
 from dynshape._sizes import Size, at_bucket
 
 
+def can_be_taken_apart(given: Inputs) -> bool:
+    return not (given.k_scale or given.v_scale or given.q_norm)
+
+
 def taken_apart(node: Node, given: Inputs, rows: Rows, width: Size) -> list[Tensor]:
-    if given.k_scale or given.v_scale or given.q_norm:
+    if not can_be_taken_apart(given):
         raise Leak("only onnxruntime's kernel quantises its cache, or normalises its heads")
     form = node.parameters
     q, k, v = _heads(node, given, rows, width)

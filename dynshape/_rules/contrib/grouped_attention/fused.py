@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from dynshape._ir.facts import INT32, Axis, Leak, Tensor
 from dynshape._ir.node import Node
+from dynshape._ir.parts import Written
 from dynshape._ir.repairs import cast, filled
 from dynshape._rules.contrib.grouped_attention.rows import (
     Inputs,
@@ -17,12 +18,18 @@ from dynshape._rules.standard.heads import (
     in_shape,
     shared,
 )
+from dynshape._rules.standard.layout import sliced
 from dynshape._rules.standard.limits import at_most, table_rows
 from dynshape._sizes import Size, at_bucket, maximum
 
 
-def fused(node: Node, given: Inputs, rows: Rows, width: Size) -> list[Tensor]:
-    """The kernel adds a whole bucket of tokens at each start. Those of the padding are zeros."""
+def fused(
+    node: Node, given: Inputs, rows: Rows, width: Size, room: Size | None = None
+) -> list[Tensor]:
+    """The kernel adds a whole bucket of tokens at each start. Those of the padding are zeros.
+
+    With `room`, its pasts have that length, and it writes into them.
+    """
     batch, length, form = rows.batch, rows.length, node.parameters
     keys = rows.past + length if given.past_k else length
     q = given.q if given.k else filled(node, given.q, 0, [1])
@@ -38,13 +45,20 @@ def fused(node: Node, given: Inputs, rows: Rows, width: Size) -> list[Tensor]:
         bias=_bias(node, given, rows, keys),
         counts=_for_each_row(node, at_bucket(length), batch) if is_batched else None,
     )
-    cache = [batch, form["kv_num_heads"], keys, width]
+    cache = [batch, form["kv_num_heads"], keys if room is None else room, width]
     shapes = [[batch, length, form["num_heads"] * width], cache, cache]
     has_window_in_bias = rows.lasts and not rows.is_tiled and form.get("local_window_size", -1) > 0
     changes = {"local_window_size": -1} if has_window_in_bias else {}
     y, *presents = node.emit_all(shapes, *vars(ready).values(), **changes)
     dtype = given.past_k.dtype if given.past_k else q.dtype
-    return [y, *(resized(node, x.but(dtype=dtype), 2, rows.capacity) for x in presents)]
+    presents = [x.but(dtype=dtype) for x in presents]
+    if room is None:
+        return [y, *(resized(node, x, 2, rows.capacity) for x in presents)]
+    wholes = [sliced(node, x, 2, 0, rows.capacity) for x in presents]
+    for past, x, whole in zip((given.past_k, given.past_v), presents, wholes, strict=True):
+        assert past
+        node.builder.caches.written[whole.name] = Written(past.name, x, 2)
+    return [y, *wholes]
 
 
 def _last_of_bucket(node: Node, rows: Rows) -> Tensor:
