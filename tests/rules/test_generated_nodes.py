@@ -11,7 +11,7 @@ from tests.runtime.kit import QNN, need, posix_only
 pytestmark = posix_only
 
 # Rule families whose generators are still to be written.
-TO_DO = {"attention", "control", "elementwise", "fused", "index", "layout", "machine_learning"}
+TO_DO = {"control", "elementwise", "index", "layout", "machine_learning"}
 TO_DO |= {"normalization", "quantization", "reshape", "shape"}
 TO_DO |= {"rows", "sequences", "transforms"}
 TO_DO |= {"loops", "pad", "scatter", "selection"}

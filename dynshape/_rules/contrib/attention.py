@@ -23,6 +23,7 @@ from dynshape._rules.standard.heads import (
     fits_scores,
     heads_joined,
     in_shape,
+    is_better_apart,
     keys_hidden,
     later,
     no_bias,
@@ -32,6 +33,7 @@ from dynshape._rules.standard.heads import (
     weighed,
 )
 from dynshape._rules.standard.layout import sliced
+from dynshape._rules.standard.rows import each_row
 from dynshape._sizes import Size, at_least, is_padded, position
 
 _MASKED = -10000.0
@@ -134,7 +136,7 @@ def multi_head_attention(
     require_fixed(offsets)
     node.depends(GLOBAL, q.shape[2], k.shape[-1], v.shape[-1])
     is_skewed = unidirectional and q.shape[1] != k.shape[-2]
-    if not (past_k or any(node.wanted[1:]) or is_skewed or node.builder.target.lacks_fused):
+    if not (past_k or any(node.wanted[1:]) or is_skewed or is_better_apart(node, k)):
         span = _span(node, mask, q, k, v, offsets, bias)
         mask, bias = _hiding(node, q, mask, bias, k.shape[-2])
         width = v.shape[2] if v.rank == 3 else v.shape[1] * v.shape[3]
@@ -144,12 +146,36 @@ def multi_head_attention(
     if (past_k and not (past_v and returns_cache)) or (k.rank == 4 and any(node.wanted[1:3])):
         raise Leak("its rule does not know this form of cache")
     with node.repairing("take the attention apart", k.shape[-2], past_k.shape[2] if past_k else 1):
-        if offsets and k.rank == 4:  # Keys and values that come by head have theirs already.
-            q = node.op("Add", q, sliced(node, offsets, 0, 0, q.shape[2]))
-        elif offsets:
-            parts = _cut(node, offsets, [x.shape[2] for x in (q, k, v)])
-            q, k, v = (node.op("Add", *pair) for pair in zip((q, k, v), parts, strict=True))
-        return _taken_apart(node, [q, k, v], [past_k, past_v], mask, bias)
+        qkv = _offset(node, offsets, q, k, v)
+        return _taken_apart(node, qkv, [past_k, past_v], mask, bias)
+
+
+def _offset(node: Node, offsets: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    """With the projection's offsets. Keys and values that come by head have theirs already."""
+    if not offsets:
+        return [q, k, v]
+    if k.rank == 4:
+        return [node.op("Add", q, sliced(node, offsets, 0, 0, q.shape[2])), k, v]
+    parts = _cut(node, offsets, [x.shape[2] for x in (q, k, v)])
+    return [node.op("Add", *pair) for pair in zip((q, k, v), parts, strict=True)]
+
+
+@rule("DecoderMaskedMultiHeadAttention", domain=MICROSOFT, traits=ATTENTION)
+def decoder_attention(node: Node, q: Tensor, *rest: Tensor | None, **form: float) -> list[Tensor]:
+    """One token, over the keys of an encoder or over a buffer that it writes in place."""
+    k, v, mask, bias, past_k, past_v, *others = (*rest, *[None] * (10 - len(rest)))
+    nonempty(node, q)
+    if not (k and v) or others[2] or node.wants(3):
+        raise Leak("its inputs are packed, its rows are beams, or it returns its scores")
+    if k.rank == 4 and not any(node.wanted[1:]):
+        node.depends(GLOBAL, *q.shape[1:], k.shape[1], k.shape[3], v.shape[3])
+        with node.repairing("take the attention apart", k.shape[2]):
+            return _taken_apart(node, _offset(node, others[3], q, k, v), [None, None], mask, bias)[
+                :1
+            ]
+    rows = [0, 1, 2, 3, 5, 6, *([4] if bias and bias.shape[0] != 1 else [])]
+    shapes = [q.shape, *(x.shape for x in (past_k, past_v) if x)]
+    return each_row(node, [q, *rest], rows, shapes)
 
 
 def _plain_form(

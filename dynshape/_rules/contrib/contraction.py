@@ -63,6 +63,7 @@ def fused_gemm(
 def dynamic_matmul(node: Node, a: Tensor, b: Tensor, *rest: Tensor | None) -> Tensor:
     """The range of `a` always takes in zero, so zeros in the padding do not widen it."""
     fixed(node, b, *rest)
+    _per_column(node, b, *rest)
     node.across(a, range(a.rank))
     a, b, axes = matrix_product(node, a, b)
     return node.emit(axes, filled(node, a, 0), b, *rest).but(span=finite(a, *rest))
@@ -79,9 +80,19 @@ def scaled_matmul(
     *rest: Tensor | None,
 ) -> Tensor:
     fixed(node, a_scale, b_scale, a_zero, *rest)
+    _per_column(node, b, b_scale, *rest)
     a, b, axes = matrix_product(node, a, b)
     y = node.emit(axes, filled_with(node, a, a_zero, [-1]), b, a_scale, b_scale, a_zero, *rest)
     return y.but(dtype=a_scale.dtype, span=finite(a_scale, b_scale, *rest))
+
+
+def _per_column(node: Node, b: Tensor, *parameters: Tensor | None) -> None:
+    """Scales, zero points and biases may have an element for each column of `b`."""
+    for x in filter(None, parameters):
+        if x.rank and x.shape[-1] != 1:
+            if b.rank < 2:
+                raise Leak("it scales a product with a vector by columns")
+            node.equal(x.shape[-1], b.shape[-1])
 
 
 @rule("QGemm", domain=MICROSOFT, traits=CONTRACTION)

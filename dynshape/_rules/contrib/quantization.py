@@ -30,11 +30,18 @@ quantized_elementwise("QLinearWhere", operands=[0, 1, 4])
 
 @rule("QLinearConcat", domain=MICROSOFT, traits=Trait.POINTWISE)
 def quantized_concat(node: Node, *inputs: Tensor, axis: int) -> Tensor:
+    """Each part is requantised element by element, so it can be joined afterwards."""
     parts = inputs[2::3]
+    fixed(node, *(x for index, x in enumerate(inputs) if index % 3 != 2))
     lengths = [x.shape[axis] for x in parts]
-    node.depends(GLOBAL, *lengths)
     if any(map(is_padded, lengths[:-1])):
-        raise Leak("it joins along a padded axis", *lengths)
+        with node.repairing("join the parts after requantising each", *lengths):
+            alike = (
+                node.emit(x.axes, *inputs[:2], *inputs[3 * i + 2 : 3 * i + 5]).but(dtype=x.dtype)
+                for i, x in enumerate(parts)
+            )
+            return node.op("Concat", *alike, axis=axis)
+    node.depends(GLOBAL, *lengths)
     for x in parts:
         for a, b in zip(x.resized(axis, 1), parts[0].resized(axis, 1), strict=True):
             node.equal(a.size, b.size)

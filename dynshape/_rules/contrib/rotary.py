@@ -1,9 +1,12 @@
 """onnxruntime's rotary position embedding, alone and as a step of attention."""
 
+from typing import Any
+
 from dynshape._ir.facts import Axis, Leak, Tensor, finite
 from dynshape._ir.node import Node
 from dynshape._ir.registry import MICROSOFT, Trait, rule
 from dynshape._ir.repairs import take
+from dynshape._rules.contrib.weights import fixed
 from dynshape._rules.standard.heads import by_head, heads_joined, in_shape, shared
 from dynshape._rules.standard.layout import sliced
 from dynshape._rules.standard.limits import table_rows
@@ -48,6 +51,21 @@ def rotary(
     cos, sin = (sliced(node, table, 1, 0, half) for table in (cos, sin))
     y = rotated(node, heads, positions, cos, sin, bool(interleaved))
     return y if x.rank == 4 else heads_joined(node, y)
+
+
+@rule("MRotaryEmbedding", domain=MICROSOFT, traits=Trait.POINTWISE)
+def multimodal_rotary(
+    node: Node, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, **form: Any
+) -> Tensor:
+    """Each token has a position in time, in height and in width."""
+    if form.get("is_packed_batching") or x.axes[-1].padded:
+        raise Leak("its rows are packed, or its width is padded")
+    fixed(node, cos, sin)
+    node.across(x, [-1])
+    for pair in zip(positions.shape, (3, x.shape[0], x.shape[-2]), strict=True):
+        node.equal(*pair)
+    node.require(x.shape[-2], "<=", cos.shape[0])
+    return node.emit(x.axes, x, table_rows(node, positions, cos.shape[0]), cos, sin)
 
 
 def rotated(

@@ -3,13 +3,15 @@
 from typing import Any
 
 from dynshape._ir.dependence import GLOBAL
-from dynshape._ir.facts import Leak, Tensor, finite
+from dynshape._ir.facts import FLOAT32, INT32, Leak, Tensor, finite
 from dynshape._ir.node import Node
 from dynshape._ir.registry import MICROSOFT, Trait, rule
-from dynshape._rules.contrib.weights import ROWWISE
+from dynshape._ir.repairs import cast
+from dynshape._rules.contrib.weights import ROWWISE, fixed
 from dynshape._rules.standard.reduce import reduced
+from dynshape._rules.standard.reshape import reshaped
 from dynshape._rules.standard.window import convolved, sweeps
-from dynshape._sizes import is_padded
+from dynshape._sizes import is_padded, product
 
 
 @rule("FusedConv", domain=MICROSOFT, traits=Trait.HEAVY)
@@ -34,6 +36,7 @@ def quantized_pool(
 ) -> Tensor:
     if window.get("channels_last") or window.get("ceil_mode") or any(map(is_padded, x.shape[2:])):
         raise Leak("its rule covers only padded rows and channels", *x.shape[2:])
+    fixed(node, *scales)
     counts = [sweep.count for sweep in sweeps(node, x, kernel_shape)]
     return node.emit([*x.shape[:2], *counts], x, *scales)
 
@@ -43,6 +46,13 @@ def quantized_mean(node: Node, x: Tensor, *scales: Tensor, channels_last: int = 
     space = range(1, x.rank - 1) if channels_last else range(2, x.rank)
     sizes = [x.shape[axis] for axis in space]
     node.depends(GLOBAL, *sizes)
-    if any(map(is_padded, sizes)):
-        raise Leak("its rounding depends on the number of elements", *sizes)
-    return node.emit(reduced(x, space), x, *scales)
+    if not any(map(is_padded, sizes)):
+        return node.emit(reduced(x, space), x, *scales)
+    x_scale, x_zero, y_scale, y_zero = (reshaped(node, each, []) for each in scales)
+    with node.repairing("divide the sum by the real count", *sizes):
+        # The kernel's own steps, in its order, so that the same halves are rounded.
+        offsets = node.op("Sub", cast(node, x, INT32), cast(node, x_zero, INT32))
+        total = cast(node, node.op("ReduceSum", offsets, axes=[*space]), FLOAT32)
+        ratio = node.op("Div", x_scale, node.op("Mul", y_scale, product(sizes)))
+        mean = node.op("Mul", total, ratio)
+        return node.op("QuantizeLinear", mean, node.constant(1, FLOAT32), y_zero)

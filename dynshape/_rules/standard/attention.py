@@ -10,7 +10,7 @@ from dynshape._ir.dependence import GLOBAL, SEGMENTABLE
 from dynshape._ir.facts import BOOL, DType, Leak, Tensor, finite
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
-from dynshape._ir.repairs import cast, filled, take
+from dynshape._ir.repairs import cast, filled, take, widened
 from dynshape._rules.standard.heads import (
     ATTENTION,
     by_head,
@@ -19,11 +19,13 @@ from dynshape._rules.standard.heads import (
     fits_scores,
     has_current_kernels,
     heads_joined,
+    is_better_apart,
     keys_hidden,
     later,
     masked_rows_cleared,
     no_bias,
     nonempty,
+    places,
     scores_of,
     shared,
     weighed,
@@ -83,39 +85,57 @@ def attention(
     node.depends(GLOBAL, width, heads, k.shape[1])
     scores = [batch, heads, queries, keys]
     bias = bias and _fitted(node, bias, scores)
-    # With lengths, the last query lies at the last key that they leave.
-    shifts = lengths and ordered and (is_padded(queries) or is_padded(keys))
     if lengths:
         node.equal(lengths.shape[0], batch)
-        if past_k or (shifts and not current):
-            raise Leak("versions of onnxruntime disagree on where its queries lie", queries, keys)
-        if shifts:
-            with node.repairing("place the queries by their real number", queries, keys):
-                start = node.op("Sub", by_row(node, lengths), queries)
-        lengths = at_most(node, lengths, keys)
-    if softcap and is_padded(keys) and not current:
-        if bias or ordered or lengths or node.wants(3):
-            raise Leak("older versions of onnxruntime apply its cap to a mask", keys)
-        with node.repairing("take the attention apart", keys):
-            y = weighed(node, node.op("Softmax", scores_of(node, q, k, scale, softcap)), v)
+    if lengths and past_k:
+        raise Leak("versions of onnxruntime disagree on lengths for a cache that it extends")
+    # Old kernels ignore the lengths, and apply the cap to the mask too.
+    is_settled = current or not (lengths or (softcap and (bias or ordered)))
+    is_moved = bool(lengths and ordered and (is_padded(queries) or is_padded(keys)))
+    caps_padding = bool(softcap) and is_padded(keys) and not current
+    is_apart = caps_padding or is_better_apart(node, k)
+    is_apart &= is_settled and not node.wants(3) and not any(map(is_padded, [heads, width]))
+    if lengths and (is_moved or is_apart):  # The last query lies at the last key that they leave.
+        with node.repairing("place the queries by their real number", queries, keys):
+            start = node.op("Sub", by_row(node, lengths), queries)
+    if is_apart:
+        with node.repairing("take the attention apart", queries, keys):
+            own = _folded(node, bias, q.dtype, queries, keys, start) if bias or ordered else None
+            y = _taken_apart(node, [q, k, v], own, lengths, may_hide_all=bool(bias or lengths))
             return [heads_joined(node, y) if flat else y, *presents]
+    if caps_padding or (is_moved and not current):
+        raise Leak("old versions of onnxruntime depart from ONNX for this form", queries, keys)
+    lengths = lengths and at_most(node, lengths, keys)
     changes: dict[str, Any] = {"q_num_heads": None, "kv_num_heads": None}
-    own = None
     if is_causal and not (bias or past_k or lengths or node.wants(3)) and queries == keys:
         k, v = filled(node, k, 0, [2]), finite_padding(node, v, 2)  # No real query sees padding.
-    elif is_padded(keys) or shifts or (ordered and past_k):
-        own = _folded(node, bias, q.dtype, queries, keys, start)
+    elif is_padded(keys) or is_moved or (ordered and past_k):
+        bias = keys_hidden(node, _folded(node, bias, q.dtype, queries, keys, start), keys)
         k, v = finite_padding(node, k, 2), finite_padding(node, v, 2)
         changes |= dict.fromkeys(_ORDER)
     q, k, v = _aligned(node, q, k, v, rescale=scale is None)
     shapes = [[*scores[:3], v.shape[3]], k.shape, v.shape, scores]
-    hiding = keys_hidden(node, own, keys) if own else bias
-    y, _, _, weights = node.emit_all(shapes, q, k, v, hiding, None, None, lengths, **changes)
-    if own and bias and current and node.builder.target.saturates:
-        with node.repairing("clear the rows that are all masked", keys):
-            y = masked_rows_cleared(node, y, own, _masked(node, q.dtype))
+    y, _, _, weights = node.emit_all(shapes, q, k, v, bias, None, None, lengths, **changes)
     y = y.but(span=span)
     return [heads_joined(node, y) if flat else y, *presents, weights]
+
+
+def _taken_apart(
+    node: Node, qkv: list[Tensor], bias: Tensor | None, lengths: Tensor | None, may_hide_all: bool
+) -> Tensor:
+    (q, k, v), form = qkv, node.parameters
+    scores = scores_of(node, q, k, form.get("scale"), form.get("softcap", 0))
+    masked = _masked(node, q.dtype)
+    if lengths:
+        within = node.op("Less", places(node, k.shape[2], 3), by_row(node, lengths))
+        bias = node.op("Where", within, bias or node.constant(0, q.dtype), masked)
+    if not bias:
+        return weighed(node, node.op("Softmax", scores), v)
+    y = weighed(node, node.op("Softmax", node.op("Add", scores, widened(node, bias))), v)
+    may_hide_all |= form.get("left_window_size", -1) >= 0
+    if may_hide_all and has_current_kernels(node):
+        return masked_rows_cleared(node, y, bias, masked)
+    return y
 
 
 def _masked(node: Node, dtype: DType) -> float:

@@ -22,6 +22,11 @@ def has_current_kernels(node: Node) -> bool:
     return node.builder.target.release >= (1, 32)
 
 
+def is_better_apart(node: Node, k: Tensor) -> bool:
+    """A kernel needs its keys in one piece, which would copy a cache that can stay in place."""
+    return node.builder.target.lacks_fused or node.builder.caches.parts_of(k) is not None
+
+
 def nonempty(node: Node, *tensors: Tensor) -> None:
     for size in (size for x in tensors for size in x.shape):
         node.require(size, ">=", 1)

@@ -180,3 +180,47 @@ def grouped_attention(g):
     if rare == "sliding":  # The kernel leaves the rest of such a cache unspecified.
         g.add("Slice", cache, [0], [1], [2])
     g.may_answer_refusals = True  # Such as several tokens on a cache, for each of several rows.
+
+
+@generates("DecoderMaskedMultiHeadAttention", domain=MICROSOFT)
+def decoder_attention(g):
+    batch, heads, keys, is_cross = count(g), g.integer(1, 2), count(g), g.chance()
+    q, buffers = g.tensor([batch, 1, heads * 4]), [None] * 3
+    if is_cross:
+        k, v = (g.tensor([batch, heads, keys, 4]) for _ in "kv")
+    else:
+        k, v, keys = g.tensor(q.shape), g.tensor(q.shape), g.integer(1, 4)
+        buffers = [g.tensor([batch, heads, 4, 4]) for _ in "kv"]
+        buffers.append(g.constant([keys - 1], np.int32))
+    mask = g.tensor([batch, keys], np.int32, within=(0, 1)) if g.chance() else None
+    g.node(
+        *(
+            q,
+            k,
+            v,
+            mask,
+            None if is_cross else bias_for(g, batch, heads, 1, keys),
+            *buffers,
+            None,
+            None,
+        ),
+        g.maybe(g.weights([heads * 12]), 0.3),
+        num_heads=heads,
+        past_present_share_buffer=int(not is_cross),
+        mask_filter_value=filter_value(g),
+        output_qk=None,
+        outputs=1 if is_cross else ["t", "_", "_"],
+    )
+
+
+@generates("MRotaryEmbedding", domain=MICROSOFT)
+def multimodal_rotary(g):
+    x = by_head(g, count(g), 2, count(g), 8, g.chance())
+    positions = g.tensor([3, x.shape[0], x.shape[-2]], np.int64, within=(0, 19))
+    g.node(
+        *(x, positions, g.weights([20, 4]), g.weights([20, 4])),
+        mrope_section=[2, 1, 1],
+        num_heads=2,
+        rotary_embedding_dim=None,
+        is_packed_batching=None,
+    )
