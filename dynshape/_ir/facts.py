@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, TypeAlias
 
@@ -96,10 +96,10 @@ class Tensor:
     value: NDArray[Any] | None = None
     formula: Size | None = None
     refill: Callable[[Any, Fill, Sequence[int]], Tensor | None] | None = None
+    shape: tuple[Size, ...] = field(init=False, repr=False)
 
-    @property
-    def shape(self) -> tuple[Size, ...]:
-        return tuple(axis.size for axis in self.axes)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple([axis.size for axis in self.axes]))
 
     @property
     def rank(self) -> int:

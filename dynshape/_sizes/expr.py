@@ -13,6 +13,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from enum import Enum
+from functools import lru_cache
 from typing import TypeAlias, TypeVar, cast
 from weakref import WeakValueDictionary
 
@@ -108,18 +109,10 @@ class Expr:
         raise TypeError("a size that depends on the request is neither true nor false")
 
     def __add__(self, other: Size) -> Size:
-        total = dict(self.terms)
-        for monomial, coefficient in terms(other):
-            total[monomial] = total.get(monomial, 0) + coefficient
-        return polynomial(total)
+        return _sum(self, other)
 
     def __mul__(self, other: Size) -> Size:
-        total: dict[Monomial, int] = {}
-        for left, a in self.terms:
-            for right, b in terms(other):
-                monomial = tuple(sorted(left + right, key=lambda atom: atom.key))
-                total[monomial] = total.get(monomial, 0) + a * b
-        return polynomial(total)
+        return _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -151,6 +144,24 @@ class Expr:
 
 Size: TypeAlias = int | Expr
 Scalar: TypeAlias = int | float | Expr  # A float-valued Expr is always a single call.
+
+
+@lru_cache(maxsize=8192)  # Every layer of a model works out the same sizes.
+def _sum(a: Expr, b: Size) -> Size:
+    total = dict(a.terms)
+    for monomial, coefficient in terms(b):
+        total[monomial] = total.get(monomial, 0) + coefficient
+    return polynomial(total)
+
+
+@lru_cache(maxsize=8192)
+def _product(first: Expr, second: Size) -> Size:
+    total: dict[Monomial, int] = {}
+    for left, a in first.terms:
+        for right, b in terms(second):
+            monomial = tuple(sorted(left + right, key=lambda atom: atom.key))
+            total[monomial] = total.get(monomial, 0) + a * b
+    return polynomial(total)
 
 
 def terms(size: Size) -> tuple[tuple[Monomial, int], ...]:

@@ -1,23 +1,19 @@
 """Random graphs against onnxruntime. For a long run, see `fuzz/__main__.py`."""
 
-from collections import Counter
-
-from hypothesis import given, note, settings
-
-from tests.rules.fuzz.trial import check, drafts
+from tests.rules.fuzz.jobs import GraphJob
+from tests.rules.generated.catalogue import GENERATORS, family_of
+from tests.rules.generated.runner import run
+from tests.runtime.kit import posix_only
 
 GRAPHS = 350
 
 
+@posix_only
 def test_random_graphs():
-    seen = Counter()
-
-    @settings(max_examples=GRAPHS)
-    @given(drafts(GRAPHS))
-    def agrees_with_onnxruntime(draft):
-        note(draft.case())
-        seen.update(check(draft))
-
-    agrees_with_onnxruntime()
+    report = run([GraphJob(seed) for seed in range(GRAPHS)])
+    assert not report.failures, "\n".join(report.failures)
+    seen = report.totals
     assert seen["padded"] > 0.6 * GRAPHS
     assert min(seen["chunked"], seen["rejected"]) > 0.05 * GRAPHS
+    families = {family_of(each) for own in GENERATORS.values() for each in own}
+    assert not [name for name in families if not seen[f"family {name}"]]

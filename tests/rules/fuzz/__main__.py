@@ -1,57 +1,21 @@
-"""A long run: `python -m tests.rules.fuzz COUNT [FIRST_SEED]`.
+"""A long run of random graphs. Examples:
 
-Graphs run in a child process, so that a crash or a hang of onnxruntime costs only one of them.
+python -m tests.rules.fuzz 20000 --workers 2
+python -m tests.rules.fuzz --again graph:123
 """
 
-import faulthandler
-import multiprocessing
 import sys
-import traceback
-from collections import Counter
 
-from tests.rules.fuzz.trial import check, compose
-
-_PATIENCE = 20  # Seconds for one graph.
+from tests.rules.fuzz.jobs import GraphJob
+from tests.rules.generated.command import again, long_run, parser
 
 
-def work(seeds, pipe):
-    faulthandler.enable()
-    for seed in seeds:
-        faulthandler.dump_traceback_later(_PATIENCE, exit=True)
-        draft = compose(seed)
-        pipe.send(str(draft.case()))
-        try:
-            pipe.send(check(draft))
-        except BaseException as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            message = " ".join(f"{type(error).__name__} in {place.name}: {error}".split())
-            print(f"FAILED {seed}: {message[:400]}\n    {draft.case()}", flush=True)
-            pipe.send({"FAILED"})
-
-
-def main(count, first=0):
-    totals, done = Counter(), 0
-    while done < count:
-        ours, theirs = multiprocessing.Pipe(duplex=False)
-        child = multiprocessing.Process(
-            target=work, args=(range(first + done, first + count), theirs)
-        )
-        child.start()
-        theirs.close()
-        try:
-            while done < count:
-                case = "while it was composed"
-                case = ours.recv()
-                totals.update(ours.recv())
-                done += 1
-        except EOFError:
-            print(f"CRASHED {first + done}\n    {case}", flush=True)
-            totals["CRASHED"] += 1
-            done += 1
-        child.join()
-    print(f"{count} graphs: {dict(totals)}")
-    return int(totals["FAILED"] + totals["CRASHED"] > 0)
+def main():
+    args = parser(__doc__).parse_args()
+    if args.again:
+        return again(GraphJob(int(args.again.rpartition(":")[2])))
+    return long_run([GraphJob(args.first + index) for index in range(args.count)], args)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main())

@@ -53,12 +53,15 @@ def versions():
     return [Version(domain, op, tuple(each)) for (domain, op, *_), each in opsets.items()]
 
 
+def family_of(generator):
+    return generator.__module__.rpartition(".")[2]
+
+
 def chosen(words):
     """The versions with a generator whose family, operator or full name is one of `words`."""
 
     def names(version):
-        families = (each.__module__.rpartition(".")[2] for each in version.generators)
-        return {version.op, str(version), *families}
+        return {version.op, str(version), *map(family_of, version.generators)}
 
     return [v for v in versions() if v.generators and (not words or names(v) & set(words))]
 

@@ -9,9 +9,11 @@ from dynshape._sizes import Point, all_dims, dim, exact_quotient
 from tests.rules.harness import assert_same
 
 
-def check_dependence(graph, name, sizes, feeds, others, oracle, rng):
-    """`others` is another request of the same sizes. Returns whether there was a claim to check."""
-    stage, expected = graph.stage, oracle(feeds)
+def check_dependence(graph, name, request, others, oracle, rng):
+    """`others` are other feeds of the same sizes. Returns whether there was a claim to check."""
+    stage, sizes, feeds, expected = graph.stage, request.sizes, request.feeds, request.expected
+    if graph.analysis.broken(sizes):
+        return False
     windows = {s.claims for s in nested(stage.program.steps) if _is_window(s.dependence.get(name))}
     kinds = stage.dependence.get(name, set())
     if len(windows) > 1 or not all(map(_is_window, kinds)) or sizes[name] < 2:

@@ -7,13 +7,13 @@ import numpy as np
 from onnx import AttributeProto, helper, numpy_helper
 from onnx.printer import to_text
 
-from dynshape._ir.registry import MACHINE_LEARNING, MICROSOFT
+from dynshape._ir.registry import NEWEST
 from dynshape._sizes import Call, Expr, Point, all_dims, atom_of, dim, of, terms
 from tests.rules.cases import random_array
 from tests.rules.generated import catalogue
 from tests.rules.generated.choices import Choices
 
-_DIMS = "nmk"
+DIMS = "nmk"
 _CALLS = {"floordiv": "Div", "min": "Min", "max": "Max"}
 _OPTIONAL = 1
 
@@ -46,20 +46,24 @@ class Draft(Choices):
         self.dims = {}  # The name of the input dim that has each size.
         self.types = {}  # Of the results whose type onnxruntime cannot infer.
         self.may_answer_refusals = False  # A repair may lack a limit that only the kernel has.
+        self.bucket = {name: self.integer(2, 8) for name in DIMS}
         self._count = 0
 
     def generate(self, domain, op):
         self.domain, self.op = domain, op
-        self.version = catalogue.schema(domain, op, self.opsets[domain]).since_version
+        self.version = self._schema(domain, op).since_version
         self.dtype = self.dtype_of(0)
         self.choice(*catalogue.GENERATORS[domain, op])(self)
 
     def dtype_of(self, index):
         """A type for an input of the node."""
-        allowed = catalogue.dtypes(self.domain, self.op, self.opsets[self.domain], index)
+        allowed = self.allowed_dtypes(index)
         return (
             np.dtype("f") if np.float32 in allowed and not self.chance() else self.choice(*allowed)
         )
+
+    def allowed_dtypes(self, index):
+        return catalogue.dtypes(self.domain, self.op, self.opsets[self.domain], index)
 
     def require(self, condition):
         if not condition:
@@ -69,7 +73,7 @@ class Draft(Choices):
 
     def dim(self):
         """A size that runs from 0 to its bucket."""
-        return dim(self.choice(*_DIMS[: len(all_dims(self.dims)) + 2]))
+        return dim(self.choice(*DIMS[: len(all_dims(self.dims)) + 2]))
 
     def size(self):
         """Mostly a dim, else a number, and now and then two dims merged into one axis."""
@@ -181,7 +185,7 @@ class Draft(Choices):
     def __str__(self):
         return f"{self.opsets} {to_text(self.model([]).graph)}"
 
-    def feeds(self, sizes, rng):
+    def feeds(self, sizes, rng, inputs=None):
         """A request for these sizes of the dims."""
         at = Point(sizes)
         return {
@@ -189,6 +193,7 @@ class Draft(Choices):
                 x.dtype
             )
             for x, draw in self.inputs.items()
+            if inputs is None or x in inputs
         }
 
     def _name(self, prefix):
@@ -196,7 +201,7 @@ class Draft(Choices):
         return f"{prefix}{self._count}"
 
     def _input(self, shape, dtype, draw):
-        self.require(all_dims(shape) <= set(_DIMS))
+        self.require(all_dims(shape) <= set(DIMS))
         for size in shape:
             if isinstance(size, Expr):
                 plain = getattr(atom_of(size), "name", None)
@@ -260,9 +265,14 @@ class Draft(Choices):
         assert is_flag, f"the generator of {self.op} must draw {name!r}"
         return self.choice(None, 0, 1)
 
-    def _add(self, domain, op, inputs, named, outputs):
-        self.opsets.setdefault(domain, {MICROSOFT: 1, MACHINE_LEARNING: 3}.get(domain))
+    def _schema(self, domain, op):
+        if domain not in self.opsets:
+            self.opsets[domain] = self.integer(1, NEWEST[domain])
         self.require(schema := catalogue.schema(domain, op, self.opsets[domain]))
+        return schema
+
+    def _add(self, domain, op, inputs, named, outputs):
+        schema = self._schema(domain, op)
         formals, slots = schema.attributes, list(inputs)
         for index, formal in enumerate(schema.inputs):
             if (name := formal.name.lower()) in named and name not in formals:

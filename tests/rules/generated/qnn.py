@@ -12,10 +12,8 @@ _TOLERANCE = TOLERANCE[QNN]
 
 
 def check_on_qnn(trial):
-    g = trial.g
-    read = {name for node in g.nodes for name in node.input}
-    model = g.model([name for name in trial.names if name not in read])
-    full, bucket = g.feeds(trial.bucket, trial.rng), trial.by_input_dim(trial.bucket)
+    g, model = trial.g, trial.model
+    full, bucket = g.feeds(g.bucket, trial.rng), trial.by_input_dim(g.bucket)
     oracle = trial.oracle(model, optimized=True)
     if not oracle or not (expected := oracle(full)) or trial.is_random or not all(bucket.values()):
         return {"invalid"}
@@ -32,7 +30,7 @@ def check_on_qnn(trial):
     session.run(None, full)
     if not agree(dict(zip(expected, fixed, strict=True)), expected, _TOLERANCE):
         return {"compiled", "wrong unpadded"}
-    sizes = {name: most - 1 for name, most in trial.bucket.items()}
+    sizes = {name: most - 1 for name, most in g.bucket.items()}
     feeds, real = g.feeds(sizes, trial.rng), trial.by_input_dim(sizes)
     if not graph.point(real, bucket) or not (expected := oracle(feeds)):
         return {"compiled"}

@@ -1,8 +1,8 @@
 """Running trials in child processes, so that a crash or a hang of onnxruntime costs only one."""
 
-import faulthandler
 import multiprocessing
 import os
+import signal
 import traceback
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +15,7 @@ from tests.rules.generated.draft import Misfit
 
 _MOST_FAILURES = 25  # Then a run stops.
 _BATCH = 250
-_PATIENCE = 60  # Seconds for one trial.
+_PATIENCE = 10  # Seconds of CPU time for one trial.
 _in_onnxruntime = SimpleNamespace(value=False)  # A child shares it with its parent.
 
 
@@ -33,6 +33,7 @@ def blaming_onnxruntime():
 class Report:
     seen: dict = field(default_factory=lambda: defaultdict(Counter))  # By subject.
     failures: list = field(default_factory=list)
+    count: int = 0
 
     @property
     def totals(self):
@@ -53,7 +54,10 @@ def run(jobs, workers=1, shrunk=3, on_failure=lambda text: None):
             if not outcomes[-1][0] and len(outcomes) > 1:
                 outcomes.pop()  # An earlier trial may have spoilt the heap, so try it afresh.
             for job, (words, failure) in zip(own, outcomes, strict=False):
-                report.seen[job.subject].update(words or ["FAILED" if failure else "crashed"])
+                report.seen[job.subject].update(
+                    words or ["FAILED" if failure else "onnxruntime crashed"]
+                )
+                report.count += 1
                 if failure:
                     if len(report.failures) < shrunk and words:
                         failure = _in_child(context, [job], _shrunk)[0][1] or failure
@@ -78,7 +82,10 @@ def _in_child(context, jobs, function):
         while len(outcomes) < len(jobs):
             outcomes.append(ours.recv())
     except EOFError:
-        outcomes.append((None, None if flag.value else "the process died"))
+        child.join()
+        outcomes.append(
+            (None, None if flag.value else f"the process ended with status {child.exitcode}")
+        )
     child.join()
     return outcomes
 
@@ -89,7 +96,8 @@ def _serve(jobs, function, pipe, flag):
     for descriptor in (1, 2):  # Providers write there whatever their log level.
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     for job in jobs:
-        faulthandler.dump_traceback_later(_PATIENCE, exit=True)
+        signal.setitimer(signal.ITIMER_PROF, _PATIENCE * (6 if function is _shrunk else 1))
+        signal.alarm(30 * _PATIENCE)  # For one that only waits.
         pipe.send(function(job))
 
 

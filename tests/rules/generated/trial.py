@@ -8,8 +8,10 @@ import numpy as np
 
 import dynshape
 from dynshape._analysis import Signature
+from dynshape._analysis.walk import reads
 from dynshape._ir.registry import NEWEST, OLDEST, Trait, all_rules
 from dynshape._ir.target import ANY_PROVIDER, Target
+from dynshape._model.traverse import all_nodes
 from dynshape._sizes import Point, all_dims
 from tests.rules.generated.dependence import check_dependence
 from tests.rules.generated.draft import Draft
@@ -24,6 +26,8 @@ from tests.rules.harness import (
 )
 
 _RANDOM = {rule.op for rule in all_rules() if Trait.RANDOM in rule.traits}
+_TARGETS = Target(), replace(ANY_PROVIDER, lacks_fused=True, lacks_lengths=True)
+_UNUSABLE_SETTINGS = ("own limit",)
 
 
 def one_node(draw, version):
@@ -37,42 +41,49 @@ def one_node(draw, version):
     return g
 
 
+class Request:
+    """Feeds for some sizes of the dims. onnxruntime sees them only once its answer is needed."""
+
+    def __init__(self, trial, sizes):
+        self._trial, self.sizes = trial, trial.by_input_dim(sizes)
+        self.feeds = trial.g.feeds(sizes, trial.rng)
+
+    @cached_property
+    def expected(self):
+        """Every intermediate, or None if onnxruntime rejects the request."""
+        return self._trial.inner(self.feeds)
+
+    @cached_property
+    def is_defined(self):
+        return is_defined(self._trial.exposed, self.feeds | (self.expected or {}))
+
+
 class Trial:
-    """A draft, a bucket for it, and onnxruntime's answers."""
+    """A draft, and onnxruntime's answers for it."""
 
     def __init__(self, g):
         self.g, self.seen = g, set()
         self.rng = np.random.default_rng(g.integer(0, 1 << 16))
-        self.bucket = {name: g.integer(2, 8) for name in sorted(all_dims(g.dims))}
         self.names = [n for node in g.nodes for n in node.output if n and not n.startswith("_")]
         self.exposed = g.model(self.names)
-        self.is_random = any(node.op_type in _RANDOM for node in g.nodes)
+        self.is_random = any(node.op_type in _RANDOM for node in all_nodes(g.nodes))
+        self.bucket = {name: max(size, 1) for name, size in self.by_input_dim(g.bucket).items()}
 
-    def check(self, session_share):
-        """Every claim about every intermediate, and now and then a whole session."""
-        if not (oracle := self.oracle(self.exposed, optimized=False)):
-            return {"invalid"}
-        target = self.g.choice(Target(), replace(ANY_PROVIDER, lacks_fused=True))
-        poisoned = self.g.chance(0.6)
-        requests = [(sizes, self.g.feeds(sizes, self.rng)) for sizes in self._sizes()]
-        requests = [(*each, oracle(each[1])) for each in requests]
-        if not any(expected for *_, expected in requests):
-            return {"invalid"}
-        graph = Padded(self.exposed, poisoned, target=target)
-        assert not graph.crashes, graph.crashes
-        self.seen |= {"answered", "fell back" if graph.analysis.leaks else "static"}
-        if not self.is_random:
-            self._check_facts(graph, requests, oracle)
-        if self.g.chance(session_share) or self.is_random:
-            self._check_session(graph, requests, oracle)
-        return self.seen
+    @cached_property
+    def model(self):
+        """With only the results that nothing reads as its outputs."""
+        read = {name for node in self.g.nodes for name in reads(node)}
+        return self.g.model([name for name in self.names if name not in read])
+
+    @cached_property
+    def inner(self):
+        return self.oracle(self.exposed, optimized=False)
 
     def oracle(self, model, optimized):
         try:
             with blaming_onnxruntime():
                 return blaming_onnxruntime()(plain(model, optimized))
-        except REJECTIONS as error:
-            self.refusal = error
+        except REJECTIONS:
             return None
 
     def by_input_dim(self, sizes):
@@ -80,96 +91,120 @@ class Trial:
         at = Point(sizes)
         return {name: max(at(size), 0) for name, size in self._dims.items()}
 
+    def check(self, session_share):
+        """Every claim about every intermediate, and now and then a whole session."""
+        g = self.g
+        rows = g.bucket, self._one_less(), self._mixed(1), self._mixed(1), self._mixed(0)
+        distinct = {tuple(self.by_input_dim(row).values()): row for row in rows}
+        requests = [Request(self, row) for row in distinct.values()]
+        if not self.inner or not any(each.expected for each in requests):
+            return {"invalid"}
+        graph = Padded(self.exposed, g.chance(0.6), target=g.choice(*_TARGETS))
+        assert not graph.crashes, graph.crashes
+        self.seen |= {"answered", "fell back" if graph.analysis.leaks else "static"}
+        if self.is_random:
+            return self.seen | self._check_shapes(graph, requests[-1])
+        # A dim that is not padded takes a session for each size.
+        *first, last = requests[:2] if graph.analysis.leaks else requests
+        for each in first[bool(graph.analysis.leaks) :]:
+            self._check_facts(graph, each)
+        self._check_dependence(graph, requests[0])
+        if g.chance(session_share):
+            self._check_session(graph, [*requests[1:3], self._unusual(), requests[-1]])
+        self._check_facts(graph, last)  # It may be empty, which a few kernels crash on.
+        return self.seen
+
     @cached_property
     def _dims(self):
         inputs = Signature.of(self.exposed.graph).inputs
         pairs = (p for x in self.g.inputs for p in zip(inputs[x.name].shape, x.shape, strict=True))
         return {name: size for name, size in pairs if isinstance(name, str)}
 
-    def _sizes(self):
-        """The bucket, one less, and mixtures with 1. The last may be empty."""
-        rows = [self.bucket, {name: most - 1 for name, most in self.bucket.items()}]
-        for least in (1, 1, 0):
-            choices = {n: [least, least, b - 1, b, *range(1, b)] for n, b in self.bucket.items()}
-            rows.append({n: own[self.rng.integers(len(own))] for n, own in choices.items()})
-        return [row for index, row in enumerate(rows) if row not in rows[:index]]
+    def _one_less(self):
+        return {name: most - 1 for name, most in self.g.bucket.items()}
 
-    def _check_facts(self, graph, requests, oracle):
-        bucket = {n: max(size, 1) for n, size in self.by_input_dim(self.bucket).items()}
-        # A dim that is not padded takes a session for each size.
-        for sizes, feeds, expected in requests[1:2] if graph.analysis.leaks else requests:
-            if expected is None or not is_defined(self.exposed, feeds | expected):
-                continue
-            real = self.by_input_dim(sizes)
-            with self._forgiving(feeds, expected):
-                if graph.check(feeds, expected, real, bucket, self.rng):
+    def _mixed(self, least):
+        choices = {n: [least, least, b - 1, b, *range(1, b)] for n, b in self.g.bucket.items()}
+        return {name: own[self.rng.integers(len(own))] for name, own in choices.items()}
+
+    def _unusual(self):
+        """A request over its bucket, or one with a number that is not finite."""
+        g = self.g
+        if (used := sorted(all_dims(g.dims))) and g.chance(0.7):
+            name = g.choice(*used)
+            return Request(self, g.bucket | {name: g.bucket[name] + g.integer(1, 9)})
+        request = Request(self, self._one_less())
+        if floats := [x for x in request.feeds.values() if x.size and x.dtype.kind == "f"]:
+            x = floats[self.rng.integers(len(floats))]
+            x.flat[self.rng.integers(x.size)] = g.choice(np.nan, np.inf, -np.inf)
+        return request
+
+    def _check_facts(self, graph, request):
+        if request.expected and request.is_defined:
+            with self._forgiving(request):
+                if graph.check(
+                    request.feeds, request.expected, request.sizes, self.bucket, self.rng
+                ):
                     self.seen.add("padded")
-        sizes, feeds, expected = requests[0]
-        real, padded = self.by_input_dim(sizes), [*filter(graph.analysis.is_padded, bucket)]
-        if not expected or not padded or graph.analysis.broken(real):
-            return
-        if is_defined(self.exposed, feeds | expected):
-            name, others = padded[self.rng.integers(len(padded))], self.g.feeds(sizes, self.rng)
-            with self._forgiving(feeds, expected):
-                if check_dependence(graph, name, real, feeds, others, oracle, self.rng):
+
+    def _check_dependence(self, graph, request):
+        padded = [*filter(graph.analysis.is_padded, self.bucket)]
+        if padded and request.expected and request.is_defined:
+            name, other = padded[self.rng.integers(len(padded))], Request(self, self.g.bucket)
+            with self._forgiving(request):
+                if check_dependence(graph, name, request, other.feeds, self.inner, self.rng):
                     self.seen.add("dependence")
 
-    def _check_session(self, graph, requests, oracle):
-        g = self.g
-        read = {name for node in g.nodes for name in node.input}
-        outputs = [name for name in self.names if name not in read]
-        model, optimized = g.model(outputs), g.chance(0.7)
-        if not (answer := self.oracle(model, optimized)):
-            return
-        bucket = self.by_input_dim(self.bucket)
-        dims = {name: max(bucket[name], 1) for name in graph.analysis.free}
-        # A name that an input has twice sets both axes.
-        dims = {n: "exact" if g.chance(0.1) else b for n, b in dims.items() if ":" not in n}
+    def _session(self, graph, optimized):
+        # A name that an input has twice sets both of its axes.
+        named = [name for name in graph.analysis.free if ":" not in name]
+        dims = {name: "exact" if self.g.chance(0.1) else self.bucket[name] for name in named}
         try:
-            session = session_for(model, optimized, dims=dims)
+            return session_for(self.model, optimized, dims=dims)
         except dynshape.ConfigError as error:
-            if "own limit" not in str(error):
+            if not any(words in str(error) for words in _UNUSABLE_SETTINGS):
                 raise
+            return None
+
+    def _check_shapes(self, graph, request):
+        """That is all that random numbers have in common."""
+        if not request.expected or not (session := self._session(graph, optimized=False)):
+            return set()
+        names = [output.name for output in self.model.graph.output]
+        for name, y in zip(names, session.run(names, request.feeds), strict=True):
+            assert (y.dtype, y.shape) == (
+                request.expected[name].dtype,
+                request.expected[name].shape,
+            )
+        return {"served"}
+
+    def _check_session(self, graph, requests):
+        optimized = self.g.chance(0.7)
+        answer = self.oracle(self.model, optimized)
+        if not answer or not (session := self._session(graph, optimized)):
             return
         self.seen.add("session")
-        for sizes, feeds, inner in [*requests[1:3], *self._unusual(requests[-1], oracle)]:
-            if not is_defined(self.exposed, feeds | (inner or {})):
+        for request in dict.fromkeys(requests):
+            if not request.is_defined:
                 continue
-            expected, real = answer(feeds), self.by_input_dim(sizes)
-            if expected is None and g.may_answer_refusals:
+            expected, label = answer(request.feeds), f"at {request.sizes} in {self.bucket}"
+            if expected is None and self.g.may_answer_refusals:
                 continue
-            over = any(real[name] > most for name, most in bucket.items())
+            over = any(request.sizes[name] > most for name, most in self.bucket.items())
             try:
-                if expected and self.is_random:
-                    shapes = [y.shape for y in session.run(None, feeds)]
-                    assert shapes == [y.shape for y in expected.values()]
-                    continue
-                with self._forgiving(feeds, inner):
-                    check_session(session, feeds, expected, f"at {real} in {dims}")
+                with self._forgiving(request):
+                    check_session(session, request.feeds, expected, label)
                 self.seen.add("rejected" if expected is None else "chunked" if over else "served")
             except dynshape.ShapeError as error:
                 if not over or "largest bucket" not in str(error):
                     raise
 
-    def _unusual(self, last, oracle):
-        """A request over its bucket, or one with a number that is not finite. Then the last."""
-        sizes = dict(self.bucket)
-        if over := sizes and self.g.chance(0.7):
-            sizes[self.g.choice(*sizes)] += self.g.integer(1, 9)
-        else:
-            sizes = {name: most - 1 for name, most in sizes.items()}
-        feeds = self.g.feeds(sizes, self.rng)
-        floats = [x for x in feeds.values() if x.size and x.dtype.kind == "f"]
-        if floats and not over:
-            x = floats[self.rng.integers(len(floats))]
-            x.flat[self.rng.integers(x.size)] = self.g.choice(np.nan, np.inf, -np.inf)
-        return [(sizes, feeds, oracle(feeds)), last]
-
     @contextmanager
-    def _forgiving(self, feeds, expected):
+    def _forgiving(self, request):
         try:
             yield
         except AssertionError:
-            if not expected or not amplifies_rounding(self.exposed, feeds, expected):
+            expected = request.expected
+            if not expected or not amplifies_rounding(self.exposed, request.feeds, expected):
                 raise
             self.seen.add("amplified rounding")

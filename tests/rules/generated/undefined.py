@@ -15,7 +15,7 @@ def is_defined(model, values):
     """`values` are the feeds, and every intermediate if onnxruntime answered."""
     for node in model.graph.node:
         inputs = [x for name in node.input if isinstance(x := values.get(name), np.ndarray)]
-        if node.op_type == "TreeEnsembleClassifier" and b"PROBIT" in node.SerializeToString():
+        if node.op_type.endswith("Classifier") and b"PROBIT" in node.SerializeToString():
             return False  # With two classes, it leaves the scores of the second uninitialised.
         wild = [x for x in inputs if x.dtype.kind == "f" and not np.isfinite(x).all()]
         if any(np.isnan(x).any() for x in wild) and any(op in node.op_type for op in _ORDERING):

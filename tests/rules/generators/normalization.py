@@ -30,7 +30,8 @@ def instance_norm(g):
 def batch_norm(g):
     x, spatial = _data(g, (2, 4)), g.version > 7 or g.chance(0.7)
     shape, training = x.shape[1 : 2 if spatial else None], g.version > 9 and g.chance(0.3)
-    weights = *(g.weights(shape) for _ in range(3)), g.weights(shape, within=(0.5, 2))
+    # In training, onnxruntime overwrites the last two if they are results of other nodes.
+    weights = [g.weights(shape, within=each) for each in (None, None, (-2, 2), (0.5, 2))]
     form = {"spatial": int(spatial), "training_mode": int(training), "epsilon": _epsilon(g)}
     g.node(x, *weights, **form, outputs=3 if training else g.choice(1, 1, 1, 5))
 
