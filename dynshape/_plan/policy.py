@@ -11,6 +11,7 @@ from dynshape._config.state import StateNames
 from dynshape._errors import ConfigError
 from dynshape._plan.combinations import as_settings, resolved
 from dynshape._plan.context import with_context, without_remainders
+from dynshape._plan.limits import refuse_unusable
 from dynshape._plan.plan import Plan, largest_bucket
 from dynshape._plan.selection import select, unknown_dim
 
@@ -98,4 +99,9 @@ def make_plan(
         if witness is None and (error := unknown_dim(signature, setting, from_data)):
             raise error
     chosen |= as_settings(combinations)
-    return Plan(graph, analysis, *with_context(analysis, chosen, combinations, state))
+    plan = Plan(graph, analysis, *with_context(analysis, chosen, combinations, state))
+    for name, setting in plan.settings.items():
+        # An optional one may be meant for another branch, or another model.
+        if name in plan.ladders and witness is None and not setting.optional:
+            refuse_unusable(name, setting, analysis.requirements)
+    return plan

@@ -100,3 +100,13 @@ def test_each_branch_is_explained():
     assert explanation.buckets == {"past": [8]} and explanation.outputs == {"y": None}
     assert "Branch 2, for cached=[True]" in str(explanation)
     assert len(json.loads(json.dumps(explanation.to_dict()))["branches"]) == 2
+
+
+@pytest.mark.parametrize("opened", [dynshape.analyze, dynshape.InferenceSession])
+@pytest.mark.parametrize("buckets", [100, [50, 100], "auto:16"])
+def test_a_setting_that_can_never_be_used_is_refused(opened, buckets):
+    with pytest.raises(dynshape.ConfigError, match=r"dims\['Dim.1'\]: .* next size") as error:
+        opened(PYRAMID, dims={"Dim.1": buckets})
+    usable = int(str(error.value).rstrip(".").split()[-1])
+    session = dynshape.InferenceSession(PYRAMID, dims={"Dim.1": [100, usable]}, padding="strict")
+    check(session, plain(PYRAMID), {"x0": floats(1, 1, 32)})

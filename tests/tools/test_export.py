@@ -12,7 +12,10 @@ import dynshape
 from dynshape import ConfigError, UnsafePaddingError
 from dynshape._analysis import Signature
 from dynshape._plan.samples import sample_feeds
+from dynshape._sizes import Point, call, dim
+from dynshape._sizes.functions import FUNCTIONS
 from dynshape._tools.export import wrapper
+from dynshape._tools.export.sizes import SizeGraph
 from tests.models import (
     assert_same,
     centring,
@@ -165,3 +168,24 @@ def test_an_exported_decoder_serves_a_prompt_and_the_steps_after_it(tmp_path):
     for seq, past in (5, 0), (1, 5), (3, 6):
         feeds = tokens(1, seq) | {"attention_mask": np.ones((1, past + seq), np.int64)}
         check(plain(path), plain(decoder()), feeds | {f"past{n}": floats(1, past, 8) for n in "01"})
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_each_function_of_sizes_is_exported(function):
+    whole = ("floordiv", "min", "max", "is_natural", "is_zero", "reserved", "counted")
+    single = ("is_natural", "is_zero", "sqrt", "round", "round_down", "single", "floor", "truncate")
+    n = dim("n") - 5
+    first = n if function in whole else call("divide", n, 2)
+    count = 1 if function in single else 3 if function == "choose" else 2
+    size = call(function, *(first, dim("n") - 3, 7)[:count])
+    graph = onnx.GraphProto(name="g", input=[onnx.helper.make_tensor_value_info("n", 7, [1])])
+    sizes = SizeGraph(graph, {"n"}, {"n": 16})
+    sizes.real["n"] = "n"
+    graph.output.add(name=sizes.double(size))
+    opsets = [onnx.helper.make_opsetid("", 11)]
+    session = plain(
+        onnx.helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
+    )
+    for real in range(12):
+        (result,) = session.run(None, {"n": np.array([real])})
+        np.testing.assert_array_equal(result, Point({"n": real}).scalar(size))

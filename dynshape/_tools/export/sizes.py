@@ -94,7 +94,7 @@ class SizeGraph:
 
     def _call(self, function: str, args: Sequence[Scalar], length: int | None) -> str:
         node, cast = self.node, self.cast
-        if function == "reserved":
+        if function in ("reserved", "counted"):
             return self.integer(args[0], length)
         if function in ("floordiv", "min", "max", "is_natural", "is_zero"):
             return self._on_integers(function, *(self.integer(arg, length) for arg in args))
