@@ -35,8 +35,10 @@ from dynshape._sizes import (
     is_padded,
     position,
     product,
+    substitute,
     surely_at_least,
     typical,
+    variables,
 )
 
 # Where has no kernel for other types in some versions of onnxruntime.
@@ -177,6 +179,12 @@ def take(node: Node, x: Tensor, axis: int, source: Size, size: Size) -> Tensor:
 
 def gathered(node: Node, x: Tensor, axis: int, source: Size, new: Axis) -> Tensor:
     """Like `take`, but `source` must be in range for the padding too."""
+    if x.dtype == STRING and (inner := at_bucket(product(x.shape[axis + 1 :]))) != 1:
+        # Of a row of strings, onnxruntime's Gather copies only the first.
+        flat = viewed_as(node, x, [product(x.shape[:axis]), x.shape[axis] * inner])
+        row = substitute(source, dict.fromkeys(variables(position()), position() // inner))
+        y = gathered(node, flat, 1, row * inner + position() % inner, Axis(new.size * inner))
+        return viewed_as(node, y, [*x.axes[:axis], new, *x.axes[axis + 1 :]])
     key = ("take", x.name, axis, source, new)
     if key not in node.builder.memo:
         with node.repairing("re-index", source, new.size, x.shape[axis]):

@@ -6,6 +6,7 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -67,7 +68,7 @@ class Backend:
         self.provider_options = {name: settings.get(name, {}) for name in self.providers}
         self.allows_cpu = factory.allows_cpu
         self.overrides: dict[str, int] = {}  # Known once the model is `inspected`.
-        self.target = factory.first.spec.target
+        self.target = replace(factory.first.spec.target, optimized=factory.optimizes)
         # Hashing the weights takes time, and is needless if no file is named after them.
         names_files = self.cache_dir or self.dump_dir or self.providers != [CPU]
         # All that compiled code depends on, apart from its static graph.

@@ -261,7 +261,10 @@ class Router:
         return self.on_cpu
 
     def _not_finite(self, feeds: Feeds) -> Route:
-        cause = "NaN or infinity in a request may have reached the padding."
+        cause = (
+            "NaN or infinity in a request may have reached the padding, or an offset or a count "
+            "in its data lies outside what the static graph covers."
+        )
         if self._fallbacks.allows_cpu:
             self._fallbacks.to_cpu("nan", cause, "Look for them in the inputs.")
             return self.on_cpu

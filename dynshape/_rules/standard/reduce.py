@@ -1,8 +1,10 @@
 """Operators that combine the positions along an axis. The padding is set to what they ignore."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -172,6 +174,11 @@ def top_k(
 @rule("CumSum", "CumProd")
 def cumulative(node: Node, x: Tensor, *, axis: Any, exclusive: int = 0, reverse: int = 0) -> Tensor:
     index = x.axis(np.ravel(axis)[0])
+    if x.value is not None and x.dtype == INT64 and x.rank == 1:
+        join, none = (operator.add, 0) if node.type == "CumSum" else (operator.mul, 1)
+        order = slice(None, None, -1 if reverse else 1)
+        totals = list(accumulate(x.value[order], join, initial=none))
+        return node.constant((totals[:-1] if exclusive else totals[1:])[order], x.dtype)
     node.across(x, [index], SEGMENTABLE)
     source = filled(node, x, int(node.type == "CumProd"), [index]) if reverse else x
     return node.emit(x.axes, source).but(span=_sum_span(x) if node.type == "CumSum" else None)

@@ -18,10 +18,11 @@ from dynshape._rules.standard.index import (
     tuple_length,
 )
 from dynshape._rules.standard.layout import sliced
-from dynshape._sizes import Size, at_bucket, is_padded, of, substitute, surely_natural
+from dynshape._sizes import Size, at_bucket, is_padded, of, substitute, surely_natural, variables
 
 
-@rule("ScatterElements", "Scatter", traits=Trait.EMPTY)
+@rule("Scatter", until=9, traits=Trait.EMPTY)  # Opset 11 withdrew it.
+@rule("ScatterElements", traits=Trait.EMPTY)
 def scatter_elements(
     node: Node,
     x: Tensor,
@@ -50,7 +51,13 @@ def scatter_nd(
     if reduction == "none" and len(sizes) == 1 and (known := _known(node, x, indices, updates)):
         return known
     span = _span(x, updates, reduction)
-    if _keeps_to_the_padding(node, indices, sizes):
+    if (parts := _grid(indices)) and _keeps_to_the_padding(node, indices, parts, sizes):
+        moved = _moved_axes(indices, parts, sizes)
+        node.across(x, moved)
+        for each in (indices, updates):
+            node.across(each, [i for i in range(indices.rank - 1) if i in moved or i >= len(sizes)])
+        if not moved and reduction == "none" and updates.shape == x.shape:
+            return updates
         return node.emit(x.axes, x, indices, updates).but(span=span)
     if indices.rank > MOST_INDEX_AXES:
         updates = as_rows(node, updates, 0, indices.rank - 1)
@@ -81,14 +88,34 @@ def _known(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor | 
     return node.constant(value, x.dtype)
 
 
-def _keeps_to_the_padding(node: Node, indices: Tensor, sizes: Sequence[Size]) -> bool:
+def _grid(indices: Tensor) -> list[Size]:
+    """The formula of each entry of the index tuples, if it is the same for every request."""
+    if indices.formula is None or is_padded(indices.formula):
+        return []
+    entry = place(indices, -1)
+    return [substitute(indices.formula, {entry: i}) for i in range(tuple_length(indices))]
+
+
+def _moved_axes(indices: Tensor, parts: Sequence[Size], sizes: Sequence[Size]) -> list[int]:
+    """The indexed axes along which an update does not simply land at its own position."""
+
+    def stays(axis: int) -> bool:
+        if axis >= indices.rank - 1 or indices.shape[axis] != sizes[axis]:
+            return False
+        own = place(indices, axis)
+        alone = sum(own in variables(part) for part in parts) <= 1
+        return alone and (parts[axis] == of(own) or (sizes[axis], parts[axis]) == (1, 0))
+
+    return [axis for axis in range(len(sizes)) if not stays(axis)]
+
+
+def _keeps_to_the_padding(
+    node: Node, indices: Tensor, parts: Sequence[Size], sizes: Sequence[Size]
+) -> bool:
     """Whether the indices count up to the end of each padded axis, as in `x[:, 1:, 0] = y`.
 
     Then those of the padding point into the padding, and need no repair.
     """
-    if indices.formula is None or is_padded(indices.formula):
-        return False
-    parts = [substitute(indices.formula, {place(indices, -1): i}) for i in range(len(sizes))]
     for axis in indices.padded_axes:
         from_the_end = of(place(indices, axis)) - indices.shape[axis]
         if not any(part == size + from_the_end for part, size in zip(parts, sizes, strict=True)):

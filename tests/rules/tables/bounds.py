@@ -10,6 +10,12 @@ CASES = [
     Case("float[n] x", f"{_N}; a = Slice(float[9], n, [9]); y = Softmax(a)"),
     Case("float[n] x", f"{_N}; k = Sub([9], n); a = Expand(1.0, k); y = Pad(a, [1,2], 5.0)"),
     Case("float[n] x", f"{_N}; o = ConstantOfShape<value=int32[1]{{1}}>(n); y = NonZero(o)"),
+    Case(
+        "float[n,m] x",
+        "s = Shape(x); a = CumSum<exclusive=1>(s, 0); b = CumSum<reverse=1>(s, 0); y = Tile(x, b)",
+        bucket={"n": 4, "m": 3},
+    ),
+    Case("string[n,m] x", "a = Concat<axis=0>(x, x); b = Flatten<axis=0>(x)"),
     Case("float[3,n] x", "Compress<axis=0>(x, bool[3]{1,0,1})"),
     Case(
         "float[n,2] x",
