@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from functools import partial, reduce
 from typing import Any
 
+from dynshape._ir.allocation import allocated
 from dynshape._ir.dependence import GLOBAL, Dependence, Window
 from dynshape._ir.facts import Axis, Leak, Tensor, UnreliableShape, finite, require_fixed
 from dynshape._ir.node import Node
@@ -204,7 +206,8 @@ def _by_index(
     mode = node.parameters.get("mode", "nearest")
     copied = product(equal(each.size, each.count) for each in changed.values())
     y = x if mode == "nearest" else widened(node, x)
-    for axis, each in changed.items():
+    for axis, stretch in changed.items():
+        each = replace(stretch, count=allocated(node, stretch.count))
         place = call("choose", copied, position(), each.coordinate(mapping, position()))
         if mode == "nearest":
             source = nearest_source(node, each, place, mapping, rounding)

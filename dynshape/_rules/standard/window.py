@@ -8,12 +8,22 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+from dynshape._ir.allocation import allocated
 from dynshape._ir.dependence import Window
 from dynshape._ir.facts import Leak, Tensor, UnreliableShape, finite, require_fixed
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
-from dynshape._ir.repairs import filled, filled_with
-from dynshape._sizes import Size, at_least, ceil_divide, is_padded, maximum, minimum
+from dynshape._ir.repairs import filled, filled_with, take
+from dynshape._sizes import (
+    Size,
+    at_bucket,
+    at_least,
+    ceil_divide,
+    is_padded,
+    maximum,
+    minimum,
+    position,
+)
 
 
 @dataclass(frozen=True)
@@ -148,9 +158,43 @@ def _fixed_channels(node: Node, x: Tensor, weights: Tensor, channels: Size) -> N
 @rule("Conv", traits=Trait.HEAVY | Trait.KEEPS_NAN)
 def conv(node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None, **window: Any) -> Tensor:
     require_fixed(bias)
+    if any(map(is_padded, w.shape[2:])):
+        return _correlated(node, x, w, bias)
     source, shape, changes = convolved(node, x, w)
     # Weights that the graph computes are presumed finite, as stored ones are.
     return node.emit(shape, source, w, bias, **changes).but(span=finite(x, bias))
+
+
+def _correlated(node: Node, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    """A kernel of padded size. Compute as many windows as a kernel of 1 has, and keep the real."""
+    given, rank = node.parameters, x.rank - 2
+    x, w = _zero_padded(node, x, w, w.shape[1] * given.get("group", 1))
+    strides, dilations = (given.get(name) or [1] * rank for name in ("strides", "dilations"))
+    pads = list(given.get("pads") or [0] * 2 * rank)
+    shape, counts = [x.shape[0], w.shape[0]], []
+    for axis, (size, taps) in enumerate(zip(x.shape[2:], w.shape[2:], strict=True)):
+        room, reach = size + sum(pads[axis::rank]) - 1, (taps - 1) * dilations[axis]
+        node.require(room, ">=", reach, certain=True, real_only=True)
+        shape.append(room // strides[axis] + 1)
+        counts.append((room - reach) // strides[axis] + 1)
+        pads[axis + rank] += at_bucket(reach)
+    y = node.emit(shape, x, w, bias, auto_pad=None, pads=pads)
+    for axis, count in enumerate(counts, 2):
+        y = take(node, y, axis, position(), allocated(node, count))
+    return y
+
+
+def _zero_padded(node: Node, x: Tensor, w: Tensor, channels: Size) -> tuple[Tensor, Tensor]:
+    """The operands, where the size of the kernel is padded. Its zeros then meet real elements."""
+    given, space = node.parameters, range(2, x.rank)
+    placed = given.get("auto_pad", "NOTSET").startswith("SAME") or "output_shape" in given
+    sized = "kernel_shape" in given or any(map(is_padded, w.shape[:2]))
+    if placed or sized or not (node.builder.trust(x) and node.builder.trust(w)):
+        raise Leak("the size of its kernel is not fixed", *w.shape)
+    node.equal(x.shape[1], channels)
+    node.across(x, range(1, x.rank))
+    node.across(w, range(w.rank))
+    return filled(node, x, 0, space), filled(node, w, 0, space)
 
 
 @rule("DeformConv", traits=Trait.HEAVY)
@@ -194,30 +238,31 @@ def conv_transpose(
     strides: Sequence[int] = (),
 ) -> Tensor:
     require_fixed(bias)
-    _fixed_channels(node, x, w, w.shape[0])
+    if any(map(is_padded, w.shape[2:])):
+        x, w = _zero_padded(node, x, w, w.shape[0])
+    else:
+        _fixed_channels(node, x, w, w.shape[0])
     shape, rank = [x.shape[0], w.shape[1] * group], x.rank - 2
     if output_shape:
         if any(map(is_padded, x.shape[2:])):
             raise Leak("it crops its result by the real size", *x.shape[2:])
         node.across(x, range(1, x.rank))
         return node.emit([*shape, *output_shape[-rank:]], x, w, bias).but(span=finite(x, w, bias))
-    crops = list(pads) if pads and auto_pad == "NOTSET" else [0] * 2 * rank
+    crops: list[Size] = list(pads) if pads and auto_pad == "NOTSET" else [0] * 2 * rank
     passing = []  # The axes along which the padding reaches real results.
     for axis, (size, taps) in enumerate(zip(x.shape[2:], w.shape[2:], strict=True)):
-        if not isinstance(taps, int):
-            raise Leak("the size of its kernel is not fixed", taps)
         stride, dilation = (strides or [1] * rank)[axis], (dilations or [1] * rank)[axis]
         width = (taps - 1) * dilation + 1
         excess = width + (output_padding or [0] * rank)[axis] - stride
-        if auto_pad.startswith("SAME") and excess > 0:
-            crops[axis] = (excess + (auto_pad == "SAME_LOWER")) // 2
-            crops[axis + rank] = excess - crops[axis]
+        if auto_pad.startswith("SAME"):
+            crops[axis] = (maximum(excess, 0) + (auto_pad == "SAME_LOWER")) // 2
+            crops[axis + rank] = maximum(excess, 0) - crops[axis]
         before, after = crops[axis::rank]
         shape.append(size * stride + excess - before - after)
         node.require(shape[-1], ">=", 1, certain=True)
-        if (width, stride, shape[-1]) != (1, 1, size):
+        if (width, stride, before, shape[-1]) != (1, 1, 0, size):
             node.depends(Window(width - 1 - before, before, Fraction(1, stride)), size)
-        passing += [axis + 2] if excess > after else []
+        passing += [] if at_least(after, excess) == 1 else [axis + 2]
     # ONNX infers another shape for automatic padding than onnxruntime computes.
     changes = {} if auto_pad == "NOTSET" else {"auto_pad": None, "pads": crops}
     y = node.emit(shape, filled(node, x, 0, passing), w, bias, **changes)

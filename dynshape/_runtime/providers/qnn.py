@@ -52,7 +52,12 @@ _BUILT_IN = ProviderSpec(
     links=True,
     form=Form.CONTEXT,
     target=Target(
-        operators=_OPERATORS, saturates=True, misgathers=True, mispads=True, lacks_fused=True
+        operators=_OPERATORS,
+        saturates=True,
+        misgathers=True,
+        mispads=True,
+        lacks_fused=True,
+        lacks_lengths=True,
     ),
     own_dump=FolderOption("json_qnn_graph_dir", "dump_json_qnn_graph"),
 )

@@ -36,6 +36,13 @@ CASES = [
         "float[b,2,h,w] x",
         'n = Shape(x); s = Mul(n, [1,1,2,2]); y = Resize<mode="linear">(x, "", "", s)',
     ),
+    Case("float[2,n] x", 'n = Shape(x); s = Sub([4,12], n); y = Resize(x, "", "", s)'),
+    Case("uint8[1,h,w,3] x", 'Resize<mode="linear">(x, "", [1.0,2,0.5,1])'),
+    Case(
+        "float[b,1,6,6] x",
+        """Resize<mode="linear", coordinate_transformation_mode="tf_crop_and_resize", axes=[2,3]>(
+            x, [0.1,0.2,0.8,1.2], "", [3,3])""",
+    ),
     Case("uint8[1,2,h,w] x", 'Resize(x, "", "", [1,2,5,3])'),
     Case("float[1,2,h,w] x", "Resize(x, [1.0,1,0.75,1.5])", opset=10),
     Case("float[1,2,h,w] x", 'Upsample<mode="linear">(x, [1.0,1,1.5,1.5])', opset=9),

@@ -33,7 +33,7 @@ def convolution(g, dtypes=(None, None)):
     x = image(g, dtypes[0], inputs * group)
     form = window(g, x.rank - 2) | {"group": group}
     shape = [outputs * group, inputs, *form["kernel_shape"]]
-    if g.chance(0.05):
+    if g.chance(0.1):
         shape[g.choice(0, 2)] = g.dim()
     form["kernel_shape"] = g.maybe(form["kernel_shape"], 0.5 * isinstance(shape[2], int))
     return x, g.choice(g.weights, g.weights, g.tensor)(shape, dtypes[1]), form
@@ -54,6 +54,8 @@ def conv_transpose(g):
     extra = g.maybe([g.integer(0, stride - 1) for stride in strides], 0.3)
     sizes = [size if isinstance(size, int) else 4 for size in x.shape[2:]]
     wanted = [n * stride + g.integer(-1, 1) for n, stride in zip(sizes, strides, strict=True)]
+    if g.chance(0.1):
+        kernel, form["kernel_shape"] = [g.dim(), *kernel[1:]], None
     w = g.weights([inputs * group, outputs, *kernel])
     bias = g.weights([outputs * group]) if g.chance() else None
     shape = g.maybe(wanted, 0.15)

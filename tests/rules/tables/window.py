@@ -41,5 +41,11 @@ CASES = [
         "y = DeformConv<pads=[1,0,0,0]>(x, float[1,1,2,2], o)",
         opset=22,
     ),
+    Case("float[1,1,n] x, float[2,1,k] w", "Conv<strides=[2], pads=[1,0]>(x, w)", empty=False),
+    Case(
+        "float[1,1,n] x, float[1,2,k] w",
+        "ConvTranspose<strides=[2], pads=[1,0]>(x, w)",
+        empty=False,
+    ),
     Case("float[1,1,8] x, float[n,1,3] w", "Conv(x, w)", static=False),
 ]
