@@ -23,6 +23,7 @@ from dynshape._tools.explain.explanation import (
 )
 from dynshape._tools.explain.fallbacks import fallbacks_of
 from dynshape._tools.explain.requirements import worth_stating
+from dynshape._tools.explain.splitting import splitting
 from dynshape._tools.trials import Domain
 
 
@@ -77,6 +78,7 @@ def explain(plan: Plan, policy: Policy) -> Explanation:
         combinations=[each for listed in plan.combinations.values() for each in listed],
         multiples=multiples,
         fallbacks=fallbacks_of(plan, policy),
+        splitting={name: splitting(plan, name) for name in dims if name in analysis.free},
         merging=_merging(plan),
     )
 

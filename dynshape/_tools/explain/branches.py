@@ -53,6 +53,7 @@ def combined(graph: Graph, plans: Sequence[Plan], parts: Sequence[Explanation]) 
         adaptive=joined(lambda part: part.adaptive),
         combinations=joined(lambda part: part.combinations),
         multiples=agreed(lambda part: part.multiples),
+        splitting=agreed(lambda part: part.splitting),
         fallbacks=joined(lambda part: part.fallbacks),
         branches={
             f"{number}, for {spell_values(plan.example) or 'some sizes'}": part

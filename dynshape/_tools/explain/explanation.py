@@ -7,6 +7,7 @@ from typing import Any
 
 from dynshape._analysis import Signature
 from dynshape._ir.program import Origin
+from dynshape._tools.explain.splitting import Splitting
 from dynshape._tools.trials.sizes import spell_sizes
 
 _MOST_LINES, _MOST_BUCKETS, _MOST_AXES = 8, 8, 2
@@ -86,6 +87,7 @@ class Explanation:
     multiples: dict[str, int] = field(default_factory=dict)
     fallbacks: list[Fallback] = field(default_factory=list)
     merging: MergingSummary | None = None  # A model with branches has one in each.
+    splitting: dict[str, Splitting] = field(default_factory=dict)
     branches: dict[str, "Explanation"] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
@@ -104,6 +106,7 @@ class Explanation:
             "Dims": list(self._dims()) or ["none: every input has a fixed shape"],
             "Buckets": _shortened([*map(spell_sizes, self.combinations)]),
             "Ordinary requests that fall back, whatever the verdicts": self.fallbacks,
+            "Above the largest bucket": [f"{name}: {way}" for name, way in self.splitting.items()],
             "Outputs": _shortened(shapes),
             "Requirements": _shortened(self.requirements),
             "Repairs": self.repairs,

@@ -1,0 +1,42 @@
+"""The part of an explanation that says what becomes of a request above its largest bucket."""
+
+from dataclasses import dataclass
+
+from dynshape._analysis.tiling import overlap_along
+from dynshape._analysis.windows import CannotTile
+from dynshape._plan import Plan
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """How `overflow="split"` serves one dim. docs/tiles.md describes the fields."""
+
+    way: str  # "parts", "tiles" or "none".
+    window: int | None = None
+    overlap: int | None = None
+    step: int | None = None
+    least_bucket: int | None = None
+    cost: float | None = None
+    node: str | None = None
+    reason: str | None = None
+
+    def __str__(self) -> str:
+        if self.way == "parts":
+            return "cut into parts: its positions are independent"
+        if self.way == "none":
+            return f"cannot be split: {self.reason}"
+        steps = f" and start at multiples of {self.step}" if self.step != 1 else ""
+        cost = f"{self.cost:.2f} times the work in the largest bucket" if self.cost else ""
+        room = cost or f"give it a bucket of {self.least_bucket} or more"
+        return f"a window of {self.window}; tiles overlap by {self.overlap}{steps}; {room}"
+
+
+def splitting(plan: Plan, dim: str) -> Splitting:
+    if plan.analysis.is_independent(dim):
+        return Splitting("parts")
+    try:
+        found = overlap_along(plan.analysis, dim)
+    except CannotTile as fault:
+        return Splitting("none", node=fault.node.name if fault.node else None, reason=str(fault))
+    cost = found.cost(plan.maxima[dim][0]) if dim in plan.maxima else None
+    return Splitting("tiles", found.window, found.positions, found.step, found.least_bucket, cost)

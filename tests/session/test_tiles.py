@@ -1,0 +1,170 @@
+"""Requests above the largest bucket, served in overlapping tiles."""
+
+import random
+import tracemalloc
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import dynshape
+from tests.rules.cases import Case
+from tests.rules.harness import check_session, plain, session_for
+from tests.session.windowed import Network
+
+SIGNAL = "float[1,2,n] x"
+CONV = "Conv<pads=[1,1]>({}, float[2,2,3], float[2])"
+TWO_CONVS = Case(SIGNAL, f"c = {CONV.format('x')}; y = {CONV.format('c')}")
+# It halves its input three times, and so takes only multiples of 8.
+PYRAMID = Case(
+    SIGNAL,
+    f"""low = AveragePool<kernel_shape=[8], strides=[8]>(x); c = {CONV.format("low")};
+    high = Resize(c, "", [1.0,1,8]); y = Add(x, high)""",
+)
+
+
+def serve(case, dims, *requests, **settings):
+    rng, oracle = np.random.default_rng(0), plain(case.model)
+    session = session_for(case.model, dims=dims, **settings)
+    for sizes in requests:
+        feeds = case.feeds(sizes, rng)
+        expected = oracle(feeds)
+        assert expected is not None
+        check_session(session, feeds, expected, f"at {sizes} in {dims}: {case}")
+    return session.stats()
+
+
+def outcome_of_random_network(seed):
+    rng = random.Random(seed)
+    network = Network(rng, rank=1 + (seed % 3 == 0))
+    case = network.case()
+    dims = {"b": 2} | {name: rng.randint(20, 40) for name in network.dims}
+    oracle, session = plain(case.model), session_for(case.model, dims=dims)
+    verdicts = dynshape.analyze(case.model.SerializeToString()).verdicts
+    for _ in range(3):
+        sizes = {"b": rng.choice([1, 2, 3])} | {n: rng.randint(12, 100) for n in network.dims}
+        sizes["h"] = dims["h"] + rng.choice([1, 2, rng.randint(3, 90)])
+        feeds = case.feeds(sizes | {f"{n}2": 2 * sizes[n] for n in sizes}, np.random.default_rng(0))
+        if (expected := oracle(feeds)) is None:
+            return "rejected"
+        try:
+            check_session(session, feeds, expected, f"at {sizes} in {dims}: {case}")
+        except dynshape.ShapeError as error:
+            if not {*verdicts.values()} <= {"safe", "repaired"}:
+                return "not static"
+            assert "too small" in str(error), case
+            return "too small"
+    return "one graph" if session.stats().compiles == 1 else "several graphs"
+
+
+def test_random_networks_of_windows():
+    outcomes = Counter(map(outcome_of_random_network, range(45)))
+    assert outcomes["one graph"] >= 40, outcomes
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        'p = Pad<mode="reflect">(x, [0,0,3,0,0,3]); y = Conv(p, float[2,2,7])',
+        "p = Concat<axis=2>(float[1,2,4], x); y = Conv<dilations=[2]>(p, float[2,2,3])",
+        'y = Conv<auto_pad="SAME_UPPER", strides=[5]>(x, float[2,2,2])',
+        "t = Transpose<perm=[1,2,0]>(x); y = STFT(t, 3, float[8])",
+        "s = Shape(x); ones = Expand(1.0, s); seen = Conv<pads=[2,2]>(ones, float[2,2,5]);"
+        "y = Mul(x, seen)",
+        f"y = {CONV.format('x')}; same = Identity(x); fixed = Relu(float[3])",
+    ],
+)
+def test_every_size_through_one_graph(nodes):
+    stats = serve(Case(SIGNAL, nodes), {"n": 16}, *({"n": n} for n in range(12, 60)))
+    assert stats.compiles == 1
+
+
+def test_tiles_overlap_no_more_than_the_window():
+    # Each cut costs two positions on either side: 14 + 12 + 12 + 14.
+    assert serve(TWO_CONVS, {"n": 16}, {"n": 52}).buckets[0].runs == 4
+    assert serve(TWO_CONVS, {"n": 16}, {"n": 53}).buckets[0].runs == 5
+
+
+def test_tiles_have_the_sizes_that_the_model_takes():
+    assert serve(PYRAMID, {"n": 40}, {"n": 48}, {"n": 200}).compiles == 1
+    with pytest.raises(dynshape.ShapeError, match="rejects"):
+        session_for(PYRAMID.model, dims={"n": 40}).run(None, {"x": np.ones((1, 2, 100), "f")})
+
+
+def test_a_resize_to_the_size_of_a_skip_connection():
+    case = Case(
+        SIGNAL,
+        """low = MaxPool<kernel_shape=[2], strides=[2], ceil_mode=1>(x); s = Shape(x);
+        high = Resize(low, "", "", s); y = Add(x, high)""",
+    )
+    assert serve(case, {"n": 15}, {"n": 16}, {"n": 50}).compiles == 1
+    with pytest.raises(dynshape.ShapeError, match="Resize node 'high' reads from places"):
+        serve(case, {"n": 15}, {"n": 51})
+
+
+def test_the_maximum_of_a_dim_that_follows_bounds_the_tiles():
+    case = Case(
+        "float[1,2,n] x, float[1,2,m] fine",
+        f'high = Resize(x, "", [1.0,1,2]); sum = Add(high, fine); y = {CONV.format("sum")}',
+    )
+    stats = serve(case, {"n": 16, "m": 20}, {"n": 11, "m": 22}, {"n": 45, "m": 90})
+    assert stats.compiles == 1
+
+
+@pytest.mark.parametrize(
+    ("nodes", "culprit"),
+    [
+        ("g = GlobalAveragePool(c); y = Mul(c, g)", "g"),
+        ("y = Softmax(c)", "y"),
+        ("y = InstanceNormalization(c, float[2], float[2])", "y"),
+        ("y = CumSum(c, 2)", "y"),
+        ('y = Pad<mode="wrap">(c, [0,0,1,0,0,1])', "y"),
+        ("y = Slice(c, [-3], [100000], [2])", "y"),
+        ("y = Slice(c, [-1], [-1000000000000], [2], [-1])", "y"),
+        ("y = Concat<axis=2>(c, c)", "y"),
+        ("y, places = MaxPool<kernel_shape=[2]>(c)", "y"),
+        ('y = Resize<coordinate_transformation_mode="align_corners">(c, "", [1.0,1,2])', "y"),
+        ("n = Size(c); f = Cast<to=1>(n); y = Div(c, f)", "y"),
+        ("t = Transpose<perm=[0,2,1]>(c); y = MatMul(t, c)", "y"),
+        ("noise = RandomNormalLike(c); y = Add(c, noise)", "noise"),
+        ("s = Shape<start=2>(c); half = Div(s, 2); y = Slice(c, half, s, [2])", "y"),
+    ],
+)
+def test_a_global_node_is_named(nodes, culprit):
+    case = Case(SIGNAL, f"c = {CONV.format('x')}; {nodes}", opset=19)
+    with pytest.raises(dynshape.ShapeError, match=f"cannot be split: the \\w+ node '{culprit}'"):
+        session_for(case.model, dims={"n": 16}).run(None, {"x": np.ones((1, 2, 40), "f")})
+    splitting = dynshape.analyze(case.model.SerializeToString()).splitting["n"]
+    assert (splitting.way, splitting.node) == ("none", culprit)
+
+
+def test_a_bucket_that_is_too_small_says_which_would_do():
+    with pytest.raises(dynshape.ShapeError, match=r"too small .* overlap by 4, .* bucket of 5"):
+        serve(TWO_CONVS, {"n": 4}, {"n": 30})
+    assert serve(TWO_CONVS, {"n": 5}, {"n": 30}).compiles == 1
+
+
+def test_overflow_error_tiles_nothing():
+    with pytest.raises(dynshape.ShapeError, match="over its largest bucket, 16"):
+        serve(TWO_CONVS, {"n": 16}, {"n": 17}, overflow="error")
+
+
+def test_explain_gives_the_window_and_its_cost():
+    explanation = dynshape.analyze(TWO_CONVS.model.SerializeToString(), {"n": 16})
+    found = explanation.splitting["n"]
+    assert (found.way, found.window, found.overlap, found.cost) == ("tiles", 5, 4, 16 / 12)
+    assert "a window of 5; tiles overlap by 4; 1.33 times the work" in str(explanation)
+    found = dynshape.analyze(PYRAMID.model.SerializeToString()).splitting["n"]
+    assert (found.overlap, found.step) == (16, 8)
+
+
+def test_a_tiled_request_holds_little_more_than_its_result():
+    session = session_for(TWO_CONVS.model, dims={"n": 4096})
+    x = np.ones((1, 2, 400_000), np.float32)
+    session.run(None, {"x": x})
+    tracemalloc.start()
+    try:
+        session.run(None, {"x": x})
+        assert tracemalloc.get_traced_memory()[1] < 1.2 * x.nbytes
+    finally:
+        tracemalloc.stop()
