@@ -15,6 +15,7 @@ from dynshape._model.traverse import all_nodes
 from dynshape._sizes import Point, all_dims
 from tests.rules.generated.dependence import check_dependence
 from tests.rules.generated.draft import Draft
+from tests.rules.generated.merging import check_merging
 from tests.rules.generated.runner import blaming_onnxruntime
 from tests.rules.generated.undefined import amplifies_rounding, is_defined
 from tests.rules.harness import (
@@ -91,6 +92,9 @@ class Trial:
         at = Point(sizes)
         return {name: max(at(size), 0) for name, size in self._dims.items()}
 
+    def any_request(self):
+        return Request(self, self._mixed(1))
+
     def check(self, session_share):
         """Every claim about every intermediate, and now and then a whole session."""
         g = self.g
@@ -111,6 +115,8 @@ class Trial:
         self._check_dependence(graph, requests[0])
         if g.chance(session_share):
             self._check_session(graph, [*requests[1:3], self._unusual(), requests[-1]])
+        if not graph.analysis.leaks and g.chance(session_share / 5):
+            self.seen |= check_merging(self, graph)
         self._check_facts(graph, last)  # It may be empty, which a few kernels crash on.
         return self.seen
 
@@ -141,7 +147,7 @@ class Trial:
 
     def _check_facts(self, graph, request):
         if request.expected and request.is_defined:
-            with self._forgiving(request):
+            with self.forgiving(request):
                 if graph.check(
                     request.feeds, request.expected, request.sizes, self.bucket, self.rng
                 ):
@@ -151,7 +157,7 @@ class Trial:
         padded = [*filter(graph.analysis.is_padded, self.bucket)]
         if padded and request.expected and request.is_defined:
             name, other = padded[self.rng.integers(len(padded))], Request(self, self.g.bucket)
-            with self._forgiving(request):
+            with self.forgiving(request):
                 if check_dependence(graph, name, request, other.feeds, self.inner, self.rng):
                     self.seen.add("dependence")
 
@@ -192,7 +198,7 @@ class Trial:
                 continue
             over = any(request.sizes[name] > most for name, most in self.bucket.items())
             try:
-                with self._forgiving(request):
+                with self.forgiving(request):
                     check_session(session, request.feeds, expected, label)
                 self.seen.add("rejected" if expected is None else "chunked" if over else "served")
             except dynshape.ShapeError as error:
@@ -200,7 +206,8 @@ class Trial:
                     raise
 
     @contextmanager
-    def _forgiving(self, request):
+    def forgiving(self, request):
+        """For a comparison, which a graph that amplifies rounding may fail."""
         try:
             yield
         except AssertionError:
