@@ -28,6 +28,9 @@ class Stager:
         # A new dim that no heavy node has is not worth buckets.
         self._light = set(new_dims).difference(*map(self._dims, self._heavy))
         self._hosts = survey.hosts | {i for i in range(len(nodes)) if self._dims(i) & self._light}
+        self._fused: set[str] = set()  # Results that only a quantiser on the host reads.
+        for index in survey.hosts:
+            self._take_quantizers(index)
         self._known = {
             name: fact
             for name, fact in survey.facts.items()
@@ -66,6 +69,17 @@ class Stager:
             for each in self._survey.requirements()
             if (each.relation, each.right) != (">=", 1) or not all_dims([each.left]) & self._light
         ]
+
+    def _take_quantizers(self, host: int) -> None:
+        """onnxruntime fuses a node with the quantisers around it, which may change its answer."""
+        graph = self._graph
+        makers = {self._makers[name] for name in graph.reads[host] if name in self._makers}
+        before = {i for i in makers if self._has(i, Trait.DEQUANTIZES) and self._dims(i)}
+        for name in graph.nodes[host].output if before else ():
+            after = {i for i, names in enumerate(graph.reads) if name in names}
+            if after and all(self._has(i, Trait.QUANTIZES) for i in after):
+                self._hosts |= before | after
+                self._fused.add(name)
 
     def _has(self, index: int, trait: Trait) -> bool:
         rule = operator_of(self._graph.nodes[index], self._graph.opsets).rule
@@ -120,7 +134,8 @@ class Stager:
         wanted.update(
             n for other in groups if other is not group for i in other for n in graph.reads[i]
         )
-        wanted.update(n for index in self._survey.hosts for n in graph.nodes[index].output)
+        checked = {n for index in self._survey.hosts for n in graph.nodes[index].output}
+        wanted.update(checked - self._fused)
         outputs = [n for i in group for n in graph.nodes[i].output if n and n in wanted]
         read = [name for index in indices for name in graph.reads[index] if name not in made]
         if group is groups[0]:

@@ -59,6 +59,19 @@ def test_an_unusual_request_sets_no_limit():
     serve(Case("float[n] x", nodes), {"n": 8}, n=1)
 
 
+def test_a_split_keeps_a_node_with_its_quantisers():
+    """onnxruntime fuses the three, and the fused kernel divides the last window otherwise."""
+    window = "kernel_shape=[3,3], pads=[1,1,1,1], strides=[2,2], ceil_mode=1, count_include_pad=1"
+    step = "0.05, uint8{100}"
+    nodes = (
+        f"a = Conv(x, float[2,2,1,1]); q = QuantizeLinear(a, {step}); "
+        f"d = DequantizeLinear(q, {step}); p = AveragePool<{window}>(d); "
+        f"o = QuantizeLinear(p, {step}); e = DequantizeLinear(o, {step}); "
+        "y = Conv(e, float[2,2,1,1])"
+    )
+    serve(Case("float[1,2,h,w] x", nodes, 19), {"h": 8, "w": 8}, h=6, w=6)
+
+
 def test_independent_rows_are_cut_into_parts():
     session = serve(Case("float[n,m] x", "Softmax(x)"), {"n": 4, "m": 8}, n=9, m=5)
     assert session.stats().buckets[0].runs == 3

@@ -48,8 +48,8 @@ def _chosen(output_dtype: int, default: DType) -> DType:
     return np.dtype(tensor_dtype_to_np_dtype(output_dtype)) if output_dtype else default
 
 
-@rule("QuantizeLinear", until=25, traits=_POINTWISE)
-@rule("QuantizeLinear", domain=MICROSOFT, traits=_POINTWISE)
+@rule("QuantizeLinear", until=25, traits=_POINTWISE | Trait.QUANTIZES)
+@rule("QuantizeLinear", domain=MICROSOFT, traits=_POINTWISE | Trait.QUANTIZES)
 def quantize(
     node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None, **form: Any
 ) -> Tensor:
@@ -58,8 +58,8 @@ def quantize(
     return y.but(dtype=zero.dtype if zero else _chosen(form.get("output_dtype", 0), _UINT8))
 
 
-@rule("DequantizeLinear", until=25, traits=_POINTWISE)
-@rule("DequantizeLinear", domain=MICROSOFT, traits=_POINTWISE)
+@rule("DequantizeLinear", until=25, traits=_POINTWISE | Trait.DEQUANTIZES)
+@rule("DequantizeLinear", domain=MICROSOFT, traits=_POINTWISE | Trait.DEQUANTIZES)
 def dequantize(
     node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None, **form: Any
 ) -> Tensor:
