@@ -142,7 +142,9 @@ def _call(node: Node, atom: Call, length: Size) -> Tensor:
             return join("Where", join("Less", a, argument(1)), a, argument(1))
         case "max":
             return join("Where", join("Less", a, argument(1)), argument(1), a)
-        case "floordiv":  # Div rounds towards zero, and fails for a divisor of 0.
+        case "floordiv" if (
+            not node.builder.target.rounds_integers
+        ):  # Div rounds towards zero, and fails for a divisor of 0.
             zero = _cast(node, join("Equal", argument(1), node.constant([0], INT64)), INT64)
             divisor = join("Add", argument(1), zero)
             return join("Div", join("Sub", a, join("Mod", a, divisor)), divisor)

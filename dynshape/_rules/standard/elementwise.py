@@ -9,7 +9,7 @@ import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from dynshape._ir import arithmetic, spans
-from dynshape._ir.arithmetic import Arithmetic, Unknown, folded, formula_of
+from dynshape._ir.arithmetic import Arithmetic, Unknown, folded, formula_of, moved
 from dynshape._ir.broadcasting import broadcast
 from dynshape._ir.facts import (
     FINITE,
@@ -106,7 +106,6 @@ _TRUNCATED = Arithmetic(lambda node, a, b: a - b * arithmetic.quotient(node, a, 
 
 elementwise("Sub", since=7, span=spans.subtracted, known=_DIFFERENCE, keeps_nan=True)
 elementwise("Mul", since=7, span=spans.multiplied, known=_PRODUCT, keeps_nan=True)
-elementwise("Neg", span=spans.negated, known=_NEGATIVE, keeps_zero=True, keeps_nan=True)
 elementwise("Abs", span=spans.absolute, known=_MAGNITUDE, keeps_zero=True)
 elementwise("Max", span=rising(lambda *a: max(a)), known=_MOST)
 elementwise("Min", span=rising(lambda *a: min(a)), known=_LEAST)
@@ -164,6 +163,13 @@ def add(node: Node, a: Tensor, b: Tensor) -> Tensor:
     return y.but(refill=through_mask) if y.is_float and y.rank > 2 else y
 
 
+@rule("Neg", traits=_ARITHMETIC)
+def negate(node: Node, x: Tensor) -> Tensor:
+    if node.builder.target.rounds_integers and not x.is_float:
+        return node.op("Sub", node.constant([0] if x.rank else 0, x.dtype), x)
+    return pointwise(node, [x], spans.negated, _NEGATIVE, keeps_zero=True)
+
+
 @rule("Sum", traits=POINTWISE | Trait.INFALLIBLE)
 def add_all(node: Node, *terms: Tensor) -> Tensor:
     if any(map(scalars, terms)) and all(x.value is not None for x in terms):
@@ -188,12 +194,22 @@ def power(node: Node, x: Tensor, exponent: Tensor) -> Tensor:
 
 @rule("Div", since=7, traits=POINTWISE | Trait.KEEPS_NAN)
 def divide(node: Node, a: Tensor, b: Tensor) -> Tensor:
-    return pointwise(node, _divisible(node, a, b), spans.divided, _QUOTIENT)
+    return _exactly(node, pointwise(node, _divisible(node, a, b), spans.divided, _QUOTIENT))
 
 
 @rule("Mod", traits=POINTWISE)
 def modulo(node: Node, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
-    return pointwise(node, _divisible(node, a, b), known=_TRUNCATED if fmod else _REMAINDER)
+    known = _TRUNCATED if fmod else _REMAINDER
+    return _exactly(node, pointwise(node, _divisible(node, a, b), known=known))
+
+
+def _exactly(node: Node, y: Tensor) -> Tensor:
+    """At a fixed shape, a quotient of positions is a constant, which the provider never divides."""
+    wide = [axis for axis, size in enumerate(y.shape) if size != 1]
+    along = moved(y, {wide[0]: 0}, 1) if len(wide) == 1 else None
+    if along is None or not node.builder.target.rounds_integers:
+        return y
+    return y.but(name=node.builder.vector(along, y.axes, y.dtype).name)
 
 
 def _divisible(node: Node, a: Tensor, b: Tensor) -> list[Tensor]:

@@ -56,6 +56,7 @@ _BUILT_IN = ProviderSpec(
         saturates=True,
         misgathers=True,
         mispads=True,
+        rounds_integers=True,
         lacks_fused=True,
         lacks_lengths=True,
     ),
