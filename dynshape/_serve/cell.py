@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dynshape._runtime import to_ort_value
+
 Shape = tuple[int, ...]
 
 # Makes an array of zeros, on the host or on a device. Only its slices are read and written.
@@ -22,6 +24,15 @@ class Memory:
     array: Any
     used: Shape
     zeros: Zeros | None = None
+    _value: Any = None
+
+    @property
+    def bindable(self) -> Any:
+        """`array`, wrapped once. Wrapping each cache for each token takes a millisecond."""
+        if self._value is None:
+            on_host = isinstance(self.array, np.ndarray)
+            self._value = to_ort_value(self.array) if on_host else self.array
+        return self._value
 
     def write(self, corner: tuple[slice, ...], values: Any, end: Shape) -> None:
         self.use(end)

@@ -19,7 +19,8 @@ from dynshape._serve.padded import Padded
 from dynshape._serve.resources import Resources
 from dynshape._serve.router import Router, Routing
 from dynshape._serve.routes import Feeds, Route
-from dynshape._serve.state.appending import Keeping
+from dynshape._serve.state.appending import Appending
+from dynshape._serve.state.keeping import Keeping
 from dynshape._serve.state.pieces import Cutter, InPieces, Joints
 from dynshape._serve.state.trial import Verdict, made_up, tried
 from dynshape._sizes import Point
@@ -45,9 +46,17 @@ class KeepingRouter(Router):
         if stage not in self._keeping:
             zeros = self.resources.backend.zeros
             self._keeping.setdefault(stage, Keeping(stage, stage.kept, zeros, self._in_general))
-        slot = self.resources.graphs.slot(plan, stage, bucket)
-        recheck = self._not_finite if stage.program.trusting else None
-        return self._keeping[stage].route(slot, self.resources.graphs, Point(real, bucket), recheck)
+        keeping, graphs, point = self._keeping[stage], self.resources.graphs, Point(real, bucket)
+        slot = graphs.slot(plan, stage, bucket)
+        return Appending(
+            keeping.shapes(point),
+            slot,
+            graphs,
+            keeping=keeping,
+            rooms=keeping.rooms(slot, point),
+            grown=keeping.grown(point),
+            if_not_finite=self._not_finite if stage.program.trusting else None,
+        )
 
     def _in_general(self, feeds: Feeds) -> Route:
         self.resources.fallbacks.note(
