@@ -17,7 +17,7 @@ from tables import print_table
 
 import dynshape
 
-WORDS = "static shapes are fast but padding them exactly is the hard part of 42 models".split()
+TEXT = "static shapes are fast but padding them exactly is the hard part of 42 models"
 LINE_HEIGHT = 90
 
 
@@ -28,7 +28,7 @@ def pages(count):
         height, width = rng.integers(300, 1101), rng.integers(250, 901)
         page = np.full((height, width, 3), 255, np.uint8)
         for top in range(50, height - 20, LINE_HEIGHT):
-            line = " ".join(rng.choice(WORDS, rng.integers(1, width // 110 + 1)))
+            line = " ".join(rng.choice(TEXT.split(), rng.integers(1, width // 110 + 1)))
             cv2.putText(page, line, (15, top), cv2.FONT_HERSHEY_SIMPLEX, 0.9, (0, 0, 0), 2)
         yield page
 

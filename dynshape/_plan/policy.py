@@ -34,6 +34,7 @@ class Policy:
     merge: bool = False
     allows_cpu: bool = True
     trusts_nothing: bool = False
+    adapts: bool = True  # If not, adaptive dims take the ladder of "auto".
     state: StateNames = field(default_factory=StateNames)
 
     def __post_init__(self) -> None:
@@ -100,6 +101,8 @@ def make_plan(
             raise error
     chosen |= as_settings(combinations)
     plan = Plan(graph, analysis, *with_context(analysis, chosen, combinations, state))
+    if not policy.adapts:
+        plan.adaptive = frozenset()
     for name, setting in plan.settings.items():
         # An optional one may be meant for another branch, or another model.
         if name in plan.ladders and witness is None and not setting.optional:

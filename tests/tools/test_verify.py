@@ -152,3 +152,19 @@ def test_the_reference_has_the_callers_weights():
     options, weights = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(floats(2))
     options.add_initializer("w", weights)
     assert dynshape.verify(source, options, samples=2).largest_error == 0
+
+
+def test_a_real_request_verifies_a_model_that_declares_no_rank():
+    source = model("g (float[] x) => (float[] y) { y = Softmax(x) }")
+    assert dynshape.verify(source, inputs={"x": floats(3, 5)}).ok
+    assert dynshape.verify(source, inputs={"x": floats(3, 5)}, padding="plain").mismatch
+
+
+def test_padding_along_a_dim_that_the_data_decides_is_evidence():
+    source = model(
+        "g (float[5] x) => (float[m] y) <int64[1] last = {1}> { u = Unique(x) "
+        "c = Unsqueeze(u, last) h = MatMul(c, w) e = Softmax<axis=0>(h) "
+        "y = ReduceSum<keepdims=0>(e, last) }",
+        w=(1, 4),
+    )
+    assert dynshape.verify(source, inputs={"x": floats(5)}).ok

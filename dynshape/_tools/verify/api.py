@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice, repeat, starmap, zip_longest
 from typing import Any
@@ -12,10 +13,9 @@ import numpy as np
 from dynshape._analysis import Graph, Signature
 from dynshape._config.buckets import parse_size
 from dynshape._errors import ConfigError, ShapeError
-from dynshape._model import load_model
-from dynshape._plan import Plan
+from dynshape._plan import Plan, Policy
 from dynshape._plan.branches import Branch, listed
-from dynshape._runtime import Backend
+from dynshape._runtime import Backend, load_as_configured
 from dynshape._serve.feeds import checked
 from dynshape._serve.graph import graph_of
 from dynshape._session import InferenceSession, routing_of
@@ -32,6 +32,13 @@ from dynshape._tools.verify.together import Together
 _ACCELERATOR_TOLERANCE = 2e-2  # They compute in half precision.
 _FURTHER_SAMPLES = 4  # At each further reach, for as long as evidence is lacking.
 _TRIES_EACH = 4
+
+
+class _OnLadders(InferenceSession):
+    """An adaptive session would give the first requests graphs of their own size."""
+
+    def _adjusted(self, policy: Policy) -> Policy:
+        return replace(policy, adapts=False)
 
 
 def verify(
@@ -63,14 +70,11 @@ def verify(
     samples = parse_size(samples, "samples")
     rng = np.random.default_rng(parse_size(seed, "seed", 0))
     real = inputs if inputs is None or isinstance(inputs, Mapping) else read_npz(inputs)
-    model, is_random = _repeatable(model)
+    model, is_random = _repeatable(model, sess_options)
     options = sess_options, providers, provider_options
 
     def opened(source: Any, **keywords: Any) -> InferenceSession:
-        session = InferenceSession(source, *options, **keywords)
-        for plan in routing_of(session).plans:
-            plan.adaptive = frozenset()  # It would give the first requests graphs of their size.
-        return session
+        return _OnLadders(source, *options, **keywords)
 
     buckets = [*buckets] if isinstance(buckets, Iterator) else buckets  # It is read twice.
     padded = partial(
@@ -83,13 +87,14 @@ def verify(
         max_loaded=4,
         merge=merge,
     )
-    with padded(model) as session, closing(load_model(model)) as loaded:
+    loaded, configured = load_as_configured(model, sess_options)
+    with closing(loaded), padded(model) as session:
         if tolerance is None and session.get_providers()[0] != "CPUExecutionProvider":
             tolerance = _ACCELERATOR_TOLERANCE
         graph, plans = graph_of(loaded), routing_of(session).plans
         cases = _made_up(graph, plans, rng) if real is None else [_cut(graph, plans, real)]
         evidence = Evidence(graph, cases, real is not None, tolerance)
-        oracle = Oracle(loaded, Backend(loaded, *options), [*evidence.conditions])
+        oracle = Oracle(loaded, Backend(loaded, configured, *options[1:]), [*evidence.conditions])
         judge = Judge(graph, session, oracle, evidence, tolerance, padded, partial(opened, model))
         judge.together = together = Together(session, tolerance) if merge else None
         _compare(judge, cases, samples, rng)
@@ -131,9 +136,9 @@ def _compare(judge: Judge, cases: Sequence[Case], samples: int, rng: np.random.G
                 some(zip(repeat(case), case.sizes(reach, rng)), _FURTHER_SAMPLES)
 
 
-def _repeatable(model: Any) -> tuple[Any, bool]:
+def _repeatable(model: Any, sess_options: Any) -> tuple[Any, bool]:
     """The model with its random numbers held still, and whether it has any."""
-    with closing(load_model(model)) as loaded:
+    with closing(load_as_configured(model, sess_options)[0]) as loaded:
         proto = stilled(loaded)
         if proto and loaded.fits_one_file(proto):
             return loaded.serialize(proto), True
@@ -164,7 +169,7 @@ def _cut(graph: Graph, plans: Sequence[Plan], real: Mapping[str, Any]) -> Case:
     plan = next((p for p in plans if root.taken_by({**feeds, **p.example}) is taken), plans[0])
     given = whole.sizes(shapes)
     if given is None or plan.analysis.broken(given):  # It is not clear how to cut this one.
-        own = {dim: feeds[each.name].shape[axis] for each, axis, dim in whole.axes()}
+        own = {dim: feeds[each.name].shape[axis] for each, axis, dim in whole.fitted(shapes).axes()}
         return Case(Domain(plan), {}, lambda sizes: [feeds] * (sizes is own), own)
     tops = {name: min(size, plan.maxima.get(name, [size])[0]) for name, size in given.items()}
     return Case(Domain(plan, tops), {}, lambda s: [cropped(whole, feeds, given, s)], given)

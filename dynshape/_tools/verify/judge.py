@@ -40,9 +40,11 @@ class Judge:
             self.rejected += 1
             return
         feeds, answer = accepted
-        before = self.session.stats()
+        before, padding = self.session.stats(), self._padding()
         results = self.session.run(self.oracle.outputs, feeds)
         padded = _padded_dims(before, after := self.session.stats(), sizes)
+        if self._padding() > padding and after.cpu_runs == before.cpu_runs:
+            padded = padded or {"a dim that the data decides"}
         noise = dict.fromkeys(self.oracle.outputs, 0.0)
         for name, result in zip(self.oracle.outputs, results, strict=True):
             wanted = answer[name]
@@ -69,6 +71,11 @@ class Judge:
             steady = {name: noise[name] for name in noise.keys() - self.evidence.random}
             runs = graph_runs(after) - graph_runs(before)
             self.together.add(Matched(sizes, feeds, answer, steady, runs))
+
+    def _padding(self) -> int:
+        """How many elements of padding the session has fed to its graphs."""
+        counts = self.session._engine.counts
+        return counts.padded_elements - counts.real_elements
 
     def _noise(self, feeds: Feeds, name: str, wanted: Any, error: float) -> float:
         """The error that is there with no padding at all: onnxruntime's own, or the provider's."""
