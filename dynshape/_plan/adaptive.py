@@ -23,6 +23,7 @@ MOST_LOADED = 16
 
 _MOST_NEEDS = 256
 _GROWTHS = (math.inf, 4, 2, 1.5, 1.25)  # Of a dim that is outgrown. Infinite is up to its maximum.
+_FEW_PARTS = 64
 _LEAST_HORIZON = 32  # Requests that a new graph is expected to serve.
 _WORTH_A_SWAP = 0.1  # Of all run time. Less would let chance turn a full pool over and over.
 
@@ -98,12 +99,10 @@ class Learner:
 
         return cheapest(1 if cut is None else need[cut])
 
-    def is_worth_cutting(self, need: Sizes, graphs: Collection[Sizes]) -> bool:
-        """Whether the cheapest way is quicker than a compile, as one in very many parts is not."""
-        seconds, parts = self.way(need, graphs)
-        if sum(part.runs for part in parts) == 1:
-            return True
-        return seconds <= self.way(need, [need])[0] + self.timings.compile_seconds
+    def is_worth_cutting(self, parts: Sequence[Part]) -> bool:
+        """False for so many parts that starting their runs would take longer than a compile."""
+        runs, (overhead, _) = sum(part.runs for part in parts), self.timings.line()
+        return runs <= _FEW_PARTS or runs * overhead <= self.timings.compile_seconds
 
     def covers(self, need: Sizes, can_cut: bool = True) -> Iterator[Sizes]:
         """Buckets for a need that no graph serves, best first. The model may refuse some.
@@ -117,7 +116,7 @@ class Learner:
         horizon = max(counts[alike].sum(), _LEAST_HORIZON)
         buckets = [self._grown(needs, growth, need) for growth in (*_GROWTHS, 1)]
         if (cut := self.space.cut) is not None:
-            sizes = {need[cut], int(needs[:, cut].min())} if can_cut else {need[cut]}
+            sizes = {need[cut], int(needs[:, cut].min()), 1} if can_cut else {need[cut]}
 
             def run_time(size: int) -> float:
                 bucket = np.array([_with(buckets[-1], cut, size)])
@@ -147,7 +146,9 @@ class Learner:
         if buckets and (victim or len(graphs) < self.capacity):
             then = np.minimum(self._seconds(needs, np.array(buckets)), kept[:, None])
             prices = [self.timings.load_seconds if b in self.stored else price for b in buckets]
-            profits = counts @ (now[:, None] - then) - np.maximum(prices, margin)
+            savings = (now[:, None] - then) * (counts > 0)[:, None]
+            # The request that a bucket was cut to measure for says nothing of those to come.
+            profits = counts @ savings - savings.max(axis=0) - np.maximum(prices, margin)
             shortfall = -profits.max()
         # No graph can have paid sooner. A review also takes time, so they grow rarer.
         self._next_review = self._elapsed + max(shortfall, min(self._elapsed / 16, 60.0))
@@ -211,6 +212,10 @@ class Learner:
             -1, needs.shape[1]
         )
         buckets = np.concatenate([needs, pairs, needs.max(axis=0, keepdims=True)])
+        if (cut := self.space.cut) is not None:  # One row at a time wastes nothing along it.
+            single = buckets.copy()
+            single[:, cut] = 1
+            buckets = np.concatenate([buckets, single])
         return list(dict.fromkeys([*self.stored, *map(tuple, buckets.tolist())]))
 
     def _thin(self) -> None:

@@ -112,7 +112,7 @@ class Adapter:
         while parts := self.learner.way(need, usable)[1]:
             unfit = {part.bucket for part in parts if not self._fits(part, real, need)}
             if not unfit:
-                if self.learner.is_worth_cutting(need, usable):
+                if self.learner.is_worth_cutting(parts):
                     return parts
                 unfit = {part.bucket for part in parts if not self._is_whole(part, need)}
             usable -= unfit
