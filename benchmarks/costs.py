@@ -49,7 +49,16 @@ def calls(folder, provider):
     theirs = ByHand(model, "CPUExecutionProvider", lambda dim, size: power_of_two(size, 512))
     np.testing.assert_array_equal(ours.run(None, feeds), theirs.run(None, feeds))
     times = side_by_side(lambda: ours.run(None, feeds), lambda: theirs.run(None, feeds), 30, 1000)
-    return [{"case": "one call, against the np.pad wrapper", **times}]
+    rows = [{"case": "one call, against the np.pad wrapper", **times}]
+    default, long = dynshape.InferenceSession(model), text_feeds(range(8 * 128 - 51))
+    times = side_by_side(
+        lambda: default.run(None, feeds), lambda: theirs.run(None, feeds), 30, 1000
+    )
+    rows.append({"case": "one call with the defaults", **times})
+    times = side_by_side(
+        lambda: ours.run(None, long), lambda: [theirs.run(None, feeds) for _ in range(8)], 30, 100
+    )
+    return [*rows, {"case": "8 chunks, against 8 calls of the wrapper", **times}]
 
 
 def new_shapes(folder, provider):

@@ -57,10 +57,17 @@ def serve(side, count):
     before, memory, threads, answers = process.memory_info().rss, 0, 0, []
     began = time.perf_counter()
     ours = keywords is not None
-    session = dynshape.InferenceSession(network(), **keywords) if ours else ort.InferenceSession(network())
+    session = (
+        dynshape.InferenceSession(network(), **keywords)
+        if ours
+        else ort.InferenceSession(network())
+    )
     for batch, height, width in rng.integers([1, 16, 16], [9, 257, 257], (count, 3)):
         answers += session.run(None, {"x": rng.random((batch, 3, height, width), np.float32)})
-        memory, threads = max(memory, process.memory_info().rss), max(threads, process.num_threads())
+        memory, threads = (
+            max(memory, process.memory_info().rss),
+            max(threads, process.num_threads()),
+        )
     row = {"side": side, "seconds": round(time.perf_counter() - began, 1)}
     row |= {"MB added": (memory - before) >> 20, "threads": threads}
     return row | ({"compiles": session.stats().compiles} if ours else {}), np.concatenate(answers)
