@@ -220,12 +220,15 @@ class Draft(Choices):
 
     def _bounded(self, x):
         """Rules branch on what they know of their inputs' values and padding."""
-        kind = self.choice("Relu", "Sigmoid", "Sign", "Neg", "Add", "Max")
-        if kind == "Neg":
-            return self.add("Neg", self.add("Relu", x))
-        if kind in ("Add", "Max") and self.opset > 7:
-            return self.add(kind, x, self.constant(self.choice(0.5, -1), x.dtype))
-        return self.add(kind if self.opset > 8 else "Relu", x)
+        kind = self.choice("Relu", "Sigmoid", "Sign" if self.opset > 8 else "Abs", "Greater", None)
+        if kind == "Greater":  # Its result is bounded whatever the padding of its input holds.
+            flags = self.add(kind, x, self.constant(0, x.dtype))
+            y = self.add("Cast", flags, to=helper.np_dtype_to_tensor_dtype(x.dtype))
+        else:
+            y = self.add(kind, x) if kind else x
+        if not kind or self.chance():
+            y = self.add("Add", y, self.constant(self.choice(0.5, 2), x.dtype))
+        return self.add("Neg", y) if self.chance(0.25) else y
 
     def _sizes(self, sizes, dtype):
         parts = [self._size(size) for size in np.array(sizes, object).flat]

@@ -6,6 +6,7 @@ from dynshape._ir.registry import MICROSOFT
 from dynshape._sizes import ceil_divide
 from tests.rules.generated.catalogue import generates
 from tests.rules.generators.contraction import factors
+from tests.rules.generators.window import convolution
 
 
 def scale(g, shape=(), dtype="f"):
@@ -67,3 +68,18 @@ def quantized_matmul(g):
     columns = g.choice((), (), b.shape[-1:])
     left, right = (scale(g), zero(g, a.dtype)), (scale(g, columns), zero(g, b.dtype, columns))
     g.node(a, *left, b, *right, scale(g), zero(g, a.dtype))
+
+
+@generates("ConvInteger")
+def conv_integer(g):
+    x, w, form = convolution(g, [g.dtype, g.dtype_of(1)])
+    g.node(x, w, *(zero(g, each.dtype) if g.chance(0.7) else None for each in (x, w)), **form)
+
+
+@generates("QLinearConv")
+def quantized_conv(g):
+    x, w, form = convolution(g, [g.dtype, g.dtype_of(3)])
+    channels = g.choice((), w.shape[:1])
+    left, right = (scale(g), zero(g, x.dtype)), (scale(g, channels), zero(g, w.dtype))
+    bias = g.weights(w.shape[:1], np.int32) if g.chance() else None
+    g.node(x, *left, w, *right, scale(g), zero(g, x.dtype), bias, **form)
