@@ -210,14 +210,22 @@ def roi_align(
             length = length if centred else node.op("Max", length, 1)
             place = _sample_places(node, start, length, bins, sampling_ratio)
             taps.append(_roi_taps(node, node.op("Unsqueeze", place, axes=[3 - axis]), size))
-        # Gathering its own number makes an image that does not exist an error, as it is unpadded.
-        numbers = node.builder.vector(position(), [Axis(at_bucket(x.shape[0]))], INT32, shown=False)
-        known = node.op("Where", node.op("Less", images, 0), x.shape[0], images)
-        known = table_rows(node, known, x.shape[0])
-        known = viewed_as(node, node.raw("Gather", [count], numbers, known), [count, 1, 1])
+        known = viewed_as(node, _checked_images(node, images, corners, x.shape[0]), [count, 1, 1])
         samples = _sampled(node, widened(node, x), known, taps, "Add" if mode == "avg" else "Max")
         y = _in_bins(node, samples, sampling_ratio, "ReduceMean" if mode == "avg" else "ReduceMax")
         return cast(node, y, x.dtype)
+
+
+def _checked_images(node: Node, images: Tensor, boxes: Tensor, batch: Size) -> Tensor:
+    """The kernel refuses an image that does not exist, and a box that is not finite.
+
+    Here each image gathers its own number, and those read out of range.
+    """
+    zeros = node.op("ReduceSum", node.op("Sub", boxes, boxes), axes=[1], keepdims=0)
+    valid = node.op("And", node.op("Equal", zeros, 0), node.op("Less", -1, images))
+    rows = table_rows(node, node.op("Where", valid, images, batch), batch)
+    numbers = node.builder.vector(position(), [Axis(at_bucket(batch))], INT32, shown=False)
+    return node.raw("Gather", images.axes, numbers, rows)
 
 
 def _in_bins(node: Node, samples: Tensor, ratio: int, reduction: str) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 import dynshape
 from dynshape._analysis import Signature
 from dynshape._analysis.walk import reads
+from dynshape._ir.dependence import Window
 from dynshape._ir.registry import NEWEST, OLDEST, Trait, all_rules
 from dynshape._ir.target import ANY_PROVIDER, Target
 from dynshape._model.traverse import all_nodes
@@ -17,6 +18,7 @@ from tests.rules.generated.dependence import check_dependence
 from tests.rules.generated.draft import Draft
 from tests.rules.generated.merging import check_merging
 from tests.rules.generated.runner import blaming_onnxruntime
+from tests.rules.generated.tiles import check_tiles
 from tests.rules.generated.undefined import amplifies_rounding, is_defined
 from tests.rules.harness import (
     REJECTIONS,
@@ -113,6 +115,7 @@ class Trial:
         for each in first[bool(graph.analysis.leaks) :]:
             self._check_facts(graph, each)
         self._check_dependence(graph, requests[0])
+        self._check_tiles(graph)
         if g.chance(session_share):
             self._check_session(graph, [*requests[1:3], self._unusual(), requests[-1]])
         if not graph.analysis.leaks and g.chance(session_share / 5):
@@ -160,6 +163,21 @@ class Trial:
             with self.forgiving(request):
                 if check_dependence(graph, name, request, other.feeds, self.inner, self.rng):
                     self.seen.add("dependence")
+
+    def _check_tiles(self, graph):
+        """Along a dim that has a window, in a request that is long enough for a few tiles."""
+        claimed = graph.stage.program.claimed
+        windowed = {name for _, name, how in claimed if isinstance(how, Window)}
+        if not (names := sorted(windowed & {*graph.analysis.free} & self.g.bucket.keys())):
+            return
+        name, most = names[self.rng.integers(len(names))], int(self.rng.integers(8, 20))
+        sizes = {each: min(size, 4) for each, size in self.g.bucket.items()}
+        request = Request(self, sizes | {name: int(self.rng.integers(20, 50))})
+        analysis = Padded(self.model, poisoned=False).analysis
+        if name in analysis.free and request.expected and request.is_defined:
+            with self.forgiving(request):
+                if check_tiles(analysis, name, request, most, self.inner):
+                    self.seen.add("tiled")
 
     def _session(self, graph, optimized):
         # A name that an input has twice sets both of its axes.

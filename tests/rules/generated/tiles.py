@@ -1,0 +1,38 @@
+"""Checking that windows hold at every place: onnxruntime's tiles must join to its own whole."""
+
+from dataclasses import dataclass
+
+from dynshape._analysis.tiling import Tiling
+from dynshape._analysis.windows import CannotTile, chain_along
+from dynshape._serve.tiled import Tiled
+from tests.rules.harness import assert_same
+
+
+@dataclass
+class Unpadded:
+    """A route through plain onnxruntime."""
+
+    oracle: object
+
+    def run(self, names, feeds, options):
+        results = self.oracle(feeds)
+        assert results is not None, f"a tile is rejected: {[x.shape for x in feeds.values()]}"
+        return [results[name] for name in names]
+
+
+def check_tiles(analysis, name, request, most, oracle):
+    """Returns whether the request can be served in tiles of up to `most` along the dim `name`."""
+    if request.sizes[name] <= most or analysis.broken(request.sizes):
+        return False
+    try:
+        tiling = Tiling(analysis, chain_along(analysis, name), request.sizes)
+        tiles = tiling.tiles(most)
+    except CannotTile:
+        return False
+    route = Tiled(tiling.chain, tiling.lengths(), [(tile, Unpadded(oracle)) for tile in tiles])
+    names = list(analysis.outputs)
+    for key, y in zip(names, route.run(names, request.feeds, None), strict=True):
+        assert_same(
+            y, request.expected[key], f"{key} at {request.sizes}, {name} in tiles of {most}"
+        )
+    return True
