@@ -1,12 +1,9 @@
 """The routes of a model with state: those of any model, and pieces for a long prompt."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
-
-from onnx import helper
 
 from dynshape._analysis import Graph, Shapes, Static
 from dynshape._config.state import StateNames
@@ -22,11 +19,9 @@ from dynshape._serve.routes import Feeds, Route
 from dynshape._serve.state.appending import Appending
 from dynshape._serve.state.keeping import Keeping
 from dynshape._serve.state.pieces import Cutter, InPieces, Joints
-from dynshape._serve.state.trial import Verdict, made_up, tried
+from dynshape._serve.state.trial import Verdict, made_up, tolerance_for, tried
 from dynshape._sizes import Point
 
-# How far pieces may be from the whole: by the order of sums, or where each step rounds coarsely.
-_PRECISE, _COARSE = 1e-3, 6e-2
 _TRIAL_ON_CPU = 8  # Tokens, for a session with no graph that takes more than one.
 _REJECTIONS: tuple[type[Exception], ...] = (*RUN_ERRORS, ShapeError)
 
@@ -80,8 +75,7 @@ class StateRouter:
         self.state, self.plans = state, inner.plans
         self._inner, self._graph, self._policy = inner, graph, policy
         self._on_cpu = resources.cpu.of(graph, lambda: graph.model.proto)
-        precise = len(resources.backend.providers) == 1 and not _has_narrow_weights(graph)
-        self._tolerance = _PRECISE if precise else _COARSE
+        self._tolerance = tolerance_for(graph, is_accelerated=len(resources.backend.providers) > 1)
         plan = state.plan
         limited = state.token_dims.keys() & plan.maxima.keys() if policy.overflow == "split" else ()
         self._cutters = [Cutter(state, n) for n in limited if not plan.analysis.is_independent(n)]
@@ -142,12 +136,3 @@ class StateRouter:
         except _REJECTIONS as error:
             why = f", and a trial of the model in pieces failed ({error})"
             raise plan.overflow(cutter.dim, count, why) from error
-
-
-def _has_narrow_weights(graph: Graph) -> bool:
-    """Whether the model is quantised, or computes in half precision."""
-    return any(
-        helper.tensor_dtype_to_np_dtype(each.data_type).itemsize < 4 and math.prod(each.dims) > 1
-        for each in graph.proto.initializer
-        if each.data_type != each.BOOL
-    )

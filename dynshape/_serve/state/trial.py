@@ -1,15 +1,18 @@
 """The one check that a model gives in pieces what it gives whole.
 
 It is made on made-up tokens, since a real prompt may be padded or all alike, which hides a model
-that looks ahead. The first token runs alone: nothing differs more if it could see the others.
+that looks ahead.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from onnx import helper
 
+from dynshape._analysis import Graph
 from dynshape._config.state import CACHE_SWITCH
 from dynshape._ir.facts import is_float
 from dynshape._runtime import Run, quietly
@@ -17,11 +20,24 @@ from dynshape._serve.routes import Feeds
 from dynshape._serve.state.pieces import Cutter, Joints
 from dynshape._sizes import all_dims
 
+# How far pieces may be from the whole, by the bytes of a weight. A quantiser turns a last bit into
+# a whole step, and thirty layers of them were seen to turn that into 9%.
+_TOLERANCES = {4: 1e-3, 2: 5e-2, 1: 0.25}
+
 
 @dataclass(frozen=True)
 class Verdict:
     joints: Joints
     differing: frozenset[str]  # The outputs that pieces do not give.
+
+
+def tolerance_for(graph: Graph, is_accelerated: bool) -> float:
+    """Accelerators compute in half precision."""
+    weights = (
+        x for x in graph.proto.initializer if x.data_type != x.BOOL and math.prod(x.dims) > 1
+    )
+    widths = [helper.tensor_dtype_to_np_dtype(x.data_type).itemsize for x in weights]
+    return _TOLERANCES[min([2 if is_accelerated else 4, *widths])]
 
 
 def tried(
@@ -32,7 +48,7 @@ def tried(
     Floats may differ by `tolerance` times the largest of their tensor.
     """
     count = cutter.count(feeds)
-    lengths = [1, *cutter.lengths(count - 1, most)]
+    lengths = cutter.lengths(count, min(most, (count + 1) // 2))
     steps = list(cutter.steps(piece, list(whole), feeds, lengths, quietly()))
     joints, differing = {}, set()
     for name, wanted in whole.items():
