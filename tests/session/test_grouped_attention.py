@@ -1,0 +1,101 @@
+"""GroupQueryAttention through plain `run`, wired as onnxruntime-genai's builder does."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import dynshape
+from dynshape._runtime import VERSION
+from tests.rules.cases import Case
+from tests.rules.harness import assert_same, plain
+from tests.runtime.kit import NO_CPU, QNN, TOLERANCE, need, options
+
+pytestmark = pytest.mark.filterwarnings("error::dynshape.DynshapeWarning")
+
+DIMS = {"batch": 2, "seq": [1, 8], "past": 32}
+TURNS = (5, 1, 3, 1, 8, 1)
+
+
+def layer(form="", extras=""):
+    """It ends in the fused norm that follows attention in such a model."""
+    return Case(
+        """float[batch,seq,64] x, int64[batch,total] mask,
+        float[batch,1,past,width] old_k, float[batch,1,past,width] old_v""",
+        f"""n = ReduceSum<keepdims=0>(mask, [1]); last = Sub(n, [1]); lasts = Cast<to=6>(last);
+        shape = Shape(mask); size = Gather(shape, 1); total = Cast<to=6>(size);
+        a, k, v = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1, do_rotary=1{form}>(
+            x, "", "", old_k, old_v, lasts, total, float[32,8], float[32,8]{extras});
+        y, "", "", sum = com.microsoft.SkipSimplifiedLayerNormalization(a, a, float[32])""",
+        opset=22,
+        outputs="y, k, v",
+        values={"x": (-0.5, 0.5)},
+    )
+
+
+def chat(case, run, turns=TURNS, capacity=0, rows=1, tolerance=1e-4, compared="ykv"):
+    """Each side is fed its own cache. With several rows, the last one's prompt is shorter."""
+    rng, oracle = np.random.default_rng(0), plain(case.model)
+    mask, empty = np.ones((rows, 0), np.int64), np.zeros((rows, 1, capacity, 16), np.float32)
+    got = expected = {"k": empty, "v": empty}
+    for count in turns:
+        mask = np.pad(mask, [(0, 0), (0, count)], constant_values=1)
+        mask[1:, 2 : turns[0]] = 0
+        feeds = {"x": rng.uniform(-0.5, 0.5, (rows, count, 64)).astype(np.float32), "mask": mask}
+        expected = oracle(feeds | {"old_k": expected["k"], "old_v": expected["v"]})
+        results = run(list(expected), feeds | {"old_k": got["k"], "old_v": got["v"]})
+        got = dict(zip(expected, results, strict=True))
+        for name in compared:
+            assert_same(got[name], expected[name], f"{name} at {mask.shape}", tolerance=tolerance)
+
+
+def warmed(case, dims, *arguments):
+    session = dynshape.InferenceSession(case.model.SerializeToString(), *arguments, dims=dims)
+    session.warmup()
+    return session
+
+
+def assert_two_graphs(session):
+    assert (session.stats().compiles, session.stats().cpu_runs) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        layer(),
+        layer(", local_window_size=3, rotary_interleaved=1"),
+        layer(", local_window_size=3, softcap=1.5", ', "", "", float[2]'),
+    ],
+    ids=["plain", "window", "cap and sinks"],
+)
+def test_the_warmed_graphs_serve_a_whole_chat(case):
+    session = warmed(case, DIMS)
+    chat(case, session.run, (*TURNS, 8, 5))  # To the last row of the rotary tables.
+    if VERSION >= (1, 32):  # Older kernels read stray memory past the end of a short prompt.
+        chat(case, session.run, (5, 1, 1), rows=2)
+    assert_two_graphs(session)
+
+
+def test_a_buffer_of_the_maximum_length_takes_two_graphs():
+    session = warmed(layer(), DIMS | {"total": 32})
+    chat(layer(), session.run, (*TURNS, 8, 5), capacity=32)
+    assert_two_graphs(session)
+
+
+@pytest.mark.skipif(VERSION < (1, 32), reason="needs a kernel that takes padded tokens")
+def test_a_cache_that_slides():
+    case = layer(", local_window_size=4, sliding_window_cache=1")
+    session = warmed(case, DIMS | {"past": 6, "total": 32})
+    chat(case, session.run, capacity=6, compared="y")
+    assert_two_graphs(session)
+
+
+def test_an_exported_model_serves_prompts_and_steps(tmp_path):
+    path = tmp_path / "padded.onnx"
+    dynshape.export(layer().model.SerializeToString(), path, dims=DIMS | {"seq": 8})
+    chat(layer(), onnxruntime.InferenceSession(path).run)
+
+
+def test_qnn_runs_every_node_of_both_graphs():
+    session = warmed(layer(), DIMS | {"batch": 1, "past": 12}, options(NO_CPU), [need(QNN)])
+    chat(layer(), session.run, (5, 1, 3), tolerance=TOLERANCE[QNN])
+    assert_two_graphs(session)
