@@ -11,6 +11,8 @@ from dynshape._ir.program import Requirement, SizeTensor
 from dynshape._ir.registry import Trait
 from dynshape._sizes import all_dims, padded_dims
 
+_LEAST_LIGHT_NODES = 8
+
 
 class Stager:
     """Real arrays pass between stages, and each is checked against the shape that it should have.
@@ -50,7 +52,7 @@ class Stager:
         """None if no padded stage would be left, so that splitting saves no compile."""
         while True:
             groups = self._groups()
-            idle = [g for g in groups if g[0] not in self._hosts and self._heavy.isdisjoint(g)]
+            idle = [g for g in groups if g[0] not in self._hosts and not self._is_worth_a_graph(g)]
             if idle:
                 self._hosts.update(*idle)
                 continue
@@ -80,6 +82,11 @@ class Stager:
             if after and all(self._has(i, Trait.QUANTIZES) for i in after):
                 self._hosts |= before | after
                 self._fused.add(name)
+
+    def _is_worth_a_graph(self, group: Sequence[int]) -> bool:
+        """On an NPU, a long run of light nodes is too: at a fixed shape it would run there."""
+        on_npu = self._graph.target.operators is not None and bool(self._heavy)
+        return not self._heavy.isdisjoint(group) or (on_npu and len(group) >= _LEAST_LIGHT_NODES)
 
     def _has(self, index: int, trait: Trait) -> bool:
         rule = operator_of(self._graph.nodes[index], self._graph.opsets).rule

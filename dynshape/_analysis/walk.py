@@ -12,14 +12,14 @@ from onnx import AttributeProto, GraphProto, NodeProto, TypeProto, helper
 
 from dynshape._analysis.state import in_parts
 from dynshape._ir.builder import Builder
-from dynshape._ir.dependence import GLOBAL, Claims
+from dynshape._ir.dependence import GLOBAL, POINTWISE, Claims
 from dynshape._ir.facts import Fact, Items, Leak, Tensor, UnreliableShape, scalars
 from dynshape._ir.inference import SizeNames, captures, function_body, infer
 from dynshape._ir.node import Node
 from dynshape._ir.program import Origin, Step, Verbatim
 from dynshape._ir.registry import Operator, Trait, operator
 from dynshape._ir.repairs import compact
-from dynshape._sizes import Size, padded_dims
+from dynshape._sizes import Size, all_dims, at_bucket, is_bounded, padded_dims
 
 log = logging.getLogger(__name__)
 
@@ -136,15 +136,7 @@ class Walk:
             raise Leak("its rule takes no sequence")
         if Trait.MERGED not in rule.traits:
             inputs = [x and compact(node, x) for x in inputs]
-        if Trait.EMPTY not in rule.traits:
-            # Beside padded data, an empty constant is a parameter that was left blank.
-            is_padded = any(x and x.padded_axes for x in inputs)
-            data = [x for x in inputs if x and not (is_padded and x.value is not None)]
-            for size in dict.fromkeys(size for x in data for size in x.shape):
-                if not isinstance(size, int):
-                    node.require(size, ">=", 1)
-                elif size == 0 and Trait.FIXED_EMPTY not in rule.traits:
-                    raise Leak("one of its inputs is empty")
+        bounded = [] if Trait.EMPTY in rule.traits else _require_elements(node, inputs)
         try:
             rule.signature.bind(node, *inputs, **node.parameters)
         except TypeError as error:
@@ -155,6 +147,9 @@ class Walk:
         for x in inputs:
             if x and x.name not in node.mentioned:
                 node.depends(GLOBAL, *x.shape)
+        for size in bounded:
+            may_vanish = Trait.BOUNDED_EMPTY in rule.traits or _passes_through(node, size, results)
+            node.require(at_bucket(size) if may_vanish else size, ">=", 1)
         return [in_parts(node, inputs, results)] if isinstance(results, Tensor) else list(results)
 
     def inline(self, node: Node, graph: GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -198,6 +193,27 @@ class Walk:
             log.debug("The rule of %s failed", node.origin, exc_info=True)
             ours = isinstance(error, TypeError)
             raise Leak(f"{FAULTY_RULE}: {error}" if ours else MALFORMED) from error
+
+
+def _require_elements(node: Node, inputs: Sequence[Tensor | None]) -> list[Size]:
+    """Require each axis to have an element. Returns those with a bound, which are often empty."""
+    # Beside padded data, an empty constant is a parameter that was left blank.
+    is_padded = any(x and x.padded_axes for x in inputs)
+    data = [x for x in inputs if x and not (is_padded and x.value is not None)]
+    sizes = dict.fromkeys(size for x in data for size in x.shape)
+    if 0 in sizes and Trait.FIXED_EMPTY not in node.operator.traits:
+        raise Leak("one of its inputs is empty")
+    for size in sizes:
+        if not isinstance(size, int) and not is_bounded(size):
+            node.require(size, ">=", 1)
+    return list(filter(is_bounded, sizes))
+
+
+def _passes_through(node: Node, size: Size, results: Tensor | Sequence[Tensor | None]) -> bool:
+    """Whether each position along `size` only makes its own, so that none makes nothing."""
+    outputs = [results] if isinstance(results, Tensor) else filter(None, results)
+    alone = not node.is_part and all(node.claims.along(d) is POINTWISE for d in all_dims([size]))
+    return alone and all(size in y.shape for y in outputs)
 
 
 def _bind(node: Node, proto: NodeProto, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -31,6 +31,7 @@ class Trait(Flag):
     POINTWISE = auto()  # Short for `node.pointwise` on all its inputs.
     MERGED = auto()  # It takes merged axes as they are, and compacts those that it must.
     EMPTY = auto()  # It is right for a real size of 0.
+    BOUNDED_EMPTY = auto()  # It is right for a real size of 0 where the bucket has elements.
     FIXED_EMPTY = auto()  # It is right for an axis whose size is always 0.
     HEAVY = auto()  # The operator is worth a compile of its own when a graph is split.
     RANDOM = auto()

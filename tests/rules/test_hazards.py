@@ -27,6 +27,7 @@ ON_QNN = [
     "attention__fully_masked_rows",
     "conv__same_lower_2d",
     "conv__stacked_bias",
+    "index__assign_last_channel",
     "layout__kv_cache_concat",
     "norm__instance",
     "reduce__mean_seq_opset11",

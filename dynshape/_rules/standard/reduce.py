@@ -32,6 +32,7 @@ from dynshape._sizes import Scalar, Size, at_bucket, call, is_padded, maximum, m
 
 _ACROSS = Trait.MERGED | Trait.FIXED_EMPTY | Trait.INFALLIBLE
 _SUMS_IN_DOUBLE = (1, 27)  # From this release on, onnxruntime's mean of integers cannot overflow.
+_TOTAL = _ACROSS | Trait.BOUNDED_EMPTY  # The fill is also the total of no element.
 _SOFTMAX = _ACROSS | Trait.KEEPS_NAN | Trait.TAKES_MASK
 
 
@@ -80,11 +81,11 @@ def reduction(
         return y if 0 in x.shape else y.but(span=span(x))
 
 
-summation = partial(reduction, fill=lambda _: 0, span=_sum_span, traits=_ACROSS | Trait.KEEPS_NAN)
+summation = partial(reduction, fill=lambda _: 0, span=_sum_span, traits=_TOTAL | Trait.KEEPS_NAN)
 summation("ReduceSum", on_sizes=lambda a, b: a + b)
 summation("ReduceL1", "ReduceL2", "ReduceSumSquare")
 reduction("ReduceLogSum", fill=lambda _: 0)
-reduction("ReduceProd", fill=lambda _: 1, on_sizes=lambda a, b: a * b)
+reduction("ReduceProd", fill=lambda _: 1, on_sizes=lambda a, b: a * b, traits=_TOTAL)
 reduction("ReduceMax", fill=lowest, span=lambda x: x.span, on_sizes=maximum)
 reduction("ReduceMin", fill=highest, span=lambda x: x.span, on_sizes=minimum)
 reduction("ReduceLogSumExp", fill=lowest)

@@ -74,6 +74,7 @@ def erase(node: Node, sequence: Items, position: Tensor | None = None) -> Items:
 
 @rule("SequenceAt", traits=_LISTING)
 def item(node: Node, sequence: Items, position: Tensor) -> Tensor:
+    node.pointwise(*sequence.tensors)
     if sequence.stacked or plain_values(position) is None:
         stack = _stacked(node, sequence)
         require_whole_rows(stack)
@@ -90,6 +91,7 @@ def length(node: Node, sequence: Items) -> Tensor:
 
 @rule("ConcatFromSequence", traits=_LISTING)
 def concat_items(node: Node, sequence: Items, *, axis: int, new_axis: int = 0) -> Tensor:
+    node.pointwise(*sequence.tensors)
     if not sequence.stacked:
         parts = [node.op("Unsqueeze", x, axes=[axis]) if new_axis else x for x in _listed(sequence)]
         return node.op("Concat", *parts, axis=axis)

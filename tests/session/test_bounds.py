@@ -1,0 +1,117 @@
+"""Sizes that shrink as a dim grows, or that the data decides, through a session."""
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+import dynshape
+from dynshape import ConfigError, DynshapeWarning
+from tests.models import CPU, check, floats, model, plain
+
+REMAINDER = model(
+    """g (float[n, 2] x) => (float[?, 2] y, float[1, 2] total)
+    <int64[1] four = {4}, int64[1] zero = {0}> {
+        n = Shape<end = 1>(x)
+        k = Mod(n, four)
+        head = Slice(x, zero, k)
+        y = MatMul(head, w)
+        total = ReduceSum(y, zero)
+    }""",
+    w=(2, 2),
+)
+ROWS = model(
+    """g (float[n] x, int64[1] at) => (float[n] y) {
+        n = Shape(x)
+        end = Add(at, n)
+        rows = Slice(table, at, end)
+        y = Add(x, rows)
+    }""",
+    table=(8,),
+)
+PLACED = model(
+    """g (float[n, 2] text, bool[n] flags, float[k, 2] image) => (float[n, 2] y) {
+        found = NonZero(flags)
+        places = Transpose(found)
+        y = ScatterND(text, places, image)
+    }"""
+)
+
+
+def test_a_size_that_wraps_takes_one_graph_even_where_it_is_0(tmp_path):
+    session = dynshape.InferenceSession(REMAINDER, dims={"n": 8}, padding="strict")
+    dynshape.export(REMAINDER, tmp_path / "static.onnx", dims={"n": 8})
+    exported = plain(str(tmp_path / "static.onnx"))
+    for n in range(8, 0, -1):
+        for each in (session, exported):
+            check(each, plain(REMAINDER), {"x": floats(n, 2)})
+    assert (session.stats().compiles, session.stats().cpu_runs) == (1, 0)
+
+
+def test_an_offset_that_cuts_a_slice_short_is_run_again():
+    session = dynshape.InferenceSession(ROWS, dims={"n": 4})
+    for at in range(6):
+        check(session, plain(ROWS), {"x": floats(3), "at": np.array([at])})
+    assert (session.stats().compiles, session.stats().cpu_runs) == (1, 0)
+    with pytest.warns(DynshapeWarning, match="an offset or a count"):
+        for at in (7, -5):  # One row, which broadcasts, and rows that count from the end.
+            check(session, plain(ROWS), {"x": floats(3), "at": np.array([at])})
+    with pytest.raises(Exception, match="Add"):
+        session.run(None, {"x": floats(3), "at": np.array([6])})
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+def test_features_are_placed_at_flags_in_one_graph():
+    session = dynshape.InferenceSession(PLACED, dims={"n": 8, "k": 4})
+    for flags in ([1, 0, 1, 1, 0, 0, 0, 1], [0, 1, 0], [1]):
+        feeds = {"text": floats(len(flags), 2), "flags": np.array(flags, bool)}
+        check(session, plain(PLACED), feeds | {"image": floats(sum(flags), 2, seed=1)})
+    assert (session.stats().compiles, session.stats().cpu_runs) == (1, 0)
+    with pytest.raises(Exception, match="ScatterND"):
+        session.run(None, feeds | {"image": floats(2, 2)})
+
+
+@pytest.mark.parametrize("level", ["ORT_DISABLE_ALL", "ORT_ENABLE_ALL"])
+def test_a_size_is_rounded_as_at_the_optimisation_level_of_the_session(level):
+    source = model(
+        """g (float[n] x) => (float[1] y) <float one = {1}, float three = {3}> {
+            shape = Shape(x)
+            n = Cast<to = 1>(shape)
+            inverse = Div(one, n)
+            triple = Mul(n, three)
+            product = Mul(inverse, triple)
+            y = Ceil(product)
+        }"""
+    )
+    options = ort.SessionOptions()
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
+    session = dynshape.InferenceSession(source, options, dims={"n": 16})
+    (y,) = check(session, ort.InferenceSession(source, options, CPU), {"x": floats(15)})
+    assert y == (4 if level == "ORT_DISABLE_ALL" else 3)
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+@pytest.mark.parametrize(("declared", "name"), [("unk__3", "unique_length"), ("kinds", "kinds")])
+def test_a_dim_that_the_data_decides_has_a_readable_name(declared, name):
+    source = model(
+        f"""g (float[n] x) => (float[{declared}] u, float[?, 2] y) <int64[1] last = {{1}}> {{
+            u = Unique(x)
+            rows = Unsqueeze(u, last)
+            y = MatMul(rows, w)
+        }}""",
+        w=(1, 2),
+    )
+    for key in (name, "u:0"):
+        session = dynshape.InferenceSession(source, dims={key: 8})
+        check(session, plain(source), {"x": floats(3)})
+        assert [bucket.sizes for bucket in session.stats().buckets] == [{name: 8}]
+    with pytest.raises(ConfigError, match=rf"{name} \(from the data\)"):
+        dynshape.InferenceSession(source, dims={"other": 8})
+
+
+def test_a_requirement_that_cannot_hold_says_why():
+    source = model(
+        """g (float[n, 2] x) => (float[n, 2] y) <int64[4] pads = {0, -2, 0, 2}> {
+            y = Pad(x, pads)
+        }"""
+    )
+    assert "it crops a whole axis away" in str(dynshape.analyze(source))
