@@ -156,7 +156,15 @@ def llama_kv(tiny):
     return decoder(network.float(), positions=False)
 
 
-def t5(tiny):
+def bert_classifier(tiny):
+    config = hf.BertConfig(**ENCODER) if tiny else None
+    repository = "textattack/bert-base-uncased-SST-2"
+    network = load(hf.AutoModelForSequenceClassification, repository, config)
+    recipe = Recipe(network, lambda ids, mask: network(ids, mask).logits, ["logits"])
+    return recipe.tokens("input_ids", "attention_mask")
+
+
+def t5_network(tiny):
     sizes = {
         "vocab_size": 100,
         "d_model": 32,
@@ -165,7 +173,15 @@ def t5(tiny):
         "num_layers": 2,
         "num_heads": 4,
     }
-    network = load(hf.AutoModel, "google-t5/t5-small", hf.T5Config(**sizes) if tiny else None)
+    return load(hf.AutoModel, "google-t5/t5-small", hf.T5Config(**sizes) if tiny else None)
+
+
+def t5_encoder(tiny):
+    return pooled(t5_network(tiny).encoder)
+
+
+def t5(tiny):
+    network = t5_network(tiny)
 
     def forward(ids, mask, targets):
         return network(ids, mask, decoder_input_ids=targets, use_cache=False)[0]
@@ -192,7 +208,7 @@ def dinov2(tiny):
 
 
 BENCHMARKED = [minilm_pool, minilm_nomask, gpt2_kv, gpt2_kv_nopos, wav2vec2, resnet50]
-OTHERS = [roberta, mpnet, llama_kv, t5, convnext, segformer, dinov2]
+OTHERS = [bert_classifier, roberta, mpnet, llama_kv, t5_encoder, t5, convnext, segformer, dinov2]
 RECIPES = {make.__name__: make for make in BENCHMARKED + OTHERS}
 
 

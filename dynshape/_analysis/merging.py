@@ -20,7 +20,7 @@ from dynshape._ir.merging.supplies import Supply
 from dynshape._ir.node import Node
 from dynshape._ir.program import Body, Origin, Program, Step, Verbatim
 from dynshape._ir.registry import operator
-from dynshape._sizes import Size, all_dims
+from dynshape._sizes import Point, Size, all_dims
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,11 @@ class Merged:
     outputs: Mapping[str, Value]
     supplies: Mapping[str, Supply]
     lanes: Sequence[Size]  # In each, the segments of a row must fit together.
+    conditions: Sequence[Size]  # Of a bucket, besides the stage's: no tensor may be empty.
     alarm: str | None  # An output that is NaN for each row in which a NaN may have crossed over.
+
+    def is_valid(self, bucket: Mapping[str, int]) -> bool:
+        return all(map(Point(bucket), self.conditions))
 
 
 @dataclass(frozen=True)
@@ -158,6 +162,8 @@ class _Merger:
         count = self._scheme.entries(frame)
         if not all(frame.lane(lane.axis) for lane in frame.lanes):
             raise Leak(f"the input {x.name!r} has a multiple of a dim on one axis")
+        if self._scheme.batch and len({lane.parts for lane in frame.lanes}) > 1:
+            raise Leak(f"the input {x.name!r} has two packed dims, and would be mostly padding")
         own = math.prod(size for size in x.shape if isinstance(size, int))
         if self._scheme.packed and not frame.lanes and own > _MOST_SEATED_ELEMENTS:
             raise Leak(f"the input {x.name!r} is large, and has none of the packed dims")
@@ -219,6 +225,7 @@ class _Merger:
             outputs,
             supplies,
             draft.lanes,
+            list(dict.fromkeys(each.condition for each in draft.builder.requirements)),
             alarm.name if alarm else None,
         )
 

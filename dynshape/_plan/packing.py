@@ -186,4 +186,4 @@ class Packer:
 
     def _smallest(self, *sizes: int) -> Bucket | None:
         found = self._plan.bucket(self._merged.stage, dict(zip(self._dims, sizes, strict=True)))
-        return None if found is None else self.bucket(found)
+        return self.bucket(found) if found is not None and self._merged.is_valid(found) else None

@@ -8,6 +8,7 @@ from dynshape._analysis import Signature
 from dynshape._model import load_model
 from dynshape._plan.samples import sample_feeds
 from tests.libraries.conftest import library
+from tests.merging.kit import check_many, graph_runs, merging
 from tests.models import check, plain
 
 library("onnxscript")
@@ -41,3 +42,18 @@ def test_one_static_graph_serves_every_size(architecture, exporter, tmp_path):
         total = {"total": sizes["past"] + sizes["seq"]} if "past" in sizes else {}
         check(session, oracle, sample_feeds(signature, sizes | total, rng, ids=100))
     assert session.stats().compiles == 1
+    check_merging(path, signature, ranges, rng)
+
+
+def check_merging(path, signature, ranges, rng):
+    """Text is stacked and packed. Convolutions are stacked."""
+    packs = "seq" in ranges
+    assert dynshape.analyze(path).merging.ways == (("stack", "pack") if packs else ("stack",))
+    dims = {name: 4 * most if packs else most for name, (_, most) in ranges.items()} | {"batch": 4}
+    session, requests = merging(path, dims, padding="strict"), []
+    for _ in range(16):
+        sizes = {n: rng.integers(a, b + 1) for n, (a, b) in ranges.items()} | {"batch": 1}
+        total = {"total": sizes["past"] + sizes["seq"]} if "past" in sizes else {}
+        requests.append(sample_feeds(signature, sizes | total, rng, ids=100))
+    check_many(session, path, requests)
+    assert (session.stats().compiles, graph_runs(session)) == (1, 1 if packs else 4)

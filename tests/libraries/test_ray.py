@@ -55,4 +55,4 @@ def test_two_workers_match_one_process_and_compile_each_bucket_once(tmp_path, mo
     for row in counted:
         compiles[row["worker"]] = max(row["compiles"], compiles.get(row["worker"], 0))
     assert len(compiles) == 2
-    assert sum(compiles.values()) == len(single.session.stats().buckets) == 3
+    assert sum(compiles.values()) == len(single.session.stats().buckets) == 1

@@ -157,3 +157,11 @@ def test_a_row_takes_no_more_requests_than_it_has_seats():
     session = merging(centring(), {"batch": 1, "seq": 64})
     check_many(session, centring(), [{"x": floats(1, 1, seed=i)} for i in range(40)])
     assert graph_runs(session) == 3
+
+
+def test_a_bucket_that_empties_a_tensor_serves_requests_in_turn():
+    source = graph(PACKED["all but the first token"])
+    session = merging(source, {"batch": 2, "seq": [1, 8]})
+    session.warmup()
+    check_many(session, source, [{"x": floats(1, 1, 4)}] * 2)
+    check_many(session, source, [{"x": floats(1, n, 4)} for n in (3, 4)])

@@ -10,7 +10,7 @@ from dynshape._ir.facts import INT32, Axis, Fill, Leak, Tensor, axes_of
 from dynshape._ir.merging.frames import Frame, Place, Value
 from dynshape._ir.merging.site import Site
 from dynshape._ir.merging.supplies import SEAT, start
-from dynshape._ir.repairs import where, widened
+from dynshape._ir.repairs import viewed_as, where, widened
 from dynshape._sizes import Size, at_bucket, at_least, minimum, position, product, select
 
 
@@ -21,13 +21,15 @@ def viewed(site: Site, x: Tensor, shape: Sequence[Size]) -> Tensor:
     if source.shape == tuple(shape):
         return source
     if (key := ("view", source.name, *shape)) not in memo:
-        memo[key] = site.node.raw("Reshape", shape, source, shape=list(shape))
+        memo[key] = viewed_as(site.node, source, shape)
         memo["source", memo[key].name] = source
     return memo[key]
 
 
 def swapped(site: Site, x: Tensor, outer: Size, a: Size, b: Size, shape: Sequence[Size]) -> Tensor:
     """`x` read as [outer, a, b, rest], with `a` and `b` exchanged, in this shape."""
+    if 0 in x.shape:
+        raise Leak("one of its tensors is empty")
     if 1 not in (a, b):
         if (key := ("swap", x.name, outer, a, b)) not in site.draft.memo:
             rest = product(x.shape) // (outer * a * b)

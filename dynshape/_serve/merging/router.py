@@ -68,4 +68,10 @@ class MergingRouter(Router):
     def warm_routes(self) -> list[Padded]:
         if not self._merged:
             return super().warm_routes()
-        return [self._server.filled(bucket) for bucket in self.plan.buckets(self._merged.stage)]
+        stage, is_valid = self._merged.stage, self._merged.is_valid
+        return [
+            self._server.filled(each)
+            if is_valid(each)
+            else self.padded(self.plan, stage, each, each)
+            for each in self.plan.buckets(stage)
+        ]

@@ -25,7 +25,7 @@ from dynshape._serve.resources import Resources
 from dynshape._serve.routes import Feeds, Route
 from dynshape._sizes import Point
 
-_MOST_LONE_SEATINGS = 256
+_MOST_LONE_SEATINGS = 32
 
 Rows = Sequence[Sequence[Piece]]
 _Layout = tuple[Seating, dict[str, NDArray[Any]]]
