@@ -2,13 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv-oldest/bin
+OPENVINO := .venv-openvino/bin
 LIBRARIES := .venv-libraries/bin
+VULKAN := $(CURDIR)/.venv-vulkan
 
-# The oldest onnxruntime that pyproject.toml allows, with OpenVINO built in where that exists.
-OLDEST_RUNTIME := $(if $(filter Linux_x86_64,$(shell uname -s)_$(shell uname -m)),onnxruntime-openvino,onnxruntime)==1.24.1
+# The oldest that pyproject.toml allows.
+OLDEST_RUNTIME := onnxruntime==1.23.2
+LINUX_X86 := $(filter Linux_x86_64,$(shell uname -s)_$(shell uname -m))
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint docs test-install test-oldest test-libraries
+.PHONY: demo test lint docs test-install test-oldest test-vendors test-webgpu test-libraries
 
 demo: .venv/.base
 	$(BIN)/dynshape demo
@@ -37,6 +40,25 @@ test-install: .venv/.lint
 test-oldest: .venv-oldest/.ready
 	$(OLDEST)/pytest -q -n 2 tests/runtime tests/session tests/test_model.py -k "not piper and not every_length"
 
+# Vendors' wheels, as published. OpenVINO runs on any x86 processor, and TensorRT judges options.
+ifdef LINUX_X86
+test-vendors: .venv-openvino/.ready
+	REQUIRE_PROVIDER=OpenVINOExecutionProvider $(OPENVINO)/pytest -q -n 2 tests/runtime tests/session -k openvino
+	REQUIRE_PROVIDER=TensorrtExecutionProvider PYTHONPATH=.venv-openvino/gpu $(OPENVINO)/pytest -q tests/runtime/test_vendors.py -k parser
+else
+test-vendors:
+	@echo "Skipped: the vendors' wheels are for Linux on x86-64."
+endif
+
+# Device memory and graph capture, on a Vulkan device in software. micromamba installs that.
+test-webgpu: .venv/.test
+	@if $(MAKE) -s .venv-vulkan/.ready; then \
+		set -ex; \
+		export LD_LIBRARY_PATH=$(VULKAN)/lib VK_ICD_FILENAMES=$$(echo $(VULKAN)/share/vulkan/icd.d/lvp_icd.*.json); \
+		export ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 REQUIRE_PROVIDER=WebGpuExecutionProvider; \
+		$(BIN)/pytest -q tests/runtime tests/session/test_binding.py -k webgpu; \
+	else echo "Skipped: WebGPU and a Vulkan device cannot be installed here."; fi
+
 # Optimum needs transformers 4 and the exports need transformers 5, which lies in its own folder.
 test-libraries: .venv-libraries/.ready
 	REQUIRE_LIBRARIES=1 $(LIBRARIES)/pytest -q tests/libraries --ignore tests/libraries/test_architectures.py
@@ -58,10 +80,24 @@ test-libraries: .venv-libraries/.ready
 	touch $@
 
 # The second install is the README's line for vendor wheels.
+define on_runtime
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install -q --no-compile $(1) pytest pytest-xdist hypothesis huggingface_hub
+	$(@D)/bin/pip install -q --no-deps -e . && $(@D)/bin/pip install -q numpy onnx filelock tqdm
+endef
+
 .venv-oldest/.ready: pyproject.toml
-	$(PYTHON) -m venv .venv-oldest
-	$(OLDEST)/pip install -q $(OLDEST_RUNTIME) pytest pytest-xdist hypothesis huggingface_hub
-	$(OLDEST)/pip install -q --no-deps -e . && $(OLDEST)/pip install -q numpy onnx filelock tqdm
+	$(call on_runtime,$(OLDEST_RUNTIME))
+	touch $@
+
+.venv-openvino/.ready: pyproject.toml
+	$(call on_runtime,onnxruntime-openvino==1.24.1)
+	$(OPENVINO)/pip install -q --no-compile --no-deps --target $(@D)/gpu onnxruntime-gpu
+	touch $@
+
+.venv-vulkan/.ready: pyproject.toml
+	micromamba create -q -y -p $(VULKAN) --override-channels -c conda-forge mesa-lavapipe libvulkan-loader
+	$(BIN)/pip install -q -e ".[webgpu]"
 	touch $@
 
 .venv-libraries/.ready: pyproject.toml

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import Protocol
 
 import numpy as np
 from onnx import NodeProto, TypeProto
@@ -35,14 +36,27 @@ from dynshape._sizes import Size, is_padded
 _OPSET_FOR_REPAIRS = 17  # For a model that imports no operator of the default domain.
 
 
+class Archive(Protocol):
+    """Keeps the analyses of one set of weights from one start to the next."""
+
+    def get(self, key: str) -> str | None: ...
+
+    def put(self, key: str, text: str) -> None: ...
+
+
 class Graph:
     """What every walk over one model starts from."""
 
     def __init__(
-        self, model: Model, evaluate: Evaluate = lambda model: None, target: Target = ANY_PROVIDER
+        self,
+        model: Model,
+        evaluate: Evaluate = lambda model: None,
+        target: Target = ANY_PROVIDER,
+        archive: Archive | None = None,
     ) -> None:
         self.model = model
         self.target = target
+        self.archive = archive
         self.proto = graph = model.proto.graph
         self.outputs = [value.name for value in graph.output]
         self.opsets = {"": _OPSET_FOR_REPAIRS}

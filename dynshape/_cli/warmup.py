@@ -19,6 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="compile each bucket without running it, as for a device that is not present",
     )
+    parser.add_argument(
+        "--link",
+        action="store_true",
+        help="also compile the buckets into one binary that holds the weights once (QNN)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -26,10 +31,10 @@ def run(args: argparse.Namespace) -> int:
     if not (args.cache_dir or environment.cache_dir or args.dump_dir or environment.dump_dir):
         raise ConfigError("Nothing would be kept. Give --cache-dir, or set DYNSHAPE_CACHE_DIR.")
     with InferenceSession(args.model, **session_keywords(args), max_loaded=1) as session:
-        session.warmup(run=not args.no_run, progress=True)
+        session.warmup(run=not args.no_run, progress=True, link=args.link)
         stats, routing = session.stats(), routing_of(session)
         jobs = [route.slot.job for route in routing.warm_routes()]
-        lost = not_stored(session, jobs)
+        lost = [] if args.link else not_stored(session, jobs)  # A link holds all, or raises.
         rejected = rejected_buckets(args.model, routing.plans)
     faults = []
     if not jobs:

@@ -44,7 +44,9 @@ class Branch:
         whole = self._whole
         if not self._path:
             return whole
-        return Graph(whole.model.derived(self._proto), whole.folder.evaluate, whole.target)
+        return Graph(
+            whole.model.derived(self._proto), whole.folder.evaluate, whole.target, whole.archive
+        )
 
     def taken_by(self, feeds: Values) -> "Branch | None":
         """The branch with no decision left. None if a condition fails for these inputs."""

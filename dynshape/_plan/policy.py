@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from dynshape._analysis import Constraints, Graph, Signature, analyse
+from dynshape._analysis import Constraints, Graph, Signature, recalled
 from dynshape._config.buckets import Follows, PerSize, parse_size
 from dynshape._config.settings import Combination, Setting, Source
 from dynshape._config.state import StateNames
@@ -88,7 +88,7 @@ def make_plan(
         state={} if policy.padding == "plain" else state,
         largest={name: most for name, each in chosen.items() if (most := largest_bucket(each))},
     )
-    analysis = analyse(graph, signature, constraints)
+    analysis = recalled(graph, signature, constraints)
     from_data = [name for name in analysis.free if name not in signature.dims]
     for setting in unmatched:
         if (name := analysis.dim_named(setting.key)) in from_data:

@@ -76,6 +76,7 @@ class Backend:
             digest_of_json([model.fingerprint, factory.identity()]) if names_files else ""
         )
         self._caching = self._start_caching(self.cache_dir, _cap(cache_max_bytes))
+        self.archive = self._caching.archive if self._caching else None
         shares = factory.first.spec.form is Form.OPTIMIZED and not factory.frozen
         self._sharing = Sharing(model) if shares else None
         first = factory.first
@@ -128,6 +129,9 @@ class Backend:
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         """An array that buckets can be fed, in the provider's own memory if it has any."""
         return self._device.zeros(shape, dtype) if self._device else np.zeros(shape, dtype)
+
+    def is_stored(self, job: Job) -> bool:
+        return self._caching is not None and self._caching.is_stored(job)
 
     def stored(self, family: str) -> list[tuple[Mapping[str, int], float]]:
         """The sizes of each bucket of a family that cache_dir holds, and its compile's seconds."""

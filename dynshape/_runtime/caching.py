@@ -11,12 +11,13 @@ from onnx import ModelProto
 
 from dynshape._errors import DynshapeError
 from dynshape._model import Model
+from dynshape._runtime.cache.archive import Archive
 from dynshape._runtime.cache.cache import Cache
 from dynshape._runtime.cache.notes import Note, Notes
 from dynshape._runtime.cache.store import files_of
 from dynshape._runtime.cache.version import code_version
 from dynshape._runtime.compilation import Compilation
-from dynshape._runtime.job import Opened
+from dynshape._runtime.job import Job, Opened
 from dynshape._runtime.linking import Links
 from dynshape._runtime.ort import LOAD_OR_DISK_ERRORS, placement_of
 from dynshape._runtime.providers.choice import Provider
@@ -46,12 +47,18 @@ class Caching:
         self._warn = warn
         self._optimizer = Optimizer(model, cache.store)
         self._notes = Notes(cache.root, context)
+        self.archive = Archive(self._notes)
         self.links = Links(cache, self._notes, warn)
         self._used: set[str] = set()
 
     def stored(self, family: str) -> list[tuple[Mapping[str, int], float]]:
         notes = list(self._notes.of(family).values())
         return [(note.sizes, note.seconds) for note in notes if self._cache.has(note.key)]
+
+    def is_stored(self, job: Job) -> bool:
+        """Whether this version of dynshape has kept the bucket. No file is checked."""
+        note = self._notes.of(job.family).get(job.key)
+        return note is not None and note.code == code_version() and self._cache.has(note.key)
 
     def open(
         self, compilation: Compilation, without_cache: Callable[[Compilation], Opened]
@@ -70,6 +77,7 @@ class Caching:
                 job.family,
                 Note(key, job.key, code, {n: int(s) for n, s in job.sizes.items()}, seconds),
             )
+            self.archive.keep_beside(key)
         if not opened.cached and self._cache.trim(key) & self._used:
             self._warn(
                 "cap",

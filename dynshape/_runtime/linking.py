@@ -48,7 +48,7 @@ class Links:
                         self._cache.commit(folder, _LINKED, [], {}, **about)
         except LOAD_OR_DISK_ERRORS as error:
             raise ProviderError(f"The buckets could not be linked: {error}") from error
-        self._notes.write(_LINKED, Note(key, keys, None, {}, 0.0))
+        self._notes.write(_LINKED, Note(key, keys, None))
         self._cache.trim(key)
 
     def open(self, member: Compilation) -> Opened | None:

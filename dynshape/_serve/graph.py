@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from dynshape._analysis import Graph
+from dynshape._analysis import Archive, Graph
 from dynshape._ir.target import ANY_PROVIDER, Target
 from dynshape._model import Model
 from dynshape._runtime import VERSION, evaluate
 
 
-def graph_of(model: Model, target: Target = ANY_PROVIDER) -> Graph:
-    return Graph(model, evaluate, replace(target, release=VERSION))
+def graph_of(model: Model, target: Target = ANY_PROVIDER, archive: Archive | None = None) -> Graph:
+    return Graph(model, evaluate, replace(target, release=VERSION), archive)

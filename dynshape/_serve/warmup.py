@@ -1,7 +1,9 @@
 """Compiling and running graphs ahead of the requests."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 
@@ -10,6 +12,8 @@ from dynshape._runtime import RUN_ERRORS, quietly
 from dynshape._serve.padded import Padded
 
 log = logging.getLogger(__name__)
+
+_LOADERS = 4
 
 
 def warm(routes: Iterable[Padded], run: bool, going: Callable[[], bool] = lambda: True) -> None:
@@ -26,6 +30,18 @@ def warm(routes: Iterable[Padded], run: bool, going: Callable[[], bool] = lambda
             failures.append(error)
     if failures:
         raise failures[0]
+
+
+def load_together(routes: Sequence[Padded]) -> None:
+    """For graphs in the cache: unlike a compile, a load keeps only one core busy.
+
+    A failure stays with its slot, for whoever needs the graph.
+    """
+    if len(routes) > 1:
+        # RuntimeError means that no thread can start.
+        with suppress(RuntimeError), ThreadPoolExecutor(_LOADERS, "dynshape-load") as threads:
+            for route in routes:
+                threads.submit(route.loader.load, route.slot)
 
 
 def _run_once(route: Padded) -> None:

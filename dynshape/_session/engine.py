@@ -26,7 +26,7 @@ from dynshape._serve.router import Router, Routing
 from dynshape._serve.routes import Feeds, Route
 from dynshape._serve.state.routing import KeepingRouter, StateRouter
 from dynshape._serve.stats import BucketStats, Counts
-from dynshape._serve.warmup import warm
+from dynshape._serve.warmup import load_together, warm
 from dynshape._session.metadata import Interface
 
 
@@ -78,7 +78,7 @@ class DynamicEngine:
         self.resources = Resources(backend, policy)
         self.counts = self.resources.graphs.counts
         policy = replace(policy, allows_cpu=backend.allows_cpu)
-        graph = graph_of(model, backend.target)
+        graph = graph_of(model, backend.target, backend.archive)
         policy = with_state_pinned(graph, policy)
         self.routing = by_branch(graph, policy, self._routing_for)
         self.state: StateShapes | None = None
@@ -93,6 +93,9 @@ class DynamicEngine:
         return route
 
     def warm(self, run: bool, progress: bool) -> None:
+        backend = self.resources.backend
+        if backend.cache_dir and self.policy.max_loaded is None:
+            load_together([r for r in self.routing.warm_routes() if backend.is_stored(r.slot.job)])
         warm(self._warm_routes(progress), run)
 
     def link(self) -> None:

@@ -16,7 +16,7 @@ from onnx import helper, numpy_helper
 
 from dynshape._model import load_model
 from dynshape._model.model import copy_of
-from dynshape._runtime import Backend, Job
+from dynshape._runtime import VERSION, Backend, Job
 from dynshape._runtime.providers import installation
 
 CPU, QNN, OPENVINO = "CPUExecutionProvider", "QNNExecutionProvider", "OpenVINOExecutionProvider"
@@ -39,6 +39,9 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 def need(provider):
     if not installation.is_available(provider):
+        assert provider != os.environ.get("REQUIRE_PROVIDER"), installation.explain_absence(
+            provider
+        )
         pytest.skip(installation.explain_absence(provider))
     return provider
 
@@ -47,6 +50,11 @@ def need_restorable(provider):
     if need(provider) == OPENVINO and not installation.plugin_devices(provider):
         pytest.skip("the built-in OpenVINO provider cannot load its own context on a CPU")
     return provider
+
+
+def placed_on(provider):
+    """The providers that a placement lists. onnxruntime records none before 1.24."""
+    return [provider] if VERSION >= (1, 24) else []
 
 
 def options(entries=None, **fields):
@@ -154,7 +162,11 @@ def together(count, work):
 def start(code, *arguments, **keywords):
     """Run Python code in a new process, with this module's names at hand."""
     code = "from tests.runtime.kit import *\n" + textwrap.dedent(code)
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | keywords.pop("env", {})
+    environment = (
+        os.environ
+        | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+        | keywords.pop("env", {})
+    )
     return subprocess.Popen(
         [sys.executable, "-c", code, *map(str, arguments)],
         stdin=subprocess.PIPE,

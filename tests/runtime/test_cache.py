@@ -26,6 +26,7 @@ from tests.runtime.kit import (
     need_restorable,
     options,
     parse,
+    placed_on,
 )
 
 
@@ -40,7 +41,7 @@ def test_a_restart_neither_builds_nor_compiles(tmp_path, provider, form):
     assert [each.cached for each in first + second] == [False, False, True, True]
     assert (cold.builds, warm.builds) == (2, 0)
     assert [each.placement for each in first] == [each.placement for each in second]
-    assert list(second[0].placement) == [provider]
+    assert list(second[0].placement) == placed_on(provider)
     assert {entry.form for entry in list_cache(tmp_path).entries} == {form}
 
 

@@ -27,6 +27,7 @@ from tests.runtime.kit import (
     need_restorable,
     options,
     parse,
+    placed_on,
     start,
     together,
 )
@@ -64,7 +65,7 @@ def test_sixteen_threads_on_a_cold_bucket(model, provider):
     session = dynshape.InferenceSession(model, providers=[need(provider)], dims={"n": 16})
     together(16, lambda index: [check(session, model, index + 1, seed) for seed in range(3)])
     assert counts(session) == (1, 0)
-    assert list(session.stats().buckets[0].placement) == [provider]
+    assert list(session.stats().buckets[0].placement) == placed_on(provider)
 
 
 @pytest.mark.parametrize("provider", [CPU, QNN, OPENVINO])

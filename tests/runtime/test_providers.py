@@ -11,7 +11,7 @@ import pytest
 
 from dynshape._errors import ConfigError, DynshapeWarning, ProviderError
 from dynshape._model import load_model
-from dynshape._runtime import Backend, adopt, data_folder_of, factory, reference
+from dynshape._runtime import Backend, adopt, factory, load_as_configured, reference
 from dynshape._runtime.options import entry
 from dynshape._runtime.providers import installation
 from tests.runtime.kit import (
@@ -29,6 +29,7 @@ from tests.runtime.kit import (
     need,
     options,
     parse,
+    placed_on,
     start,
 )
 
@@ -56,7 +57,7 @@ def test_a_name_is_enough_in_a_new_process(provider):
 @pytest.mark.parametrize("provider", [QNN, OPENVINO])
 def test_minilm_runs_wholly_on_the_provider(minilm, provider):
     rig = Rig(minilm, need(provider), options(NO_CPU))
-    assert list(rig.serve(1, 8).placement) == [provider]
+    assert list(rig.serve(1, 8).placement) == placed_on(provider)
 
 
 def test_the_cpu_may_be_listed_although_fallback_is_off():
@@ -191,7 +192,7 @@ def test_the_configuration_pickles_and_means_the_same(tmp_path, provider):
     again = Backend(rig.model, **pickle.loads(pickle.dumps(rig.backend.configuration())))
     assert again.session_options.intra_op_num_threads == 1
     assert entry(again.session_options, "session.disable_prepacking") == "1"
-    assert list(again.compile(rig.job(4)).placement) == [provider]
+    assert list(again.compile(rig.job(4)).placement) == placed_on(provider)
 
 
 @pytest.mark.parametrize("provider", [CPU, QNN, OPENVINO])
@@ -209,7 +210,7 @@ def test_an_existing_session_keeps_its_provider(tmp_path, provider):
     found = adopt(ort.InferenceSession(tmp_path / "model.onnx", given, by_name))
     providers = list(zip(found.providers, found.provider_options, strict=True))
     rig = Rig(found.source, providers, found.sess_options)
-    assert list(rig.serve(4).placement) == [provider]
+    assert list(rig.serve(4).placement) == placed_on(provider)
     assert rig.backend.session_options.intra_op_num_threads == 1
 
 
@@ -237,7 +238,7 @@ def test_types_that_numpy_lacks_go_in_and_come_out(shape):
 def test_a_model_in_memory_finds_its_data_in_the_folder_that_the_options_name(tmp_path):
     onnx.save(mlp(), tmp_path / "model.onnx", save_as_external_data=True, location="data")
     given = options({"session.model_external_initializers_file_folder_path": str(tmp_path)})
-    model = load_model((tmp_path / "model.onnx").read_bytes(), data_folder_of(given))
+    model, _ = load_as_configured((tmp_path / "model.onnx").read_bytes(), given)
     rig = Rig()
     rig.model, rig.backend, source = model, Backend(model, given), rig.model.source
     compiled = rig.backend.compile(rig.job(4))

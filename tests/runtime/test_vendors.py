@@ -1,6 +1,7 @@
 """What each vendor's source demands. The CPU stands in for those that need their own hardware."""
 
 import errno
+import os
 import sys
 from pathlib import Path
 
@@ -11,9 +12,9 @@ import pytest
 from dynshape._errors import ConfigError, ProviderError
 from dynshape._model import load, load_model
 from dynshape._runtime import list_cache, prune_cache
-from dynshape._runtime.ort import InferenceSession
+from dynshape._runtime.ort import InferenceSession, native
 from dynshape._runtime.providers import cann, choice, installation
-from dynshape._runtime.providers.catalog import PLUGINS
+from dynshape._runtime.providers.catalog import BUILT_IN, PLUGINS
 from tests.runtime.kit import (
     CANN,
     HEAVY,
@@ -202,3 +203,22 @@ def test_the_model_file_is_not_held_open_on_windows(tmp_path, monkeypatch):
     model = load_model(path)
     assert path not in [each.resolve() for each in Path("/proc/self/fd").iterdir()]
     assert model.array("w0").shape == (1024, 1024)
+
+
+def test_tensorrts_own_parser_takes_what_it_is_handed(handed, tmp_path):
+    """It judges the options before it looks for TensorRT's libraries, so it needs no GPU."""
+    if TENSORRT not in native.get_available_providers():
+        assert os.environ.get("REQUIRE_PROVIDER") != TENSORRT
+        pytest.skip("needs onnxruntime-gpu")
+
+    def complaint(settings):
+        session = native.InferenceSession(options(), mlp().SerializeToString(), False, False)
+        try:
+            session.initialize_session([TENSORRT], [settings], set())
+        except RuntimeError as error:
+            return str(error) if "[TensorRT]" in str(error) or "option" in str(error) else None
+
+    flags = dict.fromkeys(BUILT_IN[TENSORRT].flags - {"trt_cuda_graph_enable"}, 0)
+    Rig(provider=(TENSORRT, flags | {"trt_fp16_enable": 1}), cache_dir=tmp_path).serve(4)
+    assert complaint(handed[0].settings) is None
+    assert "trt_fp16_enable" in complaint({"trt_fp16_enable": "1"})

@@ -74,7 +74,7 @@ def test_a_binding_works_as_in_onnxruntime(use):
     assert type(ort.IOBinding(theirs)) is ort.IOBinding
 
 
-def test_values_on_a_device_go_in_and_come_out():
+def test_values_on_webgpu_go_in_and_come_out():
     session, x = padded(need(WEBGPU)), rows(5)
     given = ort.OrtValue.ortvalue_from_shape_and_type(x.shape, np.float32, "webgpu")
     given.update_inplace(x)

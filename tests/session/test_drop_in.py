@@ -10,7 +10,7 @@ import onnxruntime as ort
 import pytest
 
 import dynshape
-from dynshape._runtime import Backend
+from dynshape._runtime import VERSION, Backend
 from dynshape._serve import router
 from tests.models import assert_same, centring, check, floats, model, plain
 from tests.session.test_adaptive import sizes_of
@@ -120,6 +120,7 @@ def test_a_free_dimension_override_is_that_dims_bucket():
     check(session, plain(centring()), {"x": floats(1, 20)})
 
 
+@pytest.mark.skipif(VERSION < (1, 24), reason="it records no placement")
 def test_disabled_optimizers_reach_the_buckets():
     source = model("g (float[n, 4] x) => (y) { h = MatMul(x, w) y = Add(h, b) }", w=(4, 4), b=(4,))
     counts = []

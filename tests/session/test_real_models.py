@@ -8,7 +8,7 @@ import pytest
 import dynshape
 from tests.conftest import download
 from tests.models import assert_same, bert_tokens, check, plain
-from tests.runtime.kit import OPENVINO, QNN, TOLERANCE, need
+from tests.runtime.kit import OPENVINO, QNN, TOLERANCE, need, placed_on
 
 pytestmark = pytest.mark.download
 
@@ -45,7 +45,7 @@ def test_minilm_runs_wholly_on_the_provider(minilm, provider):
     unpadded = dynshape.InferenceSession(minilm, options, [provider], dims={0: 1, 1: 4})
     check(session, unpadded, hidden, TOLERANCE[provider])
     (bucket,) = session.stats().buckets
-    assert (bucket.compiles, list(bucket.placement)) == (1, [provider])
+    assert (bucket.compiles, list(bucket.placement)) == (1, placed_on(provider))
 
 
 def test_dynamic_quantisation_does_not_see_the_padding():

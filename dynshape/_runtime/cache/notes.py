@@ -7,7 +7,7 @@ that graph, as long as dynshape is unchanged, and tells it which buckets the cac
 import json
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from dynshape._model.files import digest_of_json
@@ -19,8 +19,9 @@ class Note:
     key: str
     job: str
     code: str | None  # The version of the code that turned `job` into the graph of `key`.
-    sizes: dict[str, int]
-    seconds: float  # Of its compile.
+    sizes: dict[str, int] = field(default_factory=dict)
+    seconds: float = 0.0  # Of its compile.
+    text: str = ""  # An analysis, in a note that is of no bucket.
 
 
 class Notes:
