@@ -163,16 +163,15 @@ def _offset(node: Node, offsets: Tensor | None, q: Tensor, k: Tensor, v: Tensor)
 @rule("DecoderMaskedMultiHeadAttention", domain=MICROSOFT, traits=ATTENTION)
 def decoder_attention(node: Node, q: Tensor, *rest: Tensor | None, **form: float) -> list[Tensor]:
     """One token, over the keys of an encoder or over a buffer that it writes in place."""
-    k, v, mask, bias, past_k, past_v, *others = (*rest, *[None] * (10 - len(rest)))
+    k, v, mask, bias, past_k, past_v, _, _, beams, offsets = (*rest, *[None] * (10 - len(rest)))
     nonempty(node, q)
-    if not (k and v) or others[2] or node.wants(3):
+    if not (k and v) or beams or node.wants(3):
         raise Leak("its inputs are packed, its rows are beams, or it returns its scores")
     if k.rank == 4 and not any(node.wanted[1:]):
         node.depends(GLOBAL, *q.shape[1:], k.shape[1], k.shape[3], v.shape[3])
         with node.repairing("take the attention apart", k.shape[2]):
-            return _taken_apart(node, _offset(node, others[3], q, k, v), [None, None], mask, bias)[
-                :1
-            ]
+            qkv = _offset(node, offsets, q, k, v)
+            return _taken_apart(node, qkv, [None, None], mask, bias)[:1]
     rows = [0, 1, 2, 3, 5, 6, *([4] if bias and bias.shape[0] != 1 else [])]
     shapes = [q.shape, *(x.shape for x in (past_k, past_v) if x)]
     return each_row(node, [q, *rest], rows, shapes)

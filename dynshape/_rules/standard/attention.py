@@ -1,13 +1,18 @@
-"""ONNX's fused attention. The operator stays, and a mask of -inf hides the padded keys."""
+"""ONNX's fused attention.
+
+The operator stays, and a mask of -inf hides the padded keys. On a cache that stays in place, or
+where its kernel cannot take such a mask, it is taken apart.
+"""
 
 import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from dynshape._ir.broadcasting import broadcast_size
 from dynshape._ir.dependence import GLOBAL, SEGMENTABLE
-from dynshape._ir.facts import BOOL, DType, Leak, Tensor, finite
+from dynshape._ir.facts import BOOL, FLOAT32, DType, Leak, Tensor, finite
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
 from dynshape._ir.repairs import cast, filled, take, widened
@@ -37,6 +42,26 @@ _REVISED = 25  # From this opset on a mask is -inf, may be short, and may stand 
 _ORDER = ("is_causal", "left_window_size", "right_window_size")
 
 
+@dataclass(frozen=True)
+class _Operands:
+    """By head, with the cache in front of the new keys and values."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None
+    lengths: Tensor | None  # How many keys each row has. Its last query lies at the last of them.
+    start: Size  # Otherwise, the place of the first query among the keys.
+
+    @property
+    def queries(self) -> Size:
+        return self.q.shape[2]
+
+    @property
+    def keys(self) -> Size:
+        return self.k.shape[2]
+
+
 @rule("Attention", since=23, traits=ATTENTION | Trait.KEEPS_NAN)
 def attention(
     node: Node,
@@ -60,79 +85,106 @@ def attention(
 ) -> list[Tensor | None]:
     flat, span = q.rank == 3, finite(q, k, v, bias, past_k, past_v)
     nonempty(node, q, k, v)
-    q, k, v = (
-        by_head(node, x, n) for x, n in ((q, q_num_heads), (k, kv_num_heads), (v, kv_num_heads))
-    )
-    (batch, heads, queries, width), current = q.shape, has_current_kernels(node)
-    ordered = is_causal or max(left_window_size, right_window_size) >= 0
-    past = past_k.shape[2] if past_k else 0
-    start: Size | Tensor = past
-    if is_causal and k.shape[2] != queries and node.opset < _REVISED:
-        # After a cache, and in old kernels without one, a single query sees every key.
-        if not current:
-            node.require(queries + past, ">=", 2)
-        start = past + k.shape[2] * equal(queries, 1) * at_least(past, 1)
-    if past_k and past_v:
-        k, v = node.op("Concat", past_k, k, axis=2), node.op("Concat", past_v, v, axis=2)
-    keys, presents = k.shape[2], [k, v]
-    for pair in (
-        *zip(k.shape[:3], v.shape, strict=False),
-        (k.shape[0], batch),
-        (k.shape[3], width),
-    ):
-        node.equal(*pair)
-    node.depends(SEGMENTABLE, keys, queries if ordered else 1)
-    node.depends(GLOBAL, width, heads, k.shape[1])
-    scores = [batch, heads, queries, keys]
-    bias = bias and _fitted(node, bias, scores)
-    if lengths:
-        node.equal(lengths.shape[0], batch)
     if lengths and past_k:
         raise Leak("versions of onnxruntime disagree on lengths for a cache that it extends")
-    # Old kernels ignore the lengths, and apply the cap to the mask too.
-    is_settled = current or not (lengths or (softcap and (bias or ordered)))
-    is_moved = bool(lengths and ordered and (is_padded(queries) or is_padded(keys)))
-    caps_padding = bool(softcap) and is_padded(keys) and not current
-    is_apart = caps_padding or is_better_apart(node, k)
-    is_apart &= is_settled and not node.wants(3) and not any(map(is_padded, [heads, width]))
-    if lengths and (is_moved or is_apart):  # The last query lies at the last key that they leave.
-        with node.repairing("place the queries by their real number", queries, keys):
-            start = node.op("Sub", by_row(node, lengths), queries)
-    if is_apart:
-        with node.repairing("take the attention apart", queries, keys):
-            own = _folded(node, bias, q.dtype, queries, keys, start) if bias or ordered else None
-            y = _taken_apart(node, [q, k, v], own, lengths, may_hide_all=bool(bias or lengths))
-            return [heads_joined(node, y) if flat else y, *presents]
-    if caps_padding or (is_moved and not current):
-        raise Leak("old versions of onnxruntime depart from ONNX for this form", queries, keys)
-    lengths = lengths and at_most(node, lengths, keys)
+    q = by_head(node, q, q_num_heads)
+    k, v = (by_head(node, x, kv_num_heads) for x in (k, v))
+    start = _first_place(node, q.shape[2], k.shape[2], past_k.shape[2] if past_k else 0)
+    if past_k and past_v:
+        k, v = node.op("Concat", past_k, k, axis=2), node.op("Concat", past_v, v, axis=2)
+    given = _checked(node, _Operands(q, k, v, bias, lengths, start))
+    if _is_taken_apart(node, given):
+        with node.repairing("take the attention apart", given.queries, given.keys):
+            y, weights = _taken_apart(node, given), None
+    else:
+        y, weights = _fused(node, given)
+        y = y.but(span=span)
+    return [heads_joined(node, y) if flat else y, k, v, weights]
+
+
+def _first_place(node: Node, queries: Size, new_keys: Size, past: Size) -> Size:
+    if not node.parameters.get("is_causal") or new_keys == queries or node.opset >= _REVISED:
+        return past
+    # After a cache, and in old kernels without one too, a single query sees every key.
+    if not has_current_kernels(node):
+        node.require(queries + past, ">=", 2)
+    return past + new_keys * equal(queries, 1) * at_least(past, 1)
+
+
+def _checked(node: Node, given: _Operands) -> _Operands:
+    """State what the operator needs of its sizes, and what it mixes."""
+    (batch, heads, queries, width), k = given.q.shape, given.k
+    for pair in zip(k.shape[:3], given.v.shape, strict=False):
+        node.equal(*pair)
+    node.equal(k.shape[0], batch)
+    node.equal(k.shape[3], width)
+    if given.lengths:
+        node.equal(given.lengths.shape[0], batch)
+    node.depends(SEGMENTABLE, given.keys, queries if _is_ordered(node) else 1)
+    node.depends(GLOBAL, width, heads, k.shape[1])
+    scores = [batch, heads, queries, given.keys]
+    return replace(given, bias=given.bias and _fitted(node, given.bias, scores))
+
+
+def _is_ordered(node: Node) -> bool:
+    causal, left, right = (node.parameters.get(name, -1) for name in _ORDER)
+    return bool(causal > 0 or max(left, right) >= 0)
+
+
+def _is_taken_apart(node: Node, given: _Operands) -> bool:
+    if node.wants(3) or any(map(is_padded, [*given.q.shape[1::2], given.k.shape[1]])):
+        return False
+    if has_current_kernels(node):
+        return is_better_apart(node, given.k)
+    # Old kernels ignore the lengths, and apply a cap to the mask as well.
+    is_capped = node.parameters.get("softcap")
+    if given.lengths or (is_capped and (given.bias or _is_ordered(node))):
+        return False
+    return is_better_apart(node, given.k) or bool(is_capped and is_padded(given.keys))
+
+
+def _fused(node: Node, given: _Operands) -> tuple[Tensor, Tensor]:
+    """The result and the scores."""
+    q, k, v, bias, lengths = given.q, given.k, given.v, given.bias, given.lengths
+    queries, keys, form = given.queries, given.keys, node.parameters
+    # The kernel would place the queries by the bucket's sizes, or without the cache.
+    is_moved = _is_ordered(node) and (given.start != 0 or bool(lengths and is_padded(queries)))
     changes: dict[str, Any] = {"q_num_heads": None, "kv_num_heads": None}
-    if is_causal and not (bias or past_k or lengths or node.wants(3)) and queries == keys:
+    if not has_current_kernels(node):
+        _refuse_old_forms(node, given)
+    if form.get("is_causal") and queries == keys and not (bias or lengths or node.wants(3)):
         k, v = filled(node, k, 0, [2]), finite_padding(node, v, 2)  # No real query sees padding.
-    elif is_padded(keys) or is_moved or (ordered and past_k):
-        bias = keys_hidden(node, _folded(node, bias, q.dtype, queries, keys, start), keys)
+    elif is_padded(keys) or is_moved:
+        bias = keys_hidden(node, _folded(node, given), keys)
         k, v = finite_padding(node, k, 2), finite_padding(node, v, 2)
         changes |= dict.fromkeys(_ORDER)
-    q, k, v = _aligned(node, q, k, v, rescale=scale is None)
-    shapes = [[*scores[:3], v.shape[3]], k.shape, v.shape, scores]
-    y, _, _, weights = node.emit_all(shapes, q, k, v, bias, None, None, lengths, **changes)
-    y = y.but(span=span)
-    return [heads_joined(node, y) if flat else y, *presents, weights]
+    q, k, v = _aligned(node, q, k, v, rescale="scale" not in form)
+    shapes = [[*q.shape[:3], v.shape[3]], k.shape, v.shape, [*q.shape[:3], keys]]
+    lengths = lengths and at_most(node, lengths, keys)
+    y, _, _, scores = node.emit_all(shapes, q, k, v, bias, None, None, lengths, **changes)
+    return y, scores
 
 
-def _taken_apart(
-    node: Node, qkv: list[Tensor], bias: Tensor | None, lengths: Tensor | None, may_hide_all: bool
-) -> Tensor:
-    (q, k, v), form = qkv, node.parameters
-    scores = scores_of(node, q, k, form.get("scale"), form.get("softcap", 0))
-    masked = _masked(node, q.dtype)
-    if lengths:
-        within = node.op("Less", places(node, k.shape[2], 3), by_row(node, lengths))
-        bias = node.op("Where", within, bias or node.constant(0, q.dtype), masked)
-    if not bias:
-        return weighed(node, node.op("Softmax", scores), v)
-    y = weighed(node, node.op("Softmax", node.op("Add", scores, widened(node, bias))), v)
-    may_hide_all |= form.get("left_window_size", -1) >= 0
+def _refuse_old_forms(node: Node, given: _Operands) -> None:
+    queries, keys = given.queries, given.keys
+    if given.lengths and _is_ordered(node) and (is_padded(queries) or is_padded(keys)):
+        raise Leak("old versions of onnxruntime disagree on where its queries lie", queries, keys)
+    lacks_a_mask = given.q.dtype != FLOAT32 and (given.lengths or node.wants(3))
+    if is_padded(keys) and (node.parameters.get("softcap") or lacks_a_mask):
+        raise Leak("old versions of onnxruntime cannot mask the keys of this form", keys)
+
+
+def _taken_apart(node: Node, given: _Operands) -> Tensor:
+    form, masked = node.parameters, _masked(node, given.q.dtype)
+    scores = scores_of(node, given.q, given.k, form.get("scale"), form.get("softcap", 0))
+    if not (given.bias or given.lengths or _is_ordered(node)):
+        return weighed(node, node.op("Softmax", scores), given.v)
+    bias = _folded(node, given)
+    if given.lengths:
+        within = node.op("Less", places(node, given.keys, 3), by_row(node, given.lengths))
+        bias = node.op("Where", within, bias, masked)
+    y = weighed(node, node.op("Softmax", node.op("Add", scores, widened(node, bias))), given.v)
+    may_hide_all = given.bias or given.lengths or form.get("left_window_size", -1) >= 0
     if may_hide_all and has_current_kernels(node):
         return masked_rows_cleared(node, y, bias, masked)
     return y
@@ -158,14 +210,14 @@ def _fitted(node: Node, bias: Tensor, scores: list[Size]) -> Tensor:
         return node.op("Pad", bias, hidden, pads=[*[0] * (2 * bias.rank - 1), keys - given])
 
 
-def _folded(
-    node: Node, bias: Tensor | None, dtype: DType, queries: Size, keys: Size, start: Size | Tensor
-) -> Tensor:
+def _folded(node: Node, given: _Operands) -> Tensor:
     """One float mask that stands for the node's own, its causal order and its window."""
-    masked = _masked(node, dtype)
+    bias, lengths, queries, keys = given.bias, given.lengths, given.queries, given.keys
+    dtype, masked = given.q.dtype, _masked(node, given.q.dtype)
     causal, left, right = (node.parameters.get(name, -1) for name in _ORDER)
 
     def fold() -> Tensor:
+        start = node.op("Sub", by_row(node, lengths), queries) if lengths else given.start
         if bias and bias.dtype == BOOL:
             whole = node.op("Where", bias, node.constant(0, dtype), masked)
         else:
@@ -178,8 +230,8 @@ def _folded(
             whole = node.op("Where", later(node, queries, keys, start, right), masked, whole)
         return whole
 
-    first = start.name if isinstance(start, Tensor) else start
-    key = ("folded mask", bias and bias.name, dtype, queries, keys, first, causal, left, right)
+    names = [x and x.name for x in (bias, lengths)]
+    key = ("folded mask", *names, dtype, queries, keys, given.start, causal, left, right)
     with node.repairing("mask the padded keys", queries, keys):
         return shared(node, key, fold)
 
