@@ -20,7 +20,7 @@ def is_defined(model, values):
         wild = [x for x in inputs if x.dtype.kind == "f" and not np.isfinite(x).all()]
         if any(np.isnan(x).any() for x in wild) and any(op in node.op_type for op in _ORDERING):
             return False
-        if wild and node.op_type.endswith(("Normalization", "Einsum", "Resize")):
+        if wild and node.op_type.endswith(("Normalization", "Einsum", "Resize", "LinearAttention")):
             return False  # Whether that gives inf or NaN depends on the order of the arithmetic.
         if any(not x.size for x in inputs):
             if any(op in node.op_type for op in _PRODUCTS):
