@@ -80,7 +80,10 @@ class Chain(Draft):
     def _vet(self, nodes, constants):
         fresh = [x for x in self.inputs if x.name not in self._samples]
         self.require(all(np.prod([*map(Point(self.bucket), x.shape)]) < 20_000 for x in fresh))
-        samples = self._samples | self.feeds(self.bucket, self._rng, fresh)
+        try:
+            samples = self._samples | self.feeds(self.bucket, self._rng, fresh)
+        except KeyError:  # Its values are drawn within a size that the data decides.
+            raise Misfit from None
         samples |= self._run(nodes, samples)
         for x in fresh:
             self._facts[x.name] = Tensor(x.name, x.dtype, axes_of(x.shape))

@@ -111,7 +111,7 @@ class Draft(Choices):
         if within or values:
             return self._input(shape, dtype, values or _between(*within, dtype))
         x = self._merged(shape, dtype) or self._input(shape, dtype, None)
-        return self._bounded(x) if dtype.kind == "f" and self.chance(0.3) else x
+        return self._bounded(x) if dtype.kind == "f" and self.chance(0.4) else x
 
     def weights(self, shape, dtype=None, within=None):
         """A random constant, or an input if its shape is not fixed."""
@@ -220,13 +220,14 @@ class Draft(Choices):
 
     def _bounded(self, x):
         """Rules branch on what they know of their inputs' values and padding."""
-        kind = self.choice("Relu", "Sigmoid", "Sign" if self.opset > 8 else "Abs", "Greater", None)
+        kind = self.choice("Relu", "Sigmoid", "Sign" if self.opset > 8 else "Abs", None)
+        kind = "Greater" if self.chance(0.4) else kind
         if kind == "Greater":  # Its result is bounded whatever the padding of its input holds.
             flags = self.add(kind, x, self.constant(0, x.dtype))
             y = self.add("Cast", flags, to=helper.np_dtype_to_tensor_dtype(x.dtype))
         else:
             y = self.add(kind, x) if kind else x
-        if not kind or self.chance():
+        if not kind or self.chance(0.6):
             y = self.add("Add", y, self.constant(self.choice(0.5, 2), x.dtype))
         return self.add("Neg", y) if self.chance(0.25) else y
 
