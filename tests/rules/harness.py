@@ -34,9 +34,11 @@ def options(optimized=True):
     return made
 
 
-def plain(model, optimized=True):
+def plain(model, optimized=True, arena=True):
     """A function from feeds to onnxruntime's results by name, or to None if it rejects them."""
-    session = ort.InferenceSession(model.SerializeToString(), options(optimized), CPU)
+    made = options(optimized)
+    made.enable_cpu_mem_arena = made.enable_mem_reuse = arena
+    session = ort.InferenceSession(model.SerializeToString(), made, CPU)
     names = [output.name for output in model.graph.output]
 
     def run(feeds):

@@ -8,7 +8,7 @@ from tests.rules.harness import REJECTIONS, agree, plain
 # Their answer for a NaN among their inputs depends on its position in memory.
 _ORDERING = ("Max", "Min", "TopK", "Hardmax", "Quantize", "LogSumExp", "Clip", "Scatter", "Resize")
 # They leave their results uninitialised if an input is empty, as a Concat of odd shapes does.
-_PRODUCTS = ("MatMul", "Einsum", "Gemm")
+_PRODUCTS = ("MatMul", "Einsum", "Gemm", "LSTM", "GRU", "RNN")
 
 
 def is_defined(model, values):
@@ -33,11 +33,14 @@ def is_defined(model, values):
 
 
 def amplifies_rounding(exposed, feeds, expected):
-    """Whether onnxruntime's answer changes if the last bits of inexact intermediates do."""
+    """Whether onnxruntime's answer changes with the last bits of inexact intermediates.
+
+    It runs in other memory too, which shows a result that a kernel left uninitialised.
+    """
     rng = np.random.default_rng(0)
     read = {name for node in exposed.graph.node for name in node.input}
     inexact = {n: y for n, y in expected.items() if n in read and _is_inexact(y)}
-    for _ in range(12 if inexact else 0):
+    for _ in range(12 if inexact else 1):
         model = ModelProto()
         model.CopyFrom(exposed)
         del model.graph.node[:]
@@ -52,7 +55,7 @@ def amplifies_rounding(exposed, feeds, expected):
                     helper.make_node("Add", [f"{name}~true", noise.name], [name])
                 )
         try:
-            if not agree(plain(model, optimized=False)(feeds), expected):
+            if not agree(plain(model, optimized=False, arena=False)(feeds), expected):
                 return True
         except REJECTIONS:
             return False
