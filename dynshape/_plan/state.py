@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from dynshape._analysis import Analysis, Graph, Signature, Tensor
+from dynshape._analysis import Analysis, Graph, Shapes, Signature, Tensor
 from dynshape._analysis.signature import Input
 from dynshape._analysis.state import is_placeholder
 from dynshape._errors import ConfigError
@@ -51,6 +51,16 @@ class StateShapes:
     def size(self, each: int | str) -> Size:
         """An entry of a declared shape, in terms of the dims that follow no other."""
         return _size(self.plan.analysis, each)
+
+    def sizes(self, shapes: Shapes) -> dict[str, int]:
+        """The size of each dim, by the first input that has it."""
+        axes = reversed([*self.signature.axes()])
+        return {name: (shapes[each.name] or ())[axis] for each, axis, name in axes}
+
+    @cached_property
+    def cache_dims(self) -> frozenset[str]:
+        """The dims along which the state grows."""
+        return all_dims(self.size(self.tensors[n].shape[axis]) for n, axis in self.growing.items())
 
     @cached_property
     def token_dims(self) -> dict[str, tuple[str, int]]:

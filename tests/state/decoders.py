@@ -155,7 +155,8 @@ def empty_cache(oracle, batch=1, **sizes):
 class Chat:
     """A stream, and beside it plain onnxruntime fed its own state outputs."""
 
-    def __init__(self, stream, oracle, batch=1, seed=0):
+    def __init__(self, stream, oracle, batch=1, seed=0, tolerance=1e-4):
+        self.tolerance = tolerance
         self.stream, self.oracle, self.rng = stream, oracle, np.random.default_rng(seed)
         self.state, self.mask = empty_cache(oracle, batch), np.ones((batch, 0), np.int64)
 
@@ -175,7 +176,7 @@ class Chat:
     def say(self, count, hidden=0):
         feeds = self.request(count, hidden)
         logits, *presents = self.oracle.run(None, feeds | self.state)
-        assert_same(self.stream.run(None, feeds), [logits])
+        assert_same(self.stream.run(None, feeds), [logits], self.tolerance)
         self.state, self.mask = (
             dict(zip(self.state, presents, strict=True)),
             feeds["attention_mask"],

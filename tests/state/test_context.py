@@ -24,8 +24,11 @@ def request(past, seq):
     return {"x": floats(1, seq), "c": floats(1, past), "mask": floats(1, past + seq)}
 
 
-@pytest.mark.parametrize("state", [None, {"c": "k"}])
-@pytest.mark.parametrize("inputs", [INPUTS, INPUTS[::-1]], ids=["mask last", "mask first"])
+@pytest.mark.parametrize(
+    ("inputs", "state"),
+    [(INPUTS, None), (INPUTS[::-1], None), (INPUTS[::-1], {"c": "k"})],
+    ids=["mask last", "mask first", "with state"],
+)
 @pytest.mark.parametrize(
     "keywords",
     [

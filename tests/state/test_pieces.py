@@ -78,3 +78,14 @@ def test_a_mask_for_each_query_is_cut_along_both_axes():
     session = session_for(source, {"seq": 4, "total": 32}, {"old": "new"})
     bias = np.triu(np.full((10, 15), -np.inf, np.float32), 6)
     check(session, plain(source), {"x": floats(10, 4), "bias": bias, "old": floats(5, 4)})
+
+
+def test_pieces_are_as_long_as_a_listed_combination_allows():
+    buckets = [{"batch": 1, "seq": 8, "past": 10}, {"batch": 2, "seq": 1, "past": 40}]
+    session, chat = Chat.on(decoder(), dims=None, buckets=buckets)
+    chat.say(19)
+    chat.truncate(2)
+    chat.select([0, 0])
+    chat.say(3)
+    assert sorted(bucket.sizes["seq"] for bucket in session.stats().buckets) == [1, 8]
+    assert [bucket.runs for bucket in session.stats().buckets if bucket.sizes["seq"] == 1] == [6]

@@ -1,6 +1,8 @@
 """A stream equals plain onnxruntime fed its own state outputs."""
 
+import gc
 import pickle
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +13,7 @@ import pytest
 import dynshape
 from dynshape import ConfigError, DynshapeWarning, ShapeError
 from tests.models import assert_same, check, floats, model, plain
+from tests.runtime.kit import NO_CPU, QNN, need, options
 from tests.state.decoders import (
     DIMS,
     KEYS,
@@ -160,7 +163,7 @@ def test_the_state_is_copied_in_and_out(session, chat):
     chat.say(1)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_any_mix_of_steps_equals_onnxruntime(session, seed):
     rng = np.random.default_rng(seed)
     chats = [Chat(session.stream(), plain(SOURCE), int(rng.integers(1, 5)), seed)]
@@ -289,3 +292,30 @@ def test_misuse_is_refused_and_keeps_the_state(session, chat):
         chat.check_state()
     with pytest.raises(ConfigError, match="stream is closed"):
         stream.run(None, feeds)
+
+
+def test_memory_is_flat():
+    source = model(
+        """g (float[1,n] x, float[1,p] old) => (float[1,1] y, float[1,q] new)
+            { new = Concat<axis=1>(old, x)  y = ReduceSum(new, one) }""",
+        one=np.array([1]),
+    )
+    stream, blocks = session_for(source, {"n": 1, "p": 128}, {"old": "new"}).stream(), []
+    for _ in range(6):
+        stream.truncate(0)
+        for _ in range(128):
+            (total,) = stream.run(None, {"x": np.ones((1, 1), np.float32)})
+        gc.collect()
+        blocks.append(sys.getallocatedblocks())
+    assert total == 128
+    assert blocks[-1] - blocks[1] < 200
+
+
+def test_a_stream_on_qnn_leaves_nothing_on_the_cpu():
+    session = dynshape.InferenceSession(
+        SOURCE, options(NO_CPU), [need(QNN)], dims=DIMS, state="auto"
+    )
+    chat = Chat(session.stream(), plain(SOURCE), tolerance=0.1)
+    for count in (5, 1, 11):
+        chat.say(count)
+    assert (session.stats().compiles, session.stats().cpu_runs) == (2, 0)

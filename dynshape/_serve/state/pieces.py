@@ -30,10 +30,6 @@ class Cutter:
         name, axis = self.state.token_dims[self.dim]
         return int(feeds[name].shape[axis])
 
-    @staticmethod
-    def lengths(count: int, most: int) -> list[int]:
-        return [min(most, count - start) for start in range(0, count, most)]
-
     def steps(
         self, run: Run, names: list[str], feeds: Feeds, lengths: Sequence[int], options: Any
     ) -> Iterator[dict[str, Any]]:

@@ -73,7 +73,7 @@ class StateRouter:
         self, inner: Routing, state: StateShapes, resources: Resources, graph: Graph, policy: Policy
     ) -> None:
         self.state, self.plans = state, inner.plans
-        self._inner, self._graph, self._policy = inner, graph, policy
+        self._inner, self._graph = inner, graph
         self._on_cpu = resources.cpu.of(graph, lambda: graph.model.proto)
         self._tolerance = tolerance_for(graph, is_accelerated=len(resources.backend.providers) > 1)
         plan = state.plan
@@ -84,11 +84,10 @@ class StateRouter:
 
     def route(self, feeds: Feeds, shapes: Shapes) -> Route:
         for cutter in self._cutters:
-            count, most = cutter.count(feeds), self.state.plan.maxima[cutter.dim][0]
-            if count > most:
+            if cutter.count(feeds) > 1 and len(lengths := self._lengths(cutter, shapes)) > 1:
                 self._refuse_misfit(cutter, shapes)
-                lengths = cutter.lengths(count, most)
-                return InPieces(cutter, lengths, self._piece, partial(self._joints, cutter))
+                joints = partial(self._joints, cutter, lengths[0])
+                return InPieces(cutter, lengths, self._piece, joints)
         return self._inner.route(feeds, shapes)
 
     def warm_routes(self) -> list[Padded]:
@@ -97,25 +96,36 @@ class StateRouter:
     def _piece(self, names: list[str], feeds: dict[str, Any], options: Any) -> list[Any]:
         return self._inner.route(*checked(self.state.signature, feeds)).run(names, feeds, options)
 
+    def _lengths(self, cutter: Cutter, shapes: Shapes) -> list[int]:
+        """Each piece is as long as a bucket allows, beside the cache that it then finds."""
+        plan, sizes = self.state.plan, self.state.sizes(shapes)
+        combinations = [c for each in plan.combinations.values() for c in each if cutter.dim in c]
+        left, lengths = sizes.pop(cutter.dim), []
+        while left:
+            holding = (c for c in combinations if all(sizes.get(n, 0) <= c[n] for n in c))
+            most = max((c[cutter.dim] for c in holding), default=plan.maxima[cutter.dim][0])
+            lengths.append(length := min(left, most))
+            left -= length
+            sizes |= {name: sizes[name] + length for name in self.state.cache_dims & sizes.keys()}
+        return lengths
+
     def _refuse_misfit(self, cutter: Cutter, shapes: Shapes) -> None:
         """Cutting could hide that the inputs disagree, and would find a full context late."""
-        state, plan = self.state, self.state.plan
-        sizes: dict[str, int] = {}
+        state, plan, sizes = self.state, self.state.plan, self.state.sizes(shapes)
         for each, axis, name in state.signature.axes():
             size = (shapes[each.name] or ())[axis]
-            if sizes.setdefault(name, size) != size and axis in cutter.axes.get(each.name, ()):
+            if axis in cutter.axes.get(each.name, ()) and size != sizes[name]:
                 raise FeedError(f"{name} is {size} in {each.name}, and {sizes[name]} elsewhere.")
+            if axis in cutter.axes.get(each.name, ()) and size < sizes[cutter.dim]:
+                raise FeedError(f"{each.name} is too short for {sizes[cutter.dim]} new positions.")
         for name, (most, _) in plan.maxima.items():
             if name not in plan.analysis.free and sizes.get(name, 0) > most:
                 raise plan.overflow(name, sizes[name])
-        for name, axes in cutter.axes.items():
-            if min((shapes[name] or ())[axis] for axis in axes) < sizes[cutter.dim]:
-                raise FeedError(f"{name} is too short for {sizes[cutter.dim]} new positions.")
 
-    def _joints(self, cutter: Cutter, names: list[str], feeds: Feeds) -> Joints:
+    def _joints(self, cutter: Cutter, most: int, names: list[str], feeds: Feeds) -> Joints:
         with self._lock:
             if cutter.dim not in self._verdicts:
-                self._verdicts[cutter.dim] = self._tried(cutter, feeds)
+                self._verdicts[cutter.dim] = self._tried(cutter, most, feeds)
         verdict = self._verdicts[cutter.dim]
         if differing := verdict.differing.intersection([*names, *self.state.outputs]):
             why = (
@@ -125,9 +135,8 @@ class StateRouter:
             raise self.state.plan.overflow(cutter.dim, cutter.count(feeds), why)
         return verdict.joints
 
-    def _tried(self, cutter: Cutter, feeds: Feeds) -> Verdict:
+    def _tried(self, cutter: Cutter, most: int, feeds: Feeds) -> Verdict:
         plan, count = self.state.plan, cutter.count(feeds)
-        most = plan.maxima[cutter.dim][0]
         run, names = self._piece if most > 1 else self._on_cpu, self._graph.outputs
         sample = made_up(cutter, feeds, most if most > 1 else min(count, _TRIAL_ON_CPU))
         try:

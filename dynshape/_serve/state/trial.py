@@ -48,7 +48,8 @@ def tried(
     Floats may differ by `tolerance` times the largest of their tensor.
     """
     count = cutter.count(feeds)
-    lengths = cutter.lengths(count, min(most, (count + 1) // 2))
+    most = min(most, (count + 1) // 2)
+    lengths = [min(most, count - start) for start in range(0, count, most)]
     steps = list(cutter.steps(piece, list(whole), feeds, lengths, quietly()))
     joints, differing = {}, set()
     for name, wanted in whole.items():
@@ -78,9 +79,8 @@ def made_up(cutter: Cutter, request: Feeds, count: int) -> dict[str, Any]:
     is_history = all(size == past + cutter.count(feeds) for size in ending)
     surplus = max(past - 1, 0) if is_history and np.all(feeds.get(CACHE_SWITCH, True)) else 0
     feeds |= cutter.cut(feeds, 0, count, cutter.count(feeds))
-    cached = all_dims(state.size(state.tensors[n].shape[axis]) for n, axis in state.growing.items())
     for each, axis, name in state.signature.axes():
-        if not cached.isdisjoint(all_dims([state.size(name)])):
+        if not state.cache_dims.isdisjoint(all_dims([state.size(name)])):
             feeds[each.name] = feeds[each.name][(*[slice(None)] * axis, slice(surplus, None))]
     for name, value in feeds.items():
         axes = cutter.axes.get(name, {})
