@@ -53,7 +53,8 @@ class Domain:
         """If the usable sizes have gaps, the smallest number whose multiples avoid them all."""
         sizes = self.usable[name]
         sizes = sizes[(sizes > 0) & (sizes < _SCANNED)]
-        if len(sizes) < 2 or sizes[-1] - sizes[0] < len(sizes):
+        upper = sizes[len(sizes) // 2 :]  # A gap or two among the small sizes is no pattern.
+        if len(upper) < 2 or upper[-1] - upper[0] < len(upper):
             return None
         for step in range(2, _LARGEST_MULTIPLE + 1):
             multiples = np.arange(-(-sizes[0] // step) * step, sizes[-1] + 1, step)
