@@ -150,6 +150,7 @@ def analyse(graph: Graph, signature: Signature, constraints: Constraints) -> Ana
         whole := _bounded(graph, signature, constraints, offsets_of(survey))
     ):
         return whole
+    given = constraints
     leaks: list[LeakingNode] = []
     if survey.hosts:
         if constraints.allows_cpu and (split := _split(survey, signature, sizes, constraints)):
@@ -160,9 +161,8 @@ def analyse(graph: Graph, signature: Signature, constraints: Constraints) -> Ana
             constraints = replace(constraints, unpadded=constraints.unpadded | survey.leaks[0].dims)
             survey, sizes = _settled(graph, signature, constraints)
     stage = survey.stage(graph.outputs)
-    if not can_be_checked(stage.program):
-        survey, sizes = _settled(graph, signature, replace(constraints, trusts_nothing=True))
-        stage = survey.stage(graph.outputs)
+    if not can_be_checked(stage.program):  # Without that trust, another node may leak.
+        return analyse(graph, signature, replace(given, trusts_nothing=True))
     repairs = stage.program.repairs
     return Analysis(signature, sizes, [stage], stage.outputs, stage.requirements, leaks, repairs)
 

@@ -10,10 +10,21 @@ from typing import Any
 
 from dynshape._ir.allocation import allocated
 from dynshape._ir.dependence import Window
-from dynshape._ir.facts import Leak, Tensor, UnreliableShape, finite, require_fixed
+from dynshape._ir.facts import (
+    BOOL,
+    FLOAT32,
+    INT64,
+    Leak,
+    Tensor,
+    UnreliableShape,
+    axes_of,
+    finite,
+    hull,
+    require_fixed,
+)
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
-from dynshape._ir.repairs import filled, filled_with, take
+from dynshape._ir.repairs import filled, filled_with, take, where
 from dynshape._sizes import (
     Size,
     at_bucket,
@@ -128,8 +139,33 @@ def bordered(
                 bounds = {"starts": [0], "ends": [end], "axes": [axis]}
                 x = node.raw("Slice", x.resized(axis, end), x, **bounds).but(span=x.span)
         return x, changes | {"pads": None}
+    if fill is None:
+        return _zero_border(node, x, afters), changes
     passing = [axis for axis, after in enumerate(afters, 2) if after != 0]
     return filled_with(node, x, fill, passing), changes
+
+
+def _zero_border(node: Node, x: Tensor, widths: Sequence[Size]) -> Tensor:
+    """`x` with at least this many zeros after its real end, along each axis of space.
+
+    A signal is long and its border short. So where the provider can, only the border is written.
+    """
+    size, width = x.shape[-1], widths[-1]
+    cheap = node.builder.target.scatters_in_place and x.dtype == FLOAT32 and node.opset >= 11
+    if not cheap or x.rank != 3 or x.holds(0, [2]) or not isinstance(width, int) or not width:
+        return filled(node, x, 0, [axis for axis, each in enumerate(widths, 2) if each != 0])
+    with node.repairing("set the padding to 0", size):
+        last, shape = at_bucket(size) - 1, [*x.shape[:2], width]
+        places = node.builder.vector(
+            minimum(size + position(), last), axes_of([1, 1, width]), INT64
+        )
+        places = node.raw("Expand", shape, places, shape=shape)
+        # In a full bucket these places are real, and get their own values back.
+        is_full = node.builder.vector(at_least(size - 1, last), axes_of([1, 1, 1]), BOOL)
+        border = where(node, is_full, node.raw("GatherElements", shape, x, places, axis=2), 0)
+        return node.raw("ScatterElements", x.axes, x, places, border, axis=2).but(
+            span=hull(x.span, (0, 0))
+        )
 
 
 def needs_shift(node: Node, window: Sequence[Sweep]) -> bool:
@@ -221,7 +257,7 @@ def deformable_conv(
     return node.emit(shape, x, w, filled(node, offsets, 0), bias, weights)
 
 
-@rule("ConvTranspose", traits=Trait.HEAVY)
+@rule("ConvTranspose", traits=Trait.HEAVY | Trait.KEEPS_NAN)
 def conv_transpose(
     node: Node,
     x: Tensor,
@@ -249,7 +285,7 @@ def conv_transpose(
         node.across(x, range(1, x.rank))
         return node.emit([*shape, *output_shape[-rank:]], x, w, bias).but(span=finite(x, w, bias))
     crops: list[Size] = list(pads) if pads and auto_pad == "NOTSET" else [0] * 2 * rank
-    passing = []  # The axes along which the padding reaches real results.
+    borders = []  # How many positions after the real end reach a real result.
     for axis, (size, taps) in enumerate(zip(x.shape[2:], w.shape[2:], strict=True)):
         stride, dilation = (strides or [1] * rank)[axis], (dilations or [1] * rank)[axis]
         width = (taps - 1) * dilation + 1
@@ -262,8 +298,8 @@ def conv_transpose(
         node.require(shape[-1], ">=", 1, certain=True)
         if (width, stride, before, shape[-1]) != (1, 1, 0, size):
             node.depends(Window(width - 1 - before, before, Fraction(1, stride)), size)
-        passing += [] if at_least(after, excess) == 1 else [axis + 2]
+        borders.append(ceil_divide(maximum(excess - after, 0), stride))
     # ONNX infers another shape for automatic padding than onnxruntime computes.
     changes = {} if auto_pad == "NOTSET" else {"auto_pad": None, "pads": crops}
-    y = node.emit(shape, filled(node, x, 0, passing), w, bias, **changes)
+    y = node.emit(shape, _zero_border(node, x, borders), w, bias, **changes)
     return y.but(span=finite(x, w, bias))

@@ -10,11 +10,18 @@ from contextlib import suppress
 import onnx
 from onnx import ModelProto
 
+from dynshape._ir.target import Target
 from dynshape._runtime.ort import CPU
 from dynshape._runtime.providers.spec import Form, ProviderSpec
 
 SPECS = (
-    ProviderSpec(CPU, form=Form.OPTIMIZED, compiles_for_host=True, runs_in_place=True),
+    ProviderSpec(
+        CPU,
+        form=Form.OPTIMIZED,
+        compiles_for_host=True,
+        runs_in_place=True,
+        target=Target(scatters_in_place=True),
+    ),
     ProviderSpec("AzureExecutionProvider", takes_nodes=False),  # Plain wheels list it first.
 )
 _NORM_STARTS = ("LayerNormalization", "ReduceMean")
