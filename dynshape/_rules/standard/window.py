@@ -284,7 +284,7 @@ def conv_transpose(
             raise Leak("it crops its result by the real size", *x.shape[2:])
         node.across(x, range(1, x.rank))
         return node.emit([*shape, *output_shape[-rank:]], x, w, bias).but(span=finite(x, w, bias))
-    crops: list[Size] = list(pads) if pads and auto_pad == "NOTSET" else [0] * 2 * rank
+    crops: list[Size] = [*(pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank)]
     borders = []  # How many positions after the real end reach a real result.
     for axis, (size, taps) in enumerate(zip(x.shape[2:], w.shape[2:], strict=True)):
         stride, dilation = (strides or [1] * rank)[axis], (dilations or [1] * rank)[axis]

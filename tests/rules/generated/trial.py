@@ -29,7 +29,10 @@ from tests.rules.harness import (
 )
 
 _RANDOM = {rule.op for rule in all_rules() if Trait.RANDOM in rule.traits}
-_TARGETS = Target(), replace(ANY_PROVIDER, lacks_fused=True, lacks_lengths=True)
+_TARGETS = (
+    Target(scatters_in_place=True),
+    replace(ANY_PROVIDER, lacks_fused=True, lacks_lengths=True),
+)
 _UNUSABLE_SETTINGS = ("own limit",)
 
 
