@@ -32,12 +32,13 @@ class Dispatcher:
     def __init__(self, engine: Engine) -> None:
         self.runs = 0
         self.closed = False
-        self.traffic = Recorder(engine.signature.dims)
         self._engine = engine
         self._outputs = [value.name for value in engine.proto.graph.output]
         self._known_outputs = frozenset(self._outputs)
         self._routes: dict[Any, _Found] = {}
         grows = engine.state and engine.state.growing
+        dims = engine.signature.dims
+        self.traffic = Recorder(dims, capacity=_MOST_ROUTES) if grows else Recorder(dims)
         self._most_routes = _MOST_GROWING_ROUTES if grows else _MOST_ROUTES
         places = {dim: (x.name, axis) for x, axis, dim in reversed([*engine.signature.axes()])}
         self._places = [places[dim] for dim in engine.signature.dims]

@@ -10,7 +10,7 @@ import dynshape
 from tests.docs import code_blocks
 from tests.libraries.conftest import library
 from tests.models import plain
-from tests.state.decoders import empty_cache
+from tests.state.decoders import empty_cache, one_thread, session_for
 
 exporters = library("optimum.exporters.onnx")
 optimum = library("optimum.onnxruntime")
@@ -38,7 +38,7 @@ def test_the_example_in_the_docs_answers_both_questions(smollm2):
 
 def test_three_turns_give_onnxruntimes_tokens(smollm2):
     oracle = plain(smollm2 / "model.onnx")
-    session = dynshape.InferenceSession(smollm2 / "model.onnx", dims=DIMS, state="auto")
+    session = session_for(smollm2 / "model.onnx", DIMS)
     session.warmup()
     stream, cache, seen = session.stream(), empty_cache(oracle), 0
     for length in (5, 300, 70):
@@ -56,13 +56,14 @@ def test_three_turns_give_onnxruntimes_tokens(smollm2):
 @pytest.mark.parametrize("beams", [1, 2])
 def test_generate_gives_the_same_tokens(smollm2, beams):
     dims = DIMS | {"batch_size": beams, "sequence_length": [1, 16]}
-    with dynshape.patch(dims=dims, state="auto") as sessions:
+    with dynshape.patch(dims=dims, state="auto", sess_options=one_thread()) as sessions:
         padded = optimum.ORTModelForCausalLM.from_pretrained(smollm2)
     (session,) = sessions
     session.warmup()
     ids = torch.arange(1000, 1037)[None]
     settings = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "num_beams": beams}
     settings["attention_mask"] = torch.ones_like(ids)
-    expected = optimum.ORTModelForCausalLM.from_pretrained(smollm2).generate(ids, **settings)
+    original = optimum.ORTModelForCausalLM.from_pretrained(smollm2, session_options=one_thread())
+    expected = original.generate(ids, **settings)
     assert padded.generate(ids, **settings).tolist() == expected.tolist()
     assert (session.stats().compiles, session.stats().cpu_runs) == (2, 0)

@@ -135,10 +135,14 @@ def recurrent():
     )
 
 
-def session_for(source, dims=DIMS, state="auto", **keywords):
+def one_thread():
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return dynshape.InferenceSession(source, options, dims=dims, state=state, **keywords)
+    return options
+
+
+def session_for(source, dims=DIMS, state="auto", **keywords):
+    return dynshape.InferenceSession(source, one_thread(), dims=dims, state=state, **keywords)
 
 
 def empty_cache(oracle, batch=1, **sizes):
