@@ -4,7 +4,7 @@ onnxruntime cannot list them, but it hands them to any model that has weights of
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -61,9 +61,24 @@ def _with_added(model: Model, options: Any) -> Model:
             del changed[name]
     if not changed:
         return model
+    if options.graph_optimization_level != native.GraphOptimizationLevel.ORT_DISABLE_ALL:
+        _refuse_folding(model.proto, changed.keys())
     proto = copy_of(model.proto)
     _replace(_initializers(proto), changed)
     return load_model(model.serialize(proto))
+
+
+def _refuse_folding(proto: ModelProto, changed: Collection[str]) -> None:
+    constants = {"", *(tensor.name for tensor in _initializers(proto))}
+    for node in all_nodes(proto.graph.node):
+        if constants.issuperset(node.input):
+            constants.update(node.output)
+            for name in (name for name in node.input if name in changed):
+                raise ConfigError(
+                    f"sess_options replaces the weight {name!r}, but onnxruntime may compute its "
+                    f"{node.op_type} node in advance, from the old value. Save the new value in "
+                    "the model, or set graph_optimization_level to ORT_DISABLE_ALL."
+                )
 
 
 def _with_external(source: Source, options: Any, folder: str | None) -> ModelProto:

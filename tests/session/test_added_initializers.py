@@ -66,3 +66,9 @@ def test_an_external_initializer_that_the_model_lacks_is_an_error():
     options, _value = replacing(np.ones(1, "f"), external=True)
     with pytest.raises(dynshape.ConfigError, match="external initializers"):
         dynshape.InferenceSession(source_of(*FORMS[0][:2]), options)
+
+
+def test_a_weight_that_onnxruntime_would_fold_from_its_old_value_is_refused():
+    options, _value = replacing(np.full(1, 5, "f"))
+    with pytest.raises(dynshape.ConfigError, match="from the old value"):
+        dynshape.InferenceSession(source_of("v = Neg(w) y = Mul(x, v)", np.ones(1, "f")), options)
