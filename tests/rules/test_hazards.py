@@ -30,6 +30,7 @@ ON_QNN = [
     "index__assign_last_channel",
     "layout__kv_cache_concat",
     "norm__instance",
+    "recurrent__lstm_final_h_and_c",
     "reduce__mean_seq_opset11",
 ]
 

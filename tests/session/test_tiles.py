@@ -23,7 +23,7 @@ PYRAMID = Case(
 )
 
 
-def serve(case, dims, *requests, **settings):
+def serve(case, *requests, dims, **settings):
     rng, oracle = np.random.default_rng(0), plain(case.model)
     session = session_for(case.model, dims=dims, **settings)
     for sizes in requests:
@@ -40,7 +40,6 @@ def outcome_of_random_network(seed):
     case = network.case()
     dims = {"b": 2} | {name: rng.randint(20, 40) for name in network.dims}
     oracle, session = plain(case.model), session_for(case.model, dims=dims)
-    verdicts = dynshape.analyze(case.model.SerializeToString()).verdicts
     for _ in range(3):
         sizes = {"b": rng.choice([1, 2, 3])} | {n: rng.randint(12, 100) for n in network.dims}
         sizes["h"] = dims["h"] + rng.choice([1, 2, rng.randint(3, 90)])
@@ -50,9 +49,9 @@ def outcome_of_random_network(seed):
         try:
             check_session(session, feeds, expected, f"at {sizes} in {dims}: {case}")
         except dynshape.ShapeError as error:
-            if not {*verdicts.values()} <= {"safe", "repaired"}:
-                return "not static"
             assert "too small" in str(error), case
+            found = dynshape.analyze(case.model.SerializeToString()).splitting
+            assert any(dims[n] < found[n].least_bucket for n in network.dims), case
             return "too small"
     return "one graph" if session.stats().compiles == 1 else "several graphs"
 
@@ -75,18 +74,18 @@ def test_random_networks_of_windows():
     ],
 )
 def test_every_size_through_one_graph(nodes):
-    stats = serve(Case(SIGNAL, nodes), {"n": 16}, *({"n": n} for n in range(12, 60)))
+    stats = serve(Case(SIGNAL, nodes), *({"n": n} for n in range(12, 60)), dims={"n": 16})
     assert stats.compiles == 1
 
 
 def test_tiles_overlap_no_more_than_the_window():
     # Each cut costs two positions on either side: 14 + 12 + 12 + 14.
-    assert serve(TWO_CONVS, {"n": 16}, {"n": 52}).buckets[0].runs == 4
-    assert serve(TWO_CONVS, {"n": 16}, {"n": 53}).buckets[0].runs == 5
+    assert serve(TWO_CONVS, {"n": 52}, dims={"n": 16}).buckets[0].runs == 4
+    assert serve(TWO_CONVS, {"n": 53}, dims={"n": 16}).buckets[0].runs == 5
 
 
 def test_tiles_have_the_sizes_that_the_model_takes():
-    assert serve(PYRAMID, {"n": 40}, {"n": 48}, {"n": 200}).compiles == 1
+    assert serve(PYRAMID, {"n": 48}, {"n": 200}, dims={"n": 40}).compiles == 1
     with pytest.raises(dynshape.ShapeError, match="rejects"):
         session_for(PYRAMID.model, dims={"n": 40}).run(None, {"x": np.ones((1, 2, 100), "f")})
 
@@ -97,9 +96,9 @@ def test_a_resize_to_the_size_of_a_skip_connection():
         """low = MaxPool<kernel_shape=[2], strides=[2], ceil_mode=1>(x); s = Shape(x);
         high = Resize(low, "", "", s); y = Add(x, high)""",
     )
-    assert serve(case, {"n": 15}, {"n": 16}, {"n": 50}).compiles == 1
+    assert serve(case, {"n": 16}, {"n": 50}, dims={"n": 15}).compiles == 1
     with pytest.raises(dynshape.ShapeError, match="Resize node 'high' reads from places"):
-        serve(case, {"n": 15}, {"n": 51})
+        serve(case, {"n": 51}, dims={"n": 15})
 
 
 def test_the_maximum_of_a_dim_that_follows_bounds_the_tiles():
@@ -107,7 +106,7 @@ def test_the_maximum_of_a_dim_that_follows_bounds_the_tiles():
         "float[1,2,n] x, float[1,2,m] fine",
         f'high = Resize(x, "", [1.0,1,2]); sum = Add(high, fine); y = {CONV.format("sum")}',
     )
-    stats = serve(case, {"n": 16, "m": 20}, {"n": 11, "m": 22}, {"n": 45, "m": 90})
+    stats = serve(case, {"n": 11, "m": 22}, {"n": 45, "m": 90}, dims={"n": 16, "m": 20})
     assert stats.compiles == 1
 
 
@@ -140,13 +139,29 @@ def test_a_global_node_is_named(nodes, culprit):
 
 def test_a_bucket_that_is_too_small_says_which_would_do():
     with pytest.raises(dynshape.ShapeError, match=r"too small .* overlap by 4, .* bucket of 5"):
-        serve(TWO_CONVS, {"n": 4}, {"n": 30})
-    assert serve(TWO_CONVS, {"n": 5}, {"n": 30}).compiles == 1
+        serve(TWO_CONVS, {"n": 30}, dims={"n": 4})
+    assert serve(TWO_CONVS, {"n": 30}, dims={"n": 5}).compiles == 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"dims": {"h": "adaptive:16", "w": "adaptive:24"}},
+        {"dims": {"h": "auto:16", "w": [12, 24]}},
+        {"dims": None, "buckets": [{"h": 16, "w": 24}, {"h": 24, "w": 16}]},
+        {"dims": {"h": 16, "w": 24}, "merge": True},
+    ],
+)
+def test_two_dims_with_any_kind_of_bucket(settings):
+    conv = "Conv<pads=[1,1,1,1]>({}, float[2,2,3,3], float[2])"
+    case = Case("float[1,2,h,w] x", f"c = {conv.format('x')}; y = {conv.format('c')}")
+    requests = {"h": 41, "w": 67}, {"h": 70, "w": 30}
+    assert serve(case, *requests, **settings).compiles <= len(settings.get("buckets", [1]))
 
 
 def test_overflow_error_tiles_nothing():
     with pytest.raises(dynshape.ShapeError, match="over its largest bucket, 16"):
-        serve(TWO_CONVS, {"n": 16}, {"n": 17}, overflow="error")
+        serve(TWO_CONVS, {"n": 17}, dims={"n": 16}, overflow="error")
 
 
 def test_explain_gives_the_window_and_its_cost():
