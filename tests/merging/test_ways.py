@@ -165,3 +165,21 @@ def test_a_bucket_that_empties_a_tensor_serves_requests_in_turn():
     session.warmup()
     check_many(session, source, [{"x": floats(1, 1, 4)}] * 2)
     check_many(session, source, [{"x": floats(1, n, 4)} for n in (3, 4)])
+
+
+def test_a_reshape_that_assumes_a_height_leaves_the_batch_independent():
+    source = model(
+        """
+        g (float[batch, height, width] x) => (y) <int64[2] front = {0, 1}> {
+            line = AveragePool<kernel_shape = [1]>(x)
+            t = Transpose<perm = [0, 2, 1]>(line)
+            half = MaxPool<kernel_shape = [2], strides = [2]>(t)
+            columns = Shape<start = 2>(x)
+            target = Concat<axis = 0>(front, columns)
+            y = Reshape(half, target)
+        }
+        """
+    )
+    session = merging(source, {"batch": 4, "height": 2, "width": 16})
+    check_many(session, source, [{"x": floats(1, 2, n)} for n in (5, 16, 9)])
+    assert graph_runs(session) == 1

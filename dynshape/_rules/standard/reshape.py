@@ -25,6 +25,7 @@ from dynshape._sizes import (
     position,
     product,
     shrinks,
+    surely_at_least,
     terms,
     typical,
 )
@@ -60,7 +61,9 @@ def reshaped(node: Node, x: Tensor, sizes: Sequence[Size]) -> Tensor:
     if (is_bounded(old) or is_bounded(new)) and at_bucket(old) != at_bucket(new):
         node.require(actual(old), "==", actual(new), certain=True, real_only=True)
         return _reindexed(node, x, sizes)
-    node.equal(old, new)
+    # What is assumed of the other axes says nothing of a batch that both shapes start with.
+    kept = int(x.shape[:1] == tuple(sizes[:1]) and surely_at_least(sizes[0], 1))
+    node.equal(product(x.shape[kept:]), product(sizes[kept:]))
     if x.value is not None and (fixed := small_shape(sizes)) is not None:
         return _keeping_facts(x, node.constant(x.value.reshape(fixed), x.dtype))
     if 1 in (old, new):
