@@ -161,9 +161,22 @@ def _offset(node: Node, offsets: Tensor | None, q: Tensor, k: Tensor, v: Tensor)
 
 
 @rule("DecoderMaskedMultiHeadAttention", domain=MICROSOFT, traits=ATTENTION)
-def decoder_attention(node: Node, q: Tensor, *rest: Tensor | None, **form: float) -> list[Tensor]:
+def decoder_attention(
+    node: Node,
+    q: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    past_k: Tensor | None = None,
+    past_v: Tensor | None = None,
+    past_length: Tensor | None = None,
+    beam_width: Tensor | None = None,
+    beams: Tensor | None = None,
+    offsets: Tensor | None = None,
+    **form: float,
+) -> list[Tensor]:
     """One token, over the keys of an encoder or over a buffer that it writes in place."""
-    k, v, mask, bias, past_k, past_v, _, _, beams, offsets = (*rest, *[None] * (10 - len(rest)))
     nonempty(node, q)
     if not (k and v) or beams or node.wants(3):
         raise Leak("its inputs are packed, its rows are beams, or it returns its scores")
@@ -172,9 +185,10 @@ def decoder_attention(node: Node, q: Tensor, *rest: Tensor | None, **form: float
         with node.repairing("take the attention apart", k.shape[2]):
             qkv = _offset(node, offsets, q, k, v)
             return _taken_apart(node, qkv, [None, None], mask, bias)[:1]
+    inputs = [q, k, v, mask, bias, past_k, past_v, past_length]
     rows = [0, 1, 2, 3, 5, 6, *([4] if bias and bias.shape[0] != 1 else [])]
     shapes = [q.shape, *(x.shape for x in (past_k, past_v) if x)]
-    return each_row(node, [q, *rest], rows, shapes)
+    return each_row(node, [*inputs, beam_width, None, offsets], rows, shapes)
 
 
 def _plain_form(
