@@ -7,7 +7,7 @@ heads folded into its other operand, and only the softmax joins the small scores
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dynshape._ir.facts import Axis, Special, Tensor
+from dynshape._ir.facts import Axis, Leak, Special, Tensor
 from dynshape._ir.node import Node
 from dynshape._ir.parts import Arrangement, Parts, Repeat, parts_rule
 from dynshape._rules.standard.layout import sliced
@@ -91,9 +91,9 @@ def softmax(node: Node, y: Tensor, x: Tensor) -> Parts | None:
     axis = x.axis(node.parameters.get("axis", -1 if node.opset >= 13 else 1))
     if not (parts := _plain(node, x)) or not axis == parts.axis == last:
         return None
-    scores = [hidden(node, h, [last]) if h.axes[last].padded else h for h in parts.halves]
-    if any(half.axes[:last] != parts.old.axes[:last] for half in map(_bare, parts.halves)):
+    if len({tuple(axis.bare for axis in half.axes[:last]) for half in parts.halves}) > 1:
         return None
+    scores = [hidden(node, h, [last]) if h.axes[last].padded else h for h in parts.halves]
     # The padding of the old part stays where it is, between the two.
     axes = [*parts.old.axes[:last], Axis(at_bucket(x.shape[last]))]
     weights = node.emit(axes, node.raw("Concat", axes, *scores, axis=last))
@@ -133,6 +133,8 @@ def _halves(node: Node, x: Tensor, axis: int, lengths: Sequence[Size]) -> Sequen
     if x.rank < -axis or x.shape[axis] == 1:
         return x, x
     axis, (old, new) = x.axis(axis), lengths
+    if x.shape[axis] != old + new:
+        raise Leak("its operands are not known to be of one length")
     if (parts := _plain(node, x)) and (parts.axis, parts.lengths) == (axis, (old, new)):
         return parts.halves
     keys = [("part", x.name, axis, first, count) for first, count in ((0, old), (old, new))]
@@ -207,10 +209,6 @@ def _reshaped(node: Node, x: Tensor, shape: Sequence[Size]) -> Tensor:
 
 def _times(node: Node, x: Tensor, scale: float) -> Tensor:
     return x if scale == 1 else node.op("Mul", x, scale)
-
-
-def _bare(x: Tensor) -> Tensor:
-    return x.with_fill(None, ())
 
 
 def _factors(arrangement: Arrangement) -> list[int | Repeat]:
