@@ -60,6 +60,8 @@ def chain_along(analysis: Analysis, name: str) -> Chain:
         leaking = next((leak.origin for leak in analysis.leaks if dim in leak.dims), None)
         raise CannotTile("needs its real size" if leaking else "it is not padded", leaking)
     (stage,) = analysis.statics
+    if stage.kept:
+        raise CannotTile("its graph keeps state in place")
     program = stage.repaired or stage.program
     _refuse_global(program, dim)
     tracer, results = _Tracer(program, dim), {n: program.facts[n] for n in program.outputs}

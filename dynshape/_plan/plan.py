@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dynshape._analysis import Analysis, Graph, Static, Tensor
+from dynshape._analysis.ties import summands
 from dynshape._config.buckets import Adaptive, Auto, Fixed, PerSize, ladder, rungs
 from dynshape._config.settings import Setting
 from dynshape._errors import ConfigError, ShapeError
@@ -167,10 +168,12 @@ class Plan:
             dict(zip(closed, each, strict=True)) for each in itertools.product(*closed.values())
         ]
         every = [combination | others for combination in joint for others in grid]
+        # A limit on past + seq leaves room in buckets that together pass it.
+        needed = [r for r in stage.requirements if not (r.real_only and summands(r.left))]
         for given in sorted(every, key=lambda each: math.prod(each.values()), reverse=True):
             for rung in _OPEN[:40]:
                 bucket = dict.fromkeys(names, rung) | given
-                if all(Point(bucket)(each.condition) for each in stage.requirements):
+                if all(Point(bucket)(each.condition) for each in needed):
                     yield bucket
                     break
 

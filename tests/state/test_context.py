@@ -44,6 +44,7 @@ def test_two_graphs_serve_the_whole_context(keywords, inputs, state):
     source = joined(inputs)
     session, oracle = session_for(source, state=state, **keywords), plain(source)
     session.warmup()
+    assert session.stats().compiles == 2
     for past, seq in ((0, 1), (0, 8), (5, 1), (9, 3), (24, 8), (30, 2), (31, 1)):
         check(session, oracle, request(past, seq))
     assert (session.stats().compiles, session.stats().cpu_runs) == (2, 0)
@@ -71,6 +72,7 @@ def test_a_context_may_be_as_long_as_the_models_own_table(reads, state):
     )
     session, oracle = session_for(source, {"seq": [1, 8], "total": 32}, state), plain(source)
     session.warmup()
+    assert session.stats().compiles == 2
     for past, seq in ((0, 8), (5, 1), (29, 3), (31, 1)):
         check(session, oracle, request(past, seq))
     assert (session.stats().compiles, session.stats().cpu_runs) == (2, 0)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from dynshape import DynshapeWarning
+from dynshape import DynshapeWarning, verify
 from dynshape._session import engine
 from tests.models import check, floats, model, plain
 from tests.state.decoders import DIMS, VOCABULARY, Chat, caches, session_for
@@ -58,6 +58,7 @@ def kernel(request, monkeypatch):
 def test_a_chat_takes_two_graphs_over_one_cache(form, kernel):
     session, chat = Chat.on(grouped(form))
     session.warmup()
+    assert session.stats().compiles == 2
     memory = set()
     for count in (5, 1, 19, 1, 3, 1, 16, 2):
         check(session, chat.oracle, chat.request(count) | chat.state)
@@ -118,3 +119,8 @@ def test_a_buffer_of_the_full_length_takes_a_prompt_in_pieces():
     session, chat = session_for(source), Chat(None, plain(source))
     buffers = {name: np.zeros((1, 2, 48, 16), np.float32) for name in chat.state}
     check(session, chat.oracle, chat.request(19) | buffers)
+
+
+def test_verify_tries_the_graphs_of_a_chat():
+    """The general graphs would come with a warning."""
+    assert verify(grouped(), dims=DIMS, state="auto", samples=4).ok

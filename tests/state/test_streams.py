@@ -319,3 +319,14 @@ def test_a_stream_on_qnn_leaves_nothing_on_the_cpu():
     for count in (5, 1, 11):
         chat.say(count)
     assert (session.stats().compiles, session.stats().cpu_runs) == (2, 0)
+
+
+def test_a_cache_that_no_node_reads_is_not_cut_into_tiles():
+    source = model(
+        """g (float[1,n] x, float[1,p] old) => (float[1,n] y, float[1,q] new)
+            { new = Concat<axis=1>(old, x)  y = Relu(x) }"""
+    )
+    session = session_for(source, {"n": 2, "p": 4}, {"old": "new"})
+    check(session, plain(source), {"x": floats(1, 3), "old": floats(1, 2)})
+    with pytest.raises(ShapeError, match="p is 9, over its largest bucket"):
+        session.run(None, {"x": floats(1, 1), "old": floats(1, 9)})

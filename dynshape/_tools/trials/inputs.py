@@ -24,6 +24,8 @@ class MadeUp:
     def __init__(self, whole: Signature, domain: Domain, rng: np.random.Generator) -> None:
         self._whole, self._example, self._rng = whole, domain.plan.example, rng
         self._turn = 0
+        # Such a graph serves only full rows, and would otherwise never be tried.
+        self._fills_masks = any(x.kept and x.kept.doubts for x in domain.plan.analysis.statics)
         self._marks = {
             name: _constants_beside(name, domain)
             for name, each in whole.inputs.items()
@@ -41,6 +43,8 @@ class MadeUp:
                     feeds[name] = self._rng.uniform(0.4, 1.2, array.shape).astype(array.dtype)
                 elif array.dtype.kind == "f" and "mask" not in name.lower():
                     feeds[name] = self._floats(array, turn) if ids > 2 else np.abs(array)
+                elif self._fills_masks and "mask" in name.lower():
+                    feeds[name] = np.ones_like(array)
                 elif name in self._marks and ids > 2:
                     feeds[name] = self._parameter(name, array, sizes, turn if bold else 0)
             yield {name: np.asarray(array) for name, array in feeds.items()} | dict(self._example)
