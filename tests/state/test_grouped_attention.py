@@ -47,8 +47,8 @@ def kernel(request, monkeypatch):
     """The second is for a provider that cannot write into an input."""
     graph_of, in_place = engine.graph_of, request.param == "fused"
 
-    def adjusted(source, target):
-        return graph_of(source, replace(target, writes_in_place=in_place))
+    def adjusted(source, target, *rest):
+        return graph_of(source, replace(target, writes_in_place=in_place), *rest)
 
     monkeypatch.setattr(engine, "graph_of", adjusted)
     return request.param
