@@ -13,14 +13,14 @@ from dynshape._analysis.survey import Graph
 from dynshape._analysis.walk import Walk
 from dynshape._ir.builder import Builder
 from dynshape._ir.dependence import GLOBAL
-from dynshape._ir.facts import Leak, Tensor, axes_of
+from dynshape._ir.facts import Fact, Leak, Tensor, axes_of, scalars
 from dynshape._ir.merging.frames import Frame, Scheme, Value
 from dynshape._ir.merging.site import MERGING_RULES, Draft, Site
 from dynshape._ir.merging.supplies import Supply
 from dynshape._ir.node import Node
 from dynshape._ir.program import Body, Origin, Program, Step, Verbatim
 from dynshape._ir.registry import operator
-from dynshape._sizes import Point, Size, all_dims
+from dynshape._sizes import Point, Size, all_dims, has_positions
 
 log = logging.getLogger(__name__)
 
@@ -235,9 +235,10 @@ class _Merger:
             return site.unchanged()
         rule = MERGING_RULES.get((step.domain, step.op))
         if not rule:
-            if not site.is_pointwise:
-                raise Leak("it relates the positions along a dim, and no mask confines that")
-            return site.unchanged()
+            # A rule may call a node pointwise because it knows each index to be its own position.
+            if self._scheme.packed and any(map(self._counts_positions, step.claims.inputs)):
+                raise Leak("it takes positions as indices, and those restart for each request")
+            return site.pointwise()
         names = site.operator.input_names
         given = [
             x for i, x in enumerate(site.inputs) if i >= len(names) or names[i] not in rule.keywords
@@ -247,6 +248,10 @@ class _Merger:
             site, *given, **{n: v for n, v in parameters.items() if v is not None}
         )
         return [values] if isinstance(values, Value) else list(values)
+
+    def _counts_positions(self, x: Fact | None) -> bool:
+        counts = isinstance(x, Tensor) and x.formula is not None and has_positions(x.formula)
+        return counts and not self._scheme.packed.isdisjoint(all_dims(scalars(x)))
 
     def _keep(self, step: Step) -> None:
         """A step with subgraphs, or with values that are not tensors, can only stay as it is."""

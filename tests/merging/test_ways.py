@@ -167,6 +167,25 @@ def test_a_bucket_that_empties_a_tensor_serves_requests_in_turn():
     check_many(session, source, [{"x": floats(1, n, 4)} for n in (3, 4)])
 
 
+def test_indices_that_are_positions_are_not_taken_for_pointwise():
+    source = model(
+        """
+        g (float[seq, 2] x, float[seq] u) => (y)
+        <int64 i0 = {0}, int64 i1 = {1}, int64[1] v1 = {1}> {
+            shape = Shape(u)
+            n = Gather(shape, i0)
+            range = Range(i0, n, i1)
+            rows = Unsqueeze(range, v1)
+            columns = Mul(rows, i0)
+            at = Concat<axis = 1>(rows, columns)
+            y = ScatterND(x, at, u)
+        }
+        """
+    )
+    given = [{"x": floats(n, 2), "u": floats(n)} for n in (3, 5, 4)]
+    check_many(merging(source, {"seq": 16}), source, given)
+
+
 def test_a_reshape_that_assumes_a_height_leaves_the_batch_independent():
     source = model(
         """

@@ -187,11 +187,12 @@ class Site:
         dims = all_dims(size for result in self.results for size in result.shape)
         return not dims.isdisjoint({self.scheme.batch, *self.scheme.packed})
 
-    @property
-    def is_pointwise(self) -> bool:
-        """Whether its node is known to treat each position of a lane alone."""
+    def pointwise(self) -> list[Value]:
+        """The step itself, if its node is known to treat each position of a lane alone."""
         dependence = self.step.dependence
-        return all(dependence.get(name, POINTWISE) is POINTWISE for name in self.scheme.packed)
+        if any(dependence.get(name, POINTWISE) is not POINTWISE for name in self.scheme.packed):
+            raise Leak("it relates the positions along a dim, and no mask confines that")
+        return self.unchanged()
 
     def unchanged(self, *frames: Frame) -> list[Value]:
         """The step itself. For seats, its sizes are those of a batch with a row for each."""

@@ -28,6 +28,13 @@ def multi_head_attention(site: Site, q: Value, k: Value, *rest: Value | None) ->
     return _biased(site, 5, q.frame.axes[0], q.frame.axes[1], keys, causal="unidirectional")
 
 
+@merging_rule("RotaryEmbedding")
+@merging_rule("RotaryEmbedding", "EmbedLayerNormalization", domain=MICROSOFT)
+def positioned(site: Site, *inputs: Value | None) -> list[Value]:
+    """Their positions only choose rows of a table, so they may restart."""
+    return site.pointwise()
+
+
 def _without_lanes(site: Site) -> list[Value]:
     if any(x.frame.lanes for x in site.inputs if x):
         raise Leak("it is not in the form that its repair gives it")
