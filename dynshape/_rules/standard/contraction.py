@@ -6,7 +6,7 @@ from functools import partial, reduce
 
 from dynshape._ir.broadcasting import broadcast, broadcast_size, paired
 from dynshape._ir.dependence import SEGMENTABLE
-from dynshape._ir.facts import Axis, Leak, Special, Tensor, finite
+from dynshape._ir.facts import Axis, Leak, Special, Tensor, UnreliableShape, finite
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
 from dynshape._ir.repairs import filled
@@ -73,6 +73,10 @@ def gemm(
 @rule("Einsum", traits=Trait.HEAVY | Trait.KEEPS_NAN)
 def einsum(node: Node, *operands: Tensor, equation: str) -> Tensor:
     labels, kept = labels_of(equation, [x.rank for x in operands])
+    terms = equation.partition("->")[0].split(",")
+    dotted = (own for own, text in zip(labels, terms, strict=True) if "..." in text)
+    if len({sum(map(str.isdigit, own)) for own in dotted}) > 1:
+        raise UnreliableShape("ONNX refuses ellipses of different lengths once it knows the ranks")
     sizes: dict[str, list[Size]] = defaultdict(list)
     for own, x in zip(labels, operands, strict=True):
         for label, size in zip(own, x.shape, strict=True):

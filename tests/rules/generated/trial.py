@@ -33,6 +33,7 @@ _TARGETS = (
     Target(scatters_in_place=True),
     replace(ANY_PROVIDER, lacks_fused=True, lacks_lengths=True),
 )
+_NEVER_ROUNDED = ("the type of", "the bucket of", "the fill of", "the span")
 _UNUSABLE_SETTINGS = ("own limit",)
 
 
@@ -231,8 +232,9 @@ class Trial:
         """For a comparison, which a graph that amplifies rounding may fail."""
         try:
             yield
-        except AssertionError:
-            expected = request.expected
-            if not expected or not amplifies_rounding(self.exposed, request.feeds, expected):
+        except AssertionError as error:
+            if not request.expected or str(error).startswith(_NEVER_ROUNDED):
+                raise
+            if not amplifies_rounding(self.exposed, request.feeds, request.expected):
                 raise
             self.seen.add("amplified rounding")
