@@ -330,3 +330,29 @@ def test_a_cache_that_no_node_reads_is_not_cut_into_tiles():
     check(session, plain(source), {"x": floats(1, 3), "old": floats(1, 2)})
     with pytest.raises(ShapeError, match="p is 9, over its largest bucket"):
         session.run(None, {"x": floats(1, 1), "old": floats(1, 9)})
+
+
+@pytest.mark.parametrize(
+    "attending",
+    [
+        "y, k, v = Attention<is_causal=1>(x, x, x, , pk, pv)",
+        "k = Concat<axis=2>(pk, x)  v = Concat<axis=2>(pv, x)  y = Attention(x, k, v)",
+    ],
+    ids=["its own cache", "the model's cache"],
+)
+def test_onnxs_attention_reads_the_cache_in_place(attending, tmp_path):
+    source = model(
+        f"""g (float[1,2,n,4] x, float[1,2,p,4] pk, float[1,2,p,4] pv)
+            => (float[1,2,n,4] y, float[1,2,t,4] k, float[1,2,t,4] v) {{ {attending} }}""",
+        opset=23,
+    )
+    session = session_for(source, {"n": 4, "p": 16}, {"pk": "k", "pv": "v"}, dump_dir=tmp_path)
+    stream, oracle = session.stream(), plain(source)
+    state = stream.state
+    for count in (3, 1, 4):
+        feeds = {"x": floats(1, 2, count, 4)}
+        y, state["pk"], state["pv"] = oracle.run(None, feeds | state)
+        assert_same(stream.run(None, feeds), [y])
+    (path,) = tmp_path.glob("*/*.onnx")
+    readers = {node.op_type for node in onnx.load(path).graph.node if {*node.input} & {*state}}
+    assert readers == {"Transpose", "MatMul"}
