@@ -58,14 +58,17 @@ class Captured(FreedInTurn):
             return [self._device.download(self._outputs[name]) for name in names]
 
     def _record_and_check(self, inputs: Layouts) -> None:
-        """Providers leave some steps out of a recording, such as plain copies, and say nothing."""
+        """Providers leave some steps out of a recording, and say nothing.
+
+        A copy that is left out shows in the first replay. If scratch memory is no longer cleared,
+        that shows in a later one.
+        """
         names, uncaptured = [*self._outputs], quietly()
         uncaptured.add_run_config_entry("gpu_graph_id", "-1")
-        zeros = {name: np.zeros(*each) for name, each in inputs.items()}
-        others = made_up(inputs)
-        expected = self.run(names, others, uncaptured)
-        self.run(names, zeros, quietly())
-        replayed = self.run(names, others, quietly())
-        for name, a, b in zip(names, expected, replayed, strict=True):
-            if not np.allclose(a, b, rtol=1e-3 if a.dtype.kind == "f" else 0, equal_nan=True):
-                raise CannotCapture(f"a replay gets {name!r} wrong")
+        trials = [{name: np.zeros(*each) for name, each in inputs.items()}, made_up(inputs)]
+        expected = [self.run(names, feeds, uncaptured) for feeds in trials]
+        for index in (0, 1, 1, 0):  # The first records.
+            results = self.run(names, trials[index], quietly())
+            for name, a, b in zip(names, expected[index], results, strict=True):
+                if not np.allclose(a, b, rtol=1e-3 if a.dtype.kind == "f" else 0, equal_nan=True):
+                    raise CannotCapture(f"a replay gets {name!r} wrong")

@@ -40,3 +40,19 @@ def test_greedy_generation_gives_the_same_tokens(tmp_path):
     expected = original.generate(**prompts, **settings)
     assert padded.generate(**prompts, **settings).tolist() == expected.tolist()
     assert (padded.session.stats().runs, padded.session.stats().compiles) == (24, 3)
+
+
+def test_io_binding():
+    name = "Xenova/all-MiniLM-L6-v2"
+    place = {"subfolder": "onnx", "file_name": "model.onnx"}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    plain = optimum.ORTModelForFeatureExtraction.from_pretrained(name, **place)
+    with dynshape.patch(dims={"batch_size": 2, "sequence_length": 32}):
+        bound = optimum.ORTModelForFeatureExtraction.from_pretrained(
+            name, use_io_binding=True, **place
+        )
+    for texts in (["Padding is harder than it looks.", "Short."], ["One."]):
+        inputs = tokenizer(texts, padding=True, return_tensors="pt")
+        got, expected = (each(**inputs).last_hidden_state for each in (bound, plain))
+        np.testing.assert_allclose(got, expected, atol=1e-4)
+    assert bound.use_io_binding and bound.session.stats().runs == 2

@@ -53,6 +53,9 @@ HARD_TO_CAPTURE = {
     "an echo": "g (float[n] x) => (float[n] y, float[n] x) { y = Relu(x) }",
     "a copy at the end": """g (float[n] x) => (float[1, n] y) <int64[1] first = {0}> {
         h = Exp(x) y = Unsqueeze(h, first) }""",
+    "a state that must be cleared": """g (float[n, 1, 1] x, int32[1] lengths)
+        => (float[1, 1, 1] y) <float[1, 4, 1] w = {0.5, 0.9, 0.8, 0.4}> {
+        all, y = LSTM<hidden_size=1>(x, w, w, , lengths) }""",
     "a value that the host reads": """g (float[n] x, float high) => (float[n] y) {
         y = Clip(x, , high) }""",
 }
@@ -64,7 +67,10 @@ def test_a_replay_is_never_stale(name):
     warnings.filterwarnings("ignore", ".*runs without capture", DynshapeWarning)
     compiled = rig.serve(4)
     plain = ort.InferenceSession(rig.model.source, options(intra_op_num_threads=1), [CPU])
-    feeds = {name: np.asarray(x / 3 - 0.1) for name, x in rig.feeds(4).items()}
+    feeds = {
+        name: np.asarray(x / 3 - 0.1 if x.dtype.kind == "f" else x + 2)
+        for name, x in rig.feeds(4).items()
+    }
     np.testing.assert_allclose(compiled.run(["y"], feeds, None), plain.run(["y"], feeds), 1e-4)
 
 
