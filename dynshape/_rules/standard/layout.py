@@ -159,10 +159,8 @@ def _extent(node: Node, size: Size, start: Size, end: Size, step: Size) -> tuple
         if isinstance(index, int) and abs(index) >= _FAR:
             return high if index > 0 else low
         if node.decide(index, 0, real_only=is_measured(index)):
-            # The first holds as size >= 1.
-            surely = (index - high + size - 1 == 0 and not may_be_empty) or node.assumes(
-                high, index
-            )
+            fits_one = index == high - size + 1 and not may_be_empty  # It suits a size of 1.
+            surely = fits_one or node.assumes(high, index)
             return index if surely else minimum(index, high)
         surely = (index == -1 and not may_be_empty) or node.assumes(index + size, low)
         return index + size if surely else maximum(index + size, low)
@@ -189,9 +187,9 @@ def _extent(node: Node, size: Size, start: Size, end: Size, step: Size) -> tuple
     count = ceil_divide(last - first, step) if forward else ceil_divide(first - last, -step)
     if at_least(0, count) == 1:
         return 0, 0
-    return first, allocated(
-        node, maximum(count, 0) if may_be_empty or is_measured(count) else count
-    )
+    if may_be_empty or is_measured(count):
+        count = maximum(count, 0)
+    return first, allocated(node, count)
 
 
 def sliced(node: Node, x: Tensor, axis: int, first: Size, count: Size, step: Size = 1) -> Tensor:
