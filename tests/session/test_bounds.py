@@ -115,3 +115,18 @@ def test_a_requirement_that_cannot_hold_says_why():
         }"""
     )
     assert "it crops a whole axis away" in str(dynshape.analyze(source))
+
+
+def test_an_expand_to_nothing_is_not_optimised_away():
+    source = model(
+        """g (float[n] x) => (float[?] y) <int64[1] one = {1}> {
+            n = Shape(x)
+            k = Sub(n, one)
+            top = ReduceMax(x)
+            rest = Expand(top, k)
+            y = Concat<axis = 0>(rest, x)
+        }"""
+    )
+    session = dynshape.InferenceSession(source, dims={"n": [1, 4]})
+    for n in (1, 3):
+        check(session, plain(source), {"x": floats(n)})

@@ -31,12 +31,15 @@ from dynshape._sizes import (
     Scalar,
     Size,
     actual,
+    at_bucket,
     at_least,
     call,
     ceil_divide,
     is_measured,
+    is_padded,
     position,
     product,
+    surely_at_least,
 )
 
 _ANY_LAYOUT = Trait.POINTWISE | Trait.MERGED | Trait.EMPTY
@@ -89,8 +92,26 @@ def expand(node: Node, x: Tensor, *, shape: list[Size]) -> Tensor:
     formula = None if x.formula is None else spread(x, target)
     if x.value is not None and (sizes := small_shape(axes)) is not None:
         return node.constant(np.broadcast_to(x.value, sizes), x.dtype).but(formula=formula)
-    y = node.emit(axes, x, shape=target)
+    y = node.emit(axes, _emptied(node, x, target), shape=target)
     return y.but(axes=tuple(axes), fill=x.fill, span=x.span, formula=formula)
+
+
+def _emptied(node: Node, x: Tensor, target: list[Size]) -> Tensor:
+    """At static shapes, onnxruntime drops an Expand from 1 to 0. So Tile takes such an axis."""
+    if x.rank < len(target):
+        return x
+    repeats: list[Size] = []
+    for own, size in zip(x.shape, target, strict=True):
+        vanishes = own == 1 and not surely_at_least(at_bucket(size), 1)
+        repeats.append(size if vanishes else 1)
+        if own == 1 and not vanishes and not is_padded(size):
+            node.require(size, ">=", 1)
+    if all(count == 1 for count in repeats):
+        return x
+    axes = [
+        axis if count == 1 else Axis(count) for axis, count in zip(x.axes, repeats, strict=True)
+    ]
+    return node.raw("Tile", axes, x, repeats=repeats)
 
 
 @rule("Range", traits=_ANY_LAYOUT)
