@@ -21,6 +21,7 @@ from dynshape._ir.facts import (
     DType,
     Leak,
     Tensor,
+    UnreliableShape,
     is_native,
     require_fixed,
     span_of,
@@ -35,6 +36,7 @@ from dynshape._sizes import (
     at_least,
     call,
     ceil_divide,
+    equal,
     is_measured,
     is_padded,
     position,
@@ -155,7 +157,9 @@ def _fractional_range(
         for each in (distance, call("single", distance))
     )
     if start != 0 and dtype == FLOAT32:
-        node.require(count, "==", other, real_only=True, because="its length depends on rounding")
+        if equal(count, other) == 0:
+            raise UnreliableShape("its length depends on how the distance is rounded")
+        node.require(count, "==", other, real_only=True)
     node.require(call("less", 0.0, call("multiply", delta, delta)), "==", 1, certain=True)
     count = _length(node, count)
     if count == 0:
