@@ -197,7 +197,7 @@ class Learner:
             # What the sizes have in common, such as being multiples of 32, the model may require.
             step = int(np.gcd.reduce(needs[:, dim] - largest))
             factor = min(growth, _GROWTHS[1]) if most == math.inf else growth
-            if not step:
+            if not step or need[dim] * _GROWTHS[1] <= largest:  # Such as new tokens after a prompt.
                 sizes[dim] = largest
             elif largest * factor >= most:
                 sizes[dim] = max(int(most), largest)
