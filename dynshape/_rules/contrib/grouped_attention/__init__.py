@@ -56,7 +56,8 @@ def grouped_attention(
         return over_a_window(node, given, total, width)
     with node.repairing("place the new tokens by their real number", length, past, total):
         rows = rows_of(node, given, past, total)
-        if total == length:  # A first prompt reads nothing of its cache.
+        # A first prompt reads nothing of its cache, but for the type of a quantised one.
+        if total == length and not given.k_scale:
             given = replace(given, past_k=None, past_v=None)
         if given.bias and rows.is_tiled:  # A single key is never tiled, so no finite bias hides it.
             given = replace(given, bias=node.op("Mul", given.bias, at_least(total, 2)))
