@@ -99,11 +99,10 @@ def average_pool(node: Node, x: Tensor, window: Sequence[Sweep], shape: list[Siz
     if with_border and overhangs and (unsettled or node.made_by(x, "DequantizeLinear")):
         raise Leak("onnxruntime's kernels differ on the divisor of its last window")
     counts = [_counted(sweep, bool(with_border)) for sweep in window]
-    if all(count == sweep.taps for count, sweep in zip(counts, window, strict=True)):
+    inside = all(s.overhang == 0 for s in window) and not needs_shift(node, window)
+    if inside or all(count == sweep.taps for count, sweep in zip(counts, window, strict=True)):
         source, changes = bordered(node, x, window, None)
-        return node.emit(shape, source, count_include_pad=1, **changes).but(span=finite(x))
-    if all(s.overhang == 0 for s in window) and not needs_shift(node, window):
-        return node.emit(shape, x, **bordered(node, x, window, None)[1]).but(span=finite(x))
+        return node.emit(shape, source, **changes).but(span=finite(x))
     with node.repairing("divide each window's sum by its real count", *x.shape[2:]):
         return cast(node, _mean(node, widened(node, x), window, shape, counts), x.dtype)
 
