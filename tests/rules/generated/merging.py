@@ -5,6 +5,7 @@ import warnings
 from logging.handlers import BufferingHandler
 
 import dynshape
+from tests.rules.generated.undefined import is_unusable
 from tests.rules.harness import assert_same, poison, session_for
 
 _REQUESTS = 6
@@ -48,7 +49,7 @@ def _merging_session(trial, free):
             try:
                 return session_for(trial.exposed, False, dims=dims, merge=True, overflow="grow")
             except dynshape.ConfigError as error:
-                if "own limit" not in str(error):
+                if not is_unusable(error):
                     raise
         return None
     finally:

@@ -19,7 +19,7 @@ from tests.rules.generated.draft import Draft
 from tests.rules.generated.merging import check_merging
 from tests.rules.generated.runner import blaming_onnxruntime
 from tests.rules.generated.tiles import check_tiles
-from tests.rules.generated.undefined import amplifies_rounding, is_defined
+from tests.rules.generated.undefined import amplifies_rounding, is_defined, is_misfused, is_unusable
 from tests.rules.harness import (
     REJECTIONS,
     Padded,
@@ -34,7 +34,6 @@ _TARGETS = (
     replace(ANY_PROVIDER, lacks_fused=True, lacks_lengths=True),
 )
 _NEVER_ROUNDED = ("the type of", "the bucket of", "the fill of", "the span")
-_UNUSABLE_SETTINGS = ("own limit",)
 
 
 def one_node(draw, version):
@@ -190,7 +189,7 @@ class Trial:
         try:
             return session_for(self.model, optimized, dims=dims)
         except dynshape.ConfigError as error:
-            if not any(words in str(error) for words in _UNUSABLE_SETTINGS):
+            if not is_unusable(error):
                 raise
             return None
 
@@ -207,7 +206,7 @@ class Trial:
         return {"served"}
 
     def _check_session(self, graph, requests):
-        optimized = self.g.chance(0.7)
+        optimized = self.g.chance(0.7) and not is_misfused(self.model)
         answer = self.oracle(self.model, optimized)
         if not answer or not (session := self._session(graph, optimized)):
             return

@@ -32,6 +32,17 @@ def is_defined(model, values):
     return True
 
 
+def is_misfused(model):
+    """onnxruntime's optimiser makes a Slice of a Gather by a Range, even of one that passes 0."""
+    ranges = {node.output[0] for node in model.graph.node if node.op_type == "Range"}
+    return any(node.op_type == "Gather" and node.input[1] in ranges for node in model.graph.node)
+
+
+def is_unusable(error):
+    """Whether a ConfigError only says that the model cannot run in the bucket that was drawn."""
+    return any(words in str(error) for words in ("own limit", "cannot run at any of these sizes"))
+
+
 def amplifies_rounding(exposed, feeds, expected):
     """Whether onnxruntime's answer changes with the last bits of inexact intermediates.
 
