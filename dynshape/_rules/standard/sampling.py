@@ -222,7 +222,7 @@ def _checked_images(node: Node, images: Tensor, boxes: Tensor, batch: Size) -> T
     Here each image gathers its own number, and those read out of range.
     """
     zeros = node.op("ReduceSum", node.op("Sub", boxes, boxes), axes=[1], keepdims=0)
-    valid = node.op("And", node.op("Equal", zeros, 0), node.op("Less", -1, images))
+    valid = node.op("And", node.op("Less", zeros, 1), node.op("Less", -1, images))
     rows = table_rows(node, node.op("Where", valid, images, batch), batch)
     numbers = node.builder.vector(position(), [Axis(at_bucket(batch))], INT32, shown=False)
     return node.raw("Gather", images.axes, numbers, rows)
