@@ -83,7 +83,9 @@ class Backend:
         open_plain = partial(factory.open_plain, first)
         self._device = Device(first, open_plain, factory.exclusive) if first.spec.memory else None
         self.runs_in_place = first.spec.runs_in_place and not factory.captures
-        self.target = replace(self.target, writes_in_place=self.runs_in_place)
+        # Only the CPU's attention kernel is known to be right on a cache that it writes into.
+        in_place = self.runs_in_place and not first.spec.memory
+        self.target = replace(self.target, writes_in_place=in_place)
         self._release = weakref.finalize(self, arena.release)
         self._release.atexit = False
 
