@@ -82,6 +82,10 @@ def test_every_hazard_that_is_padded_exports_exactly(path, tmp_path):
         with pytest.raises(UnsafePaddingError):
             dynshape.export(source, output, dims=dims)
         return
+    if any(not each.domain and each.version < 11 for each in proto.opset_import):
+        with pytest.raises(ConfigError, match="needs opset 11"):
+            dynshape.export(source, output, dims=dims)
+        return
     dynshape.export(source, output, dims=dims)
     session, rng = plain(output), np.random.default_rng(0)
     for size in (16, 12, 8):
