@@ -63,8 +63,10 @@ class Adapter:
         """`bucket` holds the request, and settles the dims that are not adaptive."""
         pairs = zip(self._names, self.learner.space.adaptive, strict=True)
         tight = {name: max(real[name], 1) if free else bucket[name] for name, free in pairs}
-        need = self._sizes(tight if self._stage.fits(real, tight) else bucket)
-        return Adaptive(self, real, need)
+        cut = self.learner.space.cut
+        rows = {} if cut is None else {self._names[cut]: tight[self._names[cut]]}
+        fitting = (each for each in (tight, {**bucket, **rows}) if self._stage.fits(real, each))
+        return Adaptive(self, real, self._sizes(next(fitting, bucket)))
 
     def expect(self, bucket: Mapping[str, int]) -> None:
         """Warm-up is about to load this bucket. What it can serve never waits for another."""
@@ -180,9 +182,16 @@ class Adapter:
 
     def _fits(self, part: Part, real: Real, need: Sizes) -> bool:
         sizes = self._part(part, real, need)
-        if sizes is not real and self._plan.analysis.broken(sizes):
+        if sizes is not real and not self._can_cut(sizes, real, need):
             return False
         return self._stage.fits(sizes, self._named(part.bucket))
+
+    def _can_cut(self, part: Real, real: Real, need: Sizes) -> bool:
+        """Parts add up to the need, so one that was rounded up along the cut must run whole."""
+        is_exact = (cut := self.learner.space.cut) is not None and need[cut] == real[
+            self._names[cut]
+        ]
+        return is_exact and not self._plan.analysis.broken(part)
 
     def _is_usable(self, bucket: Sizes) -> bool:
         named = self._named(bucket)

@@ -194,3 +194,16 @@ def test_threads_that_miss_together_share_a_compile(price):
         for thread in threads:
             getattr(thread, action)()
     assert (session.stats().runs, session.stats().compiles) == (8, 1)
+
+
+def test_a_batch_is_cut_by_its_real_size_when_another_dim_is_rounded_up(price):
+    price(85)
+    source = model(
+        """g (float[b, n] x, float[b, m] z) => (y) <int64[1] from = {0}, int64[1] axis = {1}> {
+            to = Shape<start = 1>(z)  head = Slice(x, from, to, axis)  y = Add(head, z)
+        }"""
+    )
+    session = dynshape.InferenceSession(source, dims={"m": 8})  # It holds no n below 8.
+    for batch in (4, 9, 10, 0, 13):
+        check(session, plain(source), {"x": floats(batch, 7), "z": floats(batch, 5)})
+    assert session.stats().compiles == 1
