@@ -75,7 +75,7 @@ def make_plan(
     chosen, unmatched = select(signature, policy.settings)
     state = policy.state.among(signature.inputs, graph.outputs)
     chosen = without_remainders(signature, chosen)
-    chosen |= as_settings(resolved(signature, policy.combinations))
+    chosen |= (combined := as_settings(resolved(signature, policy.combinations)))
     formulas = {n: s for n, s in chosen.items() if isinstance(s.buckets, Follows) and not witness}
     constraints = Constraints(
         unpadded=frozenset(n for n, each in chosen.items() if isinstance(each.buckets, PerSize)),
@@ -99,7 +99,10 @@ def make_plan(
     for setting in (each for combination in combinations for each in combination.unknown):
         if witness is None and (error := unknown_dim(signature, setting, from_data)):
             raise error
-    chosen |= as_settings(combinations)
+    # Of two dims that turn out to be one, the leader now has the sizes of both.
+    chosen = {n: each for n, each in chosen.items() if n not in combined} | as_settings(
+        combinations
+    )
     plan = Plan(graph, analysis, *with_context(analysis, chosen, combinations, state))
     if not policy.adapts:
         plan.adaptive = frozenset()

@@ -177,8 +177,9 @@ class Router:
             if (sizes := plan.analysis.signature.sizes(shapes)) is not None:
                 if not plan.analysis.broken(sizes):
                     return self.within(plan, sizes)
-                if plan is self.plan:
-                    self._check_overflow(plan, sizes)
+                if plan is self.plan:  # Its ties may not hold, so no dim has another's maximum.
+                    own = (n for n, (_, by) in plan.maxima.items() if plan.settings.get(n) is by)
+                    self._check_overflow(plan, {name: sizes[name] for name in own if name in sizes})
         return None
 
     def _oversized(self, plan: Plan, sizes: Mapping[str, int], name: str) -> Route:
@@ -239,8 +240,8 @@ class Router:
         cause = f"A request ({describe(shapes)}) cannot be padded exactly: {fault}."
         if is_empty:
             self._cannot_be_empty.update(filter(None, [empty]))
-            # With no element at all, there is no work that the provider could have done.
-            if any(math.prod(shapes[each.name] or ()) for each, _, _ in signature.axes()):
+            # With only empty arrays and scalars, there is no work for the provider to do.
+            if any(shape and all(shape) for shape in shapes.values()):
                 self._fallbacks.to_cpu(fault, cause, "Only sizes that empty a tensor do this.")
             return self.on_cpu
         effect = "Such requests are compiled at their own size."

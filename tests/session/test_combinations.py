@@ -135,3 +135,25 @@ def test_the_cpu_is_refused_at_construction_where_it_is_forbidden():
         dynshape.InferenceSession(PAGE, while_compiling="cpu", padding="strict")
     with pytest.raises(ConfigError, match="while_compiling is one of 'wait', 'cpu'"):
         dynshape.InferenceSession(PAGE, while_compiling="gpu")
+
+
+BROADCAST = model("g (float[m] x, float[n] z) => (y) { sum = Add(x, z) y = Softmax(sum) }")
+
+
+def test_the_buckets_of_dims_that_are_one_in_some_requests_can_be_frozen():
+    def serve(**keywords):
+        session = dynshape.InferenceSession(BROADCAST, **keywords)
+        for m, n in ((9, 9), (1, 7), (9, 1)):
+            check(session, plain(BROADCAST), {"x": floats(m), "z": floats(n)})
+        return [bucket.sizes for bucket in session.stats().buckets]
+
+    learnt = serve()
+    assert all(sizes in learnt for sizes in serve(buckets=learnt))
+
+
+@pytest.mark.parametrize(("small", "large"), [("x", "z"), ("z", "x")])
+def test_a_maximum_does_not_pass_through_a_tie_that_the_request_breaks(small, large):
+    session = dynshape.InferenceSession(BROADCAST, dims={f"{small}:0": 4})
+    check(session, plain(BROADCAST), {small: floats(1), large: floats(5)})
+    with pytest.raises(ShapeError, match="is 5, over its largest bucket"):
+        session.run(None, {small: floats(5), large: floats(1)})

@@ -220,6 +220,15 @@ def test_strict_never_takes_the_cpu_or_a_compile_for_each_size():
         session.run(None, {"x": floats(9)})
 
 
+def test_an_input_of_fixed_shape_is_work_for_the_provider():
+    source = model("g (float[p] past, float[1] x) => (y) { a = ReduceMax(past) y = Max(x, a) }")
+    feeds = {"past": floats(0), "x": floats(1)}
+    with pytest.warns(dynshape.DynshapeWarning, match="run unpadded on the CPU"):
+        check(dynshape.InferenceSession(source), plain(source), feeds)
+    with pytest.raises(dynshape.UnsafePaddingError, match="allow the CPU"):
+        dynshape.InferenceSession(source, padding="strict").run(None, feeds)
+
+
 def test_under_strict_a_nan_is_rerun_in_a_static_graph():
     source = model(
         """g (float[1, 1, n, 2] x) => (y) {
