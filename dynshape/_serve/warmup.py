@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 
 from dynshape._errors import ProviderError
-from dynshape._runtime import RUN_ERRORS, quietly
+from dynshape._runtime import RUN_ERRORS, fork, quietly
 from dynshape._serve.padded import Padded
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,8 @@ def warm(routes: Iterable[Padded], run: bool, going: Callable[[], bool] = lambda
         try:
             route.loader.load(route.slot)
             if run and route.can_rehearse:
-                _run_once(route)
+                with fork.postponed():  # A run takes the lock of an arena that children share.
+                    _run_once(route)
         except ProviderError as error:
             failures.append(error)
     if failures:
