@@ -19,7 +19,7 @@ from dynshape._serve.stats import Stats
 from dynshape._session.dispatch import Dispatcher
 from dynshape._session.engine import DynamicEngine, Engine
 from dynshape._session.stream import Stream
-from dynshape._session.surface import Surface
+from dynshape._session.surface import Surface, divert_bindings
 from dynshape._session.workers import Workers
 
 _MOST_MERGED_CALLS = 64
@@ -195,6 +195,7 @@ class InferenceSession(Surface):
         self._keywords |= {"cache_dir": backend.cache_dir, "dump_dir": backend.dump_dir}
 
     def _attach(self, engine: Engine) -> None:
+        divert_bindings()
         self._engine = engine
         self._keywords = {}
         self._dispatcher = Dispatcher(engine)

@@ -1,7 +1,7 @@
 """The rest of onnxruntime's session, in terms of `run` and of an engine."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NoReturn
 
 from dynshape._errors import ConfigError
@@ -132,7 +132,10 @@ class Surface(_ort.InferenceSession):  # type: ignore[misc]
         return idle_session()
 
 
-memory.divert_bindings(lambda session: IOBinding if isinstance(session, Surface) else None)
+@cache
+def divert_bindings() -> None:
+    """From the first session on, `onnxruntime.IOBinding(session)` gives our class for ours."""
+    memory.divert_bindings(lambda session: IOBinding if isinstance(session, Surface) else None)
 
 
 def _unsupported(method: str, remedy: str) -> NoReturn:

@@ -1,6 +1,8 @@
 """I/O binding gives what onnxruntime's gives, at real sizes."""
 
 import gc
+import subprocess
+import sys
 
 import numpy as np
 import onnxruntime as ort
@@ -72,6 +74,11 @@ def test_a_binding_works_as_in_onnxruntime(use):
             np.testing.assert_allclose(got, expected, atol=1e-6, strict=True)
     assert ours.stats().compiles == 1
     assert type(ort.IOBinding(theirs)) is ort.IOBinding
+
+
+def test_importing_dynshape_leaves_onnxruntimes_binding_alone():
+    program = "import dynshape, onnxruntime; assert '__new__' not in vars(onnxruntime.IOBinding)"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_values_on_webgpu_go_in_and_come_out():
