@@ -1,5 +1,6 @@
 """The shapes of a model's state: how it starts, where it grows, and where its rows are."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,6 +8,7 @@ from functools import cached_property
 from dynshape._analysis import Analysis, Graph, Shapes, Signature, Tensor
 from dynshape._analysis.signature import Input
 from dynshape._analysis.state import is_placeholder
+from dynshape._config.state import CACHE_SWITCH
 from dynshape._errors import ConfigError
 from dynshape._ir.facts import DType
 from dynshape._plan.plan import Plan
@@ -90,19 +92,31 @@ class StateShapes:
 
         return tuple(0 if axis == x.growth else start(n) for axis, n in enumerate(x.shape))
 
+    def is_left_be(self, name: str, before: Sequence[int], after: Sequence[int]) -> bool:
+        """Whether a step gave no rows for a constant that has some, as a merged decoder does."""
+        x = self.tensors[name]
+        is_constant = CACHE_SWITCH in self.fed or (x.growth is None and not x.is_recurrent)
+        return is_constant and tuple(after[:1]) == (0,) != tuple(before[:1])
+
     def row_axes(self) -> dict[str, tuple[int, int]] | None:
         """For each tensor, the axis of the batch, and how many entries along it make one row."""
+        shapes = [x.shape or () for x in self.signature.inputs.values()]
+        uses = Counter(name for shape in shapes for name in all_dims(map(self.size, shape)))
 
         def dynamic(x: StateTensor) -> tuple[int, int] | None:
-            sizes = ((axis, self.size(n)) for axis, n in enumerate(x.shape) if axis != x.growth)
-            return next(((axis, terms(n)[0][1]) for axis, n in sizes if all_dims([n])), None)
+            """Of several dims, the batch is the one that most inputs have."""
+            sizes = {axis: self.size(n) for axis, n in enumerate(x.shape) if axis != x.growth}
+            shared = {axis: uses[name] for axis, n in sizes.items() for name in all_dims([n])}
+            axis = max(shared, key=shared.__getitem__, default=None)
+            return None if axis is None else (axis, terms(sizes[axis])[0][1])
 
         found = {name: place for name, x in self.tensors.items() if (place := dynamic(x))}
         if len(found) == len(self.tensors):
             return found
         fixed = (n for x in self.fed.values() for n in (x.shape or ())[:2] if isinstance(n, int))
-        batch = next(fixed, None)
-        if batch is None or not all(batch in x.shape for x in self.tensors.values()):
+        batch = next(fixed, 1)
+        counts = {x.shape.count(batch) for x in self.tensors.values()}
+        if 0 in counts or (batch > 1 and counts != {1}):
             return None
         return {name: (x.shape.index(batch), 1) for name, x in self.tensors.items()}
 

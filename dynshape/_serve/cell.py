@@ -127,11 +127,6 @@ class Cell:
         return tuple(corner)
 
 
-def is_placeholder(output: Any, state: Any) -> bool:
-    """Whether a step gave no rows for a state that has some, which is how it leaves that be."""
-    return bool(output.shape[:1] == (0,) != state.shape[:1])
-
-
 def _resized(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 

@@ -14,7 +14,7 @@ from dynshape._config.state import CACHE_SWITCH
 from dynshape._errors import ConfigError, ShapeError
 from dynshape._ir.facts import blank
 from dynshape._plan.state import StateShapes
-from dynshape._serve.cell import Cell, is_placeholder
+from dynshape._serve.cell import Cell
 from dynshape._serve.feeds import FeedError, checked
 from dynshape._serve.routes import Feeds
 
@@ -48,7 +48,7 @@ class Stream:
             feeds = self._completed(input_feed, cells)
             results = dict(zip(asked, self._run(asked, feeds, run_options), strict=True))
             for output, name in outputs.items():
-                if not is_placeholder(results[output], feeds[name]):
+                if not self._shapes.is_left_be(name, feeds[name].shape, results[output].shape):
                     cells[name] = Cell.of(results[output])
             return [
                 result.copy() if name in outputs or isinstance(result, Cell) else result
@@ -85,7 +85,10 @@ class Stream:
         if not isinstance(rows, Iterable) or not (chosen := [_whole(n, "select") for n in rows]):
             raise ShapeError(f"select takes a list of rows, such as [2, 0, 0]; got {rows!r}.")
         if (axes := self._shapes.row_axes()) is None:
-            raise ShapeError("select: the state of this model has no axis for the batch.")
+            raise ShapeError(
+                "select: the model does not show which axis of its state is the batch. Export it "
+                "with a dynamic batch, or start a stream from the rows of `state` that you want."
+            )
         with self._lock:
             cells, indices = self._open_cells(), {}
             for name, cell in cells.items():

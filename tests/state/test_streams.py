@@ -356,3 +356,34 @@ def test_onnxs_attention_reads_the_cache_in_place(attending, tmp_path):
     (path,) = tmp_path.glob("*/*.onnx")
     readers = {node.op_type for node in onnx.load(path).graph.node if {*node.input} & {*state}}
     assert readers == {"Transpose", "MatMul"}
+
+
+def test_a_state_may_become_empty():
+    source = model(
+        """g (float[n] x, float[p] old) => (float[k] frames, float[r] rest) {
+            all = Concat<axis=0>(old, x)  size = Shape(all)  count = Div(size, four)
+            end = Mul(count, four)  frames = Slice(all, zero, end)
+            rest = Slice(all, end, size) }""",
+        four=np.array([4]),
+        zero=np.array([0]),
+    )
+    stream = session_for(source, {"n": 8, "p": 8}, {"old": "rest"}).stream()
+    samples = floats(16)
+    frames = [stream.run(None, {"x": x})[0] for x in np.split(samples, [5, 8, 14])]
+    assert_same([np.concatenate(frames)], [samples])
+
+
+def test_select_finds_the_batch_behind_another_dim():
+    source = model(
+        """g (float[b,3] x, float[e,b,3] memory) => (float[e,b,3] y, float[e,b,3] same) {
+            y = Add(memory, x)  same = Identity(memory) }"""
+    )
+    stream = session_for(source, None, {"memory": "same"}).stream({"memory": floats(5, 2, 3)})
+    stream.select([1, 0])
+    assert_same([stream.state["memory"]], [floats(5, 2, 3)[:, [1, 0]]])
+
+
+def test_select_does_not_guess_between_fixed_axes():
+    source = model("g (float[2,3] x, float[2,2,3] h) => (float[2,2,3] hn) { hn = Add(h, x) }")
+    with pytest.raises(ShapeError, match="which axis of its state is the batch"):
+        session_for(source, None, {"h": "hn"}).stream().select([1, 0])

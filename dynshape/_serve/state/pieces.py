@@ -9,7 +9,7 @@ import numpy as np
 from dynshape._config.state import CACHE_SWITCH
 from dynshape._plan.state import StateShapes
 from dynshape._runtime import Run, Slot
-from dynshape._serve.cell import Cell, is_placeholder
+from dynshape._serve.cell import Cell
 from dynshape._serve.routes import Feeds
 from dynshape._sizes import all_dims
 
@@ -40,7 +40,7 @@ class Cutter:
             piece = carried | self.cut(feeds, start, start + length, sum(lengths))
             results = dict(zip(asked, run(asked, piece, options), strict=True))
             for output, name in outputs.items():
-                if not is_placeholder(results[output], carried[name]):
+                if not self.state.is_left_be(name, carried[name].shape, results[output].shape):
                     carried[name] = Cell.of(results[output])
                 elif carried[name] is not feeds[name]:
                     results[output] = carried[name]  # An earlier piece has computed it.
