@@ -41,6 +41,7 @@ class Trait(Flag):
     QUANTIZES = auto()
     DEQUANTIZES = auto()
     TAKES_MASK = auto()  # It reads -inf as a weight of 0.
+    ROUNDS_TOGETHER = auto()  # How it rounds one position depends on the values of the others.
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from dynshape import DynshapeWarning, verify
+from dynshape import DynshapeWarning, ShapeError, verify
 from dynshape._session import engine
 from tests.models import check, floats, model, plain
 from tests.state.decoders import DIMS, VOCABULARY, Chat, caches, session_for
@@ -100,6 +100,16 @@ def test_rows_of_unequal_length_take_the_general_graphs(kernel):
     chat.truncate(4)
     chat.say(1)
     assert session.stats().cpu_runs == 0
+
+
+def test_a_prompt_with_a_short_row_is_not_cut():
+    """The operator would write a later piece of that row over an earlier one."""
+    _, chat = Chat.on(grouped(), batch=2, dims=DIMS | {"batch": 2})
+    feeds = chat.request(12)
+    chat.fork().say(12)
+    feeds["attention_mask"][1, 10:] = 0
+    with pytest.warns(DynshapeWarning), pytest.raises(ShapeError, match="sum of a mask"):
+        chat.stream.run(None, feeds)
 
 
 def test_the_graph_reports_lengths_that_no_mask_shows(kernel):

@@ -68,7 +68,7 @@ def test_each_output_is_joined_or_refused_in_its_own_way():
         session.run(None, feeds)
 
 
-def test_a_mask_for_each_query_is_cut_along_both_axes():
+def test_a_mask_for_each_query_is_cut_along_both_axes_unless_it_looks_ahead():
     source = model(
         """g (float[seq,4] x, float[seq,total] bias, float[past,4] old)
             => (float[seq,4] y, float[total,4] new) {
@@ -77,7 +77,57 @@ def test_a_mask_for_each_query_is_cut_along_both_axes():
     )
     session = session_for(source, {"seq": 4, "total": 32}, {"old": "new"})
     bias = np.triu(np.full((10, 15), -np.inf, np.float32), 6)
-    check(session, plain(source), {"x": floats(10, 4), "bias": bias, "old": floats(5, 4)})
+    feeds = {"x": floats(10, 4), "bias": bias, "old": floats(5, 4)}
+    check(session, plain(source), feeds)
+    bias[7, 13] = 0
+    with pytest.raises(ShapeError, match="another y"):
+        session.run(None, feeds)
+
+
+def summing(ending, **constants):
+    """`y` is a running sum that `ending` changes."""
+    return model(
+        f"""g (float[n,2] x, float[1,2] h) => (float[n,2] y, float[1,2] hn) {{
+            run = CumSum(x, axis)  sums = Add(run, h)  all = ReduceSum(x, first)  hn = Add(h, all)
+            {ending} }}""",
+        axis=np.array(0),
+        first=np.array([0]),
+        **constants,
+    )
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        summing("ahead = Add(sums, hn)  y = Add(ahead, ban)", ban=np.array([0, -1e9], np.float32)),
+        summing(
+            "w = DequantizeLinear(weights, scale)  little = Mul(hn, w)  y = Add(sums, little)",
+            weights=np.array([1, 2], np.int8),
+            scale=np.array(0.02, np.float32),
+        ),
+    ],
+    ids=["beside a banned token", "by less than a quantiser's rounding"],
+)
+def test_a_slight_look_ahead_is_found(source):
+    feeds = {"x": floats(20, 2) - 0.5, "h": floats(1, 2)}
+    with pytest.raises(ShapeError, match="another y"):
+        session_for(source, {"n": 8}, {"h": "hn"}).run(None, feeds)
+
+
+@pytest.mark.parametrize(
+    ("ending", "tolerance"),
+    [
+        ("w = Cast<to=1>(weights)  y = Mul(sums, w)", 1e-4),
+        ("root = Sqrt(x)  y = Add(sums, root)", 1e-4),
+        ("q, s, z = DynamicQuantizeLinear(sums)  y = DequantizeLinear(q, s, z)", 0.2),
+    ],
+    ids=["quantised weights", "positive inputs", "a scale that spans positions"],
+)
+def test_a_model_that_only_looks_back_is_not_refused(ending, tolerance):
+    source = summing(ending, weights=np.array([1, 2], np.int8))
+    feeds = {"x": np.abs(floats(20, 2)), "h": floats(1, 2)}
+    results = session_for(source, {"n": 8}, {"h": "hn"}).run(None, feeds)
+    assert_same(results, plain(source).run(None, feeds), tolerance)
 
 
 def test_pieces_are_as_long_as_a_listed_combination_allows():

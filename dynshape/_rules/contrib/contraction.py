@@ -59,7 +59,11 @@ def fused_gemm(
     return y
 
 
-@rule("DynamicQuantizeMatMul", domain=MICROSOFT, traits=Trait.MERGED | Trait.HEAVY)
+@rule(
+    "DynamicQuantizeMatMul",
+    domain=MICROSOFT,
+    traits=Trait.MERGED | Trait.HEAVY | Trait.ROUNDS_TOGETHER,
+)
 def dynamic_matmul(node: Node, a: Tensor, b: Tensor, *rest: Tensor | None) -> Tensor:
     """The range of `a` always takes in zero, so zeros in the padding do not widen it."""
     fixed(node, b, *rest)

@@ -13,7 +13,7 @@ from dynshape._rules.standard.limits import at_most
 from dynshape._sizes import Size, is_padded
 
 
-@rule("DynamicQuantizeLSTM", domain=MICROSOFT, traits=Trait.HEAVY)
+@rule("DynamicQuantizeLSTM", domain=MICROSOFT, traits=Trait.HEAVY | Trait.ROUNDS_TOGETHER)
 def dynamic_lstm(
     node: Node,
     x: Tensor,

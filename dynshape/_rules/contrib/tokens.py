@@ -43,7 +43,7 @@ by_tokens("ScaledSiLU", tokens=[0])
 _ROUTED = (0, 1, 14)  # The tokens, each one's scores for the experts, and their weights.
 
 
-@rule("MoE", "QMoE", domain=MICROSOFT, traits=Trait.HEAVY)
+@rule("MoE", "QMoE", domain=MICROSOFT, traits=Trait.HEAVY | Trait.ROUNDS_TOGETHER)
 def mixture_of_experts(node: Node, x: Tensor, *rest: Tensor | None, **attributes: Any) -> Tensor:
     """Scores that are NaN would choose no expert, so the padding holds zeros."""
     node.across(x, [-1])

@@ -83,7 +83,7 @@ def dequantize(
     return y.but(refill=before_it)
 
 
-@rule("DynamicQuantizeLinear", traits=Trait.MERGED)
+@rule("DynamicQuantizeLinear", traits=Trait.MERGED | Trait.ROUNDS_TOGETHER)
 def dynamic_quantize(node: Node, x: Tensor) -> list[Tensor]:
     """Its range always takes in zero, so zeros in the padding do not widen it."""
     y, scale, zero = node.emit_all([x.axes, [], []], filled(node, x, 0))

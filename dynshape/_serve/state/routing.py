@@ -19,10 +19,18 @@ from dynshape._serve.routes import Feeds, Route
 from dynshape._serve.state.appending import Appending
 from dynshape._serve.state.keeping import Keeping
 from dynshape._serve.state.pieces import Cutter, InPieces, Joints
-from dynshape._serve.state.trial import Verdict, made_up, tolerance_for, tried
+from dynshape._serve.state.sample import made_up, masking_of
+from dynshape._serve.state.trial import (
+    Verdict,
+    needs_a_twin,
+    tolerance_for,
+    tried,
+    with_another_end,
+)
 from dynshape._sizes import Point
 
 _TRIAL_ON_CPU = 8  # Tokens, for a session with no graph that takes more than one.
+_MOST_VERDICTS = 16
 _REJECTIONS: tuple[type[Exception], ...] = (*RUN_ERRORS, ShapeError)
 
 
@@ -79,7 +87,7 @@ class StateRouter:
         plan = state.plan
         limited = state.token_dims.keys() & plan.maxima.keys() if policy.overflow == "split" else ()
         self._cutters = [Cutter(state, n) for n in limited if not plan.analysis.is_independent(n)]
-        self._verdicts: dict[str, Verdict] = {}
+        self._verdicts: dict[tuple[str, bytes], Verdict] = {}  # By dim and kind of mask.
         self._lock = fork.lock()
 
     def route(self, feeds: Feeds, shapes: Shapes) -> Route:
@@ -123,14 +131,17 @@ class StateRouter:
                 raise plan.overflow(name, sizes[name])
 
     def _joints(self, cutter: Cutter, most: int, names: list[str], feeds: Feeds) -> Joints:
+        kind = cutter.dim, b"".join(x.tobytes() for x in masking_of(cutter, feeds).values())
         with self._lock:
-            if cutter.dim not in self._verdicts:
-                self._verdicts[cutter.dim] = self._tried(cutter, most, feeds)
-        verdict = self._verdicts[cutter.dim]
+            if kind not in self._verdicts:
+                if len(self._verdicts) >= _MOST_VERDICTS:
+                    self._verdicts.clear()
+                self._verdicts[kind] = self._tried(cutter, most, feeds)
+            verdict = self._verdicts[kind]
         if differing := verdict.differing.intersection([*names, *self.state.outputs]):
             why = (
                 f", and in pieces the model gives another {min(differing)} than it does whole, as "
-                "one does that looks at later positions"
+                "one does that looks at later positions, or takes the sum of a mask for its length"
             )
             raise self.state.plan.overflow(cutter.dim, cutter.count(feeds), why)
         return verdict.joints
@@ -138,10 +149,13 @@ class StateRouter:
     def _tried(self, cutter: Cutter, most: int, feeds: Feeds) -> Verdict:
         plan, count = self.state.plan, cutter.count(feeds)
         run, names = self._piece if most > 1 else self._on_cpu, self._graph.outputs
-        sample = made_up(cutter, feeds, most if most > 1 else min(count, _TRIAL_ON_CPU))
+        length = most if most > 1 else min(count, _TRIAL_ON_CPU)
+        samples = [sample := made_up(cutter, feeds, length)]
+        if len(plan.analysis.stages) == 1 and needs_a_twin(self._graph, self._tolerance):
+            samples.append(with_another_end(cutter, sample, made_up(cutter, feeds, length, seed=1)))
         try:
-            whole = dict(zip(names, run(names, sample, quietly()), strict=True))
-            return tried(cutter, whole, self._piece, sample, most, self._tolerance)
+            wholes = [dict(zip(names, run(names, x, quietly()), strict=True)) for x in samples]
+            return tried(cutter, wholes[0], wholes[-1], self._piece, sample, most, self._tolerance)
         except _REJECTIONS as error:
             why = f", and a trial of the model in pieces failed ({error})"
             raise plan.overflow(cutter.dim, count, why) from error
