@@ -11,6 +11,7 @@ import runpy
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from dynshape._cli.options import session_keywords
 from dynshape._errors import ConfigError
@@ -21,7 +22,7 @@ from dynshape._tools.patch.opener import Opener
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--models",
-        type=json.loads,
+        type=_models,
         metavar="JSON",
         help="keywords for the models whose file name matches, such as "
         """'{"*_det*.onnx": {"dims": "2=960;3=960"}}'""",
@@ -61,6 +62,17 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _models(text: str) -> Any:
+    def with_axes(entries: dict[str, Any]) -> dict[str | int, Any]:
+        """JSON's keys are all text, and an axis is a number."""
+        return {int(key) if key.isdecimal() else key: value for key, value in entries.items()}
+
+    try:
+        return json.loads(text, object_hook=with_axes)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from error
+
+
 def _is_module(name: str) -> bool:
     top = name.partition(".")[0]  # Looking further would run its code.
     return top.isidentifier() and find_spec(top) is not None
@@ -76,6 +88,8 @@ def _report(opener: Opener, stats: bool) -> None:
         name, counts = Path(session._model_path or "(bytes)").name, session.stats()
         print(
             f"dynshape: {name}: {counts.runs} runs, {counts.compiles} compiles, "
-            f"{counts.cache_hits} from the cache, waste {counts.padding_waste:.2f}",
+            f"{counts.cache_hits} from the cache, waste {counts.padding_waste:.2f}"
+            + f", {counts.cpu_runs} runs unpadded on the CPU"
+            * bool(counts.cpu_runs),
             file=sys.stderr,
         )

@@ -9,7 +9,7 @@ import pytest
 import dynshape
 from dynshape import ConfigError, DynshapeWarning
 from dynshape._cli import main
-from tests.models import centring, check, floats, plain
+from tests.models import centring, check, encoder, floats, plain
 
 pytestmark = pytest.mark.filterwarnings("error::dynshape.DynshapeWarning")
 
@@ -137,7 +137,7 @@ def test_exec_runs_a_script_as_python_would(tmp_path):
 def test_exec_shows_the_failure_of_a_module(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM.replace("sys.exit(7)", "open('absent')"))
     (tmp_path / "neighbour.py").touch()
-    done = executed("--models", '{"*_det*": {"dims": "1=6"}}', "-m", "program", "x")
+    done = executed("--models", '{"*_det*": {"dims": {"1": 6}}}', "-m", "program", "x")
     assert (done.returncode, done.stdout) == (1, "__main__ ['x'] 6\n")
     assert "Traceback" in done.stderr and "FileNotFoundError" in done.stderr
 
@@ -148,3 +148,22 @@ def test_exec_refuses_bad_input(line, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [])
     assert main(["exec", *line.split()]) == 2
     assert capsys.readouterr().err.startswith("dynshape: error: ")
+
+
+def test_a_library_may_pass_any_keyword_that_onnxruntime_takes():
+    with dynshape.patch(dims={"seq": 8}):
+        session = ort.InferenceSession("a_det.onnx", enable_fallback=0, padding="plain")
+    assert bucket_of(session) == 8
+
+
+def test_buckets_from_an_iterator_reach_every_session():
+    with dynshape.patch(buckets=({"seq": size} for size in (8, 16))) as sessions:
+        ort.InferenceSession("a_det.onnx"), ort.InferenceSession("a_rec.onnx")
+    assert [*map(bucket_of, sessions)] == [8, 8]
+
+
+def test_a_model_with_buckets_of_its_own_still_uses_the_shared_dims():
+    with dynshape.patch(dims={"seq": 8}, models={"*_det*": {"buckets": [{"batch": 2}]}}):
+        session = ort.InferenceSession("a_det.onnx")
+        ort.InferenceSession(encoder())
+    assert bucket_of(session) == 8

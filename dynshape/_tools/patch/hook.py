@@ -62,15 +62,16 @@ def _init(
     provider_options: Any = None,
     **others: Any,
 ) -> None:
+    """Of the `others`, onnxruntime ignores those it does not know. None changes an answer."""
     arguments = {
         "sess_options": sess_options,
         "providers": providers,
         "provider_options": provider_options,
-        **others,
+        "disabled_optimizers": others.pop("disabled_optimizers", None),
     }
     opener = _opener(path_or_bytes) if type(self) is _Theirs else None
     if not (opener and opener.open(self, path_or_bytes, arguments)):
-        _their_init(self, path_or_bytes, **arguments)
+        _their_init(self, path_or_bytes, **arguments, **others)
 
 
 def _opener(model: Any) -> Opener | None:

@@ -31,28 +31,39 @@ class PatchedSession(InferenceSession):
 
 @dataclass
 class _Group:
-    """The keywords of all models, or of one pattern, and the sessions that took their `dims`."""
+    """The keywords of all models, or of one pattern, and the sessions that took each."""
 
     keywords: Mapping[str, Any]
     where: str
-    sessions: list[InferenceSession] = field(default_factory=list)
+    takers: dict[str, list[InferenceSession]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not isinstance(self.keywords, Mapping):
             raise ConfigError(f"{self.where} holds keywords, such as {{'dims': ...}}, or None.")
         if unknown := [name for name in self.keywords if name not in _KEYWORDS]:
             raise ConfigError(f"{self.where} takes {', '.join(_KEYWORDS)}; not {unknown[0]}.")
-        named = (s for each in from_combinations(self.keywords.get("buckets")) for s in each)
-        self.settings = (*from_argument(self.keywords.get("dims")), *named)
+        self.keywords = {  # Every session reads them.
+            name: [*value] if isinstance(value, Iterator) else value
+            for name, value in self.keywords.items()
+        }
+        combinations = from_combinations(self.keywords.get("buckets"))
+        self.settings = {
+            "dims": from_argument(self.keywords.get("dims")),
+            "buckets": tuple(setting for each in combinations for setting in each),
+        }
 
     def unused(self) -> list[str]:
-        analyses = [plan.analysis for each in self.sessions for plan in routing_of(each).plans]
-        signatures = [session._engine.signature for session in self.sessions]
+        return [message for keyword in self.settings for message in self._unused(keyword)]
+
+    def _unused(self, keyword: str) -> list[str]:
+        sessions = self.takers.get(keyword, [])
+        analyses = [plan.analysis for each in sessions for plan in routing_of(each).plans]
+        signatures = [session._engine.signature for session in sessions]
         dims = ", ".join(sorted({name for each in signatures for name in each.dims}))
         return [
             f"{setting.where} selects no dim of the models that were opened under {self.where}. "
             f"Their dims are {dims or 'all fixed'}."
-            for setting in (self.settings if analyses else ())
+            for setting in (self.settings[keyword] if analyses else ())
             if not any(setting.key in each.free for each in analyses)
             if not any(select(each, [setting])[0] for each in signatures)
         ]
@@ -98,8 +109,11 @@ class Opener:
         session.__class__ = PatchedSession
         InferenceSession.__init__(session, model, **arguments)
         self.sessions.append(session)
-        (own if own.settings else self._shared).sessions.append(session)
-        if pattern and (unused := own.unused()) and len(unused) == len(own.settings):
+        for keyword in own.settings:
+            giver = own if keyword in own.keywords else self._shared
+            giver.takers.setdefault(keyword, []).append(session)
+        named = sum(map(len, own.settings.values()))
+        if pattern and (unused := own.unused()) and len(unused) == named:
             raise ConfigError(unused[0])  # Under `install`, no end of a block would report it.
         return True
 
