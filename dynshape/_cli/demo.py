@@ -7,7 +7,7 @@ import numpy as np
 from onnx import numpy_helper, parser
 
 from dynshape._errors import DynshapeWarning
-from dynshape._runtime import onnxruntime_module
+from dynshape._runtime import CPU, onnxruntime_module
 from dynshape._session import InferenceSession
 from dynshape._tools.explain import analyze
 
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     rng = np.random.default_rng(0)
     model, dims = _model(rng), {"batch": 1, "tokens": [16, 32, _LONGEST]}
-    unpadded = onnxruntime_module().InferenceSession(model, providers=["CPUExecutionProvider"])
+    unpadded = onnxruntime_module().InferenceSession(model, providers=[CPU])
     exact = InferenceSession(model, dims=dims)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DynshapeWarning)  # It warns of what the table shows.

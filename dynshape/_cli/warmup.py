@@ -7,10 +7,10 @@ import argparse
 
 from dynshape._cli.options import report, session_keywords
 from dynshape._config.settings import Environment
-from dynshape._errors import ConfigError
+from dynshape._errors import ConfigError, warn
 from dynshape._session import InferenceSession, routing_of
 from dynshape._tools.trials.sizes import spell_sizes
-from dynshape._tools.warmup import not_stored, rejected_buckets
+from dynshape._tools.warmup import not_stored, open_ended, rejected_buckets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +36,11 @@ def run(args: argparse.Namespace) -> int:
         jobs = [route.slot.job for route in routing.warm_routes()]
         lost = [] if args.link else not_stored(session, jobs)  # A link holds all, or raises.
         rejected = rejected_buckets(args.model, routing.plans)
+    if names := open_ended(routing.plans):
+        warn(
+            f"No last bucket is set for {' or '.join(names)}, so later starts will still compile "
+            f"for most sizes. Give one, such as --dim '{names[0]}=auto:512'."
+        )
     faults = []
     if not jobs:
         faults.append("The model can run at none of the buckets. `dynshape explain` says why.")

@@ -7,12 +7,13 @@ from dynshape._runtime.cache.upkeep import CacheContents, CacheEntry, list_cache
 from dynshape._runtime.initializers import load_as_configured
 from dynshape._runtime.job import Compiled, Job, Run
 from dynshape._runtime.options import idle_session
-from dynshape._runtime.ort import RUN_ERRORS, VERSION, onnxruntime_module, quietly
+from dynshape._runtime.ort import CPU, RUN_ERRORS, VERSION, onnxruntime_module, quietly
 from dynshape._runtime.pool import Pool, Slot
 from dynshape._runtime.values import to_numpy, to_ort_value
 from dynshape._runtime.weights import evaluate, reference
 
 __all__ = [
+    "CPU",
     "RUN_ERRORS",
     "VERSION",
     "Adopted",

@@ -28,6 +28,18 @@ def not_stored(session: InferenceSession, jobs: Sequence[Job]) -> list[str]:
     return [job.label for job in jobs if job.sizes not in stored[job.family]]
 
 
+def open_ended(plans: Sequence[Plan]) -> list[str]:
+    """The dims with no last bucket. Warm-up leaves most of their graphs to be compiled later."""
+    names = (
+        name
+        for plan in plans
+        for stage in plan.analysis.statics
+        for name in plan.dims(stage)
+        if not plan.listed(name)
+    )
+    return [*dict.fromkeys(names)]
+
+
 def rejected_buckets(model: str, plans: Sequence[Plan]) -> list[Mapping[str, int]]:
     """Those in which plain onnxruntime accepts no request, though it accepts others."""
     with closing(load_model(model)) as loaded:

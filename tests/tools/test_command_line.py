@@ -147,6 +147,15 @@ def test_warmup_fills_the_cache(capsys):
     assert (again["compiles"], again["cache_hits"]) == (0, 2)
 
 
+@pytest.mark.filterwarnings("always::dynshape.DynshapeWarning")
+def test_warmup_names_the_dims_that_it_cannot_cover(capsys):
+    line = ["warmup", "centring.onnx", "--cache-dir", "cache", "--dim", "batch=1"]
+    assert main(line) == 0
+    assert "No last bucket is set for seq," in capsys.readouterr().err
+    assert main([*line, "--bucket", "seq=8"]) == 0
+    assert "No last bucket" not in capsys.readouterr().err
+
+
 @pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
 def test_warmup_fails_if_the_cache_keeps_nothing(monkeypatch, capsys):
     def full(*arguments, **keywords):

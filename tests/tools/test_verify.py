@@ -3,6 +3,7 @@ import onnxruntime as ort
 import pytest
 
 import dynshape
+from dynshape._tools.trials import Oracle
 from tests.models import centring, decoder, detector, encoder, floats, model
 from tests.runtime.kit import QNN, need
 
@@ -168,3 +169,25 @@ def test_padding_along_a_dim_that_the_data_decides_is_evidence():
         w=(1, 4),
     )
     assert dynshape.verify(source, inputs={"x": floats(5)}).ok
+
+
+# The optimiser moves both factors into the MatMul. Left apart, the first one loses digits.
+SCALED = """g (float[3,n] x) => (float[3,3] y) <float tiny = {1e-42}, float huge = {1e37},
+    float back = {1e5}> {
+    e = Exp(x) t = Transpose(e) small = Mul(e, tiny) large = Mul(t, huge)
+    [product] p = MatMul(small, large) a = Abs(p) y = Mul(a, back) }"""
+
+
+def test_what_onnxruntime_differs_from_itself_is_allowed(monkeypatch):
+    keywords = {"dims": {"n": 8}, "samples": 4, "tolerance": 1e-6}
+    verification = dynshape.verify(model(SCALED), **keywords)
+    assert verification.ok and verification.largest_error > 1e-4
+    assert dynshape.verify(model(SCALED), padding="plain", **keywords).mismatch.node == "product"
+    monkeypatch.setattr(Oracle, "noise", lambda *arguments: 0.0)
+    assert dynshape.verify(model(SCALED), **keywords).mismatch
+
+
+def test_a_model_that_runs_in_turn_is_not_said_to_be_checked_in_shared_runs():
+    source = model("g (float[n] x) => (uint8[n] y) { y, s, z = DynamicQuantizeLinear(x) }")
+    verification = dynshape.verify(source, merge=True, samples=2)
+    assert verification.merged == 0 and "No two shared a run" in str(verification)

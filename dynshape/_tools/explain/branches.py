@@ -54,6 +54,7 @@ def combined(graph: Graph, plans: Sequence[Plan], parts: Sequence[Explanation]) 
         combinations=joined(lambda part: part.combinations),
         multiples=agreed(lambda part: part.multiples),
         splitting=agreed(lambda part: part.splitting),
+        merging=first.merging if all(part.merging == first.merging for part in parts) else None,
         fallbacks=joined(lambda part: part.fallbacks),
         branches={
             f"{number}, for {spell_values(plan.example) or 'some sizes'}": part

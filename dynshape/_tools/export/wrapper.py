@@ -23,7 +23,7 @@ def wrapped(
     (stage,) = analysis.statics
     outer, point = GraphProto(name=core.graph.name), Point(bucket)
     sizes = SizeGraph(outer, graph.names, bucket)
-    checked = _guards(sizes, analysis, bucket)
+    checked = _guards(sizes, analysis, bucket) if analysis.signature.dims else ""
     inner: dict[str, str] = {}
     for name, x in stage.inputs.items():
         if isinstance(x, Tensor) and x.padded_axes:

@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice, repeat, starmap, zip_longest
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from dynshape._config.buckets import parse_size
 from dynshape._errors import ConfigError, ShapeError
 from dynshape._plan import Plan, Policy
 from dynshape._plan.branches import Branch, listed
-from dynshape._runtime import Backend, load_as_configured
+from dynshape._runtime import CPU, Backend, load_as_configured
 from dynshape._serve.feeds import checked
 from dynshape._serve.graph import graph_of
 from dynshape._session import InferenceSession, routing_of
@@ -65,7 +66,7 @@ def verify(
     With `merge`, the requests are then run all at once, and compared again.
     The result is `ok` only if the requests could have shown a fault.
     """
-    if tolerance is not None and not tolerance >= 0:
+    if tolerance is not None and not (isinstance(tolerance, Real) and tolerance >= 0):
         raise ConfigError(f"tolerance is a number from 0 up; got {tolerance!r}.")
     samples = parse_size(samples, "samples")
     rng = np.random.default_rng(parse_size(seed, "seed", 0))
@@ -89,7 +90,7 @@ def verify(
     )
     loaded, configured = load_as_configured(model, sess_options)
     with closing(loaded), padded(model) as session:
-        if tolerance is None and session.get_providers()[0] != "CPUExecutionProvider":
+        if tolerance is None and session.get_providers()[0] != CPU:
             tolerance = _ACCELERATOR_TOLERANCE
         graph, plans = graph_of(loaded), routing_of(session).plans
         cases = _made_up(graph, plans, rng) if real is None else [_cut(graph, plans, real)]

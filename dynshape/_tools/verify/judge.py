@@ -7,6 +7,7 @@ from itertools import chain, islice
 from typing import Any
 
 from dynshape._analysis import Graph, Signature
+from dynshape._runtime import CPU
 from dynshape._session import InferenceSession, Stats
 from dynshape._tools.trials import Feeds, Oracle, compared
 from dynshape._tools.trials.sizes import Sizes
@@ -80,7 +81,7 @@ class Judge:
     def _noise(self, feeds: Feeds, name: str, wanted: Any, error: float) -> float:
         """The error that is there with no padding at all: onnxruntime's own, or the provider's."""
         noise = self.oracle.noise(feeds, name, wanted)
-        if error <= noise or self.session.get_providers()[0] == "CPUExecutionProvider":
+        if error <= noise or self.session.get_providers()[0] == CPU:
             return noise
         with self.reopen(dims=dict.fromkeys(Signature.of(self.graph.proto).dims, "exact")) as own:
             return 2 * compared(own.run([name], feeds)[0], wanted, self.tolerance)[0]

@@ -65,7 +65,9 @@ class Verification:
             return f"The check is inconclusive. {self.inconclusive}"
         rejected = f" The model itself rejects {self.rejected} more." if self.rejected else ""
         random = " The model is random, so what its noise decides was not compared." * self.random
-        merged = "" if self.merged is None else f" {self.merged} were also checked in shared runs."
+        merged = f" {self.merged} were also checked in shared runs." if self.merged else ""
+        if self.merged == 0:
+            merged = " No two shared a run; `dynshape explain` says how the model merges."
         return (
             f"OK. {self.checked} requests, {self.padded} of them padded, match the unpadded model; "
             f"the largest error is {self.largest_error:.2g}.{merged}{rejected}{random}"
