@@ -99,6 +99,11 @@ class Learner:
 
         return cheapest(1 if cut is None else need[cut])
 
+    def stored_for(self, need: Sizes) -> list[Sizes]:
+        """Other settings may have left buckets past a maximum. Only a need past it takes those."""
+        limits = np.where(np.greater(need, self.space.maxima), math.inf, self.space.maxima)
+        return [bucket for bucket in self.stored if (limits >= bucket).all()]
+
     def is_worth_cutting(self, parts: Sequence[Part]) -> bool:
         """False for so many parts that starting their runs would take longer than a compile."""
         runs, (overhead, _) = sum(part.runs for part in parts), self.timings.line()

@@ -83,7 +83,7 @@ class Adapter:
             parts = (
                 self._through(loaded, real, need)
                 or self._through(loaded | self._promised, real, need)
-                or self._through(learner.stored, real, need)
+                or self._through(learner.stored_for(need), real, need)
                 or self._through_new(real, need)
             )
             for bucket in {part.bucket for part in parts} - loaded - self._promised:
@@ -148,10 +148,8 @@ class Adapter:
 
     def _loaded(self) -> set[Sizes]:
         """It also takes note of how long the new ones took."""
-        loaded, timings = (
-            set(map(self._sizes, self.graphs.loaded(self._stage))),
-            self.learner.timings,
-        )
+        loaded = set(map(self._sizes, self.graphs.loaded(self._stage)))
+        timings = self.learner.timings
         for bucket in loaded - self._measured:
             slot = self._slot(bucket)
             (timings.compiles if slot.compiles else timings.loads).append(slot.seconds)
@@ -188,9 +186,8 @@ class Adapter:
 
     def _can_cut(self, part: Real, real: Real, need: Sizes) -> bool:
         """Parts add up to the need, so one that was rounded up along the cut must run whole."""
-        is_exact = (cut := self.learner.space.cut) is not None and need[cut] == real[
-            self._names[cut]
-        ]
+        cut = self.learner.space.cut
+        is_exact = cut is not None and need[cut] == real[self._names[cut]]
         return is_exact and not self._plan.analysis.broken(part)
 
     def _is_usable(self, bucket: Sizes) -> bool:

@@ -207,3 +207,10 @@ def test_a_batch_is_cut_by_its_real_size_when_another_dim_is_rounded_up(price):
     for batch in (4, 9, 10, 0, 13):
         check(session, plain(source), {"x": floats(batch, 7), "z": floats(batch, 5)})
     assert session.stats().compiles == 1
+
+
+def test_a_stored_graph_past_the_maximum_is_left_alone(tmp_path):
+    for dims, length in [(None, 500), ({1: "adaptive:16"}, 5)]:
+        session = dynshape.InferenceSession(centring(), dims=dims, cache_dir=tmp_path)
+        check(session, plain(centring()), {"x": floats(1, length)})
+    assert sizes_of(session) == [(1, 5)]
