@@ -15,6 +15,7 @@ from tests.session.windowed import Network
 SIGNAL = "float[1,2,n] x"
 CONV = "Conv<pads=[1,1]>({}, float[2,2,3], float[2])"
 TWO_CONVS = Case(SIGNAL, f"c = {CONV.format('x')}; y = {CONV.format('c')}")
+ONE_OF_TWO = "n = Shape<start=2>(x); k = Mod(n, [2]); end = Add(k, [1])"
 # It halves its input three times, and so takes only multiples of 8.
 PYRAMID = Case(
     SIGNAL,
@@ -126,6 +127,8 @@ def test_the_maximum_of_a_dim_that_follows_bounds_the_tiles():
         ("n = Size(c); f = Cast<to=1>(n); y = Div(c, f)", "y"),
         ("t = Transpose<perm=[0,2,1]>(c); y = MatMul(t, c)", "y"),
         ("noise = RandomNormalLike(c); y = Add(c, noise)", "noise"),
+        (f"{ONE_OF_TWO}; y = Slice(c, k, end, [1])", "y"),
+        (f"{ONE_OF_TWO}; gain = Slice(float[2], k, end); y = Mul(c, gain)", "gain"),
         ("s = Shape<start=2>(c); half = Div(s, 2); y = Slice(c, half, s, [2])", "y"),
     ],
 )

@@ -131,7 +131,8 @@ def slice_of(
             continue
         first, count = _extent(node, size := x.shape[axis], start, end, step)
         grows = all_dims([count]) == all_dims([size]) and (first, count, step) != (0, size, 1)
-        if grows and isinstance(step, int) and step > 0:
+        # Along a fixed axis, a size that chooses the start is no window.
+        if grows and not isinstance(size, int) and isinstance(step, int) and step > 0:
             node.depends(Window(-first, first, step, segmentable=True), size)
         x = sliced(node, x, axis, first, count, step)
     return x
