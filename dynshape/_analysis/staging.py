@@ -85,8 +85,11 @@ class Stager:
 
     def _is_worth_a_graph(self, group: Sequence[int]) -> bool:
         """On an NPU, a long run of light nodes is too: at a fixed shape it would run there."""
-        on_npu = self._graph.target.operators is not None and bool(self._heavy)
-        return not self._heavy.isdisjoint(group) or (on_npu and len(group) >= _LEAST_LIGHT_NODES)
+        if not self._heavy.isdisjoint(group):
+            return True
+        target, nodes = self._graph.target, self._graph.nodes
+        taken = sum(target.runs(nodes[index].op_type) for index in group)
+        return target.is_npu and bool(self._heavy) and taken >= _LEAST_LIGHT_NODES
 
     def _has(self, index: int, trait: Trait) -> bool:
         rule = operator_of(self._graph.nodes[index], self._graph.opsets).rule

@@ -13,6 +13,7 @@ class Target:
     rounds_integers: bool = False  # It cannot negate integers, and divides them as halves.
     lacks_fused: bool = False  # It lacks onnxruntime's own attention and fused norms.
     lacks_lengths: bool = False  # Its recurrent layers take no sequence lengths.
+    is_npu: bool = False  # Its users want even light nodes kept off the CPU.
     optimized: bool = True  # onnxruntime rewrites the graph first, as it does by default.
     writes_in_place: bool = False  # An output may be bound to the memory of an input.
     scatters_in_place: bool = False  # Writing a few elements of a tensor does not copy the rest.

@@ -62,7 +62,7 @@ SPECS = (
         "onnxruntime-cann",
         booleans=DIGITS,
         fit_options=_split_if_needed,
-        target=Target(operators=_OPERATORS),
+        target=Target(operators=_OPERATORS, is_npu=True),
         fit_graph=_without_scalar_inputs,
         fit_feed=_as_vector,
         compiles_in_first_run=True,

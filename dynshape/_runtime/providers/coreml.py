@@ -16,7 +16,7 @@ SPECS = (
     ProviderSpec(
         "CoreMLExecutionProvider",
         booleans=DIGITS,
-        target=Target(operators=_OPERATORS),
+        target=Target(operators=_OPERATORS, is_npu=True),
         own_cache=FolderOption("ModelCacheDirectory"),
     ),
 )

@@ -11,4 +11,4 @@ _OPERATORS = names(
     QLinearConv QLinearMatMul QLinearMul QLinearSigmoid QuantizeLinear ReduceMean Relu
     Reshape Resize Sigmoid Sin Slice Softmax Split Sqrt Squeeze Sub Tanh Transpose Unsqueeze"""
 )
-SPECS = (ProviderSpec("NnapiExecutionProvider", target=Target(operators=_OPERATORS)),)
+SPECS = (ProviderSpec("NnapiExecutionProvider", target=Target(operators=_OPERATORS, is_npu=True)),)

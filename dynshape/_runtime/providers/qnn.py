@@ -53,6 +53,7 @@ _BUILT_IN = ProviderSpec(
     form=Form.CONTEXT,
     target=Target(
         operators=_OPERATORS,
+        is_npu=True,
         saturates=True,
         misgathers=True,
         mispads=True,
