@@ -24,6 +24,9 @@ def statistics(
     x = widened(node, x)
     mean = node.op("ReduceMean", x, axes=list(axes)) if centre else None
     deviation = node.op("Sub", x, mean) if mean else x
+    if node.type == "LayerNormalization":
+        # Its kernel keeps a running mean, which is exact for a flat row even if the sum is not.
+        deviation = node.op("Sub", deviation, node.op("ReduceMean", deviation, axes=list(axes)))
     squares = node.op("Mul", deviation, deviation).but(span=deviation.span and (0, math.inf))
     variance = node.op("ReduceMean", squares, axes=list(axes))
     return deviation, mean, node.op("Sqrt", node.op("Add", variance, epsilon))
