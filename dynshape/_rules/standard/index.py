@@ -15,6 +15,7 @@ from dynshape._ir.repairs import cast, compact, filled, linear, viewed_as
 from dynshape._rules.standard.reshape import merged, reshaped
 from dynshape._sizes import (
     Size,
+    all_dims,
     at_bucket,
     exact_quotient,
     is_bounded,
@@ -95,8 +96,9 @@ def _counts_through(node: Node, indices: Tensor, formula: Size | None, size: Siz
     row = exact_quotient(size, rows)
     if row is None or formula != linear(places, [*lengths[:-1], row]):
         return False
-    # A mask that is read as far as past + new is meant to be that long.
-    likely = len(wide) > 1 or len(terms(lengths[-1])) > 1
+    # A mask that is read as far as past + new is meant to be that long. Not so x[: n // 2 + 1].
+    unrelated = all_dims([row]).isdisjoint(all_dims(lengths[-1:]))
+    likely = unrelated and (len(wide) > 1 or len(terms(lengths[-1])) > 1)
     return row == lengths[-1] or (
         likely and not isinstance(row, int) and node.guess(row, lengths[-1])
     )
