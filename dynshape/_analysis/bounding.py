@@ -65,7 +65,8 @@ def bounded_stage(survey: Survey, outputs: Sequence[str]) -> Static | None:
             return None
     stage = survey.stage(outputs)
     extents = list(dict.fromkeys(map(fullest, stage.extents)))
-    stage = replace(stage, requirements=list(_on_the_host(stage.requirements)), extents=extents)
+    requirements = list(_on_the_host(stage.requirements))
+    stage = replace(stage, requirements=requirements, extents=extents, checks_data=bool(checks))
     if any(map(is_measured, (*extents, *(each.condition for each in stage.requirements)))):
         return None
     return stage if _serves_own_size(stage) and not any(map(shrinks, extents)) else None

@@ -37,6 +37,7 @@ class Static:
     extents: Sequence[Size]  # Every padded size of a tensor in it.
     repaired: Program | None = None  # If `program` is not. Only this one follows the positions.
     kept: Kept | None = None  # With it, `program` has other outputs than the model.
+    checks_data: bool = False  # Data that fails a check gives NaN, or may make a node fail.
 
     @property
     def dependence(self) -> Mapping[str, set[Dependence]]:

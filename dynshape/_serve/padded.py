@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dynshape._runtime import Compiled, Slot
+from dynshape._runtime import RUN_ERRORS, Compiled, Slot
 from dynshape._serve.buffers import Buffers, PaddedShapes
 from dynshape._serve.routes import Feeds, Route
 from dynshape._serve.stats import Counts
@@ -32,6 +32,7 @@ class Padded:
     """One run of one static graph.
 
     `recheck` gives the route for a request whose padding may not have been finite, as presumed.
+    If the graph `checks_data`, it also serves one that made it fail, which the model may accept.
     """
 
     shapes: PaddedShapes
@@ -39,6 +40,7 @@ class Padded:
     loader: Loader
     recheck: Callable[[Feeds], Route] | None = None
     keeps_buffers: bool = True
+    checks_data: bool = False
 
     @property
     def can_rehearse(self) -> bool:
@@ -47,7 +49,12 @@ class Padded:
 
     def run(self, names: list[str], feeds: Feeds, options: Any) -> list[Any]:
         shapes, counts = self.shapes, self.loader.counts
-        results = self.run_uncut(names, feeds, options)
+        try:
+            results = self.run_uncut(names, feeds, options)
+        except RUN_ERRORS:
+            if not (self.checks_data and self.recheck):
+                raise
+            return self.recheck(feeds).run(names, feeds, options)
         for index, name in enumerate(names):
             if (corner := shapes.corners[name]) is not None:
                 results[index] = results[index][corner].copy()

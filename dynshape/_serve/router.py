@@ -120,6 +120,7 @@ class Router:
             shapes=PaddedShapes.of(stage, Point(real, bucket), self.policy.pad_values),
             loader=graphs,
             recheck=self._not_finite if stage.program.trusting else None,
+            checks_data=stage.checks_data,
             # What passes between stages can be far larger than a request.
             keeps_buffers=stage.inputs.keys() <= self.signature.inputs.keys(),
         )

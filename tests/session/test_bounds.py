@@ -60,6 +60,49 @@ def test_an_offset_that_cuts_a_slice_short_is_run_again():
 
 
 @pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+def test_an_offset_that_makes_the_graph_fail_is_run_again():
+    source = model(
+        """g (float[n] x, int64[1] at) => (float[?] y) {
+            n = Shape(x)
+            end = Add(at, n)
+            places = Slice(order, at, end)
+            y = Gather(x, places)
+        }""",
+        order=np.array([9, 2, 1, 0, 1, 2]),
+    )
+    session = dynshape.InferenceSession(source, dims={"n": 4})
+    for at in (1, -4):  # The graph reads the 9 for a negative offset, and the model does not.
+        check(session, plain(source), {"x": floats(3), "at": np.array([at])})
+    assert (session.stats().compiles, session.stats().cpu_runs) == (1, 1)
+    with pytest.raises(Exception, match="out of data bounds"):
+        session.run(None, {"x": floats(3), "at": np.array([0])})
+
+
+def test_a_gather_of_the_first_half_is_not_taken_for_the_whole():
+    source = model(
+        """g (float[n] x) => (float[?] y) <int64 zero = {0}, int64 one = {1}, int64 two = {2}> {
+            n = Size(x)
+            half = Div(n, two)
+            end = Add(half, one)
+            places = Range(zero, end, one)
+            y = Gather(x, places)
+        }"""
+    )
+    session = dynshape.InferenceSession(source, dims={"n": 8}, padding="strict")
+    for n in range(1, 9):
+        check(session, plain(source), {"x": floats(n)})
+    assert session.stats().compiles == 1
+
+
+def test_a_flat_row_whose_sum_is_rounded_normalises_to_zero():
+    source = model("g (float[n] x, float[n] w) => (float[n] y) { y = LayerNormalization(x, w) }")
+    session = dynshape.InferenceSession(source, dims={"n": 64})
+    for n in range(1, 65):
+        (y,) = session.run(None, {"x": np.full(n, 1000.1, np.float32), "w": floats(n)})
+        assert not y.any()
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
 def test_features_are_placed_at_flags_in_one_graph():
     session = dynshape.InferenceSession(PLACED, dims={"n": 8, "k": 4})
     for flags in ([1, 0, 1, 1, 0, 0, 0, 1], [0, 1, 0], [1]):
