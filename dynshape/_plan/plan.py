@@ -134,11 +134,17 @@ class Plan:
         }
         if stage.fits(real, first):
             return first
-        options = [ladders[n].candidates(real[n]) if n in ladders else [first[n]] for n in names]
+        options = [self._candidates(n, real[n]) if n in ladders else [first[n]] for n in names]
         for sizes in itertools.islice(_nearest_first(options), _MOST_TRIES):
             if stage.fits(real, bucket := dict(zip(names, sizes, strict=True))):
                 return bucket
         return None
+
+    def _candidates(self, name: str, real: int) -> list[int]:
+        """An adaptive dim needs no rung. Twice a size is a multiple of all that the size is."""
+        own = self.ladders[name]
+        doubles = name in self.adaptive and 0 < 2 * real <= own.sizes[-1]
+        return own.candidates(real) + [2 * real] * doubles
 
     def serves(self, stage: Static, real: Mapping[str, int], bucket: Mapping[str, int]) -> bool:
         """Whether a request can run in this bucket, though it may not be the best."""

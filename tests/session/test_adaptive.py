@@ -214,3 +214,14 @@ def test_a_stored_graph_past_the_maximum_is_left_alone(tmp_path):
         session = dynshape.InferenceSession(centring(), dims=dims, cache_dir=tmp_path)
         check(session, plain(centring()), {"x": floats(1, length)})
     assert sizes_of(session) == [(1, 5)]
+
+
+def test_sizes_that_are_multiples_of_a_long_frame_are_no_fallback(price):
+    price(85)
+    source = model(
+        "g (float[n] x) => (y) <int64[2] s = {-1, 1000}> { r = Reshape(x, s) y = Softmax(r) }"
+    )
+    session = dynshape.InferenceSession(source, padding="strict")
+    for frames in (3, 5, 4, 11, 7):
+        check(session, plain(source), {"x": floats(1000 * frames)})
+    assert session.stats().compiles == 2
