@@ -42,6 +42,7 @@ class Trait(Flag):
     DEQUANTIZES = auto()
     TAKES_MASK = auto()  # It reads -inf as a weight of 0.
     ROUNDS_TOGETHER = auto()  # How it rounds one position depends on the values of the others.
+    SPARE_ROOM = auto()  # Of a cache that is longer than the context, it returns the rest as zeros.
 
 
 @dataclass(frozen=True)

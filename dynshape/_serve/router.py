@@ -15,6 +15,7 @@ from dynshape._plan import Plan, Policy, make_plan
 from dynshape._plan.branches import other_sides
 from dynshape._plan.notices import dispute, fallback_notice
 from dynshape._plan.samples import sample_feeds
+from dynshape._plan.spare import spare_room
 from dynshape._plan.specialize import host_model
 from dynshape._runtime import RUN_ERRORS, Run, Slot, fork, quietly
 from dynshape._serve.adaptive import Adapter
@@ -25,6 +26,7 @@ from dynshape._serve.feeds import FeedError, checked, describe, disagreement
 from dynshape._serve.padded import Padded
 from dynshape._serve.resources import Resources
 from dynshape._serve.routes import Feeds, Route, WhenReady, is_ready
+from dynshape._serve.spare import Trimmed
 from dynshape._serve.staged import Staged
 from dynshape._serve.tiled import Tiler
 from dynshape._sizes import Point
@@ -62,13 +64,16 @@ class Router:
             resources.cpu.of(graph, lambda: graph.model.proto), resources.graphs.counts
         )
         self._tiler = Tiler(self.within)
+        self._spare_room = spare_room(graph, self.plan.analysis)
         self._all_plans = [self.plan]
         self._cannot_be_empty: set[frozenset[str]] = set()
         self._lock = fork.lock()
         self._adapters: dict[Static, Adapter] = {}
 
     def route(self, feeds: Feeds, shapes: Shapes) -> Route:
-        route = self._by_known_plan(shapes) or self._by_new_plan(feeds, shapes)
+        route = (
+            self._trimmed(shapes) or self._by_known_plan(shapes) or self._by_new_plan(feeds, shapes)
+        )
         if self.policy.while_compiling == "cpu":
             return WhenReady(route, partial(self.while_compiling, route))
         return route
@@ -164,6 +169,16 @@ class Router:
                         if stage.dims <= sizes.keys() and (bucket := plan.bucket(stage, sizes)):
                             yield plan, stage, sizes, bucket
                     break
+
+    def _trimmed(self, shapes: Shapes) -> Route | None:
+        if not (room := self._spare_room) or (sizes := self.signature.sizes(shapes)) is None:
+            return None
+        if (used := room.used(sizes)) is None:
+            return None
+        filled = sizes | {room.cache: used}
+        if self.plan.analysis.broken(filled):
+            return None
+        return Trimmed(room, used, sizes[room.cache], self.within(self.plan, filled))
 
     def _by_new_plan(self, feeds: Feeds, shapes: Shapes) -> Route:
         fault = "its inputs are not as the model declares them"

@@ -75,9 +75,13 @@ def test_the_warmed_graphs_serve_a_whole_chat(case):
     assert_two_graphs(session)
 
 
-def test_a_buffer_of_the_maximum_length_takes_two_graphs():
-    session = warmed(layer(), DIMS | {"total": 32})
+@pytest.mark.parametrize("dims", [DIMS, DIMS | {"total": 32}], ids=["past", "past and total"])
+def test_a_buffer_of_the_maximum_length_takes_two_graphs(dims):
+    session = warmed(layer(), dims)
     chat(layer(), session.run, (*TURNS, 8, 5), capacity=32)
+    chat(layer(), session.run, (5, 1), capacity=20)
+    if VERSION >= (1, 32):
+        chat(layer(), session.run, (5, 1, 1), capacity=32, rows=2)
     assert_two_graphs(session)
 
 

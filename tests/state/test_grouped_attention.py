@@ -129,6 +129,18 @@ def test_a_buffer_of_the_full_length_takes_a_prompt_in_pieces():
     session, chat = session_for(source), Chat(None, plain(source))
     buffers = {name: np.zeros((1, 2, 48, 16), np.float32) for name in chat.state}
     check(session, chat.oracle, chat.request(19) | buffers)
+    assert session.stats().compiles == 1
+
+
+@pytest.mark.parametrize("read", ["past_key_values.0.key", "present.0.key"])
+def test_a_buffer_that_another_node_reads_is_left_whole(read):
+    proto = onnx.load_from_string(grouped())
+    proto.graph.node.append(onnx.helper.make_node("ReduceMean", [read], ["mean"]))
+    proto.graph.output.append(onnx.helper.make_tensor_value_info("mean", 1, [1, 1, 1, 1]))
+    source = proto.SerializeToString()
+    chat = Chat(None, plain(source))
+    buffers = {name: floats(1, 2, 16, 16) + 1 for name in chat.state}
+    check(session_for(source), chat.oracle, chat.request(3) | buffers)
 
 
 def test_verify_tries_the_graphs_of_a_chat():

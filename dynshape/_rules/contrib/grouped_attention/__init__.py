@@ -5,7 +5,7 @@ from dataclasses import replace
 from dynshape._ir.dependence import GLOBAL
 from dynshape._ir.facts import Leak, Tensor, require_fixed
 from dynshape._ir.node import Node
-from dynshape._ir.registry import MICROSOFT, rule
+from dynshape._ir.registry import MICROSOFT, Trait, rule
 from dynshape._rules.contrib.grouped_attention.apart import can_be_taken_apart, taken_apart
 from dynshape._rules.contrib.grouped_attention.fused import fused, over_a_window
 from dynshape._rules.contrib.grouped_attention.kept import at_the_end, is_kept, room_to_write
@@ -20,7 +20,7 @@ from dynshape._rules.standard.heads import (
 from dynshape._sizes import Size, at_least, is_padded
 
 
-@rule("GroupQueryAttention", domain=MICROSOFT, traits=ATTENTION)
+@rule("GroupQueryAttention", domain=MICROSOFT, traits=ATTENTION | Trait.SPARE_ROOM)
 def grouped_attention(
     node: Node,
     *inputs: Tensor | None,
