@@ -4,7 +4,7 @@ import pytest
 
 import dynshape
 from dynshape._tools.trials import Oracle
-from tests.models import centring, decoder, detector, encoder, floats, model
+from tests.models import centring, decoder, detector, encoder, floats, model, plain
 from tests.runtime.kit import QNN, need
 
 pytestmark = pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
@@ -191,3 +191,16 @@ def test_a_model_that_runs_in_turn_is_not_said_to_be_checked_in_shared_runs():
     source = model("g (float[n] x) => (uint8[n] y) { y, s, z = DynamicQuantizeLinear(x) }")
     verification = dynshape.verify(source, merge=True, samples=2)
     assert verification.merged == 0 and "No two shared a run" in str(verification)
+
+
+def test_an_output_that_is_all_noise_is_not_passed_on_the_word_of_another():
+    """onnxruntime's optimiser turns this Range and Gather into a Slice with other elements."""
+    source = model(
+        """g (float[n] x) => (float[m] y, float[n] z) <int64 back = {-1}> {
+            size = Size(x) last = Add(size, back) r = Range(last, back, back)
+            y = Gather(x, r) z = Relu(x) }"""
+    )
+    if plain(source).run(["y"], {"x": floats(5)})[0].size == 5:
+        pytest.skip("This onnxruntime leaves the Gather alone.")
+    verification = dynshape.verify(source, inputs={"x": floats(5)}, samples=2)
+    assert not verification.mismatch and "'y' differs, but" in verification.inconclusive

@@ -28,6 +28,7 @@ class Evidence:
         self._cases, self._is_real, self._tolerance = cases, is_real, tolerance
         self.checked = self.padded = 0
         self.random: set[str] = set()
+        self._excused: dict[str, None] = {}  # Outputs that differed, within their noise.
         self._ranges: dict[str, tuple[float, float]] = {}
         self._floats: dict[str, None] = {}
         self._sizes: dict[tuple[Case, str], set[int]] = defaultdict(set)
@@ -54,6 +55,7 @@ class Evidence:
         self.padded += bool(padded)
         for name, size in sizes.items():
             self._sizes[case, name].add(size)
+        self._excused |= dict.fromkeys(name for name in noise if noise[name])
         telling = {name for name in noise if self._tells(name, answer[name], noise[name])}
         if padded and not telling.isdisjoint(self._wanted()):
             self._outputs |= telling
@@ -83,6 +85,12 @@ class Evidence:
                 "The model is random: two unpadded runs of one request differ. "
                 f"{_PASS}, with values that turn the noise off."
             )
+        for name in self._excused:
+            if name not in self._outputs:
+                yield (
+                    f"The output {name!r} differs, but it does as much with no padding: on this "
+                    f"provider, or without onnxruntime's optimiser. That hides any fault. {advice}"
+                )
         flat = [name for name in self._wanted() if name not in self._outputs]
         if flat and not (self._is_real and self._outputs):
             yield (
