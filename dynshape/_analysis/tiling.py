@@ -57,8 +57,11 @@ class Overlap:
 
     @property
     def least_bucket(self) -> int:
-        """One that serves any size. The last tile may be up to a step shorter than the bucket."""
-        return self.positions + 2 * self.step - 1
+        """One that serves any size. The last tile may be up to a step shorter than the bucket.
+
+        It is a whole number of steps, since many models take no other size.
+        """
+        return math.ceil((self.positions + 2 * self.step - 1) / self.step) * self.step
 
     def cost(self, bucket: int) -> float | None:
         """The work on a long request, over the work with no overlap. None if there is no room."""
@@ -124,7 +127,9 @@ class Tiling:
         lost = {
             n: self._size - (stop - start) / self._rate(n) for n, (start, stop) in exact.items()
         }
-        window = max((lost[name] + 1 / self._rate(name) for name in lost), default=1)
+        # Behind a stride, a position depends on its whole step, even if the result is scaled up.
+        own = {name: self.step if self.step > 1 else 1 / self._rate(name) for name in lost}
+        window = max((lost[name] + own[name] for name in lost), default=1)
         positions = max([Fraction(0), *lost.values()])
         return Overlap(self.chain.dim, math.ceil(window), math.ceil(positions), self.step)
 

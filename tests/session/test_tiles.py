@@ -52,7 +52,8 @@ def outcome_of_random_network(seed):
         except dynshape.ShapeError as error:
             assert "too small" in str(error), case
             found = dynshape.analyze(case.model.SerializeToString()).splitting
-            assert any(dims[n] < found[n].least_bucket for n in network.dims), case
+            enough = {n: found[n].overlap + 2 * found[n].step - 1 for n in network.dims}
+            assert any(dims[n] < enough[n] <= found[n].least_bucket for n in enough), case
             return "too small"
     return "one graph" if session.stats().compiles == 1 else "several graphs"
 
@@ -173,7 +174,8 @@ def test_explain_gives_the_window_and_its_cost():
     assert (found.way, found.window, found.overlap, found.cost) == ("tiles", 5, 4, 16 / 12)
     assert "a window of 5; tiles overlap by 4; 1.33 times the work" in str(explanation)
     found = dynshape.analyze(PYRAMID.model.SerializeToString()).splitting["n"]
-    assert (found.overlap, found.step) == (16, 8)
+    assert (found.window, found.overlap, found.step, found.least_bucket) == (24, 16, 8, 32)
+    assert serve(PYRAMID, {"n": 104}, dims={"n": found.least_bucket}).compiles == 1
 
 
 def test_a_tiled_request_holds_little_more_than_its_result():
