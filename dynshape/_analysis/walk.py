@@ -19,7 +19,7 @@ from dynshape._ir.node import Node
 from dynshape._ir.program import Origin, Step, Verbatim
 from dynshape._ir.registry import Operator, Trait, operator
 from dynshape._ir.repairs import compact
-from dynshape._sizes import Size, all_dims, at_bucket, is_bounded, padded_dims
+from dynshape._sizes import Size, actual, all_dims, at_bucket, at_least, is_bounded, padded_dims
 
 log = logging.getLogger(__name__)
 
@@ -149,7 +149,8 @@ class Walk:
                 node.depends(GLOBAL, *x.shape)
         for size in bounded:
             may_vanish = Trait.BOUNDED_EMPTY in rule.traits or _passes_through(node, size, results)
-            node.require(at_bucket(size) if may_vanish else size, ">=", 1)
+            is_settled = may_vanish or at_least(actual(size), 1) == 1
+            node.require(at_bucket(size) if is_settled else size, ">=", 1)
         return [in_parts(node, inputs, results)] if isinstance(results, Tensor) else list(results)
 
     def inline(self, node: Node, graph: GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:

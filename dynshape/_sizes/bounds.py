@@ -18,7 +18,7 @@ from dynshape._sizes.expr import (
     Kind,
     Scalar,
     Size,
-    all_dims,
+    Variable,
     exact_quotient,
     is_measured,
     is_padded,
@@ -82,21 +82,29 @@ def _actual(size: Expr) -> Any:
 def shrinks(size: Size) -> bool:
     """Whether `size` was seen to fall as a variable grew.
 
-    This only chooses what is allocated. That a request has room is checked when it comes.
+    This chooses what is allocated. That a request's own sizes have room is checked when it comes.
     """
     full = rewritten(size, lambda atom: atom.args[1] if atom.function == "reserved" else None)
     if not is_padded(full):
         return False
     if is_measured(fullest(full)):
         return True  # Nothing says how large an offset may be.
-    for variable in full.variables:
-        for others in _OTHERS if variable.kind is not Kind.BUCKET else ():
-            sizes: dict[str, Any] = dict.fromkeys(all_dims([full]), others)
-            sizes[variable.name] = _PROBED
-            values = np.atleast_1d(Point(sizes).scalar(full))
-            if ((values[1:] < values[:-1]) & (values[1:] >= 0)).any():
-                return True
+    for variable in (each for each in full.variables if each.kind is not Kind.BUCKET):
+        runs = [_probed(full, variable, others) for others in _OTHERS]
+        if not any(np.ptp(np.maximum(values, 0)) for values in runs):
+            runs.append(_probed(full, variable, 1))  # As in 20 - n - m, it needs small others.
+        if any(((values[1:] < values[:-1]) & (values[1:] >= 0)).any() for values in runs):
+            return True
     return False
+
+
+def _probed(size: Expr, growing: Variable, others: int) -> Any:
+    """`size` as one variable grows. Counts are one less than dims, since they start at 0."""
+    sizes = {
+        each.name: (_PROBED if each.name == growing.name else others) - (each.kind is Kind.DATA)
+        for each in size.variables
+    }
+    return np.atleast_1d(Point(sizes).scalar(size))
 
 
 def _upper_bound(size: Size, budget: int) -> Size | None:

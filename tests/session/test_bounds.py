@@ -1,5 +1,7 @@
 """Sizes that shrink as a dim grows, or that the data decides, through a session."""
 
+import itertools
+
 import numpy as np
 import onnxruntime as ort
 import pytest
@@ -57,6 +59,87 @@ def test_an_offset_that_cuts_a_slice_short_is_run_again():
             check(session, plain(ROWS), {"x": floats(3), "at": np.array([at])})
     with pytest.raises(Exception, match="Add"):
         session.run(None, {"x": floats(3), "at": np.array([6])})
+
+
+def test_a_size_that_shrinks_as_two_dims_grow_takes_one_graph():
+    source = model(
+        """g (float[n] x, float[m] z) => (float[20] y) <int64[1] all = {20}, float two = {2}> {
+            both = Concat<axis = 0>(x, z)
+            used = Shape(both)
+            left = Sub(all, used)
+            rest = Expand(two, left)
+            y = Concat<axis = 0>(both, rest)
+        }"""
+    )
+    session = dynshape.InferenceSession(source, dims={"n": 8, "m": 8}, padding="strict")
+    for n, m in [(8, 8), (1, 1), (3, 7)]:
+        check(session, plain(source), {"x": floats(n), "z": floats(m)})
+    assert session.stats().compiles == 1
+
+
+def test_a_size_that_is_largest_when_nothing_is_selected_has_room():
+    source = model(
+        """g (float[n] x, bool[n] flags) => (float[1] y) <int64[1] zero = {0}, int64[1] one = {1}> {
+            kept = Compress(x, flags)
+            count = Shape(kept)
+            lacking = Sub(one, count)
+            end = Max(lacking, zero)
+            first = Slice(x, zero, end)
+            joined = Concat<axis = 0>(kept, first)
+            y = ReduceSum(joined)
+        }"""
+    )
+    session = dynshape.InferenceSession(source, dims={"n": 4})
+    for flags in ([0, 0, 0], [0, 1, 1]):
+        check(session, plain(source), {"x": floats(3), "flags": np.array(flags, bool)})
+    assert (session.stats().compiles, session.stats().cpu_runs) == (1, 0)
+
+
+def test_a_slice_between_any_two_offsets_takes_one_graph():
+    source = model(
+        """g (int64[n] x, int64[1] start, int64[1] end) => (int64[1] y) {
+            part = Slice(x, start, end)
+            y = ReduceSum(part)
+        }"""
+    )
+    session, oracle = dynshape.InferenceSession(source, dims={"n": 6}), plain(source)
+    offsets = np.array([-(2**63), -7, -2, 0, 1, 4, 9, 2**63 - 1]).reshape(-1, 1)
+    for n, start, end in itertools.product((6, 3, 1), offsets, offsets):
+        check(session, oracle, {"x": 2 ** np.arange(n), "start": start, "end": end})
+    assert (session.stats().compiles, session.stats().cpu_runs) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("trips", "part"),
+    [
+        ("Sub(nine, n)", "Identity(s)"),
+        ("Mod(n, three)", "Identity(s)"),
+        ("Size(x)", "Slice(x, at, all)"),
+        ("Size(x)", "Slice(x, back, all)"),  # All of it in step 0, and then ever more.
+    ],
+)
+def test_a_loop_whose_trips_or_slices_shrink_takes_one_graph(trips, part):
+    source = model(
+        f"""g (float[n] x) => (float[n] y)
+        <int64 nine = {{9}}, int64 three = {{3}}, int64[1] zero = {{0}}, bool yes = {{1}}> {{
+            n = Size(x)
+            all = Shape(x)
+            trips = {trips}
+            y = Loop(trips, yes, x)
+            <body = b (int64 i, bool go, float[n] s) => (bool on, float[n] t) {{
+                on = Identity(go)
+                at = Unsqueeze(i, zero)
+                back = Neg(at)
+                part = {part}
+                total = ReduceSum(part)
+                t = Add(s, total)
+            }}>
+        }}"""
+    )
+    session = dynshape.InferenceSession(source, dims={"n": 8}, padding="strict")
+    for n in range(8, 0, -1):
+        check(session, plain(source), {"x": floats(n)})
+    assert session.stats().compiles == 1
 
 
 @pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")

@@ -22,6 +22,7 @@ from dynshape._sizes import (
     at_bucket,
     at_least,
     ceil_divide,
+    clamp,
     is_bounded,
     is_measured,
     is_padded,
@@ -159,7 +160,9 @@ def _extent(node: Node, size: Size, start: Size, end: Size, step: Size) -> tuple
     def resolve(index: Size, low: Size, high: Size) -> Size:
         if isinstance(index, int) and abs(index) >= _FAR:
             return high if index > 0 else low
-        if node.decide(index, 0, real_only=is_measured(index)):
+        if is_measured(index) and not surely_natural(index):  # The data gives its sign too.
+            return clamp(select(at_least(index, 0), index, index + size), low, high)
+        if node.decide(index, 0):
             fits_one = index == high - size + 1 and not may_be_empty  # It suits a size of 1.
             surely = fits_one or node.assumes(high, index)
             return index if surely else minimum(index, high)
@@ -171,6 +174,8 @@ def _extent(node: Node, size: Size, start: Size, end: Size, step: Size) -> tuple
         node.require(step, "<=", -1, certain=True)
     if not forward and isinstance(end, int) and end >= _FAR:
         raise UnreliableShape("versions of onnxruntime disagree on where it ends")
+    if not forward and is_measured(end):
+        node.require(end, "<=", _FAR - 1, real_only=True)
     if not forward and may_be_empty:
         node.require(size, ">=", 1, real_only=True)
     if forward and is_measured(start) and not is_measured(end - start):

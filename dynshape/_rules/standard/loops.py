@@ -6,6 +6,7 @@ from contextlib import suppress
 import numpy as np
 from onnx import GraphProto, numpy_helper
 
+from dynshape._ir.allocation import allocated
 from dynshape._ir.dependence import GLOBAL
 from dynshape._ir.facts import BOOL, INT32, INT64, Axis, Items, Leak, Tensor
 from dynshape._ir.measuring import measured
@@ -19,9 +20,11 @@ from dynshape._sizes import (
     Size,
     all_dims,
     arguments,
+    at_bucket,
     counted,
     dim,
     exact_quotient,
+    is_bounded,
     is_padded,
     maximum,
     minimum,
@@ -176,7 +179,11 @@ class _Loop:
         count = most if until is None else until if endless else minimum(most, until)
         if isinstance(count, int) and count > _MOST_COUNTED_TRIPS:
             raise Leak("it takes too many steps to count them")
-        node.require(count, ">=", 1, because="it takes no step")
+        count = allocated(node, max(count, 0) if isinstance(count, int) else count)
+        # With no step, onnxruntime has its own shapes for what the steps would have collected.
+        collects = bool(lists) or len(self.body.output) > len(states) + 1
+        needed = at_bucket(count) if is_bounded(count) and not collects else count
+        node.require(needed, ">=", 1, because="it takes no step")
 
         def step(*given: Tensor) -> list[Tensor]:
             counter, carried = given[-1], dict(zip(tensors, given, strict=False)) | grown
