@@ -29,8 +29,8 @@ def test_a_short_half_precision_request_keeps_its_mean():
 
 def test_a_slice_that_names_an_axis_twice_is_rejected():
     case = Case("float[n] x", "Slice(x, [0,1], [3,3], [0,0])")
-    session = session_for(case.model, dims={"n": 8})
-    check_session(session, case.feeds({"n": 5}, np.random.default_rng(0)), None)
+    with pytest.raises(dynshape.ConfigError, match="Axis 0 is referred to more than once"):
+        session_for(case.model, dims={"n": 8})
 
 
 def test_only_the_padding_would_divide_by_zero():
@@ -91,7 +91,7 @@ def test_parts_have_sizes_that_the_model_takes(nodes):
 def test_parts_that_would_differ_from_the_whole_are_refused():
     nodes = f"r = Reshape(x, [2,-1]); m = ReduceSum(r, [0]); {_RESTORED}"
     with pytest.raises(dynshape.ShapeError, match="largest bucket"):
-        serve(Case("float[n] x", nodes), {"n": 3}, n=10)
+        serve(Case("float[n] x", nodes), {"n": 4}, n=10)
 
 
 def test_plain_padding_cuts_only_what_is_independent():
