@@ -78,10 +78,19 @@ def test_a_context_may_be_as_long_as_the_models_own_table(reads, state):
     assert (session.stats().compiles, session.stats().cpu_runs) == (2, 0)
 
 
-def test_a_context_that_no_graph_can_hold_is_refused():
+def test_the_room_that_a_context_has_left_is_allocated_by_its_bound():
     rest = """total = Shape<start=1>(mask)  m = Mul(k, mask)  room = Sub(end, total)
-        pads = Concat<axis=0>(none, room)  zeros = ConstantOfShape(room)  s = ReduceSum(zeros)
-        y = Add(m, s)"""
-    source = joined(rest=rest, end=np.array([32]), none=np.array([0, 0, 0]))
+        ones = ConstantOfShape<value = float[1] {1}>(room)  s = ReduceSum(ones)  y = Add(m, s)"""
+    source = joined(rest=rest, end=np.array([32]))
+    session = session_for(source, {"seq": [1, 8], "total": 32}, None)
+    for past, seq in ((0, 1), (0, 8), (5, 1), (29, 3), (31, 1)):
+        check(session, plain(source), request(past, seq))
+    assert (session.stats().compiles, session.stats().cpu_runs) == (2, 0)
+
+
+def test_a_context_that_no_graph_can_hold_is_refused():
+    rest = """total = Shape<start=1>(mask)  m = Mul(k, mask)  best, at = TopK(table, total)
+        y = Add(m, best)"""
+    source = joined(rest=rest, table=(1, 32))
     with pytest.raises(ConfigError, match="8 new positions on a cache of 32"):
         session_for(source, {"seq": [1, 8], "total": 32}, None)
