@@ -40,6 +40,12 @@ PACKED = {
         y = Einsum<equation = "bqk,bkd->bqd">(p, x)""",
     "attention with no softmax": f"{SCORES} y = MatMul(s, x)",
     "attention weights": f"{SCORES} y = Softmax(s)",
+    "weights of the keys alone, spread over the queries": f"""{SCORES}
+        m = ReduceMax<axes = [1]>(t) p = Softmax(m) shape = Shape(s) e = Expand(p, shape)
+        y = MatMul(e, x)""",
+    "sums in two precisions": """
+        a = ReduceSum(x, v1) d = Cast<to = 11>(x) b = ReduceSum(d, v1) c = Cast<to = 1>(b)
+        y = Add(a, c)""",
     "a softmax written out": f"""{SCORES}
         m = ReduceMax<axes = [2]>(s) d = Sub(s, m) e = Exp(d) z = ReduceSum(e, v2) y = Div(e, z)""",
     "a causal mask": f"{SCORES} c = Trilu<upper = 0>(s) y = MatMul(c, x)",
@@ -54,6 +60,9 @@ STACKED = {
     "a recurrent layer both ways": """
         t = Transpose<perm = [1, 0, 2]>(x)
         y = RNN<direction = "bidirectional", hidden_size = 4>(t, cell, cell)""",
+    "padded to a fixed length": """
+        n = Shape<start = 1, end = 2>(x) most = Constant<value = int64[1] {20}>()
+        rest = Sub(most, n) pads = Concat<axis = 0>(v0, v0, v0, v0, rest, v0) y = Pad(x, pads)""",
     "a token in front": """
         a = Slice(x, v0, v1, v1) b = Concat<axis = 1>(a, x) y = Softmax<axis = 1>(b)""",
 }
@@ -201,4 +210,19 @@ def test_a_reshape_that_assumes_a_height_leaves_the_batch_independent():
     )
     session = merging(source, {"batch": 4, "height": 2, "width": 16})
     check_many(session, source, [{"x": floats(1, 2, n)} for n in (5, 16, 9)])
+    assert graph_runs(session) == 1
+
+
+@pytest.mark.parametrize("mask", [", mask", ""])
+def test_a_fused_embedding_restarts_its_positions_and_counts_each_mask(mask):
+    text = f"""
+        g (int32[batch, seq] ids, int32[batch, seq] mask) => (y, count) {{
+            y, count = com.microsoft.EmbedLayerNormalization(ids, , table, table, , w, w{mask})
+        }}
+        """
+    proto = onnx.load_from_string(model(text, table=(32, 4), w=(4,)))
+    proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    source, ids = proto.SerializeToString(), [np.arange(n, dtype=np.int32)[None] for n in LENGTHS]
+    session = merging(source, {"batch": 3, "seq": 32})
+    check_many(session, source, [{"ids": x, "mask": (x < 4).astype(np.int32)} for x in ids])
     assert graph_runs(session) == 1

@@ -6,11 +6,11 @@ and then the shape that it has for a batch of one.
 
 from collections.abc import Sequence
 
-from dynshape._ir.facts import INT32, Axis, Fill, Leak, Tensor, axes_of
+from dynshape._ir.facts import FLOAT32, INT32, Axis, Fill, Leak, Tensor, axes_of
 from dynshape._ir.merging.frames import Frame, Place, Value
 from dynshape._ir.merging.site import Site
 from dynshape._ir.merging.supplies import SEAT, start
-from dynshape._ir.repairs import viewed_as, where, widened
+from dynshape._ir.repairs import cast, viewed_as, where, widened
 from dynshape._sizes import Size, at_bucket, at_least, minimum, position, product, select
 
 
@@ -219,5 +219,5 @@ def watched(site: Site, y: Value) -> Value:
         before = _before_rows(site, y.frame, own)
         blocks = viewed(site, y.tensor, [before, rows, product(y.tensor.shape) // (before * rows)])
         mean = site.node.op("ReduceMean", widened(site.node, blocks), axes=[0, 2], keepdims=0)
-        site.draft.alarms.append(mean)
+        site.draft.alarms.append(cast(site.node, mean, FLOAT32))
     return y

@@ -200,6 +200,8 @@ class Site:
             raise Leak("it has no form that takes other sizes for each request")
         frames = frames or tuple(self.frame(output=i) for i in range(len(self.results)))
         packed = self._makes_lanes or any(x.frame.lanes for x in self.inputs if x)
+        if packed and not all(frame.lanes for frame in frames):
+            raise Leak("it gives one result for a whole row, and not one for each request")
         count = self.scheme.rows * (1 if packed else self.scheme.seats)
         inputs = [self._for_entries(x, count) if x else None for x in self.inputs]
         return self.again(inputs, frames, count=count)

@@ -2,11 +2,22 @@
 
 import math
 
-from dynshape._ir.facts import Axis, Leak, axes_of
+from dynshape._ir.facts import INT32, Axis, Leak, axes_of
 from dynshape._ir.merging.frames import Frame, Value
-from dynshape._ir.merging.moves import aligned, confined, expanded, holding, watched
+from dynshape._ir.merging.moves import (
+    aligned,
+    confined,
+    expanded,
+    holding,
+    put_back,
+    unpacked,
+    watched,
+)
 from dynshape._ir.merging.site import Site, merging_rule
+from dynshape._ir.program import SizeTensor
 from dynshape._ir.registry import MICROSOFT
+from dynshape._ir.repairs import cast
+from dynshape._sizes import position
 
 
 @merging_rule("Attention")
@@ -29,10 +40,32 @@ def multi_head_attention(site: Site, q: Value, k: Value, *rest: Value | None) ->
 
 
 @merging_rule("RotaryEmbedding")
-@merging_rule("RotaryEmbedding", "EmbedLayerNormalization", domain=MICROSOFT)
-def positioned(site: Site, *inputs: Value | None) -> list[Value]:
-    """Their positions only choose rows of a table, so they may restart."""
+@merging_rule("RotaryEmbedding", domain=MICROSOFT)
+def rotary(site: Site, *inputs: Value | None) -> list[Value]:
+    """Its positions only choose rows of a table, so they may restart."""
     return site.pointwise()
+
+
+@merging_rule("EmbedLayerNormalization", domain=MICROSOFT)
+def embed_norm(site: Site, ids: Value, *rest: Value | None) -> list[Value]:
+    """It is given positions that restart, and the ones of its mask are counted for each seat."""
+    if not ids.frame.lanes:
+        return site.unchanged()
+    given: list[Value | None] = [ids, *rest, *[None] * (8 - len(rest))]
+    *others, mask, positions = given
+    if not ids.frame.lane(1) or any(x.lifted for x in (*others, mask) if x):
+        raise Leak("this form of it cannot take other sizes for each request")
+    counting = SizeTensor("positions", INT32, (1, ids.frame.shape[1]), along=position())
+    positions = positions or site.draft.sized(counting, [Axis(1), ids.frame.axes[1]])
+    places = expanded(site, aligned(site, positions, ids.frame), ids.tensor.shape)
+    frames = [site.frame(output=i) for i in range(len(site.results))]
+    results = site.again([*(x.tensor if x else None for x in others), None, places], frames)
+    if len(results) > 1:
+        ones = unpacked(site, mask or ids)
+        ones = cast(site.node, site.node.op("Equal", ones, 1), INT32)
+        counts = site.node.op("ReduceSum", ones, axes=[2], keepdims=0)
+        results[1] = put_back(site, counts if mask else site.node.op("Mul", counts, 0), frames[1])
+    return results
 
 
 def _without_lanes(site: Site) -> list[Value]:

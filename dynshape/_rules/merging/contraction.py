@@ -53,9 +53,26 @@ def _require_alike(*lanes: Place | None) -> None:
 
 
 def _zero_outside(site: Site, x: Value, keys: Place) -> Value:
-    if x.fact and x.fact.holds(Special.ZERO_OR_NAN, [keys.axis]):
-        return x  # A softmax along these keys, which its own rule has confined.
+    if x.fact and x.fact.holds(Special.ZERO_OR_NAN, [keys.axis]) and _is_confined(site, x.fact):
+        return x
     return holding(x.frame, confined(site, x, x.frame, keys, 0))
+
+
+def _is_confined(site: Site, weights: Tensor) -> bool:
+    """Whether they come of a softmax that had the queries, and so hid other segments from each.
+
+    One along the keys alone has weights for every segment, however it is broadcast later.
+    """
+    maker = site.draft.makers.get(weights.name)
+    if not maker or len(site.draft.values[weights.name].frame.lanes) < 2:
+        return False
+    sources = [
+        x
+        for x in maker.facts
+        if isinstance(x, Tensor) and x.name in maker.inputs and x.fill is Special.ZERO_OR_NAN
+    ]
+    inherits = bool(sources) and all(_is_confined(site, x) for x in sources)
+    return maker.op == "Softmax" or inherits
 
 
 def _matrices(site: Site, a: Value, b: Value, apart: bool = False) -> list[Tensor]:

@@ -170,7 +170,8 @@ def pad(
 ) -> list[Value] | Value:
     frame, chosen_axes = site.frame(), [x.axis(axis) for axis in axes or range(x.rank)]
     widths = dict(zip(chosen_axes, zip(pads, pads[len(pads) // 2 :], strict=False), strict=True))
-    if any(frame.on(axis) and width != (0, 0) for axis, width in widths.items()):
+    changed = [axis for axis, width in widths.items() if width != (0, 0)]
+    if any(each.on(axis) for each in (x.frame, frame) for axis in changed):
         raise Leak("it adds positions of its own to each request")
     if site.is_plain or (fill and not fill.is_shared):
         return site.unchanged(frame)
