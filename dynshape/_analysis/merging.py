@@ -4,6 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -83,6 +84,10 @@ def merging_of(graph: Graph, analysis: Analysis) -> Merging:
     stage = analysis.statics[0]
     padded = [name for name in analysis.free if analysis.is_padded(name) and name in stage.dims]
     batch = next(filter(analysis.is_independent, padded), None)
+    if batch and _follows_a_fixed_batch(stage, batch):
+        with suppress(_Refused):  # Stacking would cut each request into single positions.
+            merged = _merge(graph, stage, Scheme(None, frozenset(padded)))
+            return Merging(merged, Obstacle("its batch is fixed at 1"))
     not_stacked = None if batch else _coupling(stage, padded)
     packed = frozenset(padded) - {batch}
     not_packed = Obstacle("it has no padded dim besides its batch")
@@ -112,6 +117,12 @@ def _whole_model_obstacle(analysis: Analysis) -> Obstacle | None:
         if not isinstance(fact, Tensor):
             return Obstacle(f"{name!r} is not a tensor of a known shape")
     return None
+
+
+def _follows_a_fixed_batch(stage: Static, name: str) -> bool:
+    shapes = [x.shape for x in stage.inputs.values() if isinstance(x, Tensor)]
+    having = [shape for shape in shapes if name in all_dims(shape)]
+    return all(shape[0] == 1 for shape in having)
 
 
 def _coupling(stage: Static, padded: Sequence[str]) -> Obstacle:

@@ -226,3 +226,12 @@ def test_a_fused_embedding_restarts_its_positions_and_counts_each_mask(mask):
     session = merging(source, {"batch": 3, "seq": 32})
     check_many(session, source, [{"ids": x, "mask": (x < 4).astype(np.int32)} for x in ids])
     assert graph_runs(session) == 1
+
+
+def test_independent_positions_behind_a_fixed_batch_are_packed_whole():
+    source = graph("y = MatMul(x, w)", batch=1)
+    session = merging(source, {"seq": 40})
+    check_many(session, source, requests([1]))
+    assert (dynshape.analyze(source).merging.ways, graph_runs(session)) == (("pack",), 2)
+    check_many(session, source, [{"x": floats(1, n, 4)} for n in (3, 95, 0, 4)])
+    assert session.stats().compiles == 1
