@@ -10,14 +10,21 @@ VULKAN := $(CURDIR)/.venv-vulkan
 OLDEST_RUNTIME := onnxruntime==1.23.2
 LINUX_X86 := $(filter Linux_x86_64,$(shell uname -s)_$(shell uname -m))
 TORCH ?= torch==2.13.0
+GENERATED := tests/rules/test_generated_nodes.py tests/rules/test_random_graphs.py
 
-.PHONY: demo test lint docs test-install test-oldest test-vendors test-webgpu test-libraries
+# With its telemetry on, onnxruntime 1.32 can keep a forked child from exiting.
+export ORT_DISABLE_TELEMETRY = 1
+
+.PHONY: demo test lint docs test-generated test-install test-oldest test-vendors test-webgpu test-libraries
 
 demo: .venv/.base
 	$(BIN)/dynshape demo
 
 test: .venv/.test
-	$(BIN)/pytest -q -n 2 --ignore tests/libraries
+	$(BIN)/pytest -q -n 2 --ignore tests/libraries $(addprefix --ignore ,$(GENERATED))
+
+test-generated: .venv/.test
+	$(BIN)/pytest -q -n 2 $(GENERATED)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

@@ -73,12 +73,16 @@ def test_an_export_needs_only_onnxruntime(exported):
     assert printed.strip() == "(1, 5, 8)"
 
 
+# A request that fails such a check runs again unpadded, which only a session can do.
+CHECK_THEIR_DATA = {"composite__image_tokens_into_text", "layout__slice_runtime_offset"}
+
+
 @pytest.mark.parametrize("path", HAZARDS, ids=lambda path: path.stem)
 def test_every_hazard_that_is_padded_exports_exactly(path, tmp_path):
     proto = onnx.parser.parse_model(path.read_text())
     source, signature = proto.SerializeToString(), Signature.of(proto.graph)
     dims, output = dict.fromkeys(signature.dims, 16), tmp_path / "exported.onnx"
-    if dynshape.analyze(source).leaks:
+    if dynshape.analyze(source).leaks or path.stem in CHECK_THEIR_DATA:
         with pytest.raises(UnsafePaddingError):
             dynshape.export(source, output, dims=dims)
         return

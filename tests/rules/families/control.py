@@ -8,7 +8,12 @@ def branches(then, otherwise):
 
 CASES = [
     Case("float[n,m] x, bool c", branches("Softmax(x)", "CumSum<reverse=1>(x, 0)")),
-    Case("float[n,m] x, bool c", branches("Softmax(x)", "Concat<axis=1>(x, x)"), static=False),
+    Case(
+        "float[n,m] x",
+        "s = ReduceMax<keepdims=0>(x); r = Neg(s); c = Less(r, s);"
+        + branches("Softmax(x)", "Concat<axis=1>(x, x)"),
+        static=False,
+    ),
     Case("float[n,m] x", "c = Less(1, 0);" + branches("Identity(x)", "Concat<axis=1>(x, x)")),
     Case(
         "float[n,m] x",

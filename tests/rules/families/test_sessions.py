@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import dynshape
 from tests.rules.cases import Case
 from tests.rules.harness import check_session, plain, session_for
 
@@ -56,15 +55,14 @@ def test_a_shape_that_an_if_picks_costs_one_compile_for_each_side():
     assert serve(case, {"n": 8}, [{"n": n} for n in range(1, 9)]) == 2
 
 
-def test_a_dim_that_picks_a_branch_is_never_cut_into_chunks():
+def test_every_chunk_takes_the_branch_that_the_whole_request_picks():
     case = Case(
         "float[n,2] x",
         """s = Shape<end=1>(x); c = Greater(s, 4);
         y = If(c) <then_branch = a () => (t) { t = Neg(x) },
                    else_branch = b () => (e) { e = Concat<axis=1>(x, x) }>""",
     )
-    with pytest.raises(dynshape.ShapeError, match="cannot be split"):
-        serve(case, {"n": 8}, [{"n": 9}])
+    assert serve(case, {"n": 8}, [{"n": 9}, {"n": 19}]) == 1
 
 
 @pytest.mark.parametrize(
