@@ -64,12 +64,15 @@ class Arithmetic:
     integers: Callable[..., Size] | None = None
     floats: Callable[..., Scalar] | None = None
     closed: bool = True
+    signs_zero: Callable[..., bool] | None = None  # Whether it may give -0.0, which no size is.
 
     def __call__(self, node: Node, dtype: DType, *values: Scalar) -> Scalar:
         wholes = [whole(value) for value in values]
         sized = any(isinstance(value, Expr) for value in values)
         exact = not is_float(dtype) or (self.closed and (sized or not self.floats))
-        if self.integers and exact and not any(value is None for value in wholes):
+        exact = exact and not any(value is None for value in wholes)
+        signed = exact and is_float(dtype) and self.signs_zero and self.signs_zero(*values)
+        if self.integers and exact and not signed:
             return in_type(node, self.integers(node, *wholes), dtype)
         if not self.floats or not is_float(dtype):
             raise Unknown
@@ -82,6 +85,20 @@ def whole(value: Scalar) -> Size | None:
         atom = atom_of(value)
         return None if isinstance(atom, Call) and atom.function in _FRACTIONAL else value
     return int(value) if math.isfinite(value) and value == int(value) else None
+
+
+def may_sign_zero(a: Size | float, b: Size | float) -> bool:
+    """Whether the product of two whole floats may be -0.0, in a request with no empty dim."""
+
+    def may_be_zero(x: Size | float) -> bool:
+        if not isinstance(x, Expr):
+            return x == 0
+        return not (surely_at_least(x, 1) or surely_at_least(-1, x))
+
+    def may_be_negative(x: Size | float) -> bool:
+        return not surely_at_least(x, 0) if isinstance(x, Expr) else math.copysign(1, x) < 0
+
+    return any(map(may_be_zero, (a, b))) and any(map(may_be_negative, (a, b)))
 
 
 def in_type(node: Node, value: Scalar, dtype: DType) -> Scalar:

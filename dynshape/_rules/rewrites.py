@@ -8,6 +8,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 from dynshape._ir.registry import OLDEST
 from dynshape._ir.target import Target
 from dynshape._model.traverse import all_nodes, subgraphs
+from dynshape._rules.standard.elementwise import refuses_to_broadcast
 
 _WITH_WHERE = 9  # Repairs need Where, and Less on integers.
 
@@ -15,7 +16,7 @@ _WITH_WHERE = 9  # Repairs need Where, and Less on integers.
 def rewritten(graph: GraphProto, opset: int, target: Target) -> tuple[list[NodeProto], int]:
     """The nodes to walk, and their opset. `graph` stays as it is."""
     nodes = list(graph.node)
-    if OLDEST <= opset < _WITH_WHERE and all(map(_can_be_raised, all_nodes(nodes))):
+    if OLDEST <= opset < _WITH_WHERE and all(_can_be_raised(n, opset) for n in all_nodes(nodes)):
         nodes, opset = _raised(nodes), _WITH_WHERE
     return (_as_optimized(graph, nodes) if target.optimized else nodes), opset
 
@@ -28,13 +29,15 @@ def _copy(node: NodeProto) -> NodeProto:
     return NodeProto.FromString(node.SerializeToString())
 
 
-def _can_be_raised(node: NodeProto) -> bool:
+def _can_be_raised(node: NodeProto, opset: int) -> bool:
+    if len(node.input) > 1 and refuses_to_broadcast(node.op_type, opset):
+        return False
     by_element = any(each.name == "spatial" and not each.i for each in node.attribute)
     return not _is(node, "Scan") and not (_is(node, "BatchNormalization") and by_element)
 
 
 def _raised(nodes: Iterable[NodeProto]) -> list[NodeProto]:
-    """From opset 7 or 8 to 9, which otherwise only added types and broadcasting."""
+    """From opset 7 or 8 to 9, which otherwise only added types."""
     raised = []
     for node in map(_copy, nodes):
         for body in subgraphs(node):

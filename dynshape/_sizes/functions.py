@@ -74,7 +74,7 @@ class Point:
         if not isinstance(size, Expr):
             return size
         known = self._known
-        total: Any = 0
+        total: Any = None  # Starting from 0 would lose the sign of -0.0.
         for monomial, coefficient in size.terms:
             term: Any = coefficient
             for atom in monomial:
@@ -82,7 +82,7 @@ class Point:
                 if value is None:
                     value = known[atom] = self._atom(atom)
                 term = term * value
-            total = total + term
+            total = term if total is None else total + term
         return total
 
     def _atom(self, atom: Atom) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from dynshape._ir import arithmetic, spans
-from dynshape._ir.arithmetic import Arithmetic, Unknown, folded, formula_of, moved
+from dynshape._ir.arithmetic import Arithmetic, Unknown, folded, formula_of, may_sign_zero, moved
 from dynshape._ir.broadcasting import broadcast
 from dynshape._ir.facts import (
     FINITE,
@@ -46,6 +46,8 @@ def pointwise(
 ) -> Tensor:
     """`span` bounds the result, `known` computes it from sizes, and `keeps_zero` is f(0) == 0."""
     inputs, axes = broadcast(node, inputs)
+    if refuses_to_broadcast(node.type, node.opset):
+        _require_one_shape(node, inputs)
     y = node.emit(axes, *inputs)
     if known and (value := folded(node, known, inputs, y.dtype)):
         return value.but(formula=formula_of(node, known, inputs, y))
@@ -57,6 +59,17 @@ def pointwise(
     if keeps_zero and all(x.shape == y.shape for x in inputs):
         return y.with_fill(0, [i for i in y.padded_axes if all(x.holds(0, [i]) for x in inputs)])
     return y
+
+
+def refuses_to_broadcast(op: str, opset: int) -> bool:
+    return opset < 8 and op in ("Max", "Min", "Sum", "Mean")
+
+
+def _require_one_shape(node: Node, inputs: Sequence[Tensor]) -> None:
+    if len({tuple(size == 1 for size in x.shape) for x in inputs}) > 1:
+        raise Leak(f"{node.type} does not broadcast at opset {node.opset}")
+    for sizes in zip(*(x.shape for x in inputs), strict=True):
+        reduce(node.equal, sizes)
 
 
 def elementwise(
@@ -88,11 +101,13 @@ def extreme(function: Any, floats: str) -> Arithmetic:
 
 _SUM = on_sizes(lambda a, b: a + b, "add")
 _DIFFERENCE = on_sizes(lambda a, b: a - b, "subtract")
-_PRODUCT = on_sizes(lambda a, b: a * b, "multiply")
+_PRODUCT = Arithmetic(lambda _, a, b: a * b, partial(call, "multiply"), signs_zero=may_sign_zero)
 _FLOOR = Arithmetic(lambda _, a: a, partial(arithmetic.rounded, sign=1))
 _CEILING = Arithmetic(lambda _, a: a, partial(arithmetic.rounded, sign=-1))
 _NEAREST = on_sizes(lambda a: a, "round")
-_NEGATIVE = Arithmetic(lambda _, a: -a, partial(call, "multiply", -1.0))
+_NEGATIVE = Arithmetic(
+    lambda _, a: -a, partial(call, "multiply", -1.0), signs_zero=partial(may_sign_zero, -1)
+)
 _MAGNITUDE = Arithmetic(
     lambda _, a: maximum(a, -a), lambda a: call("most", a, call("subtract", 0.0, a))
 )
@@ -173,6 +188,8 @@ def negate(node: Node, x: Tensor) -> Tensor:
 @rule("Sum", traits=POINTWISE | Trait.INFALLIBLE)
 def add_all(node: Node, *terms: Tensor) -> Tensor:
     if any(map(scalars, terms)) and all(x.value is not None for x in terms):
+        if refuses_to_broadcast(node.type, node.opset):
+            _require_one_shape(node, terms)
         return reduce(partial(node.op, "Add"), terms)
     return pointwise(node, terms, spans.added, keeps_zero=True)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from dynshape._ir.allocation import allocated, require_elements
 from dynshape._ir.arithmetic import moved, small_shape
-from dynshape._ir.facts import Axis, Tensor, UnreliableShape
+from dynshape._ir.facts import Axis, Leak, Tensor, UnreliableShape
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
 from dynshape._ir.repairs import digits, gathered, linear, viewed_as
@@ -146,6 +146,8 @@ def reshape(node: Node, x: Tensor, *, shape: list[Size], allowzero: int = 0) -> 
             node.require(size, ">=", 1, real_only=node.builder.all_or_nothing and shrinks(size))
     sizes = [size if isinstance(size, int) else allocated(node, size) for size in shape]
     sizes = [x.shape[i] if size == 0 and not allowzero else size for i, size in enumerate(sizes)]
+    if 0 in sizes:
+        raise Leak("its result is always empty")
     if -1 in sizes:
         rest, known = product(x.shape), product(size for size in sizes if size != -1)
         if is_bounded(known):

@@ -37,8 +37,8 @@ def check_dependence(graph, name, request, others, oracle, rng):
         if windowed:
             (window,) = kinds
             (x,) = [claims.inputs[0] for claims in windows]
-            if [size for size in x.shape if name in all_dims([size])] != [dim(name)]:
-                continue
+            if _sizes_with(x, name) != [dim(name)] or len(_sizes_with(fact, name)) > 1:
+                continue  # A window describes one axis, and tiles refuse a dim that is on two.
             free = _in_window(fact, y.shape, Point(sizes), name, place, window)
         elif windows or (free := _at_position(fact, Point(sizes), name, place)) is None:
             continue
@@ -47,6 +47,10 @@ def check_dependence(graph, name, request, others, oracle, rng):
     if graph.analysis.is_independent(name):
         _check_part(stage, name, place, feeds, expected, oracle)
     return True
+
+
+def _sizes_with(x, name):
+    return [size for size in x.shape if name in all_dims([size])]
 
 
 def _is_window(how):

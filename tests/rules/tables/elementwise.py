@@ -38,4 +38,15 @@ CASES = [
     Case("float[n] x", f"{_LENGTH}; r = Sqrt(f); y = Div(x, r)"),
     Case("float[n] x", f"{_LENGTH}; h = Mul(f, 0.3); a = Ceil(h); b = Floor(h); c = Cast<to=7>(h)"),
     Case("float[n] x", f"{_LENGTH}; d = Sub(3, n); q = Div(d, 2); r = Mod(d, 3); a = Abs(d)"),
+    # Dividing by a zero shows its sign.
+    *(
+        Case("float[n] x", f"{_LENGTH}; d = Sub(f, 4.0); z = {zero}; y = Div(x, z)")
+        for zero in ("Mul(d, 0.0)", "Mul(f, -0.0)", "Mul(d, -2.0)", "Neg(d)")
+    ),
+    # These broadcast only from opset 8 on.
+    Case("float[n,m] a, float[n,m] b", "Sum(a, b)", opset=7),
+    *(
+        Case("float[n] a, float[1] b", f"{op}(a, b)", opset=7, static=False)
+        for op in ("Max", "Min", "Sum", "Mean")
+    ),
 ]

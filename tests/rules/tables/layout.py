@@ -8,6 +8,11 @@ CASES = [
     Case("float[n,m,2] x", f"{_MERGED}; s = Shape(x); t = Sigmoid(r); y = Reshape(t, s)"),
     Case("float[n,m,2] x", f"{_MERGED}; a = Softmax<axis=0>(r); b = CumSum(r, 0)"),
     Case("float[n,6] x", "Reshape(x, [0,2,3])"),
+    Case(
+        "float[3,n] x",
+        "s = Shape<start=1>(x); t = Concat<axis=0>([0], s); y = Reshape<allowzero=1>(x, t)",
+        static=False,
+    ),
     Case("float[n,6] x", "Reshape(x, [3,-1])"),
     Case("float[n] x", "Reshape(x, [-1,2])"),
     Case("float[n,m] x", "t = Transpose(x); s = Shape(t); y = Reshape(x, s)"),
