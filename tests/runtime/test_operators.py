@@ -9,7 +9,7 @@ from dynshape._model.traverse import all_nodes
 from dynshape._runtime.providers.catalog import BUILT_IN
 from dynshape._session import routing_of
 from tests.rules.harness import check_session, options, plain
-from tests.rules.test_hazards import NAMES, NOT_ONE_GRAPH, load, requests
+from tests.rules.test_hazards import NAMES, load, requests
 
 LISTED = {name: spec.target.operators for name, spec in BUILT_IN.items() if spec.target.operators}
 COREML = "CoreMLExecutionProvider"
@@ -26,12 +26,11 @@ def test_a_model_that_a_provider_takes_whole_stays_within_its_operators(handed, 
     foreign, taken = {}, 0
     for name in [*NAMES[len(provider) % 6 :: 6], *DEMANDING]:
         model, dims = load(name)
+        source = model.SerializeToString()
         # A Loop over a dim becomes a Scan on any provider, since only that has a static length.
         takes = LISTED[provider] - {"Loop"}
-        if name not in NOT_ONE_GRAPH and operators_of(model.graph) <= takes:
-            session = dynshape.InferenceSession(
-                model.SerializeToString(), options(), [provider], dims=dims
-            )
+        if operators_of(model.graph) <= takes and not dynshape.analyze(source).leaks:
+            session = dynshape.InferenceSession(source, options(), [provider], dims=dims)
             graphs = [route.slot.job.build()[0] for route in routing_of(session).warm_routes()]
             if (
                 used := set().union(*(operators_of(each.graph) for each in graphs))

@@ -37,13 +37,14 @@ def test_the_rarer_methods():
     for name in ("get_input_memory_infos", "get_output_memory_infos", "get_input_epdevices"):
         assert len(getattr(ours, name)()) == len(getattr(theirs, name)())
     assert ours.get_input_memory_infos()[0].name == "Cpu"
-    assert {part.ep_name for part in ours.get_provider_graph_assignment_info()} == {
-        "CPUExecutionProvider"
-    }
+    if hasattr(theirs, "get_provider_graph_assignment_info"):
+        parts = ours.get_provider_graph_assignment_info()
+        assert {part.ep_name for part in parts} == {"CPUExecutionProvider"}
     assert ours.get_tuning_results() == theirs.get_tuning_results()
     assert ours.get_profiling_start_time_ns() == theirs.get_profiling_start_time_ns()
     ours.set_tuning_results([])
-    ours.set_ep_dynamic_options({"ep.dynamic.workload_type": "Default"})
+    if hasattr(theirs, "set_ep_dynamic_options"):
+        ours.set_ep_dynamic_options({"ep.dynamic.workload_type": "Default"})
     assert ours.create_ortvalue_from_shape_and_type([2, 3], np.float32, "cpu").shape() == [2, 3]
     feeds, fetches = (ort.capi._pybind_state.OrtValueVector() for _ in range(2))
     feeds.push_back(ort.OrtValue.ortvalue_from_numpy(x)._get_c_value())

@@ -1,5 +1,6 @@
 """Random networks that are made only of windows, for requests that are served in tiles."""
 
+from dynshape._runtime import VERSION
 from tests.rules.cases import Case
 
 _CHANNELS = 2
@@ -73,6 +74,8 @@ class Network:
 
     def pad(self, x):
         mode = self.rng.choice(["constant", "reflect", "edge"])
+        if mode == "reflect" and VERSION < (1, 32):
+            mode = "edge"  # Older kernels read stray memory to reflect more than the axis has.
         pads = [0, 0, *self.each(0, 1, 3), 0, 0, *self.each(0, 1, 2)]
         return self.add(f'Pad<mode="{mode}">({x}, {pads}, 0.5)')
 

@@ -11,6 +11,7 @@ from dynshape._rules.contrib.grouped_attention.rows import (
     heeded_positions,
     order_of,
     resized,
+    window_of,
 )
 from dynshape._rules.contrib.rotary import rotated
 from dynshape._rules.standard.heads import (
@@ -45,7 +46,7 @@ def taken_apart(node: Node, given: Inputs, rows: Rows, width: Size) -> list[Tens
     masked = node.op("Add", scores, added)
     weights = _softmax(node, masked, given.sinks)
     y = weighed(node, weights, v)
-    window = form.get("local_window_size", -1)
+    window = window_of(node)
     if window == 0 or (rows.is_tiled and (given.bias or (window > 0 and rows.lasts))):
         y = masked_rows_cleared(node, y, added, float(np.finfo(FLOAT32).min))
     results = [heads_joined(node, y), k, v]

@@ -12,6 +12,7 @@ from dynshape._rules.contrib.grouped_attention.rows import (
     heeded_positions,
     order_of,
     resized,
+    window_of,
 )
 from dynshape._rules.standard.heads import (
     has_current_kernels,
@@ -47,7 +48,7 @@ def fused(
     )
     cache = [batch, form["kv_num_heads"], keys if room is None else room, width]
     shapes = [[batch, length, form["num_heads"] * width], cache, cache]
-    has_window_in_bias = rows.lasts and not rows.is_tiled and form.get("local_window_size", -1) > 0
+    has_window_in_bias = rows.lasts and not rows.is_tiled and window_of(node) > 0
     changes = {"local_window_size": -1} if has_window_in_bias else {}
     y, *presents = node.emit_all(shapes, *vars(ready).values(), **changes)
     dtype = given.past_k.dtype if given.past_k else q.dtype

@@ -72,6 +72,12 @@ def is_tiled(node: Node, given: Inputs) -> bool:
     return is_plain and given.q.dtype == FLOAT32 and has_current_kernels(node)
 
 
+def window_of(node: Node) -> int:
+    """How many keys a query sees, its own included, or -1. Before 1.24 its own came on top."""
+    size: int = node.parameters.get("local_window_size", -1)
+    return size + 1 if size >= 0 and node.builder.target.release < (1, 24) else size
+
+
 def rows_of(node: Node, given: Inputs, past: Size, total: Size) -> Rows:
     (batch, length, _), lasts = given.q.shape, given.lasts
     capacity, ragged = _capacity(node, length, past, total), None if length == 1 else lasts
@@ -106,7 +112,7 @@ def _capacity(node: Node, length: Size, past: Size, total: Size) -> Size:
 
 def order_of(node: Node, rows: Rows, keys: Size) -> Tensor:
     """0 for the keys that each query sees, and -inf for the others."""
-    window, causal = node.parameters.get("local_window_size", -1), node.parameters.get("causal", 1)
+    window, causal = window_of(node), node.parameters.get("causal", 1)
 
     def order() -> Tensor:
         here, key = places(node, rows.length, 2, rows.start), places(node, keys, 3)
