@@ -198,9 +198,14 @@ class Walk:
 
 def _require_elements(node: Node, inputs: Sequence[Tensor | None]) -> list[Size]:
     """Require each axis to have an element. Returns those with a bound, which are often empty."""
-    # Beside padded data, an empty constant is a parameter that was left blank.
+    # Beside padded data, an empty constant is a parameter that was left blank. So is an empty list
+    # after any data: the rule must still see the node, since it knows where ONNX infers wrongly.
     is_padded = any(x and x.padded_axes for x in inputs)
-    data = [x for x in inputs if x and not (is_padded and x.value is not None)]
+    data = [
+        x
+        for index, x in enumerate(inputs)
+        if x and (x.value is None or not (is_padded or (index and x.shape == (0,))))
+    ]
     sizes = dict.fromkeys(size for x in data for size in x.shape)
     if 0 in sizes and Trait.FIXED_EMPTY not in node.operator.traits:
         raise Leak("one of its inputs is empty")

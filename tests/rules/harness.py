@@ -20,7 +20,7 @@ from dynshape._plan.specialize import specialize
 from dynshape._runtime import RUN_ERRORS
 from dynshape._serve.buffers import PaddedShapes
 from dynshape._serve.graph import graph_of
-from dynshape._sizes import Kind, Point, Variable, at_bucket, substitute
+from dynshape._sizes import Kind, Point, Variable, at_bucket, is_measured, substitute
 
 REJECTIONS = (*RUN_ERRORS, RuntimeError)
 CPU = ["CPUExecutionProvider"]
@@ -190,7 +190,8 @@ def check_fact(fact, array, expected, point, label):
         if fact.dtype == np.float16 and np.isinf(fact.span).any():
             inside |= ~np.isfinite(wide)  # Spans overlook overflow: test_trust.py covers it.
         assert inside.all(), f"the span {fact.span} of {label} leaves out {wide[~inside][0]}"
-    if fact.value is not None:
+    # Only the graph knows a value that follows the data, and its answer was compared above.
+    if fact.value is not None and not any(map(is_measured, fact.value.flat)):
         values = np.array([point.scalar(each) for each in fact.value.flat])
         assert_same(values.astype(fact.dtype).reshape(fact.value.shape), expected, label, 1e-6)
     if fact.formula is not None:

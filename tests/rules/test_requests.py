@@ -5,7 +5,7 @@ import pytest
 
 import dynshape
 from tests.rules.cases import Case
-from tests.rules.harness import check_session, plain, session_for
+from tests.rules.harness import check_case, check_session, plain, session_for
 
 _RESTORED = "s = Shape(x); e = Add(r, m); y = Reshape(e, s)"
 
@@ -107,3 +107,28 @@ def test_a_dim_that_is_not_padded_is_not_cut():
     case = Case("float[n] x", f"{nodes}; {unused}", outputs="y")
     with pytest.raises(dynshape.ShapeError, match="largest bucket"):
         serve(case, {"n": 4}, n=8)
+
+
+@pytest.mark.parametrize("blank", ['""', "float[0]"])
+def test_a_blank_parameter_does_not_hide_a_shape_that_onnx_infers_wrongly(blank):
+    resize = 'Resize<axes=[-3,-1,1], keep_aspect_ratio_policy="not_smaller">'
+    nodes = f"r = ReduceMax(x); t = {resize}(r, {blank}, {blank}, [2,5,1]); y = Size(t)"
+    case = Case("float[n,1,1] x", nodes)
+    feeds = case.feeds({"n": 3}, np.random.default_rng(0))
+    session = session_for(case.model, optimized=False, dims={"n": 4})
+    check_session(session, feeds, plain(case.model, optimized=False)(feeds))
+
+
+def test_running_statistics_do_not_carry_over_to_the_next_request():
+    nodes = (
+        "y, a, b = BatchNormalization<training_mode=1>(x, [1.0], [1.0], [1.0], [2.0]); z = Neg(b)"
+    )
+    case = Case("float[2,1,n] x", nodes)
+    session, feeds = session_for(case.model, dims={"n": 4}), {"x": np.ones((2, 1, 3), np.float32)}
+    for _ in range(3):
+        check_session(session, feeds, plain(case.model)(feeds))
+
+
+def test_a_range_may_start_where_the_data_says():
+    nodes = "s = Shape(x); n = Gather(s, 0); end = Add(start, 3); y = Range(start, end, 1)"
+    check_case(Case("float[n] x, int64 start", nodes))

@@ -1,5 +1,6 @@
 """What is checked of a drawn graph. Each function returns words that a long run counts."""
 
+import math
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -19,7 +20,13 @@ from tests.rules.generated.draft import Draft
 from tests.rules.generated.merging import check_merging
 from tests.rules.generated.runner import blaming_onnxruntime
 from tests.rules.generated.tiles import check_tiles
-from tests.rules.generated.undefined import amplifies_rounding, is_defined, is_misfused, is_unusable
+from tests.rules.generated.undefined import (
+    amplifies_rounding,
+    is_defined,
+    is_misfused,
+    is_unusable,
+    overwritten,
+)
 from tests.rules.harness import (
     REJECTIONS,
     Padded,
@@ -33,6 +40,7 @@ _TARGETS = (
     Target(scatters_in_place=True),
     replace(ANY_PROVIDER, lacks_fused=True, lacks_lengths=True),
 )
+_MOST_ELEMENTS = 2**22
 _NEVER_ROUNDED = ("the type of", "the bucket of", "the fill of", "the span")
 
 
@@ -78,7 +86,7 @@ class Trial:
     @cached_property
     def model(self):
         """With only the results that nothing reads as its outputs."""
-        read = {name for node in self.g.nodes for name in reads(node)}
+        read = {name for node in self.g.nodes for name in reads(node)} - overwritten(self.exposed)
         return self.g.model([name for name in self.names if name not in read])
 
     @cached_property
@@ -175,7 +183,10 @@ class Trial:
             return
         name, most = names[self.rng.integers(len(names))], int(self.rng.integers(8, 20))
         sizes = {each: min(size, 4) for each, size in self.g.bucket.items()}
-        request = Request(self, sizes | {name: int(self.rng.integers(20, 50))})
+        sizes[name] = int(self.rng.integers(20, 50))
+        if any(math.prod(map(Point(sizes), x.shape)) > _MOST_ELEMENTS for x in self.g.inputs):
+            return  # An input may have this dim on many axes.
+        request = Request(self, sizes)
         analysis = Padded(self.model, poisoned=False).analysis
         if name in analysis.free and request.expected and request.is_defined:
             with self.forgiving(request):

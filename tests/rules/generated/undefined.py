@@ -17,6 +17,8 @@ def is_defined(model, values):
         inputs = [x for name in node.input if isinstance(x := values.get(name), np.ndarray)]
         if node.op_type.endswith("Classifier") and b"PROBIT" in node.SerializeToString():
             return False  # With two classes, it leaves the scores of the second uninitialised.
+        if node.op_type == "ReduceMean" and inputs and _sum_is_rounded(inputs[0]):
+            return False  # Its last bits depend on the order of the terms.
         wild = [x for x in inputs if x.dtype.kind == "f" and not np.isfinite(x).all()]
         if any(np.isnan(x).any() for x in wild) and any(op in node.op_type for op in _ORDERING):
             return False
@@ -30,6 +32,20 @@ def is_defined(model, values):
                 if len({tuple(np.delete(x.shape, axis)) for x in inputs}) > 1:
                     return False
     return True
+
+
+def _sum_is_rounded(x):
+    """Whether a sum of some of these integers may need more bits than a double has."""
+    if x.dtype != np.int64:
+        return False
+    unit = int(np.bitwise_or.reduce(x, None))
+    return sum(map(abs, x.ravel().tolist())) > 2**53 * (unit & -unit)
+
+
+def overwritten(model):
+    """Results that onnxruntime writes over the weights, unless they are outputs of the graph."""
+    norms = [node for node in model.graph.node if node.op_type == "BatchNormalization"]
+    return {name for node in norms for name in node.output[1:]}
 
 
 def is_misfused(model):

@@ -12,7 +12,8 @@ def reduction(g):
             values=lambda rng, shape, at: rng.choice([1, 1, 1, 1, -1], shape) * _few(shape)
         )
     elif g.op == "ReduceMean" and g.dtype.kind == "i" and g.chance(0.3):
-        x = g.tensor(within=(np.iinfo(g.dtype).max // 4, np.iinfo(g.dtype).max // 2))
+        unit = 2 ** (8 * g.dtype.itemsize - 32)  # Sums overflow the type, and are exact as doubles.
+        x = g.tensor(values=lambda rng, shape, at: rng.integers(2**29, 2**30, shape) * unit)
     else:
         x = g.tensor()
     (y,) = g.node(x, axes=g.choice(g.axes(x), g.axes(x), g.axes(x), None, []))
