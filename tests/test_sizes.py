@@ -21,6 +21,7 @@ from dynshape._sizes import (
     actual,
     at_bucket,
     at_least,
+    call,
     ceil_divide,
     dim,
     equal,
@@ -239,3 +240,9 @@ def test_a_child_makes_atoms_though_another_thread_was_making_one():
         os._exit(0)
     done.set()
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_product_with_a_rounded_size_may_pass_64_bits():
+    a, b = NAMES.values()
+    half = call("floor", call("multiply", a, 0.5))
+    assert Point({"a": 2**41, "b": 2**40})(half * b + b * b) == 2**81

@@ -89,4 +89,7 @@ class Point:
         if isinstance(atom, Variable):
             return self._sizes[atom.kind][atom.name]
         assert isinstance(atom, Call)
-        return FUNCTIONS[atom.function](*map(self.scalar, atom.args))
+        value = FUNCTIONS[atom.function](*map(self.scalar, atom.args))
+        # A product of sizes may pass 64 bits, which only Python's own integers hold.
+        is_numpy = isinstance(value, np.generic | np.ndarray)
+        return int(value) if is_numpy and not value.ndim and value.dtype.kind == "i" else value
