@@ -121,6 +121,14 @@ def test_a_node_that_couples_rows_makes_requests_run_in_turn_and_is_named(name):
     assert "in turn" in str(report) and "'culprit'" in report.merging.not_stacked
 
 
+@pytest.mark.parametrize("op", ["ReduceMax", "ReduceL1"])
+def test_a_reduced_scalar_stays_with_its_request(op):
+    source = model(f"g (float[n] x, float z) => (a, b) {{ a = Neg(x) b = {op}(z) }}")
+    session = merging(source, {"n": 8})
+    check_many(session, source, [{"x": floats(n), "z": np.array(n - 2, "f")} for n in (1, 3, 2)])
+    assert graph_runs(session) == 1
+
+
 def test_one_mask_serves_all_layers(tmp_path):
     source = attention(masked=-1e4)
     session = merging(source, {"batch": 1, "seq": 32}, dump_dir=tmp_path)

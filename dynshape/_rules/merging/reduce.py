@@ -69,6 +69,9 @@ def reduction(*ops: str, fill: Callable[[DType], float]) -> None:
         over = [] if axes is None else [x.axis(axis) for axis in np.ravel(axes)]
         if not over and noop_with_empty_axes:
             return site.unchanged()
+        if not x.rank and x.lifted:  # With no axis to name, it would reduce over the requests.
+            column = viewed(site, x.tensor, [*x.tensor.shape, 1])
+            return [Value(x.frame, site.node.op(site.step.op, column, axes=[1], keepdims=0), True)]
         over = over or list(range(x.rank))
         lane = lane_among(x.frame, over)
         summing = site.step.op in ("ReduceSum", "ReduceMean") and x.tensor.is_float
