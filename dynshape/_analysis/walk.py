@@ -13,7 +13,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, TypeProto, helper
 from dynshape._analysis.state import in_parts
 from dynshape._ir.builder import Builder
 from dynshape._ir.dependence import GLOBAL, POINTWISE, Claims
-from dynshape._ir.facts import Fact, Items, Leak, Tensor, UnreliableShape, scalars
+from dynshape._ir.facts import Fact, Items, Leak, Opaque, Tensor, UnreliableShape, scalars
 from dynshape._ir.inference import SizeNames, captures, function_body, infer
 from dynshape._ir.node import Node
 from dynshape._ir.program import Origin, Step, Verbatim
@@ -124,6 +124,9 @@ class Walk:
             [*inputs.values(), *outputs.values()],
         )
         self.builder.add(step)
+        varies = any(isinstance(x, Opaque) or scalars(x) for x in inputs.values())
+        if varies and not self.builder.conditional:
+            self.builder.unchecked.append(step)
         self.facts.update(outputs)
         return list(outputs.values())
 

@@ -50,6 +50,7 @@ class Builder:
         self.extents: dict[Size, None] = {}  # The size of every axis, in order.
         self.decided: frozenset[str] = frozenset()  # Dims whose sizes chose what is emitted.
         self.unreliable: Origin | None = None
+        self.unchecked: list[Step] = []  # No requirement says which sizes these accept.
         self.conditional = False
         self.trusts_nothing = trusts_nothing
         self.target = target
@@ -109,12 +110,14 @@ class Builder:
     @contextmanager
     def attempt(self) -> Iterator[None]:
         """Forget what a rule assumed if it fails. The steps that it left are never used."""
-        requirements, ties, decided = len(self.requirements), len(self.ties), self.decided
+        lists: list[list[Any]] = [self.requirements, self.ties, self.unchecked]
+        lengths, decided = [*map(len, lists)], self.decided
         tables = [(table, len(table)) for table in (self.extents, self.memo.maps[0])]
         try:
             yield
         except Exception:
-            del self.requirements[requirements:], self.ties[ties:]
+            for listed, length in zip(lists, lengths, strict=True):
+                del listed[length:]
             self.decided = decided
             for table, length in tables:
                 while len(table) > length:
@@ -168,6 +171,7 @@ class Builder:
             {name: dtype for name, dtype in self.trusted.items() if name in needed},
             self.decided,
             self.unreliable,
+            any(needed.isdisjoint(filter(None, step.outputs)) for step in self.unchecked),
         )
 
     def _formula(

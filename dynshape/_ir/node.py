@@ -233,6 +233,9 @@ class Node:
         if condition == 0:
             raise Leak(because or _unmet(left, relation, right, certain))
         if condition != 1:
+            if certain and relation == "==" and all_dims([left]) != all_dims([right]):
+                # Until they are tied, their positions do not line up.
+                self.claims.worsen(GLOBAL, [left, right])
             # What follows from a witness's decisions is no limit of the model's.
             certain = certain and not self.builder.conditional and self.builder.witness is None
             self.builder.requirements.append(
@@ -250,8 +253,6 @@ class Node:
                 self.require(whole, "<=", both[both.index(whole) - 1], certain=True)
                 return whole
         self.require(a, "==", b, certain=True)
-        if all_dims([a]) != all_dims([b]):  # Until they are tied, their positions do not line up.
-            self.claims.worsen(GLOBAL, [a, b])
         if not self.builder.conditional:
             self.builder.ties.append(a - b)
         return min(a, b, key=lambda size: (isinstance(size, Expr), len(terms(size))))

@@ -171,6 +171,7 @@ class Program:
     unreliable: (
         Origin | None
     )  # With static sizes, onnxruntime may infer a wrong shape for this node.
+    drops_checks: bool  # A node that no rule covers was dropped, and it may reject some sizes.
 
     @property
     def trusting(self) -> bool:

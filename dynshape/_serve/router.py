@@ -25,7 +25,7 @@ from dynshape._serve.cut import Cut
 from dynshape._serve.feeds import FeedError, checked, describe, disagreement
 from dynshape._serve.padded import Padded
 from dynshape._serve.resources import Resources
-from dynshape._serve.routes import Feeds, Route, WhenReady, is_ready
+from dynshape._serve.routes import Feeds, Route, UnlessRefused, WhenReady, is_ready
 from dynshape._serve.spare import Trimmed
 from dynshape._serve.staged import Staged
 from dynshape._serve.tiled import Tiler
@@ -74,6 +74,8 @@ class Router:
         route = (
             self._trimmed(shapes) or self._by_known_plan(shapes) or self._by_new_plan(feeds, shapes)
         )
+        if any(s.program.drops_checks for p in self._all_plans for s in p.analysis.statics):
+            self._ask_model(feeds, shapes, "a node does not take these inputs")
         if self.policy.while_compiling == "cpu":
             return WhenReady(route, partial(self.while_compiling, route))
         return route
@@ -92,14 +94,19 @@ class Router:
     def within(self, plan: Plan, sizes: Mapping[str, int]) -> Route:
         """The route for sizes that meet the plan's requirements."""
         self._check_overflow(plan := plan.narrowed(sizes), sizes)
-        stages, name = plan.analysis.stages, plan.excess(sizes)
-        if name and self.policy.overflow == "split":
-            return self._oversized(plan, sizes, name)
-        if fault := dispute(plan.analysis):
+        analysis, stages = plan.analysis, plan.analysis.stages
+        if fault := dispute(analysis):
             return self._never_static(fault)
+        if (name := plan.excess(sizes)) and self.policy.overflow == "split":
+            return self._oversized(plan, sizes, name)
         if len(stages) == 1 and isinstance(stages[0], Static):
-            return self.static(plan, stages[0], sizes)
-        return Staged(self, plan, sizes)
+            route = self.static(plan, stages[0], sizes)
+        else:
+            route = Staged(self, plan, sizes)
+        is_usual = analysis is self.plan.analysis
+        if is_usual and not (analysis.leaks and analysis.has_empty_tensor(sizes)):
+            return route
+        return UnlessRefused(route, self._refused)
 
     def static(self, plan: Plan, stage: Static, real: Mapping[str, int]) -> Route:
         """The route of one stage, through the best bucket for these sizes."""
@@ -265,7 +272,7 @@ class Router:
         own = make_plan(self.graph, signature.frozen(shapes), Policy(allows_cpu=False), witness={})
         if unreliable := dispute(own.analysis):
             return self._never_static(unreliable)
-        return self.padded(own, own.analysis.statics[0], sizes, sizes)
+        return UnlessRefused(self.padded(own, own.analysis.statics[0], sizes, sizes), self._refused)
 
     def _has_new_leak(self, plan: Plan, empty: frozenset[str]) -> bool:
         """Whether its leaks are other than the first plan's, or keep an empty dim unpadded."""
@@ -275,6 +282,11 @@ class Router:
 
     def _never_static(self, fault: str) -> Route:
         self._fallbacks.to_cpu(fault, fault, "Export that node with explicit attributes.")
+        return self.on_cpu
+
+    def _refused(self) -> Route:
+        cause = "onnxruntime refuses a static graph at the sizes of a request."
+        self._fallbacks.to_cpu("refused", cause, "Look for an axis of size 0 or 1 in its tensors.")
         return self.on_cpu
 
     def _not_finite(self, feeds: Feeds) -> Route:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from dynshape._errors import ProviderError
 from dynshape._runtime import Slot
 
 Feeds = Mapping[str, Any]
@@ -37,3 +38,25 @@ class WhenReady:
 
     def _now(self) -> Route:
         return self.route if is_ready(self.route) else self.meanwhile() or self.route
+
+
+@dataclass(frozen=True, slots=True)
+class UnlessRefused:
+    """`route`, unless onnxruntime's inference of shapes refuses one of its graphs.
+
+    That is stricter than the kernels, which alone judge the sizes of a dynamic graph.
+    """
+
+    route: Route
+    instead: Callable[[], Route]
+
+    def run(self, names: list[str], feeds: Feeds, options: Any) -> list[Any]:
+        try:
+            return self.route.run(names, feeds, options)
+        except ProviderError as error:
+            if "[ShapeInferenceError]" not in str(error):
+                raise
+        return self.instead().run(names, feeds, options)
+
+    def graphs(self) -> Iterable[Slot]:
+        return self.route.graphs()

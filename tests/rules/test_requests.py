@@ -5,7 +5,7 @@ import pytest
 
 import dynshape
 from tests.rules.cases import Case
-from tests.rules.harness import check_case, check_session, plain, session_for
+from tests.rules.harness import Padded, check_case, check_session, plain, session_for
 
 _RESTORED = "s = Shape(x); e = Add(r, m); y = Reshape(e, s)"
 
@@ -132,3 +132,26 @@ def test_running_statistics_do_not_carry_over_to_the_next_request():
 def test_a_range_may_start_where_the_data_says():
     nodes = "s = Shape(x); n = Gather(s, 0); end = Add(start, 3); y = Range(start, end, 1)"
     check_case(Case("float[n] x, int64 start", nodes))
+
+
+def test_a_node_without_a_rule_rejects_sizes_even_if_only_its_shape_is_read():
+    nodes = "_s = SplitToSequence(x); _e = SequenceErase(_s); t = SequenceAt(_e, 0); y = Shape(t)"
+    for size in (2, 1):
+        serve(Case("float[n,2] x", nodes), {"n": 4}, n=size)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "nodes", "size"),
+    [
+        ("float[n,1] x", "s = Squeeze(x); y = ArgMax<keepdims=0>(s)", 1),
+        ("float[0,n,2,2] x", "GlobalMaxPool(x)", 0),
+    ],
+)
+def test_sizes_that_a_kernel_takes_and_the_inference_of_shapes_refuses(inputs, nodes, size):
+    assert serve(Case(inputs, nodes), {"n": 4}, n=size).stats().cpu_runs == 1
+
+
+def test_positions_that_a_bounded_size_takes_over_are_not_independent():
+    nodes = "n = Shape(z); k = Sub([8], n); s = Concat<axis=0>(k, n); y = Reshape(x, s)"
+    graph = Padded(Case("float[m,n] x, float[n] z", nodes).model, poisoned=False)
+    assert "m" not in graph.analysis.free or "m" in graph.stage.dependence

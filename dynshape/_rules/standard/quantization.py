@@ -37,6 +37,8 @@ def _aligned(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None) -> list[
     expected = [x.shape[axis]]
     if block:
         node.across(x, [axis])
+        if scale.rank == 1:  # onnxruntime takes one scale to be for the whole tensor, and refuses.
+            node.require(scale.shape[0], ">=", 2, real_only=True)
         expected = [a.size for a in x.resized(axis, ceil_divide(x.shape[axis], block))]
     for each in filter(None, (scale, zero)):
         for pair in zip(each.shape, expected, strict=True):

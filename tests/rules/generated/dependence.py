@@ -12,7 +12,7 @@ from tests.rules.harness import assert_same
 def check_dependence(graph, name, request, others, oracle, rng):
     """`others` are other feeds of the same sizes. Returns whether there was a claim to check."""
     stage, sizes, feeds, expected = graph.stage, request.sizes, request.feeds, request.expected
-    if graph.analysis.broken(sizes):
+    if stage.program.unreliable or graph.analysis.broken(sizes):
         return False
     windows = {s.claims for s in nested(stage.program.steps) if _is_window(s.dependence.get(name))}
     kinds = stage.dependence.get(name, set())

@@ -4,8 +4,15 @@ from dataclasses import dataclass
 
 from dynshape._analysis.tiling import Tiling
 from dynshape._analysis.windows import CannotTile, chain_along
+from dynshape._plan.notices import dispute
 from dynshape._serve.tiled import Tiled
 from tests.rules.harness import assert_same
+
+
+class RejectedTile(AssertionError):
+    def __init__(self, feeds):
+        super().__init__(f"a tile is rejected: {[x.shape for x in feeds.values()]}")
+        self.feeds = feeds
 
 
 @dataclass
@@ -15,14 +22,14 @@ class Unpadded:
     oracle: object
 
     def run(self, names, feeds, options):
-        results = self.oracle(feeds)
-        assert results is not None, f"a tile is rejected: {[x.shape for x in feeds.values()]}"
+        if (results := self.oracle(feeds)) is None:
+            raise RejectedTile(feeds)
         return [results[name] for name in names]
 
 
 def check_tiles(analysis, name, request, most, oracle):
     """Returns whether the request can be served in tiles of up to `most` along the dim `name`."""
-    if request.sizes[name] <= most or analysis.broken(request.sizes):
+    if request.sizes[name] <= most or analysis.broken(request.sizes) or dispute(analysis):
         return False
     try:
         tiling = Tiling(analysis, chain_along(analysis, name), request.sizes)

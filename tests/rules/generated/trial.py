@@ -19,11 +19,12 @@ from tests.rules.generated.dependence import check_dependence
 from tests.rules.generated.draft import Draft
 from tests.rules.generated.merging import check_merging
 from tests.rules.generated.runner import blaming_onnxruntime
-from tests.rules.generated.tiles import check_tiles
+from tests.rules.generated.tiles import RejectedTile, check_tiles
 from tests.rules.generated.undefined import (
     amplifies_rounding,
     is_defined,
     is_misfused,
+    is_rejected_by_unused,
     is_unusable,
     overwritten,
 )
@@ -113,14 +114,15 @@ class Trial:
         g = self.g
         rows = g.bucket, self._one_less(), self._mixed(1), self._mixed(1), self._mixed(0)
         distinct = {tuple(self.by_input_dim(row).values()): row for row in rows}
-        requests = [Request(self, row) for row in distinct.values()]
+        requests = [Request(self, row) for row in distinct.values() if self._is_small(row)]
         if not self.inner or not any(each.expected for each in requests):
             return {"invalid"}
         graph = Padded(self.exposed, g.chance(0.6), target=g.choice(*_TARGETS))
         assert not graph.crashes, graph.crashes
         self.seen |= {"answered", "fell back" if graph.analysis.leaks else "static"}
         if self.is_random:
-            return self.seen | self._check_shapes(graph, requests[-1])
+            self._check_shapes(graph, requests[-1])
+            return self.seen
         # A dim that is not padded takes a session for each size.
         *first, last = requests[:2] if graph.analysis.leaks else requests
         for each in first[bool(graph.analysis.leaks) :]:
@@ -139,6 +141,13 @@ class Trial:
         inputs = Signature.of(self.exposed.graph).inputs
         pairs = (p for x in self.g.inputs for p in zip(inputs[x.name].shape, x.shape, strict=True))
         return {name: size for name, size in pairs if isinstance(name, str)}
+
+    def _is_small(self, sizes):
+        """An input may have a dim on many axes, or a size that divides by one."""
+        return all(math.prod(map(Point(sizes), x.shape)) <= _MOST_ELEMENTS for x in self.g.inputs)
+
+    def _is_over(self, request):
+        return any(request.sizes[name] > most for name, most in self.bucket.items())
 
     def _one_less(self):
         return {name: most - 1 for name, most in self.g.bucket.items()}
@@ -184,14 +193,22 @@ class Trial:
         name, most = names[self.rng.integers(len(names))], int(self.rng.integers(8, 20))
         sizes = {each: min(size, 4) for each, size in self.g.bucket.items()}
         sizes[name] = int(self.rng.integers(20, 50))
-        if any(math.prod(map(Point(sizes), x.shape)) > _MOST_ELEMENTS for x in self.g.inputs):
-            return  # An input may have this dim on many axes.
+        if not self._is_small(sizes):
+            return
         request = Request(self, sizes)
         analysis = Padded(self.model, poisoned=False).analysis
         if name in analysis.free and request.expected and request.is_defined:
-            with self.forgiving(request):
-                if check_tiles(analysis, name, request, most, self.inner):
-                    self.seen.add("tiled")
+            try:
+                with self.forgiving(request):
+                    if check_tiles(analysis, name, request, most, self.inner):
+                        self.seen.add("tiled")
+            except RejectedTile as tile:  # A session serves its tiles by the repaired graph.
+                if not (self.g.may_answer_refusals or self._is_dropped(tile.feeds)):
+                    raise
+
+    def _is_dropped(self, feeds):
+        with blaming_onnxruntime():
+            return is_rejected_by_unused(self.model, feeds)
 
     def _session(self, graph, optimized):
         # A name that an input has twice sets both of its axes.
@@ -207,14 +224,13 @@ class Trial:
     def _check_shapes(self, graph, request):
         """That is all that random numbers have in common."""
         if not request.expected or not (session := self._session(graph, optimized=False)):
-            return set()
+            return
         names = [output.name for output in self.model.graph.output]
-        for name, y in zip(names, session.run(names, request.feeds), strict=True):
-            assert (y.dtype, y.shape) == (
-                request.expected[name].dtype,
-                request.expected[name].shape,
-            )
-        return {"served"}
+        with self._overflowing(request):
+            for name, y in zip(names, session.run(names, request.feeds), strict=True):
+                expected = request.expected[name]
+                assert (y.dtype, y.shape) == (expected.dtype, expected.shape)
+            self.seen.add("served")
 
     def _check_session(self, graph, requests):
         optimized = self.g.chance(0.7) and not is_misfused(self.model)
@@ -225,17 +241,33 @@ class Trial:
         for request in dict.fromkeys(requests):
             if not request.is_defined:
                 continue
+            if overwritten(self.exposed):
+                answer = self.oracle(self.model, optimized)
             expected, label = answer(request.feeds), f"at {request.sizes} in {self.bucket}"
-            if expected is None and self.g.may_answer_refusals:
+            if expected is None and self._may_be_answered(request.feeds, answer):
                 continue
-            over = any(request.sizes[name] > most for name, most in self.bucket.items())
-            try:
+            with self._overflowing(request):
                 with self.forgiving(request):
                     check_session(session, request.feeds, expected, label)
-                self.seen.add("rejected" if expected is None else "chunked" if over else "served")
-            except dynshape.ShapeError as error:
-                if not over or "largest bucket" not in str(error):
-                    raise
+                served = "chunked" if self._is_over(request) else "served"
+                self.seen.add("rejected" if expected is None else served)
+
+    def _may_be_answered(self, feeds, answer):
+        """Of a rejected request. A dropped node raises nothing for values, but must for sizes."""
+        if self.g.may_answer_refusals:
+            return True
+        floats = {name: x for name, x in feeds.items() if x.dtype.kind == "f"}
+        tame = {name: np.where(np.isfinite(x), x, x.dtype.type(1)) for name, x in floats.items()}
+        return self._is_dropped(feeds) and answer(feeds | tame) is not None
+
+    @contextmanager
+    def _overflowing(self, request):
+        """A request over its bucket may be refused for that."""
+        try:
+            yield
+        except dynshape.ShapeError as error:
+            if not self._is_over(request) or "largest bucket" not in str(error):
+                raise
 
     @contextmanager
     def forgiving(self, request):

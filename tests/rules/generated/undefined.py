@@ -1,9 +1,13 @@
 """Where onnxruntime's own answer is an accident. docs/guarantee.md lists these limits."""
 
+import re
+
 import numpy as np
+import onnxruntime as ort
 from onnx import ModelProto, helper, numpy_helper
 
-from tests.rules.harness import REJECTIONS, agree, plain
+from dynshape._analysis.walk import reads
+from tests.rules.harness import CPU, REJECTIONS, agree, options, plain
 
 # Their answer for a NaN among their inputs depends on its position in memory.
 _ORDERING = ("Max", "Min", "TopK", "Hardmax", "Quantize", "LogSumExp", "Clip", "Scatter", "Resize")
@@ -43,7 +47,10 @@ def _sum_is_rounded(x):
 
 
 def overwritten(model):
-    """Results that onnxruntime writes over the weights, unless they are outputs of the graph."""
+    """Results that onnxruntime writes over the weights, unless they are outputs of the graph.
+
+    In half precision it does so even then, since a Cast comes between.
+    """
     norms = [node for node in model.graph.node if node.op_type == "BatchNormalization"]
     return {name for node in norms for name in node.output[1:]}
 
@@ -57,6 +64,23 @@ def is_misfused(model):
 def is_unusable(error):
     """Whether a ConfigError only says that the model cannot run in the bucket that was drawn."""
     return any(words in str(error) for words in ("own limit", "cannot run at any of these sizes"))
+
+
+def is_rejected_by_unused(model, feeds):
+    """Whether the node that rejects a request is one whose results only lend their shapes."""
+    named = ModelProto.FromString(model.SerializeToString())
+    used, unused = {output.name for output in model.graph.output}, set()
+    for index, node in reversed([*enumerate(named.graph.node)]):
+        node.name = f"node{index}"
+        if used.isdisjoint(node.output):
+            unused.add(node.name)
+        elif node.op_type not in ("Shape", "Size"):
+            used.update(reads(node))
+    try:
+        ort.InferenceSession(named.SerializeToString(), options(False), CPU).run(None, feeds)
+    except REJECTIONS as error:
+        return not unused.isdisjoint(re.findall(r"Name:'(\w+)'", str(error)))
+    return False
 
 
 def amplifies_rounding(exposed, feeds, expected):

@@ -13,6 +13,13 @@ CASES = [
     ),
     Case("int8[n,m] x, float[m] s", "DequantizeLinear(x, s)"),
     Case("int8[n,4] x, float[n,2] s", "DequantizeLinear<block_size=2>(x, s)", opset=21),
+    Case("int8[n] x, float[m] s", "DequantizeLinear<axis=0, block_size=3>(x, s)", opset=21),
+    Case(
+        "float[n,m] x",
+        "q = QuantizeLinear(x, 0.1, int8{5}); d = DequantizeLinear(q, 0.1, int8{5});"
+        "f = Flatten<axis=0>(d); y = Neg(f)",
+        opset=21,
+    ),
     Case("uint8[n,m] x", f"d = DequantizeLinear(x, {_IN}); y = ReduceSum(d)"),
     Case("float[n,m] x", "q, s, z = DynamicQuantizeLinear(x)"),
     Case("uint8[n,m] a, uint8[m,k] b", "MatMulInteger(a, b, uint8{3}, uint8{5})", empty=False),
