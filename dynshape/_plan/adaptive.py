@@ -24,6 +24,7 @@ MOST_LOADED = 16
 _MOST_NEEDS = 256
 _GROWTHS = (math.inf, 4, 2, 1.5, 1.25)  # Of a dim that is outgrown. Infinite is up to its maximum.
 _FEW_PARTS = 64
+_FEW_GRAPHS = 3  # Each holds memory and threads, so past this many their price rises in step.
 _LEAST_HORIZON = 32  # Requests that a new graph is expected to serve.
 _WORTH_A_SWAP = 0.1  # Of all run time. Less would let chance turn a full pool over and over.
 
@@ -113,26 +114,31 @@ class Learner:
         """Buckets for a need that no graph serves, best first. The model may refuse some.
 
         They hold the sizes seen so far, with as much room to grow as a compile's price is worth.
+        None makes this one request lose more than that price, so tall and wide requests of a slow
+        model get a graph each, and not one that is both tall and wide.
         """
         self.expect(need)
         needs, counts = self._history()
         alike = ((needs == need) | self.space.adaptive).all(axis=1)
-        _, rate = self.timings.line()
-        horizon = max(counts[alike].sum(), _LEAST_HORIZON)
-        buckets = [self._grown(needs, growth, need) for growth in (*_GROWTHS, 1)]
+        (_, rate), price = self.timings.line(), self.timings.compile_seconds
+        shape = need
         if (cut := self.space.cut) is not None:
             sizes = {need[cut], int(needs[:, cut].min()), 1} if can_cut else {need[cut]}
+            whole = self._grown(needs, 1, need)
 
             def run_time(size: int) -> float:
-                bucket = np.array([_with(buckets[-1], cut, size)])
+                bucket = np.array([_with(whole, cut, size)])
                 return float((counts[alike] + 1) @ self._seconds(needs[alike], bucket)[:, 0])
 
-            best = min(sizes, key=run_time)
-            buckets = [_with(bucket, cut, best) for bucket in buckets]
-        least = self.work(buckets[-2])
-        for bucket in dict.fromkeys(buckets):
-            if horizon * rate * (self.work(bucket) - least) <= self.timings.compile_seconds:
-                yield bucket
+            shape = _with(need, cut, min(sizes, key=run_time))
+        runs = 1 if cut is None else -(-need[cut] // shape[cut])
+        most = self.work(shape) + price / (rate * runs)
+        near = self._near(needs, shape, most)
+        buckets = [self._grown(near, growth, need) for growth in (*_GROWTHS, 1)]
+        buckets = buckets if cut is None else [_with(b, cut, shape[cut]) for b in buckets]
+        horizon = max(counts[alike].sum(), _LEAST_HORIZON)
+        most = min(most, self.work(buckets[-2]) + price / (rate * horizon))
+        yield from (bucket for bucket in dict.fromkeys(buckets) if self.work(bucket) <= most)
         yield need
 
     def tighter(self, graphs: Collection[Sizes]) -> Iterator[tuple[Sizes, Sizes | None]]:
@@ -140,7 +146,8 @@ class Learner:
         needs, counts = self._history()
         now = np.array([self.way(tuple(need), graphs)[0] for need in needs.tolist()])
         counts = counts * np.isfinite(now)  # The others get a graph when they come again.
-        now, price = np.nan_to_num(now, posinf=0), self.timings.compile_seconds
+        now = np.nan_to_num(now, posinf=0)
+        price = self.timings.compile_seconds * max(len(graphs) / _FEW_GRAPHS, 1)
         victim, kept, margin = None, now, 0.0
         if len(graphs) >= self.capacity:
             victim, margin = self.spare(graphs), _WORTH_A_SWAP * counts @ now
@@ -195,10 +202,19 @@ class Learner:
         seconds = runs * (overhead + rate * self.space.work(buckets.T))
         return np.where(holds.all(axis=2), seconds, math.inf)
 
-    def _grown(self, needs: NDArray[np.int64], growth: float, need: Sizes) -> Sizes:
+    def _near(self, needs: NDArray[np.int64], bucket: Sizes, most: float) -> NDArray[np.int64]:
+        """`bucket`, widened for each of the nearest needs that this much work can hold together."""
+        grows = [free and dim != self.space.cut for dim, free in enumerate(self.space.adaptive)]
+        wider = np.where(grows, np.maximum(needs, bucket), bucket)
+        wider = wider[np.argsort([self.work(tuple(each)) for each in wider.tolist()])]
+        together = np.maximum.accumulate(wider).tolist()
+        return wider[[self.work(tuple(each)) <= most for each in together]]
+
+    def _grown(self, held: NDArray[np.int64], growth: float, need: Sizes) -> Sizes:
+        needs, _ = self._history()
         sizes = list(need)
         for dim in np.flatnonzero(self.space.adaptive).tolist():
-            largest, most = int(needs[:, dim].max()), self.space.maxima[dim]
+            largest, most = int(held[:, dim].max()), self.space.maxima[dim]
             # What the sizes have in common, such as being multiples of 32, the model may require.
             step = int(np.gcd.reduce(needs[:, dim] - largest))
             factor = min(growth, _GROWTHS[1]) if most == math.inf else growth

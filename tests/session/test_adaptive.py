@@ -66,6 +66,27 @@ def test_a_size_that_keeps_growing_takes_few_compiles():
     assert len(replay.adaptive(requests, seconds, 85, [math.inf])[1]) <= math.log2(2000)
 
 
+def test_one_graph_holds_tall_and_wide_requests_only_if_a_compile_costs_more_than_a_run_of_it():
+    def last_graph(price):
+        requests = [(3000, 100), (100, 3000)]
+        return replay.adaptive(requests, lambda h, w: 1e-6 * h * w, price, [3000, 3000])[1][-1]
+
+    assert last_graph(85) == (3000, 3000)
+    assert last_graph(1) == (100, 3000)
+
+
+def test_graphs_past_the_first_few_must_save_more():
+    def buys(others):
+        learner = Learner(Space([True], [math.inf], None, math.prod))
+        learner.timings.compiles.append(4.0)
+        for _ in range(150):  # Each wastes 0.04 s.
+            learner.served((100,), seconds(500), 500.0, 1)
+        return any(learner.tighter([(500 + n,) for n in range(1 + others)]))
+
+    assert buys(others=2)
+    assert not buys(others=5)
+
+
 def test_a_full_pool_settles_and_still_follows_a_change_of_traffic():
     rng = np.random.default_rng(0)
     steady = [(int(n),) for n in rng.integers(500, 1000, 1500)]
