@@ -154,4 +154,4 @@ def test_sizes_that_a_kernel_takes_and_the_inference_of_shapes_refuses(inputs, n
 def test_positions_that_a_bounded_size_takes_over_are_not_independent():
     nodes = "n = Shape(z); k = Sub([8], n); s = Concat<axis=0>(k, n); y = Reshape(x, s)"
     graph = Padded(Case("float[m,n] x, float[n] z", nodes).model, poisoned=False)
-    assert "m" not in graph.analysis.free or "m" in graph.stage.dependence
+    assert graph.analysis.is_padded("m") and "m" in graph.stage.dependence
