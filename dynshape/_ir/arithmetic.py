@@ -64,41 +64,60 @@ class Arithmetic:
     integers: Callable[..., Size] | None = None
     floats: Callable[..., Scalar] | None = None
     closed: bool = True
-    signs_zero: Callable[..., bool] | None = None  # Whether it may give -0.0, which no size is.
+    # Whether it may make -0.0 of these whole numbers. Any operator may pass one on.
+    signs_zero: Callable[..., bool] = lambda *sizes: False
 
     def __call__(self, node: Node, dtype: DType, *values: Scalar) -> Scalar:
         wholes = [whole(value) for value in values]
         sized = any(isinstance(value, Expr) for value in values)
         exact = not is_float(dtype) or (self.closed and (sized or not self.floats))
-        exact = exact and not any(value is None for value in wholes)
-        signed = exact and is_float(dtype) and self.signs_zero and self.signs_zero(*values)
-        if self.integers and exact and not signed:
+        if self.integers and exact and not any(value is None for value in wholes):
             return in_type(node, self.integers(node, *wholes), dtype)
         if not self.floats or not is_float(dtype):
             raise Unknown
         return in_type(node, self.floats(*values), dtype)
 
+    def as_float(self, node: Node, dtype: DType, *values: Scalar) -> Scalar:
+        """The result, for an operator that gives floats. A size alone has no sign at zero."""
+        result = self(node, dtype, *values)
+        if not self.floats or whole(result) != result:
+            return result
+        if any(map(_may_be_minus_zero, values)) or self.signs_zero(*values):
+            return _signed(result, self.floats(*values))  # type: ignore[arg-type]
+        return result
+
 
 def whole(value: Scalar) -> Size | None:
     """`value` as a size, if it is surely a whole number."""
+    if not isinstance(value, Expr):
+        return int(value) if math.isfinite(value) and value == int(value) else None
+    if not isinstance(atom := atom_of(value), Call):
+        return value
+    if atom.function == "signed":
+        return whole(atom.args[0])
+    return None if atom.function in _FRACTIONAL else value
+
+
+def any_may_be_negative(*values: Scalar) -> bool:
+    return not all(surely_natural(x) if isinstance(x, Expr) else x >= 0 for x in values)
+
+
+def _signed(size: Size, exact: Scalar) -> Scalar:
+    """The float `exact`, which is `size` to whatever reads it as a whole number."""
+    if not isinstance(size, Expr) and not isinstance(exact, Expr):
+        return size or exact
+    if whole(exact) is not None:
+        return exact
+    if surely_natural(size - 1) or surely_natural(-size - 1):
+        return size
+    result: Scalar = call("signed", size, exact)
+    return result
+
+
+def _may_be_minus_zero(value: Scalar) -> bool:
     if isinstance(value, Expr):
-        atom = atom_of(value)
-        return None if isinstance(atom, Call) and atom.function in _FRACTIONAL else value
-    return int(value) if math.isfinite(value) and value == int(value) else None
-
-
-def may_sign_zero(a: Size | float, b: Size | float) -> bool:
-    """Whether the product of two whole floats may be -0.0, in a request with no empty dim."""
-
-    def may_be_zero(x: Size | float) -> bool:
-        if not isinstance(x, Expr):
-            return x == 0
-        return not (surely_at_least(x, 1) or surely_at_least(-1, x))
-
-    def may_be_negative(x: Size | float) -> bool:
-        return not surely_at_least(x, 0) if isinstance(x, Expr) else math.copysign(1, x) < 0
-
-    return any(map(may_be_zero, (a, b))) and any(map(may_be_negative, (a, b)))
+        return whole(value) != value
+    return value == 0 and math.copysign(1, value) < 0
 
 
 def in_type(node: Node, value: Scalar, dtype: DType) -> Scalar:
@@ -107,7 +126,9 @@ def in_type(node: Node, value: Scalar, dtype: DType) -> Scalar:
     if not isinstance(value, Expr):
         if size is None and not is_float(dtype) and not math.isfinite(value):
             raise Unknown
-        return value
+        with np.errstate(over="ignore"):
+            number: Scalar = np.array(value, dtype).item()
+        return number
     if dtype == BOOL:
         if size is None:
             raise Unknown
@@ -116,7 +137,8 @@ def in_type(node: Node, value: Scalar, dtype: DType) -> Scalar:
         raise Unknown
     if size is None:
         return value if dtype == FLOAT64 else _rounded(value, dtype)
-    return _within_range(node, size, dtype)
+    held = _within_range(node, size, dtype)
+    return value if is_float(dtype) and held == size else held
 
 
 def _within_range(node: Node, size: Size, dtype: DType) -> Scalar:
@@ -151,7 +173,8 @@ def folded(
     if len(values) < len(inputs) or np.broadcast(*values).size > MOST_KNOWN_ELEMENTS:
         return None
     result = dtype or inputs[-1].dtype
-    function = np.frompyfunc(lambda *v: arithmetic(node, inputs[-1].dtype, *v), len(values), 1)
+    compute = arithmetic.as_float if is_float(result) else arithmetic
+    function = np.frompyfunc(lambda *v: compute(node, inputs[-1].dtype, *v), len(values), 1)
     try:
         with np.errstate(all="ignore"):
             return node.constant(function(*values), result)
@@ -243,38 +266,39 @@ def rounded(value: Scalar, sign: int) -> Scalar:
     """The floor, or with a `sign` of -1 the ceiling."""
     if not isinstance(value, Expr):
         return sign * float(np.floor(sign * value))
+    if whole(value) is not None:
+        return value
     signed = value if sign > 0 else call("multiply", value, -1.0)
-    if _is_finite(value):
-        result: Scalar = sign * call("floor", signed)
-    else:
-        result = call("multiply", call("round_down", signed), float(sign))
-    return result
+    exact: Scalar = call("round_down", signed)
+    exact = exact if sign > 0 else call("multiply", exact, -1.0)
+    return _signed(sign * call("floor", signed), exact) if _is_finite(value) else exact
 
 
 def _is_finite(value: Scalar) -> bool:
     """Whether `value` is a number for every request with no empty dim."""
     if whole(value) is not None or not isinstance(atom := atom_of(value), Call):
         return isinstance(value, Expr) or math.isfinite(value)
-    if atom.function == "divide" and not _is_positive(atom.args[1]):
+    if atom.function == "divide" and not is_positive(atom.args[1]):
         return (
             isinstance(divisor := atom.args[1], int | float)
             and divisor < 0
             and _is_finite(atom.args[0])
         )
     if atom.function == "sqrt":
-        return _is_positive(atom.args[0])
+        return is_positive(atom.args[0])
     return all(map(_is_finite, atom.args))
 
 
-def _is_positive(value: Scalar) -> bool:
+def is_positive(value: Scalar) -> bool:
+    """Whether `value` is a number above zero for every request with no empty dim."""
     if not isinstance(value, Expr):
         return 0 < value < math.inf
-    if whole(value) is not None:
-        return surely_at_least(value, 1)
+    if (size := whole(value)) is not None:
+        return surely_at_least(size, 1)
     atom = atom_of(value)
     assert isinstance(atom, Call)
     keeps = atom.function in ("add", "multiply", "divide", "sqrt", "single", "least", "most")
-    return keeps and all(map(_is_positive, atom.args))
+    return keeps and all(map(is_positive, atom.args))
 
 
 def quotient(node: Node, a: Size, b: Size) -> Size:

@@ -11,7 +11,10 @@ from dynshape._ir.registry import NEWEST, Operator
 from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._sizes import Size
 
-_FAILURES = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError)
+_FAILURES = (
+    *(onnx.shape_inference.InferenceError, onnx.checker.ValidationError),
+    *(RuntimeError, ValueError),  # The last is for an input whose type is not known.
+)
 
 
 class SizeNames:
@@ -134,7 +137,7 @@ def _function(
             text = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
                 max(fits), node.SerializeToString(), types
             )
-        except (*_FAILURES, ValueError):
+        except _FAILURES:
             return None
     function = FunctionProto.FromString(text)
     return function if function.node else None

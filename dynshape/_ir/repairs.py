@@ -104,7 +104,7 @@ def above_padding(node: Node, scores: Tensor) -> Tensor:
     if (key := ("above padding", scores.name)) not in node.builder.memo:
         with node.repairing("keep masked scores above the padding", *scores.shape):
             least = node.constant([_LEAST_SCORE], scores.dtype)
-            floored = node.raw("Max", scores.axes, scores, least)
+            floored = node.op("Max", scores, least)
             node.builder.memo[key] = floored.but(span=hull(scores.span, least.span))
     return node.builder.memo[key]
 

@@ -48,6 +48,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "single": _quietly(lambda a: a.astype(np.float32).astype(np.float64)),
     "floor": _quietly(lambda a: np.floor(a).astype(np.int64)),
     "truncate": _quietly(lambda a: a.astype(np.int64)),
+    "signed": lambda size, exact: exact,  # A whole float, which unlike its size may be -0.0.
     "less": lambda a, b: (a < b) * 1,
     "choose": lambda condition, a, b: np.where(condition, a, b),
 }

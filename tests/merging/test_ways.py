@@ -63,6 +63,7 @@ STACKED = {
     "padded to a fixed length": """
         n = Shape<start = 1, end = 2>(x) most = Constant<value = int64[1] {20}>()
         rest = Sub(most, n) pads = Concat<axis = 0>(v0, v0, v0, v0, rest, v0) y = Pad(x, pads)""",
+    "an Einsum over unpaired positions": 'y = Einsum<equation = "bkd,bqd->bq">(x, x)',
     "a token in front": """
         a = Slice(x, v0, v1, v1) b = Concat<axis = 1>(a, x) y = Softmax<axis = 1>(b)""",
 }

@@ -149,7 +149,10 @@ def einsum(site: Site, *operands: Value, equation: str) -> list[Value] | Value:
         raise Leak("it sums over whole segments in a way that no mask confines")
     extra, values = 1, list(operands)
     if lanes and frame.lanes:
-        n, keys = max(lanes, key=lambda pair: len(operands[pair[0]].frame.lanes))
+        paired = [(n, lane) for n, lane in lanes if operands[n].frame.without(summed[n]).lanes]
+        if not paired:
+            raise Leak("none of its operands pairs the positions that it sums with those it keeps")
+        n, keys = paired[0]
         values[n] = _zero_outside(site, operands[n], keys)
     fronts = [in_front(site, x) for x in values]
     if lanes and not frame.lanes:

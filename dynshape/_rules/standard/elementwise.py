@@ -9,7 +9,7 @@ import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from dynshape._ir import arithmetic, spans
-from dynshape._ir.arithmetic import Arithmetic, Unknown, folded, formula_of, may_sign_zero, moved
+from dynshape._ir.arithmetic import Arithmetic, Unknown, folded, formula_of, moved, whole
 from dynshape._ir.broadcasting import broadcast
 from dynshape._ir.facts import (
     FINITE,
@@ -101,15 +101,16 @@ def extreme(function: Any, floats: str) -> Arithmetic:
 
 _SUM = on_sizes(lambda a, b: a + b, "add")
 _DIFFERENCE = on_sizes(lambda a, b: a - b, "subtract")
-_PRODUCT = Arithmetic(lambda _, a, b: a * b, partial(call, "multiply"), signs_zero=may_sign_zero)
+_PRODUCT = Arithmetic(
+    lambda _, a, b: a * b, partial(call, "multiply"), signs_zero=arithmetic.any_may_be_negative
+)
 _FLOOR = Arithmetic(lambda _, a: a, partial(arithmetic.rounded, sign=1))
 _CEILING = Arithmetic(lambda _, a: a, partial(arithmetic.rounded, sign=-1))
 _NEAREST = on_sizes(lambda a: a, "round")
-_NEGATIVE = Arithmetic(
-    lambda _, a: -a, partial(call, "multiply", -1.0), signs_zero=partial(may_sign_zero, -1)
-)
+_NEGATIVE = Arithmetic(lambda _, a: -a, partial(call, "multiply", -1.0), signs_zero=lambda a: True)
 _MAGNITUDE = Arithmetic(
-    lambda _, a: maximum(a, -a), lambda a: call("most", a, call("subtract", 0.0, a))
+    lambda _, a: maximum(a, -a),
+    lambda a: call("most", call("add", 0.0, a), call("subtract", 0.0, a)),
 )
 _RECTIFIED = Arithmetic(lambda _, a: maximum(a, 0), partial(call, "most", 0.0))
 _INVERSE = Arithmetic(floats=partial(call, "divide", 1.0))
@@ -196,10 +197,17 @@ def add_all(node: Node, *terms: Tensor) -> Tensor:
 
 @rule("Pow", since=7, traits=_ARITHMETIC)
 def power(node: Node, x: Tensor, exponent: Tensor) -> Tensor:
-    degree = exponent.uniform if x.value is not None and scalars(x) else None
-    if degree is not None and exponent.shape in ((), (1,) * x.rank, x.shape):
-        if degree == 0.5 and x.is_float:
+    degree = exponent.uniform if scalars(x) else None
+    if (
+        x.value is not None
+        and degree is not None
+        and exponent.shape in ((), (1,) * x.rank, x.shape)
+    ):
+        # Unlike this power, a root is NaN for -inf, and keeps the sign of a zero.
+        if degree == 0.5 and x.is_float and all(map(arithmetic.is_positive, x.value.flat)):
             return node.op("Sqrt", x)
+        if degree == 0.5 and x.is_float and all(whole(v) is not None for v in x.value.flat):
+            return node.op("Sqrt", node.op("Add", x, 0.0))
         if degree in (1, 2, 3):
             y = reduce(partial(node.op, "Mul"), [x] * int(degree))
             for size in () if x.is_float else scalars(y):  # onnxruntime may compute in double.
@@ -276,12 +284,20 @@ def clip(
 def _clipped_sizes(node: Node, x: Tensor, *ends: Tensor | None) -> Tensor | None:
     """A bound is one number, whatever its shape, and so adds no axis."""
     y = x if x.value is not None and any(ends) else None
-    for end, known in zip(ends, (_MOST, _LEAST), strict=True):
-        if y and end:
+    for end, known, default in zip(ends, (_MOST, _LEAST), (-1, 1), strict=True):
+        if y and not end and y.is_float:
+            y = folded(node, _short_of_infinity(known, default * np.finfo(y.dtype).max), [y])
+        elif y and end:
             if end.value is None or end.shape not in ((), (1,)):
                 return None
             y = folded(node, known, [y, end.but(axes=(), value=end.value.reshape(()))])
     return y
+
+
+def _short_of_infinity(known: Arithmetic, end: Any) -> Arithmetic:
+    """A bound that is left out is the type's last finite number, which no size passes."""
+    assert known.floats
+    return Arithmetic(lambda _, size: size, partial(known.floats, float(end)))
 
 
 @rule("Cast", since=6, traits=POINTWISE | Trait.KEEPS_NAN)
@@ -319,7 +335,7 @@ def _cast_value(node: Node, x: Tensor, dtype: Any) -> Tensor | None:
     try:
         convert = np.frompyfunc(lambda value: arithmetic.in_type(node, value, dtype), 1, 1)
         return node.constant(convert(x.value), dtype)
-    except Unknown:
+    except (Unknown, OverflowError):
         return None
 
 

@@ -127,7 +127,8 @@ def masked_rows_cleared(node: Node, x: Tensor, bias: Tensor, masked: float) -> T
     """`x` with 0 for each query whose `bias` is `masked` or less for every key."""
 
     def sees_a_key() -> Tensor:
-        visible = cast(node, node.op("Less", masked, bias), FLOAT32)
+        hidden = node.op("LessOrEqual", bias, masked)  # NaN hides no key, and so spreads.
+        visible = cast(node, node.op("Not", hidden), FLOAT32)
         return node.op("Less", 0, node.op("ReduceSum", visible, axes=[bias.rank - 1]))
 
     return node.op("Where", shared(node, ("sees a key", bias.name, masked), sees_a_key), x, 0)

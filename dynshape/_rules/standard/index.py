@@ -108,9 +108,11 @@ def _counts_through(node: Node, indices: Tensor, formula: Size | None, size: Siz
 def gather(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     require_gatherable(node, x, indices)
     axis, picked = x.axis(axis), plain_values(indices)
-    if x.value is not None and picked is not None:
+    if x.dtype == STRING and product(x.shape[axis + 1 :]) != 1:
+        node.across(x, range(axis + 1, x.rank))  # onnxruntime copies only the first of each row.
+    elif x.value is not None and picked is not None:
         return node.constant(x.value.take(picked, axis), x.dtype)
-    if _counts_through(node, indices, indices.formula, x.shape[axis]):
+    elif _counts_through(node, indices, indices.formula, x.shape[axis]):
         return reshaped(node, x, [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
     node.across(x, [axis], SEGMENTABLE)
     x = compact(node, x, [axis])

@@ -8,7 +8,7 @@ from onnx import GraphProto, numpy_helper
 
 from dynshape._ir.allocation import allocated
 from dynshape._ir.dependence import GLOBAL
-from dynshape._ir.facts import BOOL, INT32, INT64, Axis, Items, Leak, Tensor
+from dynshape._ir.facts import BOOL, INT32, INT64, Axis, Items, Leak, Tensor, UnreliableShape
 from dynshape._ir.measuring import measured
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
@@ -21,6 +21,7 @@ from dynshape._sizes import (
     all_dims,
     arguments,
     at_bucket,
+    at_least,
     counted,
     dim,
     exact_quotient,
@@ -131,6 +132,7 @@ class _Loop:
         self.node, self.body, self.states = node, body, states
         # onnxruntime gives the body its counter and its condition in the rank that it declares.
         self.ones = [[1] * len(value.type.tensor_type.shape.dim) for value in body.input[:2]]
+        self.collects = len(body.output) > len(states) + 1
         self.yes = node.constant(np.ones(self.ones[1]), BOOL)
 
     def results(self, trips: Tensor | None, condition: Tensor | None) -> list[Tensor]:
@@ -138,6 +140,8 @@ class _Loop:
         starts = known(condition) if condition else 1
         if most is None or starts is None:
             return self._as_loop(trips, condition)
+        if self.collects and (starts == 0 or at_least(0, most) == 1):
+            raise UnreliableShape("with no step, its shapes are those that onnxruntime inferred")
         leaks = []
         # Knowing the counter costs checks in the graph, so that comes late.
         for way in (self._counted, self._unrolled, self._measured):
@@ -181,7 +185,7 @@ class _Loop:
             raise Leak("it takes too many steps to count them")
         count = allocated(node, max(count, 0) if isinstance(count, int) else count)
         # With no step, onnxruntime has its own shapes for what the steps would have collected.
-        collects = bool(lists) or len(self.body.output) > len(states) + 1
+        collects = bool(lists) or self.collects
         needed = at_bucket(count) if is_bounded(count) and not collects else count
         node.require(needed, ">=", 1, because="it takes no step")
 
@@ -260,7 +264,7 @@ class _Loop:
 
     def _as_loop(self, trips: Tensor | None, condition: Tensor | None) -> list[Tensor]:
         node, states = self.node, self.states
-        if len(self.body.output) > len(states) + 1 or any(isinstance(x, Items) for x in states):
+        if self.collects or any(isinstance(x, Items) for x in states):
             raise Leak("the number of its steps is only known at run time")
         for size in (size for each in (trips, condition) if each for size in each.shape):
             node.equal(size, 1)

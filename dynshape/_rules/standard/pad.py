@@ -57,12 +57,15 @@ def pad(
         node.require(
             kept, ">=", 1, real_only=is_bounded(room), because="it crops a whole axis away"
         )
+        for border in (before, after) if mode == "reflect" else ():
+            reason = "it reflects more elements than the axis has"
+            node.require(border, "<=", kept - 1, real_only=True, because=reason)
         if mode == "constant" and (is_padded(before) or room != total):
             inside = at_least(position(), before) * at_least(size + before - 1, position())
             shifted[axis] = select(inside, position() - before, at_bucket(size)), room
             widths[axis] = (0, 1)
         elif mode != "constant" and any(map(is_padded, (size, before, after))):
-            shifted[axis] = _border(node, mode, kept, before, after), room
+            shifted[axis] = _border(mode, kept, before, after), room
             widths[axis] = (0, 0)
     if mode == "constant":
         grown = [i for i, (_, n) in enumerate(widths) if i not in shifted and at_least(0, n) != 1]
@@ -101,7 +104,7 @@ def _dependence(mode: str, size: Size, before: Size, after: Size) -> Dependence:
     return Window(before, -before, border=1 if mode == "constant" else cropped + mirrored + 1)
 
 
-def _border(node: Node, mode: str, kept: Size, before: Size, after: Size) -> Size:
+def _border(mode: str, kept: Size, before: Size, after: Size) -> Size:
     """The source of each position, where the border repeats the `kept` elements."""
     first, offset = maximum(-before, 0), position() - maximum(before, 0)
     if mode == "edge":
@@ -110,7 +113,4 @@ def _border(node: Node, mode: str, kept: Size, before: Size, after: Size) -> Siz
         return first + offset % kept
     if mode != "reflect":
         raise Leak(f"its rule does not know the mode {mode!r}")
-    for width in (before, after):
-        reason = "it reflects more elements than the axis has"
-        node.require(width, "<=", kept - 1, real_only=True, because=reason)
     return first + minimum(maximum(offset, -offset), 2 * (kept - 1) - offset)

@@ -159,6 +159,9 @@ def affine_grid(node: Node, theta: Tensor, *, size: list[Size], align_corners: i
         node.require(each, ">=", 1)
     if not any(map(is_padded, space)):
         return node.emit([batch, *space, len(space)], theta).but(span=finite(theta))
+    if align_corners and theta.dtype.itemsize < 4:  # Then ONNX's function stands in for a kernel.
+        for each in space:
+            node.require(each, ">=", 2, because="a lone pixel lies at -1 in half precision")
     with node.repairing("spread the grid over the real size", *space):
         wide, shape = widened(node, theta), [batch, *[1] * len(space), len(space)]
         *factors, y = (viewed_as(node, _column(node, wide, i), shape) for i in range(len(size) - 1))

@@ -6,7 +6,7 @@ import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from dynshape._ir.dependence import GLOBAL, Window
-from dynshape._ir.facts import FLOAT32, INT32, Leak, Tensor, finite
+from dynshape._ir.facts import FLOAT32, INT32, Leak, Tensor, UnreliableShape, finite
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
 from dynshape._ir.repairs import along, cast, filled, filled_with
@@ -32,6 +32,10 @@ def fourier(
     size, to_real = x.shape[index], inverse and onesided
     length = 2 * (size - 1) if to_real else size
     length = length if dft_length is None else _single(dft_length)
+    if onesided and x.shape[-1] != (2 if inverse else 1) and isinstance(x.shape[-1], int):
+        raise UnreliableShape("ONNX refuses this one-sided transform once it knows the shape")
+    if onesided:  # Where the last size is not fixed, a request's own graph comes here again.
+        node.require(x.shape[-1], "==", 2 if inverse else 1)
     node.across(x, [index, -1])
     node.depends(GLOBAL, length)
     if is_padded(length) or is_padded(x.shape[-1]) or (to_real and is_padded(size)):

@@ -74,8 +74,8 @@ class SizeGraph:
     def double(self, size: Scalar, length: int | None = None) -> str:
         if not isinstance(size, Expr):
             return self.constant([size], np.float64)
-        value = self.integer(size, length)  # A fractional size is one atom, and so is left alone.
-        return value if whole(size) is None else self.cast(value, TensorProto.DOUBLE)
+        value = self.integer(size, length)  # A float is one atom, and so is left alone.
+        return self.cast(value, TensorProto.DOUBLE) if whole(size) == size else value
 
     def _atom(self, atom: Atom, length: int | None) -> str:
         along = any(variable.kind is Kind.POSITION for variable in atom.variables)
@@ -96,6 +96,8 @@ class SizeGraph:
         node, cast = self.node, self.cast
         if function in ("reserved", "counted"):
             return self.integer(args[0], length)
+        if function == "signed":
+            return self.double(args[1], length)
         if function in ("floordiv", "min", "max", "is_natural", "is_zero"):
             return self._on_integers(function, *(self.integer(arg, length) for arg in args))
         a, *rest = (self.double(arg, length) for arg in args)

@@ -23,6 +23,8 @@ def is_defined(model, values):
             return False  # With two classes, it leaves the scores of the second uninitialised.
         if node.op_type == "ReduceMean" and inputs and _sum_is_rounded(inputs[0]):
             return False  # Its last bits depend on the order of the terms.
+        if node.op_type == "GroupQueryAttention" and _overflows_its_cache(node, values):
+            return False
         wild = [x for x in inputs if x.dtype.kind == "f" and not np.isfinite(x).all()]
         if any(np.isnan(x).any() for x in wild) and any(op in node.op_type for op in _ORDERING):
             return False
@@ -36,6 +38,12 @@ def is_defined(model, values):
                 if len({tuple(np.delete(x.shape, axis)) for x in inputs}) > 1:
                     return False
     return True
+
+
+def _overflows_its_cache(node, values):
+    """Whether the total length, by which the kernel allocates, leaves out some new tokens."""
+    query, total = (values.get(node.input[index]) for index in (0, 6))
+    return query is not None and total is not None and total.item() < query.shape[1]
 
 
 def _sum_is_rounded(x):

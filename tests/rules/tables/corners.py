@@ -62,6 +62,13 @@ _ONNXRUNTIME_QUIRKS = [
         10,
         False,
     ),
+    Case("string[n,m] x", f"{_POSITIONS}; y = Gather(x, r); z = Neg(r)"),
+    Case(
+        "float16[1,3,4] t, float[h] x",
+        "s = Shape(x); c = Concat<axis=0>([1,1,2,2], s); y = AffineGrid<align_corners=1>(t, c)",
+        opset=20,
+        empty=False,
+    ),
 ]
 
 # Where has no kernel for most of these, so a repair must go through another type.

@@ -43,6 +43,34 @@ CASES = [
         Case("float[n] x", f"{_LENGTH}; d = Sub(f, 4.0); z = {zero}; y = Div(x, z)")
         for zero in ("Mul(d, 0.0)", "Mul(f, -0.0)", "Mul(d, -2.0)", "Neg(d)")
     ),
+    *(
+        Case("float[n] x", f"{_LENGTH}; h = Div(f, -8.0); c = Ceil(h); z = {zero}; y = Div(1.0, z)")
+        for zero in ("Mul(f, -4.0)", "Neg(f)", "Floor(h)", "Add(c, c)", "Abs(c)", "Pow(c, 0.5)")
+    ),
+    Case(
+        "float[n] x",
+        f"{_LENGTH}; g = Neg(f); h = Div(g, 2.0); c = Ceil(h); d = Neg(c); i = Cast<to=7>(d);"
+        "e = Unsqueeze(i, [0]); y = ConstantOfShape(e)",
+    ),
+    # Sizes that give an infinity.
+    *(
+        Case("float[n] x", f"{_LENGTH}; d = Sub(f, 4.0); q = Div({top}, d); y = {last}")
+        for top, last in [
+            ("1.0", "Clip(q, 0.0)"),
+            ("-1.0", 'Clip(q, "", 0.0)'),
+            ("-1.0", "Pow(q, 0.5)"),
+        ]
+    ),
+    # A number beside a size is cast as well.
+    Case(
+        "float[n] x",
+        "s = Shape(x); a = Concat<axis=0>(s, [5]); b = Cast<to=9>(a); y = Xor(b, bool{1})",
+    ),
+    Case(
+        "float[n] x",
+        "s = Shape(x); f = Cast<to=1>(s); a = Concat<axis=0>(f, [2.5]); i = Cast<to=7>(a);"
+        "y = Mul(i, 2)",
+    ),
     # These broadcast only from opset 8 on.
     Case("float[n,m] a, float[n,m] b", "Sum(a, b)", opset=7),
     *(
