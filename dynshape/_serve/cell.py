@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -103,7 +104,7 @@ class Cell:
         finite = self._finite and _is_finite(rows)
         if shape[axis] > self.memory.array.shape[axis]:  # The next step takes a larger bucket.
             return Cell(Cell.of(np.concatenate([self, rows], axis)).memory, shape, finite)
-        self.memory.write(self._between(shape, axis), rows, shape)
+        self.memory.write(self.following(axis, shape[axis]), rows, shape)
         return Cell(self.memory, shape, finite)
 
     def resized(self, axis: int, size: int) -> Cell:
@@ -111,7 +112,7 @@ class Cell:
         shape = _resized(self.shape, axis, size)
         finite: bool | None = self._finite or None  # What is cut off may have been the NaN.
         if finite and size > self.shape[axis]:
-            finite = _is_finite(self.memory.array[self._between(shape, axis)])
+            finite = _is_finite(self.memory.array[self.following(axis, size)])
         return Cell(self.memory, shape, finite)
 
     def taken(self, indices: NDArray[Any], axis: int) -> Cell:
@@ -121,9 +122,10 @@ class Cell:
             cell.placed(memory.array.shape, memory.zeros, memory)
         return Cell(cell.memory, cell.shape, self._finite or None)
 
-    def _between(self, longer: Shape, axis: int) -> tuple[slice, ...]:
-        corner = [*map(slice, longer)]
-        corner[axis] = slice(self.shape[axis], longer[axis])
+    def following(self, axis: int, end: int) -> tuple[slice, ...]:
+        """The positions that come after its own along an axis."""
+        corner = [*map(slice, self.shape)]
+        corner[axis] = slice(self.shape[axis], end)
         return tuple(corner)
 
 
@@ -132,4 +134,7 @@ def _resized(shape: Shape, axis: int, size: int) -> Shape:
 
 
 def _is_finite(array: NDArray[Any]) -> bool:
+    """A sum is twice as quick as a test of each value, and a finite one has only finite terms."""
+    if array.dtype == np.float32 and math.isfinite(np.einsum(array, range(array.ndim), ())):
+        return True
     return bool(np.isfinite(array).all())

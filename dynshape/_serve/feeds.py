@@ -24,8 +24,8 @@ def checked(signature: Signature, feeds: Mapping[str, Any]) -> tuple[dict[str, A
     if not isinstance(feeds, Mapping):
         raise FeedError(f"The input feed maps input names to arrays; got {type(feeds).__name__}.")
     inputs = {**signature.inputs, **signature.overridable}
-    needed = [n for n, each in signature.inputs.items() if not each.type.HasField("optional_type")]
-    if missing := [name for name in needed if name not in feeds]:
+    absent = (each for name, each in signature.inputs.items() if name not in feeds)
+    if missing := [each.name for each in absent if not each.type.HasField("optional_type")]:
         raise FeedError(f"Required inputs ({missing}) are missing from input feed ({[*feeds]}).")
     arrays, shapes = {}, {}
     for name, value in feeds.items():

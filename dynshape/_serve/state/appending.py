@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from dynshape._analysis.state import Update
 from dynshape._runtime import Compiled
-from dynshape._serve.cell import Cell, Memory
-from dynshape._serve.padded import Padded
+from dynshape._serve.cell import Cell, Memory, Zeros
+from dynshape._serve.padded import Padded, mistrusts
 from dynshape._serve.routes import Feeds, Route
 from dynshape._serve.state.keeping import Keeping, Rooms
 
@@ -23,7 +25,7 @@ class Appending(Padded):
 
     keeping: Keeping = field(kw_only=True)
     rooms: Rooms = field(kw_only=True)
-    grown: Mapping[str, int] = field(kw_only=True)
+    lengths: Mapping[str, int] = field(kw_only=True)
     if_not_finite: Callable[[Feeds], Route] | None = field(kw_only=True)
 
     @property
@@ -39,16 +41,10 @@ class Appending(Padded):
         except IndexError:
             spare = {}
         try:
-            cells, arrays = self._placed(feeds, spare)
-            found = self._run_graph(names, {**feeds, **arrays}, options)
-            if any(found[name].any() for name in keeping.kept.doubts):
-                return keeping.general(feeds).run(names, feeds, options)
-            if self.if_not_finite and not self._is_finite(found, feeds, cells):
-                return self.if_not_finite(feeds).run(names, feeds, options)
-            found |= self._updated(names, found, feeds, cells)
-            return [found[name] for name in names]
+            outcome = self._step(names, feeds, options, spare)
         finally:
             keeping.spares.append(spare)
+        return outcome if isinstance(outcome, list) else outcome.run(names, feeds, options)
 
     def run_uncut(self, names: list[str], feeds: Feeds, options: Any) -> list[Any]:
         rooms, zeros = self.rooms, self.keeping.zeros
@@ -56,28 +52,53 @@ class Appending(Padded):
             feeds = {**feeds, **{n: zeros(rooms.shapes[n], rooms.dtypes[n]) for n in missing}}
         return super().run_uncut(names, feeds, options)
 
-    def _placed(
-        self, feeds: Feeds, spare: dict[str, Memory]
-    ) -> tuple[dict[str, Cell], dict[str, Any]]:
-        """The kept inputs, and what the graph is fed for them."""
-        cells, arrays, elements = {}, {}, 0
-        for name, room in self.rooms.shapes.items():
-            if isinstance(cell := feeds[name], Cell):
-                memory = cell.placed(room, self.keeping.zeros)
-            else:
-                cell = Cell.of(cell)
-                memory = spare[name] = cell.placed(room, np.zeros, spare.get(name))
-            if name in self.grown:
-                memory.used = room  # Its operator writes past the real rows, and never reads there.
-                arrays[name] = memory.bindable
-            else:
-                memory.clear_beyond(cell.shape)
-                arrays[name] = memory.array
-            cells[name] = cell
-            elements += math.prod(cell.shape)
-        self.loader.counts.real_elements += elements
+    def _step(
+        self, names: list[str], feeds: Feeds, options: Any, spare: dict[str, Memory]
+    ) -> list[Any] | Route:
+        """The results, or else the route that the request turns out to need."""
+        keeping, updates = self.keeping, self.keeping.kept.updates
+        wanted = {updates[name].source: name for name in names if name in updates}
+        cells, fed, begun = {}, dict(feeds), {}
+        # Memory sets the pace, so an array is scanned and copied while the processor holds it.
+        for name in self.rooms.shapes:
+            cell = cells[name] = Cell.of(feeds[name])
+            if self.if_not_finite and name in keeping.screened and not cell.is_finite:
+                return self.if_not_finite(feeds)
+            if cell is feeds[name]:
+                fed[name] = self._placed(name, cell, keeping.zeros, None)
+                continue
+            fed[name] = self._placed(name, cell, np.zeros, spare.get(name))
+            spare[name] = cell.memory
+            if name in wanted:
+                begun[name] = self._begun(wanted[name], feeds[name])
+        self.loader.counts.real_elements += sum(math.prod(x.shape) for x in cells.values())
         self.loader.counts.padded_elements += self.rooms.elements
-        return cells, arrays
+        found = self._run_graph(names, fed, options)
+        if any(found[name].any() for name in keeping.kept.doubts):
+            return keeping.general(feeds)
+        if self.if_not_finite and mistrusts(found.values(), feeds, keeping.screened - {*cells}):
+            return self.if_not_finite(feeds)
+        for source, name in wanted.items():
+            found[name] = self._updated(updates[name], found, cells[source], begun.get(source))
+        return [found[name] for name in names]
+
+    def _placed(self, name: str, cell: Cell, zeros: Zeros, spare: Memory | None) -> Any:
+        """What the graph is fed for a kept input."""
+        memory = cell.placed(room := self.rooms.shapes[name], zeros, spare)
+        if name in self.keeping.overwritten:
+            memory.used = room  # Its operator writes past the real rows, and never reads there.
+            return memory.bindable
+        memory.clear_beyond(cell.shape)
+        return memory.array
+
+    def _begun(self, name: str, old: NDArray[Any]) -> NDArray[Any]:
+        """The array for a state output, still without the new positions."""
+        update, shape = self.keeping.kept.updates[name], [*old.shape]
+        if update.axis is not None:
+            shape[update.axis] = self.lengths[update.source]
+        array = self.keeping.recyclers[name].empty(tuple(shape), old.dtype)
+        array[tuple(map(slice, old.shape))] = old
+        return array
 
     def _run_graph(self, names: list[str], feeds: Feeds, options: Any) -> dict[str, Any]:
         """The outputs of the graph that these of the model need."""
@@ -93,23 +114,15 @@ class Appending(Padded):
             return compiled.run(names, padded, options)
         return [*compiled.run_in_place(names, padded, options, written)]
 
-    def _is_finite(self, results: Feeds, feeds: Feeds, cells: Mapping[str, Cell]) -> bool:
-        return not any(each.size and math.isnan(each.max()) for each in results.values()) and all(
-            cells[name].is_finite if name in cells else np.isfinite(feeds[name]).all()
-            for name in self.keeping.screened
-        )
-
-    def _updated(
-        self, names: list[str], results: Feeds, feeds: Feeds, cells: Mapping[str, Cell]
-    ) -> dict[str, Any]:
-        """The state outputs among these names."""
-        updates, state = self.keeping.kept.updates, {}
-        for name in updates.keys() & names:
-            source, axis = updates[name].source, updates[name].axis
-            cell = cells[source]
-            if axis is not None and source in self.grown:
-                cell = cell.resized(axis, self.grown[source])
-            elif axis is not None:
-                cell = cell.appended(results[updates[name].new], axis)
-            state[name] = cell if isinstance(feeds[source], Cell) else cell.copy()
-        return state
+    def _updated(self, update: Update, found: Feeds, old: Cell, begun: NDArray[Any] | None) -> Any:
+        """A state output: the array that was `begun` for it, or else a cell."""
+        if (axis := update.axis) is None:
+            return old if begun is None else begun
+        length, is_written = self.lengths[update.source], update.room is not None
+        if begun is None:
+            return (
+                old.resized(axis, length) if is_written else old.appended(found[update.new], axis)
+            )
+        new = old.following(axis, length)
+        begun[new] = old.memory.array[new] if is_written else found[update.new]
+        return begun

@@ -12,6 +12,7 @@ from dynshape._runtime import Slot
 from dynshape._serve.buffers import PaddedShapes
 from dynshape._serve.cell import Memory, Shape, Zeros
 from dynshape._serve.routes import Feeds, Route
+from dynshape._serve.state.recycling import Recycler
 from dynshape._sizes import Point, Size, at_bucket
 
 
@@ -33,9 +34,12 @@ class Keeping:
     def __init__(
         self, stage: Static, kept: Kept, zeros: Zeros, general: Callable[[Feeds], Route]
     ) -> None:
-        self.kept, self.zeros, self.general, self.screened = kept, zeros, general, stage.screened
+        self.kept, self.zeros, self.general = kept, zeros, general
+        self.screened = frozenset(stage.screened)
         self.spares: list[dict[str, Memory]] = []  # For state that comes as arrays.
+        self.recyclers = {name: Recycler() for name in kept.updates}
         self.written = {u.new: u.source for u in kept.updates.values() if u.room is not None}
+        self.overwritten = frozenset(self.written.values())
         self._inputs = {
             name: x for name in kept.inputs if isinstance(x := stage.program.inputs[name], Tensor)
         }
@@ -47,7 +51,7 @@ class Keeping:
         self._by_length: dict[Size, list[str]] = {}
         for name, update in kept.updates.items():
             y = stage.outputs[name]
-            if update.room is not None and update.axis is not None and isinstance(y, Tensor):
+            if update.axis is not None and isinstance(y, Tensor):
                 self._by_length.setdefault(y.shape[update.axis], []).append(update.source)
         self._rooms: dict[Slot, Rooms] = {}
 
@@ -64,8 +68,8 @@ class Keeping:
             self._rooms[slot] = Rooms(shapes, dtypes, sum(map(math.prod, shapes.values())))
         return self._rooms[slot]
 
-    def grown(self, point: Point) -> dict[str, int]:
-        """The new length of each input that the graph itself writes to."""
+    def lengths(self, point: Point) -> dict[str, int]:
+        """The new length of each input that grows."""
         lengths: dict[str, int] = {}
         for size, names in self._by_length.items():
             lengths |= dict.fromkeys(names, point(size))

@@ -57,7 +57,7 @@ class KeepingRouter(Router):
             graphs,
             keeping=keeping,
             rooms=keeping.rooms(slot, point),
-            grown=keeping.grown(point),
+            lengths=keeping.lengths(point),
             if_not_finite=self._not_finite if stage.program.trusting else None,
         )
 
