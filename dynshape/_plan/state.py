@@ -8,12 +8,13 @@ from functools import cached_property
 from dynshape._analysis import Analysis, Graph, Shapes, Signature, Tensor
 from dynshape._analysis.signature import Input
 from dynshape._analysis.state import is_placeholder
+from dynshape._analysis.ties import summands
 from dynshape._config.state import CACHE_SWITCH
 from dynshape._errors import ConfigError
 from dynshape._ir.facts import DType
 from dynshape._plan.plan import Plan
 from dynshape._plan.policy import Policy
-from dynshape._sizes import Point, Size, Variable, all_dims, atom_of, dim, terms
+from dynshape._sizes import Point, Size, Variable, all_dims, atom_of, dim, is_padded, terms
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,15 @@ def with_state_pinned(graph: Graph, policy: Policy) -> Policy:
 
 
 def _size(analysis: Analysis, each: int | str) -> Size:
-    return each if isinstance(each, int) else analysis.sizes.get(each, dim(each))
+    """A context that is never padded follows no padded dims, but is their sum all the same."""
+    if isinstance(each, int):
+        return each
+    size = analysis.sizes.get(each, dim(each))
+    if not is_padded(size):
+        equal = ((r.left, r.right) for r in analysis.requirements if r.relation == "==")
+        sums = (b for both in equal for a, b in (both, both[::-1]) if a == size and summands(b))
+        return next(sums, size)
+    return size
 
 
 def _described(graph: Graph, analysis: Analysis, x: Input, output: str | None) -> StateTensor:

@@ -1,11 +1,10 @@
 """A sequence of requests that hands its state from each to the next."""
 
-import copy
 import operator
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -105,7 +104,8 @@ class Stream:
     def fork(self) -> Self:
         """A new stream with a copy of this state."""
         with self._lock:
-            other = copy.copy(self)
+            other = object.__new__(type(self))
+            vars(other).update(vars(self))
             other._cells = {name: Cell.of(x.copy()) for name, x in self._open_cells().items()}
         other._lock = threading.Lock()
         return other
@@ -114,6 +114,17 @@ class Stream:
         """Free the state."""
         with self._lock:
             self._cells = None
+
+    def __copy__(self) -> Self:
+        return self.fork()  # Two streams over one cache would overwrite each other's positions.
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.fork()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A stream cannot be pickled. Store its `state`, and pass that to `session.stream`."
+        )
 
     def __enter__(self) -> Self:
         return self

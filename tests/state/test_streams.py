@@ -1,5 +1,6 @@
 """A stream equals plain onnxruntime fed its own state outputs."""
 
+import copy
 import gc
 import pickle
 import sys
@@ -21,6 +22,7 @@ from tests.state.decoders import (
     WEIGHTS,
     Chat,
     decoder,
+    empty_cache,
     recurrent,
     session_for,
 )
@@ -98,6 +100,22 @@ def test_plain_run_takes_the_same_graphs():
     assert session.stats().compiles == 2
 
 
+def test_plain_run_reuses_only_the_memory_that_the_caller_has_dropped():
+    session, oracle = session_for(SOURCE, {"batch": 1, "seq": 1, "total": 4096}), plain(SOURCE)
+    cache, views, addresses = dict.fromkeys(empty_cache(oracle), floats(1, 2, 4000, 4)), [], set()
+    for step in range(12):
+        mask = np.ones((1, 4001 + step), np.int64)
+        feeds = {"input_ids": mask[:, :1], "attention_mask": mask} | cache
+        cache = dict(zip(cache, check(session, oracle, feeds)[1:], strict=True))
+        key, value = cache["past_key_values.0.key"], cache["past_key_values.0.value"]
+        key[:, :, step] = step  # The next step must see the edit.
+        views.append((value[0, 1].T[1:], value[0, 1].T[1:].copy()))
+        addresses.add(key.ctypes.data)
+        assert key.flags.c_contiguous
+    assert all(np.array_equal(view, seen) for view, seen in views)
+    assert len(addresses) == 2
+
+
 def test_past_the_context_is_an_error_that_keeps_the_state(chat):
     chat.say(45)
     for count in (4, 20):
@@ -127,6 +145,13 @@ def test_a_stream_needs_no_buckets(keywords):
     _, chat = Chat.on(SOURCE, **keywords)
     for count in (3, 1, 1):
         chat.say(count)
+    chat.check_state()
+
+
+def test_a_context_that_is_never_padded_takes_a_long_prompt():
+    _, chat = Chat.on(SOURCE, dims={"seq": 2, "total": "exact"})
+    with pytest.warns(DynshapeWarning, match="compiled at their own size"):
+        chat.say(3)
     chat.check_state()
 
 
@@ -239,6 +264,17 @@ def test_a_sliding_window_starts_empty():
     assert_same([stream.state["old"]], [old])
 
 
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_of_a_stream_is_a_fork(chat, duplicate):
+    chat.say(3)
+    other = copy.copy(chat)
+    other.stream = duplicate(chat.stream)
+    for each in (chat, other, chat, other):
+        each.say(1)
+    with pytest.raises(TypeError, match="Store its `state`"):
+        pickle.dumps(chat.stream)
+
+
 def test_a_session_with_state_pickles(session):
     chat = Chat(pickle.loads(pickle.dumps(session)).stream(), plain(SOURCE))
     chat.say(10)
@@ -294,20 +330,21 @@ def test_misuse_is_refused_and_keeps_the_state(session, chat):
         stream.run(None, feeds)
 
 
-def test_memory_is_flat():
+def test_memory_is_flat_over_ten_thousand_tokens():
     source = model(
         """g (float[1,n] x, float[1,p] old) => (float[1,1] y, float[1,q] new)
             { new = Concat<axis=1>(old, x)  y = ReduceSum(new, one) }""",
         one=np.array([1]),
     )
-    stream, blocks = session_for(source, {"n": 1, "p": 128}, {"old": "new"}).stream(), []
-    for _ in range(6):
-        stream.truncate(0)
-        for _ in range(128):
-            (total,) = stream.run(None, {"x": np.ones((1, 1), np.float32)})
+    stream, blocks = session_for(source, {"n": 1, "p": 200}, {"old": "new"}).stream(), []
+    for _ in range(5):
+        for length in (*[50] * 36, 200):  # The long one has more shapes than a session remembers.
+            stream.truncate(0)
+            for _ in range(length):
+                (total,) = stream.run(None, {"x": np.ones((1, 1), np.float32)})
         gc.collect()
         blocks.append(sys.getallocatedblocks())
-    assert total == 128
+    assert total == 200
     assert blocks[-1] - blocks[1] < 200
 
 
