@@ -22,7 +22,7 @@ _VERBS: list[tuple[Any, tuple[options.Adder, ...]]] = [
     (run, (options.model, *_SERVING)),
     (exec, (*_SERVING, options.while_compiling)),
     (explain, (options.model, options.dims, options.buckets, options.providers, options.as_json)),
-    (verify, (options.model, *_SESSION, options.state, options.as_json)),
+    (verify, (options.model, *_SESSION, options.state, options.overflow, options.as_json)),
     (warmup, (options.model, *_SESSION, options.state, options.folders, options.as_json)),
     (tune, (options.optional_model, options.dims, options.providers, options.as_json)),
     (export, (options.model, options.dims, options.state, options.as_json)),

@@ -83,7 +83,8 @@ def test_every_hazard_that_is_padded_exports_exactly(path, tmp_path):
     source, signature = proto.SerializeToString(), Signature.of(proto.graph)
     dims, output = dict.fromkeys(signature.dims, 16), tmp_path / "exported.onnx"
     if dynshape.analyze(source).leaks or path.stem in CHECK_THEIR_DATA:
-        with pytest.raises(UnsafePaddingError):
+        cause = "checks the data" if path.stem in CHECK_THEIR_DATA else "cannot be exported"
+        with pytest.raises(UnsafePaddingError, match=cause):
             dynshape.export(source, output, dims=dims)
         return
     if any(not each.domain and each.version < 11 for each in proto.opset_import):

@@ -183,8 +183,33 @@ def test_what_onnxruntime_differs_from_itself_is_allowed(monkeypatch):
     verification = dynshape.verify(model(SCALED), **keywords)
     assert verification.ok and verification.largest_error > 1e-4
     assert dynshape.verify(model(SCALED), padding="plain", **keywords).mismatch.node == "product"
-    monkeypatch.setattr(Oracle, "noise", lambda *arguments: 0.0)
+    monkeypatch.setattr(Oracle, "noise", lambda *arguments: dict.fromkeys(arguments[-1], 0.0))
     assert dynshape.verify(model(SCALED), **keywords).mismatch
+
+
+def test_rounding_that_the_model_amplifies_is_no_mismatch(monkeypatch):
+    """Which bits padding changes depends on the processor, so here the inputs' last bit does."""
+
+    def nudged(session, names, feeds):
+        return run(session, names, {"x": np.nextafter(feeds["x"], np.float32(9))})
+
+    run = dynshape.InferenceSession.run
+    monkeypatch.setattr(dynshape.InferenceSession, "run", nudged)
+    source = model(
+        """g (float[n, 300] x) => (float[n, 16] y, float[1, 16] z) <float gain = {100}> {
+            h = MatMul(x, w) a = Mul(h, gain) y = Sin(a) z = ReduceMean<axes = [0]>(y) }""",
+        w=(300, 16),
+    )
+    verification = dynshape.verify(source, dims={"n": 8}, samples=4)
+    assert verification.ok and verification.largest_error > 1e-4
+    assert dynshape.verify(source, dims={"n": 8}, padding="plain").mismatch.output == "z"
+
+
+def test_a_request_over_the_buckets_follows_overflow():
+    keywords = {"dims": {"n": 4}, "inputs": {"x": floats(7)}}
+    with pytest.raises(dynshape.ShapeError, match="overflow='grow'"):
+        dynshape.verify(model(MEAN), **keywords)
+    assert dynshape.verify(model(MEAN), overflow="grow", **keywords).ok
 
 
 def test_a_model_that_runs_in_turn_is_not_said_to_be_checked_in_shared_runs():

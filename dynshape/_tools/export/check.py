@@ -19,12 +19,12 @@ _RUNS = 3
 
 def check(model: Model, plan: Plan, bucket: Sizes, exported: ModelProto | None) -> None:
     """Raise if the model accepts an ordinary request that `exported` fails or answers otherwise."""
+    domain = Domain(plan, top=bucket)
     try:
-        oracle = Oracle(model)
+        oracle = Oracle(model, facts=domain.facts)
     except ProviderError as error:  # Such as with operators from a library of the user's.
         warn(f"The export was not tried out, as {error}")
         return
-    domain = Domain(plan, top=bucket)
     maker = MadeUp(plan.analysis.signature, domain, np.random.default_rng(0))
     ordinary = [(sizes, _fault(plan, bucket, sizes)) for sizes in domain.ordinary()]
     for sizes, fault in ordinary:
@@ -64,8 +64,8 @@ def _difference(oracle: Oracle, theirs: Oracle, feeds: Feeds, answer: dict[str, 
         return f"would fail ({str(error).strip()})"
     for name, wanted in answer.items():
         error_size, difference = compared(results[name], wanted, None)
-        steady = difference and not oracle.is_random(feeds, name, wanted)
-        if steady and error_size > oracle.noise(feeds, name, wanted):
+        steady = difference and not oracle.random(feeds, answer, [name])
+        if steady and error_size > oracle.noise(feeds, answer, {name: error_size})[name]:
             return f"would be wrong: {name} {difference}"
     return None
 

@@ -1,13 +1,14 @@
 """The static graphs that an export holds."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from onnx import ModelProto
 
 from dynshape._analysis import Graph, Static, Tensor
 from dynshape._errors import ConfigError, ShapeError, UnsafePaddingError
-from dynshape._plan import Plan, Policy
+from dynshape._plan import Plan, Policy, make_plan
 from dynshape._plan.branches import plans_of
 from dynshape._plan.notices import describe_stage, dispute, fallback_notice
 from dynshape._plan.specialize import specialize
@@ -18,7 +19,7 @@ def every_graph(graph: Graph, policy: Policy) -> Iterator[tuple[ModelProto, dict
     """Each bucket of each branch, with its description. No graph comes before all are valid."""
     plans = plans_of(graph, policy)
     for plan in plans:
-        only_stage(plan)
+        only_stage(plan, policy)
         last_bucket(plan)
     for plan in plans:
         (stage,) = plan.analysis.statics
@@ -28,9 +29,10 @@ def every_graph(graph: Graph, policy: Policy) -> Iterator[tuple[ModelProto, dict
             yield specialize(plan.graph, stage.program, bucket), description
 
 
-def only_stage(plan: Plan) -> Static:
+def only_stage(plan: Plan, policy: Policy) -> Static:
     if notice := fallback_notice(plan.analysis):
-        raise UnsafePaddingError(f"{notice.cause} Such a model cannot be exported as one graph.")
+        cause = _data_check(plan, policy) or notice.cause
+        raise UnsafePaddingError(f"{cause} Such a model cannot be exported as one graph.")
     if fault := dispute(plan.analysis):
         raise UnsafePaddingError(f"{fault} Such a model cannot be exported.")
     (stage,) = plan.analysis.statics
@@ -38,6 +40,18 @@ def only_stage(plan: Plan) -> Static:
         if not isinstance(fact, Tensor):
             raise ConfigError(f"The input {name} has no declared shape, so it cannot be padded.")
     return stage
+
+
+def _data_check(plan: Plan, policy: Policy) -> str | None:
+    """An export presumes nothing, so it finds a leak where a session would check the data."""
+    policy = replace(policy, trusts_nothing=False)
+    stages = make_plan(plan.graph, plan.analysis.signature, policy).analysis.statics
+    if not any(stage.checks_data for stage in stages):
+        return None
+    return (
+        f"The repair of {plan.analysis.leaks[0].origin} checks the data, and only a session can "
+        "run a request again if it fails that check."
+    )
 
 
 def last_bucket(plan: Plan) -> dict[str, int]:

@@ -52,6 +52,7 @@ def verify(
     buckets: Iterable[Mapping[Any, int] | str] | None = None,
     padding: str = "exact",
     pad_values: Mapping[str, Any] | None = None,
+    overflow: str = "split",
     merge: bool = False,
     state: Mapping[str, str] | str | None = None,
     inputs: Mapping[str, Any] | str | os.PathLike[str] | None = None,
@@ -84,6 +85,7 @@ def verify(
         buckets=buckets,
         padding=padding,
         pad_values=pad_values,
+        overflow=overflow,
         state=state,
         max_loaded=4,
         merge=merge,
@@ -95,12 +97,14 @@ def verify(
         graph, plans = graph_of(loaded), routing_of(session).plans
         cases = _made_up(graph, plans, rng) if real is None else [_cut(graph, plans, real)]
         evidence = Evidence(graph, cases, real is not None, tolerance)
-        oracle = Oracle(loaded, Backend(loaded, configured, *options[1:]), [*evidence.conditions])
+        facts = {name: x for case in cases for name, x in case.domain.facts.items()}
+        backend = Backend(loaded, configured, *options[1:])
+        oracle = Oracle(loaded, backend, [*evidence.conditions], facts)
         judge = Judge(graph, session, oracle, evidence, tolerance, padded, partial(opened, model))
         judge.together = together = Together(session, tolerance) if merge else None
         _compare(judge, cases, samples, rng)
         if together and not judge.mismatch:
-            judge.mismatch = together.compare(oracle.outputs)
+            judge.mismatch = together.compare(oracle)
             judge.largest_error = max(judge.largest_error, together.largest_error)
         graphs = len(session.stats().buckets)
     if real is not None and not evidence.checked and not judge.mismatch:

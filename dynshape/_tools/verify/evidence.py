@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +15,7 @@ from dynshape._tools.trials.sizes import Domain, Sizes
 from dynshape._tools.verify.requests import Case
 
 _CLEARLY = 4  # Values tell something if they spread this many times wider than the error allowed.
+_MOST_NOISY = 4  # Requests that lose an output in noise, before larger ones are given up on.
 _PASS = "Pass a real request as inputs (--inputs IN.npz)"
 
 
@@ -28,7 +29,7 @@ class Evidence:
         self._cases, self._is_real, self._tolerance = cases, is_real, tolerance
         self.checked = self.padded = 0
         self.random: set[str] = set()
-        self._excused: dict[str, None] = {}  # Outputs that differed, within their noise.
+        self._excused = Counter[str]()  # How often each output differed, within its noise.
         self._ranges: dict[str, tuple[float, float]] = {}
         self._floats: dict[str, None] = {}
         self._sizes: dict[tuple[Case, str], set[int]] = defaultdict(set)
@@ -55,7 +56,7 @@ class Evidence:
         self.padded += bool(padded)
         for name, size in sizes.items():
             self._sizes[case, name].add(size)
-        self._excused |= dict.fromkeys(name for name in noise if noise[name])
+        self._excused.update(name for name in noise if noise[name])
         telling = {name for name in noise if self._tells(name, answer[name], noise[name])}
         if padded and not telling.isdisjoint(self._wanted()):
             self._outputs |= telling
@@ -69,7 +70,9 @@ class Evidence:
 
     def wants(self, case: Case) -> bool:
         """Whether more requests for this branch might help."""
-        hopeless = not case.paddable or (self.random and not self._wanted())
+        lost = [count for name, count in self._excused.items() if name not in self._outputs]
+        noisy = max(lost, default=0) >= _MOST_NOISY
+        hopeless = noisy or not case.paddable or (self.random and not self._wanted())
         return not hopeless and (case not in self._branches or bool(self.lacking()))
 
     def _gaps(self) -> Iterator[str]:
@@ -89,7 +92,7 @@ class Evidence:
             if name not in self._outputs:
                 yield (
                     f"The output {name!r} differs, but it does as much with no padding: on this "
-                    f"provider, or without onnxruntime's optimiser. That hides any fault. {advice}"
+                    f"provider, or when sums round another way. That hides any fault. {advice}"
                 )
         flat = [name for name in self._wanted() if name not in self._outputs]
         if flat and not (self._is_real and self._outputs):

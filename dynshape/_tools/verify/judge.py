@@ -10,6 +10,7 @@ from dynshape._analysis import Graph, Signature
 from dynshape._runtime import CPU
 from dynshape._session import InferenceSession, Stats
 from dynshape._tools.trials import Feeds, Oracle, compared
+from dynshape._tools.trials.oracle import Answer
 from dynshape._tools.trials.sizes import Sizes
 from dynshape._tools.verify.evidence import Evidence
 from dynshape._tools.verify.locate import first_difference
@@ -46,24 +47,15 @@ class Judge:
         padded = _padded_dims(before, after := self.session.stats(), sizes)
         if self._padding() > padding and after.cpu_runs == before.cpu_runs:
             padded = padded or {"a dim that the data decides"}
-        noise = dict.fromkeys(self.oracle.outputs, 0.0)
-        for name, result in zip(self.oracle.outputs, results, strict=True):
-            wanted = answer[name]
-            error, difference = compared(result, wanted, self.tolerance)
-            if difference and (
-                name in self.evidence.random or self.oracle.is_random(feeds, name, wanted)
-            ):
-                self.evidence.random.add(name)
-                continue
-            self.largest_error = max(self.largest_error, error)
-            if difference:
-                noise[name] = self._noise(feeds, name, wanted, error)
-                if error > noise[name]:
-                    node = first_difference(
-                        self.graph, self.oracle, self.open_padded, feeds, self.tolerance
-                    )
-                    self.mismatch = Mismatch(sizes, name, difference, *node)
-                    return
+        errors, differences = self._differences(feeds, answer, results)
+        noise = dict.fromkeys(self.oracle.outputs, 0.0) | self._noise(feeds, answer, errors)
+        for name in errors:
+            if errors[name] > noise[name]:
+                node = first_difference(
+                    self.graph, self.oracle, self.open_padded, feeds, self.tolerance
+                )
+                self.mismatch = Mismatch(sizes, name, differences[name], *node)
+                return
         if found := difference_in_stream(self.session, feeds, self.tolerance):
             self.mismatch = Mismatch(sizes, *found, None, None)
             return
@@ -78,13 +70,29 @@ class Judge:
         counts = self.session._engine.counts
         return counts.padded_elements - counts.real_elements
 
-    def _noise(self, feeds: Feeds, name: str, wanted: Any, error: float) -> float:
+    def _differences(
+        self, feeds: Feeds, answer: Answer, results: list[Any]
+    ) -> tuple[dict[str, float], dict[str, str]]:
+        """For each output that differs and is not random, the error and a description."""
+        pairs = zip(self.oracle.outputs, results, strict=True)
+        found = {name: compared(result, answer[name], self.tolerance) for name, result in pairs}
+        texts = {name: text for name, (_, text) in found.items() if text}
+        random = self.evidence.random
+        random |= self.oracle.random(feeds, answer, texts.keys() - random)
+        errors = {name: found[name][0] for name in found if name not in random or name not in texts}
+        self.largest_error = max([self.largest_error, *errors.values()])
+        return {name: errors[name] for name in texts if name not in random}, texts
+
+    def _noise(self, feeds: Feeds, answer: Answer, errors: dict[str, float]) -> dict[str, float]:
         """The error that is there with no padding at all: onnxruntime's own, or the provider's."""
-        noise = self.oracle.noise(feeds, name, wanted)
-        if error <= noise or self.session.get_providers()[0] == CPU:
-            return noise
-        with self.reopen(dims=dict.fromkeys(Signature.of(self.graph.proto).dims, "exact")) as own:
-            return 2 * compared(own.run([name], feeds)[0], wanted, self.tolerance)[0]
+        noise = self.oracle.noise(feeds, answer, errors)
+        left = [name for name in errors if errors[name] > noise[name]]
+        if left and self.session.get_providers()[0] != CPU:
+            unpadded = dict.fromkeys(Signature.of(self.graph.proto).dims, "exact")
+            with self.reopen(dims=unpadded) as own:
+                for name, result in zip(left, own.run(left, feeds), strict=True):
+                    noise[name] = 2 * compared(result, answer[name], self.tolerance)[0]
+        return noise
 
 
 def _padded_dims(before: Stats, after: Stats, sizes: Sizes) -> set[str]:

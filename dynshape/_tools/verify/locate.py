@@ -43,8 +43,8 @@ def first_difference(
                 results = session.run([*makers], feeds)
         except DynshapeError:  # The mismatch stands, whatever goes wrong with so many outputs.
             return None, None
-    for (name, origin), result in zip(makers.items(), results, strict=True):
-        wanted = expected[name]
-        if compared(result, wanted, tolerance)[1] and not oracle.is_random(feeds, name, wanted):
-            return origin.name, origin.op
-    return None, None
+    pairs = zip(makers, results, strict=True)
+    differing = [name for name, result in pairs if compared(result, expected[name], tolerance)[1]]
+    random = oracle.random(feeds, expected, differing)
+    origins = (makers[name] for name in differing if name not in random)
+    return next(((origin.name, origin.op) for origin in origins), (None, None))

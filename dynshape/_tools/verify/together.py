@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dynshape._session import InferenceSession, Stats
-from dynshape._tools.trials import Feeds, compared
+from dynshape._tools.trials import Feeds, Oracle, compared
+from dynshape._tools.trials.oracle import Answer
 from dynshape._tools.trials.sizes import Sizes
 from dynshape._tools.verify.result import Mismatch
 
@@ -17,7 +18,7 @@ class Matched(NamedTuple):
 
     sizes: Sizes
     feeds: Feeds
-    answer: Mapping[str, Any]
+    answer: Answer
     noise: Mapping[str, float]
     runs: int  # Of graphs, that it took alone.
 
@@ -42,9 +43,9 @@ class Together:
         """The smallest are kept, since they are the likeliest to share a row."""
         self._kept = sorted([*self._kept, matched], key=_elements)[:_MOST_KEPT]
 
-    def compare(self, names: list[str]) -> Mismatch | None:
+    def compare(self, oracle: Oracle) -> Mismatch | None:
         """Each goes twice, so that it lies at two places, and beside different neighbours."""
-        kept = self._kept * 2
+        kept, names = self._kept * 2, oracle.outputs
         before = graph_runs(self.session.stats())
         results = self.session.run_many(names, [each.feeds for each in kept])
         if graph_runs(self.session.stats()) - before < sum(each.runs for each in kept):
@@ -55,7 +56,9 @@ class Together:
                     continue
                 error, difference = compared(result, each.answer[name], self.tolerance)
                 self.largest_error = max(self.largest_error, error)
-                if difference and error > 2 * each.noise[name]:
+                if not difference or error <= 2 * each.noise[name]:
+                    continue
+                if error > oracle.noise(each.feeds, each.answer, {name: error})[name]:
                     why = f"{difference}, but only when it shares a run with other requests"
                     return Mismatch(each.sizes, name, why, None, None)
         return None
