@@ -28,7 +28,8 @@ _MOST_MERGED_CALLS = 64
 class InferenceSession(Surface):
     """Runs a variable-shape ONNX model in a few static shapes, with the unpadded model's answers.
 
-    The first four parameters are onnxruntime's. docs/settings.md explains the others.
+    The first four parameters are onnxruntime's, and so are the last three, of which
+    `enable_fallback` and `read_config_from_model` do nothing. docs/settings.md explains the others.
     """
 
     def __init__(
@@ -51,6 +52,8 @@ class InferenceSession(Surface):
         state: Mapping[str, str] | str | None = None,
         while_compiling: str = "wait",
         disabled_optimizers: Iterable[str] | None = None,
+        enable_fallback: object = None,
+        read_config_from_model: object = None,
     ) -> None:
         environment = Environment.read()
         policy = Policy(

@@ -132,6 +132,12 @@ def test_disabled_optimizers_reach_the_buckets():
     assert counts == [1, 2]
 
 
+def test_the_other_keywords_of_onnxruntime_are_accepted():
+    keywords = {"enable_fallback": 0, "read_config_from_model": False}
+    ours, theirs = (each.InferenceSession(centring(), **keywords) for each in (dynshape, ort))
+    check(ours, theirs, {"x": floats(2, 3)})
+
+
 def test_closing_lets_a_request_in_chunks_finish(monkeypatch):
     session, compile_ = (
         dynshape.InferenceSession(centring(), dims={0: [1, 4], 1: 8}),

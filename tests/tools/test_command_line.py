@@ -2,6 +2,7 @@ import errno
 import json
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from dynshape import InferenceSession
 from dynshape._cli import main
 from dynshape._runtime.cache.cache import Cache
 from tests.models import assert_same, centring, encoder, model, plain, tokens
+from tests.runtime.kit import QNN, need
 
 VERBS = ["demo", "run", "explain", "verify", "warmup", "tune", "export", "cache", "exec"]
 
@@ -164,6 +166,15 @@ def test_warmup_fails_if_the_cache_keeps_nothing(monkeypatch, capsys):
     monkeypatch.setattr(Cache, "commit", full)
     assert main(["warmup", "model.onnx", "--dim", "1=8,16", "--cache-dir", "cache"]) == 1
     assert "The cache lacks 2 of the 2 buckets" in capsys.readouterr().out
+
+
+def test_warmup_links_the_buckets(capsys):
+    line = "warmup centring.onnx --dim 0=1 --dim 1=4,8 --cache-dir cache --link --no-run"
+    assert main(line.split()) == 2 and "cannot link" in capsys.readouterr().err
+    with warnings.catch_warnings(action="ignore"):  # The emulator cannot load what it links.
+        assert printed_json(capsys, f"{line} --provider {need(QNN)}")["ok"]
+    entries = printed_json(capsys, "cache list --cache-dir cache")["entries"]
+    assert [each["form"] for each in entries].count("linked") == 1
 
 
 def test_warmup_fails_for_a_size_that_the_model_rejects(folder, capsys):
