@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     if names := open_ended(routing.plans):
         warn(
             f"No last bucket is set for {' or '.join(names)}, so later starts will still compile "
-            f"for most sizes. Give one, such as --dim '{names[0]}=auto:512'."
+            f"for most sizes. Give one, such as --dim '{names[0]}=auto:MAX'."
         )
     faults = []
     if not jobs:

@@ -10,6 +10,7 @@ from dynshape._tools.explain.explanation import Fallback
 from dynshape._tools.trials import Domain
 
 _MOST_ANALYSES = 4
+_TINY = 16  # Few would send sizes below this to a model that wants more.
 _PER_SIZE = "Each such size takes a compile."
 _ON_CPU = "Such requests run unpadded on the CPU."
 
@@ -17,7 +18,9 @@ _ON_CPU = "Such requests run unpadded on the CPU."
 def fallbacks_of(plan: Plan, policy: Policy) -> list[Fallback]:
     """One example for each cause."""
     found: dict[str, Fallback | None] = {}
-    for sizes in Domain(plan).ordinary():
+    domain = Domain(plan)
+    too_small = (domain.just_below(name) for name in domain.names if domain.least(name) > _TINY)
+    for sizes in (*domain.ordinary(), *filter(domain.holds, too_small)):
         broken = _broken(plan, sizes)
         if any(each.certain for each in broken):
             continue  # The model itself rejects it.

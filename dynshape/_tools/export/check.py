@@ -39,7 +39,7 @@ def check(model: Model, plan: Plan, bucket: Sizes, exported: ModelProto | None) 
                 raise _refusal(sizes, difference)
 
     for name in domain.names:
-        sizes = domain.completed(domain.usual() | {name: domain.least(name) - 1})
+        sizes = domain.just_below(name)
         notable = sizes[name] > max(bucket[name] // 4, 1) and domain.holds(sizes)
         if notable and oracle.first_accepted(maker.attempts(sizes)):
             warn(

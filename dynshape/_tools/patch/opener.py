@@ -73,7 +73,7 @@ class Opener:
     """Turns onnxruntime's new sessions into dynshape's."""
 
     def __init__(self, keywords: Mapping[str, Any], models: Models | None) -> None:
-        self._shared, self._models = _Group(keywords, "dynshape.patch"), models or {}
+        self._shared, self._models = _Group(keywords, "patch or install"), models or {}
         if not isinstance(self._models, Mapping) or not all(
             isinstance(pattern, str) and PurePath(pattern).parts for pattern in self._models
         ):

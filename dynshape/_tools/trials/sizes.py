@@ -87,6 +87,10 @@ class Domain:
         """Halfway up each free dim, since a limit may be on a sum, as with past and new tokens."""
         return {n: self.nearest(n, (top + 1) // 2) for n, top in self._ordinary_tops().items()}
 
+    def just_below(self, name: str) -> Sizes:
+        """The usual sizes, but one too few along this dim for the plan to pad it."""
+        return self.completed(self.usual() | {name: self.least(name) - 1})
+
     def ordinary(self) -> Iterator[Sizes]:
         """Sizes that anyone would send, whether or not the plan can pad them.
 
