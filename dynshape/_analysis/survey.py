@@ -30,7 +30,7 @@ from dynshape._ir.registry import operator
 from dynshape._ir.repairs import compact
 from dynshape._ir.target import ANY_PROVIDER, Target
 from dynshape._model import Model
-from dynshape._rules.rewrites import rewritten
+from dynshape._rules.rewrites import fused_with_readers, rewritten
 from dynshape._sizes import Size, is_padded
 
 _OPSET_FOR_REPAIRS = 17  # For a model that imports no operator of the default domain.
@@ -63,6 +63,7 @@ class Graph:
         for opset in model.proto.opset_import:
             self.opsets["" if opset.domain == "ai.onnx" else opset.domain] = opset.version
         self.nodes, self.opsets[""] = rewritten(graph, self.opsets[""], target)
+        self.fused = fused_with_readers(graph, self.nodes) if target.optimized else set()
         self.folder = ConstantFolder(evaluate, self.opsets)
         self.constants: dict[str, Fact] = {
             tensor.name: stored(tensor, partial(model.array, tensor.name))
@@ -120,6 +121,7 @@ class Survey:
         self.facts = self.graph.constants | dict(self.inputs)
         self._walk = Walk(self.builder, self.facts)
         self._walk.unread = self.graph.names.difference(*self.graph.reads, self.graph.outputs)
+        self._walk.fused = self.graph.fused
         self.builder.note(x for x in self.inputs.values() if isinstance(x, Tensor))
         self._measure(self.inputs)
 

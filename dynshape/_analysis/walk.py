@@ -61,6 +61,7 @@ class Walk:
         self._parent = parent
         self._size_names = SizeNames()
         self.unread: Collection[str] = ()
+        self.fused: Collection[str] = ()
 
     def visit(self, proto: NodeProto) -> LeakingNode | None:
         """Emit the steps of one node and record the facts of its outputs, or say why not."""
@@ -71,7 +72,7 @@ class Walk:
         except Leak as leak:
             padded = any(isinstance(fact, Tensor) and fact.padded_axes for fact in inputs)
             if not padded and not any(isinstance(fact, Items) for fact in inputs):
-                unreliable = isinstance(leak, UnreliableShape)
+                unreliable = isinstance(leak, UnreliableShape) or any(map(_is_empty_data, inputs))
                 # If the model itself fixes these sizes, a plain session infers the same.
                 if unreliable and (any(map(scalars, inputs)) or self.builder.witness is not None):
                     self.builder.unreliable = self._origin(proto)
@@ -182,6 +183,7 @@ class Walk:
         node = Node(self.builder, self, op, self._origin(proto), {})
         node.wanted = [bool(name) for name in proto.output]
         node.unread = frozenset(i for i, name in enumerate(proto.output) if name in self.unread)
+        node.is_fused = any(name in self.fused for name in proto.output)
         node.repair = self._parent.repair if self._parent else None
         try:
             with self.builder.attempt():
@@ -197,6 +199,11 @@ class Walk:
             log.debug("The rule of %s failed", node.origin, exc_info=True)
             ours = isinstance(error, TypeError)
             raise Leak(f"{FAULTY_RULE}: {error}" if ours else MALFORMED) from error
+
+
+def _is_empty_data(fact: Fact) -> bool:
+    """Kernels are laxer about it than ONNX, whose inference may then be wrong."""
+    return isinstance(fact, Tensor) and fact.value is None and 0 in fact.shape
 
 
 def _require_elements(node: Node, inputs: Sequence[Tensor | None]) -> list[Size]:

@@ -1,17 +1,18 @@
 """Making the axes of several tensors agree."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial, reduce
 
 from dynshape._ir.allocation import refitted
 from dynshape._ir.facts import Axis, Tensor
 from dynshape._ir.node import Node
 from dynshape._ir.repairs import compact
-from dynshape._sizes import Size, is_bounded
+from dynshape._sizes import Size, equal, is_bounded, typical
 
 
 def broadcast_size(node: Node, a: Size, b: Size) -> Size:
-    """Two dynamic sizes are taken to be equal, unless the witness shows that one is 1."""
+    """Two dynamic sizes are taken to be equal, unless one is 1 for the witness or as a rule."""
     for one, other in ((a, b), (b, a)):
         if one == 1:
             return other
@@ -19,7 +20,14 @@ def broadcast_size(node: Node, a: Size, b: Size) -> Size:
         if node.builder.witnessed(one) == 1 and node.builder.witnessed(other) not in (1, None):
             node.equal(one, 1)
             return other
-    return node.equal(a, b)
+    for one, other in ((a, b), (b, a)):
+        if node.builder.witness is None and not is_bounded(one) and set(typical(one)) == {1}:
+            node.require(one, "==", 1)
+            return other
+    assumed, before = node.builder.requirements, len(node.builder.requirements)
+    size, excuse = node.equal(a, b), equal(a, 1) + equal(b, 1)
+    assumed[before:] = [replace(each, excuse=excuse) for each in assumed[before:]]
+    return size
 
 
 def broadcast(

@@ -45,6 +45,7 @@ class Requirement:
     certain: bool
     real_only: bool  # Most must hold for the bucket as well.
     picks_branch: bool = False  # A request that breaks it is as ordinary as one that does not.
+    excuse: Size = 0  # Where this is not 0, the model accepts a request that breaks it.
 
     def __str__(self) -> str:
         return f"{self.origin} needs {spell(self.left)} {self.relation} {spell(self.right)}"
@@ -168,9 +169,7 @@ class Program:
     needed: frozenset[str]
     trusted: Mapping[str, DType]  # Tensors left unrepaired, as their padding is presumed finite.
     decided: frozenset[str]  # A part of a request might fall on the other side of a decision.
-    unreliable: (
-        Origin | None
-    )  # With static sizes, onnxruntime may infer a wrong shape for this node.
+    unreliable: Origin | None  # With static sizes, onnxruntime may give this node another result.
     drops_checks: bool  # A node that no rule covers was dropped, and it may reject some sizes.
 
     @property

@@ -36,7 +36,7 @@ def refuse_unusable(name: str, setting: Setting, requirements: Iterable[Requirem
     else:
         return
     own = (r for r in requirements if r.certain and not r.real_only)
-    needs = {r.condition: r for r in own if all_dims([r.condition]) == {name}}
+    needs = {r.condition + r.excuse: r for r in own if all_dims([r.condition, r.excuse]) == {name}}
     if any(all(map(Point({name: size}), needs)) for size in reversed(sizes)):
         return
     above = np.arange(sizes[-1], sizes[-1] + _NEARBY)

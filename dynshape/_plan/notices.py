@@ -52,7 +52,7 @@ def dispute(analysis: Analysis) -> str | None:
     """Why no static graph can be trusted, not even at a request's own size."""
     for stage in analysis.statics:
         if node := stage.program.unreliable:
-            return f"With static sizes, onnxruntime may infer a wrong shape for {node}."
+            return f"With static sizes, onnxruntime may give another result for {node}."
     return None
 
 

@@ -21,6 +21,23 @@ def rewritten(graph: GraphProto, opset: int, target: Target) -> tuple[list[NodeP
     return (_as_optimized(graph, nodes) if target.optimized else nodes), opset
 
 
+def fused_with_readers(graph: GraphProto, nodes: Sequence[NodeProto]) -> set[str]:
+    """The results of each Range that onnxruntime may turn, with its Gather, into a Slice."""
+    if not (ranges := {node.output[0] for node in nodes if _is(node, "Range")}):
+        return set()
+    varying = {value.name for value in graph.input}  # It folds the others first.
+    for node in nodes:
+        if any(not varying.isdisjoint(each.input) for each in all_nodes([node])):
+            varying.update(filter(None, node.output))
+    reads = _reads(graph, nodes)
+    return {name for name in ranges & varying if reads[name] == 1}
+
+
+def _reads(graph: GraphProto, nodes: Sequence[NodeProto]) -> Counter[str]:
+    returned = Counter(value.name for value in graph.output)
+    return returned + Counter(name for node in all_nodes(nodes) for name in node.input)
+
+
 def _is(node: NodeProto, op: str) -> bool:
     return node.op_type == op and node.domain in ("", "ai.onnx")
 
@@ -64,8 +81,7 @@ def _as_optimized(graph: GraphProto, nodes: Sequence[NodeProto]) -> list[NodePro
     ones = {t.name for t in graph.initializer if t.name in numerators and _is_one(t)}
     if not ones:
         return list(nodes)
-    reads = Counter(name for node in all_nodes(nodes) for name in node.input)
-    reads.update(value.name for value in graph.output)
+    reads = _reads(graph, nodes)
     divisors = {
         node.output[0]: node.input[1]
         for node in nodes

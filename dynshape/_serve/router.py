@@ -281,7 +281,9 @@ class Router:
         return bool(leaking - {leak.origin for leak in self.plan.analysis.leaks if padded})
 
     def _never_static(self, fault: str) -> Route:
-        self._fallbacks.to_cpu(fault, fault, "Export that node with explicit attributes.")
+        self._fallbacks.to_cpu(
+            fault, fault, "Export that node in another form, such as with explicit attributes."
+        )
         return self.on_cpu
 
     def _refused(self) -> Route:

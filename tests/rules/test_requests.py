@@ -54,6 +54,47 @@ def test_a_shape_that_onnx_infers_wrongly(window):
     serve(Case("float[1,1,n] x", nodes), {"n": 8}, n=6)
 
 
+@pytest.mark.parametrize(
+    ("ends", "n", "on_cpu"),
+    [
+        ("last, -1, -1", 4, 1),
+        ("-2, last, 1", 4, 1),
+        ("0, n, 1", 7, 1),
+        ("0, n, 1", 4, 0),
+        ("0, less, 1", 2, 1),
+        ("0, less, 1", 5, 0),
+        ("3, -1, -1", 4, 0),
+    ],
+)
+def test_a_gather_by_a_range_that_the_optimiser_makes_a_slice_of(ends, n, on_cpu):
+    sizes = "s = Shape(x); n = Gather(s, 0); last = Sub(n, 1); less = Sub(n, 3)"
+    case = Case("float[n] x", f"{sizes}; r = Range({ends}); y = Gather(float[5], r)")
+    assert serve(case, {}, n=n).stats().cpu_runs == on_cpu
+
+
+@pytest.mark.parametrize("n", [7, 8])
+@pytest.mark.parametrize(
+    "size",
+    ["m = Mod(s, [2]); k = Add(m, [1])", "k = Min(s, [1])", "m = Add(s, [1]); k = Div(m, [8])"],
+)
+@pytest.mark.parametrize("other", ["x", "float[3]"])
+def test_a_size_that_broadcasts_as_1_sets_no_limit(size, other, n):
+    nodes = f"s = Shape(x); {size}; c = ConstantOfShape(k); y = Add(c, {other})"
+    serve(Case("float[n] x", nodes), {"n": 8}, n=n)
+
+
+def test_a_loop_with_no_step_keeps_the_shape_that_onnxruntime_gives_it():
+    nodes = """y = Loop(0, "") <body = step (int64 i, bool go) => (more, each) {
+        more = Identity(go); each = Neg(x)
+    }>"""
+    serve(Case("float[n] x", nodes), {"n": 8}, n=3)
+
+
+def test_a_one_sided_transform_of_complex_numbers():
+    nodes = "s = Shape(x); r = Reshape(x, s); y = DFT<onesided=1>(r, 4)"
+    serve(Case("float[1,n,c] x", nodes, 17), {"n": 8}, n=3, c=2)
+
+
 def test_an_unusual_request_sets_no_limit():
     nodes = "s = Shape(x); i = Sub(s, [2]); y = Gather(x, i)"
     serve(Case("float[n] x", nodes), {"n": 8}, n=1)

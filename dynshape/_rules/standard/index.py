@@ -104,12 +104,35 @@ def _counts_through(node: Node, indices: Tensor, formula: Size | None, size: Siz
     )
 
 
+def _has_rows_of_strings(x: Tensor, axis: int) -> bool:
+    """onnxruntime's Gather copies only the first of each."""
+    return x.dtype == STRING and product(x.shape[axis + 1 :]) != 1
+
+
+def _may_differ_as_slice(node: Node, x: Tensor, indices: Tensor, axis: int) -> bool:
+    """For a Range that onnxruntime fuses. A Slice neither wraps nor fails at an end."""
+    ends = node.builder.memo.get(("as a slice", indices.name))
+    if not ends or ends.value is None or node.is_part:
+        return False
+    start, limit = (node.decide(each, 0, real_only=True) for each in ends.value)
+    size, picked = x.shape[axis], plain_values(indices)
+    # With sizes in them, indices that are out of range break a requirement, and come here again.
+    outside = (
+        isinstance(size, int)
+        and picked is not None
+        and not all(-size <= i < size for i in picked.flat)
+    )
+    return start != limit or outside or _has_rows_of_strings(x, axis)
+
+
 @rule("Gather", traits=Trait.POINTWISE | Trait.MERGED | Trait.KEEPS_NAN | Trait.EMPTY)
 def gather(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    if _may_differ_as_slice(node, x, indices, x.axis(axis)):
+        node.builder.unreliable = node.origin
     require_gatherable(node, x, indices)
     axis, picked = x.axis(axis), plain_values(indices)
-    if x.dtype == STRING and product(x.shape[axis + 1 :]) != 1:
-        node.across(x, range(axis + 1, x.rank))  # onnxruntime copies only the first of each row.
+    if _has_rows_of_strings(x, axis):
+        node.across(x, range(axis + 1, x.rank))
     elif x.value is not None and picked is not None:
         return node.constant(x.value.take(picked, axis), x.dtype)
     elif _counts_through(node, indices, indices.formula, x.shape[axis]):

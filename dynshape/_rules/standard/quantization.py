@@ -67,6 +67,8 @@ def dequantize(
 ) -> Tensor:
     inputs = _aligned(node, x, scale, zero)
     dtype = _chosen(form.get("output_dtype", 0), scale.dtype)
+    if dtype == scale.dtype:  # onnxruntime may widen a half-precision node, but not this attribute.
+        node.parameters.pop("output_dtype", None)
     y = node.emit((inputs[0] or x).axes, *inputs).but(dtype=dtype, span=finite(x, scale))
 
     def before_it(reader: Node, fill: Fill, axes: Sequence[int]) -> Tensor | None:

@@ -135,6 +135,8 @@ def counting(node: Node, *, start: Scalar, limit: Scalar, delta: Scalar, **_: An
     else:
         y = node.builder.vector(formula, [Axis(count)], dtype)
         y = y.but(span=FINITE if y.is_float else None)
+    if node.is_fused and not is_measured(first) and not is_measured(last):
+        node.builder.memo["as a slice", y.name] = node.constant([first, last], INT64)
     # A formula would have the graph check what a kernel checks anyway.
     return y.but(formula=formula) if dtype in (INT32, INT64) and not is_measured(formula) else y
 

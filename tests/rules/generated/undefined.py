@@ -23,8 +23,8 @@ def is_defined(model, values):
             return False  # With two classes, it leaves the scores of the second uninitialised.
         if node.op_type == "ReduceMean" and inputs and _sum_is_rounded(inputs[0]):
             return False  # Its last bits depend on the order of the terms.
-        if node.op_type == "GroupQueryAttention" and _overflows_its_cache(node, values):
-            return False
+        if node.op_type == "GroupQueryAttention" and _has_wild_keys(node, values):
+            return False  # Its kernel gives 0 for some of the queries that see them.
         wild = [x for x in inputs if x.dtype.kind == "f" and not np.isfinite(x).all()]
         if any(np.isnan(x).any() for x in wild) and any(op in node.op_type for op in _ORDERING):
             return False
@@ -40,10 +40,9 @@ def is_defined(model, values):
     return True
 
 
-def _overflows_its_cache(node, values):
-    """Whether the total length, by which the kernel allocates, leaves out some new tokens."""
-    query, total = (values.get(node.input[index]) for index in (0, 6))
-    return query is not None and total is not None and total.item() < query.shape[1]
+def _has_wild_keys(node, values):
+    keys = values.get(node.input[1] or node.input[0])
+    return keys is not None and not np.isfinite(keys).all()
 
 
 def _sum_is_rounded(x):
@@ -64,8 +63,15 @@ def overwritten(model):
 
 
 def is_misfused(model):
-    """onnxruntime's optimiser makes a Slice of a Gather by a Range, even of one that passes 0."""
-    ranges = {node.output[0] for node in model.graph.node if node.op_type == "Range"}
+    """onnxruntime's optimiser makes a Slice of a Gather by a Range, even of one that passes 0.
+
+    dynshape follows it wherever sizes decide the Range, but not where the data does.
+    """
+    from_data, ranges = {value.name for value in model.graph.input}, set()
+    for node in model.graph.node:
+        if node.op_type not in ("Shape", "Size") and not from_data.isdisjoint(reads(node)):
+            from_data.update(node.output)
+            ranges.update(node.output if node.op_type == "Range" else ())
     return any(node.op_type == "Gather" and node.input[1] in ranges for node in model.graph.node)
 
 

@@ -62,6 +62,12 @@ _ONNXRUNTIME_QUIRKS = [
         10,
         False,
     ),
+    Case(
+        "uint16[n,3] x",
+        "d = DequantizeLinear<output_dtype=10>(x, float16{0.25}, uint16{1}); y = ReduceSum(d)",
+        opset=24,
+    ),
+    Case("float[n,0,m] x", "u = Unsqueeze<axes=[-3]>(x); y = Shape(u)", 8, static=False),
     Case("string[n,m] x", f"{_POSITIONS}; y = Gather(x, r); z = Neg(r)"),
     Case(
         "float16[1,3,4] t, float[h] x",
