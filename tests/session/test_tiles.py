@@ -15,7 +15,8 @@ from tests.session.windowed import Network
 SIGNAL = "float[1,2,n] x"
 CONV = "Conv<pads=[1,1]>({}, float[2,2,3], float[2])"
 TWO_CONVS = Case(SIGNAL, f"c = {CONV.format('x')}; y = {CONV.format('c')}")
-ONE_OF_TWO = "n = Shape<start=2>(x); k = Mod(n, [2]); end = Add(k, [1])"
+LENGTH = "n = Shape<start=2>(x)"
+ONE_OF_TWO = f"{LENGTH}; k = Mod(n, [2]); end = Add(k, [1])"
 # It halves its input three times, and so takes only multiples of 8.
 PYRAMID = Case(
     SIGNAL,
@@ -130,6 +131,8 @@ def test_the_maximum_of_a_dim_that_follows_bounds_the_tiles():
         ("noise = RandomNormalLike(c); y = Add(c, noise)", "noise"),
         (f"{ONE_OF_TWO}; y = Slice(c, k, end, [1])", "y"),
         (f"{ONE_OF_TWO}; gain = Slice(float[2], k, end); y = Mul(c, gain)", "gain"),
+        (f"{LENGTH}; f = Flatten(c); end = Add(n, [1]); y = Slice(f, [1], end, [1])", "y"),
+        (f"{LENGTH}; k = Div(n, [3]); y = Tile(float[3], k)", "y"),
         ("s = Shape<start=2>(c); half = Div(s, 2); y = Slice(c, half, s, [2])", "y"),
     ],
 )

@@ -123,7 +123,7 @@ def picked(site: Site, front: Tensor, axis: int, index: Tensor) -> Tensor:
     return site.draft.memo[key]
 
 
-def chosen(site: Site, condition: Tensor, x: Tensor, fill: Fill) -> Tensor:
+def chosen(site: Site, condition: Tensor, x: Tensor, fill: Fill | Tensor) -> Tensor:
     """`x` where `condition` holds, else `fill`. Either may be the one that is broadcast."""
     rank = max(condition.rank, x.rank)
     shapes = ([*[1] * (rank - each.rank), *each.shape] for each in (x, condition))

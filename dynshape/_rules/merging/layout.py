@@ -9,6 +9,7 @@ from dynshape._ir.merging.moves import (
     chosen,
     expanded,
     front_for,
+    holding,
     in_front,
     put_back,
     viewed,
@@ -46,12 +47,18 @@ def _broadcast(site: Site, inputs: Sequence[Value]) -> Frame:
 
 
 @merging_rule("Clip")
-def clip(site: Site, x: Value, *limits: Value | None) -> list[Value]:
-    if not all(limit.is_shared for limit in limits if limit):
-        raise Leak("its limits differ between requests")
-    return site.again(
-        [x.tensor, *(each.tensor if each else None for each in limits)], [x.frame], x.lifted
-    )
+def clip(site: Site, x: Value, *limits: Value | None) -> list[Value] | Value:
+    if all(limit.is_shared for limit in limits if limit):
+        tensors = [each.tensor if each else None for each in (x, *limits)]
+        return site.again(tensors, [x.frame], x.lifted)
+    if any(limit.rank > x.rank for limit in limits if limit):
+        raise Leak("its limits differ between requests, and have more axes than its input")
+    y = aligned(site, x, x.frame)
+    for passes, limit in zip(("Less", "Greater"), limits, strict=False):
+        if limit:  # Max and Min would pass on a limit that is NaN, which Clip ignores.
+            bound = put_back(site, front_for(site, limit, x.frame), x.frame).tensor
+            y = chosen(site, site.node.op(passes, y, bound), bound, y)
+    return holding(x.frame, y)
 
 
 @merging_rule("Expand")
@@ -149,9 +156,9 @@ def tile(site: Site, x: Value, *, repeats: list[Size]) -> list[Value] | Value:
     if all(x.frame.shape[axis] == 1 for axis in repeated):
         return expand(site, x, x)
     frame = site.frame(x.frame)
-    if any(each.on(axis) for each in (x.frame, frame) for axis in repeated):
+    if any(map(x.frame.on, repeated)):
         raise Leak("it repeats the positions of a request")
-    if site.is_plain:
+    if site.is_plain or any(map(frame.on, repeated)):
         return site.unchanged(frame)
     counts = [1, *map(at_bucket, repeats)]
     return put_back(site, site.node.op("Tile", in_front(site, x), repeats=counts), frame)

@@ -16,11 +16,14 @@ from dynshape._ir.registry import Trait, rule
 from dynshape._ir.repairs import compact, gathered, take
 from dynshape._rules.standard.reshape import factors_of, merged
 from dynshape._sizes import (
+    Point,
     Size,
+    Variable,
     actual,
     all_dims,
     at_bucket,
     at_least,
+    atom_of,
     ceil_divide,
     clamp,
     is_bounded,
@@ -35,6 +38,7 @@ from dynshape._sizes import (
     substitute,
     surely_natural,
     terms,
+    typical,
 )
 
 _FAR = 2**31 - 1  # No axis is longer, so exporters write this or more for "to the end".
@@ -132,8 +136,10 @@ def slice_of(
             continue
         first, count = _extent(node, size := x.shape[axis], start, end, step)
         grows = all_dims([count]) == all_dims([size]) and (first, count, step) != (0, size, 1)
-        # Along a fixed axis, a size that chooses the start is no window.
-        if grows and not isinstance(size, int) and isinstance(step, int) and step > 0:
+        # Along a fixed axis, a size that chooses the start is no window. Along a merged one, a
+        # shift passes from the end of one run to the start of the next.
+        is_line = not (isinstance(size, int) or x.axes[axis].factors)
+        if grows and is_line and isinstance(step, int) and step > 0:
             node.depends(Window(-first, first, step, segmentable=True), size)
         x = sliced(node, x, axis, first, count, step)
     return x
@@ -183,6 +189,11 @@ def _extent(node: Node, size: Size, start: Size, end: Size, step: Size) -> tuple
         node.require(start, ">=", 0, real_only=True)
         node.require(end, "<=", size, real_only=True)
         first, last = start, end
+    elif forward and _widens_in_table(node, size, start, end):
+        first, last = start, minimum(end, size) if isinstance(end, int) else end
+        for index in (first, last):
+            node.require(index, ">=", 0)
+            node.require(index, "<=", size)
     else:
         first = resolve(start, 0, size if forward else size - 1)
         last = resolve(end, 0, size) if forward else resolve(end, -1, size - 1)
@@ -196,6 +207,19 @@ def _extent(node: Node, size: Size, start: Size, end: Size, step: Size) -> tuple
     if may_be_empty or is_measured(count):
         count = maximum(count, 0)
     return first, allocated(node, count)
+
+
+def _widens_in_table(node: Node, size: Size, start: Size, end: Size) -> bool:
+    """As `table[middle - n : middle + n]` of relative positions does, or `table[length - n :]`.
+
+    Such a start is negative for large requests, but those are not the ones that the model is for.
+    """
+    if not isinstance(size, int) or typical(start)[0] >= 0 or any(map(is_bounded, (start, end))):
+        return False
+    smallest = Point(dict.fromkeys(all_dims([start, end]), 1))
+    ends = [start, minimum(end, size) if isinstance(end, int) else end]
+    seen = [*map(smallest, ends), *filter(None, map(node.builder.witnessed, ends))]
+    return smallest(start) >= max(size // 2 - 1, 1) and all(0 <= each <= size for each in seen)
 
 
 def sliced(node: Node, x: Tensor, axis: int, first: Size, count: Size, step: Size = 1) -> Tensor:
@@ -255,9 +279,11 @@ def tile(node: Node, x: Tensor, *, repeats: list[Size]) -> Tensor:
     repeats = [allocated(node, count, certain=True) for count in repeats]
     pairs = list(zip(repeats, x.axes, strict=True))
     node.pointwise(*repeats)
-    node.depends(
-        GLOBAL, *(axis.size * count for count, axis in pairs if count != 1 and axis.size != 1)
-    )
+    for count, axis in pairs:
+        if count != 1 and axis.size != 1:
+            # With a copy for each position of a dim, a cut along that dim falls between copies.
+            is_dim = isinstance(atom_of(count), Variable)
+            node.depends(GLOBAL, axis.size if is_dim else axis.size * count)
     axes = [merged([count, *factors_of([axis])]) for count, axis in pairs]
     if x.value is not None and small_shape(axes) is not None:
         return node.constant(np.tile(x.value, np.array(repeats)), x.dtype)

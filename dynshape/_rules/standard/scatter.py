@@ -21,8 +21,8 @@ from dynshape._rules.standard.layout import sliced
 from dynshape._sizes import Size, at_bucket, is_padded, of, substitute, surely_natural, variables
 
 
-@rule("Scatter", until=9, traits=Trait.EMPTY)  # Opset 11 withdrew it.
-@rule("ScatterElements", traits=Trait.EMPTY)
+@rule("Scatter", until=9, traits=Trait.POINTWISE | Trait.EMPTY)  # Opset 11 withdrew it.
+@rule("ScatterElements", traits=Trait.POINTWISE | Trait.EMPTY)
 def scatter_elements(
     node: Node,
     x: Tensor,
@@ -34,6 +34,7 @@ def scatter_elements(
 ) -> Tensor:
     require_gatherable(node, x, indices)
     require_within(node, indices, x, x.axis(axis))
+    node.across(indices, [axis])
     updates = _shaped(node, updates, indices.shape)
     if reduction == "none" and (known := _known(node, x, indices, updates)):
         return known

@@ -26,6 +26,15 @@ CASES = [
     Case("float[n,m] x", f"Slice(x, [-1,-2], [-{_FAR},0], [0,1], [-1,-2])"),
     Case("float[n,m] x", "Slice<starts=[1], ends=[-1], axes=[1]>(x)", opset=9),
     Case("float[n] x", "s = Shape(x); y = Slice(float[20,2], [0], s)"),
+    Case(
+        "float[n] x",
+        "s = Shape(x); at = Sub([20], s); t = Slice(float[20], at, [99]); y = Add(x, t)",
+    ),
+    Case(
+        "float[n] x",
+        "s = Shape(x); a = Sub([10], s); b = Add([9], s); t = Slice(float[19], a, b);"
+        "y = Softmax(t)",
+    ),
     Case("float[n,4] x", "a, b = Split<axis=1>(x, [1,3])"),
     Case("float[n] x", "a, b, c = Split<num_outputs=3>(x)", bucket={"n": 9}),
     Case("float[n] x", "a, b = Split(x)", opset=11),
