@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dynshape._analysis.analysis import Analysis
+from dynshape._analysis.analysis import Analysis, Constraints
+from dynshape._analysis.recall import recalled
 from dynshape._analysis.stages import Static
 from dynshape._analysis.survey import Graph
 from dynshape._analysis.walk import Walk
@@ -21,7 +22,7 @@ from dynshape._ir.merging.supplies import Supply
 from dynshape._ir.node import Node
 from dynshape._ir.program import Body, Origin, Program, Step, Verbatim
 from dynshape._ir.registry import operator
-from dynshape._sizes import Point, Size, all_dims, has_positions
+from dynshape._sizes import Point, Size, all_dims, dim, equal, has_positions
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,8 @@ class Merged:
     """A stage that holds several requests. Its program takes `supplies` as inputs."""
 
     scheme: Scheme
-    stage: Static  # What each piece must fit, as if it were alone.
+    stage: Static  # The one whose buckets it takes.
+    analysis: Analysis  # Each piece must meet its assumptions, as if it were alone.
     program: Program
     inputs: Mapping[str, Value]
     outputs: Mapping[str, Value]
@@ -54,8 +56,9 @@ class Merged:
     conditions: Sequence[Size]  # Of a bucket, besides the stage's: no tensor may be empty.
     alarm: str | None  # An output that is NaN for each row in which a NaN may have crossed over.
 
-    def is_valid(self, bucket: Mapping[str, int]) -> bool:
-        return all(map(Point(bucket), self.conditions))
+    def fits(self, piece: Mapping[str, int], bucket: Mapping[str, int]) -> bool:
+        is_valid = all(map(Point(bucket), self.conditions))
+        return is_valid and self.analysis.statics[0].fits(piece, bucket)
 
 
 @dataclass(frozen=True)
@@ -77,31 +80,54 @@ class _Refused(Exception):
         self.obstacle = obstacle
 
 
-def merging_of(graph: Graph, analysis: Analysis) -> Merging:
+def merging_of(graph: Graph, analysis: Analysis, constraints: Constraints) -> Merging:
     """Pack and stack if the model allows both, and else whichever it allows."""
     if obstacle := _whole_model_obstacle(analysis):
         return Merging(None, obstacle, obstacle)
     stage = analysis.statics[0]
     padded = [name for name in analysis.free if analysis.is_padded(name) and name in stage.dims]
     batch = next(filter(analysis.is_independent, padded), None)
-    if batch and _follows_a_fixed_batch(stage, batch):
+    if batch and _first_sizes(stage, batch) <= {1}:
         with suppress(_Refused):  # Stacking would cut each request into single positions.
-            merged = _merge(graph, stage, Scheme(None, frozenset(padded)))
+            merged = _merge(graph, analysis, Scheme(None, frozenset(padded)))
             return Merging(merged, Obstacle("its batch is fixed at 1"))
     not_stacked = None if batch else _coupling(stage, padded)
     packed = frozenset(padded) - {batch}
     not_packed = Obstacle("it has no padded dim besides its batch")
     if packed:
         try:
-            return Merging(_merge(graph, stage, Scheme(batch, packed)), not_stacked)
+            return Merging(_merge(graph, analysis, Scheme(batch, packed)), not_stacked)
         except _Refused as refused:
             not_packed = refused.obstacle
     if batch:
         try:
-            return Merging(_merge(graph, stage, Scheme(batch)), None, not_packed)
+            return Merging(_merge(graph, analysis, Scheme(batch)), None, not_packed)
         except _Refused as refused:
             not_stacked = refused.obstacle
+    if not_stacked and len(padded) > 1 and _first_sizes(stage, padded[1]) <= {1, dim(padded[0])}:
+        try:
+            merged = _merge_single_rows(graph, analysis, constraints, padded)
+        except _Refused as refused:
+            return Merging(None, not_stacked, refused.obstacle)
+        reason = f"{not_stacked.reason}, so only a bucket of {padded[0]}=1 is packed"
+        return Merging(merged, replace(not_stacked, reason=reason))
     return Merging(None, not_stacked, not_packed)
+
+
+def _merge_single_rows(
+    graph: Graph, analysis: Analysis, constraints: Constraints, padded: Sequence[str]
+) -> Merged:
+    """Whatever a model does with the rows of its batch, a request of one row has no others."""
+    batch, *packed = padded
+    follows = {**constraints.follows, batch: ("1", "merge")}
+    single = recalled(graph, analysis.signature, replace(constraints, follows=follows))
+    if obstacle := _whole_model_obstacle(single):
+        raise _Refused(obstacle)
+    if [name for name in single.free if single.is_padded(name)] != packed:
+        raise _Refused(Obstacle("it pads other dims for a batch of 1"))
+    merged = _merge(graph, single, Scheme(None, frozenset(packed)))
+    conditions = [*merged.conditions, equal(dim(batch, padded=False), 1)]
+    return replace(merged, stage=analysis.statics[0], conditions=conditions)
 
 
 def _whole_model_obstacle(analysis: Analysis) -> Obstacle | None:
@@ -119,10 +145,10 @@ def _whole_model_obstacle(analysis: Analysis) -> Obstacle | None:
     return None
 
 
-def _follows_a_fixed_batch(stage: Static, name: str) -> bool:
+def _first_sizes(stage: Static, name: str) -> set[Size]:
+    """Of the inputs that have this dim."""
     shapes = [x.shape for x in stage.inputs.values() if isinstance(x, Tensor)]
-    having = [shape for shape in shapes if name in all_dims(shape)]
-    return all(shape[0] == 1 for shape in having)
+    return {shape[0] for shape in shapes if name in all_dims(shape)}
 
 
 def _coupling(stage: Static, padded: Sequence[str]) -> Obstacle:
@@ -135,7 +161,8 @@ def _coupling(stage: Static, padded: Sequence[str]) -> Obstacle:
     return Obstacle(reason, next(iter(origins), None))
 
 
-def _merge(graph: Graph, stage: Static, scheme: Scheme) -> Merged:
+def _merge(graph: Graph, analysis: Analysis, scheme: Scheme) -> Merged:
+    (stage,) = analysis.statics
     merger = _Merger(graph, stage.program, scheme)
     origin = None
     try:
@@ -144,7 +171,7 @@ def _merge(graph: Graph, stage: Static, scheme: Scheme) -> Merged:
             origin = step.origin
             merger.visit(step)
         origin = None
-        return merger.finished(stage, inputs)
+        return merger.finished(analysis, inputs)
     except Leak as leak:
         raise _Refused(Obstacle(str(leak), origin)) from leak
     except (LookupError, ValueError, TypeError, ArithmeticError) as error:
@@ -197,8 +224,8 @@ class _Merger:
         for result, value in zip(results, values, strict=True):
             self._draft.values[result.name] = value
 
-    def finished(self, stage: Static, inputs: Mapping[str, Value]) -> Merged:
-        draft, outputs = self._draft, {}
+    def finished(self, analysis: Analysis, inputs: Mapping[str, Value]) -> Merged:
+        (stage,), draft, outputs = analysis.statics, self._draft, {}
         for name, fact in stage.outputs.items():
             assert isinstance(fact, Tensor)
             outputs[name] = value = self._value(fact)
@@ -231,6 +258,7 @@ class _Merger:
         return Merged(
             self._scheme,
             stage,
+            analysis,
             program,
             inputs,
             outputs,

@@ -153,7 +153,8 @@ class Packer:
 
     def _fits(self, piece: Footprint, bucket: Bucket) -> bool:
         if bucket not in piece.fits:
-            piece.fits[bucket] = self._plan.serves(self._merged.stage, piece.sizes, bucket.sizes)
+            merged, sizes = self._merged, (piece.sizes, bucket.sizes)
+            piece.fits[bucket] = self._plan.serves(merged.stage, *sizes) and merged.fits(*sizes)
         return piece.fits[bucket]
 
     def _row_for(self, piece: Footprint, widths: Mapping[str, int]) -> Bucket:
@@ -185,5 +186,6 @@ class Packer:
         return bucket if bucket and self._plan.narrowed(bucket.sizes) is self._plan else None
 
     def _smallest(self, *sizes: int) -> Bucket | None:
-        found = self._plan.bucket(self._merged.stage, dict(zip(self._dims, sizes, strict=True)))
-        return self.bucket(found) if found is not None and self._merged.is_valid(found) else None
+        real = dict(zip(self._dims, sizes, strict=True))
+        found = self._plan.bucket(self._merged.stage, real)
+        return self.bucket(found) if found is not None and self._merged.fits(real, found) else None

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dynshape._analysis import Analysis, Graph, Static, Tensor
+from dynshape._analysis import Analysis, Constraints, Graph, Static, Tensor
 from dynshape._analysis.ties import summands
 from dynshape._config.buckets import Adaptive, Auto, Fixed, PerSize, ladder, rungs
 from dynshape._config.settings import Setting
@@ -49,12 +49,14 @@ class Plan:
         self,
         graph: Graph,
         analysis: Analysis,
+        constraints: Constraints,
         settings: Mapping[str, Setting],
         combinations: Sequence[Resolved] = (),
     ) -> None:
         self.graph = graph
         self.example: Mapping[str, Any] = {}  # Of a branch: values of inputs that lead to it.
         self.analysis = analysis
+        self.constraints = constraints  # What the analysis was asked.
         self.settings = settings
         self._limits = limits_of(analysis.requirements)
         self.limits = {name: limit for name, (limit, _) in self._limits.items()}

@@ -103,7 +103,7 @@ def make_plan(
     chosen = {n: each for n, each in chosen.items() if n not in combined} | as_settings(
         combinations
     )
-    plan = Plan(graph, analysis, *with_context(analysis, chosen, combinations, state))
+    plan = Plan(graph, analysis, constraints, *with_context(analysis, chosen, combinations, state))
     if not policy.adapts:
         plan.adaptive = frozenset()
     for name, setting in plan.settings.items():

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import dynshape
+from dynshape._runtime import RUN_ERRORS
 from tests.merging.kit import attention, check_many, graph_runs, merging, sequence
 from tests.models import centring, decoder, encoder, floats, model, tokens
 
@@ -49,6 +50,13 @@ PACKED = {
     "a softmax written out": f"""{SCORES}
         m = ReduceMax<axes = [2]>(s) d = Sub(s, m) e = Exp(d) z = ReduceSum(e, v2) y = Div(e, z)""",
     "a causal mask": f"{SCORES} c = Trilu<upper = 0>(s) y = MatMul(c, x)",
+    "clipped at the length": f"{LENGTH} f = Cast<to = 1>(n) g = Div(half, f) y = Clip(x, g, f)",
+    "a scatter among the features": """
+        m = ArgMax<axis = 2>(x) v = ReduceMean<axes = [1]>(x) z = Sub(x, v) u = Slice(z, v0, v1, v2)
+        y = ScatterElements<axis = 2>(x, m, u)""",
+    "weights that are repeated for each row": """
+        b = Shape<end = 1>(x) copies = Concat<axis = 0>(b, v1) r = Tile(w, copies)
+        shape = Concat<axis = 0>(b, rows) each = Reshape(r, shape) y = MatMul(x, each)""",
     "tokens as rows": """
         f = Reshape(x, rows) g = Gemm(f, w) shape = Shape(x) h = Reshape(g, shape)
         y = ReduceMean<axes = [1]>(h)""",
@@ -64,6 +72,8 @@ STACKED = {
         n = Shape<start = 1, end = 2>(x) most = Constant<value = int64[1] {20}>()
         rest = Sub(most, n) pads = Concat<axis = 0>(v0, v0, v0, v0, rest, v0) y = Pad(x, pads)""",
     "an Einsum over unpaired positions": 'y = Einsum<equation = "bkd,bqd->bq">(x, x)',
+    "a view that mixes positions and features": """
+        t = Transpose<perm = [0, 2, 1]>(x) shape = Shape(x) y = Reshape(t, shape)""",
     "a token in front": """
         a = Slice(x, v0, v1, v1) b = Concat<axis = 1>(a, x) y = Softmax<axis = 1>(b)""",
 }
@@ -128,6 +138,27 @@ def test_a_reduced_scalar_stays_with_its_request(op):
     session = merging(source, {"n": 8})
     check_many(session, source, [{"x": floats(n), "z": np.array(n - 2, "f")} for n in (1, 3, 2)])
     assert graph_runs(session) == 1
+
+
+def test_requests_of_one_row_are_packed_whatever_the_model_does_with_its_batch():
+    # PyTorch's x[arange(batch), at]. An index of -1 reads the row before, or else the last.
+    source = model(
+        f"""g (float[batch, seq, 4] x, int64[batch] at) => (y) {CONSTANTS} {{
+            {LENGTH} b = Gather(shape, i0) r = Range(i0, b, i1) [culprit] starts = Mul(r, n)
+            index = Add(starts, at) p = Softmax<axis = 1>(x) f = Reshape(p, rows)
+            y = Gather(f, index)
+        }}"""
+    )
+    session = merging(source, {"batch": [1, 2], "seq": 40})
+    session.warmup()
+    given = [each | {"at": np.array([i % 3 - 1])} for i, each in enumerate(requests([1]))]
+    before = graph_runs(session)
+    check_many(session, source, [*given, {"x": floats(2, 5, 4), "at": np.array([-1, -1])}])
+    assert (graph_runs(session) - before, session.stats().compiles) == (3, 2)
+    found = dynshape.analyze(source).merging
+    assert found.ways == ("pack",) and "'culprit'" in found.not_stacked
+    with pytest.raises(RUN_ERRORS, match=r"^Request 1: "):
+        session.run_many(None, [given[0], given[2] | {"at": np.array([2])}, given[1]])
 
 
 def test_one_mask_serves_all_layers(tmp_path):
@@ -222,6 +253,29 @@ def test_a_reshape_that_assumes_a_height_leaves_the_batch_independent():
     assert graph_runs(session) == 1
 
 
+def with_contrib(text, **weights):
+    proto = onnx.load_from_string(model(text, **weights))
+    proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    return proto.SerializeToString()
+
+
+@pytest.mark.parametrize("batch", ["batch", 1])
+@pytest.mark.parametrize(
+    "call", ["Attention<{}>(x, w, b, ends)", "MultiHeadAttention<{}>(x, x, x, b, ends)"]
+)
+def test_fused_attention_whose_mask_is_a_length_for_each_row(call, batch):
+    text = f"""g (float[{batch}, seq, 4] x, int32[{batch}] ends) => (y) {{
+        y = com.microsoft.{call.format("num_heads = 2")}
+    }}"""
+    source = with_contrib(text, w=(4, 12), b=(12,))
+    given = [
+        each | {"ends": np.array([i % 3 + 1], np.int32)} for i, each in enumerate(requests([1]))
+    ]
+    session = merging(source, {"seq": 40})
+    check_many(session, source, given)
+    assert graph_runs(session) == 2
+
+
 @pytest.mark.parametrize("mask", [", mask", ""])
 def test_a_fused_embedding_restarts_its_positions_and_counts_each_mask(mask):
     text = f"""
@@ -229,9 +283,8 @@ def test_a_fused_embedding_restarts_its_positions_and_counts_each_mask(mask):
             y, count = com.microsoft.EmbedLayerNormalization(ids, , table, table, , w, w{mask})
         }}
         """
-    proto = onnx.load_from_string(model(text, table=(32, 4), w=(4,)))
-    proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
-    source, ids = proto.SerializeToString(), [np.arange(n, dtype=np.int32)[None] for n in LENGTHS]
+    source = with_contrib(text, table=(32, 4), w=(4,))
+    ids = [np.arange(n, dtype=np.int32)[None] for n in LENGTHS]
     session = merging(source, {"batch": 3, "seq": 32})
     check_many(session, source, [{"ids": x, "mask": (x < 4).astype(np.int32)} for x in ids])
     assert graph_runs(session) == 1

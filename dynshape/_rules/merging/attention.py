@@ -1,6 +1,7 @@
 """Fused attention. Its repair gave it a bias that hides the padded keys, and now other segments."""
 
 import math
+from dataclasses import replace
 
 from dynshape._ir.facts import INT32, Axis, Leak, axes_of
 from dynshape._ir.merging.frames import Frame, Value
@@ -9,8 +10,10 @@ from dynshape._ir.merging.moves import (
     confined,
     expanded,
     holding,
+    in_front,
     put_back,
     unpacked,
+    viewed,
     watched,
 )
 from dynshape._ir.merging.site import Site, merging_rule
@@ -30,12 +33,14 @@ def attention(site: Site, q: Value, k: Value, *rest: Value | None) -> list[Value
 @merging_rule("Attention", domain=MICROSOFT)
 def projected_attention(site: Site, x: Value, *rest: Value | None) -> list[Value]:
     batch, length, _ = x.frame.axes
+    site = _with_flags(site, 3, batch, length)
     return _biased(site, 5, batch, length, length, causal="unidirectional")
 
 
 @merging_rule("MultiHeadAttention", domain=MICROSOFT)
 def multi_head_attention(site: Site, q: Value, k: Value, *rest: Value | None) -> list[Value]:
     keys = k.frame.axes[2 if k.rank == 4 else 1]
+    site = _with_flags(site, 4, q.frame.axes[0], keys)
     return _biased(site, 5, q.frame.axes[0], q.frame.axes[1], keys, causal="unidirectional")
 
 
@@ -55,8 +60,7 @@ def embed_norm(site: Site, ids: Value, *rest: Value | None) -> list[Value]:
     *others, mask, positions = given
     if not ids.frame.lane(1) or any(x.lifted for x in (*others, mask) if x):
         raise Leak("this form of it cannot take other sizes for each request")
-    counting = SizeTensor("positions", INT32, (1, ids.frame.shape[1]), along=position())
-    positions = positions or site.draft.sized(counting, [Axis(1), ids.frame.axes[1]])
+    positions = positions or _positions(site, ids.frame.axes[1])
     places = expanded(site, aligned(site, positions, ids.frame), ids.tensor.shape)
     frames = [site.frame(output=i) for i in range(len(site.results))]
     results = site.again([*(x.tensor if x else None for x in others), None, places], frames)
@@ -72,6 +76,27 @@ def _without_lanes(site: Site) -> list[Value]:
     if any(x.frame.lanes for x in site.inputs if x):
         raise Leak("it is not in the form that its repair gives it")
     return site.unchanged()
+
+
+def _with_flags(site: Site, slot: int, batch: Axis, keys: Axis) -> Site:
+    """A mask that is a length for each request cannot describe a row of several. Flags can."""
+    given, frame = list(site.inputs), site.scheme.frame([batch, keys])
+    ends = given[slot] if slot < len(given) else None
+    if not (ends and ends.rank == 1 and frame.lanes):
+        return site
+    if (key := ("flags", ends.tensor.name, keys.size)) not in site.draft.memo:
+        column, front = frame.without([1]), in_front(site, ends)
+        limits = put_back(site, viewed(site, front, [*front.shape, 1]), column)
+        places = _positions(site, keys)
+        flags = site.node.op("Less", aligned(site, places, frame), aligned(site, limits, frame))
+        site.draft.memo[key] = cast(site.node, flags, INT32)
+    given[slot] = holding(frame, site.draft.memo[key])
+    return replace(site, inputs=given)
+
+
+def _positions(site: Site, along: Axis) -> Value:
+    counting = SizeTensor("positions", INT32, (1, along.size), along=position())
+    return site.draft.sized(counting, [Axis(1), along])
 
 
 def _biased(

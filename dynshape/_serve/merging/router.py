@@ -39,7 +39,7 @@ class MergingRouter(Router):
 
     def __init__(self, resources: Resources, graph: Graph, policy: Policy) -> None:
         super().__init__(resources, graph, policy)
-        self._merged = merging_of(graph, self.plan.analysis).merged
+        self._merged = merging_of(graph, self.plan.analysis, self.plan.constraints).merged
         if self._merged:
             meanwhile = self.on_cpu if policy.while_compiling == "cpu" else None
             self._server = Server(resources, self.plan, self._merged, self._not_finite, meanwhile)
@@ -60,7 +60,7 @@ class MergingRouter(Router):
         checked = sizes if self.policy.overflow == "error" else piece
         self._check_overflow(narrowed := self.plan.narrowed(checked), checked)
         too_large = self.policy.overflow == "split" and narrowed.excess(piece)
-        merges = count and not too_large and not plan.analysis.broken(piece)
+        merges = count and not too_large and not self._merged.analysis.broken(piece)
         if merges and (shape := self._server.shape_of(piece, count)):
             return Merges(shape, self._server, self._queue)
         return super().within(plan, sizes)
@@ -68,10 +68,10 @@ class MergingRouter(Router):
     def warm_routes(self) -> list[Padded]:
         if not self._merged:
             return super().warm_routes()
-        stage, is_valid = self._merged.stage, self._merged.is_valid
+        stage, fits = self._merged.stage, self._merged.fits
         return [
             self._server.filled(each)
-            if is_valid(each)
+            if fits(each, each)
             else self.padded(self.plan, stage, each, each)
             for each in self.plan.buckets(stage)
         ]

@@ -77,7 +77,7 @@ class Server:
         pieces = [Piece(each, number) for each in requests for number in range(each.shape.count)]
         for bucket, rows in self._packer.runs([piece.footprint for piece in pieces]):
             self._run_in_any_graph(bucket, [[pieces[number] for number in row] for row in rows])
-        stage = self._merged.stage
+        (stage,) = self._merged.analysis.statics
         for request in requests if stage.program.trusting else ():
             if request.is_open and mistrusts(request.answer(), request.feeds, stage.screened):
                 request.detour = _Recheck(self._recheck)

@@ -84,7 +84,7 @@ def explain(plan: Plan, policy: Policy) -> Explanation:
 
 
 def _merging(plan: Plan) -> MergingSummary:
-    merging = merging_of(plan.graph, plan.analysis)
+    merging = merging_of(plan.graph, plan.analysis, plan.constraints)
     obstacles = (merging.not_stacked, merging.not_packed)
     return MergingSummary(merging.ways, *(str(each) if each else None for each in obstacles))
 
