@@ -8,6 +8,7 @@ import dynshape
 from dynshape._runtime import RUN_ERRORS
 from tests.merging.kit import attention, check_many, graph_runs, merging, sequence
 from tests.models import centring, decoder, encoder, floats, model, tokens
+from tests.rules.cases import Case
 
 CONSTANTS = """
     <int64 i0 = {0}, int64 i1 = {1}, int64 last = {-1}, int64[1] v0 = {0}, int64[1] v1 = {1},
@@ -159,6 +160,13 @@ def test_requests_of_one_row_are_packed_whatever_the_model_does_with_its_batch()
     assert found.ways == ("pack",) and "'culprit'" in found.not_stacked
     with pytest.raises(RUN_ERRORS, match=r"^Request 1: "):
         session.run_many(None, [given[0], given[2] | {"at": np.array([2])}, given[1]])
+
+
+def test_an_operator_that_does_not_broadcast_gets_no_shared_operand():
+    case = Case("float[n] x, float z", "a = Neg(x); b = Mean(z, 2.0)", opset=7)
+    source = case.model.SerializeToString()
+    given = [{"x": floats(n), "z": np.array(n, "f")} for n in (1, 3)]
+    check_many(merging(source, {"n": 8}), source, given)
 
 
 def test_one_mask_serves_all_layers(tmp_path):

@@ -19,7 +19,7 @@ from dynshape._ir.merging.site import Site, merging_rule
 from dynshape._ir.program import SizeTensor
 from dynshape._ir.registry import all_rules
 from dynshape._ir.repairs import cast
-from dynshape._rules.standard import elementwise as _  # noqa: F401  Its rules are listed below.
+from dynshape._rules.standard.elementwise import refuses_to_broadcast
 from dynshape._sizes import Size, at_bucket, exact_quotient, position, product, typical
 
 _NOT_BROADCASTING = ("Clip", "Dropout", "RandomNormalLike", "RandomUniformLike", "Bernoulli")
@@ -35,6 +35,8 @@ def elementwise(site: Site, *inputs: Value) -> list[Value]:
     frame = _broadcast(site, inputs)
     if site.is_plain:
         return site.unchanged(frame)
+    if len(inputs) > 1 and refuses_to_broadcast(site.step.op, site.node.opset):
+        raise Leak(f"it does not broadcast at opset {site.node.opset}")
     operands = [aligned(site, x, frame) for x in inputs]
     return site.again(operands, [frame], lifted=max(x.rank for x in operands) > frame.rank)
 
