@@ -31,6 +31,7 @@ class Chain(Draft):
         """Make a move, or leave the graph as it was. Returns whether it was made."""
         lists, tables = (self.nodes, self.constants), (self.inputs, self.dims, self.opsets)
         lengths, self._is_first = [len(each) for each in (*lists, *tables)], True
+        may_answer_refusals = self.may_answer_refusals
         try:
             move(self)
             self._vet(self.nodes[lengths[0] :], self.constants[lengths[1] :])
@@ -38,6 +39,7 @@ class Chain(Draft):
             for each, length in zip((*lists, *tables), lengths, strict=True):
                 while len(each) > length:
                     each.popitem() if isinstance(each, dict) else each.pop()
+            self.may_answer_refusals = may_answer_refusals
             return False
         return True
 

@@ -17,7 +17,7 @@ def _resized_axes(g, rank, mode):
 def upsample(g):
     x, mode = g.tensor(rank=(1, 5)), g.choice(None, "nearest", "linear")
     axes = _resized_axes(g, x.rank, mode)
-    g.may_answer_refusals = mode == "linear"
+    g.may_answer_refusals |= mode == "linear"
     scales = [max(g.choice(*_SCALES), 1.0) if axis in axes else 1.0 for axis in range(x.rank)]
     g.node(x, scales=scales, mode=mode)
 
@@ -27,7 +27,7 @@ def resize(g):
     mode = g.choice(None, "nearest", "linear", "linear", *["cubic"] * (g.version > 10))
     x = g.tensor([None] * g.choice(2, 4)) if mode == "cubic" else g.tensor(rank=(1, 5))
     moved = _resized_axes(g, x.rank, mode)
-    g.may_answer_refusals = mode in ("linear", "cubic")  # The kernels take only some axes.
+    g.may_answer_refusals |= mode in ("linear", "cubic")  # The kernels take only some axes.
     axes = g.sample(moved, len(moved)) if g.version >= 18 and g.chance(0.3) else None
     named = axes or range(x.rank)
     scales = [g.choice(*_SCALES) if axis in moved else 1.0 for axis in named]
