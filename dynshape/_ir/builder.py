@@ -24,6 +24,7 @@ from dynshape._ir.facts import (
 )
 from dynshape._ir.parts import Caches
 from dynshape._ir.program import Origin, Program, Requirement, SizeTensor, Step, live
+from dynshape._ir.registry import Trait
 from dynshape._ir.target import Target
 from dynshape._sizes import Expr, Point, Scalar, Size, all_dims, is_measured
 
@@ -171,8 +172,16 @@ class Builder:
             {name: dtype for name, dtype in self.trusted.items() if name in needed},
             self.decided,
             self.unreliable,
-            any(needed.isdisjoint(filter(None, step.outputs)) for step in self.unchecked),
+            self._drops_checks(outputs),
         )
+
+    def _drops_checks(self, outputs: Mapping[str, Fact]) -> bool:
+        """A step whose shape alone is read does not run either, once onnxruntime has folded it."""
+        if not self.unchecked:
+            return False
+        reading = [step for step in self.steps if Trait.MEASURES not in step.traits]
+        _, read = live(reading, (fact.name for fact in outputs.values()))
+        return any(read.isdisjoint(filter(None, step.outputs)) for step in self.unchecked)
 
     def _formula(
         self,

@@ -38,6 +38,7 @@ class Trait(Flag):
     INFALLIBLE = auto()  # The operator is cheap, and no values make it fail.
     KEEPS_NAN = auto()  # A NaN that it reads has no effect on a float, or makes it NaN.
     SEQUENCES = auto()  # Its inputs may be `Items`.
+    MEASURES = auto()  # The operator reads only the shape of its input.
     QUANTIZES = auto()
     DEQUANTIZES = auto()
     TAKES_MASK = auto()  # It reads -inf as a weight of 0.

@@ -179,6 +179,8 @@ def test_a_node_without_a_rule_rejects_sizes_even_if_only_its_shape_is_read():
     nodes = "_s = SplitToSequence(x); _e = SequenceErase(_s); t = SequenceAt(_e, 0); y = Shape(t)"
     for size in (2, 1):
         serve(Case("float[n,2] x", nodes), {"n": 4}, n=size)
+    nodes = "s = Shape<end=1>(x); k = Concat<axis=0>(s, [0]); t = Reshape(x, k); y = Shape(t)"
+    serve(Case("float[n,m,0] x", nodes), {"n": 4, "m": 4}, n=1, m=2)
 
 
 @pytest.mark.parametrize(

@@ -47,12 +47,12 @@ from dynshape._sizes import (
 _ANY_LAYOUT = Trait.POINTWISE | Trait.MERGED | Trait.EMPTY
 
 
-@rule("Shape", traits=_ANY_LAYOUT)
+@rule("Shape", traits=_ANY_LAYOUT | Trait.MEASURES)
 def shape_of(node: Node, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
     return node.constant([actual(size) for size in x.shape[start:end]], INT64)
 
 
-@rule("Size", traits=_ANY_LAYOUT)
+@rule("Size", traits=_ANY_LAYOUT | Trait.MEASURES)
 def size_of(node: Node, x: Tensor) -> Tensor:
     return node.constant(actual(product(x.shape)), INT64)
 
