@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import dynshape
+from dynshape._ir.target import Target
 from tests.rules.cases import Case
 from tests.rules.harness import Padded, check_case, check_session, plain, session_for
 
@@ -60,6 +61,10 @@ def test_a_shape_that_onnx_infers_wrongly(window):
         ("last, -1, -1", 4, 1),
         ("-2, last, 1", 4, 1),
         ("0, n, 1", 7, 1),
+        ("0, n, 1", 300, 1),
+        ("5, n, 1", 7, 1),
+        ("n, 0, -1", 5, 1),
+        ("n, 0, -1", 4, 0),
         ("0, n, 1", 4, 0),
         ("0, less, 1", 2, 1),
         ("0, less, 1", 5, 0),
@@ -81,6 +86,27 @@ def test_a_gather_by_a_range_that_the_optimiser_makes_a_slice_of(ends, n, on_cpu
 def test_a_size_that_broadcasts_as_1_sets_no_limit(size, other, n):
     nodes = f"s = Shape(x); {size}; c = ConstantOfShape(k); y = Add(c, {other})"
     serve(Case("float[n] x", nodes), {"n": 8}, n=n)
+
+
+def test_scores_are_not_floored_by_a_maximum_that_cannot_broadcast():
+    case = Case("float[2,n] x", "m = Max(x, x); y = Softmax(m)", opset=7)
+    (leak,) = Padded(case.model, poisoned=False, target=Target(saturates=True)).analysis.leaks
+    assert "does not broadcast" in leak.reason
+
+
+@pytest.mark.parametrize("lacks_fused", [False, True])
+def test_a_lone_key_that_its_bias_hides(lacks_fused):
+    case = Case(
+        "float[1,1,32] q, float[1,1,8,8] k, float[1,1,8,8] v, float[1,2,1,t] bias",
+        """s = Shape(bias); n = Gather(s, 3); total = Cast<to=6>(n);
+        y, a, b = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1>(
+            q, "", "", k, v, int32[1]{0}, total, "", "", "", bias)""",
+    )
+    rng = np.random.default_rng(0)
+    feeds = case.feeds({"t": 1}, rng)
+    feeds["bias"][0, 0] = -np.inf
+    graph = Padded(case.model, poisoned=False, target=Target(lacks_fused=lacks_fused))
+    assert graph.check(feeds, plain(case.model)(feeds), {"t": 1}, {"t": 4}, rng)
 
 
 def test_a_loop_with_no_step_keeps_the_shape_that_onnxruntime_gives_it():

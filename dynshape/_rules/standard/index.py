@@ -15,8 +15,10 @@ from dynshape._ir.repairs import cast, compact, filled, linear, viewed_as
 from dynshape._rules.standard.reshape import merged, reshaped
 from dynshape._sizes import (
     Size,
+    actual,
     all_dims,
     at_bucket,
+    at_least,
     exact_quotient,
     is_bounded,
     is_padded,
@@ -114,15 +116,16 @@ def _may_differ_as_slice(node: Node, x: Tensor, indices: Tensor, axis: int) -> b
     ends = node.builder.memo.get(("as a slice", indices.name))
     if not ends or ends.value is None or node.is_part:
         return False
-    start, limit = (node.decide(each, 0, real_only=True) for each in ends.value)
-    size, picked = x.shape[axis], plain_values(indices)
-    # With sizes in them, indices that are out of range break a requirement, and come here again.
-    outside = (
-        isinstance(size, int)
-        and picked is not None
-        and not all(-size <= i < size for i in picked.flat)
-    )
-    return start != limit or outside or _has_rows_of_strings(x, axis)
+    start, limit, least, most = ends.value
+    natural, size = node.decide(start, 0, real_only=True), actual(x.shape[axis])
+    if natural != node.decide(limit, 0, real_only=True) or _has_rows_of_strings(x, axis):
+        return True
+    farthest = most if natural else -least - 1
+    fits = at_least(size - 1, farthest)
+    if fits == 0 or node.builder.witnessed(fits) == 0:
+        return True
+    node.require(farthest, "<=", size - 1, certain=True, real_only=True)
+    return False
 
 
 @rule("Gather", traits=Trait.POINTWISE | Trait.MERGED | Trait.KEEPS_NAN | Trait.EMPTY)

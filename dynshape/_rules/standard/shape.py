@@ -123,7 +123,7 @@ def counting(node: Node, *, start: Scalar, limit: Scalar, delta: Scalar, **_: An
     first, last, step = map(whole, given)
     if first is None or last is None or step is None:
         return _fractional_range(node, dtype, *given)
-    if node.decide(step, 1):
+    if rises := node.decide(step, 1):
         count = ceil_divide(last - first, step)
     else:
         node.require(step, "<=", -1, certain=True)
@@ -135,8 +135,9 @@ def counting(node: Node, *, start: Scalar, limit: Scalar, delta: Scalar, **_: An
     else:
         y = node.builder.vector(formula, [Axis(count)], dtype)
         y = y.but(span=FINITE if y.is_float else None)
-    if node.is_fused and not is_measured(first) and not is_measured(last):
-        node.builder.memo["as a slice", y.name] = node.constant([first, last], INT64)
+    if node.is_fused and not any(map(is_measured, (first, last, step))):
+        extremes = [first, first + step * (actual(count) - 1)][:: 1 if rises else -1]
+        node.builder.memo["as a slice", y.name] = node.constant([first, last, *extremes], INT64)
     # A formula would have the graph check what a kernel checks anyway.
     return y.but(formula=formula) if dtype in (INT32, INT64) and not is_measured(formula) else y
 
