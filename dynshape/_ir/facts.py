@@ -21,7 +21,7 @@ from dynshape._sizes import Expr, Scalar, Size, is_padded, padded_dims
 MOST_KNOWN_ELEMENTS = 256
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
-FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 STRING = np.dtype(object)
 
 DType: TypeAlias = np.dtype[Any]

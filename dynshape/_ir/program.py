@@ -14,7 +14,7 @@ from onnx import GraphProto, TensorProto
 from dynshape._ir.dependence import GLOBAL, POINTWISE, SEGMENTABLE, Claims, Dependence, Window
 from dynshape._ir.facts import DType, Fact, Tensor, scalars
 from dynshape._ir.registry import Trait
-from dynshape._sizes import Point, Scalar, Size, all_dims, at_bucket, is_padded, spell
+from dynshape._sizes import Point, Scalar, Size, all_dims, at_bucket, is_padded, spell, terms
 
 Relation = Literal["==", ">=", "<="]
 
@@ -48,7 +48,9 @@ class Requirement:
     excuse: Size = 0  # Where this is not 0, the model accepts a request that breaks it.
 
     def __str__(self) -> str:
-        return f"{self.origin} needs {spell(self.left)} {self.relation} {spell(self.right)}"
+        offset = dict(terms(self.left)).get((), 0) if all_dims([self.left]) else 0
+        left, right = self.left - offset, self.right - offset  # "n >= 3", not "n - 3 >= 0".
+        return f"{self.origin} needs {spell(left)} {self.relation} {spell(right)}"
 
 
 @dataclass(frozen=True, eq=False)

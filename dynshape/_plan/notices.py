@@ -38,10 +38,10 @@ def fallback_notice(analysis: Analysis) -> Notice | None:
     cause += f" It also affects {others} more; `dynshape explain` lists them." if others else ""
     if analysis.plain:
         effect = "With padding='plain', answers may differ from the model's."
-        return Notice(cause, effect, "Leave padding out to have that repaired.")
+        return Notice(cause, effect, "The default, padding='exact', keeps them the same.")
     effect = "Answers stay exact, but each new size takes a compile."
     if hosts := sum(stage.node_count for stage in analysis.stages if isinstance(stage, Host)):
-        effect = f"The model is split: {hosts} nodes run unpadded on the CPU."
+        effect = f"The model is split: the CPU runs {hosts} of its nodes unpadded."
     remedy = (
         f"To compile the whole at each size, give {' and '.join(dims)} the value 'exact' in dims."
     )
@@ -52,7 +52,9 @@ def dispute(analysis: Analysis) -> str | None:
     """Why no static graph can be trusted, not even at a request's own size."""
     for stage in analysis.statics:
         if node := stage.program.unreliable:
-            return f"With static sizes, onnxruntime may give another result for {node}."
+            return (
+                f"With static sizes, onnxruntime may get other values or a wrong shape for {node}."
+            )
     return None
 
 

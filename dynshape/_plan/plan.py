@@ -5,7 +5,7 @@ import itertools
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dynshape._analysis import Analysis, Constraints, Graph, Static, Tensor
@@ -99,7 +99,11 @@ class Plan:
 
             if padded and not any(all(sizes[n] <= c[n] for n in c) for c in padded):
                 nearest, plan = min(padded, key=misfit), copy.copy(plan)
-                plan.maxima = plan.maxima | {n: (nearest[n], self.maxima[n][1]) for n in nearest}
+                entry = ", ".join(f"{name}={size}" for name, size in nearest.items())
+                where = f"buckets, where {entry} is the nearest entry"
+                plan.maxima = plan.maxima | {
+                    n: (nearest[n], replace(self.maxima[n][1], where=where)) for n in nearest
+                }
         return plan
 
     def excess(self, sizes: Mapping[str, int]) -> str | None:

@@ -108,6 +108,11 @@ def make_plan(
         plan.adaptive = frozenset()
     for name, setting in plan.settings.items():
         # An optional one may be meant for another branch, or another model.
-        if name in plan.ladders and witness is None and not setting.optional:
+        if witness is not None or setting.optional:
+            continue
+        if name in plan.ladders:
             refuse_unusable(name, setting, analysis.requirements)
+        size, most = analysis.sizes[name], largest_bucket(setting)
+        if isinstance(size, int) and most and most < size:
+            raise ConfigError(f"{setting.where} ends at {most}, and the model needs {name}={size}.")
     return plan

@@ -267,11 +267,11 @@ class Router:
             if any(shape and all(shape) for shape in shapes.values()):
                 self._fallbacks.to_cpu(fault, cause, "Only sizes that empty a tensor do this.")
             return self.on_cpu
-        effect = "Such requests are compiled at their own size."
-        self._fallbacks.slower(fault, cause, effect, _SEE_EXPLAIN)
         own = make_plan(self.graph, signature.frozen(shapes), Policy(allows_cpu=False), witness={})
         if unreliable := dispute(own.analysis):
             return self._never_static(unreliable)
+        effect = "Such requests are compiled at their own size."
+        self._fallbacks.slower(fault, cause, effect, _SEE_EXPLAIN)
         return UnlessRefused(self.padded(own, own.analysis.statics[0], sizes, sizes), self._refused)
 
     def _has_new_leak(self, plan: Plan, empty: frozenset[str]) -> bool:

@@ -92,6 +92,24 @@ def test_an_assumption_that_ordinary_requests_break_is_reported():
     assert session.stats().compiles == 2 and "warm-up does not compile" in fallback.effect
 
 
+def test_a_size_that_the_model_takes_below_those_that_are_padded_is_reported():
+    """onnxruntime pools once over an axis that is a little shorter than the window."""
+    source = model(
+        "g (float[1,1,n] x) => (float[1,1,m] y) { y = MaxPool<kernel_shape=[33], strides=[2]>(x) }"
+    )
+    (fallback,) = dynshape.analyze(source).fallbacks
+    assert fallback.sizes == {"n": 32} and fallback.cause.endswith("needs n >= 33")
+    with pytest.warns(dynshape.DynshapeWarning, match=fallback.effect) as warnings:
+        check(dynshape.InferenceSession(source), plain(source), {"x": floats(1, 1, 32)})
+    assert len(warnings) == 1
+
+
+def test_buckets_below_the_one_size_that_the_model_takes_are_refused():
+    source = model("g (float[n] x) => (float[n] y) { y = Add(x, w) }", w=(4,))
+    with pytest.raises(dynshape.ConfigError, match="ends at 2, and the model needs n=4"):
+        dynshape.InferenceSession(source, dims={"n": 2})
+
+
 def test_each_branch_is_explained():
     explanation = dynshape.analyze(MERGED, {"past": 8})
     first, later = explanation.branches.values()

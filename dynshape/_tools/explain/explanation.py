@@ -35,9 +35,10 @@ class StageSummary:
     dims: tuple[str, ...]
 
     def __str__(self) -> str:
+        nodes = "1 node" if self.nodes == 1 else f"{self.nodes} nodes"
         if not self.static:
-            return f"{self.nodes} nodes at real sizes on the CPU"
-        return f"{self.nodes} nodes, static, with buckets of {', '.join(self.dims) or 'no dim'}"
+            return f"{nodes} at real sizes on the CPU"
+        return f"{nodes}, static, with buckets of {', '.join(self.dims) or 'no dim'}"
 
 
 @dataclass(frozen=True)

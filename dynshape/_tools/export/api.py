@@ -56,7 +56,7 @@ def export(
                 raise ConfigError("Only a program can keep state between runs. Export with core.")
             return _with_state(graph, policy, path)
         plan = make_plan(graph, Signature.of(graph.proto), policy)
-        stage, bucket = only_stage(plan, policy), last_bucket(plan)
+        stage, bucket = only_stage(plan), last_bucket(plan)
         description = {"format": FORMAT, **describe_stage(plan.analysis, stage, bucket)}
         can_wrap = graph.opsets[""] >= _OLDEST_OPSET
         if not (core or can_wrap):

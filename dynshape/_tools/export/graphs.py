@@ -6,9 +6,9 @@ from typing import Any
 
 from onnx import ModelProto
 
-from dynshape._analysis import Graph, Static, Tensor
+from dynshape._analysis import Graph, Static, Tensor, analyse
 from dynshape._errors import ConfigError, ShapeError, UnsafePaddingError
-from dynshape._plan import Plan, Policy, make_plan
+from dynshape._plan import Plan, Policy
 from dynshape._plan.branches import plans_of
 from dynshape._plan.notices import describe_stage, dispute, fallback_notice
 from dynshape._plan.specialize import specialize
@@ -19,7 +19,7 @@ def every_graph(graph: Graph, policy: Policy) -> Iterator[tuple[ModelProto, dict
     """Each bucket of each branch, with its description. No graph comes before all are valid."""
     plans = plans_of(graph, policy)
     for plan in plans:
-        only_stage(plan, policy)
+        only_stage(plan)
         last_bucket(plan)
     for plan in plans:
         (stage,) = plan.analysis.statics
@@ -29,9 +29,9 @@ def every_graph(graph: Graph, policy: Policy) -> Iterator[tuple[ModelProto, dict
             yield specialize(plan.graph, stage.program, bucket), description
 
 
-def only_stage(plan: Plan, policy: Policy) -> Static:
+def only_stage(plan: Plan) -> Static:
     if notice := fallback_notice(plan.analysis):
-        cause = _data_check(plan, policy) or notice.cause
+        cause = _data_check(plan) or notice.cause
         raise UnsafePaddingError(f"{cause} Such a model cannot be exported as one graph.")
     if fault := dispute(plan.analysis):
         raise UnsafePaddingError(f"{fault} Such a model cannot be exported.")
@@ -42,14 +42,15 @@ def only_stage(plan: Plan, policy: Policy) -> Static:
     return stage
 
 
-def _data_check(plan: Plan, policy: Policy) -> str | None:
+def _data_check(plan: Plan) -> str | None:
     """An export presumes nothing, so it finds a leak where a session would check the data."""
-    policy = replace(policy, trusts_nothing=False)
-    stages = make_plan(plan.graph, plan.analysis.signature, policy).analysis.statics
-    if not any(stage.checks_data for stage in stages):
+    as_in_a_session = replace(plan.constraints, trusts_nothing=False)
+    analysis = analyse(plan.graph, plan.analysis.signature, as_in_a_session)
+    if not any(stage.checks_data for stage in analysis.statics):
         return None
+    origin, _ = analysis.repairs[-1]  # The check comes after all other steps.
     return (
-        f"The repair of {plan.analysis.leaks[0].origin} checks the data, and only a session can "
+        f"The repair of {origin} checks the data, and only a session can "
         "run a request again if it fails that check."
     )
 
