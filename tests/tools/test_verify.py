@@ -4,7 +4,7 @@ import pytest
 
 import dynshape
 from dynshape._tools.trials import Oracle
-from tests.models import centring, decoder, detector, encoder, floats, model, plain
+from tests.models import centring, decoder, detector, encoder, floats, model
 from tests.runtime.kit import QNN, need
 
 pytestmark = pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
@@ -187,7 +187,8 @@ def test_what_onnxruntime_differs_from_itself_is_allowed(monkeypatch):
     assert dynshape.verify(model(SCALED), **keywords).mismatch
 
 
-def test_rounding_that_the_model_amplifies_is_no_mismatch(monkeypatch):
+@pytest.fixture
+def rounding_otherwise(monkeypatch):
     """Which bits padding changes depends on the processor, so here the inputs' last bit does."""
 
     def nudged(session, names, feeds):
@@ -195,6 +196,9 @@ def test_rounding_that_the_model_amplifies_is_no_mismatch(monkeypatch):
 
     run = dynshape.InferenceSession.run
     monkeypatch.setattr(dynshape.InferenceSession, "run", nudged)
+
+
+def test_rounding_that_the_model_amplifies_is_no_mismatch(rounding_otherwise):
     source = model(
         """g (float[n, 300] x) => (float[n, 16] y, float[1, 16] z) <float gain = {100}> {
             h = MatMul(x, w) a = Mul(h, gain) y = Sin(a) z = ReduceMean<axes = [0]>(y) }""",
@@ -218,14 +222,12 @@ def test_a_model_that_runs_in_turn_is_not_said_to_be_checked_in_shared_runs():
     assert verification.merged == 0 and "No two shared a run" in str(verification)
 
 
-def test_an_output_that_is_all_noise_is_not_passed_on_the_word_of_another():
-    """onnxruntime's optimiser turns this Range and Gather into a Slice with other elements."""
+def test_an_output_that_is_all_noise_is_not_passed_on_the_word_of_another(rounding_otherwise):
     source = model(
-        """g (float[n] x) => (float[m] y, float[n] z) <int64 back = {-1}> {
-            size = Size(x) last = Add(size, back) r = Range(last, back, back)
-            y = Gather(x, r) z = Relu(x) }"""
+        """g (float[n, 300] x) => (float[n, 16] y, float[n, 300] z) <float gain = {1e7}> {
+            h = MatMul(x, w) a = Mul(h, gain) y = Sin(a) z = Relu(x) }""",
+        w=(300, 16),
     )
-    if plain(source).run(["y"], {"x": floats(5)})[0].size == 5:
-        pytest.skip("This onnxruntime leaves the Gather alone.")
-    verification = dynshape.verify(source, inputs={"x": floats(5)}, samples=2)
+    verification = dynshape.verify(source, samples=4)
+    assert verification.checked == 4  # Larger requests would tell no more.
     assert not verification.mismatch and "'y' differs, but" in verification.inconclusive
