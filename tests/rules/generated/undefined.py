@@ -25,6 +25,8 @@ def is_defined(model, values):
             return False  # Its last bits depend on the order of the terms.
         if node.op_type == "GroupQueryAttention" and _has_wild_keys(node, values):
             return False  # Its kernel gives 0 for some of the queries that see them.
+        if node.op_type == "DeformConv" and _starts_wild(values.get(node.input[0])):
+            return False  # For a place outside the image, its kernel multiplies that pixel by 0.
         wild = [x for x in inputs if x.dtype.kind == "f" and not np.isfinite(x).all()]
         if any(np.isnan(x).any() for x in wild) and any(op in node.op_type for op in _ORDERING):
             return False
@@ -38,6 +40,10 @@ def is_defined(model, values):
                 if len({tuple(np.delete(x.shape, axis)) for x in inputs}) > 1:
                     return False
     return True
+
+
+def _starts_wild(images):
+    return images is not None and not np.isfinite(images[..., :1, :1]).all()
 
 
 def _has_wild_keys(node, values):
