@@ -14,7 +14,7 @@ from dynshape._sizes import Size, equal, is_bounded, typical
 def broadcast_size(node: Node, a: Size, b: Size) -> Size:
     """Two dynamic sizes are taken to be equal, unless one is 1 for the witness or as a rule."""
     for one, other in ((a, b), (b, a)):
-        if one == 1:
+        if one in (1, other):
             return other
     for one, other in ((a, b), (b, a)):
         if node.builder.witnessed(one) == 1 and node.builder.witnessed(other) not in (1, None):
