@@ -17,6 +17,11 @@ CONSTANTS = """
 """
 LENGTH = "shape = Shape(x) n = Gather(shape, i1)"
 SCORES = "t = Transpose<perm = [0, 2, 1]>(x) s = MatMul(x, t)"
+ROW_AND_PLACE = """
+    shape = Shape(x) b = Gather(shape, i0) r = Range(i0, b, i1) row = Unsqueeze(r, v1)
+    sums = ReduceSum<keepdims = 0>(x, v2) place = ArgMax<axis = 1>(sums)
+    at = Concat<axis = 1>(row, place)
+"""
 
 PACKED = {
     "first token": "y = Gather<axis = 1>(x, i0)",
@@ -26,6 +31,8 @@ PACKED = {
     "reversed": "y = Slice(x, back, before, v1, back)",
     "a token that the data picks": """
         m = ArgMax<axis = 1>(x) y = GatherElements<axis = 1>(x, m)""",
+    "a token that the data picks, by its row and its place": f"""{ROW_AND_PLACE}
+        y = GatherND(x, at)""",
     "mean": "y = ReduceMean<axes = [1]>(x)",
     "maximum, then a dense layer": "m = ReduceMax<axes = [1], keepdims = 0>(x) y = Gemm(m, w)",
     "less the mean": "m = ReduceMean<axes = [1, 2]>(x) y = Sub(x, m)",
@@ -75,6 +82,8 @@ STACKED = {
     "an Einsum over unpaired positions": 'y = Einsum<equation = "bkd,bqd->bq">(x, x)',
     "a view that mixes positions and features": """
         t = Transpose<perm = [0, 2, 1]>(x) shape = Shape(x) y = Reshape(t, shape)""",
+    "a token that is overwritten": f"""{ROW_AND_PLACE}
+        u = ReduceMean<axes = [1], keepdims = 0>(x) y = ScatterND(x, at, u)""",
     "a token in front": """
         a = Slice(x, v0, v1, v1) b = Concat<axis = 1>(a, x) y = Softmax<axis = 1>(b)""",
 }

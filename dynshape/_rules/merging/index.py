@@ -159,3 +159,18 @@ def gather_elements(site: Site, x: Value, indices: Value, *, axis: int = 0) -> l
     count = site.scheme.entries(Frame(()) if apart else frame)
     y = site.node.op("GatherElements", *with_entries(site, count, fronts), axis=axis + 1)
     return repacked(site, y, frame) if apart else put_back(site, y, frame)
+
+
+@merging_rule("ScatterElements")
+def scatter_elements(
+    site: Site, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> list[Value] | Value:
+    axis, operands = x.axis(axis), (x, indices, updates)
+    if any(each.frame.on(axis) or each.frame.lanes != x.frame.lanes for each in operands):
+        raise Leak("it moves elements between the positions of a request")
+    if site.is_plain:
+        return site.unchanged(x.frame)
+    count = site.scheme.entries(x.frame)
+    fronts = with_entries(site, count, [in_front(site, each) for each in operands])
+    form = {} if reduction == "none" else {"reduction": reduction}
+    return put_back(site, site.node.op("ScatterElements", *fronts, axis=axis + 1, **form), x.frame)

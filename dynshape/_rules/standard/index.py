@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dynshape._ir.allocation import allocated, require_elements
-from dynshape._ir.arithmetic import bounds, place, plain_values, whole
+from dynshape._ir.arithmetic import bounds, formula, place, plain_values, whole
 from dynshape._ir.dependence import GLOBAL, SEGMENTABLE
 from dynshape._ir.facts import INT64, STRING, Leak, Tensor
 from dynshape._ir.node import Node
@@ -88,15 +88,15 @@ def from_the_front(node: Node, indices: Tensor, sizes: Sequence[Size]) -> Tensor
         return node.op("Where", node.op("Less", indices, each(sizes)), indices, beyond)
 
 
-def _counts_through(node: Node, indices: Tensor, formula: Size | None, size: Size) -> bool:
-    """Whether `formula` visits the `size` elements in order, as exporters read a mask."""
+def _counts_through(node: Node, indices: Tensor, index: Size | None, size: Size) -> bool:
+    """Whether `index` visits the `size` elements in order, as exporters read a mask."""
     wide = [axis for axis, length in enumerate(indices.shape) if length != 1]
-    if formula is None or not wide:
+    if index is None or not wide:
         return False
     places, lengths = [of(place(indices, i)) for i in wide], [indices.shape[i] for i in wide]
     rows = product(lengths[:-1])
     row = exact_quotient(size, rows)
-    if row is None or formula != linear(places, [*lengths[:-1], row]):
+    if row is None or index != linear(places, [*lengths[:-1], row]):
         return False
     # A mask that is read as far as past + new is meant to be that long. Not so x[: n // 2 + 1].
     unrelated = all_dims([row]).isdisjoint(all_dims(lengths[-1:]))
@@ -177,12 +177,48 @@ def gather_nd(node: Node, x: Tensor, indices: Tensor, *, batch_dims: int = 0) ->
         in_order = [part for part in parts if part != 0] == wide
         if in_order and _counts_through(node, rows, linear(parts, sizes), product(sizes)):
             return reshaped(node, x, shape)
+    if not batch_dims and (found := along_one_axis(node, x, indices, "GatherElements")):
+        axis, elements = found
+        node.across(x, [axis])
+        return reshaped(node, node.op("GatherElements", x, elements, axis=axis), shape)
     node.depends(GLOBAL, *sizes)
     if indices.rank <= MOST_INDEX_AXES:
         return node.emit(shape, x, in_range(node, indices, sizes)).but(span=x.span)
     rows = as_rows(node, indices, batch_dims, -1)
     y = node.emit([*rows.axes[:-1], *x.shape[end:]], x, in_range(node, rows, sizes))
     return viewed_as(node, y, shape).but(span=x.span)
+
+
+def along_one_axis(node: Node, x: Tensor, indices: Tensor, op: str) -> tuple[int, Tensor] | None:
+    """Tuples in which all entries but one are their own positions, as in `x[arange(batch), last]`.
+
+    Returns the axis that the one points into, and its indices for each element, as `op` takes them.
+    In that form the other axes are plainly independent.
+    """
+    depth, names = tuple_length(indices), node.made_by(indices, "Concat")
+    is_plain = x.rank <= MOST_INDEX_AXES and not any(map(is_bounded, [*x.shape, *indices.shape]))
+    if not (is_plain and node.builder.target.runs(op) and any(map(is_padded, x.shape[:depth]))):
+        return None
+    known = {each.name: each for each in node.builder.makers[indices.name].facts} if names else {}
+    entries = [each for name in names if isinstance(each := known[name], Tensor)]
+    shape = [*indices.shape[:-1]]
+    if not 1 < depth == len(entries) or any(each.shape != (*shape, 1) for each in entries):
+        return None
+
+    def stays(entry: int, axis: int) -> bool:
+        own = [of(place(indices, axis)), *[0] * (shape[axis] == 1)]
+        return shape[axis] == x.shape[entry] and formula(entries[entry]) in own
+
+    # The one entry has an axis of its own, or else a single position.
+    if (lacking := depth - len(shape)) not in (0, 1):
+        return None
+    moving = (entry for entry, _ in enumerate(shape) if not stays(entry, entry))
+    axis = next(moving, len(shape))
+    if axis == depth or not all(stays(i, i - lacking) for i in range(axis + 1, depth)):
+        return None
+    shape[axis:axis] = [1] * lacking
+    elements = reshaped(node, entries[axis], [*shape, *[1] * (x.rank - depth)])
+    return axis, node.op("Expand", elements, shape=[*shape, *x.shape[depth:]])
 
 
 def as_rows(node: Node, x: Tensor, start: int, end: int) -> Tensor:

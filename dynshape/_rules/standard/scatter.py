@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 from dynshape._ir.allocation import refitted
 from dynshape._ir.arithmetic import bounds, place, plain_values
+from dynshape._ir.dependence import GLOBAL
 from dynshape._ir.facts import Span, Tensor, finite, hull
 from dynshape._ir.node import Node
 from dynshape._ir.registry import Trait, rule
 from dynshape._ir.repairs import mask, where
 from dynshape._rules.standard.index import (
     MOST_INDEX_AXES,
+    along_one_axis,
     as_rows,
     from_the_front,
     in_range,
@@ -18,6 +20,7 @@ from dynshape._rules.standard.index import (
     tuple_length,
 )
 from dynshape._rules.standard.layout import sliced
+from dynshape._rules.standard.reshape import reshaped
 from dynshape._sizes import Size, at_bucket, is_padded, of, substitute, surely_natural, variables
 
 
@@ -38,7 +41,12 @@ def scatter_elements(
     updates = _shaped(node, updates, indices.shape)
     if reduction == "none" and (known := _known(node, x, indices, updates)):
         return known
-    y = _scattered(node, x, indices, updates, x.axis(axis), [x.shape[axis]])
+    axis = x.axis(axis)
+    if all(indices.shape[i] == x.shape[i] and i != axis for i in indices.padded_axes):
+        # An update from the padding stays in its own row, which is padding too.
+        y = node.emit(x.axes, x, in_range(node, indices, [x.shape[axis]]), updates)
+    else:
+        y = _scattered(node, x, indices, updates, axis, [x.shape[axis]])
     return y.but(span=_span(x, updates, reduction))
 
 
@@ -51,6 +59,13 @@ def scatter_nd(
     updates = _shaped(node, updates, [*indices.shape[:-1], *x.shape[len(sizes) :]])
     if reduction == "none" and len(sizes) == 1 and (known := _known(node, x, indices, updates)):
         return known
+    if reduction == "none" and (found := along_one_axis(node, x, indices, "ScatterElements")):
+        axis, elements = found
+        node.pointwise(indices, updates)
+        node.depends(GLOBAL, elements.shape[axis])
+        node.across(x, [axis])
+        updates = reshaped(node, updates, elements.shape)
+        return node.op("ScatterElements", x, elements, updates, axis=axis)
     span = _span(x, updates, reduction)
     if (parts := _grid(indices)) and _keeps_to_the_padding(node, indices, parts, sizes):
         moved = _moved_axes(indices, parts, sizes)

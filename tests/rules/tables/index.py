@@ -35,6 +35,15 @@ CASES = [
         'ScatterND<reduction="mul">(x, i, u)',
         values={"i": (-2, 1)},
     ),
+    *(
+        Case(
+            "float[n,k,2] x, int64[n,1] i, float[n,2] u",
+            f"""{_POSITIONS}; rows = Unsqueeze(r, [1]); t = Transpose<perm=[{order}]>(x);
+            at = Concat<axis=1>({entries}); y = GatherND(t, at); z = ScatterND(t, at, u)""",
+            values={"i": index_into("k")},
+        )
+        for order, entries in (("0,1,2", "rows, i"), ("1,0,2", "i, rows"))
+    ),
     Case("int64[n] i", "OneHot(i, 3, [0.0,1.0])"),
     Case("float[n] x, int64[m] i", "s = Shape(x); y = OneHot<axis=0>(i, s, [2.0,5.0])"),
 ]
