@@ -10,6 +10,7 @@ class Target:
     saturates: bool = False  # It computes in half precision, with no infinity.
     misgathers: bool = False  # It gathers wrongly, with no error, along the last axis but one.
     mispads: bool = False  # It pads wrongly, with no error, at the ends of two axes at once.
+    turns_outputs: bool = True  # It can transpose a tensor that the graph also returns.
     rounds_integers: bool = False  # It cannot negate integers, and divides them as halves.
     lacks_fused: bool = False  # It lacks onnxruntime's own attention and fused norms.
     lacks_lengths: bool = False  # Its recurrent layers take no sequence lengths.
@@ -25,4 +26,4 @@ class Target:
 
 
 # For a graph whose provider is not known: every workaround that changes no answer.
-ANY_PROVIDER = Target(misgathers=True, mispads=True)
+ANY_PROVIDER = Target(misgathers=True, mispads=True, turns_outputs=False)

@@ -348,14 +348,18 @@ def test_memory_is_flat_over_ten_thousand_tokens():
     assert blocks[-1] - blocks[1] < 200
 
 
-def test_a_stream_on_qnn_leaves_nothing_on_the_cpu():
+def test_a_stream_on_qnn_leaves_nothing_on_the_cpu(tmp_path):
     session = dynshape.InferenceSession(
-        SOURCE, options(NO_CPU), [need(QNN)], dims=DIMS, state="auto"
+        SOURCE, options(NO_CPU), [need(QNN)], dims=DIMS, state="auto", dump_dir=tmp_path
     )
     chat = Chat(session.stream(), plain(SOURCE), tolerance=0.1)
     for count in (5, 1, 11):
         chat.say(count)
     assert (session.stats().compiles, session.stats().cpu_runs) == (2, 0)
+    # With the rotary keys of a real model, this form crashes the emulator.
+    graph = onnx.load(min(tmp_path.glob("*/*.onnx"))).graph
+    turned = {node.input[0] for node in graph.node if node.op_type == "Transpose"}
+    assert turned.isdisjoint(each.name for each in graph.output)
 
 
 def test_a_cache_that_no_node_reads_is_not_cut_into_tiles():

@@ -118,7 +118,10 @@ def matmul(node: Node, y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
         if folded:  # The heads that share their keys become further rows of one product.
             groups = product(f.count for f in _factors(parts.arrangement) if isinstance(f, Repeat))
             left = _reshaped(node, left, [*half.shape[:-2], groups * a.shape[-2], left.shape[-1]])
-        result = node.op("MatMul", left, half)
+        if folded and not summed and half is right.new and not node.builder.target.turns_outputs:
+            result = _by_rows(node, left, parts)
+        else:
+            result = node.op("MatMul", left, half)
         products.append(_reshaped(node, result, [*y.shape[:-1], half.shape[-1]]))
     if summed:
         return _times(node, node.op("Add", *products), right.scale)
@@ -126,6 +129,18 @@ def matmul(node: Node, y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     whole = node.op("Concat", *products, axis=y.rank - 1)
     caches.parts[whole.name] = Parts.of(products[0], products[1], y.rank - 1)
     return whole
+
+
+def _by_rows(node: Node, queries: Tensor, keys: Parts) -> Tensor:
+    """The scores of the new keys, as the transpose of the product the other way round.
+
+    The graph returns those keys. If they were rotated, to transpose them too can crash a provider.
+    """
+    *outer, width, length = keys.arrangement
+    rows = _in_order(node, replace(keys, arrangement=(*outer, length, width))).new
+    order = [*range(rows.rank - 2), rows.rank - 1, rows.rank - 2]
+    scores = node.op("MatMul", rows, node.op("Transpose", queries, perm=order))
+    return node.op("Transpose", scores, perm=order)
 
 
 def _halves(node: Node, x: Tensor, axis: int, lengths: Sequence[Size]) -> Sequence[Tensor]:

@@ -57,6 +57,7 @@ _BUILT_IN = ProviderSpec(
         saturates=True,
         misgathers=True,
         mispads=True,
+        turns_outputs=False,
         rounds_integers=True,
         lacks_fused=True,
         lacks_lengths=True,
