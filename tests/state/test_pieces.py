@@ -1,5 +1,7 @@
 """A prompt above the largest bucket runs in pieces, if the model gives the same that way."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -128,6 +130,27 @@ def test_a_model_that_only_looks_back_is_not_refused(ending, tolerance):
     feeds = {"x": np.abs(floats(20, 2)), "h": floats(1, 2)}
     results = session_for(source, {"n": 8}, {"h": "hn"}).run(None, feeds)
     assert_same(results, plain(source).run(None, feeds), tolerance)
+
+
+@pytest.mark.parametrize("ahead", [0, 0.05])
+def test_a_look_ahead_is_told_from_the_scale_of_a_dynamic_quantiser(ahead):
+    source = model(
+        """g (int64[b,n] ids, float[b,1] h) => (float[b,n] y, float[b,1] hn) {
+            x = Gather(table, ids)
+            run = CumSum(x, axis)  sums = Add(run, h)  all = ReduceSum(x, one)  hn = Add(h, all)
+            little = Mul(hn, ahead)  mixed = Add(sums, little)
+            q, s, z = DynamicQuantizeLinear(mixed)  r = DequantizeLinear(q, s, z)
+            w = Cast<to=1>(weights)  unit = ReduceMax(w)  y = Mul(r, unit) }""",
+        axis=np.array(1),
+        one=np.array([1]),
+        ahead=np.array(ahead, np.float32),
+        weights=np.array([0, 1], np.int8),
+        table=floats(40) - 0.5,
+    )
+    session = session_for(source, {"n": 8}, {"h": "hn"})
+    feeds = {"ids": np.arange(10, 30)[None], "h": floats(1, 1)}  # They could pass for positions.
+    with pytest.raises(ShapeError, match="another y") if ahead else nullcontext():
+        assert_same(session.run(None, feeds), plain(source).run(None, feeds), 0.2)
 
 
 def test_pieces_are_as_long_as_a_listed_combination_allows():

@@ -22,7 +22,9 @@ from dynshape._serve.state.pieces import Cutter, InPieces, Joints
 from dynshape._serve.state.sample import made_up, masking_of
 from dynshape._serve.state.trial import (
     Verdict,
+    is_steady,
     needs_a_twin,
+    side_by_side,
     tolerance_for,
     tried,
     with_another_end,
@@ -141,7 +143,8 @@ class StateRouter:
         if differing := verdict.differing.intersection([*names, *self.state.outputs]):
             why = (
                 f", and in pieces the model gives another {min(differing)} than it does whole, as "
-                "one does that looks at later positions, or takes the sum of a mask for its length"
+                "one does that looks at later positions, takes the sum of a mask for its length, "
+                "or quantises all positions by one scale"
             )
             raise self.state.plan.overflow(cutter.dim, cutter.count(feeds), why)
         return verdict.joints
@@ -150,12 +153,20 @@ class StateRouter:
         plan, count = self.state.plan, cutter.count(feeds)
         run, names = self._piece if most > 1 else self._on_cpu, self._graph.outputs
         length = most if most > 1 else min(count, _TRIAL_ON_CPU)
-        samples = [sample := made_up(cutter, feeds, length)]
-        if len(plan.analysis.stages) == 1 and needs_a_twin(self._graph, self._tolerance):
-            samples.append(with_another_end(cutter, sample, made_up(cutter, feeds, length, seed=1)))
+        sample = made_up(cutter, feeds, length)
+
+        def results(request: Feeds) -> Feeds:
+            return dict(zip(names, run(names, dict(request), quietly()), strict=True))
+
         try:
-            wholes = [dict(zip(names, run(names, x, quietly()), strict=True)) for x in samples]
-            return tried(cutter, wholes[0], wholes[-1], self._piece, sample, most, self._tolerance)
+            twins = (whole := results(sample)), whole
+            if needs_a_twin(self._tolerance):
+                twin = with_another_end(cutter, sample, made_up(cutter, feeds, length, seed=1))
+                if len(plan.analysis.stages) == 1 and is_steady(self._graph):
+                    twins = whole, results(twin)
+                else:
+                    twins = side_by_side(cutter, self._on_cpu, whole, (sample, twin))
+            return tried(cutter, whole, twins, self._piece, sample, most, self._tolerance)
         except _REJECTIONS as error:
             why = f", and a trial of the model in pieces failed ({error})"
             raise plan.overflow(cutter.dim, count, why) from error

@@ -46,12 +46,18 @@ def made_up(cutter: Cutter, request: Feeds, count: int, seed: int = 0) -> dict[s
     for each, axis, name in state.signature.axes():
         if not state.cache_dims.isdisjoint(all_dims([state.size(name)])):
             feeds[each.name] = feeds[each.name][(*[slice(None)] * axis, slice(surplus, None))]
+    tokens = {
+        n: min(axes) for n, axes in cutter.axes.items() if len(axes) == 1 and n not in masking
+    }
+    positions = {name for name, axis in tokens.items() if _counts_up(feeds[name], axis)}
+    if len(positions) == len(tokens):  # Then the tokens themselves count up.
+        positions = {name for name in positions if "pos" in name.lower()}
     for name, value in feeds.items():
         axes = cutter.axes.get(name, {})
         if name in masking:
             feeds[name] = _mask_like(value, _in_order(axes), count, masking[name])
-        elif len(axes) == 1 and value.size:
-            feeds[name] = _tokens_like(value, min(axes), rng)
+        elif name in tokens and name not in positions and value.size:
+            feeds[name] = _tokens_like(value, rng)
         elif name in state.tensors and is_float(value.dtype):
             feeds[name] = np.nan_to_num(value, posinf=0, neginf=0)
         elif isinstance(value, np.ndarray) and is_float(value.dtype):  # An infinity may be a mask.
@@ -82,11 +88,15 @@ def _mask_like(own: NDArray[Any], axes: list[int], count: int, values: NDArray[A
     return mask
 
 
-def _tokens_like(own: NDArray[Any], axis: int, rng: np.random.Generator) -> NDArray[Any]:
+def _counts_up(x: NDArray[Any], axis: int) -> bool:
+    return x.dtype.kind in "iu" and bool((np.diff(x, axis=axis) == 1).all())
+
+
+def _tokens_like(own: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
     if is_float(own.dtype):
         if 0 <= own.min() < own.max() < np.inf:  # The model may take a root or a logarithm.
             return rng.uniform(own.min(), own.max(), own.shape).astype(own.dtype)
         return rng.normal(size=own.shape).astype(own.dtype)
-    if own.dtype.kind not in "iu" or (np.diff(own, axis=axis) == 1).all():
-        return own  # Positions, most likely.
+    if own.dtype.kind not in "iu":
+        return own
     return rng.integers(0, max(own.max(), 1), own.shape, endpoint=True).astype(own.dtype)

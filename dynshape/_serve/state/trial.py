@@ -1,6 +1,7 @@
 """The check that a model gives in pieces what it gives whole."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +10,18 @@ from numpy.typing import NDArray
 from onnx import helper
 
 from dynshape._analysis import Graph
+from dynshape._errors import ProviderError
 from dynshape._ir.facts import is_float
 from dynshape._ir.registry import Trait, operator
 from dynshape._model.traverse import all_nodes
-from dynshape._runtime import Run, quietly
+from dynshape._runtime import RUN_ERRORS, Run, quietly
 from dynshape._serve.routes import Feeds
 from dynshape._serve.state.pieces import Cutter, Joints
+from dynshape._sizes import all_dims
+
+Twins = tuple[
+    Feeds, Feeds
+]  # Two requests that differ only in their later tokens, or their results.
 
 # How far pieces may be from the whole, by the bytes of a weight. A quantiser turns a last bit into
 # a whole step, and thirty layers of them were seen to turn that into 9%.
@@ -39,12 +46,16 @@ def tolerance_for(graph: Graph, is_accelerated: bool) -> float:
     return _TOLERANCES[min([2 if is_accelerated else 4, *widths])]
 
 
-def needs_a_twin(graph: Graph, tolerance: float) -> bool:
-    """Whether a slight look ahead could pass for rounding, and yet can be told from it."""
+def needs_a_twin(tolerance: float) -> bool:
+    """Whether a slight look ahead could pass for rounding."""
+    return tolerance > _FINEST
+
+
+def is_steady(graph: Graph) -> bool:
+    """Whether it is known to round each position alike in two runs, whatever the others hold."""
     names = {(node.domain, node.op_type) for node in all_nodes(graph.nodes)}
     known = [operator(domain, op, graph.opsets.get(domain, 1)) for domain, op in names]
-    is_steady = all(each.rule and Trait.ROUNDS_TOGETHER not in each.traits for each in known)
-    return tolerance > _FINEST and is_steady
+    return all(each.rule and Trait.ROUNDS_TOGETHER not in each.traits for each in known)
 
 
 def with_another_end(cutter: Cutter, feeds: Feeds, other: Feeds) -> dict[str, Any]:
@@ -57,13 +68,40 @@ def with_another_end(cutter: Cutter, feeds: Feeds, other: Feeds) -> dict[str, An
     return twin
 
 
+def side_by_side(cutter: Cutter, run: Run, whole: Feeds, twins: Twins) -> Twins:
+    """Their results as rows of one batch, where a dynamic quantiser gives both the same scale.
+
+    A model that takes no such batch shows nothing this way, and `whole` stands for both.
+    """
+    state, rows = cutter.state, cutter.state.row_axes() or {}
+    batch = all_dims(state.size(state.tensors[n].shape[axis]) for n, (axis, _) in rows.items())
+    axes = {x.name: i for x, i, n in state.signature.axes() if batch & all_dims([state.size(n)])}
+    first, second = dict(whole), dict(whole)
+    if not axes.keys() >= cutter.axes.keys():
+        return first, second
+    feeds = {**twins[0], **{n: np.concatenate([x[n] for x in twins], i) for n, i in axes.items()}}
+    with suppress(*RUN_ERRORS, ProviderError):
+        for name, both in zip(whole, run([*whole], feeds, quietly()), strict=True):
+            shape = getattr(whole[name], "shape", ())
+            for axis, size in enumerate(shape):
+                if both.shape == (*shape[:axis], 2 * size, *shape[axis + 1 :]):
+                    first[name], second[name] = np.split(both, 2, axis)
+    return first, second
+
+
 def tried(
-    cutter: Cutter, whole: Feeds, twin: Feeds, piece: Run, feeds: Feeds, most: int, tolerance: float
+    cutter: Cutter,
+    whole: Feeds,
+    twins: Twins,
+    piece: Run,
+    feeds: Feeds,
+    most: int,
+    tolerance: float,
 ) -> Verdict:
     """Hold pieces of up to `most` tokens against the results of the `whole` request.
 
-    Floats may differ by `tolerance` times the largest of their tensor. The results of its `twin`
-    come from the same kernels, so what the first piece gives of them gets no such allowance.
+    Floats may differ by `tolerance` times the largest of their tensor. The results of the `twins`
+    are rounded alike, so what the first piece gives of them gets no such allowance.
     """
     count = cutter.count(feeds)
     most = min(most, (count + 1) // 2)
@@ -87,7 +125,8 @@ def tried(
         elif (first := np.asarray(pieces[0])).shape != wanted.shape:
             corner = tuple(map(slice, first.shape))
             is_its_start = _agree(first, wanted[corner], tolerance)
-            if is_its_start and not _agree(twin[name][corner], wanted[corner], _FINEST):
+            one, other = (each[name][corner] for each in twins)
+            if is_its_start and not _agree(one, other, _FINEST):
                 differing.add(name)
     return Verdict(joints, frozenset(differing))
 
