@@ -109,6 +109,12 @@ def test_a_lone_key_that_its_bias_hides(lacks_fused):
     assert graph.check(feeds, plain(case.model)(feeds), {"t": 1}, {"t": 4}, rng)
 
 
+def test_branches_of_different_shapes_at_an_opset_that_forbids_them():
+    nodes = """m = ReduceSum<keepdims=0>(x); c = Less(m, 0.0); y = If(c) <
+        then_branch = a () => (p) { p = ReduceMax(x) }, else_branch = b () => (q) { q = Neg(x) }>"""
+    serve(Case("float[n] x", nodes, opset=10), {"n": 8}, n=3)
+
+
 def test_a_loop_with_no_step_keeps_the_shape_that_onnxruntime_gives_it():
     nodes = """y = Loop(0, "") <body = step (int64 i, bool go) => (more, each) {
         more = Identity(go); each = Neg(x)

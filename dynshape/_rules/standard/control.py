@@ -7,7 +7,7 @@ from dataclasses import replace
 from onnx import GraphProto
 
 from dynshape._ir.arithmetic import whole
-from dynshape._ir.facts import INT64, Items, Leak, Tensor, hull
+from dynshape._ir.facts import INT64, Items, Leak, Tensor, UnreliableShape, hull
 from dynshape._ir.node import Node
 from dynshape._ir.program import Body
 from dynshape._ir.registry import Trait, rule
@@ -65,7 +65,8 @@ def branch(
 def _paired(node: Node, then: Body, otherwise: Body) -> list[tuple[Tensor, Tensor]]:
     pairs = list(zip(then.outputs, otherwise.outputs, strict=True))
     if any(a.shape != b.shape for a, b in pairs):
-        raise Leak("the shapes of its results depend on the branch taken")
+        kind = UnreliableShape if node.opset < 11 else Leak  # ONNX refuses that once it sees it.
+        raise kind("the shapes of its results depend on the branch taken")
     node.pointwise(*then.outputs)  # The nodes of the branches speak for themselves.
     return pairs
 
