@@ -123,6 +123,8 @@ class _Tracer:
                     self.lengths[y.name] = self.length(y, step.origin)
                     how, sources = step.claims.along(self._dim), [*self._sources(step)]
                     window = how if isinstance(how, Window) else None
+                    if window and any(map(self._is_in_runs, sources)):
+                        raise CannotTile("reads across the runs of a merged axis", step.origin)
                     links.append(Link(step.origin, window, sources, y.name))
                     needed.update(sources)
         if untraced := needed - self.lengths.keys() - self._inputs.keys():
@@ -141,6 +143,12 @@ class _Tracer:
         if is_measured(having[0]):
             raise CannotTile("has a size that the data decides", origin)
         return having[0]
+
+    def _is_in_runs(self, name: str) -> bool:
+        """Whether the dim is one factor of an axis, as in a flattened [channels, length]."""
+        x = self._named[name]
+        assert isinstance(x, Tensor)
+        return self._dim in all_dims(factor for axis in x.axes for factor in axis.factors)
 
     def _sources(self, step: Step) -> Iterator[str]:
         """What the step reads. A node with a subgraph reads more than its inputs."""

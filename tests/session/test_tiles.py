@@ -132,6 +132,16 @@ def test_the_maximum_of_a_dim_that_follows_bounds_the_tiles():
         (f"{ONE_OF_TWO}; y = Slice(c, k, end, [1])", "y"),
         (f"{ONE_OF_TWO}; gain = Slice(float[2], k, end); y = Mul(c, gain)", "gain"),
         (f"{LENGTH}; f = Flatten(c); end = Add(n, [1]); y = Slice(f, [1], end, [1])", "y"),
+        (
+            f"{LENGTH}; f = Flatten(c); less = Sub([1], n); p = Concat<axis=0>([0,-1,0], less);"
+            "y = Pad(f, p)",
+            "y",
+        ),
+        (
+            f"{ONE_OF_TWO}; a = Concat<axis=0>(k, [1]); b = Concat<axis=0>(end, [9999999999]);"
+            "y = Slice(c, a, b, [1,2])",
+            "y",
+        ),
         (f"{LENGTH}; k = Div(n, [3]); y = Tile(float[3], k)", "y"),
         ("s = Shape<start=2>(c); half = Div(s, 2); y = Slice(c, half, s, [2])", "y"),
     ],

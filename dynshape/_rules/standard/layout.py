@@ -136,11 +136,11 @@ def slice_of(
             continue
         first, count = _extent(node, size := x.shape[axis], start, end, step)
         grows = all_dims([count]) == all_dims([size]) and (first, count, step) != (0, size, 1)
-        # Along a fixed axis, a size that chooses the start is no window. Along a merged one, a
-        # shift passes from the end of one run to the start of the next.
-        is_line = not (isinstance(size, int) or x.axes[axis].factors)
-        if grows and is_line and isinstance(step, int) and step > 0:
+        # Along a fixed axis, a size that chooses the start is no window.
+        if grows and not isinstance(size, int) and isinstance(step, int) and step > 0:
             node.depends(Window(-first, first, step, segmentable=True), size)
+        elif (first, count, step) != (0, size, 1):  # A window on another axis must not hide this.
+            node.depends(SEGMENTABLE, first, count, step)
         x = sliced(node, x, axis, first, count, step)
     return x
 
