@@ -5,7 +5,7 @@ import pytest
 
 import dynshape
 from tests.merging.kit import attention, graph_runs, sequence
-from tests.models import assert_same, encoder, plain, tokens
+from tests.models import assert_same, encoder, floats, model, plain, tokens
 from tests.runtime.kit import NO_CPU, QNN, TOLERANCE, need, options
 
 pytestmark = pytest.mark.filterwarnings("error::dynshape.DynshapeWarning")
@@ -30,3 +30,18 @@ def test_with_no_infinity_a_huge_neighbour_still_cannot_outweigh_the_mask(value)
     loud["x0"][:] = value
     quiet, _ = session.run_many(None, [sequence(5), loud])
     assert_same(quiet, plain(source).run(None, sequence(5)), TOLERANCE[QNN])
+
+
+def test_a_negative_index_for_each_row_counts_from_the_end():
+    source = model(
+        """g (float[batch, 5] x, int64[batch, 1] place) => (y)
+        <int64 i0 = {0}, int64 i1 = {1}, int64[1] v1 = {1}> {
+            shape = Shape(x) b = Gather(shape, i0) r = Range(i0, b, i1) row = Unsqueeze(r, v1)
+            at = Concat<axis = 1>(row, place) y = GatherND(x, at)
+        }"""
+    )
+    session = on_qnn(source, {"batch": 3})
+    requests = [{"x": floats(1, 5), "place": np.array([[place]])} for place in (3, -2, -5)]
+    for feeds, own in zip(requests, session.run_many(None, requests), strict=True):
+        assert_same(own, plain(source).run(None, feeds), TOLERANCE[QNN])
+    assert graph_runs(session) == 1

@@ -88,6 +88,14 @@ def from_the_front(node: Node, indices: Tensor, sizes: Sequence[Size]) -> Tensor
         return node.op("Where", node.op("Less", indices, each(sizes)), indices, beyond)
 
 
+def not_negative(node: Node, indices: Tensor, size: Size) -> Tensor:
+    """An NPU misreads a negative index of an element. `in_range` sees to a padded axis."""
+    span, ends = indices.span, bounds(indices)
+    if not isinstance(size, int) or (span and span[0] >= 0) or (ends and surely_natural(ends[0])):
+        return indices
+    return from_the_front(node, indices, [size]).but(span=(0, size + 1))
+
+
 def _counts_through(node: Node, indices: Tensor, index: Size | None, size: Size) -> bool:
     """Whether `index` visits the `size` elements in order, as exporters read a mask."""
     wide = [axis for axis, length in enumerate(indices.shape) if length != 1]
@@ -217,7 +225,8 @@ def along_one_axis(node: Node, x: Tensor, indices: Tensor, op: str) -> tuple[int
     if axis == depth or not all(stays(i, i - lacking) for i in range(axis + 1, depth)):
         return None
     shape[axis:axis] = [1] * lacking
-    elements = reshaped(node, entries[axis], [*shape, *[1] * (x.rank - depth)])
+    entry = not_negative(node, entries[axis], x.shape[axis])
+    elements = reshaped(node, entry, [*shape, *[1] * (x.rank - depth)])
     return axis, node.op("Expand", elements, shape=[*shape, *x.shape[depth:]])
 
 

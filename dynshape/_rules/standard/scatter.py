@@ -15,6 +15,7 @@ from dynshape._rules.standard.index import (
     as_rows,
     from_the_front,
     in_range,
+    not_negative,
     require_gatherable,
     require_within,
     tuple_length,
@@ -44,6 +45,7 @@ def scatter_elements(
     axis = x.axis(axis)
     if all(indices.shape[i] == x.shape[i] and i != axis for i in indices.padded_axes):
         # An update from the padding stays in its own row, which is padding too.
+        indices = not_negative(node, indices, x.shape[axis])
         y = node.emit(x.axes, x, in_range(node, indices, [x.shape[axis]]), updates)
     else:
         y = _scattered(node, x, indices, updates, axis, [x.shape[axis]])
