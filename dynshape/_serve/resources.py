@@ -1,5 +1,7 @@
 """What all the routes of one session share."""
 
+from contextlib import ExitStack
+
 from dynshape._errors import ConfigError
 from dynshape._plan import Policy
 from dynshape._runtime import Backend
@@ -21,9 +23,11 @@ class Resources:
                 "session.disable_cpu_ep_fallback forbid. Call warmup() first instead."
             )
         self.background = Background(self.graphs.load)
+        self.on_close = ExitStack()  # For memory that a router holds.
 
     def close(self) -> None:
         self.background.close()
         self.graphs.pool.close()
+        self.on_close.close()
         self.cpu.close()
         self.backend.close()

@@ -3,6 +3,7 @@
 import operator
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
@@ -191,7 +192,7 @@ def _arrays(shapes: StateShapes, some: Feeds) -> dict[str, Any]:
 
 
 def _whole(value: Any, method: str) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise ShapeError(f"{method}: {value!r} is not a whole number.") from None
+    if not isinstance(value, bool):  # A list of flags would pass for the rows 0 and 1.
+        with suppress(TypeError):
+            return operator.index(value)
+    raise ShapeError(f"{method}: {value!r} is not a whole number.")

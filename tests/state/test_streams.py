@@ -116,6 +116,19 @@ def test_plain_run_reuses_only_the_memory_that_the_caller_has_dropped():
     assert len(addresses) == 2
 
 
+def test_closing_frees_the_caches_of_plain_run():
+    session = session_for(SOURCE, {"batch": 1, "seq": 1, "total": 50_000})
+    mask = np.ones((1, 40_001), np.int64)
+    feeds = dict.fromkeys(empty_cache(session), floats(1, 2, 40_000, 4))
+    session.warmup()
+    tracemalloc.start()
+    session.run(None, feeds | {"input_ids": mask[:, :1], "attention_mask": mask})
+    session.close()
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 40_000 * 2 * 4 * 4  # One of them.
+
+
 def test_past_the_context_is_an_error_that_keeps_the_state(chat):
     chat.say(45)
     for count in (4, 20):
@@ -312,6 +325,7 @@ def test_misuse_is_refused_and_keeps_the_state(session, chat):
         (lambda: stream.truncate(-1), "has 4 positions"),
         (lambda: stream.truncate(1.5), "not a whole number"),
         (lambda: stream.select([1]), "has 1 rows"),
+        (lambda: stream.select([False]), "not a whole number"),
         (lambda: stream.select([]), "list of rows"),
         (lambda: stream.select(0), "list of rows"),
         (lambda: stream.run(None, feeds | chat.state), "is state, which the stream feeds"),

@@ -42,6 +42,7 @@ class KeepingRouter(Router):
     def __init__(self, resources: Resources, graph: Graph, policy: Policy) -> None:
         super().__init__(resources, graph, policy)
         self._keeping: dict[Static, Keeping] = {}
+        resources.on_close.callback(self._keeping.clear)
 
     def padded(
         self, plan: Plan, stage: Static, real: Mapping[str, int], bucket: Mapping[str, int]
