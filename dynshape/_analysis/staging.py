@@ -61,7 +61,10 @@ class Stager:
                 self._hosts.update(leaking)
                 self._copied.difference_update(leaking)
                 continue
-            stages = [stage for stage in built if not isinstance(stage, int)]
+            # A static stage has no outputs if later ones only read the shapes of its results.
+            stages = [
+                s for s in built if isinstance(s, Host) or (isinstance(s, Static) and s.outputs)
+            ]
             return stages if any(isinstance(s, Static) and s.extents for s in stages) else None
 
     def requirements(self) -> list[Requirement]:

@@ -230,3 +230,11 @@ def test_positions_that_a_bounded_size_takes_over_are_not_independent():
     nodes = "n = Shape(z); k = Sub([8], n); s = Concat<axis=0>(k, n); y = Reshape(x, s)"
     graph = Padded(Case("float[m,n] x, float[n] z", nodes).model, poisoned=False)
     assert graph.analysis.is_padded("m") and "m" in graph.stage.dependence
+
+
+def test_a_stage_that_only_lends_its_shapes_is_left_out():
+    nodes = (
+        "p = MatMul(x, float[2,2]); s = Shape(p); "
+        'y = Resize<coordinate_transformation_mode="tf_crop_and_resize">(z, [0.,0.,.5,1.], "", s)'
+    )
+    serve(Case("float[n,2] x, float[m,2] z", nodes), {"n": 4, "m": 4}, n=3, m=2)
