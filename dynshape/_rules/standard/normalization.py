@@ -97,20 +97,21 @@ def batch_norm(
     if not spatial:
         return each_row(node, [x, *weights], shapes=[x.axes])
     _per_channel(node, x, *weights)
-    if not training_mode:
+    if not (training_mode if node.opset >= 14 else any(node.wanted[1:])):
         return [node.emit(x.axes, x, *weights).but(span=finite(x, *weights))]
-    if not any(map(is_padded, [x.shape[0], *x.shape[2:]])):
-        raise Leak("it is in training mode")
     node.across(x, range(x.rank))
+    # Even with no padding, since onnxruntime's kernel may write its statistics over the weights.
     with node.repairing("take the norm apart", *x.shape):
         axes = [0, *range(2, x.rank)]
-        deviation, _, _ = found = statistics(node, x, axes, epsilon)
+        deviation, mean, spread = found = statistics(node, x, axes, epsilon)
         results = [_by_channel(node, x, weights[0], weights[1], found)]
         moments = widened(node, x), node.op("Mul", deviation, deviation)
         for old, moment in zip(weights[2:], moments, strict=True):
             new = cast(node, node.op("ReduceMean", moment, axes=axes, keepdims=0), old.dtype)
             kept, added = node.op("Mul", old, momentum), node.op("Mul", new, 1 - momentum)
             results.append(node.op("Add", kept, added))
+        for saved in filter(None, (mean, node.op("Reciprocal", spread))):
+            results.append(cast(node, reshaped(node, saved, [x.shape[1]]), x.dtype))
         return results
 
 

@@ -22,6 +22,7 @@ from tests.rules.generated.runner import blaming_onnxruntime
 from tests.rules.generated.tiles import RejectedTile, check_tiles
 from tests.rules.generated.undefined import (
     amplifies_rounding,
+    has_memory,
     is_defined,
     is_misfused,
     is_rejected_by_unused,
@@ -233,7 +234,7 @@ class Trial:
             self.seen.add("served")
 
     def _check_session(self, graph, requests):
-        optimized = self.g.chance(0.7) and not is_misfused(self.model)
+        optimized = self.g.chance(0.7) and not (is_misfused(self.model) or has_memory(self.model))
         answer = self.oracle(self.model, optimized)
         if not answer or not (session := self._session(graph, optimized)):
             return
@@ -241,8 +242,6 @@ class Trial:
         for request in dict.fromkeys(requests):
             if not request.is_defined:
                 continue
-            if overwritten(self.exposed):
-                answer = self.oracle(self.model, optimized)
             expected, label = answer(request.feeds), f"at {request.sizes} in {self.bucket}"
             if expected is None and self._may_be_answered(request.feeds, answer):
                 continue

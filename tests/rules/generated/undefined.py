@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import onnxruntime as ort
-from onnx import ModelProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from dynshape._analysis.walk import reads
 from tests.rules.harness import CPU, REJECTIONS, agree, options, plain
@@ -60,12 +60,16 @@ def _sum_is_rounded(x):
 
 
 def overwritten(model):
-    """Results that onnxruntime writes over the weights, unless they are outputs of the graph.
-
-    In half precision it does so even then, since a Cast comes between.
-    """
+    """Results that onnxruntime writes over the weights, unless they are outputs of the graph."""
     norms = [node for node in model.graph.node if node.op_type == "BatchNormalization"]
     return {name for node in norms for name in node.output[1:]}
+
+
+def has_memory(model):
+    """In half precision it overwrites them even then, if its optimiser has folded their Cast."""
+    halves = {t.name for t in model.graph.initializer if t.data_type == TensorProto.FLOAT16}
+    norms = [node for node in model.graph.node if node.op_type == "BatchNormalization"]
+    return any(node.output[1:] and halves.intersection(node.input[3:]) for node in norms)
 
 
 def is_misfused(model):

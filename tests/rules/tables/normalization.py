@@ -13,6 +13,7 @@ CASES = [
         "float[k,2,n,m] x", "InstanceNormalization<epsilon=0.1>(x, float[2], float[2])", empty=False
     ),
     Case("float[n,2,m] x", f"BatchNormalization(x, {_WEIGHTS})"),
+    Case("float[n,2,m] x", f"y, a, b, c, d = BatchNormalization(x, {_WEIGHTS})", opset=13),
     Case("float[n,2,m] x", f"y, a, b = BatchNormalization<training_mode=1>(x, {_WEIGHTS})"),
     Case("float[n,m] x", "a = LpNormalization<axis=0>(x); b = LpNormalization<p=1>(x)"),
     Case("float[1,c,n,2] x", "LRN<size=3, alpha=0.5>(x)"),
