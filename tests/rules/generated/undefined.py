@@ -13,6 +13,7 @@ from tests.rules.harness import CPU, REJECTIONS, agree, options, plain
 _ORDERING = ("Max", "Min", "TopK", "Hardmax", "Quantize", "LogSumExp", "Clip", "Scatter", "Resize")
 # They leave their results uninitialised if an input is empty, as a Concat of odd shapes does.
 _PRODUCTS = ("MatMul", "Einsum", "Gemm", "LSTM", "GRU", "RNN")
+_JOINED = {"Concat": slice(None), "QLinearConcat": slice(2, None, 3)}  # Which inputs are parts.
 
 
 def is_defined(model, values):
@@ -35,9 +36,10 @@ def is_defined(model, values):
         if any(not x.size for x in inputs):
             if any(op in node.op_type for op in _PRODUCTS):
                 return False
-            if node.op_type == "Concat":
-                axis = node.attribute[0].i
-                if len({tuple(np.delete(x.shape, axis)) for x in inputs}) > 1:
+            if node.op_type in _JOINED:
+                axis, names = node.attribute[0].i, node.input[_JOINED[node.op_type]]
+                parts = [values[name] for name in names if name in values]
+                if len({tuple(np.delete(x.shape, axis)) for x in parts}) > 1:
                     return False
     return True
 
