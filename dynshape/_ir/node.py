@@ -66,9 +66,7 @@ class Node:
     mentioned: set[str] = field(default_factory=set)  # The tensors that its rule made a claim of.
     is_part: bool = False  # Whether another rule emits it.
     unread: frozenset[int] = frozenset()  # Outputs that have a name, but surely no reader.
-    is_fused: bool = (
-        False  # Whether onnxruntime's optimiser may make one node of it and its reader.
-    )
+    is_fused: bool = False  # Whether onnxruntime's optimiser may join it with its reader.
 
     @property
     def type(self) -> str:

@@ -40,12 +40,14 @@ def test_minilm_runs_wholly_on_the_provider(minilm, provider):
     session = dynshape.InferenceSession(minilm, options, [provider], dims={0: 1, 1: 8})
     for length in (8, 3, 5):
         check(session, plain(minilm), bert_tokens(1, length), TOLERANCE[provider])
+    assert session.stats().compiles == 1
     # Half precision itself changes a row that is all masked, so this compares on the provider.
+    # In bfloat16 that row is NaN, which takes a second graph to confirm.
     hidden = bert_tokens(1, 4) | {"attention_mask": np.zeros((1, 4), np.int64)}
     unpadded = dynshape.InferenceSession(minilm, options, [provider], dims={0: 1, 1: 4})
     check(session, unpadded, hidden, TOLERANCE[provider])
-    (bucket,) = session.stats().buckets
-    assert (bucket.compiles, list(bucket.placement)) == (1, placed_on(provider))
+    for bucket in session.stats().buckets:
+        assert list(bucket.placement) == placed_on(provider)
 
 
 def test_dynamic_quantisation_does_not_see_the_padding():
