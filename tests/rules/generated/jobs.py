@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from tests.rules import generators  # noqa: F401  Importing them enrols them.
 from tests.rules.generated.catalogue import Version
-from tests.rules.generated.qnn import check_on_qnn
+from tests.rules.generated.providers import check_on
 from tests.rules.generated.trial import Trial, one_node
+from tests.runtime.kit import OPENVINO, QNN
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,12 @@ class NodeJob:
 
 class QnnJob(NodeJob):
     def check(self, draft):
-        return check_on_qnn(Trial(draft))
+        return check_on(QNN, Trial(draft))
+
+
+class OpenVinoJob(NodeJob):
+    def check(self, draft):
+        return check_on(OPENVINO, Trial(draft))
 
 
 def spread(kind, versions, count, first=0):
