@@ -157,12 +157,21 @@ def where(node: Node, condition: Tensor, x: Tensor, other: Fill | Tensor) -> Ten
     if x.dtype == BOOL and other.uniform == 0:
         chosen = node.raw("And", x.axes, condition, x)
     elif x.dtype.name in _SELECTABLE:
-        chosen = node.raw("Where", x.axes, condition, x, other)
+        chosen = node.raw("Where", x.axes, unfused(node, condition, x.dtype), x, other)
     else:
         wide = FLOAT32 if x.is_float else INT32 if x.dtype.itemsize < 4 else INT64
+        condition = unfused(node, condition, wide)
         chosen = node.raw("Where", x.axes, condition, cast(node, x, wide), cast(node, other, wide))
         chosen = cast(node, chosen, x.dtype)
     return chosen.but(span=hull(x.span, other.span))
+
+
+def unfused(node: Node, condition: Tensor, dtype: DType) -> Tensor:
+    """The condition for a Where of this type, which must not round large integers."""
+    is_at_risk = node.builder.target.fuses_where and dtype in (INT32, INT64)
+    if not (is_at_risk and node.made_by(condition, "Less")):
+        return condition
+    return condition.but(name=node.raw("And", condition.axes, condition, condition).name)
 
 
 def cast(node: Node, x: Tensor, dtype: DType) -> Tensor:

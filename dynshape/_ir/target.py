@@ -12,6 +12,8 @@ class Target:
     mispads: bool = False  # It pads wrongly, with no error, at the ends of two axes at once.
     turns_outputs: bool = True  # It can transpose a tensor that the graph also returns.
     rounds_integers: bool = False  # It cannot negate integers, and divides them as halves.
+    fuses_where: bool = False  # It joins a Where with the Less before it, and rounds to float32.
+    lacks_scan: bool = False  # Its Scan misreads what the body takes from the graph around it.
     lacks_fused: bool = False  # It lacks onnxruntime's own attention and fused norms.
     lacks_lengths: bool = False  # Its recurrent layers take no sequence lengths.
     is_npu: bool = False  # Its users want even light nodes kept off the CPU.

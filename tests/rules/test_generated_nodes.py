@@ -3,9 +3,9 @@
 import pytest
 
 from tests.rules.generated.catalogue import chosen, versions
-from tests.rules.generated.jobs import NodeJob, QnnJob, spread
+from tests.rules.generated.jobs import NodeJob, OpenVinoJob, QnnJob, spread
 from tests.rules.generated.runner import run
-from tests.runtime.kit import QNN, need, posix_only
+from tests.runtime.kit import OPENVINO, QNN, need, posix_only
 
 pytestmark = posix_only
 
@@ -35,3 +35,9 @@ def test_every_version_that_a_rule_accepts():
 def test_repairs_compile_for_qnn(name):
     need(QNN)
     assert checked(spread(QnnJob, chosen([name]), 4)).totals["compiled"]
+
+
+@pytest.mark.parametrize("name", ["ArgMin-13", "ReduceMin-13", "Scan-16", "Loop-16"])
+def test_repairs_are_right_on_openvino(name):
+    need(OPENVINO)
+    assert checked(spread(OpenVinoJob, chosen([name]), 6)).totals["padded"]

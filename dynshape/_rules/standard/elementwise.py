@@ -29,7 +29,7 @@ from dynshape._ir.facts import (
 )
 from dynshape._ir.node import Node
 from dynshape._ir.registry import MICROSOFT, Trait, rule
-from dynshape._ir.repairs import above_padding, cast, filled
+from dynshape._ir.repairs import above_padding, cast, filled, unfused
 from dynshape._ir.spans import any_finite, rising, within
 from dynshape._sizes import at_least, call, maximum, minimum, product, typical
 
@@ -249,7 +249,7 @@ def _divisible(node: Node, a: Tensor, b: Tensor) -> list[Tensor]:
 @rule("Where", traits=_ARITHMETIC)
 def where(node: Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     choice = Arithmetic(lambda _, *sizes: arithmetic.chosen(*sizes), arithmetic.chosen)  # type: ignore[arg-type]
-    y = pointwise(node, [condition, a, b], known=choice)
+    y = pointwise(node, [unfused(node, condition, a.dtype), a, b], known=choice)
     if y.value is not None:
         return y
     if (

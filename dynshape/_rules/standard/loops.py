@@ -97,13 +97,46 @@ def _scanned(
         with node.repairing("skip the padded steps", count):
             sequences = [*sequences, mask(node, [Axis(count)], [0])]
         formals.append(node.argument(sequences[-1], []))
-    body = subgraph(node, formals, any_step if is_padded(count) else real_step)
+    each_step = any_step if is_padded(count) else real_step
+    if node.builder.target.lacks_scan:
+        return _looped(node, formals[: len(states)], states, sequences, each_step)
+    body = subgraph(node, formals, each_step)
     node.pointwise(*body.outputs)
     shapes = [y.shape if i < len(states) else (count, *y.shape) for i, y in enumerate(body.outputs)]
     results = node.sibling("Scan", len(shapes)).emit_all(
         shapes, *states, *sequences, body=body, num_scan_inputs=len(sequences)
     )
     return [y.but(dtype=z.dtype, span=z.span) for y, z in zip(results, body.outputs, strict=True)]
+
+
+def _looped(
+    node: Node,
+    formals: Sequence[Tensor],
+    states: Sequence[Tensor],
+    sequences: Sequence[Tensor],
+    step: Emitter,
+) -> list[Tensor]:
+    """The same Scan as a Loop over the whole bucket, whose body gathers its own rows.
+
+    The sequences go round with the state, since OpenVINO may not find one that is captured.
+    """
+    count, own = sequences[0].shape[0], len(states)
+    trips, yes = node.constant(at_bucket(count), INT64), node.constant(True, BOOL)
+    wholes = [node.argument(x).but(span=x.span) for x in sequences]
+
+    def with_rows(counter: Tensor, going: Tensor, *carried: Tensor) -> list[Tensor]:
+        rows = [node.raw("Gather", x.axes[1:], x, counter).but(span=x.span) for x in wholes]
+        return [going, *wholes, *step(*carried[len(wholes) :], *rows)]
+
+    body = subgraph(node, [*map(node.argument, (trips, yes)), *wholes, *formals], with_rows)
+    node.pointwise(*body.outputs[1:])
+    made = body.outputs[1 + len(wholes) :]
+    shapes = [y.shape if i < own else (count, *y.shape) for i, y in enumerate(made)]
+    results = node.sibling("Loop", len(wholes) + len(made)).emit_all(
+        [*(x.shape for x in wholes), *shapes], trips, yes, *sequences, *states, body=body
+    )
+    pairs = zip(results[len(wholes) :], made, strict=True)
+    return [viewed_as(node, y.but(dtype=z.dtype, span=z.span), y.shape) for y, z in pairs]
 
 
 def _zeros(node: Node, like: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from dynshape._ir.facts import (
 )
 from dynshape._ir.node import Node
 from dynshape._ir.registry import MICROSOFT, Trait, rule
-from dynshape._ir.repairs import compact, filled, filled_with, mask, where
+from dynshape._ir.repairs import compact, filled, filled_with, mask, viewed_as, where
 from dynshape._rules.standard.contraction import CONTRACTION, inner_axis, matrix_product
 from dynshape._rules.standard.window import convolved
 from dynshape._sizes import ceil_divide, product
@@ -79,7 +79,11 @@ def dequantize(
         reversible = x.dtype.itemsize <= 2 and dtype == FLOAT32 and (scale.uniform or 0) > 1e-30
         if reversible and zero and not node.operator.domain and node.builder.target.runs("Where"):
             # An NPU knows integers as quantised only where they come from a QuantizeLinear.
-            nothing = reader.raw("DequantizeLinear", zero.axes, zero, scale, zero).but(dtype=dtype)
+            # OpenVINO fails if one tensor is both the data and the zero point.
+            point = viewed_as(reader, zero, [1] * y.rank)
+            nothing = reader.raw("DequantizeLinear", point.axes, point, scale, zero).but(
+                dtype=dtype
+            )
             cleared = where(reader, mask(reader, y.axes, axes), y, nothing)
             source = reader.raw("QuantizeLinear", y.axes, cleared, scale, zero).but(dtype=x.dtype)
         return node.emit(y.axes, source, scale, zero).but(dtype=dtype, span=y.span)

@@ -98,7 +98,11 @@ def _frozen(provider, model, feeds):
         listed = None
     try:
         with blaming_onnxruntime():
-            session = ort.InferenceSession(fixed.SerializeToString(), made, listed, enable_fallback=0)
-            return session.run(None, feeds)
+            session = ort.InferenceSession(
+                fixed.SerializeToString(), made, listed, enable_fallback=0
+            )
+            results = session.run(None, feeds)
+            del session  # OpenVINO frees the strings that it was given a second time.
+            return results
     except REJECTIONS:
         return None

@@ -1,0 +1,74 @@
+"""Forms that OpenVINO gets wrong, and that a repaired graph must therefore avoid."""
+
+import numpy as np
+import pytest
+
+import dynshape
+from dynshape._runtime.providers import installation
+from tests.models import check, floats, model, plain
+from tests.runtime.kit import OPENVINO, TOLERANCE, need
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*nodes of the bucket:dynshape.DynshapeWarning")
+
+
+def check_on_openvino(source, feeds, tolerance=TOLERANCE[OPENVINO]):
+    session = dynshape.InferenceSession(source, None, [need(OPENVINO)], dims={"n": 8})
+    check(session, plain(source), feeds, tolerance)
+    assert not session.stats().cpu_runs
+
+
+def test_an_input_that_only_lends_its_shape():
+    source = model(
+        "g (float[n] like, float[n] x) => (y) "
+        "{ s = Shape(like) e = Exp(x) spread = Expand(e, s) y = ReduceSum(spread) }"
+    )
+    check_on_openvino(source, {"like": floats(3, seed=1) + 5, "x": floats(3)})
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("op", ["ArgMin", "ArgMax"])
+def test_large_integers_are_not_rounded(op, dtype):
+    source = model(f"g ({dtype}[n] x) => (y) {{ y = {op}(x) }}")
+    check_on_openvino(source, {"x": 2**25 + np.array([1, 0, 2], dtype)})
+
+
+def test_a_loop_that_reads_the_graph_around_it():
+    if not installation.plugin_devices(need(OPENVINO)):
+        pytest.skip("the built-in provider cannot compile it unpadded either")
+    source = model(
+        "g (float[n, 2] x) => (last, each) <float[2] start = {1, 2}, int64 zero = {0}> {"
+        """ shape = Shape(x) n = Gather(shape, zero)
+        last, each = Loop(n, "", start) <body = step (int64 i, bool go, float[2] old)
+            => (bool on, float[2] new, float[2] row)
+            { on = Identity(go) row = Gather(x, i) new = Add(old, row) }> }"""
+    )
+    check_on_openvino(source, {"x": floats(5, 2)})
+
+
+def test_a_quantised_convolution():
+    source = model(
+        "g (uint8[1, 2, n] x) => (y) <float step = {0.05}, float fine = {0.01}, uint8 zero = {4}> {"
+        "d = DequantizeLinear(x, step, zero) k = DequantizeLinear(w, fine) "
+        "c = Conv<pads = [1, 1]>(d, k) q = QuantizeLinear(c, step, zero) "
+        "y = DequantizeLinear(q, step, zero) }",
+        w=np.random.default_rng(0).integers(0, 40, (2, 2, 3), np.int8),
+    )
+    check_on_openvino(source, {"x": np.arange(10, dtype=np.uint8).reshape(1, 2, 5)})
+
+
+@pytest.mark.parametrize("n", [2, 5])
+def test_an_input_that_only_one_branch_reads(n):
+    def branch(name):
+        steps = " ".join(f"{name}{i + 1} = MatMul({name}{i}, w)" for i in range(3))
+        return f"{name} () => (float[2] {name}3) {{ {steps} }}"
+
+    source = model(
+        "g (float[2] a0, float[2] b0, float[n] x) => (y) <int64 three = {3}> { "
+        "n = Size(x) short = Less(n, three) total = ReduceSum(x) "
+        f"z = If(short) <then_branch = {branch('a')}, else_branch = {branch('b')}> "
+        "y = Add(z, total) }",
+        w=np.eye(2, dtype=np.float32),
+    )
+    session = dynshape.InferenceSession(source, None, [need(OPENVINO)], dims={"n": "exact"})
+    feeds = {"a0": np.float32([1, 2]), "b0": np.float32([4, 8]), "x": floats(n)}
+    check(session, plain(source), feeds, TOLERANCE[OPENVINO])
