@@ -1,6 +1,6 @@
 """Changes to a model's nodes that come before the walk. Each keeps onnxruntime's answers."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
@@ -11,6 +11,7 @@ from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._rules.standard.elementwise import refuses_to_broadcast
 
 _WITH_WHERE = 9  # Repairs need Where, and Less on integers.
+_MAY_CHANGE_NOTHING = ("Identity", "Cast", "Add", "Sub", "Mul", "Div")
 
 
 def rewritten(graph: GraphProto, opset: int, target: Target) -> tuple[list[NodeProto], int]:
@@ -29,13 +30,18 @@ def fused_with_readers(graph: GraphProto, nodes: Sequence[NodeProto]) -> set[str
     for node in nodes:
         if any(not varying.isdisjoint(each.input) for each in all_nodes([node])):
             varying.update(filter(None, node.output))
-    reads = _reads(graph, nodes)
-    return {name for name in ranges & varying if reads[name] == 1}
-
-
-def _reads(graph: GraphProto, nodes: Sequence[NodeProto]) -> Counter[str]:
-    returned = Counter(value.name for value in graph.output)
-    return returned + Counter(name for node in all_nodes(nodes) for name in node.input)
+    # It also drops what changes nothing, such as `+ 0`, and joins nodes that are the same.
+    source, readers = {name: name for name in ranges & varying}, defaultdict(set)
+    for node in all_nodes(nodes):
+        inputs = tuple(source.get(name, name) for name in node.input)
+        changing = [name for name in inputs if name in varying]
+        if node.op_type in _MAY_CHANGE_NOTHING and len(changing) == 1 and changing[0] in source:
+            source[node.output[0]] = changing[0]
+            continue
+        for name in source.keys() & inputs:
+            readers[name].add((node.op_type, inputs, str(node.attribute)))
+    gathered = {name for name, each in readers.items() if [op for op, *_ in each] == ["Gather"]}
+    return gathered - {value.name for value in graph.output}
 
 
 def _is(node: NodeProto, op: str) -> bool:
@@ -81,7 +87,8 @@ def _as_optimized(graph: GraphProto, nodes: Sequence[NodeProto]) -> list[NodePro
     ones = {t.name for t in graph.initializer if t.name in numerators and _is_one(t)}
     if not ones:
         return list(nodes)
-    reads = _reads(graph, nodes)
+    reads = Counter(name for node in all_nodes(nodes) for name in node.input)
+    reads.update(value.name for value in graph.output)
     divisors = {
         node.output[0]: node.input[1]
         for node in nodes

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 import dynshape
 from dynshape._runtime import RUN_ERRORS
@@ -291,6 +292,9 @@ def test_fused_attention_whose_mask_is_a_length_for_each_row(call, batch):
     session = merging(source, {"seq": 40})
     check_many(session, source, given)
     assert graph_runs(session) == 2
+    if call.startswith("Attention"):
+        with pytest.raises(InvalidArgument):
+            session.run(None, given[0] | {"ends": np.array([-1], np.int32)})
 
 
 @pytest.mark.parametrize("mask", [", mask", ""])
@@ -314,3 +318,11 @@ def test_independent_positions_behind_a_fixed_batch_are_packed_whole():
     assert (dynshape.analyze(source).merging.ways, graph_runs(session)) == (("pack",), 2)
     check_many(session, source, [{"x": floats(1, n, 4)} for n in (3, 95, 0, 4)])
     assert session.stats().compiles == 1
+
+
+@pytest.mark.parametrize("limits", ["z", '"", z'])
+def test_a_limit_that_clip_lacks_still_stops_short_of_infinity(limits):
+    source = model(f"g (float[b, n] x, float z) => (y) {{ y = Clip(x, {limits}) }}")
+    x = np.float32([[np.inf, -np.inf, 1]])
+    feeds = [{"x": x, "z": np.array(z, np.float32)} for z in (0, 2)]
+    check_many(merging(source, {"b": 2, "n": 8}), source, feeds)

@@ -69,12 +69,29 @@ def test_a_shape_that_onnx_infers_wrongly(window):
         ("0, less, 1", 2, 1),
         ("0, less, 1", 5, 0),
         ("3, -1, -1", 4, 0),
+        ("2, minus, 1", 1, 1),
+        ("-1, n, -1", 1, 1),
     ],
 )
 def test_a_gather_by_a_range_that_the_optimiser_makes_a_slice_of(ends, n, on_cpu):
-    sizes = "s = Shape(x); n = Gather(s, 0); last = Sub(n, 1); less = Sub(n, 3)"
+    sizes = "s = Shape(x); n = Gather(s, 0); last = Sub(n, 1); less = Sub(n, 3); minus = Neg(n)"
     case = Case("float[n] x", f"{sizes}; r = Range({ends}); y = Gather(float[5], r)")
     assert serve(case, {}, n=n).stats().cpu_runs == on_cpu
+
+
+@pytest.mark.parametrize(
+    "readers",
+    [
+        "q = Add(r, 0); y = Gather(x, q)",
+        "q = Mul(r, 1); y = Gather(x, q)",
+        "q = Add(r, n); y = Gather(x, q)",
+        "p = Gather(x, r); q = Gather(x, r); y = Add(p, q)",
+        "q = Identity(r); y = Gather(x, r)",
+    ],
+)
+def test_a_range_may_become_a_slice_after_other_rewrites(readers):
+    nodes = f"s = Shape(x); n = Gather(s, 0); m = Neg(n); r = Range(m, 0, 1); {readers}"
+    serve(Case("float[n] x", nodes), {"n": 8}, n=3)
 
 
 @pytest.mark.parametrize("n", [7, 8])

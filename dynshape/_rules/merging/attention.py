@@ -33,7 +33,7 @@ def attention(site: Site, q: Value, k: Value, *rest: Value | None) -> list[Value
 @merging_rule("Attention", domain=MICROSOFT)
 def projected_attention(site: Site, x: Value, *rest: Value | None) -> list[Value]:
     batch, length, _ = x.frame.axes
-    site = _with_flags(site, 3, batch, length)
+    site = _with_flags(site, 3, batch, length, signed=False)
     return _biased(site, 5, batch, length, length, causal="unidirectional")
 
 
@@ -78,14 +78,19 @@ def _without_lanes(site: Site) -> list[Value]:
     return site.unchanged()
 
 
-def _with_flags(site: Site, slot: int, batch: Axis, keys: Axis) -> Site:
+def _with_flags(site: Site, slot: int, batch: Axis, keys: Axis, signed: bool = True) -> Site:
     """A mask that is a length for each request cannot describe a row of several. Flags can."""
     given, frame = list(site.inputs), site.scheme.frame([batch, keys])
     ends = given[slot] if slot < len(given) else None
     if not (ends and ends.rank == 1 and frame.lanes):
         return site
-    if (key := ("flags", ends.tensor.name, keys.size)) not in site.draft.memo:
+    if (key := ("flags", ends.tensor.name, keys.size, signed)) not in site.draft.memo:
         column, front = frame.without([1]), in_front(site, ends)
+        if not signed:  # Its kernel fails on a negative length, and so does this Gather.
+            op, zero = site.node.op, site.node.constant([0], INT32)
+            front = op(
+                "Add", front, op("Gather", zero, cast(site.node, op("Less", front, 0), INT32))
+            )
         limits = put_back(site, viewed(site, front, [*front.shape, 1]), column)
         places = _positions(site, keys)
         flags = site.node.op("Less", aligned(site, places, frame), aligned(site, limits, frame))

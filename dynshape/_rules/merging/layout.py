@@ -1,6 +1,9 @@
 """Steps that compute element by element, or only move elements."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
+
+import numpy as np
 
 from dynshape._ir.facts import INT32, Axis, Leak, Tensor
 from dynshape._ir.merging.frames import Frame, Place, Value
@@ -56,10 +59,15 @@ def clip(site: Site, x: Value, *limits: Value | None) -> list[Value] | Value:
     if any(limit.rank > x.rank for limit in limits if limit):
         raise Leak("its limits differ between requests, and have more axes than its input")
     y = aligned(site, x, x.frame)
-    for passes, limit in zip(("Less", "Greater"), limits, strict=False):
-        if limit:  # Max and Min would pass on a limit that is NaN, which Clip ignores.
+    for passes, sign, limit in zip_longest(("Less", "Greater"), (-1, 1), limits):
+        if limit:
             bound = put_back(site, front_for(site, limit, x.frame), x.frame).tensor
-            y = chosen(site, site.node.op(passes, y, bound), bound, y)
+        elif y.is_float:  # The kernel stops short of infinity.
+            bound = site.node.constant(sign * float(np.finfo(y.dtype).max), y.dtype)
+        else:
+            continue
+        # Max and Min would pass on a limit that is NaN, which Clip ignores.
+        y = chosen(site, site.node.op(passes, y, bound), bound, y)
     return holding(x.frame, y)
 
 

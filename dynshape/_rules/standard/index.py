@@ -121,7 +121,7 @@ def _has_rows_of_strings(x: Tensor, axis: int) -> bool:
 
 def _may_differ_as_slice(node: Node, x: Tensor, indices: Tensor, axis: int) -> bool:
     """For a Range that onnxruntime fuses. A Slice neither wraps nor fails at an end."""
-    ends = node.builder.memo.get(("as a slice", indices.name))
+    ends = node.builder.memo.get(("as a slice", indices.formula, indices.shape))
     if not ends or ends.value is None or node.is_part:
         return False
     start, limit, least, most = ends.value

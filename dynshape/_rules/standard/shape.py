@@ -42,6 +42,7 @@ from dynshape._sizes import (
     position,
     product,
     surely_at_least,
+    surely_natural,
 )
 
 _ANY_LAYOUT = Trait.POINTWISE | Trait.MERGED | Trait.EMPTY
@@ -128,6 +129,8 @@ def counting(node: Node, *, start: Scalar, limit: Scalar, delta: Scalar, **_: An
     else:
         node.require(step, "<=", -1, certain=True)
         count = ceil_divide(first - last, -step)
+    if node.is_fused and not is_measured(count) and surely_natural(-count):
+        node.builder.unreliable = node.origin  # A Slice with these ends need not be empty.
     count = _length(node, count)
     formula = first + step * position()
     if sizes := small_shape([count]):
@@ -137,7 +140,8 @@ def counting(node: Node, *, start: Scalar, limit: Scalar, delta: Scalar, **_: An
         y = y.but(span=FINITE if y.is_float else None)
     if node.is_fused and not any(map(is_measured, (first, last, step))):
         extremes = [first, first + step * (actual(count) - 1)][:: 1 if rises else -1]
-        node.builder.memo["as a slice", y.name] = node.constant([first, last, *extremes], INT64)
+        ends = node.constant([first, last, *extremes], INT64)
+        node.builder.memo["as a slice", formula, y.shape] = ends
     # A formula would have the graph check what a kernel checks anyway.
     return y.but(formula=formula) if dtype in (INT32, INT64) and not is_measured(formula) else y
 

@@ -40,7 +40,7 @@ from tests.rules.harness import (
 _RANDOM = {rule.op for rule in all_rules() if Trait.RANDOM in rule.traits}
 _TARGETS = (
     Target(scatters_in_place=True),
-    replace(ANY_PROVIDER, lacks_fused=True, lacks_lengths=True),
+    replace(ANY_PROVIDER, lacks_fused=True, lacks_lengths=True, lacks_scan=True, fuses_where=True),
 )
 _MOST_ELEMENTS = 2**22
 _NEVER_ROUNDED = ("the type of", "the bucket of", "the fill of", "the span")
@@ -257,7 +257,9 @@ class Trial:
             return True
         floats = {name: x for name, x in feeds.items() if x.dtype.kind == "f"}
         tame = {name: np.where(np.isfinite(x), x, x.dtype.type(1)) for name, x in floats.items()}
-        return self._is_dropped(feeds) and answer(feeds | tame) is not None
+        ones = ({name: np.ones_like(x)} for name, x in feeds.items() if x.dtype.kind == "i")
+        others = (feeds | tame | each for each in ({}, *ones))
+        return self._is_dropped(feeds) and any(answer(each) is not None for each in others)
 
     @contextmanager
     def _overflowing(self, request):

@@ -13,6 +13,7 @@ from tests.rules.harness import CPU, REJECTIONS, agree, options, plain
 _ORDERING = ("Max", "Min", "TopK", "Hardmax", "Quantize", "LogSumExp", "Clip", "Scatter", "Resize")
 # They leave their results uninitialised if an input is empty, as a Concat of odd shapes does.
 _PRODUCTS = ("MatMul", "Einsum", "Gemm", "LSTM", "GRU", "RNN")
+_SAMPLING = ("DeformConv", "RoiAlign")
 _JOINED = {"Concat": slice(None), "QLinearConcat": slice(2, None, 3)}  # Which inputs are parts.
 
 
@@ -26,7 +27,7 @@ def is_defined(model, values):
             return False  # Its last bits depend on the order of the terms.
         if node.op_type == "GroupQueryAttention" and _has_wild_keys(node, values):
             return False  # Its kernel gives 0 for some of the queries that see them.
-        if node.op_type == "DeformConv" and _starts_wild(values.get(node.input[0])):
+        if node.op_type in _SAMPLING and _starts_wild(values.get(node.input[0])):
             return False  # For a place outside the image, its kernel multiplies that pixel by 0.
         wild = [x for x in inputs if x.dtype.kind == "f" and not np.isfinite(x).all()]
         if any(np.isnan(x).any() for x in wild) and any(op in node.op_type for op in _ORDERING):

@@ -46,13 +46,15 @@ def taken_apart(node: Node, given: Inputs, rows: Rows, width: Size) -> list[Tens
     masked = node.op("Add", scores, added)
     weights = _softmax(node, masked, given.sinks)
     y = weighed(node, weights, v)
-    window = window_of(node)
+    window, lowest = window_of(node), float(np.finfo(FLOAT32).min)
     if window == 0 or (rows.is_tiled and (given.bias or (window > 0 and rows.lasts))):
-        y = masked_rows_cleared(node, y, added, float(np.finfo(FLOAT32).min))
+        y = masked_rows_cleared(node, y, added, lowest)
     results = [heads_joined(node, y), k, v]
     if node.wants(3):
         if form.get("qk_output") == 1:
             weights = node.op("Where", node.op("Less", order, 0), 0, masked)
+        elif window == 0:
+            weights = masked_rows_cleared(node, weights, added, lowest)
         results.append(cast(node, resized(node, weights, 3, rows.total), q.dtype))
     return results
 
