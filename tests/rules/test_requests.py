@@ -5,6 +5,8 @@ import pytest
 
 import dynshape
 from dynshape._ir.target import Target
+from tests.models import check, floats, model
+from tests.models import plain as plain_session
 from tests.rules.cases import Case
 from tests.rules.harness import Padded, check_case, check_session, plain, session_for
 
@@ -255,3 +257,22 @@ def test_a_stage_that_only_lends_its_shapes_is_left_out():
         'y = Resize<coordinate_transformation_mode="tf_crop_and_resize">(z, [0.,0.,.5,1.], "", s)'
     )
     serve(Case("float[n,2] x, float[m,2] z", nodes), {"n": 4, "m": 4}, n=3, m=2)
+
+
+@pytest.mark.parametrize("measured", ["c", "r", "x"])
+def test_float_weights_between_quantisers_are_quantised_only_where_onnxruntime_does(measured):
+    source = model(
+        "g (float[1, 2, n] x) => (y, s) <float step = {0.01}, uint8 zero = {0}> {"
+        "p = QuantizeLinear(x, step, zero) d = DequantizeLinear(p, step, zero) c = Conv(d, w) "
+        "r = Relu(c) q = QuantizeLinear(r, step, zero) y = DequantizeLinear(q, step, zero) "
+        f"s = Shape({measured}) }}",
+        w=np.float32([[[0.31], [0.43]], [[-50], [0]]]),
+    )
+    session = dynshape.InferenceSession(source, dims={"n": 8})
+    check(session, plain_session(source), {"x": abs(floats(1, 2, 5))})
+
+
+def test_a_dim_that_is_squeezed_away_after_the_batch():
+    case = Case("float[n,m,1,1] x", "Squeeze(x, [1,3])")
+    assert not Padded(case.model, poisoned=False).crashes
+    serve(case, {"n": 4}, n=3, m=1)

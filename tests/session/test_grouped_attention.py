@@ -103,3 +103,17 @@ def test_qnn_runs_every_node_of_both_graphs():
     session = warmed(layer(), DIMS | {"batch": 1, "past": 12}, options(NO_CPU), [need(QNN)])
     chat(layer(), session.run, (5, 1, 3), tolerance=TOLERANCE[QNN])
     assert_two_graphs(session)
+
+
+@pytest.mark.skipif(VERSION < (1, 32), reason="older kernels count the window otherwise")
+def test_a_window_of_no_keys_gives_weights_of_zero():
+    case = Case(
+        "float[1,seq,32] x",
+        """s = Shape(x); size = Gather(s, 1); total = Cast<to=6>(size);
+        last = Sub(total, int32[1]{1});
+        y, k, v, w = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1,
+            local_window_size=0, qk_output=2>(x, "", "", "", "", last, total)""",
+    )
+    feeds = case.feeds({"seq": 3}, np.random.default_rng(0))
+    (weights,) = warmed(case, {"seq": 8}).run(["w"], feeds)
+    assert_same(weights, plain(case.model)(feeds)["w"])

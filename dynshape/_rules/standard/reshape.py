@@ -113,7 +113,8 @@ def _reindexed(node: Node, x: Tensor, sizes: Sequence[Size]) -> Tensor:
     """Gather once, between the runs that both layouts start with and the factor that ends both."""
     # An axis that both start with stays out of it, so that its positions remain independent.
     outer = [size for size in sizes[:1] if x.rank > 1 < len(sizes) and x.axes[0].bare == Axis(size)]
-    old, new = runs_of(factors_of(x.axes[len(outer) :])), runs_of(sizes[len(outer) :])
+    old = runs_of(factors_of(x.axes[len(outer) :])) or [1]
+    new = runs_of(sizes[len(outer) :]) or [1]
     while len(old) > 1 and len(new) > 1 and old[0] == new[0]:
         outer.append(old.pop(0))
         del new[0]

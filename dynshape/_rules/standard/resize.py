@@ -114,6 +114,9 @@ def _resized(
     }
     sizes = [size for each in changed.values() for size in (each.size, each.count, each.scale)]
     node.pointwise(x)
+    if mapping == _CROP and node.parameters.get("antialias") and x.rank == 4 and 1 in changed:
+        sizes.append(x.shape[3])  # Its kernel extrapolates as if these channels came first.
+        node.depends(GLOBAL, x.shape[3])
     for each in changed.values():
         node.depends(_dependence(node, each, mapping, rounding), each.size, each.count, each.scale)
         node.require(each.count, ">=", 1)

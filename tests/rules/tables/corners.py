@@ -37,6 +37,12 @@ _ARITHMETIC = [
 ]
 
 _ONNXRUNTIME_QUIRKS = [
+    Case(
+        "uint8[1,2,1,n] x",
+        'Resize<mode="linear", coordinate_transformation_mode="tf_crop_and_resize", antialias=1>'
+        "(x, [0,-0.25,0.25,0,1,1,0.75,1], [1.0,2,4,1])",
+        static=False,
+    ),
     Case("float[n] x", "_q = Cast<to=19>([1e6]); d = Cast<to=1>(_q); y = Mul(x, d)", opset=21),
     Case(
         "float[2,c,n] x", "InstanceNormalization<epsilon=0.5>(x, float[1], float[1])", empty=False
