@@ -1,9 +1,11 @@
 """Generated nodes against onnxruntime. For a long run, see `generated/__main__.py`."""
 
+from functools import partial
+
 import pytest
 
 from tests.rules.generated.catalogue import chosen, versions
-from tests.rules.generated.jobs import NodeJob, OpenVinoJob, QnnJob, spread
+from tests.rules.generated.jobs import NodeJob, ProviderJob, spread
 from tests.rules.generated.runner import run
 from tests.runtime.kit import OPENVINO, QNN, need, posix_only
 
@@ -33,11 +35,11 @@ def test_every_version_that_a_rule_accepts():
 
 @pytest.mark.parametrize("name", ["ReduceMean-18", "Softmax-13", "MatMul-13"])
 def test_repairs_compile_for_qnn(name):
-    need(QNN)
-    assert checked(spread(QnnJob, chosen([name]), 4)).totals["compiled"]
+    job = partial(ProviderJob, provider=need(QNN))
+    assert checked(spread(job, chosen([name]), 4)).totals["compiled"]
 
 
 @pytest.mark.parametrize("name", ["ArgMin-13", "ReduceMin-13", "Scan-16", "Loop-16"])
 def test_repairs_are_right_on_openvino(name):
-    need(OPENVINO)
-    assert checked(spread(OpenVinoJob, chosen([name]), 6)).totals["padded"]
+    job = partial(ProviderJob, provider=need(OPENVINO))
+    assert checked(spread(job, chosen([name]), 6)).totals["padded"]

@@ -7,7 +7,6 @@ from tests.rules import generators  # noqa: F401  Importing them enrols them.
 from tests.rules.generated.catalogue import Version
 from tests.rules.generated.providers import check_on
 from tests.rules.generated.trial import Trial, one_node
-from tests.runtime.kit import OPENVINO, QNN
 
 
 @dataclass(frozen=True)
@@ -25,14 +24,12 @@ class NodeJob:
         return Trial(draft).check(session_share=0.15)
 
 
-class QnnJob(NodeJob):
-    def check(self, draft):
-        return check_on(QNN, Trial(draft))
+@dataclass(frozen=True)
+class ProviderJob(NodeJob):
+    provider: str
 
-
-class OpenVinoJob(NodeJob):
     def check(self, draft):
-        return check_on(OPENVINO, Trial(draft))
+        return check_on(self.provider, Trial(draft))
 
 
 def spread(kind, versions, count, first=0):

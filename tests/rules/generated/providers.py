@@ -11,7 +11,7 @@ import dynshape
 from dynshape._runtime.providers import installation
 from tests.rules.generated.runner import blaming_onnxruntime
 from tests.rules.harness import REJECTIONS, Padded, agree, assert_same
-from tests.runtime.kit import NO_CPU, OPENVINO, QNN, TOLERANCE, options
+from tests.runtime.kit import NO_CPU, OPENVINO, QNN, TOLERANCE, WEBGPU, options
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ def _single_precision():
 _SETUPS = {
     QNN: _Setup(NO_CPU, _emulator, TOLERANCE[QNN]),
     OPENVINO: _Setup({}, _single_precision, 5e-3),
+    WEBGPU: _Setup({}, lambda: {"enableInt64": "1"}, 5e-3),
 }
 
 
