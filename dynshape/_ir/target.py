@@ -20,6 +20,7 @@ class Target:
     optimized: bool = True  # onnxruntime rewrites the graph first, as it does by default.
     writes_in_place: bool = False  # An output may be bound to the memory of an input.
     scatters_in_place: bool = False  # Writing a few elements of a tensor does not copy the rest.
+    attends_as_cpu: bool = False  # Its GroupQueryAttention kernel is the CPU provider's.
     release: tuple[int, ...] = ()  # Of onnxruntime, whose kernels define the answers.
     operators: frozenset[str] | None = None  # Those that it runs, if it is known to lack some.
 

@@ -24,6 +24,7 @@ from dynshape._sizes import Kind, Point, Variable, at_bucket, is_measured, subst
 
 REJECTIONS = (*RUN_ERRORS, RuntimeError)
 CPU = ["CPUExecutionProvider"]
+_TARGET = replace(ANY_PROVIDER, attends_as_cpu=True)
 
 
 def options(optimized=True):
@@ -115,7 +116,7 @@ class Padded:
     and extreme values. Otherwise it is zero, as in a session.
     """
 
-    def __init__(self, model, poisoned, witness=None, target=ANY_PROVIDER):
+    def __init__(self, model, poisoned, witness=None, target=_TARGET):
         self.graph, self.poisoned = graph_of(load_model(model), target), poisoned
         constraints = Constraints(zeroed=not poisoned, allows_cpu=False, witness=witness)
         self.analysis = analyse(self.graph, Signature.of(self.graph.proto), constraints)

@@ -23,7 +23,7 @@ SPECS = (
         form=Form.OPTIMIZED,
         compiles_for_host=True,
         runs_in_place=True,
-        target=Target(scatters_in_place=True),
+        target=Target(scatters_in_place=True, attends_as_cpu=True),
     ),
     ProviderSpec("AzureExecutionProvider", takes_nodes=False),  # Plain wheels list it first.
 )

@@ -39,7 +39,7 @@ from tests.rules.harness import (
 
 _RANDOM = {rule.op for rule in all_rules() if Trait.RANDOM in rule.traits}
 _TARGETS = (
-    Target(scatters_in_place=True),
+    Target(scatters_in_place=True, attends_as_cpu=True),
     replace(ANY_PROVIDER, lacks_fused=True, lacks_lengths=True, lacks_scan=True, fuses_where=True),
 )
 _MOST_ELEMENTS = 2**22

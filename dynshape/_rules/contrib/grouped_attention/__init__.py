@@ -71,8 +71,9 @@ def grouped_attention(
 
 
 def _can_stay_fused(node: Node, given: Inputs) -> bool:
+    """Other kernels differ on a padded prompt, and some ignore the bias that would end it."""
     form = node.parameters
-    if node.builder.target.lacks_fused or form.get("causal") == 0 or form.get("qk_output"):
+    if not node.builder.target.attends_as_cpu or form.get("causal") == 0 or form.get("qk_output"):
         return False
     if not given.past_k:  # The kernel would count positions on to the end of the bucket.
         return node.wants(2) and not given.positions
