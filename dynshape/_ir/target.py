@@ -12,6 +12,7 @@ class Target:
     mispads: bool = False  # It pads wrongly, with no error, at the ends of two axes at once.
     turns_outputs: bool = True  # It can transpose a tensor that the graph also returns.
     rounds_integers: bool = False  # It cannot negate integers, and divides them as halves.
+    narrows: bool = False  # It computes in single precision what the graph has as doubles.
     fuses_where: bool = False  # It joins a Where with the Less before it, and rounds to float32.
     lacks_scan: bool = False  # Its Scan misreads what the body takes from the graph around it.
     lacks_fused: bool = False  # It lacks onnxruntime's own attention and fused norms.

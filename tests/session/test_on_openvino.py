@@ -32,6 +32,11 @@ def test_large_integers_are_not_rounded(op, dtype):
     check_on_openvino(source, {"x": 2**25 + np.array([1, 0, 2], dtype)})
 
 
+def test_a_mean_of_integers_of_both_signs():
+    source = model("g (int64[n] x) => (y) { y = ReduceMean(x) }")
+    check_on_openvino(source, {"x": np.array([-7, 20, 2])})
+
+
 def test_a_loop_that_reads_the_graph_around_it():
     if not installation.plugin_devices(need(OPENVINO)):
         pytest.skip("the built-in provider cannot compile it unpadded either")

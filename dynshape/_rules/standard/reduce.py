@@ -116,13 +116,14 @@ def _mean(node: Node, x: Tensor, axes: list[int], keepdims: int = 1) -> Tensor:
 
     with node.repairing("divide by the real size", count):
         divisor: Scalar = count
+        lacks_double = target.saturates or target.narrows
         if x.is_float and (target.saturates or not target.runs("ReduceSum")):
             # In half precision both would overflow, so both are divided by the bucket's count.
             y = node.emit(shape, filled(node, widened(node, x), 0, axes)).but(span=_sum_span(x))
             divisor = call("divide", count, at_bucket(count))
         elif x.is_float:
             y = total(widened(node, x))
-        elif x.dtype.itemsize < 8 or target.saturates or target.release < _SUMS_IN_DOUBLE:
+        elif x.dtype.itemsize < 8 or lacks_double or target.release < _SUMS_IN_DOUBLE:
             y = total(cast(node, x, INT64))
         else:  # The halves of the terms add up exactly, so that only the whole sum is rounded.
             terms = cast(node, x, FLOAT64)

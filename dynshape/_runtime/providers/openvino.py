@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
 from onnx import GraphProto, ModelProto, helper
@@ -90,7 +91,7 @@ _BUILT_IN = ProviderSpec(
     "onnxruntime-openvino",
     form=Form.CONTEXT,
     compiles_for_host=True,
-    target=Target(fuses_where=True),
+    target=Target(narrows=True, fuses_where=True),
     fit_graph=_with_inputs_in_step,
     own_cache=FolderOption("cache_dir"),
     booleans=WORDS,
@@ -106,7 +107,7 @@ _PLUGIN = ProviderSpec(
     only_on="Intel hardware",
     form=Form.CONTEXT,
     compiles_for_host=True,
-    target=Target(fuses_where=True, lacks_scan=True),
+    target=replace(_BUILT_IN.target, lacks_scan=True),
     own_cache=_BUILT_IN.own_cache,
     choose_devices=_choose_devices,
     complete=_complete,
