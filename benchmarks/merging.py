@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
+import onnxruntime as ort
 from peers import session
 from tables import print_table
 from workloads import minilm, text_feeds, text_stream
@@ -21,10 +22,14 @@ THREADS = 16
 LONE_CALLS = 4
 
 
-def ours(provider, lengths, merge):
+def ours(provider, entries, lengths, merge):
     settings = {"device_type": "CPU", "precision": "FP32"} if "OpenVINO" in provider else {}
     dims = {"batch_size": 1, "sequence_length": lengths}
-    return dynshape.InferenceSession(minilm(), None, [(provider, settings)], dims=dims, merge=merge)
+    options = ort.SessionOptions()
+    for entry in entries:
+        options.add_session_config_entry(*entry)
+    providers = [(provider, settings)]
+    return dynshape.InferenceSession(minilm(), options, providers, dims=dims, merge=merge)
 
 
 def one_at_a_time(server, requests):
@@ -81,16 +86,21 @@ def main():
     parser.add_argument("--provider", default="CPUExecutionProvider")
     parser.add_argument("--texts", type=int, default=300)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--flush-denormals", action="store_true", help="on every side")
     args = parser.parse_args()
+    entries = [("session.set_denormal_as_zero", "1")] * args.flush_denormals
     requests = [text_feeds(ids) for ids in text_stream()[: args.texts]]
-    packed, padded = (ours(args.provider, 512, merge) for merge in (True, False))
-    dynamic = session(minilm(), args.provider)
+    packed, padded = (ours(args.provider, entries, 512, merge) for merge in (True, False))
+    dynamic = session(minilm(), args.provider, entries=entries)
     compare = partial(compared, expected=one_at_a_time(dynamic, requests), rounds=args.rounds)
     sides = {
         "dynamic, one at a time": (one_at_a_time, dynamic),
         "dynamic, sorted batches of 8": (partial(in_sorted_batches, 8), dynamic),
         "dynshape, merged into 512": (merged, packed),
-        "dynshape, merged into 128 and 512": (merged, ours(args.provider, [128, 512], True)),
+        "dynshape, merged into 128 and 512": (
+            merged,
+            ours(args.provider, entries, [128, 512], True),
+        ),
     }
     print_table(f"A list of {len(requests)} texts", compare(sides, requests))
     few = requests[: 4 * THREADS]

@@ -13,6 +13,7 @@ import pytest
 
 import dynshape
 from dynshape import ConfigError, DynshapeWarning, ShapeError
+from dynshape._serve.state import appending
 from tests.models import assert_same, check, floats, model, plain
 from tests.runtime.kit import NO_CPU, QNN, need, options
 from tests.state.decoders import (
@@ -84,7 +85,22 @@ def test_a_token_allocates_nothing_of_the_size_of_the_cache():
     assert peak < 40_000 * 2 * 4  # What a scan of one of them for NaN would take.
 
 
-def test_plain_run_takes_the_same_graphs():
+@pytest.fixture(params=["one thread", "several threads"])
+def copying(request, monkeypatch):
+    if request.param == "several threads":
+        monkeypatch.setattr(appending, "_WORTH_THREADS", 1)
+
+
+@pytest.mark.parametrize("spoilt", [0, -1])
+def test_plain_run_finds_a_nan_in_any_cache(copying, spoilt):
+    session, chat = Chat.on(decoder(weights="capped, with empty rows cleared"))
+    chat.say(6)
+    [*chat.state.values()][spoilt][:, :, 4] = np.nan
+    with pytest.warns(DynshapeWarning, match="NaN"):
+        check(session, chat.oracle, chat.request(1) | chat.state)
+
+
+def test_plain_run_takes_the_same_graphs(copying):
     session, chat = Chat.on(SOURCE)
     kept = []
     for count in (3, 1, 20, 1, 2):

@@ -13,7 +13,10 @@ from dynshape._runtime import Compiled
 from dynshape._serve.cell import Cell, Memory, Zeros
 from dynshape._serve.padded import Padded, mistrusts
 from dynshape._serve.routes import Feeds, Route
+from dynshape._serve.state.crew import Crew
 from dynshape._serve.state.keeping import Keeping, Rooms
+
+_WORTH_THREADS = 4 << 20  # Bytes.
 
 
 @dataclass(eq=False)
@@ -24,6 +27,7 @@ class Appending(Padded):
     """
 
     keeping: Keeping = field(kw_only=True)
+    crew: Crew = field(kw_only=True)
     rooms: Rooms = field(kw_only=True)
     lengths: Mapping[str, int] = field(kw_only=True)
     if_not_finite: Callable[[Feeds], Route] | None = field(kw_only=True)
@@ -58,19 +62,30 @@ class Appending(Padded):
         """The results, or else the route that the request turns out to need."""
         keeping, updates = self.keeping, self.keeping.kept.updates
         wanted = {updates[name].source: name for name in names if name in updates}
-        cells, fed, begun = {}, dict(feeds), {}
-        # Memory sets the pace, so an array is scanned and copied while the processor holds it.
-        for name in self.rooms.shapes:
-            cell = cells[name] = Cell.of(feeds[name])
-            if self.if_not_finite and name in keeping.screened and not cell.is_finite:
-                return self.if_not_finite(feeds)
-            if cell is feeds[name]:
-                fed[name] = self._placed(name, cell, keeping.zeros, None)
-                continue
-            fed[name] = self._placed(name, cell, np.zeros, spare.get(name))
-            spare[name] = cell.memory
+        cells = {name: Cell.of(feeds[name]) for name in self.rooms.shapes}
+        fed, begun = dict(feeds), {}
+        screened = keeping.screened.intersection(cells) if self.if_not_finite else ()
+
+        def take(name: str) -> None:
+            """Memory sets the pace, so an array is scanned and copied while a core holds it."""
+            if name in screened and not cells[name].is_finite:
+                return
+            fed[name] = self._placed(name, cells[name], np.zeros, spare.get(name))
+            spare[name] = cells[name].memory
             if name in wanted:
                 begun[name] = self._begun(wanted[name], feeds[name])
+
+        arrays = [name for name, cell in cells.items() if cell is not feeds[name]]
+        if sum(feeds[name].nbytes for name in arrays) >= _WORTH_THREADS:
+            self.crew.share(take, arrays)
+        else:
+            for name in arrays:
+                take(name)
+        if self.if_not_finite and not all(cells[name].is_finite for name in screened):
+            return self.if_not_finite(feeds)
+        for name, cell in cells.items():
+            if cell is feeds[name]:
+                fed[name] = self._placed(name, cell, keeping.zeros, None)
         self.loader.counts.real_elements += sum(math.prod(x.shape) for x in cells.values())
         self.loader.counts.padded_elements += self.rooms.elements
         found = self._run_graph(names, fed, options)

@@ -17,6 +17,7 @@ from dynshape._serve.resources import Resources
 from dynshape._serve.router import Router, Routing
 from dynshape._serve.routes import Feeds, Route
 from dynshape._serve.state.appending import Appending
+from dynshape._serve.state.crew import Crew
 from dynshape._serve.state.keeping import Keeping
 from dynshape._serve.state.pieces import Cutter, InPieces, Joints
 from dynshape._serve.state.sample import made_up, masking_of
@@ -42,7 +43,9 @@ class KeepingRouter(Router):
     def __init__(self, resources: Resources, graph: Graph, policy: Policy) -> None:
         super().__init__(resources, graph, policy)
         self._keeping: dict[Static, Keeping] = {}
+        self._crew = Crew(resources.backend.session_options.intra_op_num_threads)
         resources.on_close.callback(self._keeping.clear)
+        resources.on_close.callback(self._crew.close)
 
     def padded(
         self, plan: Plan, stage: Static, real: Mapping[str, int], bucket: Mapping[str, int]
@@ -59,6 +62,7 @@ class KeepingRouter(Router):
             slot,
             graphs,
             keeping=keeping,
+            crew=self._crew,
             rooms=keeping.rooms(slot, point),
             lengths=keeping.lengths(point),
             if_not_finite=self._not_finite if stage.program.trusting else None,
