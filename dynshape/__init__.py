@@ -15,7 +15,7 @@ from dynshape._tools.patch import install, patch, uninstall
 from dynshape._tools.tune import Tuning, tune
 from dynshape._tools.verify import Verification, verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BucketStats",
