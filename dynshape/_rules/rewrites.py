@@ -8,10 +8,10 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 from dynshape._ir.registry import OLDEST
 from dynshape._ir.target import Target
 from dynshape._model.traverse import all_nodes, subgraphs
+from dynshape._rules.float_weights import with_float_weights_kept
 from dynshape._rules.standard.elementwise import refuses_to_broadcast
 
 _WITH_WHERE = 9  # Repairs need Where, and Less on integers.
-_LAYERS = ("Conv", "ConvTranspose", "Gemm")
 _MAY_CHANGE_NOTHING = ("Identity", "Cast", "Add", "Sub", "Mul", "Div")
 
 
@@ -21,7 +21,7 @@ def rewritten(graph: GraphProto, opset: int, target: Target) -> tuple[list[NodeP
     if OLDEST <= opset < _WITH_WHERE and all(_can_be_raised(n, opset) for n in all_nodes(nodes)):
         nodes, opset = _raised(nodes), _WITH_WHERE
     if target.optimized:
-        nodes = _with_float_weights_kept(graph, _with_inverses_divided(graph, nodes))
+        nodes = with_float_weights_kept(graph, _with_inverses_divided(graph, nodes), opset)
     return nodes, opset
 
 
@@ -90,7 +90,8 @@ def _with_inverses_divided(graph: GraphProto, nodes: Sequence[NodeProto]) -> lis
     ones = {t.name for t in graph.initializer if t.name in numerators and _is_one(t)}
     if not ones:
         return list(nodes)
-    reads = _reads(graph, nodes)
+    reads = Counter(name for node in all_nodes(nodes) for name in node.input)
+    reads.update(value.name for value in graph.output)
     divisors = {
         node.output[0]: node.input[1]
         for node in nodes
@@ -105,36 +106,6 @@ def _with_inverses_divided(graph: GraphProto, nodes: Sequence[NodeProto]) -> lis
         else:
             fused.append(node)
     return fused
-
-
-def _with_float_weights_kept(graph: GraphProto, nodes: list[NodeProto]) -> list[NodeProto]:
-    """onnxruntime quantises the weights of a layer between quantisers, if nothing else reads it.
-
-    A Shape that reads it will be gone from the static graph, so a Sum of one term takes its place.
-    """
-    dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
-    if not dequantized:
-        return nodes
-    quantized = {node.input[0] for node in nodes if node.op_type == "QuantizeLinear"}
-    reads, kept = _reads(graph, nodes), []
-    shared = {name for name in quantized if reads[name] > 1}
-    activations = (n for n in nodes if n.op_type in ("Relu", "Clip") and n.output[0] in quantized)
-    shared |= {n.input[0] for n in activations if n.output[0] in shared or reads[n.input[0]] > 1}
-    for node in nodes:
-        is_layer = any(_is(node, op) for op in _LAYERS) and node.input[0] in dequantized
-        if is_layer and node.input[1] not in dequantized and node.output[0] in shared:
-            layer = NodeProto()
-            layer.CopyFrom(node)
-            layer.output[0] = inner = f"{node.output[0]}~float"
-            kept += [layer, helper.make_node("Sum", [inner], node.output, node.name)]
-        else:
-            kept.append(node)
-    return kept
-
-
-def _reads(graph: GraphProto, nodes: Sequence[NodeProto]) -> Counter[str]:
-    returned = Counter(value.name for value in graph.output)
-    return returned + Counter(name for node in all_nodes(nodes) for name in node.input)
 
 
 def _is_one(tensor: TensorProto) -> bool:

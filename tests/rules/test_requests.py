@@ -259,16 +259,31 @@ def test_a_stage_that_only_lends_its_shapes_is_left_out():
     serve(Case("float[n,2] x, float[m,2] z", nodes), {"n": 4, "m": 4}, n=3, m=2)
 
 
-@pytest.mark.parametrize("measured", ["c", "r", "x"])
-def test_float_weights_between_quantisers_are_quantised_only_where_onnxruntime_does(measured):
+@pytest.mark.parametrize("length", ["n", 5])
+@pytest.mark.parametrize("between", ["Relu", "Identity"])
+@pytest.mark.parametrize(
+    ("reader", "outputs"),
+    [
+        ("", "y"),
+        ("", "y, c"),
+        ("", "y, r"),
+        ("z = Shape(c)", "y, z"),
+        ("z = Shape(r)", "y, z"),
+        ("z = Neg(r)", "y, z"),
+        ("z = Neg(r)", "y"),
+        ("z = Identity(r)", "y, z"),
+        ("z = QuantizeLinear(r, step, zero)", "y, z"),
+    ],
+)
+def test_float_weights_are_quantised_only_where_onnxruntime_does(reader, outputs, between, length):
     source = model(
-        "g (float[1, 2, n] x) => (y, s) <float step = {0.01}, uint8 zero = {0}> {"
+        f"g (float[1, 2, {length}] x) => ({outputs}) <float step = {{0.01}}, uint8 zero = {{0}}> {{"
         "p = QuantizeLinear(x, step, zero) d = DequantizeLinear(p, step, zero) c = Conv(d, w) "
-        "r = Relu(c) q = QuantizeLinear(r, step, zero) y = DequantizeLinear(q, step, zero) "
-        f"s = Shape({measured}) }}",
+        f"r = {between}(c) q = QuantizeLinear(r, step, zero) y = DequantizeLinear(q, step, zero) "
+        f"{reader} }}",
         w=np.float32([[[0.31], [0.43]], [[-50], [0]]]),
     )
-    session = dynshape.InferenceSession(source, dims={"n": 8})
+    session = dynshape.InferenceSession(source, dims={"n": 8} if length == "n" else {})
     check(session, plain_session(source), {"x": abs(floats(1, 2, 5))})
 
 

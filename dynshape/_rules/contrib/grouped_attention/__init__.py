@@ -71,7 +71,7 @@ def grouped_attention(
 
 
 def _can_stay_fused(node: Node, given: Inputs) -> bool:
-    """Other kernels differ on a padded prompt, and some ignore the bias that would end it."""
+    """The fused repair leans on what the CPU's kernel does with a padded prompt."""
     form = node.parameters
     if not node.builder.target.attends_as_cpu or form.get("causal") == 0 or form.get("qk_output"):
         return False
