@@ -46,10 +46,16 @@ def plain(model, optimized=True, arena=True, reuse=True):
         try:
             return dict(zip(names, session.run(names, feeds), strict=True))
         except REJECTIONS as error:
-            is_retried = reuse and is_misplanned(error)
-            return plain(model, optimized, arena, reuse=False)(feeds) if is_retried else None
+            if not (reuse and is_misplanned(error)):
+                return None
+        results = plain(model, optimized, arena, reuse=False)(feeds)
+        return results and Replanned(results)
 
     return run
+
+
+class Replanned(dict):
+    """Results that onnxruntime gives only if it reuses no buffer. A session may fail as it does."""
 
 
 def is_misplanned(error):
@@ -240,8 +246,7 @@ def check_session(session, feeds, expected, label=""):
         try:
             results = session.run(list(expected), feeds)
         except (dynshape.ShapeError, *REJECTIONS) as error:
-            is_unpadded = isinstance(error, dynshape.ShapeError) or session.stats().cpu_runs
-            if is_misplanned(error) and is_unpadded:
+            if is_misplanned(error) and isinstance(expected, Replanned):
                 return
             raise
     for name, result in zip(expected, results, strict=True):
