@@ -12,7 +12,7 @@ from dynshape._analysis.folding import ConstantFolder, Evaluate
 from dynshape._analysis.signature import Input
 from dynshape._analysis.stages import Static
 from dynshape._analysis.state import with_state_in_place
-from dynshape._analysis.walk import LeakingNode, Walk, origin_of, reads
+from dynshape._analysis.walk import LeakingNode, Walk, origin_of
 from dynshape._errors import ConfigError
 from dynshape._ir.builder import Builder, stored
 from dynshape._ir.facts import (
@@ -23,6 +23,7 @@ from dynshape._ir.facts import (
     axes_of,
     blank,
 )
+from dynshape._ir.inference import reads
 from dynshape._ir.measuring import measured
 from dynshape._ir.node import Node
 from dynshape._ir.program import Origin, Requirement

@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection, Mapping, MutableMapping, Seque
 from dataclasses import dataclass
 from typing import Any
 
-from onnx import AttributeProto, GraphProto, NodeProto, TypeProto, helper
+from onnx import GraphProto, NodeProto, TypeProto, helper
 
 from dynshape._analysis.state import in_parts
 from dynshape._ir.builder import Builder
 from dynshape._ir.dependence import GLOBAL, POINTWISE, Claims
 from dynshape._ir.facts import Fact, Items, Leak, Opaque, Tensor, UnreliableShape, scalars
-from dynshape._ir.inference import SizeNames, captures, function_body, infer
+from dynshape._ir.inference import SizeNames, captures, function_body, infer, reads
 from dynshape._ir.node import Node
 from dynshape._ir.program import Origin, Step, Verbatim
 from dynshape._ir.registry import Operator, Trait, operator
@@ -43,11 +43,6 @@ def origin_of(proto: NodeProto) -> Origin:
 def operator_of(proto: NodeProto, opsets: Mapping[str, int]) -> Operator:
     domain = "" if proto.domain == "ai.onnx" else proto.domain
     return operator(domain, proto.op_type, opsets.get(domain, 1))
-
-
-def reads(proto: NodeProto) -> list[str]:
-    has_graphs = any(each.type == AttributeProto.GRAPH for each in proto.attribute)
-    return [*filter(None, proto.input), *(captures(proto) if has_graphs else ())]
 
 
 class Walk:

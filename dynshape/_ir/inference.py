@@ -4,7 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import onnx
-from onnx import FunctionProto, GraphProto, NodeProto, TypeProto, helper, numpy_helper
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    NodeProto,
+    TypeProto,
+    helper,
+    numpy_helper,
+)
 
 from dynshape._ir.facts import Axis, Fact, Opaque, Tensor, scalars
 from dynshape._ir.registry import NEWEST, Operator
@@ -75,6 +83,11 @@ def infer(
         )
     except _FAILURES:
         return {}
+
+
+def reads(node: NodeProto) -> list[str]:
+    has_graphs = any(each.type == AttributeProto.GRAPH for each in node.attribute)
+    return [*filter(None, node.input), *(captures(node) if has_graphs else ())]
 
 
 def captures(node: NodeProto) -> list[str]:

@@ -17,7 +17,7 @@ from onnx import (
 )
 
 from dynshape._analysis import Fact, Graph, Host, Opaque, Program, Tensor
-from dynshape._analysis.walk import reads
+from dynshape._ir.inference import reads
 from dynshape._ir.program import Body, Step, Verbatim, live
 from dynshape._ir.registry import operator
 from dynshape._model.traverse import all_nodes, subgraphs

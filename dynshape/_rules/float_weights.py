@@ -11,6 +11,7 @@ from functools import cache, partial
 
 from onnx import GraphProto, NodeProto, helper, shape_inference
 
+from dynshape._ir.inference import reads
 from dynshape._model.traverse import all_nodes
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
@@ -32,7 +33,7 @@ def with_float_weights_kept(
         return nodes
     readers = defaultdict(list)
     for node in nodes:
-        for name in {name for each in all_nodes([node]) for name in each.input}:
+        for name in reads(node):
             readers[name].append(node)
     returned = {value.name for value in graph.output}
     used, fixed = _used(nodes, returned), cache(partial(_of_fixed_shape, graph, opset))
@@ -63,7 +64,7 @@ def _used(nodes: Sequence[NodeProto], returned: set[str]) -> set[str]:
     used = set(returned)
     for node in reversed(nodes):
         if node.op_type not in _MEASURING and not used.isdisjoint(node.output):
-            used.update(name for each in all_nodes([node]) for name in each.input if name)
+            used.update(reads(node))
     return used
 
 

@@ -1,26 +1,20 @@
 """The threads of `run_async`."""
 
-import os
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
+
+from dynshape._runtime.threads import Threads
 
 
-class Workers:
+class Workers(Threads):
     def __init__(self) -> None:
-        self.most: int | None = None  # Threads. By default, a few more than there are processors.
-        # By process: a forked child has none of its parent's threads, but their executor's count.
-        self._executors: dict[int, ThreadPoolExecutor] = {}
+        super().__init__("dynshape")
 
-    def submit(self, work: Callable[[], None]) -> None:
-        if (process := os.getpid()) not in self._executors:
-            self._executors.setdefault(process, ThreadPoolExecutor(self.most, "dynshape"))
-        self._executors[process].submit(_reporting, work)
-
-    def close(self) -> None:
-        if executor := self._executors.get(os.getpid()):
-            executor.shutdown(wait=False)
+    def submit(self, work: Callable[[], None]) -> Future[None]:
+        return super().submit(partial(_reporting, work))
 
 
 def _reporting(work: Callable[[], None]) -> None:

@@ -10,6 +10,7 @@ from onnx import helper
 
 import dynshape
 from tests.rules.harness import assert_same, check_session, options, plain, session_for
+from tests.runtime.kit import emulator
 
 BUCKET = 16
 FOLDER = Path(__file__).parent / "hazards"
@@ -80,11 +81,9 @@ def test_hazard(name):
 
 @pytest.mark.parametrize("name", ON_QNN)
 def test_repairs_stay_on_the_npu(name):
-    qnn = pytest.importorskip("onnxruntime_qnn")
     (model, dims), settings = load(name), options()
     settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    device = {"backend_path": qnn.get_qnn_htp_path(), "htp_arch": "73", "soc_model": "60"}
-    providers, oracle = [("QNNExecutionProvider", device)], plain(model)
+    providers, oracle = [("QNNExecutionProvider", emulator())], plain(model)
     session = dynshape.InferenceSession(model.SerializeToString(), settings, providers, dims=dims)
     for feeds in list(requests(model, dims))[-2:]:
         for got, expected in zip(session.run(None, feeds), oracle(feeds).values(), strict=True):

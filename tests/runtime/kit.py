@@ -52,6 +52,12 @@ def need_restorable(provider):
     return provider
 
 
+def emulator():
+    """The options that run QNN on this processor, with or without dynshape."""
+    path = pytest.importorskip("onnxruntime_qnn").get_qnn_htp_path()
+    return {"backend_path": path, "htp_arch": "73", "soc_model": "60"}
+
+
 def placed_on(provider):
     """The providers that a placement lists. onnxruntime records none before 1.24."""
     return [provider] if VERSION >= (1, 24) else []

@@ -11,9 +11,9 @@ from tests.runtime.kit import OPENVINO, TOLERANCE, need
 pytestmark = pytest.mark.filterwarnings("ignore:.*nodes of the bucket:dynshape.DynshapeWarning")
 
 
-def check_on_openvino(source, feeds, tolerance=TOLERANCE[OPENVINO]):
+def check_on_openvino(source, feeds):
     session = dynshape.InferenceSession(source, None, [need(OPENVINO)], dims={"n": 8})
-    check(session, plain(source), feeds, tolerance)
+    check(session, plain(source), feeds, TOLERANCE[OPENVINO])
     assert not session.stats().cpu_runs
 
 

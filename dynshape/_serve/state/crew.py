@@ -3,8 +3,10 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
+
+from dynshape._runtime.threads import Threads
 
 _MOST_THREADS = 4
 
@@ -14,7 +16,7 @@ class Crew:
 
     def __init__(self, threads: int) -> None:
         self._helpers = min(threads or os.cpu_count() or 1, _MOST_THREADS) - 1
-        self._executors: dict[int, ThreadPoolExecutor] = {}  # A forked child needs its own.
+        self._threads = Threads("dynshape-copy", self._helpers)
 
     def share(self, work: Callable[[str], object], names: Iterable[str]) -> None:
         """Do the work for each name. It never waits for a helper that is busy with other work."""
@@ -31,7 +33,7 @@ class Crew:
 
         try:
             with suppress(RuntimeError):  # No thread can be started.
-                helping.extend(self._executor().submit(take) for _ in range(self._helpers))
+                helping.extend(self._threads.submit(take) for _ in range(self._helpers))
             take()
         finally:
             left.clear()
@@ -40,10 +42,4 @@ class Crew:
             raise error
 
     def close(self) -> None:
-        if executor := self._executors.get(os.getpid()):
-            executor.shutdown(wait=False)
-
-    def _executor(self) -> ThreadPoolExecutor:
-        if (process := os.getpid()) not in self._executors:
-            self._executors.setdefault(process, ThreadPoolExecutor(self._helpers, "dynshape-copy"))
-        return self._executors[process]
+        self._threads.close()

@@ -3,9 +3,10 @@
 import numpy as np
 from onnx import helper, numpy_helper
 
-from dynshape._analysis.walk import Walk, reads
+from dynshape._analysis.walk import Walk
 from dynshape._ir.builder import Builder, stored
 from dynshape._ir.facts import Tensor, axes_of
+from dynshape._ir.inference import reads
 from dynshape._ir.target import Target
 from dynshape._sizes import Point, all_dims, dim
 from tests.rules.generated.draft import DIMS, Draft, Misfit, Value

@@ -11,7 +11,7 @@ import dynshape
 from dynshape._runtime.providers import installation
 from tests.rules.generated.runner import blaming_onnxruntime
 from tests.rules.harness import REJECTIONS, Padded, agree, assert_same
-from tests.runtime.kit import NO_CPU, OPENVINO, QNN, TOLERANCE, WEBGPU, options
+from tests.runtime.kit import NO_CPU, OPENVINO, QNN, TOLERANCE, WEBGPU, emulator, options
 
 
 @dataclass(frozen=True)
@@ -21,20 +21,13 @@ class _Setup:
     tolerance: float
 
 
-def _emulator():
-    import onnxruntime_qnn
-
-    path = onnxruntime_qnn.get_qnn_htp_path()
-    return {"backend_path": path, "htp_arch": "73", "soc_model": "60"}
-
-
 def _single_precision():
     config = {"CPU": {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": "1"}}
     return {"device_type": "CPU", "load_config": json.dumps(config)}
 
 
 _SETUPS = {
-    QNN: _Setup(NO_CPU, _emulator, TOLERANCE[QNN]),
+    QNN: _Setup(NO_CPU, emulator, TOLERANCE[QNN]),
     OPENVINO: _Setup({}, _single_precision, 5e-3),
     WEBGPU: _Setup({}, lambda: {"enableInt64": "1"}, 5e-3),
 }
@@ -103,7 +96,7 @@ def _frozen(provider, model, feeds):
                 fixed.SerializeToString(), made, listed, enable_fallback=0
             )
             results = session.run(None, feeds)
-            del session  # OpenVINO frees the strings that it was given a second time.
+            del session  # Freeing it may crash too, as it does after OpenVINO has moved strings.
             return results
     except REJECTIONS:
         return None

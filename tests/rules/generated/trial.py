@@ -9,8 +9,8 @@ import numpy as np
 
 import dynshape
 from dynshape._analysis import Signature
-from dynshape._analysis.walk import reads
 from dynshape._ir.dependence import Window
+from dynshape._ir.inference import reads
 from dynshape._ir.registry import NEWEST, OLDEST, Trait, all_rules
 from dynshape._ir.target import ANY_PROVIDER, Target
 from dynshape._model.traverse import all_nodes
