@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from dynshape._ir.registry import NEWEST, all_rules
+from dynshape._compile.ir.registry import NEWEST, all_rules
 
 INTRODUCTION = f"""# Operators
 

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, numpy_helper
 
-from dynshape._analysis import Graph, Signature
+from dynshape._compile.passes import Graph, Signature
+from dynshape._compile.rules.standard.branches import Condition, conditions, decided, may_decide
 from dynshape._config.buckets import Follows
 from dynshape._config.settings import Setting
 from dynshape._plan.plan import Plan
 from dynshape._plan.policy import Policy, make_plan
 from dynshape._plan.selection import select, unknown_dim
-from dynshape._rules.standard.branches import Condition, conditions, decided, may_decide
 from dynshape._sizes import Point, all_dims, dim, parse
 
 Values = Mapping[str, NDArray[Any]]

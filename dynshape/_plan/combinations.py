@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from dynshape._analysis import Analysis, Signature
+from dynshape._compile.passes import Analysis, Signature
 from dynshape._config.buckets import Fixed
 from dynshape._config.settings import Combination, Setting, Source
 from dynshape._errors import ConfigError

@@ -8,12 +8,12 @@ with a short piece. So it follows the other two, and hands its buckets to the ca
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from dynshape._analysis import Analysis, Signature
-from dynshape._analysis.ties import summands
+from dynshape._compile.ir.program import Requirement
+from dynshape._compile.passes import Analysis, Signature
+from dynshape._compile.passes.ties import summands
 from dynshape._config.buckets import Fixed, Follows
 from dynshape._config.settings import Setting
 from dynshape._errors import ConfigError
-from dynshape._ir.program import Requirement
 from dynshape._plan.combinations import Resolved
 from dynshape._sizes import Point, all_dims, dim, parse
 

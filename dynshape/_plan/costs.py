@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._analysis import Static, Tensor
+from dynshape._compile.passes import Static, Tensor
 from dynshape._sizes import Point, at_bucket, product
 
 _LEAST_OVERHEAD = 10e-6  # Seconds that any run takes.

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dynshape._analysis import Analysis, Host, Static, Tensor
-from dynshape._analysis.state import Kept
-from dynshape._ir.program import SizeTensor
+from dynshape._compile.ir.program import SizeTensor
+from dynshape._compile.passes import Analysis, Host, Static, Tensor
+from dynshape._compile.passes.state import Kept
 from dynshape._sizes import Point, Scalar, at_bucket, spell, spell_with_buckets
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from dynshape._analysis.merging import Merged
+from dynshape._compile.passes.merging import Merged
 from dynshape._plan.plan import Plan
 from dynshape._sizes import Point, at_bucket
 

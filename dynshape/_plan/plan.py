@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dynshape._analysis import Analysis, Constraints, Graph, Static, Tensor
-from dynshape._analysis.ties import summands
+from dynshape._compile.passes import Analysis, Constraints, Graph, Static, Tensor
+from dynshape._compile.passes.ties import summands
 from dynshape._config.buckets import Adaptive, Auto, Fixed, PerSize, ladder, rungs
 from dynshape._config.settings import Setting
 from dynshape._errors import ConfigError, ShapeError

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from dynshape._analysis import Constraints, Graph, Signature, recalled
+from dynshape._compile.passes import Constraints, Graph, Signature, recalled
 from dynshape._config.buckets import Follows, PerSize, parse_size
 from dynshape._config.settings import Combination, Setting, Source
 from dynshape._config.state import StateNames

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._analysis import Analysis, Signature
+from dynshape._compile.passes import Analysis, Signature
 from dynshape._config.buckets import rungs
 from dynshape._errors import ConfigError, ShapeError
 from dynshape._sizes import Point

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from dynshape._analysis import Signature
+from dynshape._compile.passes import Signature
 from dynshape._config.settings import Setting, Source
 from dynshape._errors import ConfigError
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dynshape._analysis import Analysis, Graph, Tensor
-from dynshape._analysis.ties import summands
-from dynshape._ir.registry import Trait, operator
+from dynshape._compile.ir.registry import Trait, operator
+from dynshape._compile.passes import Analysis, Graph, Tensor
+from dynshape._compile.passes.ties import summands
 from dynshape._sizes import all_dims, dim
 
 

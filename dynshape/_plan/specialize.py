@@ -16,10 +16,10 @@ from onnx import (
     numpy_helper,
 )
 
-from dynshape._analysis import Fact, Graph, Host, Opaque, Program, Tensor
-from dynshape._ir.inference import reads
-from dynshape._ir.program import Body, Step, Verbatim, live
-from dynshape._ir.registry import operator
+from dynshape._compile.ir.inference import reads
+from dynshape._compile.ir.program import Body, Step, Verbatim, live
+from dynshape._compile.ir.registry import operator
+from dynshape._compile.passes import Fact, Graph, Host, Opaque, Program, Tensor
 from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._sizes import Expr, Point, all_dims, at_bucket
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from dynshape._analysis import Analysis, Graph, Shapes, Signature, Tensor
-from dynshape._analysis.signature import Input
-from dynshape._analysis.state import is_placeholder
-from dynshape._analysis.ties import summands
+from dynshape._compile.ir.facts import DType
+from dynshape._compile.passes import Analysis, Graph, Shapes, Signature, Tensor
+from dynshape._compile.passes.signature import Input
+from dynshape._compile.passes.state import is_placeholder
+from dynshape._compile.passes.ties import summands
 from dynshape._config.state import CACHE_SWITCH
 from dynshape._errors import ConfigError
-from dynshape._ir.facts import DType
 from dynshape._plan.plan import Plan
 from dynshape._plan.policy import Policy
 from dynshape._sizes import Point, Size, Variable, all_dims, atom_of, dim, is_padded, terms

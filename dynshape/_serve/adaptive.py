@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
-from dynshape._analysis import Static
+from dynshape._compile.passes import Static
 from dynshape._errors import ProviderError
 from dynshape._plan import Plan
 from dynshape._plan.adaptive import MOST_LOADED, Learner, Part, Sizes, Space

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from dynshape._analysis import Graph, Shapes
+from dynshape._compile.passes import Graph, Shapes
 from dynshape._plan import Policy
 from dynshape._plan.branches import Branch, branching, listed, policy_for, refuse_unused
 from dynshape._runtime import Slot

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dynshape._analysis import Signature, Static, Tensor, blank
+from dynshape._compile.passes import Signature, Static, Tensor, blank
 from dynshape._errors import ConfigError
 from dynshape._sizes import Point, at_bucket
 

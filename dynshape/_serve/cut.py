@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._analysis import Fact, Static, Tensor
+from dynshape._compile.passes import Fact, Static, Tensor
 from dynshape._runtime import Slot
 from dynshape._serve.routes import Feeds, Route
 from dynshape._sizes import all_dims

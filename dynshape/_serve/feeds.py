@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
-from dynshape._analysis import Shapes, Signature
-from dynshape._analysis.signature import Input
+from dynshape._compile.passes import Shapes, Signature
+from dynshape._compile.passes.signature import Input
 from dynshape._errors import ShapeError
 from dynshape._runtime import onnxruntime_module, to_numpy
 from dynshape._serve.cell import Cell

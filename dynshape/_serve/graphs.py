@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from onnx import ModelProto
 
-from dynshape._analysis import Static
+from dynshape._compile.passes import Static
 from dynshape._errors import ShapeError
 from dynshape._plan import Plan
 from dynshape._plan.notices import describe_stage

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from dynshape._analysis import Signature
+from dynshape._compile.passes import Signature
 from dynshape._runtime import Slot, lora
 from dynshape._serve.cpu import CpuSessions
 from dynshape._serve.feeds import checked

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from dynshape._analysis import Graph, Host, Shapes, Signature, Static
+from dynshape._compile.passes import Graph, Host, Shapes, Signature, Static
 from dynshape._errors import DynshapeError
 from dynshape._plan import Plan, Policy, make_plan
 from dynshape._plan.branches import other_sides

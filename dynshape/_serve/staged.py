@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from dynshape._analysis import Host, Static, Tensor
+from dynshape._compile.passes import Host, Static, Tensor
 from dynshape._plan import Plan
 from dynshape._runtime import Run, Slot
 from dynshape._serve.routes import Feeds, Route

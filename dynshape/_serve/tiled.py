@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._analysis import Analysis
-from dynshape._analysis.tiling import Tile, Tiling, TooSmall, overlap_along
-from dynshape._analysis.windows import CannotTile, Chain, chain_along
+from dynshape._compile.passes import Analysis
+from dynshape._compile.passes.tiling import Tile, Tiling, TooSmall, overlap_along
+from dynshape._compile.passes.windows import CannotTile, Chain, chain_along
 from dynshape._errors import ShapeError
 from dynshape._plan import Plan
 from dynshape._runtime import Slot

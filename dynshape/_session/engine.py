@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from onnx import ModelProto
 from tqdm import tqdm
 
-from dynshape._analysis import Graph, Shapes, Signature
+from dynshape._compile.passes import Graph, Shapes, Signature
 from dynshape._config.buckets import Fixed
 from dynshape._config.settings import Setting, Source
 from dynshape._model import Model

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 from onnx import ModelProto
 
-from dynshape._analysis import Shapes, Signature, blank
+from dynshape._compile.passes import Shapes, Signature, blank
 from dynshape._errors import ConfigError, ShapeError
 from dynshape._plan.state import StateShapes
 from dynshape._runtime import Compiled, Job, Run, Slot

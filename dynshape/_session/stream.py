@@ -10,9 +10,9 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from dynshape._compile.ir.facts import blank
 from dynshape._config.state import CACHE_SWITCH
 from dynshape._errors import ConfigError, ShapeError
-from dynshape._ir.facts import blank
 from dynshape._plan.state import StateShapes
 from dynshape._serve.cell import Cell
 from dynshape._serve.feeds import FeedError, checked

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import numpy as np
 
-from dynshape._analysis import Signature, Static
+from dynshape._compile.passes import Signature, Static
 from dynshape._errors import ConfigError
 from dynshape._model import load_model
 from dynshape._plan import Plan

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dynshape
-from dynshape._analysis import Signature
+from dynshape._compile.passes import Signature
 from dynshape._model import load_model
 from dynshape._plan.samples import sample_feeds
 from tests.libraries.conftest import library

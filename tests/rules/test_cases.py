@@ -5,8 +5,8 @@ import pkgutil
 
 import pytest
 
-from dynshape._analysis.walk import operator_of
-from dynshape._ir.registry import all_rules
+from dynshape._compile.ir.registry import all_rules
+from dynshape._compile.passes.walk import operator_of
 from dynshape._model.traverse import all_nodes
 from tests.rules import families, tables
 from tests.rules.cases import Case

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dynshape._ir.registry import Trait, all_rules
+from dynshape._compile.ir.registry import Trait, all_rules
 from tests.rules.cases import Case
 from tests.rules.harness import Padded, check_session, plain, session_for
 

@@ -253,7 +253,7 @@ def test_an_upgrade_that_changes_a_graph_compiles_it_again(tmp_path, monkeypatch
 def test_the_version_of_the_code_is_read_from_a_zip_archive_too(tmp_path, monkeypatch):
     def version_of(text):
         with zipfile.ZipFile(tmp_path / "code.zip", "w") as archive:
-            archive.writestr("dynshape/_rules/one.py", text)
+            archive.writestr("dynshape/_compile/rules/one.py", text)
         root = zipfile.Path(tmp_path / "code.zip", "dynshape/")
         monkeypatch.setattr(version.resources, "files", lambda package: root)
         return version._source_digest.__wrapped__()

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import dynshape
-from dynshape._analysis import codec, recall
+from dynshape._compile.passes import codec, recall
 from dynshape._runtime import prune_cache
 from dynshape._runtime.cache import version
 from tests.rules.harness import check_session, plain, session_for
@@ -56,7 +56,7 @@ def test_other_settings_an_upgrade_or_damage_analyse_again(tmp_path, analyses, m
 
 
 @pytest.mark.parametrize(
-    "kind", ["os:system", "builtins:eval", "dynshape._analysis.recall:recalled", "nothing"]
+    "kind", ["os:system", "builtins:eval", "dynshape._compile.passes.recall:recalled", "nothing"]
 )
 def test_a_stored_analysis_names_no_code(kind):
     with pytest.raises(codec.CodecError):

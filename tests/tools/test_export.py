@@ -10,7 +10,7 @@ import pytest
 
 import dynshape
 from dynshape import ConfigError, UnsafePaddingError
-from dynshape._analysis import Signature
+from dynshape._compile.passes import Signature
 from dynshape._plan.samples import sample_feeds
 from dynshape._sizes import Point, call, dim
 from dynshape._sizes.functions import FUNCTIONS

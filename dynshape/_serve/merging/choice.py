@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from dynshape._analysis import Static
-from dynshape._analysis.merging import Merged
+from dynshape._compile.passes import Static
+from dynshape._compile.passes.merging import Merged
 from dynshape._plan import Plan
 from dynshape._plan.adaptive import MOST_LOADED
 from dynshape._plan.packing import Bucket

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dynshape._ir.merging.frames import Value
+from dynshape._compile.ir.merging.frames import Value
 from dynshape._plan.packing import Footprint
 from dynshape._serve.routes import Feeds, Route
 from dynshape._sizes import Size

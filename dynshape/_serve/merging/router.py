@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dynshape._analysis import Graph, Shapes
-from dynshape._analysis.merging import merging_of
+from dynshape._compile.passes import Graph, Shapes
+from dynshape._compile.passes.merging import merging_of
 from dynshape._plan import Plan, Policy
 from dynshape._runtime import Slot
 from dynshape._serve.merging.queue import Queue

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dynshape._analysis import blank
-from dynshape._analysis.merging import Merged
-from dynshape._ir.merging.supplies import Seating
+from dynshape._compile.ir.merging.supplies import Seating
+from dynshape._compile.passes import blank
+from dynshape._compile.passes.merging import Merged
 from dynshape._plan import Plan
 from dynshape._plan.packing import Bucket, Footprint, Packer
 from dynshape._runtime import RUN_ERRORS, Slot

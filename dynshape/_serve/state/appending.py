@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dynshape._analysis.state import Update
+from dynshape._compile.passes.state import Update
 from dynshape._runtime import Compiled
 from dynshape._serve.cell import Cell, Memory, Zeros
 from dynshape._serve.padded import Padded, mistrusts

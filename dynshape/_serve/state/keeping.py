@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from dynshape._analysis import Fact, Static, Tensor
-from dynshape._analysis.state import Kept
-from dynshape._analysis.ties import summands
-from dynshape._ir.facts import DType
+from dynshape._compile.ir.facts import DType
+from dynshape._compile.passes import Fact, Static, Tensor
+from dynshape._compile.passes.state import Kept
+from dynshape._compile.passes.ties import summands
 from dynshape._runtime import Slot
 from dynshape._serve.buffers import PaddedShapes
 from dynshape._serve.cell import Memory, Shape, Zeros

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from dynshape._analysis import Graph, Shapes, Static
+from dynshape._compile.passes import Graph, Shapes, Static
 from dynshape._config.state import StateNames
 from dynshape._errors import ShapeError
 from dynshape._plan import Plan, Policy

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dynshape._compile.ir.facts import is_float
 from dynshape._config.state import CACHE_SWITCH
-from dynshape._ir.facts import is_float
 from dynshape._serve.routes import Feeds
 from dynshape._serve.state.pieces import Cutter
 from dynshape._sizes import all_dims

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import helper
 
-from dynshape._analysis import Graph
+from dynshape._compile.ir.facts import is_float
+from dynshape._compile.ir.registry import Trait, operator
+from dynshape._compile.passes import Graph
 from dynshape._errors import ProviderError
-from dynshape._ir.facts import is_float
-from dynshape._ir.registry import Trait, operator
 from dynshape._model.traverse import all_nodes
 from dynshape._runtime import RUN_ERRORS, Run, quietly
 from dynshape._serve.routes import Feeds

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import closing
 from typing import Any
 
-from dynshape._analysis import Host, Tensor
-from dynshape._analysis.merging import merging_of
+from dynshape._compile.passes import Host, Tensor
+from dynshape._compile.passes.merging import merging_of
 from dynshape._config.settings import Environment, from_argument, from_combinations
 from dynshape._model import load_model
 from dynshape._plan import Plan, Policy

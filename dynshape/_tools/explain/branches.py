@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from dynshape._analysis import Graph, Signature
-from dynshape._analysis.analysis import VERDICTS
+from dynshape._compile.passes import Graph, Signature
+from dynshape._compile.passes.analysis import VERDICTS
 from dynshape._plan import Plan
 from dynshape._tools.explain.explanation import Explanation, axes_of
 from dynshape._tools.trials.inputs import spell_values

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from dynshape._analysis import Signature
-from dynshape._ir.program import Origin
+from dynshape._compile.ir.program import Origin
+from dynshape._compile.passes import Signature
 from dynshape._tools.explain.splitting import Splitting
 from dynshape._tools.trials.sizes import spell_sizes
 

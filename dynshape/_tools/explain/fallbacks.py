@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from dynshape._ir.program import Requirement
+from dynshape._compile.ir.program import Requirement
 from dynshape._plan import Plan, Policy, make_plan
 from dynshape._plan.notices import dispute, fallback_notice
 from dynshape._sizes import Point, all_dims

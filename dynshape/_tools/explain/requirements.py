@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from dynshape._compile.ir.program import Requirement
 from dynshape._config.buckets import LARGEST_SIZE
-from dynshape._ir.program import Requirement
 from dynshape._sizes import Point, all_dims
 
 _SIZES = np.arange(1, 2**15)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from dynshape._analysis.tiling import overlap_along
-from dynshape._analysis.windows import CannotTile
+from dynshape._compile.passes.tiling import overlap_along
+from dynshape._compile.passes.windows import CannotTile
 from dynshape._plan import Plan
 
 

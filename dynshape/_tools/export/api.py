@@ -9,7 +9,7 @@ from typing import Any
 
 from onnx import ModelProto
 
-from dynshape._analysis import Graph, Signature
+from dynshape._compile.passes import Graph, Signature
 from dynshape._config.settings import Environment, from_argument
 from dynshape._config.state import StateNames
 from dynshape._errors import ConfigError

@@ -6,7 +6,7 @@ from typing import Any
 
 from onnx import ModelProto
 
-from dynshape._analysis import Graph, Static, Tensor, analyse
+from dynshape._compile.passes import Graph, Static, Tensor, analyse
 from dynshape._errors import ConfigError, ShapeError, UnsafePaddingError
 from dynshape._plan import Plan, Policy
 from dynshape._plan.branches import plans_of

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, TensorProto, helper, numpy_helper
 
-from dynshape._ir.arithmetic import whole
+from dynshape._compile.ir.arithmetic import whole
 from dynshape._sizes import Atom, Call, Expr, Kind, Scalar, Variable
 
 _ON_FLOATS = {

@@ -7,8 +7,8 @@ from functools import reduce
 import numpy as np
 from onnx import GraphProto, ModelProto, helper
 
-from dynshape._analysis import Analysis, Graph, Tensor, blank
-from dynshape._ir.program import SizeTensor
+from dynshape._compile.ir.program import SizeTensor
+from dynshape._compile.passes import Analysis, Graph, Tensor, blank
 from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._sizes import Point, Size, at_bucket, at_least, dim, equal, product
 from dynshape._tools.export.sizes import SizeGraph

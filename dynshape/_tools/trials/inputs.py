@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._analysis import Signature, Tensor
-from dynshape._analysis.signature import Input
+from dynshape._compile.passes import Signature, Tensor
+from dynshape._compile.passes.signature import Input
 from dynshape._plan.samples import sample_feeds
 from dynshape._tools.trials.sizes import Domain
 

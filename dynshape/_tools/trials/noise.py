@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
-from dynshape._analysis import Tensor
-from dynshape._analysis.walk import operator_of
-from dynshape._ir.registry import Trait
+from dynshape._compile.ir.registry import Trait
+from dynshape._compile.passes import Tensor
+from dynshape._compile.passes.walk import operator_of
 from dynshape._model import Model
 from dynshape._model.model import copy_of
 from dynshape._model.traverse import all_nodes, subgraphs

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from dynshape._analysis import Tensor
+from dynshape._compile.passes import Tensor
 from dynshape._errors import ProviderError
 from dynshape._model import Model
 from dynshape._model.model import copy_of

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from dynshape._analysis import Tensor
+from dynshape._compile.passes import Tensor
 from dynshape._plan import Plan
 from dynshape._sizes import Point, Size, all_dims
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._analysis import Graph, Signature
+from dynshape._compile.passes import Graph, Signature
 from dynshape._config.buckets import parse_size
 from dynshape._errors import ConfigError, ShapeError
 from dynshape._plan import Plan, Policy

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._analysis import Graph, Tensor
+from dynshape._compile.passes import Graph, Tensor
 from dynshape._plan import Plan
 from dynshape._tools.trials.compare import allowed_error
 from dynshape._tools.trials.sizes import Domain, Sizes

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from dynshape._analysis import Graph, Signature
+from dynshape._compile.passes import Graph, Signature
 from dynshape._runtime import CPU
 from dynshape._session import InferenceSession, Stats
 from dynshape._tools.trials import Feeds, Oracle, compared

@@ -3,8 +3,8 @@
 import warnings
 from collections.abc import Callable
 
-from dynshape._analysis import Graph, Signature, Tensor
-from dynshape._analysis.walk import origin_of
+from dynshape._compile.passes import Graph, Signature, Tensor
+from dynshape._compile.passes.walk import origin_of
 from dynshape._errors import DynshapeError, DynshapeWarning
 from dynshape._plan import Policy, make_plan
 from dynshape._session import InferenceSession

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cache, partial
 
-from dynshape._ir.registry import NEWEST, OLDEST, operator
+from dynshape._compile.ir.registry import NEWEST, OLDEST, operator
 from tests.rules import generators  # noqa: F401  Importing them enrols them.
 from tests.rules.fuzz.chain import Chain
 from tests.rules.fuzz.idioms import IDIOMS, requantize

@@ -8,9 +8,9 @@ import numpy as np
 from onnx import TensorProto, helper
 from onnxruntime.capi import _pybind_state as runtime
 
-from dynshape import _rules  # noqa: F401  Importing them enrols them.
-from dynshape._ir.facts import is_native
-from dynshape._ir.registry import NEWEST, all_rules, operator
+from dynshape._compile import rules  # noqa: F401  Importing them enrols them.
+from dynshape._compile.ir.facts import is_native
+from dynshape._compile.ir.registry import NEWEST, all_rules, operator
 
 GENERATORS = defaultdict(list)
 

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import AttributeProto, helper, numpy_helper
 from onnx.printer import to_text
 
-from dynshape._ir.registry import NEWEST
+from dynshape._compile.ir.registry import NEWEST
 from dynshape._sizes import Call, Expr, Point, all_dims, atom_of, dim, of, terms
 from tests.rules.cases import random_array
 from tests.rules.generated import catalogue

@@ -37,7 +37,7 @@ def check_merging(trial, graph):
 
 def _merging_session(trial, free):
     """Its buckets hold about three requests, or one where the model has a limit."""
-    log, failures = logging.getLogger("dynshape._analysis.merging"), BufferingHandler(100)
+    log, failures = logging.getLogger("dynshape._compile.passes.merging"), BufferingHandler(100)
     log.setLevel(logging.DEBUG)
     log.addHandler(failures)
     try:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from dynshape._analysis.tiling import Tiling
-from dynshape._analysis.windows import CannotTile, chain_along
+from dynshape._compile.passes.tiling import Tiling
+from dynshape._compile.passes.windows import CannotTile, chain_along
 from dynshape._plan.notices import dispute
 from dynshape._serve.tiled import Tiled
 from tests.rules.harness import assert_same

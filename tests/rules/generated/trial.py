@@ -8,11 +8,11 @@ from functools import cached_property
 import numpy as np
 
 import dynshape
-from dynshape._analysis import Signature
-from dynshape._ir.dependence import Window
-from dynshape._ir.inference import reads
-from dynshape._ir.registry import NEWEST, OLDEST, Trait, all_rules
-from dynshape._ir.target import ANY_PROVIDER, Target
+from dynshape._compile.ir.dependence import Window
+from dynshape._compile.ir.inference import reads
+from dynshape._compile.ir.registry import NEWEST, OLDEST, Trait, all_rules
+from dynshape._compile.ir.target import ANY_PROVIDER, Target
+from dynshape._compile.passes import Signature
 from dynshape._model.traverse import all_nodes
 from dynshape._sizes import Point, all_dims
 from tests.rules.generated.dependence import check_dependence

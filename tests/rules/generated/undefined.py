@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime as ort
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from dynshape._ir.inference import reads
+from dynshape._compile.ir.inference import reads
 from tests.rules.harness import CPU, REJECTIONS, agree, options, plain
 
 # Their answer for a NaN among their inputs depends on its position in memory.

@@ -1,6 +1,6 @@
 import numpy as np
 
-from dynshape._ir.registry import MICROSOFT
+from dynshape._compile.ir.registry import MICROSOFT
 from tests.rules.generated.catalogue import generates, schema
 from tests.rules.generators.attention import by_head, count, harsh_mask, rotary_input
 

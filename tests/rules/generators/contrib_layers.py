@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dynshape._ir.registry import MICROSOFT
+from dynshape._compile.ir.registry import MICROSOFT
 from tests.rules.generated.catalogue import generates, schema
 from tests.rules.generators.attention import count
 from tests.rules.generators.window import convolution

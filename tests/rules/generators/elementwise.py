@@ -1,7 +1,7 @@
 import numpy as np
 from onnx import TensorProto, helper
 
-from dynshape._ir.registry import MICROSOFT
+from dynshape._compile.ir.registry import MICROSOFT
 from tests.rules.generated.catalogue import generates
 
 _UNARY = """Neg Abs Floor Ceil Round Sqrt Reciprocal Log Relu Tanh Erf Sin Cos Tan Sinh Cosh Asin

@@ -1,7 +1,7 @@
 import numpy as np
 from onnx import numpy_helper
 
-from dynshape._ir.registry import MACHINE_LEARNING
+from dynshape._compile.ir.registry import MACHINE_LEARNING
 from tests.rules.generated import catalogue
 
 

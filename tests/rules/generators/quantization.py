@@ -2,7 +2,7 @@ import numpy as np
 from onnx import TensorProto
 from onnx.helper import np_dtype_to_tensor_dtype
 
-from dynshape._ir.registry import MICROSOFT
+from dynshape._compile.ir.registry import MICROSOFT
 from dynshape._sizes import ceil_divide
 from tests.rules.generated.catalogue import generates
 from tests.rules.generators.contraction import factors

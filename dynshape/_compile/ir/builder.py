@@ -1,0 +1,214 @@
+"""What one walk accumulates: steps, formulas, requirements and ties."""
+
+import itertools
+from collections import ChainMap
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
+
+from dynshape._compile.ir.facts import (
+    FINITE,
+    MOST_KNOWN_ELEMENTS,
+    Axis,
+    DType,
+    Fact,
+    Tensor,
+    axes_of,
+    is_float,
+    is_native,
+    span_of,
+)
+from dynshape._compile.ir.parts import Caches
+from dynshape._compile.ir.program import Origin, Program, Requirement, SizeTensor, Step, live
+from dynshape._compile.ir.registry import Trait
+from dynshape._compile.ir.target import Target
+from dynshape._sizes import Expr, Point, Scalar, Size, all_dims, is_measured
+
+_MOST_READ_ELEMENTS = 1 << 16  # Larger weights are left on disk, and presumed finite.
+
+
+class Builder:
+    """`witness` is a request that every assumption must fit. `trusts_nothing` forbids `trust`."""
+
+    def __init__(
+        self,
+        opsets: Mapping[str, int],
+        taken: Collection[str],
+        target: Target,
+        witness: Mapping[str, int] | None = None,
+        trusts_nothing: bool = False,
+    ) -> None:
+        self.opsets = opsets
+        self.steps: list[Step] = []
+        self.requirements: list[Requirement] = []
+        self.ties: list[Size] = []  # Differences that the graph forces to be zero.
+        self.memo: ChainMap[Hashable, Tensor] = ChainMap()
+        self.makers: dict[str, Step] = {}
+        self.extents: dict[Size, None] = {}  # The size of every axis, in order.
+        self.decided: frozenset[str] = frozenset()  # Dims whose sizes chose what is emitted.
+        self.unreliable: Origin | None = None
+        self.unchecked: list[Step] = []  # No requirement says which sizes these accept.
+        self.conditional = False
+        self.trusts_nothing = trusts_nothing
+        self.target = target
+        self.trusted: dict[str, DType] = {}
+        self.witness = witness
+        self.caches = Caches()
+        self.all_or_nothing = (
+            False  # Whether this walk is dropped unless it gives one static stage.
+        )
+        self.compute: Callable[..., str] | None = None  # Emits a tensor of measured sizes.
+        self._taken = taken
+        self._numbers = itertools.count()
+        self._size_tensors: dict[Hashable, SizeTensor] = {}
+        self._literals: list[TensorProto] = []
+
+    def name(self, base: str) -> str:
+        while (name := f"{base}~{next(self._numbers)}") in self._taken:
+            pass
+        return name
+
+    def add(self, step: Step) -> None:
+        self.steps.append(step)
+        self.makers.update(dict.fromkeys(step.outputs, step))
+
+    def note(self, tensors: Iterable[Tensor]) -> None:
+        """A bucket must have room for each of these."""
+        for tensor in tensors:
+            for axis in tensor.axes:
+                self.extents.update(dict.fromkeys(axis.factors or (axis.size,)))
+
+    def trust(self, tensor: Tensor) -> bool:
+        """Rely on `tensor` being finite, if its span says so.
+
+        Spans overlook overflow and NaN in a request, so the session checks such a run: see `trust`.
+        """
+        if tensor.is_float and (self.trusts_nothing or not tensor.span):
+            return False
+        if tensor.is_float:
+            self.trusted[tensor.name] = tensor.dtype
+        return True
+
+    def witnessed(self, size: Size) -> int | None:
+        if self.witness is None or not all_dims([size]) <= self.witness.keys():
+            return None
+        return Point(self.witness)(size)
+
+    @contextmanager
+    def subgraph(self) -> Iterator[list[Step]]:
+        """Collect steps apart. They may never run, so what they assume ties no dims."""
+        outer = self.steps, self.memo, self.conditional
+        self.steps, self.memo, self.conditional = [], self.memo.new_child(), True
+        try:
+            yield self.steps
+        finally:
+            self.steps, self.memo, self.conditional = outer
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Forget what a rule assumed if it fails. The steps that it left are never used."""
+        lists: list[list[Any]] = [self.requirements, self.ties, self.unchecked]
+        lengths, decided = [*map(len, lists)], self.decided
+        tables = [(table, len(table)) for table in (self.extents, self.memo.maps[0])]
+        try:
+            yield
+        except Exception:
+            for listed, length in zip(lists, lengths, strict=True):
+                del listed[length:]
+            self.decided = decided
+            for table, length in tables:
+                while len(table) > length:
+                    table.popitem()
+            raise
+
+    def constant(self, values: Any, dtype: DType, *, shown: bool = True) -> Tensor:
+        """A small tensor of numbers and real sizes. Unless `shown`, it only steers a repair."""
+        array = np.array(values, object)
+        elements = tuple(e.item() if isinstance(e, np.generic) else e for e in array.flat)
+        span = None
+        if not any(isinstance(element, Expr) for element in elements):
+            with np.errstate(over="ignore"):
+                typed = np.array(elements, dtype)
+            elements, span = tuple(typed.tolist()), span_of(typed)
+        dims = all_dims(elements) if shown else frozenset()
+        name = self._formula(dtype, array.shape, elements, None, dims)
+        value = np.array(elements, object).reshape(array.shape)
+        known = value if value.size <= MOST_KNOWN_ELEMENTS else None
+        return Tensor(name, dtype, axes_of(array.shape), span=span, value=known)
+
+    def vector(
+        self, formula: Scalar, axes: Sequence[Axis], dtype: DType, *, shown: bool = True
+    ) -> Tensor:
+        """A tensor with one long axis, which holds `formula` at each position."""
+        shape = tuple(axis.size for axis in axes)
+        dims = all_dims([formula, *shape]) if shown else frozenset()
+        self.extents.update(dict.fromkeys(shape))
+        return Tensor(self._formula(dtype, shape, (), formula, dims), dtype, tuple(axes))
+
+    def literal(self, proto: TensorProto) -> Tensor:
+        """A constant of a subgraph or a function, moved to the main graph."""
+        copy = TensorProto()
+        copy.CopyFrom(proto)
+        copy.name = self.name(proto.name or "constant")
+        self._literals.append(copy)
+        return stored(copy, lambda: numpy_helper.to_array(copy))
+
+    def program(
+        self, inputs: Mapping[str, Fact], outputs: Mapping[str, Fact], facts: Mapping[str, Fact]
+    ) -> Program:
+        steps, needed = live(self.steps, (fact.name for fact in outputs.values()))
+        return Program(
+            inputs,
+            outputs,
+            facts,
+            steps,
+            [formula for formula in self._size_tensors.values() if formula.name in needed],
+            [literal for literal in self._literals if literal.name in needed],
+            frozenset(needed),
+            {name: dtype for name, dtype in self.trusted.items() if name in needed},
+            self.decided,
+            self.unreliable,
+            self._drops_checks(outputs),
+        )
+
+    def _drops_checks(self, outputs: Mapping[str, Fact]) -> bool:
+        """A step whose shape alone is read does not run either, once onnxruntime has folded it."""
+        if not self.unchecked:
+            return False
+        reading = [step for step in self.steps if Trait.MEASURES not in step.traits]
+        _, read = live(reading, (fact.name for fact in outputs.values()))
+        return any(read.isdisjoint(filter(None, step.outputs)) for step in self.unchecked)
+
+    def _formula(
+        self,
+        dtype: DType,
+        shape: tuple[Size, ...],
+        elements: tuple[Scalar, ...],
+        along: Scalar | None,
+        shown: frozenset[str],
+    ) -> str:
+        if self.compute and any(map(is_measured, elements if along is None else [along])):
+            return self.compute(dtype, shape, elements, along)
+        spelled = tuple(repr(e) if isinstance(e, float) else e for e in elements)  # -0.0 == 0.0
+        key = (dtype, shape, spelled, along, shown)
+        if key not in self._size_tensors:
+            sized = along is not None or any(isinstance(e, Expr) for e in elements)
+            name = self.name("sizes" if sized else "constant")
+            self._size_tensors[key] = SizeTensor(name, dtype, shape, elements, along, shown)
+        return self._size_tensors[key].name
+
+
+def stored(proto: TensorProto, read: Callable[[], NDArray[Any]]) -> Tensor:
+    """The facts of an initializer."""
+    dtype = np.dtype(helper.tensor_dtype_to_np_dtype(proto.data_type))
+    tensor = Tensor(proto.name, dtype, axes_of(proto.dims))
+    count = int(np.prod(proto.dims))
+    if count > _MOST_READ_ELEMENTS or not is_native(dtype):
+        return tensor.but(span=FINITE if is_float(dtype) else None)
+    array = read()
+    value = array.astype(object) if count <= MOST_KNOWN_ELEMENTS else None
+    return tensor.but(span=span_of(array), value=value)

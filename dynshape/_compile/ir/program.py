@@ -1,0 +1,244 @@
+"""A repaired graph that is not yet tied to a bucket."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import GraphProto, TensorProto
+
+from dynshape._compile.ir.dependence import (
+    GLOBAL,
+    POINTWISE,
+    SEGMENTABLE,
+    Claims,
+    Dependence,
+    Window,
+)
+from dynshape._compile.ir.facts import DType, Fact, Tensor, scalars
+from dynshape._compile.ir.registry import Trait
+from dynshape._sizes import Point, Scalar, Size, all_dims, at_bucket, is_padded, spell, terms
+
+Relation = Literal["==", ">=", "<="]
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """A node of the user's model."""
+
+    name: str
+    op: str
+
+    def __str__(self) -> str:
+        return f"the {self.op} node {self.name!r}"
+
+
+@dataclass(frozen=True, slots=True)
+class Requirement:
+    """Something that the analysis assumed about sizes.
+
+    If it is `certain`, the model rejects a request that breaks it. Otherwise only the repair does.
+    """
+
+    condition: Size
+    left: Size
+    relation: Relation
+    right: Size
+    origin: Origin
+    certain: bool
+    real_only: bool  # Most must hold for the bucket as well.
+    picks_branch: bool = False  # A request that breaks it is as ordinary as one that does not.
+    excuse: Size = 0  # Where this is not 0, the model accepts a request that breaks it.
+
+    def __str__(self) -> str:
+        offset = dict(terms(self.left)).get((), 0) if all_dims([self.left]) else 0
+        left, right = self.left - offset, self.right - offset  # "n >= 3", not "n - 3 >= 0".
+        return f"{self.origin} needs {spell(left)} {self.relation} {spell(right)}"
+
+
+@dataclass(frozen=True, eq=False)
+class SizeTensor:
+    """A small tensor that is computed from sizes: its `elements`, or one formula `along` it.
+
+    If it depends on real sizes it is a *size input* of the static graph, and otherwise a constant.
+    """
+
+    name: str
+    dtype: DType
+    shape: tuple[Size, ...]
+    elements: tuple[Scalar, ...] = ()
+    along: Scalar | None = None
+    shown: frozenset[str] = frozenset()  # The dims whose sizes or positions real elements may show.
+
+    @cached_property
+    def is_input(self) -> bool:
+        return any(map(is_padded, self.elements if self.along is None else [self.along]))
+
+    def evaluate(self, point: Point) -> NDArray[Any]:
+        shape = [point(at_bucket(size)) for size in self.shape]
+        if self.along is None:
+            values = [point.scalar(element) for element in self.elements]
+        else:
+            values = point.along(self.along, int(np.prod(shape)))
+        with np.errstate(over="ignore"):
+            return np.array(values, self.dtype).reshape(shape)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Body:
+    """A subgraph that was analysed."""
+
+    inputs: Sequence[Tensor]
+    steps: Sequence[Step]
+    outputs: Sequence[Tensor]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Verbatim:
+    """A subgraph that no padding reaches, and the present names of the values that it captures."""
+
+    graph: GraphProto
+    captures: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Step:
+    """A node of the static graph. Sizes in its attributes stand for bucket sizes."""
+
+    op: str
+    domain: str
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    attributes: Mapping[str, Any]
+    origin: Origin
+    repair: Repair | None
+    traits: Trait  # Of its own operator.
+    claims: Claims  # Of the node that it is a part of.
+    facts: Sequence[Fact]  # Its inputs and outputs, as far as they were known when it was made.
+
+    @property
+    def dependence(self) -> dict[str, Dependence]:
+        dims = all_dims(size for fact in self.facts for size in scalars(fact))
+        return {dim: self.claims.along(dim) for dim in dims}
+
+    @property
+    def bodies(self) -> list[Body]:
+        return [value for value in self.attributes.values() if isinstance(value, Body)]
+
+    def reads(self) -> Iterator[str]:
+        yield from self.inputs
+        for value in self.attributes.values():
+            if isinstance(value, Verbatim):
+                yield from value.captures.values()
+            elif isinstance(value, Body):
+                yield from (output.name for output in value.outputs)
+                for step in value.steps:
+                    yield from step.reads()
+
+
+@dataclass(frozen=True, slots=True)
+class Repair:
+    """Why a step was added: what it does, in the user's words, and for which dims."""
+
+    action: str
+    dims: frozenset[str]
+
+
+def live(steps: Sequence[Step], wanted: Iterable[str]) -> tuple[list[Step], set[str]]:
+    """The steps that `wanted` depends on, and every name that is needed."""
+    needed, kept = set(wanted), []
+    for step in reversed(steps):
+        if not needed.isdisjoint(filter(None, step.outputs)):
+            kept.append(step)
+            needed.update(step.reads())
+    return kept[::-1], needed
+
+
+def nested(steps: Iterable[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        for body in step.bodies:
+            yield from nested(body.steps)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Everything that one static graph is made from, for any bucket."""
+
+    inputs: Mapping[str, Fact]
+    outputs: Mapping[str, Fact]
+    facts: Mapping[str, Fact]  # By the names of the user's model.
+    steps: Sequence[Step]
+    size_tensors: Sequence[SizeTensor]
+    literals: Sequence[TensorProto]
+    needed: frozenset[str]
+    trusted: Mapping[str, DType]  # Tensors left unrepaired, as their padding is presumed finite.
+    decided: frozenset[str]  # A part of a request might fall on the other side of a decision.
+    unreliable: Origin | None  # With static sizes, onnxruntime may give this node another result.
+    drops_checks: bool  # A node that no rule covers was dropped, and it may reject some sizes.
+
+    @property
+    def trusting(self) -> bool:
+        return bool(self.trusted)
+
+    @cached_property
+    def size_inputs(self) -> list[SizeTensor]:
+        return [formula for formula in self.size_tensors if formula.is_input]
+
+    @cached_property
+    def dims(self) -> frozenset[str]:
+        """The dims whose bucket sizes the static graph depends on."""
+        facts = (*self.inputs.values(), *self.outputs.values())
+        sizes: list[Scalar] = [s for fact in facts if isinstance(fact, Tensor) for s in fact.shape]
+        for formula in self.size_tensors:
+            along = () if formula.along is None else (formula.along,)
+            sizes += (*formula.shape, *formula.elements, *along)
+        for step in nested(self.steps):
+            for value in step.attributes.values():
+                sizes += value if isinstance(value, list) else [value]
+        return all_dims(sizes)
+
+    @cached_property
+    def repairs(self) -> list[tuple[Origin, Repair]]:
+        supplied = {formula.name: formula.shown for formula in self.size_inputs}
+        found: dict[tuple[Origin, Repair], None] = {}
+        for step in nested(self.steps):
+            if step.repair:
+                found[step.origin, step.repair] = None
+            elif dims := frozenset[str]().union(*(supplied.get(n, ()) for n in step.inputs)):
+                found[step.origin, Repair("supply the real size", dims)] = None
+        return list(found)
+
+    @cached_property
+    def tensors(self) -> dict[str, Fact]:
+        """The inputs and outputs of every step, by their names in the static graph."""
+        early = (fact for step in nested(self.steps) for fact in step.facts)
+        return {f.name: f for f in (*early, *self.facts.values(), *self.outputs.values())}
+
+    @cached_property
+    def claimed(self) -> list[tuple[Origin, str, Dependence]]:
+        """Each node and dim that is not pointwise, in the order of the graph."""
+        shown = {formula.name: formula.shown for formula in self.size_tensors}
+        found: list[tuple[Origin, str, Dependence]] = []
+        for step in nested(self.steps):
+            found += [(step.origin, *pair) for pair in step.dependence.items()]
+            for name in shown.keys() & step.reads():
+                is_given = any(x and x.name == name for x in step.claims.inputs)
+                for dim in shown[name]:
+                    if is_given or not isinstance(step.claims.along(dim), Window):
+                        found.append((step.origin, dim, SEGMENTABLE))
+        for name, y in self.outputs.items():
+            found += [(Origin(name, "output"), dim, SEGMENTABLE) for dim in shown.get(y.name, ())]
+        return [(origin, dim, how) for origin, dim, how in found if how is not POINTWISE]
+
+    @cached_property
+    def dependence(self) -> dict[str, set[Dependence]]:
+        """For each dim that is not pointwise throughout, what else it is somewhere."""
+        kinds: dict[str, set[Dependence]] = {dim: {GLOBAL} for dim in self.decided}
+        for _, dim, how in self.claimed:
+            kinds.setdefault(dim, set()).add(how)
+        return kinds

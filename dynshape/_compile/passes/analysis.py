@@ -1,0 +1,284 @@
+"""How a model is padded: which dims follow others, which are padded, and in what stages."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from dynshape._compile.ir.facts import Fact, Opaque, Tensor, scalars
+from dynshape._compile.ir.parts import Caches
+from dynshape._compile.ir.program import Origin, Repair, Requirement
+from dynshape._compile.passes.bounding import bounded_stage, falls_short, offsets_of
+from dynshape._compile.passes.naming import DataDims
+from dynshape._compile.passes.signature import Signature
+from dynshape._compile.passes.stages import Stage, Static
+from dynshape._compile.passes.staging import Stager
+from dynshape._compile.passes.survey import Graph, Survey, fed
+from dynshape._compile.passes.ties import solve
+from dynshape._compile.passes.trust import can_be_checked
+from dynshape._compile.passes.walk import LeakingNode
+from dynshape._errors import ConfigError
+from dynshape._sizes import (
+    Point,
+    Size,
+    actual,
+    all_dims,
+    at_bucket,
+    dim,
+    is_measured,
+    parse,
+    spell,
+    substitute,
+    variables,
+)
+
+VERDICTS = ("safe", "repaired", "split", "unpadded")
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """What the caller asks of an analysis."""
+
+    unpadded: frozenset[str] = frozenset()
+    follows: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # A formula, its setting.
+    strength: Mapping[str, int] = field(
+        default_factory=dict
+    )  # Of two tied dims, the weaker follows.
+    witness: Mapping[str, int] | None = None  # A request that every assumption must fit.
+    plain: bool = False  # Repair nothing.
+    allows_cpu: bool = True
+    trusts_nothing: bool = False  # Presume nothing of the padding's finiteness.
+    zeroed: bool = True  # Whether inputs arrive padded with zeros.
+    state: Mapping[str, str | None] = field(default_factory=dict)  # Inputs, with their outputs.
+    largest: Mapping[str, int] = field(default_factory=dict)  # The last bucket of some dims.
+
+
+@dataclass(frozen=True, eq=False)
+class Analysis:
+    signature: Signature
+    sizes: Mapping[str, Size]  # Each dim, in terms of those that follow no other.
+    stages: Sequence[Stage]
+    outputs: Mapping[str, Fact]
+    requirements: Sequence[Requirement]
+    leaks: Sequence[LeakingNode]
+    repairs: Sequence[tuple[Origin, Repair]]
+    plain: bool = False
+    data_dims: Mapping[str, str] = field(default_factory=dict)  # By `tensor:axis`.
+
+    def dim_named(self, key: str | int) -> str:
+        """A dim that the data decides may also be named by its tensor and axis."""
+        return self.data_dims.get(str(key), str(key))
+
+    @cached_property
+    def free(self) -> list[str]:
+        """The dims that follow no other: those of the inputs, then those that the data decides."""
+        return [n for n, size in self.sizes.items() if size in (dim(n), dim(n, padded=False))]
+
+    def is_padded(self, name: str) -> bool:
+        return self.sizes[name] == dim(name)
+
+    @property
+    def statics(self) -> list[Static]:
+        return [stage for stage in self.stages if isinstance(stage, Static)]
+
+    def is_independent(self, name: str) -> bool:
+        """Whether a request can be cut along a dim, and the results of its parts joined."""
+        whole = len(self.stages) == 1 and not self.plain_leaks and name in self.free
+        # Rules follow the positions along a dim only if it is padded.
+        return whole and self.is_padded(name) and self.statics[0].is_independent(name)
+
+    @property
+    def plain_leaks(self) -> bool:
+        return self.plain and bool(self.leaks)
+
+    @cached_property
+    def verdicts(self) -> dict[str, str]:
+        repaired = frozenset[str]().union(*(repair.dims for _, repair in self.repairs))
+
+        def rank(name: str) -> int:
+            if not self.is_padded(name):
+                return 3
+            return 2 if len(self.stages) > 1 else int(name in repaired)
+
+        return {
+            dim_name: VERDICTS[max(map(rank, all_dims([self.sizes[dim_name]])), default=0)]
+            for dim_name in self.signature.dims
+        }
+
+    @cached_property
+    def identity(self) -> str:
+        """Tells this analysis from the others of its model."""
+        parts = [
+            [(each.name, each.shape) for each in self.signature.inputs.values()],
+            [(name, spell(size), self.is_padded(name)) for name, size in self.sizes.items()],
+            sorted(spell(each.condition) for each in self.requirements),
+            [len(self.stages), self.plain, [stage.program.trusting for stage in self.statics]],
+            [stage.kept for stage in self.statics],
+        ]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+    def broken(self, sizes: Mapping[str, int]) -> str | None:
+        """The first assumption that a request of these sizes breaks."""
+        point = Point(sizes)
+        for dim_name in self.signature.dims:
+            if point(self.sizes[dim_name]) != sizes[dim_name]:
+                return f"{dim_name} is expected to be {spell(self.sizes[dim_name])}"
+        for requirement in self._on_inputs:
+            if not point(requirement.condition):
+                return str(requirement)
+        return None
+
+    def has_empty_tensor(self, sizes: Mapping[str, int]) -> bool:
+        facts = (fact for stage in self.statics for fact in stage.program.facts.values())
+        known = {size for fact in facts if isinstance(fact, Tensor) for size in fact.shape}
+        return not all(Point(sizes)(size) for size in known if all_dims([size]) <= sizes.keys())
+
+    @cached_property
+    def _on_inputs(self) -> list[Requirement]:
+        dims = set(self.signature.dims)
+        unique = {each.condition: each for each in reversed(self.requirements)}
+        kept = [each for each in self.requirements if unique[each.condition] is each]
+        return [each for each in kept if all_dims([each.condition]) <= dims]
+
+
+def analyse(graph: Graph, signature: Signature, constraints: Constraints) -> Analysis:
+    """Pad every dim if that is exact; else split the model; else leave some dims unpadded."""
+    survey, sizes = _settled(graph, signature, constraints, past_leaks=True)
+    if constraints.plain:
+        return _unrepaired(survey, signature, sizes)
+    if falls_short(survey) and (
+        whole := _bounded(graph, signature, constraints, offsets_of(survey))
+    ):
+        return whole
+    given = constraints
+    leaks: list[LeakingNode] = []
+    if survey.hosts:
+        if constraints.allows_cpu and (split := _split(survey, signature, sizes, constraints)):
+            return split
+        survey, sizes = _settled(graph, signature, constraints)
+        while survey.leaks:
+            leaks += survey.leaks
+            constraints = replace(constraints, unpadded=constraints.unpadded | survey.leaks[0].dims)
+            survey, sizes = _settled(graph, signature, constraints)
+    stage = survey.stage(graph.outputs)
+    if not can_be_checked(stage.program):  # Without that trust, another node may leak.
+        return analyse(graph, signature, replace(given, trusts_nothing=True))
+    repairs = stage.program.repairs
+    return Analysis(signature, sizes, [stage], stage.outputs, stage.requirements, leaks, repairs)
+
+
+def _bounded(
+    graph: Graph, signature: Signature, constraints: Constraints, offsets: frozenset[str]
+) -> Analysis | None:
+    """One static stage by the means of `bounding`, if they give one."""
+    survey, sizes = _settled(graph, signature, constraints, offsets=offsets)
+    if not (stage := bounded_stage(survey, graph.outputs)):
+        return None
+    if not can_be_checked(stage.program):
+        return _bounded(graph, signature, replace(constraints, trusts_nothing=True), offsets)
+    repairs = stage.program.repairs
+    return Analysis(signature, sizes, [stage], stage.outputs, stage.requirements, [], repairs)
+
+
+def _settled(
+    graph: Graph,
+    signature: Signature,
+    constraints: Constraints,
+    past_leaks: bool = False,
+    offsets: frozenset[str] | None = None,
+) -> tuple[Survey, dict[str, Size]]:
+    """Walk until the graph ties no more dims together. With `offsets`, it is the second walk."""
+    sizes, data_dims = _constrained(signature, constraints), DataDims(graph, signature)
+
+    def new_dim(op: str, tensor: str, axis: int) -> Size:
+        name = data_dims.name(op, tensor, axis)
+        return sizes.setdefault(name, dim(name))
+
+    def weakness(name: str) -> tuple[bool, int, int]:
+        return name not in signature.dims, -constraints.strength.get(name, 0), [*sizes].index(name)
+
+    def may_follow(name: str, other: str) -> bool:
+        return other in signature.dims or weakness(other) < weakness(name)
+
+    def is_context(name: str, terms: frozenset[str]) -> bool:
+        """Whether a dim that is the sum of two others must follow them, however strong it is."""
+        sized = constraints.strength.keys()
+        return bool(constraints.state) or (name in sized and not sized.isdisjoint(terms))
+
+    while True:
+        builder = graph.builder(constraints.witness, constraints.trusts_nothing)
+        builder.caches = Caches(
+            constraints.state, graph.writable(constraints.state), constraints.largest
+        )
+        builder.all_or_nothing = offsets is not None
+        inputs = _inputs(signature, sizes, constraints.zeroed)
+        survey = Survey(graph, builder, inputs, offsets or (), data_dims=data_dims.by_place)
+        if past_leaks:
+            survey.visit_all(new_dim)
+        else:
+            survey.visit(range(len(graph.nodes)))
+        ties = [actual(tie) for tie in builder.ties if not is_measured(tie)]
+        if not solve(ties, sizes, weakness, may_follow, is_context):
+            used = all_dims(size for fact in survey.facts.values() for size in scalars(fact))
+            return survey, {n: s for n, s in sizes.items() if n in used or n in signature.dims}
+
+
+def _constrained(signature: Signature, constraints: Constraints) -> dict[str, Size]:
+    own: dict[str, Size] = {n: dim(n, padded=n not in constraints.unpadded) for n in signature.dims}
+    sizes = dict(own)
+    for name, (text, where) in constraints.follows.items():
+        (variable,) = variables(own[name])
+        formula = parse(text, sizes, where)
+        if variable in variables(formula):
+            raise ConfigError(f"{where}: {name} cannot follow from itself. Give it buckets.")
+        sizes = {each: substitute(size, {variable: formula}) for each, size in sizes.items()}
+    return sizes
+
+
+def _inputs(signature: Signature, sizes: Mapping[str, Size], zeroed: bool) -> dict[str, Fact]:
+    return {
+        name: Opaque(name, each.type)
+        if each.shape is None
+        else fed(name, each, (sizes[d] if isinstance(d, str) else d for d in each.shape), zeroed)
+        for name, each in signature.inputs.items()
+    }
+
+
+def _split(
+    survey: Survey, signature: Signature, sizes: Mapping[str, Size], constraints: Constraints
+) -> Analysis | None:
+    if not any(leak.dims for leak in survey.leaks) and sizes.keys() <= {*signature.dims}:
+        return None
+    stager = Stager(survey, sizes.keys() - signature.dims, constraints.witness)
+    if not (stages := stager.stages()):
+        return None
+    statics = [stage for stage in stages if isinstance(stage, Static)]
+    new_buckets = any(not stage.dims <= {*signature.dims} for stage in statics)
+    if not new_buckets and not any(f.dims & {*signature.dims} for f in survey.leaks):
+        return None  # No padding reaches those nodes, so one graph can hold them as they are.
+    outputs = {name: survey.facts[name] for name in survey.graph.outputs}
+    requirements = [*stager.requirements(), *(r for stage in statics for r in stage.requirements)]
+    repairs = [repair for stage in statics for repair in stage.program.repairs]
+    analysis = Analysis(signature, sizes, stages, outputs, requirements, survey.leaks, repairs)
+    return replace(analysis, data_dims=survey.data_dims)
+
+
+def _unrepaired(survey: Survey, signature: Signature, sizes: Mapping[str, Size]) -> Analysis:
+    """The graph as it is at the bucket's sizes, with the output sizes of the padded one."""
+    graph, repaired = survey.graph, survey.stage(survey.graph.outputs)
+    inputs = _inputs(signature, {n: at_bucket(size) for n, size in sizes.items()}, zeroed=False)
+    plain = Survey(graph, graph.builder(), inputs)
+    plain.visit(range(len(graph.nodes)))
+    raw, dims = plain.stage(graph.outputs), set(signature.dims)
+    outputs = {
+        name: fact if all_dims(scalars(fact)) <= dims else raw.outputs[name]
+        for name, fact in repaired.outputs.items()
+    }
+    requirements = [r for r in repaired.requirements if all_dims([r.condition]) <= dims]
+    extents = [size for size in repaired.extents if all_dims([size]) <= dims]
+    every = [*requirements, *raw.requirements]
+    stage = Static(raw.program, survey.inputs, outputs, every, extents, repaired.program)
+    leaks = [leak for leak in survey.leaks if leak.dims]
+    sizes = {name: sizes[name] for name in signature.dims}
+    repairs = repaired.program.repairs
+    return Analysis(signature, sizes, [stage], outputs, requirements, leaks, repairs, plain=True)

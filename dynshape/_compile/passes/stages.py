@@ -1,0 +1,99 @@
+"""The parts that a model runs as. Most models are one static stage."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from onnx import NodeProto
+
+from dynshape._compile.ir.dependence import Dependence
+from dynshape._compile.ir.facts import Fact, Tensor
+from dynshape._compile.ir.program import Program, Requirement, SizeTensor, nested
+from dynshape._compile.passes.state import Kept
+from dynshape._compile.passes.trust import inputs_to_screen
+from dynshape._sizes import (
+    Kind,
+    Point,
+    Size,
+    Variable,
+    all_dims,
+    at_bucket,
+    at_least,
+    atom_of,
+    is_padded,
+    substitute,
+    typical,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Static:
+    """Padded, and compiled once for each bucket."""
+
+    program: Program
+    inputs: Mapping[str, Fact]
+    outputs: Mapping[str, Fact]
+    requirements: Sequence[Requirement]
+    extents: Sequence[Size]  # Every padded size of a tensor in it.
+    repaired: Program | None = None  # If `program` is not. Only this one follows the positions.
+    kept: Kept | None = None  # With it, `program` has other outputs than the model.
+    checks_data: bool = False  # Data that fails a check gives NaN, or may make a node fail.
+
+    @property
+    def dependence(self) -> Mapping[str, set[Dependence]]:
+        return (self.repaired or self.program).dependence
+
+    @cached_property
+    def dims(self) -> frozenset[str]:
+        conditions = (requirement.condition for requirement in self.requirements)
+        return self.program.dims | all_dims([*conditions, *self.extents])
+
+    @cached_property
+    def bucket_conditions(self) -> list[Size]:
+        """All must hold for a bucket to serve a request: the graph is valid, and has room."""
+        valid = (at_bucket(r.condition) for r in self.requirements if not r.real_only)
+        roomy = (at_least(at_bucket(size), size) for size in self.extents if is_padded(size))
+        return [condition for condition in dict.fromkeys([*valid, *roomy]) if condition != 1]
+
+    def fits(self, real: Mapping[str, int], bucket: Mapping[str, int]) -> bool:
+        return all(map(Point(real, bucket), self.bucket_conditions))
+
+    def is_independent(self, dim: str) -> bool:
+        """Whether a request can be cut along `dim`, and the results of its parts joined."""
+        for fact in (*self.inputs.values(), *self.outputs.values()):
+            if not isinstance(fact, Tensor):
+                return False
+            having = [size for size in fact.shape if dim in all_dims([size])]
+            if len(having) > 1 or not all(isinstance(atom_of(n), Variable) for n in having):
+                return False
+        # The last part may have any size, so one position must be as good as many.
+        single = {Variable(dim, Kind.REAL): 1}
+        conditions = (r.condition for r in self.requirements if dim in all_dims([r.condition]))
+        fits = all(all(typical(substitute(each, single))) for each in conditions)
+        return fits and dim not in self.dependence
+
+    @cached_property
+    def screened(self) -> tuple[str, ...]:
+        """Inputs that this stage cannot serve unless they are finite."""
+        return inputs_to_screen(self.program)
+
+    @property
+    def node_count(self) -> int:
+        return len({step.origin for step in nested(self.program.steps)})
+
+
+@dataclass(frozen=True, eq=False)
+class Host:
+    """Nodes that run as they are, at real sizes, on the CPU."""
+
+    nodes: Sequence[NodeProto]
+    inputs: Mapping[str, Fact]
+    outputs: Mapping[str, Fact]
+    sizes: Sequence[SizeTensor]  # Inputs that are computed from sizes.
+
+    @property
+    def node_count(self) -> int:
+        return len(self.nodes)
+
+
+Stage = Static | Host

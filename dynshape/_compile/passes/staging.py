@@ -1,0 +1,193 @@
+"""Cutting a model into static stages and the nodes that must run between them at real sizes."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from dynshape._compile.ir.facts import Fact, Tensor, scalars
+from dynshape._compile.ir.program import Requirement, SizeTensor
+from dynshape._compile.ir.registry import Trait
+from dynshape._compile.passes.bounding import bounded_stage, falls_short
+from dynshape._compile.passes.stages import Host, Stage, Static
+from dynshape._compile.passes.survey import Survey, fed
+from dynshape._compile.passes.walk import operator_of
+from dynshape._sizes import all_dims, padded_dims
+
+_LEAST_LIGHT_NODES = 8
+
+
+class Stager:
+    """Real arrays pass between stages, and each is checked against the shape that it should have.
+
+    A value that follows from sizes or weights alone is computed in each stage that needs it.
+    """
+
+    def __init__(
+        self, survey: Survey, new_dims: Collection[str], witness: Mapping[str, int] | None
+    ) -> None:
+        self._survey, self._graph, self._witness = survey, survey.graph, witness
+        nodes = self._graph.nodes
+        self._makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
+        self._heavy = {i for i in range(len(nodes)) if self._has(i, Trait.HEAVY)} - survey.hosts
+        # A new dim that no heavy node has is not worth buckets.
+        self._light = set(new_dims).difference(*map(self._dims, self._heavy))
+        self._hosts = survey.hosts | {i for i in range(len(nodes)) if self._dims(i) & self._light}
+        self._fused: set[str] = set()  # Results that only a quantiser on the host reads.
+        for index in survey.hosts:
+            self._take_quantizers(index)
+        self._known = {
+            name: fact
+            for name, fact in survey.facts.items()
+            if isinstance(fact, Tensor) and fact.value is not None and name in self._makers
+            if self._makers[name] not in self._hosts and name not in self._graph.outputs
+        }
+        self._copied: set[int] = set()
+        for index, node in enumerate(nodes):
+            free = index not in self._hosts and set(node.output).isdisjoint(self._graph.outputs)
+            derived = all(map(self._is_everywhere, self._graph.reads[index]))
+            repeatable = self._has(index, Trait.NONE) and not self._has(index, Trait.RANDOM)
+            known = all(name in self._known for name in node.output)
+            if free and (known or (derived and repeatable and index not in self._heavy)):
+                self._copied.add(index)
+
+    def stages(self) -> list[Stage] | None:
+        """None if no padded stage would be left, so that splitting saves no compile."""
+        while True:
+            groups = self._groups()
+            idle = [g for g in groups if g[0] not in self._hosts and not self._is_worth_a_graph(g)]
+            if idle:
+                self._hosts.update(*idle)
+                continue
+            built = [self._stage(group, groups) for group in groups]
+            if leaking := [stage for stage in built if isinstance(stage, int)]:
+                self._hosts.update(leaking)
+                self._copied.difference_update(leaking)
+                continue
+            # A static stage has no outputs if later ones only read the shapes of its results.
+            stages = [
+                s for s in built if isinstance(s, Host) or (isinstance(s, Static) and s.outputs)
+            ]
+            return stages if any(isinstance(s, Static) and s.extents for s in stages) else None
+
+    def requirements(self) -> list[Requirement]:
+        """Those of the whole graph. Nodes at real sizes may be empty."""
+        return [
+            each
+            for each in self._survey.requirements()
+            if (each.relation, each.right) != (">=", 1) or not all_dims([each.left]) & self._light
+        ]
+
+    def _take_quantizers(self, host: int) -> None:
+        """onnxruntime fuses a node with the quantisers around it, which may change its answer."""
+        graph = self._graph
+        makers = {self._makers[name] for name in graph.reads[host] if name in self._makers}
+        before = {i for i in makers if self._has(i, Trait.DEQUANTIZES) and self._dims(i)}
+        for name in graph.nodes[host].output if before else ():
+            after = {i for i, names in enumerate(graph.reads) if name in names}
+            if after and all(self._has(i, Trait.QUANTIZES) for i in after):
+                self._hosts |= before | after
+                self._fused.add(name)
+
+    def _is_worth_a_graph(self, group: Sequence[int]) -> bool:
+        """On an NPU, a long run of light nodes is too: at a fixed shape it would run there."""
+        if not self._heavy.isdisjoint(group):
+            return True
+        target, nodes = self._graph.target, self._graph.nodes
+        taken = sum(target.runs(nodes[index].op_type) for index in group)
+        return target.is_npu and bool(self._heavy) and taken >= _LEAST_LIGHT_NODES
+
+    def _has(self, index: int, trait: Trait) -> bool:
+        rule = operator_of(self._graph.nodes[index], self._graph.opsets).rule
+        return bool(rule and trait in rule.traits)
+
+    def _dims(self, index: int) -> frozenset[str]:
+        names = [*self._graph.reads[index], *filter(None, self._graph.nodes[index].output)]
+        return padded_dims(size for name in names for size in scalars(self._survey.facts[name]))
+
+    def _is_everywhere(self, name: str) -> bool:
+        if name in self._survey.inputs:
+            return False
+        return name not in self._makers or self._makers[name] in self._copied
+
+    def _groups(self) -> list[list[int]]:
+        """Each node as early as it can run. Even levels are static, and odd ones on the host."""
+        levels: dict[int, int] = {}
+        sized = dict.fromkeys(self._input_dims(), 0)  # The first level that knows each dim.
+        for index in range(len(self._graph.nodes)):
+            if index in self._copied:
+                continue
+            makers = [self._makers.get(name) for name in self._graph.reads[index]]
+            read = (name for i in (index, *self._closure([index])) for name in self._graph.reads[i])
+            supplied = all_dims(size for name in read for size in scalars(self._known.get(name)))
+            level = max((levels[maker] for maker in makers if maker in levels), default=0)
+            level = max([level, *(sized[dim] for dim in supplied)])
+            levels[index] = level = level + (level + (index in self._hosts)) % 2
+            for dim in self._dims(index):
+                sized.setdefault(dim, level + 1)
+        return [[i for i in levels if levels[i] == level] for level in sorted({*levels.values()})]
+
+    def _input_dims(self) -> frozenset[str]:
+        return all_dims(size for fact in self._survey.inputs.values() for size in scalars(fact))
+
+    def _closure(self, group: Sequence[int]) -> set[int]:
+        """The copied nodes that `group` needs, short of known values."""
+        found, pending = set[int](), list(group)
+        while pending:
+            for name in self._graph.reads[pending.pop()]:
+                maker = self._makers.get(name)
+                if maker in self._copied and maker not in found and name not in self._known:
+                    found.add(maker)
+                    pending.append(maker)
+        return found
+
+    def _stage(self, group: list[int], groups: list[list[int]]) -> Stage | int:
+        """The stage of these nodes, or a node that turns out to leak."""
+        graph, facts, on_host = self._graph, self._survey.facts, group[0] in self._hosts
+        indices = sorted({*group, *self._closure(group)})
+        made = {name for index in indices for name in graph.nodes[index].output}
+        wanted = {*graph.outputs}
+        wanted.update(
+            n for other in groups if other is not group for i in other for n in graph.reads[i]
+        )
+        checked = {n for index in self._survey.hosts for n in graph.nodes[index].output}
+        wanted.update(checked - self._fused)
+        outputs = [n for i in group for n in graph.nodes[i].output if n and n in wanted]
+        read = [name for index in indices for name in graph.reads[index] if name not in made]
+        if group is groups[0]:
+            outputs += (passed := [name for name in graph.outputs if name not in self._makers])
+            read += passed
+        known = {name: self._known[name] for name in read if name in self._known}
+        sources = self._makers.keys() | self._survey.inputs.keys()
+        inputs = {name: facts[name] for name in read if name in sources and name not in known}
+        if on_host:
+            return self._host(indices, inputs, outputs, known)
+        padded: dict[str, Fact] = {
+            name: fed(name, x, x.shape) if isinstance(x, Tensor) else x
+            for name, x in inputs.items()
+        }
+
+        def walked(all_or_nothing: bool) -> tuple[Survey, int | None]:
+            builder = graph.builder(self._witness, trusts_nothing=True)
+            builder.all_or_nothing = all_or_nothing
+            survey = Survey(graph, builder, padded)
+            survey.facts.update({n: builder.constant(x.value, x.dtype) for n, x in known.items()})
+            return survey, survey.visit(indices)
+
+        survey, leaking = walked(False)
+        if leaking is not None:
+            return leaking
+        bounded = bounded_stage(walked(True)[0], outputs) if falls_short(survey) else None
+        return bounded or survey.stage(outputs)
+
+    def _host(
+        self,
+        indices: list[int],
+        inputs: Mapping[str, Fact],
+        outputs: list[str],
+        known: Mapping[str, Tensor],
+    ) -> Host:
+        sizes = [
+            SizeTensor(name, x.dtype, x.shape, tuple(x.value.flat))
+            for name, x in known.items()
+            if x.value is not None
+        ]
+        results = {name: self._survey.facts[name] for name in outputs}
+        return Host([self._graph.nodes[index] for index in indices], inputs, results, sizes)

@@ -1,0 +1,184 @@
+"""Walking a whole model, or a part of it."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Protocol
+
+import numpy as np
+from onnx import NodeProto, TypeProto
+
+from dynshape._compile.ir.builder import Builder, stored
+from dynshape._compile.ir.facts import (
+    FINITE,
+    Fact,
+    Opaque,
+    Tensor,
+    axes_of,
+    blank,
+)
+from dynshape._compile.ir.inference import reads
+from dynshape._compile.ir.measuring import measured
+from dynshape._compile.ir.node import Node
+from dynshape._compile.ir.program import Origin, Requirement
+from dynshape._compile.ir.registry import operator
+from dynshape._compile.ir.repairs import compact
+from dynshape._compile.ir.target import ANY_PROVIDER, Target
+from dynshape._compile.passes.folding import ConstantFolder, Evaluate
+from dynshape._compile.passes.signature import Input
+from dynshape._compile.passes.stages import Static
+from dynshape._compile.passes.state import with_state_in_place
+from dynshape._compile.passes.walk import LeakingNode, Walk, origin_of
+from dynshape._compile.rules.rewrites import fused_with_readers, rewritten
+from dynshape._errors import ConfigError
+from dynshape._model import Model
+from dynshape._sizes import Size, is_padded
+
+_OPSET_FOR_REPAIRS = 17  # For a model that imports no operator of the default domain.
+
+
+class Archive(Protocol):
+    """Keeps the analyses of one set of weights from one start to the next."""
+
+    def get(self, key: str) -> str | None: ...
+
+    def put(self, key: str, text: str) -> None: ...
+
+
+class Graph:
+    """What every walk over one model starts from."""
+
+    def __init__(
+        self,
+        model: Model,
+        evaluate: Evaluate = lambda model: None,
+        target: Target = ANY_PROVIDER,
+        archive: Archive | None = None,
+    ) -> None:
+        self.model = model
+        self.target = target
+        self.archive = archive
+        self.proto = graph = model.proto.graph
+        self.outputs = [value.name for value in graph.output]
+        self.opsets = {"": _OPSET_FOR_REPAIRS}
+        for opset in model.proto.opset_import:
+            self.opsets["" if opset.domain == "ai.onnx" else opset.domain] = opset.version
+        self.nodes, self.opsets[""] = rewritten(graph, self.opsets[""], target)
+        self.fused = fused_with_readers(graph, self.nodes) if target.optimized else set()
+        self.folder = ConstantFolder(evaluate, self.opsets)
+        self.constants: dict[str, Fact] = {
+            tensor.name: stored(tensor, partial(model.array, tensor.name))
+            for tensor in graph.initializer
+        }
+        for sparse in graph.sparse_initializer:
+            self.constants[sparse.values.name] = Opaque(sparse.values.name, TypeProto())
+        self.reads = [reads(node) for node in self.nodes]
+        self.names = {*self.constants, *(value.name for value in graph.input)}
+        self.names.update(name for node in self.nodes for name in node.output)
+        for names in (*self.reads, self.outputs):
+            if missing := set(names) - self.names:
+                raise ConfigError(f"The model is not valid: nothing computes {min(missing)!r}.")
+
+    def builder(
+        self, witness: Mapping[str, int] | None = None, trusts_nothing: bool = False
+    ) -> Builder:
+        return Builder(self.opsets, self.names, self.target, witness, trusts_nothing)
+
+    def writable(self, state: Mapping[str, str | None]) -> frozenset[str]:
+        """The state inputs that one node alone reads, and returns as their output."""
+        readers: dict[str, list[NodeProto]] = {}
+        for node, names in zip(self.nodes, self.reads, strict=True):
+            for name in filter(state.get, names if self.target.writes_in_place else ()):
+                readers.setdefault(name, []).append(node)
+        alone = {name: nodes[0] for name, nodes in readers.items() if len(nodes) == 1}
+        return frozenset(name for name, node in alone.items() if state[name] in node.output)
+
+    @cached_property
+    def declared(self) -> dict[str, TypeProto]:
+        return {value.name: value.type for value in (*self.proto.value_info, *self.proto.output)}
+
+
+def fed(name: str, like: Tensor | Input, shape: Iterable[Size], zeroed: bool = True) -> Tensor:
+    """The facts of a tensor that the session pads and feeds."""
+    assert like.dtype is not None
+    x = Tensor(name, like.dtype, axes_of(list(shape)))
+    x = x.but(span=FINITE if x.is_float else None)
+    return x.with_fill(blank(x.dtype), x.padded_axes) if zeroed else x.but(span=None)
+
+
+@dataclass
+class Survey:
+    """One walk, and what it met."""
+
+    graph: Graph
+    builder: Builder
+    inputs: Mapping[str, Fact]
+    offsets: Collection[str] = ()  # Small tensors of integers that rules are to see as sizes.
+    leaks: list[LeakingNode] = field(default_factory=list)
+    data_dims: Mapping[str, str] = field(default_factory=dict)  # New dims, by `tensor:axis`.
+    hosts: set[int] = field(default_factory=set)  # Nodes that a static graph cannot hold.
+
+    def __post_init__(self) -> None:
+        self.facts = self.graph.constants | dict(self.inputs)
+        self._walk = Walk(self.builder, self.facts)
+        self._walk.unread = self.graph.names.difference(*self.graph.reads, self.graph.outputs)
+        self._walk.fused = self.graph.fused
+        self.builder.note(x for x in self.inputs.values() if isinstance(x, Tensor))
+        self._measure(self.inputs)
+
+    def visit(self, indices: Iterable[int]) -> int | None:
+        """Walk these nodes up to the first that leaks, and return that one."""
+        for index in indices:
+            if leaking := self._walk.visit(self.graph.nodes[index]):
+                self.leaks.append(leaking)
+                return index
+            self.graph.folder.fold(self.graph.nodes[index], self.facts)
+            self._measure(self.graph.nodes[index].output)
+        return None
+
+    def visit_all(self, new_dim: Callable[[str, str, int], Size]) -> None:
+        """Walk on past leaks. Each size that then cannot be inferred becomes a new dim."""
+        for index, node in enumerate(self.graph.nodes):
+            leaks = self.visit([index]) is not None
+            names = [*self.graph.reads[index], *filter(None, node.output)]
+            if leaks or any(isinstance(self.facts[name], Opaque) for name in names):
+                self.hosts.add(index)
+                self._walk.as_it_is(node, partial(new_dim, node.op_type), self.graph.declared)
+                if not leaks and not any(isinstance(self.facts[n], Opaque) for n in names):
+                    reason = "the size of its result depends on the data"
+                    self.leaks.append(LeakingNode(origin_of(node), reason, frozenset()))
+
+    def requirements(self) -> list[Requirement]:
+        """In the order of the graph, each condition once, in its strongest form."""
+        kept: dict[tuple[Size, bool, bool], Requirement] = {}
+        for each in self.builder.requirements:
+            kept.setdefault((each.condition, each.real_only, each.certain), each)
+        return list(kept.values())
+
+    def stage(self, outputs: Iterable[str]) -> Static:
+        results = {name: self._compacted(name) for name in outputs}
+        inputs, returned, kept = with_state_in_place(self.builder.caches, self.inputs, results)
+        program = self.builder.program(inputs, returned, self.facts)
+        extents = [size for size in self.builder.extents if is_padded(size)]
+        return Static(program, self.inputs, results, self.requirements(), extents, kept=kept)
+
+    def node_for(self, origin: Origin) -> Node:
+        """A node for steps that no rule emits."""
+        identity = operator("", "Identity", self.graph.opsets[""])
+        return Node(self.builder, self._walk, identity, origin, {})
+
+    def _measure(self, names: Iterable[str]) -> None:
+        for name in names:
+            if (
+                name in self.offsets
+                and isinstance(x := self.facts[name], Tensor)
+                and x.value is None
+            ):
+                sizes = np.array(measured(self.node_for(Origin(name, "offset")), x), object)
+                self.facts[name] = x.but(value=sizes if x.rank else sizes.reshape(()))
+
+    def _compacted(self, name: str) -> Fact:
+        fact = self.facts[name]
+        if isinstance(fact, Opaque):
+            return fact
+        return compact(self.node_for(Origin(name, "output")), fact)

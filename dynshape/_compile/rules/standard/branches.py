@@ -1,0 +1,159 @@
+"""An If that the host can decide before a run, and the graph that is left once it has."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    helper,
+    numpy_helper,
+)
+
+from dynshape._compile.ir.inference import captures
+from dynshape._compile.ir.registry import operator
+from dynshape._model.external import is_external
+from dynshape._model.model import copy_of
+from dynshape._model.normalize import normalize
+from dynshape._model.traverse import all_nodes, subgraphs
+
+_MOST_ELEMENTS = 8
+_MEASURES = ("Shape", "Size")
+
+
+@dataclass(frozen=True, eq=False)
+class Condition:
+    """Of the If at `index`. It follows from the `values` of inputs, and from `measured` sizes."""
+
+    index: int
+    name: str
+    values: Mapping[str, ValueInfoProto]
+    measured: Sequence[NodeProto]
+    nodes: Sequence[NodeProto]
+    constants: Sequence[TensorProto]
+    largest_branch: int  # In nodes.
+
+    def as_model(self, like: ModelProto, feeds: Mapping[str, NDArray[Any]]) -> ModelProto:
+        """A model with no inputs that computes it for one request."""
+        known = [numpy_helper.from_array(feeds[name], name) for name in self.values]
+        for node in self.measured:
+            shape, ends = feeds[node.input[0]].shape, {a.name: a.i for a in node.attribute}
+            sizes = shape[ends.get("start") : ends.get("end")]
+            value = np.array(math.prod(shape) if node.op_type == "Size" else sizes, np.int64)
+            known.append(numpy_helper.from_array(value, node.output[0]))
+        result = [ValueInfoProto(name=self.name)]
+        graph = helper.make_graph(self.nodes, "condition", [], result, [*self.constants, *known])
+        return helper.make_model(graph, opset_imports=like.opset_import, ir_version=like.ir_version)
+
+
+def conditions(model: ModelProto, opsets: Mapping[str, int]) -> Iterator[Condition]:
+    """Those that the value of an input has a part in. The rule of If sees to sizes alone."""
+    for index, node in enumerate(model.graph.node):
+        is_branch = node.op_type == "If" and node.domain in ("", "ai.onnx")
+        if is_branch and (found := _traced(model.graph, index, opsets[""])) and found.values:
+            yield found
+
+
+def _traced(graph: GraphProto, index: int, opset: int) -> Condition | None:
+    inputs = {value.name: value for value in graph.input}
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    branch, nodes, measured = graph.node[index], list[NodeProto](), []
+    needed = {branch.input[0]}
+    for node in reversed(graph.node[:index]):
+        if needed.isdisjoint(node.output):
+            continue
+        schema = None if node.domain else operator("", node.op_type, opset).schema
+        if getattr(schema, "non_deterministic", True) or any(subgraphs(node)):
+            return None
+        needed.difference_update(node.output)
+        if node.op_type in _MEASURES and node.input[0] in inputs.keys() - stored:
+            measured.append(node)
+        else:
+            nodes.insert(0, node)
+            needed.update(filter(None, node.input))
+    values = {name: value for name, value in inputs.items() if name in needed - stored.keys()}
+    constants = [t for name, t in stored.items() if name in needed and name not in inputs]
+    if len(values) + len(constants) < len(needed) or any(map(is_external, constants)):
+        return None
+    if not all(map(may_decide, values.values())):
+        return None
+    largest = max(len(list(all_nodes(body.node))) for body in subgraphs(branch))
+    return Condition(index, branch.input[0], values, measured, nodes, constants, largest)
+
+
+def may_decide(value: ValueInfoProto) -> bool:
+    """Whether an input is a few integers or booleans."""
+    tensor = value.type.tensor_type
+    if not tensor.elem_type or not tensor.HasField("shape"):
+        return False
+    count = math.prod(dim.dim_value for dim in tensor.shape.dim)
+    kind = helper.tensor_dtype_to_np_dtype(tensor.elem_type).kind
+    return kind in "biu" and 0 < count <= _MOST_ELEMENTS
+
+
+def decided(model: ModelProto, condition: Condition, truth: bool) -> ModelProto:
+    """`model` with one branch in place of the If, and without what only the other one reads."""
+    model, side = copy_of(model), "then_branch" if truth else "else_branch"
+    graph, index = model.graph, condition.index
+    graph.name += f"/{side}"
+    node = graph.node[index]
+    body = next(attribute.g for attribute in node.attribute if attribute.name == side)
+    before, after = list(graph.node[:index]), list(graph.node[index + 1 :])
+    taken = {name for each in all_nodes([*before, *after]) for name in each.output}
+    taken.update(node.output, (x.name for x in graph.input), (x.name for x in graph.initializer))
+    _rename_apart(body, taken)
+    pairs = zip(body.output, node.output, strict=True)
+    results = [
+        helper.make_node("Identity", [inner.name], [outer]) for inner, outer in pairs if outer
+    ]
+    graph.initializer.extend(body.initializer)
+    graph.sparse_initializer.extend(body.sparse_initializer)
+    graph.value_info.extend(body.value_info)
+    _keep_needed(graph, [*before, *body.node, *results, *after])
+    return normalize(model)
+
+
+def _rename_apart(body: GraphProto, taken: set[str]) -> None:
+    nodes = list(all_nodes(body.node))
+    graphs = [body, *(inner for node in nodes for inner in subgraphs(node))]
+    named: list[Any] = [
+        each
+        for graph in graphs
+        for group in (graph.input, graph.output, graph.value_info, graph.initializer)
+        for each in group
+    ]
+    named += [tensor.values for graph in graphs for tensor in graph.sparse_initializer]
+    own = {name for node in body.node for name in node.output}
+    own.update(tensor.name for tensor in body.initializer)
+    own.update(tensor.values.name for tensor in body.sparse_initializer)
+    used = taken.union((each.name for each in named), *(node.output for node in nodes))
+    names = {}
+    for name in sorted(own & taken - {""}):
+        names[name] = name
+        while names[name] in used:
+            names[name] += "~"
+        used.add(names[name])
+    for each in named:
+        each.name = names.get(each.name, each.name)
+    for listed in (each for node in nodes for each in (node.input, node.output)):
+        listed[:] = [names.get(name, name) for name in listed]
+
+
+def _keep_needed(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
+    needed, kept = {value.name for value in graph.output}, list[NodeProto]()
+    for node in reversed(list(nodes)):
+        if not needed.isdisjoint(node.output):
+            kept.append(node)
+            needed.update(filter(None, node.input), captures(node))
+    fields: list[tuple[Any, list[Any]]] = [(graph.node, kept[::-1])]
+    fields += [(f, [x for x in f if x.name in needed]) for f in (graph.input, graph.initializer)]
+    for field, wanted in fields:
+        del field[:]
+        field.extend(wanted)

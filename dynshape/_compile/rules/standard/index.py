@@ -1,0 +1,261 @@
+"""Gathers. A real index must keep its meaning, and any other be harmless."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dynshape._compile.ir.allocation import allocated, require_elements
+from dynshape._compile.ir.arithmetic import bounds, formula, place, plain_values, whole
+from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE
+from dynshape._compile.ir.facts import INT64, STRING, Leak, Tensor
+from dynshape._compile.ir.node import Node
+from dynshape._compile.ir.registry import Trait, rule
+from dynshape._compile.ir.repairs import cast, compact, filled, linear, viewed_as
+from dynshape._compile.rules.standard.reshape import merged, reshaped
+from dynshape._sizes import (
+    Size,
+    actual,
+    all_dims,
+    at_bucket,
+    at_least,
+    exact_quotient,
+    is_bounded,
+    is_padded,
+    of,
+    product,
+    substitute,
+    surely_natural,
+    terms,
+)
+
+MOST_INDEX_AXES = 4  # NPUs compute on int64 by casting it, and cannot cast a tensor of more axes.
+
+
+def in_range(node: Node, indices: Tensor, sizes: Sequence[Size]) -> Tensor:
+    """Indices into axes of these sizes. With several, the last axis of `indices` has one each."""
+    if len(sizes) == 1 and (checked := _checked_by_size(node, indices, sizes[0])):
+        return checked
+    if any(map(is_padded, sizes)):
+        return from_the_front(node, filled(node, indices, 0), sizes)
+    span = indices.span
+    if span and all(surely_natural(n + int(min(span[0], -span[1] - 1))) for n in sizes):
+        return indices
+    return filled(node, indices, 0)
+
+
+def require_gatherable(node: Node, x: Tensor, indices: Tensor) -> None:
+    """No real index may be left, but those of the padding need an element to point at."""
+    require_elements(node, [*x.shape, *indices.shape])
+    for size in filter(is_bounded, x.shape):
+        node.require(size, ">=", 1)
+
+
+def require_whole_rows(x: Tensor) -> None:
+    """For a rule that gathers in place of another operator."""
+    if x.dtype == STRING and x.rank > 1:
+        raise Leak("onnxruntime's Gather copies only the first string of a row")
+
+
+def _checked_by_size(node: Node, indices: Tensor, size: Size) -> Tensor | None:
+    """Where indices follow from sizes, requirements check them instead of the graph."""
+    if indices.value is not None:
+        front = [i if node.decide(i, 0) else i + size for i in indices.value.flat]
+        for index in set(front):
+            node.require(index, ">=", 0, certain=True, real_only=True)
+            node.require(index, "<=", size - 1, certain=True, real_only=True)
+        rewritten = np.array(front, object).reshape(indices.value.shape)
+        return node.constant(rewritten, indices.dtype) if is_padded(size) else indices
+    if indices.formula is None or not (ends := bounds(indices)) or not surely_natural(ends[0]):
+        return None
+    shifts = is_padded(indices.formula)  # Then the padding runs past the real end.
+    node.require(ends[1], "<=", size - 1, certain=True, real_only=shifts)
+    return filled(node, indices, 0) if shifts else indices
+
+
+def from_the_front(node: Node, indices: Tensor, sizes: Sequence[Size]) -> Tensor:
+    """Count negative indices from the real end. One out of range stays so, and the run fails."""
+
+    def each(values: Sequence[Size]) -> Tensor:
+        return node.constant(values if indices.rank else values[0], indices.dtype)
+
+    with node.repairing("count indices from the real end", *sizes):
+        beyond = each([at_bucket(size) + 1 for size in sizes])
+        if not indices.span or indices.span[0] < 0:
+            wrapped = node.op("Add", indices, each(sizes))
+            wrapped = node.op("Where", node.op("Less", wrapped, 0), beyond, wrapped)
+            indices = node.op("Where", node.op("Less", indices, 0), wrapped, indices)
+        return node.op("Where", node.op("Less", indices, each(sizes)), indices, beyond)
+
+
+def not_negative(node: Node, indices: Tensor, size: Size) -> Tensor:
+    """An NPU misreads a negative index of an element. `in_range` sees to a padded axis."""
+    span, ends = indices.span, bounds(indices)
+    if not isinstance(size, int) or (span and span[0] >= 0) or (ends and surely_natural(ends[0])):
+        return indices
+    return from_the_front(node, indices, [size]).but(span=(0, size + 1))
+
+
+def _counts_through(node: Node, indices: Tensor, index: Size | None, size: Size) -> bool:
+    """Whether `index` visits the `size` elements in order, as exporters read a mask."""
+    wide = [axis for axis, length in enumerate(indices.shape) if length != 1]
+    if index is None or not wide:
+        return False
+    places, lengths = [of(place(indices, i)) for i in wide], [indices.shape[i] for i in wide]
+    rows = product(lengths[:-1])
+    row = exact_quotient(size, rows)
+    if row is None or index != linear(places, [*lengths[:-1], row]):
+        return False
+    # A mask that is read as far as past + new is meant to be that long. Not so x[: n // 2 + 1].
+    unrelated = all_dims([row]).isdisjoint(all_dims(lengths[-1:]))
+    likely = unrelated and (len(wide) > 1 or len(terms(lengths[-1])) > 1)
+    return row == lengths[-1] or (
+        likely and not isinstance(row, int) and node.guess(row, lengths[-1])
+    )
+
+
+def _has_rows_of_strings(x: Tensor, axis: int) -> bool:
+    """onnxruntime's Gather copies only the first of each."""
+    return x.dtype == STRING and product(x.shape[axis + 1 :]) != 1
+
+
+def _may_differ_as_slice(node: Node, x: Tensor, indices: Tensor, axis: int) -> bool:
+    """For a Range that onnxruntime fuses. A Slice neither wraps nor fails at an end."""
+    ends = node.builder.memo.get(("as a slice", indices.formula, indices.shape))
+    if not ends or ends.value is None or node.is_part:
+        return False
+    start, limit, least, most = ends.value
+    natural, size = node.decide(start, 0, real_only=True), actual(x.shape[axis])
+    if natural != node.decide(limit, 0, real_only=True) or _has_rows_of_strings(x, axis):
+        return True
+    farthest = most if natural else -least - 1
+    fits = at_least(size - 1, farthest)
+    if fits == 0 or node.builder.witnessed(fits) == 0:
+        return True
+    node.require(farthest, "<=", size - 1, certain=True, real_only=True)
+    return False
+
+
+@rule("Gather", traits=Trait.POINTWISE | Trait.MERGED | Trait.KEEPS_NAN | Trait.EMPTY)
+def gather(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    if _may_differ_as_slice(node, x, indices, x.axis(axis)):
+        node.builder.unreliable = node.origin
+    require_gatherable(node, x, indices)
+    axis, picked = x.axis(axis), plain_values(indices)
+    if _has_rows_of_strings(x, axis):
+        node.across(x, range(axis + 1, x.rank))
+    elif x.value is not None and picked is not None:
+        return node.constant(x.value.take(picked, axis), x.dtype)
+    elif _counts_through(node, indices, indices.formula, x.shape[axis]):
+        return reshaped(node, x, [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
+    node.across(x, [axis], SEGMENTABLE)
+    x = compact(node, x, [axis])
+    axes = [*x.axes[:axis], *indices.axes, *x.axes[axis + 1 :]]
+    return node.emit(axes, x, in_range(node, indices, [x.shape[axis]])).but(span=x.span)
+
+
+@rule("GatherElements", traits=Trait.POINTWISE)
+def gather_elements(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    require_within(node, indices, x, x.axis(axis))
+    if x.value is not None and x.rank == 1 and (picked := plain_values(indices)) is not None:
+        return node.constant(x.value[picked], x.dtype)
+    return node.emit(indices.axes, x, in_range(node, indices, [x.shape[axis]])).but(span=x.span)
+
+
+def require_within(node: Node, indices: Tensor, x: Tensor, axis: int) -> None:
+    for index, (part, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
+        if index == axis:
+            node.depends(GLOBAL, size)
+        elif part != size:
+            node.depends(GLOBAL, part, size)
+            node.require(part, "<=", size, certain=True)
+
+
+@rule("GatherND", traits=Trait.POINTWISE | Trait.EMPTY)
+def gather_nd(node: Node, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    require_gatherable(node, x, indices)
+    end = batch_dims + tuple_length(indices)
+    for pair in zip(x.shape[:batch_dims], indices.shape, strict=False):
+        node.equal(*pair)
+    sizes, shape = x.shape[batch_dims:end], [*indices.shape[:-1], *x.shape[end:]]
+    if indices.formula is not None and not batch_dims:
+        parts = [substitute(indices.formula, {place(indices, -1): i}) for i in range(len(sizes))]
+        rows = indices.but(axes=tuple(indices.resized(-1, 1)))
+        wide = [of(place(rows, i)) for i, size in enumerate(rows.shape) if size != 1]
+        in_order = [part for part in parts if part != 0] == wide
+        if in_order and _counts_through(node, rows, linear(parts, sizes), product(sizes)):
+            return reshaped(node, x, shape)
+    if not batch_dims and (found := along_one_axis(node, x, indices, "GatherElements")):
+        axis, elements = found
+        node.across(x, [axis])
+        return reshaped(node, node.op("GatherElements", x, elements, axis=axis), shape)
+    node.depends(GLOBAL, *sizes)
+    if indices.rank <= MOST_INDEX_AXES:
+        return node.emit(shape, x, in_range(node, indices, sizes)).but(span=x.span)
+    rows = as_rows(node, indices, batch_dims, -1)
+    y = node.emit([*rows.axes[:-1], *x.shape[end:]], x, in_range(node, rows, sizes))
+    return viewed_as(node, y, shape).but(span=x.span)
+
+
+def along_one_axis(node: Node, x: Tensor, indices: Tensor, op: str) -> tuple[int, Tensor] | None:
+    """Tuples in which all entries but one are their own positions, as in `x[arange(batch), last]`.
+
+    Returns the axis that the one points into, and its indices for each element, as `op` takes them.
+    In that form the other axes are plainly independent.
+    """
+    depth, names = tuple_length(indices), node.made_by(indices, "Concat")
+    is_plain = x.rank <= MOST_INDEX_AXES and not any(map(is_bounded, [*x.shape, *indices.shape]))
+    if not (is_plain and node.builder.target.runs(op) and any(map(is_padded, x.shape[:depth]))):
+        return None
+    known = {each.name: each for each in node.builder.makers[indices.name].facts} if names else {}
+    entries = [each for name in names if isinstance(each := known[name], Tensor)]
+    shape = [*indices.shape[:-1]]
+    if not 1 < depth == len(entries) or any(each.shape != (*shape, 1) for each in entries):
+        return None
+
+    def stays(entry: int, axis: int) -> bool:
+        own = [of(place(indices, axis)), *[0] * (shape[axis] == 1)]
+        return shape[axis] == x.shape[entry] and formula(entries[entry]) in own
+
+    # The one entry has an axis of its own, or else a single position.
+    if (lacking := depth - len(shape)) not in (0, 1):
+        return None
+    moving = (entry for entry, _ in enumerate(shape) if not stays(entry, entry))
+    axis = next(moving, len(shape))
+    if axis == depth or not all(stays(i, i - lacking) for i in range(axis + 1, depth)):
+        return None
+    shape[axis:axis] = [1] * lacking
+    entry = not_negative(node, entries[axis], x.shape[axis])
+    elements = reshaped(node, entry, [*shape, *[1] * (x.rank - depth)])
+    return axis, node.op("Expand", elements, shape=[*shape, *x.shape[depth:]])
+
+
+def as_rows(node: Node, x: Tensor, start: int, end: int) -> Tensor:
+    """`x` with the axes from `start` to `end` as one."""
+    return viewed_as(node, x, [*x.axes[:start], merged(x.shape[start:end]), *x.axes[end:]])
+
+
+def tuple_length(indices: Tensor) -> int:
+    if not isinstance(depth := indices.shape[-1], int):
+        raise Leak("the length of its index tuples is not fixed", depth)
+    return depth
+
+
+@rule("OneHot", traits=Trait.POINTWISE)
+def one_hot(node: Node, indices: Tensor, values: Tensor, *, depth: Any, axis: int = -1) -> Tensor:
+    if (size := whole(np.ravel(np.array(depth, object))[0])) is None:
+        raise Leak("its depth is not a whole number")
+    node.equal(values.shape[0], 2)
+    node.require(size, ">=", 1, certain=True, real_only=node.builder.all_or_nothing)
+    size = allocated(node, size)
+    node.depends(GLOBAL, size)
+    if is_padded(size):
+        with node.repairing("count indices from the real end", size):
+            indices = cast(node, indices, INT64)
+            wrapped = node.op("Add", indices, size)
+            wrapped = node.op("Where", node.op("Less", wrapped, 0), at_bucket(size), wrapped)
+            indices = node.op("Where", node.op("Less", indices, 0), wrapped, indices)
+    shape = list(indices.shape)
+    shape.insert(range(indices.rank + 1)[axis], size)
+    changes = {"depth": [size]} if is_padded(size) else {}
+    return node.emit(shape, indices, values, **changes).but(span=values.span)

@@ -1,0 +1,329 @@
+"""Scan and Loop. ONNX infers no shape for the results of a Loop, so most become a Scan."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
+from onnx import GraphProto, numpy_helper
+
+from dynshape._compile.ir.allocation import allocated
+from dynshape._compile.ir.dependence import GLOBAL
+from dynshape._compile.ir.facts import (
+    BOOL,
+    INT32,
+    INT64,
+    Axis,
+    Items,
+    Leak,
+    Tensor,
+    UnreliableShape,
+)
+from dynshape._compile.ir.measuring import measured
+from dynshape._compile.ir.node import Node
+from dynshape._compile.ir.registry import Trait, rule
+from dynshape._compile.ir.repairs import compact, mask, take, viewed_as
+from dynshape._compile.rules.standard.control import Emitter, either, known, subgraph
+from dynshape._compile.rules.standard.layout import moved_axis
+from dynshape._compile.rules.standard.sequences import items
+from dynshape._sizes import (
+    Size,
+    all_dims,
+    arguments,
+    at_bucket,
+    at_least,
+    counted,
+    dim,
+    exact_quotient,
+    is_bounded,
+    is_padded,
+    maximum,
+    minimum,
+    position,
+    substitute,
+    variables,
+)
+
+_MOST_COUNTED_TRIPS = 1 << 16  # A Scan needs a stored vector of this length.
+_MOST_UNROLLED_TRIPS = 32
+_ENDLESS = 2**31 - 1  # Exporters write this many trips, or more, for a while loop.
+
+
+@rule("Scan", since=9, traits=Trait.POINTWISE)
+def scan(
+    node: Node,
+    *inputs: Tensor,
+    body: GraphProto,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> list[Tensor]:
+    states, sequences = inputs[:-num_scan_inputs], list(inputs[-num_scan_inputs:])
+    for index, x in enumerate(sequences):
+        x = moved_axis(node, x, x.axis(scan_input_axes[index]) if scan_input_axes else 0, 0)
+        backwards = scan_input_directions and scan_input_directions[index]
+        sequences[index] = _reversed(node, x) if backwards else x
+    results = _scanned(node, states, sequences, lambda *given: node.inline(body, given))
+    for index, y in enumerate(results[len(states) :]):
+        y = _reversed(node, y) if scan_output_directions and scan_output_directions[index] else y
+        axis = y.axis(scan_output_axes[index]) if scan_output_axes else 0
+        results[len(states) + index] = moved_axis(node, y, 0, axis)
+    return results
+
+
+def _reversed(node: Node, x: Tensor) -> Tensor:
+    return take(node, x, 0, x.shape[0] - 1 - position(), x.shape[0])
+
+
+def _scanned(
+    node: Node, states: Sequence[Tensor], sequences: Sequence[Tensor], step: Emitter
+) -> list[Tensor]:
+    """A forward Scan along axis 0. Padded steps are skipped, since they might fail."""
+    count = sequences[0].shape[0]
+    for x in sequences[1:]:
+        count = node.equal(count, x.shape[0])
+    node.depends(GLOBAL, count)
+    formals = [node.argument(x) for x in states]
+    formals += [node.argument(x, x.axes[1:]).but(span=x.span) for x in sequences]
+
+    def real_step(*given: Tensor) -> list[Tensor]:
+        results = list(step(*given))
+        for index, old in enumerate(states):
+            for pair in zip(old.shape, results[index].shape, strict=True):
+                node.equal(*pair)
+            results[index] = compact(node, results[index]).but(axes=formals[index].axes)
+        return results
+
+    def any_step(*given: Tensor) -> list[Tensor]:
+        run = subgraph(node, [], lambda: real_step(*given[:-1]))
+        kept, made = given[: len(states)], run.outputs[len(states) :]
+        with node.repairing("skip the padded steps", count):
+            skip = subgraph(node, [], lambda: [*kept, *(_zeros(node, each) for each in made)])
+            return either(node, given[-1], run, skip)
+
+    if is_padded(count):
+        with node.repairing("skip the padded steps", count):
+            sequences = [*sequences, mask(node, [Axis(count)], [0])]
+        formals.append(node.argument(sequences[-1], []))
+    each_step = any_step if is_padded(count) else real_step
+    if node.builder.target.lacks_scan:
+        return _looped(node, formals[: len(states)], states, sequences, each_step)
+    body = subgraph(node, formals, each_step)
+    node.pointwise(*body.outputs)
+    shapes = [y.shape if i < len(states) else (count, *y.shape) for i, y in enumerate(body.outputs)]
+    results = node.sibling("Scan", len(shapes)).emit_all(
+        shapes, *states, *sequences, body=body, num_scan_inputs=len(sequences)
+    )
+    return [y.but(dtype=z.dtype, span=z.span) for y, z in zip(results, body.outputs, strict=True)]
+
+
+def _looped(
+    node: Node,
+    formals: Sequence[Tensor],
+    states: Sequence[Tensor],
+    sequences: Sequence[Tensor],
+    step: Emitter,
+) -> list[Tensor]:
+    """The same Scan as a Loop over the whole bucket, whose body gathers its own rows.
+
+    The sequences go round with the state, since OpenVINO may not find one that is captured.
+    """
+    count, own = sequences[0].shape[0], len(states)
+    trips, yes = node.constant(at_bucket(count), INT64), node.constant(True, BOOL)
+    wholes = [node.argument(x).but(span=x.span) for x in sequences]
+
+    def with_rows(counter: Tensor, going: Tensor, *carried: Tensor) -> list[Tensor]:
+        rows = [node.raw("Gather", x.axes[1:], x, counter).but(span=x.span) for x in wholes]
+        return [going, *wholes, *step(*carried[len(wholes) :], *rows)]
+
+    body = subgraph(node, [*map(node.argument, (trips, yes)), *wholes, *formals], with_rows)
+    node.pointwise(*body.outputs[1:])
+    made = body.outputs[1 + len(wholes) :]
+    shapes = [y.shape if i < own else (count, *y.shape) for i, y in enumerate(made)]
+    results = node.sibling("Loop", len(wholes) + len(made)).emit_all(
+        [*(x.shape for x in wholes), *shapes], trips, yes, *sequences, *states, body=body
+    )
+    pairs = zip(results[len(wholes) :], made, strict=True)
+    return [viewed_as(node, y.but(dtype=z.dtype, span=z.span), y.shape) for y, z in pairs]
+
+
+def _zeros(node: Node, like: Tensor) -> Tensor:
+    if like.dtype.kind not in "biuf":
+        raise Leak(f"it collects elements of type {like.dtype}")
+    if not like.rank:
+        return node.constant(0, like.dtype)
+    zero = numpy_helper.from_array(np.zeros(1, like.dtype))
+    y = node.raw("ConstantOfShape", like.shape, input=list(like.shape), value=zero)
+    return y.but(dtype=like.dtype, span=(0, 0))
+
+
+@rule("Loop", traits=Trait.POINTWISE | Trait.SEQUENCES)
+def loop(
+    node: Node,
+    trips: Tensor | None = None,
+    condition: Tensor | None = None,
+    *states: Tensor,
+    body: GraphProto,
+) -> list[Tensor]:
+    return _Loop(node, body, states).results(trips, condition)
+
+
+class _Loop:
+    def __init__(self, node: Node, body: GraphProto, states: Sequence[Tensor]) -> None:
+        self.node, self.body, self.states = node, body, states
+        # onnxruntime gives the body its counter and its condition in the rank that it declares.
+        self.ones = [[1] * len(value.type.tensor_type.shape.dim) for value in body.input[:2]]
+        self.collects = len(body.output) > len(states) + 1
+        self.yes = node.constant(np.ones(self.ones[1]), BOOL)
+
+    def results(self, trips: Tensor | None, condition: Tensor | None) -> list[Tensor]:
+        node, most = self.node, known(trips) if trips else _ENDLESS
+        starts = known(condition) if condition else 1
+        if most is None or starts is None:
+            return self._as_loop(trips, condition)
+        if self.collects and (starts == 0 or at_least(0, most) == 1):
+            raise UnreliableShape("with no step, its shapes are those that onnxruntime inferred")
+        leaks = []
+        # Knowing the counter costs checks in the graph, so that comes late.
+        for way in (self._counted, self._unrolled, self._measured):
+            try:
+                with node.builder.attempt():
+                    node.require(starts, "==", 1, because="it takes no step")
+                    return way(most)
+            except Leak as leak:
+                leaks.append(leak)
+        with suppress(Leak), node.builder.attempt():
+            return self._as_loop(trips, condition)
+        raise leaks[0]
+
+    def _counter(self, value: Size) -> Tensor:
+        return self.node.constant(np.full(self.ones[0], value, object), INT64)
+
+    def _step(self, counter: Tensor, going: Tensor, *carried: Tensor) -> list[Tensor]:
+        counter = counter.but(span=(0, np.iinfo(INT64).max))
+        results = self.node.inline(self.body, [counter, going, *carried])
+        if any(old.shape != new.shape for old, new in zip(carried, results[1:], strict=False)):
+            raise Leak("its state changes shape")
+        return results
+
+    def _measured(self, most: Size) -> list[Tensor]:
+        if not self.node.builder.all_or_nothing:
+            raise Leak("a size in its body depends on the step")
+        return self._counted(most, measures=True)
+
+    def _counted(self, most: Size, measures: bool = False) -> list[Tensor]:
+        """A Scan over the counter. A sequence that gains an item in each step is collected."""
+        node, states = self.node, self.states
+        lists = {i: x for i, x in enumerate(states) if isinstance(x, Items)}
+        if any(x.tensors or x.after for x in lists.values()):
+            raise Leak("its sequence does not start empty")
+        tensors = [i for i in range(len(states)) if i not in lists]
+        grown = {i: items(node, [], after=x.name) for i, x in lists.items()}
+        until = self._steps_until_stop(grown)
+        endless = isinstance(most, int) and most >= _ENDLESS
+        count = most if until is None else until if endless else minimum(most, until)
+        if isinstance(count, int) and count > _MOST_COUNTED_TRIPS:
+            raise Leak("it takes too many steps to count them")
+        count = allocated(node, max(count, 0) if isinstance(count, int) else count)
+        # With no step, onnxruntime has its own shapes for what the steps would have collected.
+        collects = bool(lists) or self.collects
+        needed = at_bucket(count) if is_bounded(count) and not collects else count
+        node.require(needed, ">=", 1, because="it takes no step")
+
+        def step(*given: Tensor) -> list[Tensor]:
+            counter, carried = given[-1], dict(zip(tensors, given, strict=False)) | grown
+            if measures:
+                value = counted(measured(node, counter)[0], count - 1)
+                counter = counter.but(value=np.full(self.ones[0], value, object))
+            going, *made = self._step(counter, self.yes, *(carried[i] for i in sorted(carried)))
+            if until is None and known(going) != 1:
+                raise Leak("it may stop early")
+            added = [_one_more(made[i], lists[i].name) for i in lists]
+            return [*(made[i] for i in tensors), *added, *made[len(states) :]]
+
+        counters = node.builder.vector(position(), [*map(Axis, (count, *self.ones[0]))], INT64)
+        scanned = _scanned(node, [states[i] for i in tensors], [counters], step)
+        final = dict(zip([*tensors, *lists], scanned, strict=False))
+        final |= {i: items(node, [final[i]], stacked=True) for i in lists}
+        return [*(final[i] for i in sorted(final)), *scanned[len(states) :]]
+
+    def _steps_until_stop(self, grown: Mapping[int, Tensor]) -> Size | None:
+        """The steps of a while loop that counts up to a size. None for any other."""
+        node, step = self.node, dim("\0step", padded=False)
+        starts = {
+            index: start
+            for index, x in enumerate(self.states)
+            if x.dtype in (INT32, INT64) and (start := known(x)) is not None
+        }
+        gains = {index: dim(f"\0gain{index}", padded=False) for index in starts}
+        given = [grown.get(i) or node.argument(x) for i, x in enumerate(self.states)]
+        for index, x in ((index, given[index]) for index in starts):
+            given[index] = x.but(value=np.full([1] * x.rank, starts[index] + gains[index], object))
+        if not (values := self._trial([self._counter(step), self.yes, *given])):
+            return None
+        margin = arguments(values[0], "is_natural") if values[0] is not None else None
+        for index, gain in gains.items() if margin else ():
+            new = values[1 + index]
+            rise = None if new is None else new - starts[index] - gain
+            if margin and isinstance(rise, int) and rise >= 0:
+                margin = [substitute(margin[0], dict.fromkeys(variables(gain), rise * step))]
+        if not margin:
+            return None
+        first = substitute(margin[0], dict.fromkeys(variables(step), 0))
+        fall = exact_quotient(first - margin[0], step)
+        if not isinstance(fall, int) or fall < 1 or all_dims([first]) & all_dims(gains.values()):
+            return None
+        count: Size = first // fall + 2  # The step after which the margin is negative is the last.
+        return count if node.assumes(count, 1) else maximum(count, 1)
+
+    def _trial(self, given: Sequence[Tensor]) -> list[Size | None]:
+        """What the body gives in general, where that follows from sizes. It leaves no trace."""
+        builder, values = self.node.builder, []
+        with suppress(Leak), builder.attempt(), self.node.body():
+            builder.decided = frozenset()
+            results = self.node.inline(self.body, given)
+            values = [] if builder.decided else [known(y) for y in results]
+            raise Leak("it was a trial")
+        return values
+
+    def _unrolled(self, most: Size) -> list[Tensor]:
+        """A few steps, one after the other, so that the state may change its shape."""
+        node, states, rows = self.node, list(self.states), []
+        if not isinstance(most, int) or most < 1:
+            raise Leak("the number of its steps is not fixed")
+        for index in range(most):
+            if index == _MOST_UNROLLED_TRIPS:
+                raise Leak("it takes too many steps to unroll")
+            going, *made = node.inline(self.body, [self._counter(index), self.yes, *states])
+            states, row = made[: len(states)], made[len(states) :]
+            rows.append([node.op("Unsqueeze", y, axes=[0]) for y in row])
+            if known(going) == 0:
+                break
+            if known(going) != 1:
+                raise Leak("it may stop early")
+        return [*states, *(node.op("Concat", *ys, axis=0) for ys in zip(*rows, strict=True))]
+
+    def _as_loop(self, trips: Tensor | None, condition: Tensor | None) -> list[Tensor]:
+        node, states = self.node, self.states
+        if self.collects or any(isinstance(x, Items) for x in states):
+            raise Leak("the number of its steps is only known at run time")
+        for size in (size for each in (trips, condition) if each for size in each.shape):
+            node.equal(size, 1)
+        formals = [node.argument(each) for each in (self._counter(0), self.yes, *states)]
+        results = node.sibling("Loop", len(states)).emit_all(
+            [x.shape for x in states],
+            trips,
+            condition,
+            *states,
+            body=subgraph(node, formals, self._step),
+        )
+        pairs = zip(results, states, strict=True)
+        return [viewed_as(node, y.but(dtype=x.dtype), x.shape) for y, x in pairs]
+
+
+def _one_more(sequence: Tensor, name: str) -> Tensor:
+    """The item that a step appended to the sequence of this name."""
+    if not isinstance(sequence, Items) or sequence.after != name or len(sequence.tensors) != 1:
+        raise Leak("its steps do not each append one item to its sequence")
+    return sequence.tensors[0]

@@ -1,0 +1,147 @@
+"""Norms. One that spans a padded axis is taken apart, so that its means can be repaired."""
+
+import math
+from collections.abc import Sequence
+
+from dynshape._compile.ir.broadcasting import broadcast
+from dynshape._compile.ir.dependence import SEGMENTABLE
+from dynshape._compile.ir.facts import FLOAT32, Leak, Tensor, finite
+from dynshape._compile.ir.node import Node
+from dynshape._compile.ir.registry import Trait, rule
+from dynshape._compile.ir.repairs import cast, filled, widened
+from dynshape._compile.rules.standard.reduce import reduced
+from dynshape._compile.rules.standard.reshape import reshaped
+from dynshape._compile.rules.standard.rows import each_row
+from dynshape._sizes import is_padded, product
+
+Statistics = tuple[Tensor, Tensor | None, Tensor]
+
+
+def statistics(
+    node: Node, x: Tensor, axes: Sequence[int], epsilon: float, centre: bool = True
+) -> Statistics:
+    """`x` less its mean, that mean, and the root of the variance. All in single precision."""
+    x = widened(node, x)
+    mean = node.op("ReduceMean", x, axes=list(axes)) if centre else None
+    deviation = node.op("Sub", x, mean) if mean else x
+    if node.type == "LayerNormalization":
+        # Its kernel keeps a running mean, which is exact for a flat row even if the sum is not.
+        deviation = node.op("Sub", deviation, node.op("ReduceMean", deviation, axes=list(axes)))
+    squares = node.op("Mul", deviation, deviation).but(span=deviation.span and (0, math.inf))
+    variance = node.op("ReduceMean", squares, axes=list(axes))
+    return deviation, mean, node.op("Sqrt", node.op("Add", variance, epsilon))
+
+
+@rule("LayerNormalization", "RMSNormalization", traits=Trait.MERGED | Trait.KEEPS_NAN)
+def layer_norm(
+    node: Node,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Tensor]:
+    axes, count = range(x.axis(axis), x.rank), product(x.shape[axis:])
+    node.across(x, axes, SEGMENTABLE)
+    node.pointwise(scale, bias)
+    if not is_padded(count):
+        (x, *weights), _ = broadcast(node, [x, scale, *([bias] if bias else [])])
+        y, *rest = node.emit_all([x.axes, reduced(x, axes), reduced(x, axes)], x, *weights)
+        span = finite(x, *weights) if epsilon > 0 else None
+        return [y.but(span=span), *(each.but(dtype=FLOAT32) for each in rest)]
+    with node.repairing("take the norm apart", count):
+        deviation, mean, spread = statistics(node, x, axes, epsilon, "Layer" in node.type)
+        y = node.op("Mul", cast(node, node.op("Div", deviation, spread), scale.dtype), scale)
+        y = node.op("Add", y, bias) if bias else y
+        extras = [mean, node.op("Reciprocal", spread)] if mean else []
+        return [y, *(cast(node, each, FLOAT32) for each in extras)]
+
+
+@rule("InstanceNormalization", since=6, traits=Trait.MERGED)
+def instance_norm(
+    node: Node, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
+) -> Tensor:
+    count = product(x.shape[2:])
+    node.across(x, range(2, x.rank), SEGMENTABLE)
+    _per_channel(node, x, scale, bias)
+    if not is_padded(count):
+        return node.emit(x.axes, x, scale, bias).but(
+            span=finite(x, scale, bias) if epsilon > 0 else None
+        )
+    with node.repairing("take the norm apart", count):
+        return _by_channel(node, x, scale, bias, statistics(node, x, range(2, x.rank), epsilon))
+
+
+def _by_channel(node: Node, x: Tensor, scale: Tensor, bias: Tensor, moments: Statistics) -> Tensor:
+    """In onnxruntime's order, whose rounding shows where a row is flat."""
+    (deviation, mean, spread), shape = moments, [x.shape[1], *[1] * (x.rank - 2)]
+    scale, bias = (widened(node, reshaped(node, each, shape)) for each in (scale, bias))
+    factor = node.op("Mul", node.op("Div", 1, spread), scale)
+    if not node.builder.target.saturates:  # Half precision would lose the difference.
+        deviation, bias = widened(node, x), node.op("Sub", bias, node.op("Mul", mean, factor))
+    return cast(node, node.op("Add", node.op("Mul", deviation, factor), bias), x.dtype)
+
+
+@rule("BatchNormalization", since=7, traits=Trait.POINTWISE)
+def batch_norm(
+    node: Node,
+    x: Tensor,
+    *weights: Tensor,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+    spatial: int = 1,
+) -> list[Tensor]:
+    if not spatial:
+        return each_row(node, [x, *weights], shapes=[x.axes])
+    _per_channel(node, x, *weights)
+    if not (training_mode if node.opset >= 14 else any(node.wanted[1:])):
+        return [node.emit(x.axes, x, *weights).but(span=finite(x, *weights))]
+    node.across(x, range(x.rank))
+    # Even with no padding, since onnxruntime's kernel may write its statistics over the weights.
+    with node.repairing("take the norm apart", *x.shape):
+        axes = [0, *range(2, x.rank)]
+        deviation, mean, spread = found = statistics(node, x, axes, epsilon)
+        results = [_by_channel(node, x, weights[0], weights[1], found)]
+        moments = widened(node, x), node.op("Mul", deviation, deviation)
+        for old, moment in zip(weights[2:], moments, strict=True):
+            new = cast(node, node.op("ReduceMean", moment, axes=axes, keepdims=0), old.dtype)
+            kept, added = node.op("Mul", old, momentum), node.op("Mul", new, 1 - momentum)
+            results.append(node.op("Add", kept, added))
+        for saved in filter(None, (mean, node.op("Reciprocal", spread))):
+            results.append(cast(node, reshaped(node, saved, [x.shape[1]]), x.dtype))
+        return results
+
+
+def _per_channel(node: Node, x: Tensor, *weights: Tensor) -> None:
+    if x.axes[1].factors or any(each.axes[0].factors for each in weights):
+        raise Leak("its channels are a merged axis", x.shape[1])
+    for each in weights:
+        node.pointwise(each)
+        node.equal(each.shape[0], x.shape[1])
+
+
+@rule("MeanVarianceNormalization", since=9, traits=Trait.MERGED)
+def standardize(node: Node, x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Tensor:
+    """ONNX's own definition adds an epsilon, which onnxruntime does not."""
+    count = product(x.shape[axis] for axis in axes)
+    node.across(x, axes, SEGMENTABLE)
+    if not is_padded(count):
+        return node.emit(x.axes, x)
+    with node.repairing("take the norm apart", count):
+        deviation, _, spread = statistics(node, x, axes, 0)
+        return cast(node, node.op("Div", deviation, spread), x.dtype)
+
+
+@rule("LpNormalization", traits=Trait.MERGED)
+def lp_norm(node: Node, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    node.across(x, [axis], SEGMENTABLE)
+    return node.emit(x.axes, filled(node, x, 0, [axis]))
+
+
+@rule("LRN")
+def local_response(node: Node, x: Tensor, **window: float) -> Tensor:
+    node.across(x, [1])
+    return node.emit(x.axes, filled(node, x, 0, [1]))

@@ -1,0 +1,116 @@
+"""Pad. Its border belongs at the real end of an axis, and not at the bucket's."""
+
+import numpy as np
+
+from dynshape._compile.ir.allocation import allocated
+from dynshape._compile.ir.arithmetic import small_shape
+from dynshape._compile.ir.dependence import GLOBAL, Dependence, Window
+from dynshape._compile.ir.facts import Leak, Tensor, hull, require_fixed
+from dynshape._compile.ir.node import Node
+from dynshape._compile.ir.registry import Trait, rule
+from dynshape._compile.ir.repairs import filled_with, take
+from dynshape._sizes import (
+    Size,
+    all_dims,
+    at_bucket,
+    at_least,
+    clamp,
+    is_bounded,
+    is_padded,
+    maximum,
+    minimum,
+    position,
+    select,
+)
+
+_Width = tuple[Size, Size]  # Before and after. A negative one crops.
+
+
+@rule("Pad", since=2, traits=Trait.POINTWISE | Trait.KEEPS_NAN)
+def pad(
+    node: Node,
+    x: Tensor,
+    fill: Tensor | None = None,
+    *,
+    pads: list[Size],
+    axes: list[int] | None = None,
+    mode: str = "constant",
+    value: float | None = None,
+) -> Tensor:
+    require_fixed(fill)
+    named = range(x.rank) if axes is None else [x.axis(axis) for axis in axes]
+    widths: list[_Width] = [(0, 0)] * x.rank
+    for axis, *width in zip(named, pads[: len(named)], pads[len(named) :], strict=True):
+        widths[axis] = width[0], width[1]  # Of an axis that is named twice, the last counts.
+    constant = node.constant(value, x.dtype) if value else fill
+    if mode == "constant" and (known := _known(node, x, widths, constant)):
+        return known
+    shifted = {}  # The axes that the operator itself cannot pad: each position's source, and size.
+    for axis, (size, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
+        if (before, after) == (0, 0):
+            continue
+        node.depends(_dependence(mode, size, before, after), size, before, after)
+        total = before + size + after
+        room = allocated(node, total) if node.builder.all_or_nothing else total
+        # onnxruntime crops before it pads, and has its own ways if that leaves nothing.
+        kept = size + minimum(before, 0) + minimum(after, 0)
+        node.require(
+            kept, ">=", 1, real_only=is_bounded(room), because="it crops a whole axis away"
+        )
+        for border in (before, after) if mode == "reflect" else ():
+            reason = "it reflects more elements than the axis has"
+            node.require(border, "<=", kept - 1, real_only=True, because=reason)
+        if mode == "constant" and (is_padded(before) or room != total):
+            inside = at_least(position(), before) * at_least(size + before - 1, position())
+            shifted[axis] = select(inside, position() - before, at_bucket(size)), room
+            widths[axis] = (0, 1)
+        elif mode != "constant" and any(map(is_padded, (size, before, after))):
+            shifted[axis] = _border(mode, kept, before, after), room
+            widths[axis] = (0, 0)
+    if mode == "constant":
+        grown = [i for i, (_, n) in enumerate(widths) if i not in shifted and at_least(0, n) != 1]
+        x = filled_with(node, x, constant, grown)
+    changed = [axis for axis, width in enumerate(widths) if width != (0, 0)]
+    singly = node.builder.target.mispads and (shifted or node.repair)
+    for group in [[axis] for axis in changed] if singly else filter(None, [changed]):
+        own = [width if axis in group else (0, 0) for axis, width in enumerate(widths)]
+        shape = [a + size + b for size, (a, b) in zip(x.shape, own, strict=True)]
+        span = hull(x.span, constant.span if constant else (0, 0))
+        flat = [width[side] for side in (0, 1) for width in own]
+        x = node.emit(shape, x, fill, pads=flat, axes=None).but(span=span)
+    for axis, (source, size) in shifted.items():
+        x = take(node, x, axis, source, size)
+    return x
+
+
+def _known(node: Node, x: Tensor, widths: list[_Width], fill: Tensor | None) -> Tensor | None:
+    """A list of sizes, made longer."""
+    if x.value is None or x.rank != 1 or (fill and fill.value is None):
+        return None
+    ends = small_shape(widths[0])
+    if ends is None or min(ends) < 0 or small_shape([x.value.size + sum(ends)]) is None:
+        return None
+    element = fill.value.item() if fill and fill.value is not None else 0
+    before, after = (np.full(count, element, object) for count in ends)
+    return node.constant(np.concatenate([before, x.value, after]), x.dtype)
+
+
+def _dependence(mode: str, size: Size, before: Size, after: Size) -> Dependence:
+    if mode == "wrap" or not all_dims([before, after]) <= all_dims([size]):
+        return GLOBAL
+    # A negative amount crops first, so the border is made from that much farther in.
+    cropped = maximum(-minimum(before, after), 0)
+    mirrored = maximum(maximum(before, after), 0) if mode == "reflect" else 0
+    return Window(before, -before, border=1 if mode == "constant" else cropped + mirrored + 1)
+
+
+def _border(mode: str, kept: Size, before: Size, after: Size) -> Size:
+    """The source of each position, where the border repeats the `kept` elements."""
+    first, offset = maximum(-before, 0), position() - maximum(before, 0)
+    if mode == "edge":
+        return first + clamp(offset, 0, kept - 1)
+    if mode == "wrap":
+        return first + offset % kept
+    if mode != "reflect":
+        raise Leak(f"its rule does not know the mode {mode!r}")
+    return first + minimum(maximum(offset, -offset), 2 * (kept - 1) - offset)

@@ -1,0 +1,155 @@
+"""Quantised operators. Their zero is the zero point."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx.helper import tensor_dtype_to_np_dtype
+
+from dynshape._compile.ir.broadcasting import broadcast
+from dynshape._compile.ir.facts import (
+    FINITE,
+    FLOAT32,
+    INT32,
+    DType,
+    Fill,
+    Leak,
+    Tensor,
+    finite,
+    require_fixed,
+)
+from dynshape._compile.ir.node import Node
+from dynshape._compile.ir.registry import MICROSOFT, Trait, rule
+from dynshape._compile.ir.repairs import compact, filled, filled_with, mask, viewed_as, where
+from dynshape._compile.rules.standard.contraction import CONTRACTION, inner_axis, matrix_product
+from dynshape._compile.rules.standard.window import convolved
+from dynshape._sizes import ceil_divide, product
+
+_UINT8 = np.dtype(np.uint8)
+_POINTWISE = Trait.POINTWISE | Trait.MERGED
+
+
+def _aligned(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None) -> list[Tensor | None]:
+    """The inputs, once scales for each channel or block are known to line up with `x`."""
+    axis, block = node.parameters.get("axis", 1), node.parameters.get("block_size", 0)
+    if product(scale.shape) == 1 and not block:
+        return [x, scale, zero]
+    expected = [x.shape[axis]]
+    if block:
+        node.across(x, [axis])
+        if scale.rank == 1:  # onnxruntime takes one scale to be for the whole tensor, and refuses.
+            node.require(scale.shape[0], ">=", 2, real_only=True)
+        expected = [a.size for a in x.resized(axis, ceil_divide(x.shape[axis], block))]
+    for each in filter(None, (scale, zero)):
+        for pair in zip(each.shape, expected, strict=True):
+            node.equal(*pair)
+    return [each and compact(node, each) for each in (x, scale, zero)]
+
+
+def _chosen(output_dtype: int, default: DType) -> DType:
+    return np.dtype(tensor_dtype_to_np_dtype(output_dtype)) if output_dtype else default
+
+
+@rule("QuantizeLinear", until=25, traits=_POINTWISE | Trait.QUANTIZES)
+@rule("QuantizeLinear", domain=MICROSOFT, traits=_POINTWISE | Trait.QUANTIZES)
+def quantize(
+    node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None, **form: Any
+) -> Tensor:
+    inputs = _aligned(node, x, scale, zero)
+    y = node.emit((inputs[0] or x).axes, *inputs)
+    return y.but(dtype=zero.dtype if zero else _chosen(form.get("output_dtype", 0), _UINT8))
+
+
+@rule("DequantizeLinear", until=25, traits=_POINTWISE | Trait.DEQUANTIZES)
+@rule("DequantizeLinear", domain=MICROSOFT, traits=_POINTWISE | Trait.DEQUANTIZES)
+def dequantize(
+    node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None, **form: Any
+) -> Tensor:
+    inputs = _aligned(node, x, scale, zero)
+    dtype = _chosen(form.get("output_dtype", 0), scale.dtype)
+    if dtype == scale.dtype:  # onnxruntime may widen a half-precision node, but not this attribute.
+        node.parameters.pop("output_dtype", None)
+    y = node.emit((inputs[0] or x).axes, *inputs).but(dtype=dtype, span=finite(x, scale))
+
+    def before_it(reader: Node, fill: Fill, axes: Sequence[int]) -> Tensor | None:
+        """Providers fuse this node with its reader, so the reader must still follow one."""
+        if fill != 0 or x.dtype.kind not in "iu" or product(scale.shape) != 1 or x is not inputs[0]:
+            return None
+        source = filled_with(reader, x, zero, axes)
+        reversible = x.dtype.itemsize <= 2 and dtype == FLOAT32 and (scale.uniform or 0) > 1e-30
+        if reversible and zero and not node.operator.domain and node.builder.target.runs("Where"):
+            # An NPU knows integers as quantised only where they come from a QuantizeLinear.
+            # OpenVINO fails if one tensor is both the data and the zero point.
+            point = viewed_as(reader, zero, [1] * y.rank)
+            nothing = reader.raw("DequantizeLinear", point.axes, point, scale, zero).but(
+                dtype=dtype
+            )
+            cleared = where(reader, mask(reader, y.axes, axes), y, nothing)
+            source = reader.raw("QuantizeLinear", y.axes, cleared, scale, zero).but(dtype=x.dtype)
+        return node.emit(y.axes, source, scale, zero).but(dtype=dtype, span=y.span)
+
+    return y.but(refill=before_it)
+
+
+@rule("DynamicQuantizeLinear", traits=Trait.MERGED | Trait.ROUNDS_TOGETHER)
+def dynamic_quantize(node: Node, x: Tensor) -> list[Tensor]:
+    """Its range always takes in zero, so zeros in the padding do not widen it."""
+    y, scale, zero = node.emit_all([x.axes, [], []], filled(node, x, 0))
+    return [y.but(dtype=_UINT8), scale.but(span=x.span and FINITE), zero.but(dtype=_UINT8)]
+
+
+def _integer_product(
+    node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None, *columns: Tensor | None
+) -> tuple[Tensor, Tensor, list[Any]]:
+    """Integers are never NaN, so one side at its zero point is enough."""
+    require_fixed(a_zero)
+    a, b, axes = matrix_product(node, a, b)
+    for each in filter(None, columns):
+        node.pointwise(each)
+        if each.rank == 1 and b.rank != 2:  # Only a matrix takes one for each column.
+            node.equal(each.shape[0], 1)
+        if any(x is not y for x, y in zip(broadcast(node, [b, each])[0], (b, each), strict=True)):
+            raise Leak("it has a scale for each column of a merged axis")
+    if a_zero and product(a_zero.shape) != 1 and b.axes[inner_axis(b)].padded:
+        raise Leak("it has a zero point for each row")
+    return filled_with(node, a, a_zero, [-1]), b, axes
+
+
+@rule("MatMulInteger", traits=CONTRACTION)
+def matmul_integer(
+    node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+) -> Tensor:
+    a, b, axes = _integer_product(node, a, b, a_zero, b_zero)
+    return node.emit(axes, a, b, a_zero, b_zero).but(dtype=INT32)
+
+
+@rule("QLinearMatMul", traits=CONTRACTION)
+def quantized_matmul(
+    node: Node, a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, *rest: Tensor
+) -> Tensor:
+    require_fixed(a_scale, *rest[2:])
+    a, b, axes = _integer_product(node, a, b, a_zero, *rest[:2])
+    return node.emit(axes, a, a_scale, a_zero, b, *rest).but(dtype=rest[-1].dtype)
+
+
+@rule("ConvInteger", traits=Trait.HEAVY)
+def conv_integer(
+    node: Node,
+    x: Tensor,
+    w: Tensor,
+    x_zero: Tensor | None = None,
+    w_zero: Tensor | None = None,
+    **window: Any,
+) -> Tensor:
+    require_fixed(x_zero, w_zero)
+    source, shape, changes = convolved(node, x, w, x_zero)
+    return node.emit(shape, source, w, x_zero, w_zero, **changes).but(dtype=INT32)
+
+
+@rule("QLinearConv", traits=Trait.HEAVY)
+def quantized_conv(
+    node: Node, x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, *rest: Tensor, **window: Any
+) -> Tensor:
+    require_fixed(x_scale, x_zero, *rest)
+    source, shape, changes = convolved(node, x, w, x_zero)
+    return node.emit(shape, source, x_scale, x_zero, w, *rest, **changes).but(dtype=rest[3].dtype)

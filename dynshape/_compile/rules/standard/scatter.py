@@ -1,0 +1,162 @@
+"""Scatters. An update from the padding must not land on a real element."""
+
+from collections.abc import Sequence
+
+from dynshape._compile.ir.allocation import refitted
+from dynshape._compile.ir.arithmetic import bounds, place, plain_values
+from dynshape._compile.ir.dependence import GLOBAL
+from dynshape._compile.ir.facts import Span, Tensor, finite, hull
+from dynshape._compile.ir.node import Node
+from dynshape._compile.ir.registry import Trait, rule
+from dynshape._compile.ir.repairs import mask, where
+from dynshape._compile.rules.standard.index import (
+    MOST_INDEX_AXES,
+    along_one_axis,
+    as_rows,
+    from_the_front,
+    in_range,
+    not_negative,
+    require_gatherable,
+    require_within,
+    tuple_length,
+)
+from dynshape._compile.rules.standard.layout import sliced
+from dynshape._compile.rules.standard.reshape import reshaped
+from dynshape._sizes import Size, at_bucket, is_padded, of, substitute, surely_natural, variables
+
+
+@rule("Scatter", until=9, traits=Trait.POINTWISE | Trait.EMPTY)  # Opset 11 withdrew it.
+@rule("ScatterElements", traits=Trait.POINTWISE | Trait.EMPTY)
+def scatter_elements(
+    node: Node,
+    x: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    *,
+    axis: int = 0,
+    reduction: str = "none",
+) -> Tensor:
+    require_gatherable(node, x, indices)
+    require_within(node, indices, x, x.axis(axis))
+    node.across(indices, [axis])
+    updates = _shaped(node, updates, indices.shape)
+    if reduction == "none" and (known := _known(node, x, indices, updates)):
+        return known
+    axis = x.axis(axis)
+    if all(indices.shape[i] == x.shape[i] and i != axis for i in indices.padded_axes):
+        # An update from the padding stays in its own row, which is padding too.
+        indices = not_negative(node, indices, x.shape[axis])
+        y = node.emit(x.axes, x, in_range(node, indices, [x.shape[axis]]), updates)
+    else:
+        y = _scattered(node, x, indices, updates, axis, [x.shape[axis]])
+    return y.but(span=_span(x, updates, reduction))
+
+
+@rule("ScatterND", traits=Trait.EMPTY)
+def scatter_nd(
+    node: Node, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
+) -> Tensor:
+    require_gatherable(node, x, indices)
+    sizes = x.shape[: tuple_length(indices)]
+    updates = _shaped(node, updates, [*indices.shape[:-1], *x.shape[len(sizes) :]])
+    if reduction == "none" and len(sizes) == 1 and (known := _known(node, x, indices, updates)):
+        return known
+    if reduction == "none" and (found := along_one_axis(node, x, indices, "ScatterElements")):
+        axis, elements = found
+        node.pointwise(indices, updates)
+        node.depends(GLOBAL, elements.shape[axis])
+        node.across(x, [axis])
+        updates = reshaped(node, updates, elements.shape)
+        return node.op("ScatterElements", x, elements, updates, axis=axis)
+    span = _span(x, updates, reduction)
+    if (parts := _grid(indices)) and _keeps_to_the_padding(node, indices, parts, sizes):
+        moved = _moved_axes(indices, parts, sizes)
+        node.across(x, moved)
+        for each in (indices, updates):
+            node.across(each, [i for i in range(indices.rank - 1) if i in moved or i >= len(sizes)])
+        if not moved and reduction == "none" and updates.shape == x.shape:
+            return updates
+        return node.emit(x.axes, x, indices, updates).but(span=span)
+    if indices.rank > MOST_INDEX_AXES:
+        updates = as_rows(node, updates, 0, indices.rank - 1)
+        indices = as_rows(node, indices, 0, -1)
+    return _scattered(node, x, indices, updates, 0, sizes).but(span=span)
+
+
+def _shaped(node: Node, updates: Tensor, shape: Sequence[Size]) -> Tensor:
+    for axis, size in zip(range(updates.rank), shape, strict=True):
+        updates = refitted(node, updates, axis, size)
+        node.equal(updates.shape[axis], size)
+    return updates
+
+
+def _span(x: Tensor, updates: Tensor, reduction: str) -> Span | None:
+    if reduction == "none":
+        return hull(x.span, updates.span)
+    return finite(x, updates) if x.is_float else None
+
+
+def _known(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor | None:
+    """A shape with some of its entries replaced."""
+    picked = plain_values(indices)
+    if x.rank != 1 or x.value is None or updates.value is None or picked is None:
+        return None
+    value = x.value.copy()
+    value[picked.ravel()] = updates.value.ravel()
+    return node.constant(value, x.dtype)
+
+
+def _grid(indices: Tensor) -> list[Size]:
+    """The formula of each entry of the index tuples, if it is the same for every request."""
+    if indices.formula is None or is_padded(indices.formula):
+        return []
+    entry = place(indices, -1)
+    return [substitute(indices.formula, {entry: i}) for i in range(tuple_length(indices))]
+
+
+def _moved_axes(indices: Tensor, parts: Sequence[Size], sizes: Sequence[Size]) -> list[int]:
+    """The indexed axes along which an update does not simply land at its own position."""
+
+    def stays(axis: int) -> bool:
+        if axis >= indices.rank - 1 or indices.shape[axis] != sizes[axis]:
+            return False
+        own = place(indices, axis)
+        alone = sum(own in variables(part) for part in parts) <= 1
+        return alone and (parts[axis] == of(own) or (sizes[axis], parts[axis]) == (1, 0))
+
+    return [axis for axis in range(len(sizes)) if not stays(axis)]
+
+
+def _keeps_to_the_padding(
+    node: Node, indices: Tensor, parts: Sequence[Size], sizes: Sequence[Size]
+) -> bool:
+    """Whether the indices count up to the end of each padded axis, as in `x[:, 1:, 0] = y`.
+
+    Then those of the padding point into the padding, and need no repair.
+    """
+    for axis in indices.padded_axes:
+        from_the_end = of(place(indices, axis)) - indices.shape[axis]
+        if not any(part == size + from_the_end for part, size in zip(parts, sizes, strict=True)):
+            return False
+    ends = [each for part in parts if (each := bounds(indices.but(formula=part)))]
+    if len(ends) < len(parts) or not all(surely_natural(least) for least, _ in ends):
+        return False
+    for (_, most), size in zip(ends, sizes, strict=True):
+        node.require(most, "<=", size - 1, certain=True)
+    return True
+
+
+def _scattered(
+    node: Node, x: Tensor, indices: Tensor, updates: Tensor, axis: int, sizes: Sequence[Size]
+) -> Tensor:
+    """Updates from the padding go to a spare position after the bucket, which is then dropped."""
+    if not indices.padded_axes:
+        return node.emit(x.axes, x, in_range(node, indices, sizes), updates)
+    with node.repairing("discard the updates from the padding", *indices.shape):
+        spare = node.constant([at_bucket(sizes[0]), *[0] * (len(sizes) - 1)], indices.dtype)
+        real = mask(node, indices.axes, indices.padded_axes)
+        indices = where(node, real, from_the_front(node, indices, sizes), spare)
+        longer = x.resized(axis, at_bucket(x.shape[axis]) + 1)
+        room = node.raw("Concat", longer, x, sliced(node, x, axis, 0, 1), axis=axis)
+        y = node.emit(longer, room, indices, updates)
+        return sliced(node, y, axis, 0, x.shape[axis])
