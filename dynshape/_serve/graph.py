@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from dynshape._compile.ir.target import ANY_PROVIDER, Target
 from dynshape._compile.passes import Archive, Graph
+from dynshape._config.target import ANY_PROVIDER, Target
 from dynshape._model import Model
 from dynshape._runtime import VERSION, evaluate
 

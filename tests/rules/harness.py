@@ -12,9 +12,9 @@ from onnx import ModelProto, helper
 
 import dynshape
 from dynshape._compile.ir.facts import Special
-from dynshape._compile.ir.target import ANY_PROVIDER
 from dynshape._compile.passes import Constraints, Signature, Tensor, analyse
 from dynshape._compile.passes.walk import FAULTY_RULE, MALFORMED
+from dynshape._config.target import ANY_PROVIDER
 from dynshape._model import load_model
 from dynshape._plan.specialize import specialize
 from dynshape._runtime import RUN_ERRORS

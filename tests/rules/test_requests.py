@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dynshape
-from dynshape._compile.ir.target import Target
+from dynshape._config.target import Target
 from tests.models import check, floats, model
 from tests.models import plain as plain_session
 from tests.rules.cases import Case

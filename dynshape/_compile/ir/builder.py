@@ -25,7 +25,7 @@ from dynshape._compile.ir.facts import (
 from dynshape._compile.ir.parts import Caches
 from dynshape._compile.ir.program import Origin, Program, Requirement, SizeTensor, Step, live
 from dynshape._compile.ir.registry import Trait
-from dynshape._compile.ir.target import Target
+from dynshape._config.target import Target
 from dynshape._sizes import Expr, Point, Scalar, Size, all_dims, is_measured
 
 _MOST_READ_ELEMENTS = 1 << 16  # Larger weights are left on disk, and presumed finite.

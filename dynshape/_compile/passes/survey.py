@@ -23,13 +23,13 @@ from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import Origin, Requirement
 from dynshape._compile.ir.registry import operator
 from dynshape._compile.ir.repairs import compact
-from dynshape._compile.ir.target import ANY_PROVIDER, Target
 from dynshape._compile.passes.folding import ConstantFolder, Evaluate
 from dynshape._compile.passes.signature import Input
 from dynshape._compile.passes.stages import Static
 from dynshape._compile.passes.state import with_state_in_place
 from dynshape._compile.passes.walk import LeakingNode, Walk, origin_of
 from dynshape._compile.rules.rewrites import fused_with_readers, rewritten
+from dynshape._config.target import ANY_PROVIDER, Target
 from dynshape._errors import ConfigError
 from dynshape._model import Model
 from dynshape._sizes import Size, is_padded

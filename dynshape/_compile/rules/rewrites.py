@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from dynshape._compile.ir.registry import OLDEST
-from dynshape._compile.ir.target import Target
 from dynshape._compile.rules.float_weights import with_float_weights_kept
 from dynshape._compile.rules.standard.elementwise import refuses_to_broadcast
+from dynshape._config.target import Target
 from dynshape._model.traverse import all_nodes, subgraphs
 
 _WITH_WHERE = 9  # Repairs need Where, and Less on integers.

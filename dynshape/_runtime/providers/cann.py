@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, helper, numpy_helper
 
-from dynshape._compile.ir.target import Target
+from dynshape._config.target import Target
 from dynshape._model.model import copy_of
 from dynshape._model.traverse import rename
 from dynshape._runtime.ort import VERSION

@@ -1,6 +1,6 @@
 """Apple's Core ML."""
 
-from dynshape._compile.ir.target import Target
+from dynshape._config.target import Target
 from dynshape._runtime.providers.spec import DIGITS, FolderOption, ProviderSpec, names
 
 # Its builders in 1.23. Later ones add Where and And, but only for an ML Program, and not Less.

@@ -13,7 +13,7 @@ from contextlib import suppress
 import onnx
 from onnx import ModelProto, TensorProto
 
-from dynshape._compile.ir.target import Target
+from dynshape._config.target import Target
 from dynshape._runtime.ort import CPU
 from dynshape._runtime.providers.spec import Form, ProviderSpec
 

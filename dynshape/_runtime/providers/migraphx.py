@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from onnx import ModelProto
 
-from dynshape._compile.ir.target import Target
 from dynshape._config.buckets import Fixed
 from dynshape._config.settings import Environment, Source, provider_variable
+from dynshape._config.target import Target
 from dynshape._errors import ProviderError
 from dynshape._model.model import copy_of
 from dynshape._model.traverse import all_nodes, rename

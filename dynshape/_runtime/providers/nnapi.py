@@ -1,6 +1,6 @@
 """Android's NNAPI."""
 
-from dynshape._compile.ir.target import Target
+from dynshape._config.target import Target
 from dynshape._runtime.providers.spec import ProviderSpec, names
 
 # Its builders in 1.23.

@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx import GraphProto, ModelProto, helper
 
-from dynshape._compile.ir.target import Target
+from dynshape._config.target import Target
 from dynshape._errors import ConfigError, ProviderError
 from dynshape._model.model import copy_of
 from dynshape._model.traverse import all_nodes, subgraphs

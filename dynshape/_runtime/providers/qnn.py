@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dynshape._compile.ir.target import Target
+from dynshape._config.target import Target
 from dynshape._runtime.providers.spec import (
     DIGITS,
     FolderOption,

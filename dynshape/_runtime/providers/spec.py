@@ -8,7 +8,7 @@ from typing import Any
 
 from onnx import ModelProto
 
-from dynshape._compile.ir.target import Target
+from dynshape._config.target import Target
 
 ProviderOptions = dict[str, str]
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from dynshape._compile.ir.target import Target
+from dynshape._config.target import Target
 from dynshape._runtime.providers.spec import DIGITS, Capture, ProviderSpec, names
 
 # From the kernel registry of the plugin, 0.4.

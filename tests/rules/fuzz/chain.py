@@ -6,8 +6,8 @@ from onnx import helper, numpy_helper
 from dynshape._compile.ir.builder import Builder, stored
 from dynshape._compile.ir.facts import Tensor, axes_of
 from dynshape._compile.ir.inference import reads
-from dynshape._compile.ir.target import Target
 from dynshape._compile.passes.walk import Walk
+from dynshape._config.target import Target
 from dynshape._sizes import Point, all_dims, dim
 from tests.rules.generated.draft import DIMS, Draft, Misfit, Value
 from tests.rules.generated.runner import blaming_onnxruntime

@@ -11,8 +11,8 @@ import dynshape
 from dynshape._compile.ir.dependence import Window
 from dynshape._compile.ir.inference import reads
 from dynshape._compile.ir.registry import NEWEST, OLDEST, Trait, all_rules
-from dynshape._compile.ir.target import ANY_PROVIDER, Target
 from dynshape._compile.passes import Signature
+from dynshape._config.target import ANY_PROVIDER, Target
 from dynshape._model.traverse import all_nodes
 from dynshape._sizes import Point, all_dims
 from tests.rules.generated.dependence import check_dependence
