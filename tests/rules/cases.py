@@ -11,7 +11,7 @@ node's arguments, these are constants:
     float[4,3]   uint8[4,3]         seeded random weights
 
 A result whose type numpy lacks has a name that starts with `_`, so that it is not fetched.
-Every module in `tables/` that has a list called `CASES` is run by `test_cases.py`.
+`test_cases.py` runs the list called `CASES` of every module in `families/`.
 """
 
 import re
@@ -106,6 +106,11 @@ def index_into(dim, negative=True):
         return rng.integers(-size if negative else 0, size, shape)
 
     return draw
+
+
+def lengths(dim, least=0):
+    """For `values`: lengths that an axis of this dim can hold."""
+    return lambda rng, shape, sizes: rng.integers(min(least, sizes[dim]), sizes[dim] + 1, shape)
 
 
 def random_array(rng, shape, dtype, span=None):

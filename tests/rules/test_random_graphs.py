@@ -1,7 +1,7 @@
-"""Random graphs against onnxruntime. For a long run, see `fuzz/__main__.py`."""
+"""Random graphs against onnxruntime. For a long run, see `generated/__main__.py`."""
 
-from tests.rules.fuzz.jobs import GraphJob
 from tests.rules.generated.catalogue import GENERATORS, family_of
+from tests.rules.generated.jobs import GraphJob
 from tests.rules.generated.runner import run
 from tests.runtime.kit import posix_only
 

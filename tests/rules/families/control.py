@@ -1,4 +1,116 @@
+import numpy as np
+from onnx import helper
+
 from tests.rules.cases import Case
+from tests.rules.families.elementwise import formula
+from tests.rules.generated.catalogue import generates
+from tests.rules.generated.draft import Value
+
+_COUNTER, _TRUTH = Value("", np.dtype(np.int64), ()), Value("", np.dtype(bool), ())
+
+
+def _changed(g, x):
+    """A tensor of the same shape, which may depend on every position of `x`."""
+    kind = g.choice("Neg", "ReduceMax", "ReduceSum", "Concat")
+    if kind == "Neg" or not x.rank:
+        return g.add("Neg", x)
+    if kind == "Concat":  # Rotated by one.
+        axis = [g.integer(0, x.rank - 1)]
+        ends = ([1], [99]), ([0], [1])
+        parts = [g.add("Slice", x, starts=a, ends=b, axes=axis) for a, b in ends]
+        return g.add("Concat", *parts, axis=axis[0])
+    return g.add("Sub", x, g.add(kind, x, axes=[g.integer(0, x.rank - 1)]))
+
+
+def _above(g, size, number):
+    return g.add("Greater", g.constant(size, "f"), g.constant(number, "f")).but(dtype=_TRUTH.dtype)
+
+
+@generates("If")
+def branch(g):
+    x = g.tensor(dtype="f", rank=(0, 3))
+    on_data = g.tensor(g.choice([], [1]), bool)
+    condition = g.choice(on_data, _above(g, formula(g), 2), g.constant(g.chance(), bool))
+
+    def side():
+        y = _changed(g, x)
+        return [g.add("ReduceMax", y) if g.chance(0.1) else y, g.constant(formula(g))]
+
+    g.node(condition, then_branch=g.graph(side), else_branch=g.graph(side), outputs=2)
+
+
+@generates("Scan")
+def scan(g):
+    state, steps, count = g.tensor(dtype="f", rank=(0, 2)), g.size(), g.integer(1, 2)
+    axes = [g.integer(0, state.rank) for _ in range(count + 1)]
+    rows = [g.tensor([*state.shape[:i], steps, *state.shape[i:]], "f") for i in axes[1:]]
+    axes = [axis - (state.rank + 1) * (g.version >= 11 and g.chance(0.3)) for axis in axes]
+
+    def body(old, *given):
+        new = g.add("Max", _changed(g, given[0]), old, *given[1:])
+        return [new, _changed(g, new)]
+
+    g.node(
+        state,
+        *rows,
+        body=g.graph(body, *[state] * (count + 1)),
+        num_scan_inputs=count,
+        scan_input_axes=axes[1:],
+        scan_input_directions=g.maybe([g.integer(0, 1) for _ in rows]),
+        scan_output_axes=g.maybe(axes[:1]),
+        scan_output_directions=g.maybe([g.integer(0, 1)]),
+        outputs=2,
+    )
+
+
+@generates("Loop")
+def loop(g):
+    """It counts, or runs while a counter is below a size, or while the data says so."""
+    x = g.tensor([g.size(), *(g.size() for _ in range(g.integer(0, 1)))], "f")
+    stop = g.choice("never", "never", "counter", "step", "data") if g.opset >= 9 else "never"
+    limit, rise, collects = g.choice(x.shape[0], formula(g)), g.integer(1, 2), g.chance()
+    trips = g.choice(x.shape[0], 3, formula(g), *[None, 2**63 - 1] * (stop in ("counter", "step")))
+    work = g.choice("same", "same", "grow", *["row", "prefix"] * (g.opset >= 11))
+
+    def body(step, going, counter, old):
+        counter, new = g.add("Add", counter, rise), _changed(g, old)
+        if work == "grow":
+            new = g.add("Concat", new, x, axis=0)
+        elif work == "row":
+            new = g.add("Max", new, g.add("Gather", x, step))
+        elif work == "prefix":
+            first = g.add("Slice", x, [0], g.add("Add", step, [1]), [0])
+            new = g.add("Max", new, g.add("ReduceSum", first, axes=[0]))
+        if stop == "data":
+            going = g.add("Less", g.add("ReduceMax", new, keepdims=0), 1.5)
+        elif stop != "never":
+            going = g.add("Less", counter if stop == "counter" else step, g.constant(limit))
+        return [going, counter, new, *[g.add("ReduceMin", new)] * collects]
+
+    state = x.but(shape=(g.dim(), *x.shape[1:]))
+    graph = g.graph(body, _COUNTER, _TRUTH, _COUNTER, state)
+    starts = g.choice(g.constant(True, bool), _above(g, limit, 0), *[None] * (stop == "never"))
+    trips = None if trips is None else g.constant(trips)
+    g.node(trips, starts, g.integer(0, 1), x, body=graph, outputs=2 + collects)
+
+
+@generates("Loop")
+def collecting_loop(g):
+    """A list that gains an item in each step."""
+    g.require(g.version >= 13)
+    x = g.tensor(dtype="f", rank=(2, 3))
+
+    def body(step, going, items):
+        row = g.add("Gather", x, step).but(shape=x.shape[1:])
+        return [going, g.add("SequenceInsert", items, _changed(g, row), outputs=["_"])]
+
+    graph = g.graph(body, _COUNTER, _TRUTH, x)
+    graph.input[2].type.CopyFrom(
+        helper.make_sequence_type_proto(helper.make_tensor_type_proto(1, None))
+    )
+    trips, empty = g.constant(g.choice(x.shape[0], 2)), g.add("SequenceEmpty", outputs=["_"])
+    (items,) = g.node(trips, g.constant(True, bool), empty, body=graph, outputs=["_"])
+    g.add("ConcatFromSequence", items, axis=g.choice(0, -1), new_axis=g.integer(0, 1))
 
 
 def branches(then, otherwise):

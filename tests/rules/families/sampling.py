@@ -1,8 +1,53 @@
+import numpy as np
+
 from tests.rules.cases import Case, index_into
-from tests.rules.families.recurrent import lengths
+from tests.rules.families.window import image
+from tests.rules.generated.catalogue import generates
+
+
+@generates("GridSample")
+def grid_sample(g):
+    x = image(g, ranks=(2, 2, 2, 3) if g.version >= 20 else [2])
+    grid = g.tensor([x.shape[0], *[None] * (x.rank - 2), x.rank - 2])
+    prefix = "bi" * (g.version < 20)
+    mode = g.choice(None, f"{prefix}linear", "nearest", f"{prefix}cubic")
+    g.node(x, grid, mode=mode, padding_mode=g.choice(None, "zeros", "border", "reflection"))
+
+
+@generates("AffineGrid")
+def affine_grid(g):
+    rank = g.choice(2, 2, 3)
+    theta = g.tensor([None, rank, rank + 1])
+    g.node(theta, size=[theta.shape[0], 1, *(g.size() for _ in range(rank))])
+
+
+@generates("RoiAlign")
+def roi_align(g):
+    x, count = image(g, ranks=[2]), g.size()
+    g.node(
+        x,
+        g.tensor([count, 4], within=(-2, 9)),
+        g.tensor([count], np.int64, within=(0, x.shape[0] - g.chance(0.9))),
+        output_height=g.maybe(g.integer(1, 3)),
+        output_width=g.maybe(g.integer(1, 3)),
+        sampling_ratio=g.choice(None, 1, 2, 2, 3),
+        mode=g.choice(None, "avg", "max"),
+        coordinate_transformation_mode=g.choice(None, "half_pixel", "output_half_pixel"),
+    )
+
+
+@generates("MaxRoiPool")
+def max_roi_pool(g):
+    x, spare = image(g, ranks=[2]), g.chance(0.1)
+
+    def regions(rng, shape, at):
+        images = rng.integers(0, max(at(x.shape[0]), 1) + spare, (shape[0], 1))
+        return np.hstack([images, rng.integers(-1, 8, (shape[0], 4))])
+
+    g.node(x, g.tensor([None, 5], values=regions), pooled_shape=[g.integer(1, 3), g.integer(1, 3)])
+
 
 GRID = "float[2,2,h,w] x, float[2,n,3,2] grid"
-CACHE = "float[b,2,t,2] cache, float[b,2,s,2] new"
 
 CASES = [
     Case(GRID, "GridSample(x, grid)"),
@@ -40,31 +85,5 @@ CASES = [
         "float[1,3,4] theta, float[1,1,d,2,w] x",
         "s = Shape(x); y = AffineGrid<align_corners=1>(theta, s)",
         opset=20,
-    ),
-    Case("float[s,b,2] x, int64[b] n", "ReverseSequence(x, n)", values={"n": lengths("s", 1)}),
-    Case(CACHE, "TensorScatter(cache, new)", opset=24),
-    Case(f"{CACHE}, int64[b] i", "TensorScatter(cache, new, i)", opset=24, values={"i": (0, 1)}),
-    Case(
-        f"{CACHE}, int64[b] i",
-        'TensorScatter<mode="circular">(cache, new, i)',
-        opset=24,
-        values={"i": (0, 9)},
-    ),
-    Case(
-        "float[b,5,w] cache, float[b,2,w] new, int64[b] i",
-        "TensorScatter(cache, new, i)",
-        opset=24,
-        values={"i": (0, 3)},
-    ),
-    Case(
-        "float[b,2,h,w] x",
-        """p, i = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x);
-        q = Relu(p); n = Size(q); k = Mod(i, n);
-        y = MaxUnpool<kernel_shape=[2,2], strides=[2,2]>(q, k)""",
-    ),
-    Case(
-        "float[b,4,h,w] x",
-        """size = Shape<start=2>(x); image = Add(size, 1); columns = Reshape(x, [0,0,-1]);
-        y = Col2Im(columns, image, [2,2])""",
     ),
 ]

@@ -1,4 +1,4 @@
-"""Valid nodes of every operator, drawn at random and checked against onnxruntime.
+"""Drawing nodes and graphs at random, and checking them against onnxruntime.
 
-The generators are in `tests/rules/generators/`. See docs/writing-a-rule.md.
+The generators are in `tests/rules/families/`. See docs/writing-a-rule.md.
 """

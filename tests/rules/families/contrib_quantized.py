@@ -3,11 +3,12 @@
 import numpy as np
 
 from dynshape._compile.ir.registry import MICROSOFT
+from tests.rules.cases import Case
+from tests.rules.families.attention import count
+from tests.rules.families.contraction import factors
+from tests.rules.families.quantization import scale, zero
+from tests.rules.families.window import image, window
 from tests.rules.generated.catalogue import generates
-from tests.rules.generators.attention import count
-from tests.rules.generators.contraction import factors
-from tests.rules.generators.quantization import scale, zero
-from tests.rules.generators.window import image, window
 
 
 def unit(g, dtype=None):
@@ -148,3 +149,46 @@ def mean(g):
 def pool(g):
     x = g.tensor([None, None, *(g.choice(4, 5, 6, g.dim()) for _ in range(g.integer(1, 2)))])
     g.node(x, *unit(g), *unit(g), **window(g, x.rank - 2, below_kernel=True))
+
+
+MS = "com.microsoft"
+UNIT = "0.1, uint8{3}"  # A scale and a zero point.
+
+CASES = [
+    Case(
+        "float[b,s,16] x",
+        f"{MS}.MatMulNBits<K=16, N=3, bits=4, block_size=16>(x, uint8[3,1,8], float[3])",
+    ),
+    Case(
+        "float[b,s,16] x",
+        f"{MS}.MatMulBnb4<K=16, N=2, quant_type=1, block_size=16>(x, uint8[16], float[2])",
+    ),
+    Case("int64[b,s] i", f"{MS}.GatherBlockQuantized<block_size=16>(uint8[5,8], i, float[5,1])"),
+    Case("float[b,s,4] x", f"{MS}.DynamicQuantizeMatMul(x, int8[4,3], 0.1, int8{{1}}, float[3])"),
+    Case(
+        "uint8[n,k] a, uint8[k,m] z",
+        f"{MS}.MatMulIntegerToFloat(a, z, 0.1, 0.2, uint8{{3}}, uint8{{2}})",
+        empty=False,
+    ),
+    Case(
+        "float[s,2,3] x",
+        f"""y, h, c = {MS}.DynamicQuantizeLSTM<hidden_size=2, direction="bidirectional">(
+            x, int8[2,3,8], int8[2,2,8], "", "", "", "", "",
+            [0.1,0.2], int8[2]{{0,0}}, [0.1,0.2], int8[2]{{0,0}})""",
+        empty=False,
+    ),
+    Case("uint8[n,2,4] a", f"{MS}.QLinearAveragePool<kernel_shape=[2]>(a, {UNIT}, {UNIT})"),
+    Case("uint8[n,4] a", f"{MS}.QGemm(a, {UNIT}, uint8[4,3], {UNIT}, int32[3], {UNIT})"),
+    Case("uint8[4,n] a", f"{MS}.QGemm<transA=1>(a, {UNIT}, uint8[4,3], {UNIT})"),
+    Case("uint8[n,1] a, uint8[m] z", f"{MS}.QLinearAdd(a, {UNIT}, z, {UNIT}, {UNIT})"),
+    Case("uint8[n,m] a, uint8[m] z", f"{MS}.QLinearMul(a, {UNIT}, z, {UNIT}, {UNIT})"),
+    Case("uint8[n,m] a", f"{MS}.QLinearSigmoid(a, {UNIT}, {UNIT})"),
+    Case("uint8[n,m] a", f"{MS}.QLinearLeakyRelu<alpha=0.5>(a, {UNIT}, {UNIT})"),
+    Case(
+        "bool[n,m] c, uint8[n,m] a, uint8[m] z",
+        f"{MS}.QLinearWhere(c, a, {UNIT}, z, {UNIT}, {UNIT})",
+    ),
+    Case("uint8[n,2] a, uint8[n,m] z", f"{MS}.QLinearConcat<axis=1>({UNIT}, a, {UNIT}, z, {UNIT})"),
+    Case("uint8[n,3] a", f"{MS}.QLinearSoftmax<opset=13>(a, {UNIT}, 0.004, uint8{{0}})"),
+    Case("uint8[n,2,3,3] a", f"{MS}.QLinearGlobalAveragePool(a, {UNIT}, {UNIT})"),
+]

@@ -3,9 +3,10 @@
 import numpy as np
 
 from dynshape._compile.ir.registry import MICROSOFT
+from tests.rules.cases import Case, index_into
+from tests.rules.families.attention import count
+from tests.rules.families.window import convolution
 from tests.rules.generated.catalogue import generates, schema
-from tests.rules.generators.attention import count
-from tests.rules.generators.window import convolution
 
 
 def defaults(g):
@@ -193,3 +194,86 @@ def causal_conv(g):
     form = {"activation": g.choice(None, "silu"), "dilation": dilation if dilation > 1 else None}
     weights = g.weights([2, 1, taps]), g.maybe(g.weights([2]))
     g.node(x, *weights, state, outputs=2, **defaults(g) | form)
+
+
+MS = "com.microsoft"
+
+
+def _invertible(rng, shape, sizes):
+    return rng.uniform(-1, 1, shape) + 4 * np.eye(shape[-1])
+
+
+CASES = [
+    Case("float[n,k] a, float[m,k] b", f'{MS}.CDist<metric="sqeuclidean">(a, b)'),
+    Case("float[n,3,3] x", f"{MS}.Inverse(x)", values={"x": _invertible}),
+    Case(
+        "float[b,2,3,4] x, float[n,4] boxes, int32[n] i",
+        f"{MS}.CropAndResize(x, boxes, i, int32[2]{{3,2}})",
+        values={"boxes": (-0.25, 1.25), "i": index_into("b", negative=False)},
+    ),
+    Case("float[b,s,4] x, float[b,s,4] z, float[b,s,1] g", f"{MS}.GatedAdd(x, z, g)"),
+    Case("float[b,s,4] x, float[b,s,4] g", f"{MS}.GatedRMSNorm(x, float[2], g)"),
+    Case("float[b,s,4] x", f"{MS}.ScaledSiLU(x, 0.5)"),
+    Case(
+        "float[b,s,2] x, float[b,s,2] r",
+        f"decay, rate = {MS}.LinearAttentionGate(x, float[2], float[2], r)",
+    ),
+    Case(
+        """float[b,s,4] q, float[b,s,2] k, float[b,s,3] v, float[b,1,2,3] past,
+           float[b,s,1] decay, float[b,s,1] rate""",
+        f"""y, state = {MS}.LinearAttention<q_num_heads=2, kv_num_heads=1>(
+            q, k, v, past, decay, rate)""",
+        values={"k": (-0.5, 0.5), "decay": (-1, 0), "rate": (0, 1)},
+    ),
+    Case(
+        "float[b,2,s] x, float[b,2,2] past",
+        f"y, state = {MS}.CausalConvWithState(x, float[2,1,3], float[2], past)",
+    ),
+    Case(
+        "float[n,8] x, float[n,3] scores",
+        f"{MS}.MoE<k=2>(x, scores, float[3,16,8], float[3,16], float[3,8,16])",
+    ),
+    Case(
+        "float[n,8] x, float[n,3] scores",
+        f"""{MS}.QMoE<k=2, activation_type="swiglu", swiglu_fusion=1, expert_weight_bits=8>(
+            x, scores, uint8[3,16,8], float[3,16], "", uint8[3,8,8], float[3,8])""",
+        values={"x": (-0.01, 0.01)},
+    ),
+    Case("float[b,s,4] x", "LayerNormalization<axis=-1>(x, float[4], float[4])", opset=14),
+    Case("float[b,s,4] x", "LayerNormalization<axis=1>(x, x)", opset=14),
+    Case("float[b,s,4] x", "SimplifiedLayerNormalization<axis=-1>(x, float[4])", opset=14),
+    Case(
+        "float[b,s,4] x, float[b,s,4] z",
+        f'y, "", "", sum = {MS}.SkipLayerNormalization(x, z, float[4], float[4], float[4])',
+    ),
+    Case("float[b,s,4] x, float[s,4] z", f"{MS}.SkipSimplifiedLayerNormalization(x, z, float[4])"),
+    Case(
+        "int32[b,s] i, int32[b,s] g, int32[b,s] m",
+        f"""y, n = {MS}.EmbedLayerNormalization(
+            i, g, float[5,4], float[9,4], float[2,4], float[4], float[4], m)""",
+        values={"i": (0, 4), "g": (0, 1), "m": (0, 1)},
+    ),
+    Case(
+        "int32[b,s] i, int32[1,s] p",
+        f"""y, n, sum = {MS}.EmbedLayerNormalization(
+            i, "", float[5,4], float[9,4], "", float[4], float[4], "", p)""",
+        values={"i": (0, 4), "p": (0, 8)},
+    ),
+    Case(
+        "int32[b,s] i, int32[b,s] m",
+        f"""y, n = {MS}.QEmbedLayerNormalization(
+            i, m, uint8[5,4], uint8[9,4], uint8[2,4], uint8[4], uint8[4], m,
+            {"0.1, " * 5} {", ".join(["uint8{3}"] * 5)})""",
+        values={"i": (0, 4), "m": (0, 1)},
+    ),
+    Case(
+        "float[b,k,n] a, float[b,m,k] z", f"{MS}.FusedMatMul<transA=1, transB=1, alpha=0.5>(a, z)"
+    ),
+    Case("float[n,b,k] a, float[k,b,2] z", f"{MS}.FusedMatMul<transBatchA=1, transBatchB=1>(a, z)"),
+    Case("float[n,m,2] a", f"f = Flatten<axis=2>(a); y = {MS}.TransposeMatMul<transA=1>(f, f)"),
+    Case("float[n,k] a, float[m,k] z", f'{MS}.FusedGemm<transB=1, activation="Relu">(a, z)'),
+    Case(
+        "float[b,2,h,w] x",
+        f'{MS}.FusedConv<pads=[1,1,1,1], activation="Relu">(x, float[2,2,3,3], float[2], x)',
+    ),
+]

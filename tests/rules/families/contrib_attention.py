@@ -1,8 +1,9 @@
 import numpy as np
 
 from dynshape._compile.ir.registry import MICROSOFT
+from tests.rules.cases import Case, lengths
+from tests.rules.families.attention import by_head, count, harsh_mask, rotary_input
 from tests.rules.generated.catalogue import generates, schema
-from tests.rules.generators.attention import by_head, count, harsh_mask, rotary_input
 
 LOWEST = float(np.finfo(np.float32).min)
 _RARE = ("both ways", "sliding", "quantized")
@@ -224,3 +225,78 @@ def multimodal_rotary(g):
         rotary_embedding_dim=None,
         is_packed_batching=None,
     )
+
+
+MS = "com.microsoft"
+FLAGS = {"m": (0, 1)}
+WEIGHTS = "float[4,12], float[12]"
+QUANTIZED = "int8[4,12], float[12], 0.1, 0.2"
+FILTER = "mask_filter_value=-3.4028234663852886e38"
+QKV = "float[b,s,4] q, float[b,t,4] k, float[b,t,6] v"
+
+CASES = [
+    Case(
+        "float[b,1,8] q, float[b,2,t,4] k, float[b,2,t,4] v, int32[b,t] m",
+        f"{MS}.DecoderMaskedMultiHeadAttention<num_heads=2>(q, k, v, m)",
+        values={"m": (0, 1)},
+    ),
+    Case(
+        "float[b,2,s,8] x, int64[3,b,s] p",
+        f"{MS}.MRotaryEmbedding<mrope_section=[2,1,1]>(x, p, float[20,4], float[20,4])",
+        values={"p": (0, 19)},
+    ),
+    Case("float[b,s,4] x", f"{MS}.Attention<num_heads=2, unidirectional=1>(x, {WEIGHTS})"),
+    Case(
+        "float[b,s,4] x, int32[b,s] m, float[1,2,s,s] bias",
+        f'{MS}.Attention<num_heads=2, {FILTER}>(x, {WEIGHTS}, m, "", bias)',
+        values=FLAGS,
+    ),
+    Case(
+        "float[b,s,4] x, int32[b] m",
+        f"{MS}.Attention<num_heads=2, qkv_hidden_sizes=[2,2,8], {FILTER}>(x, {WEIGHTS}, m)",
+        values={"m": lengths("s")},
+    ),
+    Case(
+        "float[2,s,4] x, int32[2,t] m, float[2,2,2,p,2] past",
+        f"y, new = {MS}.Attention<num_heads=2, unidirectional=1, {FILTER}>(x, {WEIGHTS}, m, past)",
+        values=FLAGS,
+    ),
+    Case(
+        "uint8[b,s,4] x, int32[b] m",
+        f"{MS}.QAttention<num_heads=2>(x, {QUANTIZED}, m, uint8{{3}}, int8{{0}})",
+        values={"m": lengths("s", 1)},
+        empty=False,
+    ),
+    Case("uint8[b,3,4] x", f"{MS}.QAttention<num_heads=2>(x, {QUANTIZED})", empty=False),
+    Case(QKV, f"{MS}.MultiHeadAttention<num_heads=2>(q, k, v, float[14])"),
+    Case(
+        f"{QKV}, int32[b,s,t] m",
+        f'{MS}.MultiHeadAttention<num_heads=2, {FILTER}>(q, k, v, "", m)',
+        values=FLAGS,
+    ),
+    Case("float[b,s,4] q, float[b,2,t,2] k", f"{MS}.MultiHeadAttention<num_heads=2>(q, k, k)"),
+    Case(
+        "float[2,s,4] q, float[2,2,p,2] past, float[2,1,s,t] bias",
+        f"""y, nk, nv = {MS}.MultiHeadAttention<num_heads=2, unidirectional=1, scale=0.3>(
+            q, q, q, float[12], "", bias, past, past)""",
+    ),
+    Case(
+        "float[b,s,8] x, int64[b,s] i",
+        f"{MS}.RotaryEmbedding(x, i, float[9,2], float[9,2])",
+        values={"i": (0, 8)},
+    ),
+    Case(
+        "float[b,2,s,4] x, int64[1] i",
+        f"{MS}.RotaryEmbedding<interleaved=1>(x, i, float[9,2], float[9,2])",
+        values={"i": (0, 1)},
+    ),
+    Case(
+        "float[b,s,32] q, float[b,s,16] k, int32[b,s] m",
+        f"""n = ReduceSum(m, [1]); l = Sub(n, int32{{1}}); lasts = Reshape(l, [-1]);
+        shape = Shape(m); size = Gather(shape, 1); total = Cast<to=6>(size);
+        y, nk, nv = {MS}.GroupQueryAttention<num_heads=2, kv_num_heads=1, do_rotary=1>(
+            q, k, k, "", "", lasts, total, float[9,8], float[9,8])""",
+        values={"m": (1, 1)},
+        empty=False,
+    ),
+]

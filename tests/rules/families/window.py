@@ -1,5 +1,6 @@
 import numpy as np
 
+from tests.rules.cases import Case
 from tests.rules.generated.catalogue import generates
 
 _PADDINGS = (None, None, "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -78,3 +79,40 @@ def deformable_conv(g):
     weights = g.tensor([x.shape[0], taps, *counts]) if g.chance() else None
     w, bias = g.weights([2, 2 // group, *form["kernel_shape"]]), g.maybe(g.weights([2]))
     g.node(x, w, offsets, bias, weights, group=group, offset_group=offset_group, **form)
+
+
+_WINDOWS = [
+    "pads=[1,2]",
+    "strides=[2], pads=[1,1]",
+    "dilations=[2], pads=[2,2]",
+    'strides=[2], auto_pad="SAME_UPPER"',
+    'strides=[3], auto_pad="SAME_LOWER"',
+    'strides=[2], auto_pad="VALID"',
+]
+
+CASES = [
+    *(Case("float[k,2,n] x", f"Conv<{w}>(x, float[3,2,3], float[3])") for w in _WINDOWS),
+    *(Case("float[k,2,n] x", f"ConvTranspose<{w}>(x, float[2,1,3], float[1])") for w in _WINDOWS),
+    Case(
+        "float[1,2,n,m] x",
+        "t = Conv<pads=[1,1,1,1], group=2>(x, float[2,1,3,3], float[2]);"
+        "y = Conv<pads=[0,1,1,0], strides=[2,1]>(t, float[1,2,2,2])",
+    ),
+    Case("float[1,1,n] x", "ConvTranspose<strides=[2], output_padding=[1]>(x, float[1,1,2])"),
+    Case("float[1,1,n] x", 'Conv<strides=[6], auto_pad="SAME_UPPER">(x, float[1,1,2])'),
+    Case("uint8[1,1,n] x", 'ConvInteger<strides=[6], auto_pad="SAME_LOWER">(x, uint8[1,1,1])'),
+    Case("float[k,1,3] x", "ConvTranspose<strides=[2], output_shape=[6]>(x, float[1,1,3])"),
+    Case(
+        "float[k,1,n,m] x",
+        "o = Conv<pads=[1,0,0,0]>(x, float[8,1,2,2]);"
+        "y = DeformConv<pads=[1,0,0,0]>(x, float[1,1,2,2], o)",
+        opset=22,
+    ),
+    Case("float[1,1,n] x, float[2,1,k] w", "Conv<strides=[2], pads=[1,0]>(x, w)", empty=False),
+    Case(
+        "float[1,1,n] x, float[1,2,k] w",
+        "ConvTranspose<strides=[2], pads=[1,0]>(x, w)",
+        empty=False,
+    ),
+    Case("float[1,1,8] x, float[n,1,3] w", "Conv(x, w)", static=False),
+]

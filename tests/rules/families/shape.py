@@ -2,8 +2,9 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from dynshape._sizes import maximum
+from tests.rules.cases import Case
+from tests.rules.families.elementwise import formula
 from tests.rules.generated.catalogue import generates
-from tests.rules.generators.elementwise import formula
 
 
 def length(g):
@@ -80,3 +81,30 @@ def eye_like(g):
 def triangle(g):
     k = g.choice(None, g.constant(formula(g)), g.tensor([], np.int64), g.constant([-1]))
     g.node(g.tensor(rank=(2, 4)), k)
+
+
+_LENGTH = "s = Shape(x); n = Gather(s, 0)"
+_N = "n = Shape(x)"
+
+CASES = [
+    Case("float[n,m,2] x", "a = Shape(x); b = Shape<start=-2, end=-1>(x); c = Size(x)"),
+    Case("float[n,m] x", "s = Shape(x); y = ConstantOfShape<value=int32[1]{3}>(s)"),
+    Case("float[n,1] x, float[m] z", "s = Shape(z); y = Expand(x, s)"),
+    Case("float[n] x", "Expand(x, [2,1])"),
+    Case("float[n] x", f"{_LENGTH}; a = Range(0, n, 1); b = Range(n, 0, -2); c = Range(2, n, 3)"),
+    Case("float[n] x", f"{_LENGTH}; f = Cast<to=1>(n); y = Range(1.0, f, 1.0)"),
+    Case("float[n] x", f"{_LENGTH}; f = Cast<to=1>(n); y = Range(0.0, f, 0.5)"),
+    Case("float[n,m] x", "EyeLike<k=1>(x)"),
+    Case("float[n,m] x", "a = Trilu(x); b = Trilu<upper=0>(x, -1)"),
+    Case("float[n,m] x", f"{_LENGTH}; k = Sub(n, 3); y = Trilu(x, k)"),
+    Case("float[n] x", "c = Constant<value_floats=[2.0]>(); y = Mul(x, c)"),
+    Case("float[n] x", f"{_N}; k = Sub([9], n); z = ConstantOfShape(k); y = Concat<axis=0>(x, z)"),
+    Case("float[n] x", f"{_N}; k = Mod(n, [3]); t = Tile(x, k); y = Concat<axis=0>(t, x)"),
+    Case("float[n] x", f"{_N}; a = Slice(float[9], n, [9]); y = Softmax(a)"),
+    Case("float[n] x", f"{_N}; k = Sub([9], n); a = Expand(1.0, k); y = Pad(a, [1,2], 5.0)"),
+    Case(
+        "float[n,m] x",
+        "s = Shape(x); a = CumSum<exclusive=1>(s, 0); b = CumSum<reverse=1>(s, 0); y = Tile(x, b)",
+        bucket={"n": 4, "m": 3},
+    ),
+]

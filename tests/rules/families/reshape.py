@@ -1,4 +1,5 @@
 from dynshape._sizes import product
+from tests.rules.cases import Case
 from tests.rules.generated.catalogue import generates
 
 
@@ -44,3 +45,23 @@ def unsqueeze(g):
         g.integer(0, x.rank + count - 1) - (x.rank + count) * g.chance(0.3) for _ in range(count)
     ]
     g.node(x, axes=axes)
+
+
+_MERGED = "r = Reshape(x, [-1,2])"
+
+CASES = [
+    Case("float[n,m,2] x", f"{_MERGED}; s = Shape(x); t = Sigmoid(r); y = Reshape(t, s)"),
+    Case("float[n,m,2] x", f"{_MERGED}; a = Softmax<axis=0>(r); b = CumSum(r, 0)"),
+    Case("float[n,6] x", "Reshape(x, [0,2,3])"),
+    Case(
+        "float[3,n] x",
+        "s = Shape<start=1>(x); t = Concat<axis=0>([0], s); y = Reshape<allowzero=1>(x, t)",
+        static=False,
+    ),
+    Case("float[n,6] x", "Reshape(x, [3,-1])"),
+    Case("float[n] x", "Reshape(x, [-1,2])"),
+    Case("float[n,m] x", "t = Transpose(x); s = Shape(t); y = Reshape(x, s)"),
+    Case("float[2,n,m] x", "a = Flatten(x); b = Flatten<axis=-1>(x); c = Flatten<axis=0>(x)"),
+    Case("float[n,1,m] x", "a = Squeeze(x, [1]); b = Squeeze(x); c = Unsqueeze(x, [0,-1])"),
+    Case("float[n,1] x", "a = Squeeze<axes=[1]>(x); b = Unsqueeze<axes=[1]>(x)", opset=11),
+]

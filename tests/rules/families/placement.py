@@ -1,8 +1,9 @@
 import numpy as np
 
 from dynshape._sizes import product
+from tests.rules.cases import Case, lengths
+from tests.rules.families.window import image, window
 from tests.rules.generated.catalogue import generates
-from tests.rules.generators.window import image, window
 
 
 @generates("ReverseSequence")
@@ -48,3 +49,35 @@ def fold(g):
         sizes.append(covered - sum(pads[axis::rank]) + g.integer(0, stride - 1))
     x = g.tensor([None, g.choice(1, 2, 2, g.dim()) * product(block), product(counts)])
     g.node(x, image_shape=sizes, block_shape=block, **form)
+
+
+CACHE = "float[b,2,t,2] cache, float[b,2,s,2] new"
+
+CASES = [
+    Case("float[s,b,2] x, int64[b] n", "ReverseSequence(x, n)", values={"n": lengths("s", 1)}),
+    Case(CACHE, "TensorScatter(cache, new)", opset=24),
+    Case(f"{CACHE}, int64[b] i", "TensorScatter(cache, new, i)", opset=24, values={"i": (0, 1)}),
+    Case(
+        f"{CACHE}, int64[b] i",
+        'TensorScatter<mode="circular">(cache, new, i)',
+        opset=24,
+        values={"i": (0, 9)},
+    ),
+    Case(
+        "float[b,5,w] cache, float[b,2,w] new, int64[b] i",
+        "TensorScatter(cache, new, i)",
+        opset=24,
+        values={"i": (0, 3)},
+    ),
+    Case(
+        "float[b,2,h,w] x",
+        """p, i = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x);
+        q = Relu(p); n = Size(q); k = Mod(i, n);
+        y = MaxUnpool<kernel_shape=[2,2], strides=[2,2]>(q, k)""",
+    ),
+    Case(
+        "float[b,4,h,w] x",
+        """size = Shape<start=2>(x); image = Add(size, 1); columns = Reshape(x, [0,0,-1]);
+        y = Col2Im(columns, image, [2,2])""",
+    ),
+]

@@ -1,6 +1,7 @@
 import numpy as np
 from onnx import TensorProto
 
+from tests.rules.cases import Case
 from tests.rules.generated.catalogue import generates
 
 _LIST = ["_"]  # A sequence is not fetched.
@@ -87,3 +88,14 @@ def map_items(g):
     graph = g.graph(body, like, like if other is sequence else other)
     graph.output[0].type.CopyFrom(graph.input[0].type)
     _read(g, *g.node(sequence, other, body=graph, outputs=_LIST))
+
+
+CASES = [
+    Case(
+        "float[n,2] x",
+        """_e = SequenceEmpty(); _a = SequenceInsert(_e, x); _b = SequenceConstruct(x, float[1,2])
+        _c = SequenceErase(_b, 0); c = SequenceAt(_c, -1); _d = SequenceInsert(_a, c, 0)
+        _m = SequenceMap(_d) <body = f (float[?,2] t) => (float[?,2] u) { u = Softmax<axis=0>(t) }>
+        y = ConcatFromSequence<axis=0>(_m); _s = SplitToSequence(x); k = SequenceLength(_s)""",
+    ),
+]

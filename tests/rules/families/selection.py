@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.rules.cases import Case
 from tests.rules.generated.catalogue import generates
 
 
@@ -34,3 +35,11 @@ def compress(g):
     (y,) = g.node(x, g.choice(g.tensor, g.weights)([size], np.dtype(bool)), axis=axis)
     if x.dtype.kind in "fi" and g.chance(0.8):
         _total(g, y)
+
+
+_N = "n = Shape(x)"
+
+CASES = [
+    Case("float[n] x", f"{_N}; o = ConstantOfShape<value=int32[1]{{1}}>(n); y = NonZero(o)"),
+    Case("float[3,n] x", "Compress<axis=0>(x, bool[3]{1,0,1})"),
+]

@@ -1,8 +1,9 @@
 import numpy as np
 
+from tests.rules.cases import Case
+from tests.rules.families.elementwise import formula, operand
+from tests.rules.families.shape import length, used
 from tests.rules.generated.catalogue import generates
-from tests.rules.generators.elementwise import formula, operand
-from tests.rules.generators.shape import length, used
 
 _FAR = 2**63 - 1
 
@@ -109,3 +110,41 @@ def blocks(g):
     else:
         x = g.tensor([batch, depth, height * block, width * block])
     g.node(x, blocksize=block, mode=g.choice(None, "DCR", "CRD"))
+
+
+CASES = [
+    Case("float[n,m,2] x", "Transpose<perm=[1,2,0]>(x)"),
+    Case("float[n,2] a, float[m,2] b", "Concat<axis=0>(a, float[1,2], b, a)"),
+    Case("string[n,2] a, string[n,1] b", "Concat<axis=-1>(a, b)"),
+    Case("float[n] x", f"a = Slice(x, [1], [{_FAR}]); b = Slice(x, [0], [-1])"),
+    Case("float[n] x", "a = Slice(x, [-3], [100]); b = Slice(x, [0], [5], [0], [2])"),
+    Case("float[n,m] x", f"Slice(x, [-1,-2], [-{_FAR},0], [0,1], [-1,-2])"),
+    Case("float[n,m] x", "Slice<starts=[1], ends=[-1], axes=[1]>(x)", opset=9),
+    Case("float[n] x", "s = Shape(x); y = Slice(float[20,2], [0], s)"),
+    Case(
+        "float[n] x",
+        "s = Shape(x); at = Sub([20], s); t = Slice(float[20], at, [99]); y = Add(x, t)",
+    ),
+    Case(
+        "float[n] x",
+        "s = Shape(x); a = Sub([10], s); b = Add([9], s); t = Slice(float[19], a, b);"
+        "y = Softmax(t)",
+    ),
+    Case("float[n,4] x", "a, b = Split<axis=1>(x, [1,3])"),
+    Case("float[n] x", "a, b, c = Split<num_outputs=3>(x)", bucket={"n": 9}),
+    Case("float[n] x", "a, b = Split(x)", opset=11),
+    Case("float[n,m] x", "Tile(x, [2,3])"),
+    Case("float[n] x", "s = Shape(x); y = Tile(float[3], s)"),
+    *(
+        Case("float[n,m] x", f'Pad<mode="{mode}">(x, [1,0,2,1])', opset=19)
+        for mode in ("constant", "edge", "reflect", "wrap")
+    ),
+    Case("float[n,m] x, float fill", "Pad(x, [-1,2], fill, [-1])"),
+    Case("float[n] x", "Pad<pads=[1,2], value=3.0>(x)", opset=10),
+    Case("float[n] x, float[m] z", "s = Shape(z); p = Concat<axis=0>(s, [1]); y = Pad(x, p, 2.0)"),
+    Case("float[k,8,n,m] x", "DepthToSpace<blocksize=2>(x)"),
+    Case("float[1,c,2,2] x", 'DepthToSpace<blocksize=2, mode="CRD">(x)'),
+    Case("float[1,c,2,2] x", "DepthToSpace<blocksize=2>(x)", static=False),
+    Case("float[1,c,n,2] x", "SpaceToDepth<blocksize=2>(x)"),
+    Case("string[n,m] x", "a = Concat<axis=0>(x, x); b = Flatten<axis=0>(x)"),
+]
