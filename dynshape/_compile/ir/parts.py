@@ -6,7 +6,7 @@ work on the parts does, and any other reads the whole. Steps that nothing reads 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -101,20 +101,3 @@ class Caches:
         """A rule may give a tensor other axes under the same name. Such a one has no parts."""
         found = self.parts.get(x.name) if x else None
         return found if x and found and found.shape == x.shape else None
-
-
-# `function(node, y, *inputs)` runs after the operator's rule has made `y`. It returns the parts of
-# `y`, a tensor that takes the place of `y`, or None to leave it be.
-PartsRule = Callable[..., Parts | Tensor | None]
-
-parts_rules: dict[str, PartsRule] = {}
-
-
-def parts_rule(*ops: str) -> Callable[[PartsRule], PartsRule]:
-    """Enrol what these standard operators make of inputs that are in parts."""
-
-    def enrol(function: PartsRule) -> PartsRule:
-        parts_rules.update(dict.fromkeys(ops, function))
-        return function
-
-    return enrol

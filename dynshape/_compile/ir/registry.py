@@ -1,8 +1,12 @@
-"""The table of rules, and what ONNX says about each operator."""
+"""The one table of what dynshape knows about each operator, and what ONNX says about it.
+
+An operator's entry holds up to three things. Its `rule` repairs padding and states dependence. Its
+`merging_rule` lets several requests share it. Its `parts_rule` lets it read a cache in place.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Flag, auto
 from functools import cache
 from typing import Any, TypeVar
@@ -29,7 +33,7 @@ class Trait(Flag):
 
     NONE = 0
     POINTWISE = auto()  # Short for `node.pointwise` on all its inputs.
-    MERGED = auto()  # It takes merged axes as they are, and compacts those that it must.
+    FACTORED = auto()  # It takes an axis such as batch * sequence as it lies, without compacting.
     EMPTY = auto()  # It is right for a real size of 0.
     BOUNDED_EMPTY = auto()  # It is right for a real size of 0 where the bucket has elements.
     FIXED_EMPTY = auto()  # It is right for an axis whose size is always 0.
@@ -72,7 +76,25 @@ class Rule:
         return any(p.kind is p.VAR_KEYWORD for p in self.signature.parameters.values())
 
 
-_rules: dict[tuple[str, str], list[Rule]] = {}
+@dataclass(frozen=True)
+class MergingRule:
+    """`function(site, *inputs, **parameters)` returns the values of the step's outputs.
+
+    It gets those attributes, and the values of those inputs, that its keywords name.
+    """
+
+    function: Callable[..., Any]
+    keywords: frozenset[str]
+
+
+@dataclass
+class _Entry:
+    versions: list[Rule] = field(default_factory=list)  # The newest first.
+    merging: MergingRule | None = None
+    parts: Callable[..., Any] | None = None
+
+
+_entries: dict[tuple[str, str], _Entry] = {}
 
 
 def rule(
@@ -85,10 +107,9 @@ def rule(
     until = until or NEWEST[domain]
 
     def enrol(function: Function) -> Function:
-        signature = inspect.signature(function)
-        keywords = frozenset(n for n, p in signature.parameters.items() if p.kind is p.KEYWORD_ONLY)
+        signature, keywords = inspect.signature(function), _keywords(function)
         for op in ops:
-            versions = _rules.setdefault((domain, op), [])
+            versions = _entries.setdefault((domain, op), _Entry()).versions
             assert all(other.since != since for other in versions), f"{op} has two rules"
             versions.append(Rule(domain, op, since, until, function, traits, keywords, signature))
             versions.sort(key=lambda each: -each.since)
@@ -97,9 +118,48 @@ def rule(
     return enrol
 
 
+def merging_rule(*ops: str, domain: str = "") -> Callable[[Function], Function]:
+    """Enrol how these operators take several requests at once. It follows their `rule`.
+
+    An operator needs none if it is pointwise along every packed dim and meets no real size.
+    """
+
+    def enrol(function: Function) -> Function:
+        for op in ops:
+            entry = _entries.get((domain, op))
+            assert entry, f"the merging rule of {op} belongs after its rule, in the same file"
+            assert not entry.merging, f"{op} has two merging rules"
+            entry.merging = MergingRule(function, _keywords(function))
+        return function
+
+    return enrol
+
+
+def parts_rule(*ops: str) -> Callable[[Function], Function]:
+    """Enrol what these standard operators make of a cache that is kept apart from its new rows.
+
+    `function(node, y, *inputs)` runs after the operator's rule has made `y`. It returns the parts
+    of `y`, a tensor that takes the place of `y`, or None to leave it as it is.
+    """
+
+    def enrol(function: Function) -> Function:
+        for op in ops:
+            entry = _entries.setdefault(("", op), _Entry())
+            assert not entry.parts, f"{op} has two rules for parts"
+            entry.parts = function
+        return function
+
+    return enrol
+
+
+def _keywords(function: Callable[..., Any]) -> frozenset[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return frozenset(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
+
+
 def all_rules() -> Iterator[Rule]:
-    for versions in _rules.values():
-        yield from versions
+    for entry in _entries.values():
+        yield from entry.versions
 
 
 @dataclass(frozen=True)
@@ -111,6 +171,8 @@ class Operator:
     opset: int
     schema: OpSchema | None
     rule: Rule | None
+    merging: MergingRule | None
+    parts: Callable[..., Any] | None
     input_names: tuple[str, ...]
     input_types: tuple[str, ...]
     output_types: tuple[str, ...]
@@ -150,7 +212,8 @@ def operator(domain: str, op: str, opset: int) -> Operator:
     version = schema.since_version if schema else opset
     contributed = domain == MICROSOFT or op in _ADDED_BY_ONNXRUNTIME
     replaced = not domain and opset < OLDEST and _version(op, OLDEST) != version
-    versions = _rules.get((domain, op), []) if (schema or contributed) and not replaced else []
+    entry = _entries.get((domain, op), _Entry())
+    versions = entry.versions if (schema or contributed) and not replaced else []
     latest = next((each for each in versions if each.since <= opset), None)
     return Operator(
         domain,
@@ -158,6 +221,8 @@ def operator(domain: str, op: str, opset: int) -> Operator:
         opset,
         schema,
         latest if latest and version <= latest.until else None,
+        entry.merging,
+        entry.parts,
         tuple(each.name.lower() for each in schema.inputs) if schema else (),
         tuple(each.type_str for each in schema.inputs) if schema else (),
         tuple(each.type_str for each in schema.outputs) if schema else (),

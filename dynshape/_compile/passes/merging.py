@@ -12,7 +12,7 @@ from dynshape._compile.ir.builder import Builder
 from dynshape._compile.ir.dependence import GLOBAL
 from dynshape._compile.ir.facts import Fact, Leak, Tensor, axes_of, scalars
 from dynshape._compile.ir.merging.frames import Frame, Scheme, Value
-from dynshape._compile.ir.merging.site import MERGING_RULES, Draft, Site
+from dynshape._compile.ir.merging.site import Draft, Site
 from dynshape._compile.ir.merging.supplies import Supply
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import Body, Origin, Program, Step, Verbatim
@@ -272,7 +272,7 @@ class _Merger:
         step = site.step
         if all(x.is_shared and not x.frame.places for x in site.inputs if x) and not site.is_shaped:
             return site.unchanged()
-        rule = MERGING_RULES.get((step.domain, step.op))
+        rule = site.operator.merging
         if not rule:
             # A rule may call a node pointwise because it knows each index to be its own position.
             if self._scheme.packed and any(map(self._counts_positions, step.claims.inputs)):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from dynshape._compile.ir.facts import Fact, Leak, Tensor, is_native
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.parts import Caches, Parts, parts_rules
+from dynshape._compile.ir.parts import Caches, Parts
 from dynshape._sizes import Size, at_least
 
 
@@ -36,7 +36,7 @@ class Kept:
 def in_parts(node: Node, inputs: Sequence[Tensor | None], y: Tensor) -> Tensor:
     """Carry the parts of a node's inputs over to its result `y`. Returns what stands for `y`."""
     builder, caches = node.builder, node.builder.caches
-    rule = parts_rules.get(node.type) if caches.state and not node.operator.domain else None
+    rule = node.operator.parts if caches.state else None
     found = [parts for x in inputs if (parts := caches.parts_of(x))]
     if not rule or caches.parts_of(y) or not (found or any(map(caches.is_state, inputs))):
         return y

@@ -133,7 +133,7 @@ class Walk:
             raise Leak(f"no rule covers {node.type}")
         if Trait.SEQUENCES not in rule.traits and any(isinstance(x, Items) for x in inputs):
             raise Leak("its rule takes no sequence")
-        if Trait.MERGED not in rule.traits:
+        if Trait.FACTORED not in rule.traits:
             inputs = [x and compact(node, x) for x in inputs]
         bounded = [] if Trait.EMPTY in rule.traits else _require_elements(node, inputs)
         try:

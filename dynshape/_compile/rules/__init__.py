@@ -1,4 +1,4 @@
-"""One rule for each operator, in families. Importing a family enrols its rules."""
+"""What is known of each operator, in families. Importing a family enrols its rules."""
 
 import importlib
 import pkgutil

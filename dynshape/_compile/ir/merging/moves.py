@@ -10,6 +10,7 @@ from dynshape._compile.ir.facts import FLOAT32, INT32, Axis, Fill, Leak, Tensor,
 from dynshape._compile.ir.merging.frames import Frame, Place, Value
 from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.merging.supplies import SEAT, start
+from dynshape._compile.ir.program import SizeTensor
 from dynshape._compile.ir.repairs import cast, viewed_as, where, widened
 from dynshape._sizes import Size, at_bucket, at_least, minimum, position, product, select
 
@@ -91,6 +92,17 @@ def holding(frame: Frame, x: Tensor) -> Value:
     return Value(frame, x, lifted=x.rank > frame.rank)
 
 
+def broadcast_to_result(site: Site, x: Value) -> list[Value] | Value:
+    """`x`, repeated along its axes of size 1 until it has the shape of the step's result."""
+    frame = site.frame(x.frame)
+    if site.is_plain:
+        return site.unchanged(frame)
+    source, count = aligned(site, x, frame), site.scheme.entries(frame)
+    lifted = source.rank > frame.rank
+    target = [*[count] * lifted, *site.scheme.allocated(frame, count)]
+    return Value(frame, expanded(site, source, target), lifted)
+
+
 def front_for(site: Site, x: Value, frame: Frame) -> Tensor:
     """The front form of `x` for a result with this frame: each position gets its seat's entry."""
     front = in_front(site, x, frame.rank)
@@ -135,6 +147,12 @@ def on_axis(site: Site, vectors: Tensor, axis: int, rank: int) -> Tensor:
     """[entries, length] as a front form of this rank."""
     entries, length = vectors.shape
     return viewed(site, vectors, [entries, *[1] * axis, length, *[1] * (rank - axis - 1)])
+
+
+def restarting_positions(site: Site, along: Axis) -> Value:
+    """[1, length]: each position along an axis, counted from the start of its own request."""
+    counting = SizeTensor("positions", INT32, (1, along.size), along=position())
+    return site.draft.sized(counting, [Axis(1), along])
 
 
 def same_segment(site: Site, frame: Frame, keys: Place) -> Tensor:

@@ -1,9 +1,8 @@
-"""A step as its merging rule sees it, and the table of those rules."""
+"""A step as its merging rule sees it."""
 
-import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from onnx import AttributeProto, helper
@@ -27,34 +26,6 @@ from dynshape._sizes import (
     product,
     variables,
 )
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-@dataclass(frozen=True)
-class MergingRule:
-    """`function(site, *inputs, **parameters)` returns the values of the step's outputs.
-
-    It gets those attributes, and the values of those inputs, that its keywords name.
-    """
-
-    function: Callable[..., Any]
-    keywords: frozenset[str]
-
-
-MERGING_RULES: dict[tuple[str, str], MergingRule] = {}
-
-
-def merging_rule(*ops: str, domain: str = "") -> Callable[[Function], Function]:
-    def enrol(function: Function) -> Function:
-        parameters = inspect.signature(function).parameters.values()
-        keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
-        for op in ops:
-            assert (domain, op) not in MERGING_RULES, f"{op} has two merging rules"
-            MERGING_RULES[domain, op] = MergingRule(function, keywords)
-        return function
-
-    return enrol
 
 
 @dataclass(eq=False)

@@ -6,14 +6,34 @@ or that the provider lacks is taken apart, for the rules of Concat, Softmax and 
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 
 from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE
-from dynshape._compile.ir.facts import FLOAT32, INT32, Leak, Span, Tensor, finite, require_fixed
+from dynshape._compile.ir.facts import (
+    FLOAT32,
+    INT32,
+    Axis,
+    Leak,
+    Span,
+    Tensor,
+    finite,
+    require_fixed,
+)
+from dynshape._compile.ir.merging.frames import Value
+from dynshape._compile.ir.merging.moves import (
+    aligned,
+    holding,
+    in_front,
+    put_back,
+    restarting_positions,
+    viewed,
+)
+from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.registry import MICROSOFT, Trait, rule
+from dynshape._compile.ir.registry import MICROSOFT, Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import cast, filled, widened
 from dynshape._compile.rules.standard.heads import (
     ATTENTION,
@@ -26,14 +46,15 @@ from dynshape._compile.rules.standard.heads import (
     is_better_apart,
     keys_hidden,
     later,
+    merged_with_bias,
     no_bias,
     nonempty,
     places,
     scores_of,
     weighed,
 )
-from dynshape._compile.rules.standard.layout import sliced
 from dynshape._compile.rules.standard.rows import each_row
+from dynshape._compile.rules.standard.slices import sliced
 from dynshape._sizes import Size, at_least, is_padded, position
 
 _MASKED = -10000.0
@@ -74,6 +95,13 @@ def projected_attention(
         [batch, length, widths[2]], finite_padding(node, x, 1), weights, offsets, mask, None, bias
     )
     return [y.but(span=span)]
+
+
+@merging_rule("Attention", domain=MICROSOFT)
+def merge_projected_attention(site: Site, x: Value, *rest: Value | None) -> list[Value]:
+    batch, length, _ = x.frame.axes
+    site = _with_flags(site, 3, batch, length, signed=False)
+    return merged_with_bias(site, 5, batch, length, length, causal="unidirectional")
 
 
 @rule("QAttention", domain=MICROSOFT, traits=ATTENTION)
@@ -148,6 +176,15 @@ def multi_head_attention(
     with node.repairing("take the attention apart", k.shape[-2], past_k.shape[2] if past_k else 1):
         qkv = _offset(node, offsets, q, k, v)
         return _taken_apart(node, qkv, [past_k, past_v], mask, bias)
+
+
+@merging_rule("MultiHeadAttention", domain=MICROSOFT)
+def merge_multi_head_attention(site: Site, q: Value, k: Value, *rest: Value | None) -> list[Value]:
+    keys = k.frame.axes[2 if k.rank == 4 else 1]
+    site = _with_flags(site, 4, q.frame.axes[0], keys)
+    return merged_with_bias(
+        site, 5, q.frame.axes[0], q.frame.axes[1], keys, causal="unidirectional"
+    )
 
 
 def _offset(node: Node, offsets: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
@@ -320,3 +357,24 @@ def _taken_apart(
     scores = node.op("Add", scores, added) if added else scores
     y = weighed(node, node.op("Softmax", scores, axis=3), v)
     return [heads_joined(node, y), k, v, cast(node, scores, q.dtype)]
+
+
+def _with_flags(site: Site, slot: int, batch: Axis, keys: Axis, signed: bool = True) -> Site:
+    """A mask that is a length for each request cannot describe a row of several. Flags can."""
+    given, frame = list(site.inputs), site.scheme.frame([batch, keys])
+    ends = given[slot] if slot < len(given) else None
+    if not (ends and ends.rank == 1 and frame.lanes):
+        return site
+    if (key := ("flags", ends.tensor.name, keys.size, signed)) not in site.draft.memo:
+        column, front = frame.without([1]), in_front(site, ends)
+        if not signed:  # Its kernel fails on a negative length, and so does this Gather.
+            op, zero = site.node.op, site.node.constant([0], INT32)
+            front = op(
+                "Add", front, op("Gather", zero, cast(site.node, op("Less", front, 0), INT32))
+            )
+        limits = put_back(site, viewed(site, front, [*front.shape, 1]), column)
+        places = restarting_positions(site, keys)
+        flags = site.node.op("Less", aligned(site, places, frame), aligned(site, limits, frame))
+        site.draft.memo[key] = cast(site.node, flags, INT32)
+    given[slot] = holding(frame, site.draft.memo[key])
+    return replace(site, inputs=given)

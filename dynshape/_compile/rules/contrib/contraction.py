@@ -1,12 +1,12 @@
-"""Fused and quantised matrix products."""
+"""Fused and quantised matrix products, inverses and distances."""
 
 from typing import Any
 
-from dynshape._compile.ir.facts import FINITE, FLOAT32, Leak, Tensor, finite
+from dynshape._compile.ir.facts import FINITE, FLOAT32, Leak, Tensor, finite, require_fixed
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import MICROSOFT, Trait, rule
 from dynshape._compile.ir.repairs import filled, filled_with
-from dynshape._compile.rules.contrib.weights import fixed
+from dynshape._compile.rules.contrib.tokens import fixed
 from dynshape._compile.rules.standard.contraction import (
     CONTRACTION,
     contracted,
@@ -14,6 +14,8 @@ from dynshape._compile.rules.standard.contraction import (
     matrix_product,
     zeroed,
 )
+from dynshape._compile.rules.standard.rows import by_rows
+from dynshape._sizes import Size
 
 
 @rule("MatMulNBits", "MatMulBnb4", domain=MICROSOFT, traits=CONTRACTION)
@@ -62,7 +64,7 @@ def fused_gemm(
 @rule(
     "DynamicQuantizeMatMul",
     domain=MICROSOFT,
-    traits=Trait.MERGED | Trait.HEAVY | Trait.ROUNDS_TOGETHER,
+    traits=Trait.FACTORED | Trait.HEAVY | Trait.ROUNDS_TOGETHER,
 )
 def dynamic_matmul(node: Node, a: Tensor, b: Tensor, *rest: Tensor | None) -> Tensor:
     """The range of `a` always takes in zero, so zeros in the padding do not widen it."""
@@ -119,3 +121,18 @@ def quantized_gemm(
     y = node.emit([a.axes[1 - i], b.axes[1 - j]], a, a_scale, a_zero, b, *rest)
     y_zero = rest[4] if len(rest) > 4 else None
     return y.but(dtype=y_zero.dtype) if y_zero else y.but(dtype=FLOAT32, span=FINITE)
+
+
+by_rows("Inverse", domain=MICROSOFT, shapes=lambda node, x: [_matrices(x)])
+
+
+def _matrices(x: Tensor) -> tuple[Size, ...]:
+    if x.rank < 3:
+        require_fixed(x)
+    return x.shape
+
+
+@rule("CDist", domain=MICROSOFT, traits=Trait.HEAVY)
+def distances(node: Node, a: Tensor, b: Tensor, *, metric: str = "sqeuclidean") -> Tensor:
+    a, b = contracted(node, a, 1, b, 1)
+    return node.emit([a.axes[0], b.axes[0]], filled(node, a, 0, [1]), filled(node, b, 0, [1]))

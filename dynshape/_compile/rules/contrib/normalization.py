@@ -8,7 +8,7 @@ from dynshape._compile.ir.facts import FLOAT32, Axis, Leak, Tensor, finite
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import MICROSOFT, Trait, rule
 from dynshape._compile.ir.repairs import cast
-from dynshape._compile.rules.contrib.weights import ROWWISE
+from dynshape._compile.rules.contrib.tokens import ROWWISE
 from dynshape._compile.rules.standard.normalization import statistics
 from dynshape._compile.rules.standard.reduce import reduced
 from dynshape._sizes import is_padded, product

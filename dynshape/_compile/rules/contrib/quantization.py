@@ -7,7 +7,7 @@ from dynshape._compile.ir.dependence import GLOBAL
 from dynshape._compile.ir.facts import Leak, Tensor
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import MICROSOFT, Trait, rule
-from dynshape._compile.rules.contrib.weights import ROWWISE, fixed
+from dynshape._compile.rules.contrib.tokens import ROWWISE, fixed
 from dynshape._sizes import is_padded
 
 

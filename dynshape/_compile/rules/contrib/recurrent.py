@@ -7,9 +7,9 @@ from dynshape._compile.ir.facts import INT32, Axis, Leak, Tensor
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import MICROSOFT, Trait, rule
 from dynshape._compile.ir.repairs import filled
-from dynshape._compile.rules.contrib.weights import fixed
-from dynshape._compile.rules.standard.layout import sliced
-from dynshape._compile.rules.standard.limits import at_most
+from dynshape._compile.rules.contrib.tokens import fixed
+from dynshape._compile.rules.standard.index import at_most
+from dynshape._compile.rules.standard.slices import sliced
 from dynshape._sizes import Size, is_padded
 
 

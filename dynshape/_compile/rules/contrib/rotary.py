@@ -4,12 +4,13 @@ from typing import Any
 
 from dynshape._compile.ir.facts import Axis, Leak, Tensor, finite
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.registry import MICROSOFT, Trait, rule
+from dynshape._compile.ir.registry import MICROSOFT, Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import take
-from dynshape._compile.rules.contrib.weights import fixed
+from dynshape._compile.rules.contrib.tokens import fixed
 from dynshape._compile.rules.standard.heads import by_head, heads_joined, in_shape, shared
-from dynshape._compile.rules.standard.layout import sliced
-from dynshape._compile.rules.standard.limits import table_rows
+from dynshape._compile.rules.standard.index import table_rows
+from dynshape._compile.rules.standard.rotary import merge_rotary
+from dynshape._compile.rules.standard.slices import sliced
 from dynshape._sizes import Size, is_padded, position
 
 
@@ -51,6 +52,9 @@ def rotary(
     cos, sin = (sliced(node, table, 1, 0, half) for table in (cos, sin))
     y = rotated(node, heads, positions, cos, sin, bool(interleaved))
     return y if x.rank == 4 else heads_joined(node, y)
+
+
+merging_rule("RotaryEmbedding", domain=MICROSOFT)(merge_rotary)
 
 
 @rule("MRotaryEmbedding", domain=MICROSOFT, traits=Trait.POINTWISE)

@@ -3,13 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
+from dynshape._compile.ir.dependence import GLOBAL
 from dynshape._compile.ir.facts import Leak, Tensor
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import MICROSOFT, Trait, rule
 from dynshape._compile.ir.repairs import compact, filled
-from dynshape._compile.rules.contrib.weights import fixed
 from dynshape._compile.rules.standard.reshape import reshaped
-from dynshape._sizes import product
+from dynshape._sizes import is_padded, product
+
+ROWWISE = Trait.POINTWISE | Trait.FACTORED  # Each rule then names the axes that it mixes.
+
+
+def fixed(node: Node, *weights: Tensor | None) -> None:
+    """Insist that these have no padding."""
+    sizes = [size for each in weights if each for size in each.shape]
+    node.depends(GLOBAL, *sizes)
+    if any(map(is_padded, sizes)):
+        raise Leak("its weights are padded", *sizes)
 
 
 def by_tokens(*ops: str, tokens: Sequence[int]) -> None:

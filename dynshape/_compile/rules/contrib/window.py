@@ -1,4 +1,4 @@
-"""Fused and quantised convolution and pooling."""
+"""Fused and quantised convolution and pooling, and crops."""
 
 from typing import Any
 
@@ -6,8 +6,9 @@ from dynshape._compile.ir.dependence import GLOBAL
 from dynshape._compile.ir.facts import FLOAT32, INT32, Leak, Tensor, finite
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import MICROSOFT, Trait, rule
-from dynshape._compile.ir.repairs import cast
-from dynshape._compile.rules.contrib.weights import ROWWISE, fixed
+from dynshape._compile.ir.repairs import cast, filled
+from dynshape._compile.rules.contrib.tokens import ROWWISE, fixed
+from dynshape._compile.rules.standard.index import table_rows
 from dynshape._compile.rules.standard.reduce import reduced
 from dynshape._compile.rules.standard.reshape import reshaped
 from dynshape._compile.rules.standard.window import convolved, sweeps
@@ -56,3 +57,17 @@ def quantized_mean(node: Node, x: Tensor, *scales: Tensor, channels_last: int = 
         ratio = node.op("Div", x_scale, node.op("Mul", y_scale, product(sizes)))
         mean = node.op("Mul", total, ratio)
         return node.op("QuantizeLinear", mean, node.constant(1, FLOAT32), y_zero)
+
+
+@rule("CropAndResize", domain=MICROSOFT, traits=Trait.HEAVY)
+def crops(
+    node: Node, x: Tensor, boxes: Tensor, images: Tensor, size: Tensor, **sampling: float | str
+) -> Tensor:
+    if size.value is None or any(map(is_padded, [*x.shape[2:], *size.value.flat])):
+        raise Leak("its boxes and its crops are relative to real sizes")
+    node.across(x, [0, 2, 3])
+    node.across(boxes, [1])
+    node.pointwise(images)
+    node.equal(boxes.shape[1], 4)
+    shape = [node.equal(boxes.shape[0], images.shape[0]), x.shape[1], *size.value.flat]
+    return node.emit(shape, x, filled(node, boxes, 0), table_rows(node, images, x.shape[0]), size)

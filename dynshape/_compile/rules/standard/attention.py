@@ -13,8 +13,10 @@ import numpy as np
 from dynshape._compile.ir.broadcasting import broadcast_size
 from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE
 from dynshape._compile.ir.facts import BOOL, FLOAT32, DType, Leak, Tensor, finite
+from dynshape._compile.ir.merging.frames import Value
+from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.registry import Trait, rule
+from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import cast, filled, take, widened
 from dynshape._compile.rules.standard.heads import (
     ATTENTION,
@@ -28,6 +30,7 @@ from dynshape._compile.rules.standard.heads import (
     keys_hidden,
     later,
     masked_rows_cleared,
+    merged_with_bias,
     no_bias,
     nonempty,
     places,
@@ -35,7 +38,7 @@ from dynshape._compile.rules.standard.heads import (
     shared,
     weighed,
 )
-from dynshape._compile.rules.standard.limits import at_most
+from dynshape._compile.rules.standard.index import at_most
 from dynshape._sizes import Size, at_bucket, at_least, call, equal, is_padded, position
 
 _REVISED = 25  # From this opset on a mask is -inf, may be short, and may stand for all queries.
@@ -250,3 +253,18 @@ def _aligned(
         with node.repairing("scale by the real width", width):
             q = node.op("Mul", q, call("sqrt", call("divide", at_bucket(width), width)))
     return q, k, v
+
+
+@merging_rule("Attention")
+def merge_attention(site: Site, q: Value, k: Value, *rest: Value | None) -> list[Value]:
+    if q.rank != 4:
+        return _without_lanes(site)
+    return merged_with_bias(
+        site, 3, q.frame.axes[0], q.frame.axes[2], k.frame.axes[2], causal="is_causal"
+    )
+
+
+def _without_lanes(site: Site) -> list[Value]:
+    if any(x.frame.lanes for x in site.inputs if x):
+        raise Leak("it is not in the form that its repair gives it")
+    return site.unchanged()

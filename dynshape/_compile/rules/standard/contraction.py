@@ -1,18 +1,34 @@
 """Sums of products. Both sides must be zero in the padding, since 0 times NaN is NaN."""
 
 import re
+import string
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from functools import partial, reduce
 
 from dynshape._compile.ir.broadcasting import broadcast, broadcast_size, paired
 from dynshape._compile.ir.dependence import SEGMENTABLE
 from dynshape._compile.ir.facts import Axis, Leak, Special, Tensor, UnreliableShape, finite
+from dynshape._compile.ir.merging.frames import Frame, Place, Value
+from dynshape._compile.ir.merging.moves import (
+    chosen,
+    confined,
+    holding,
+    in_front,
+    membership,
+    put_back,
+    repacked,
+    unpacked,
+    viewed,
+    watched,
+)
+from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.registry import Trait, rule
+from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import filled
-from dynshape._sizes import Size
+from dynshape._sizes import Size, at_bucket, product, typical
 
-CONTRACTION = Trait.MERGED | Trait.HEAVY
+CONTRACTION = Trait.FACTORED | Trait.HEAVY
 
 
 def zeroed(node: Node, a: Tensor, i: int, b: Tensor, j: int) -> tuple[Tensor, Tensor]:
@@ -47,6 +63,31 @@ def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
     return y.but(span=finite(a, b) if y.is_float else None)
 
 
+@merging_rule("MatMul")
+def merge_matmul(site: Site, a: Value, b: Value) -> list[Value] | Value:
+    i, j = a.rank - 1, max(b.rank - 2, 0)
+    frame = site.frame(a.frame.without([i]), b.frame.without([j]))
+    lane, other = a.frame.lane(i), b.frame.lane(j)
+    if not (lane or other):
+        if site.is_plain:
+            return site.unchanged(frame)
+        if frame.lanes and (a.is_seated or b.is_seated):
+            return repacked(site, _product(site, _matrices(site, a, b, True), frame), frame)
+        return put_back(site, _product(site, _matrices(site, a, b), frame), frame)
+    _require_alike(lane, other)
+    assert lane and other
+    if not frame.lanes:
+        fronts = _by_seat(site, _matrices(site, a, b), 0, -1, lane)
+        return watched(site, put_back(site, _product(site, fronts, frame, 2), frame))
+    if len(a.frame.lanes) > 1:
+        a = _zero_outside(site, a, lane)
+    else:
+        b = _zero_outside(site, b, other)
+    if site.is_plain and not (a.lifted or b.lifted):
+        return watched(site, site.again([a.tensor, b.tensor], [frame])[0])
+    return watched(site, put_back(site, _product(site, _matrices(site, a, b), frame), frame))
+
+
 @rule("Gemm", since=7, traits=CONTRACTION | Trait.KEEPS_NAN)
 def gemm(
     node: Node,
@@ -68,6 +109,33 @@ def gemm(
         b, c = paired(node, b, 1 - j, c, -1)
     y = node.emit([a.axes[1 - i], b.axes[1 - j]], *zeroed(node, a, i, b, j), c)
     return y.but(span=finite(a, b, c) if y.is_float else None)
+
+
+@merging_rule("Gemm")
+def merge_gemm(
+    site: Site,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+) -> list[Value] | Value:
+    if a.frame.on(int(not transA)) or b.frame.on(int(bool(transB))):
+        raise Leak("it sums over the positions of a request")
+    frame = site.frame()
+    if site.is_plain:
+        return site.unchanged(frame)
+    per_row = c and not (c.is_shared and product(c.frame.shape[:-1]) == 1)
+    if transA or per_row or b.frame.places or not b.is_shared:
+        raise Leak("it has no form that takes other sizes for each request")
+    front = in_front(site, a)
+    rows = viewed(site, front, [product(front.shape[:2]), front.shape[2]])
+    given = [rows, b.tensor, *([c.tensor] if c else [])]
+    y = site.node.op("Gemm", *given, alpha=alpha, beta=beta, transB=transB)
+    return put_back(site, viewed(site, y, [*front.shape[:2], y.shape[1]]), frame)
 
 
 @rule("Einsum", traits=Trait.HEAVY | Trait.KEEPS_NAN)
@@ -110,3 +178,115 @@ def _labels(text: str, rank: int) -> list[str]:
         raise Leak(f"its rule cannot read {text!r}")
     before, _, after = match.groups()
     return [*before, *map(str, reversed(range(rank - len(before + after)))), *after]
+
+
+@merging_rule("Einsum")
+def merge_einsum(site: Site, *operands: Value, equation: str) -> list[Value] | Value:
+    labels, kept = labels_of(equation, [x.rank for x in operands])
+    summed = [[i for i, label in enumerate(own) if label not in kept] for own in labels]
+    pairs = list(zip(operands, summed, strict=True))
+    frame = site.frame(*(x.frame.without(axes) for x, axes in pairs))
+    lanes = [
+        (n, lane) for n, (x, axes) in enumerate(pairs) for i in axes if (lane := x.frame.lane(i))
+    ]
+    if not lanes and site.is_plain:
+        return site.unchanged(frame)
+    _require_alike(*(lane for _, lane in lanes))
+    seated = any(x.is_seated for x in operands) and bool(lanes or frame.lanes)
+    if seated or len({labels[n][lane.axis] for n, lane in lanes}) > 1:
+        raise Leak("it sums over whole segments in a way that no mask confines")
+    extra, values = 1, list(operands)
+    if lanes and frame.lanes:
+        paired = [(n, lane) for n, lane in lanes if operands[n].frame.without(summed[n]).lanes]
+        if not paired:
+            raise Leak("none of its operands pairs the positions that it sums with those it keeps")
+        n, keys = paired[0]
+        values[n] = _zero_outside(site, operands[n], keys)
+    fronts = [in_front(site, x) for x in values]
+    if lanes and not frame.lanes:
+        n, lane = min(lanes, key=lambda pair: typical(product(operands[pair[0]].frame.shape)))
+        extra, fronts = 2, _by_seat(site, fronts, n, lane.axis + 2, lane)
+    y = _einsum(site, fronts, labels, kept, extra)
+    result = put_back(site, viewed(site, y, [product(y.shape[:extra]), *y.shape[extra:]]), frame)
+    return watched(site, result) if lanes else result
+
+
+def _einsum(
+    site: Site,
+    fronts: Sequence[Tensor],
+    labels: Sequence[Sequence[str]],
+    kept: Sequence[str],
+    extra: int,
+) -> Tensor:
+    """The operands have `extra` new axes in front. Those of size 1 are left out."""
+    names = dict.fromkeys(label for own in labels for label in own)
+    letters = dict(zip([*range(extra), *names], string.ascii_letters, strict=False))
+    texts, operands = [], []
+    leading: list[Size] = [1] * extra
+    for x, own in zip(fronts, labels, strict=True):
+        wide = [axis for axis in range(extra) if x.shape[axis] != 1]
+        texts.append("".join(letters[label] for label in (*wide, *own)))
+        operands.append(viewed(site, x, [*(x.shape[axis] for axis in wide), *x.shape[extra:]]))
+        leading = [x.shape[axis] if axis in wide else size for axis, size in enumerate(leading)]
+    wide = [axis for axis in range(extra) if leading[axis] != 1]
+    result = "".join(letters[label] for label in (*wide, *kept))
+    y = site.node.op("Einsum", *operands, equation=f"{','.join(texts)}->{result}")
+    return viewed(site, y, [*leading, *y.shape[len(wide) :]])
+
+
+def _require_alike(*lanes: Place | None) -> None:
+    if not all(lanes) or any(lane and len(lane.parts) > 1 for lane in lanes):
+        raise Leak("its operands order their positions differently")
+
+
+def _zero_outside(site: Site, x: Value, keys: Place) -> Value:
+    if x.fact and x.fact.holds(Special.ZERO_OR_NAN, [keys.axis]) and _is_confined(site, x.fact):
+        return x
+    return holding(x.frame, confined(site, x, x.frame, keys, 0))
+
+
+def _is_confined(site: Site, weights: Tensor) -> bool:
+    """Whether they come of a softmax that had the queries, and so hid other segments from each.
+
+    One along the keys alone has weights for every segment, however it is broadcast later.
+    """
+    maker = site.draft.makers.get(weights.name)
+    if not maker or len(site.draft.values[weights.name].frame.lanes) < 2:
+        return False
+    sources = [
+        x
+        for x in maker.facts
+        if isinstance(x, Tensor) and x.name in maker.inputs and x.fill is Special.ZERO_OR_NAN
+    ]
+    inherits = bool(sources) and all(_is_confined(site, x) for x in sources)
+    return maker.op == "Softmax" or inherits
+
+
+def _matrices(site: Site, a: Value, b: Value, apart: bool = False) -> list[Tensor]:
+    """Front forms of one rank, in which a vector is a matrix."""
+    rank = max(a.rank, b.rank, 2)
+    left, right = (unpacked(site, x, 0, rank) if apart else in_front(site, x, rank) for x in (a, b))
+    if b.rank == 1:
+        right = viewed(site, right, [*right.shape[:-2], right.shape[-1], 1])
+    return [left, right]
+
+
+def _product(site: Site, fronts: Sequence[Tensor], frame: Frame, extra: int = 1) -> Tensor:
+    """The operands have `extra` new axes in front, which become one."""
+    left, right = fronts
+    if product(right.shape[:-2]) == 1:  # Weights stay a matrix, which is what providers prepare.
+        right = viewed(site, right, right.shape[-2:])
+    y = site.node.op("MatMul", left, right)
+    return viewed(site, y, [product(y.shape[:extra]), *site.scheme.allocated(frame, 1)])
+
+
+def _by_seat(
+    site: Site, fronts: Sequence[Tensor], masked: int, axis: int, lane: Place
+) -> list[Tensor]:
+    """Front forms with a second axis for the seats. One is zero outside each seat's segment."""
+    wider = [viewed(site, x, [x.shape[0], 1, *x.shape[1:]]) for x in fronts]
+    shape = [site.scheme.rows, site.scheme.seats, *[1] * (wider[masked].rank - 2)]
+    shape[axis] = at_bucket(lane.size)
+    own = viewed(site, membership(site, lane), shape)
+    wider[masked] = chosen(site, own, wider[masked], 0)
+    return wider

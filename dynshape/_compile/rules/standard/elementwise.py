@@ -3,37 +3,34 @@
 import math
 from collections.abc import Sequence
 from functools import partial, reduce
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
-from onnx.helper import tensor_dtype_to_np_dtype
 
 from dynshape._compile.ir import arithmetic, spans
-from dynshape._compile.ir.arithmetic import Arithmetic, Unknown, folded, formula_of, moved, whole
+from dynshape._compile.ir.arithmetic import Arithmetic, folded, formula_of, moved, whole
 from dynshape._compile.ir.broadcasting import broadcast
 from dynshape._compile.ir.facts import (
     FINITE,
-    INT32,
-    INT64,
-    STRING,
     Fill,
     Leak,
     Special,
     Tensor,
-    highest,
     hull,
-    is_native,
-    lowest,
     require_fixed,
     scalars,
 )
+from dynshape._compile.ir.merging.frames import Frame, Value
+from dynshape._compile.ir.merging.moves import aligned, chosen, front_for, holding, put_back
+from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.registry import MICROSOFT, Trait, rule
-from dynshape._compile.ir.repairs import above_padding, cast, filled, unfused
+from dynshape._compile.ir.registry import MICROSOFT, Trait, merging_rule, rule
+from dynshape._compile.ir.repairs import above_padding, filled, unfused
 from dynshape._compile.ir.spans import any_finite, rising, within
 from dynshape._sizes import at_least, call, maximum, minimum, product, typical
 
-POINTWISE = Trait.POINTWISE | Trait.MERGED | Trait.EMPTY
+POINTWISE = Trait.POINTWISE | Trait.FACTORED | Trait.EMPTY
 _ARITHMETIC = POINTWISE | Trait.INFALLIBLE | Trait.KEEPS_NAN
 
 
@@ -72,6 +69,23 @@ def _require_one_shape(node: Node, inputs: Sequence[Tensor]) -> None:
         reduce(node.equal, sizes)
 
 
+def merge_elementwise(site: Site, *inputs: Value) -> list[Value]:
+    frame = _broadcast_frame(site, inputs)
+    if site.is_plain:
+        return site.unchanged(frame)
+    if len(inputs) > 1 and refuses_to_broadcast(site.step.op, site.node.opset):
+        raise Leak(f"it does not broadcast at opset {site.node.opset}")
+    operands = [aligned(site, x, frame) for x in inputs]
+    return site.again(operands, [frame], lifted=max(x.rank for x in operands) > frame.rank)
+
+
+def _broadcast_frame(site: Site, inputs: Sequence[Value]) -> Frame:
+    """A repair may state the shape that a result will be broadcast to, so look at the operands."""
+    frame = site.frame()
+    wide = {i - x.rank for x in inputs for i, size in enumerate(x.frame.shape) if size != 1}
+    return frame.without([axis for axis in range(frame.rank) if axis - frame.rank not in wide])
+
+
 def elementwise(
     *ops: str, domain: str = "", since: int = 1, keeps_nan: bool = False, **facts: Any
 ) -> None:
@@ -81,6 +95,8 @@ def elementwise(
     @rule(*ops, domain=domain, since=since, traits=traits)
     def apply(node: Node, *inputs: Tensor, **attributes: Any) -> Tensor:
         return pointwise(node, inputs, **facts)
+
+    merging_rule(*ops, domain=domain)(merge_elementwise)
 
 
 def on_sizes(function: Any, floats: str | None = None) -> Arithmetic:
@@ -262,6 +278,9 @@ def where(node: Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return y.but(span=hull(a.span, b.span))
 
 
+merging_rule("Add", "Neg", "Sum", "Pow", "Div", "Mod", "Where")(merge_elementwise)
+
+
 @rule("Clip", traits=POINTWISE | Trait.INFALLIBLE)
 def clip(
     node: Node, x: Tensor, low: Tensor | None = None, high: Tensor | None = None, **limits: float
@@ -300,74 +319,21 @@ def _short_of_infinity(known: Arithmetic, end: Any) -> Arithmetic:
     return Arithmetic(lambda _, size: size, partial(known.floats, float(end)))
 
 
-@rule("Cast", since=6, traits=POINTWISE | Trait.KEEPS_NAN)
-def cast_to(node: Node, x: Tensor, *, to: int, **rounding: Any) -> Tensor:
-    dtype = np.dtype(tensor_dtype_to_np_dtype(to))
-    if dtype == x.dtype:
-        return x
-    if value := _cast_value(node, x, dtype):
-        return value
-    if x.dtype == STRING:
-        x = filled(node, x, "0")
-    y = node.emit(x.axes, x).but(dtype=dtype)
-    span = x.span
-    if not span and x.dtype.kind in "biu":
-        span = lowest(x.dtype), highest(x.dtype)
-        # Only half precision can overflow, and zeros in the padding do not.
-        if y.is_float and (spans.in_type(span, dtype) or x.holds(0, x.padded_axes)):
-            span = FINITE
-    y = y.but(
-        span=spans.in_type(span, dtype), formula=x.formula if dtype in (INT32, INT64) else None
-    )
-    if is_native(dtype) and (x.fill == 0 or (x.fill is Special.ZERO_OR_NAN and y.is_float)):
-        return y.but(axes=x.axes, fill=x.fill)
-    return y
-
-
-def _cast_value(node: Node, x: Tensor, dtype: Any) -> Tensor | None:
-    if (values := arithmetic.plain_values(x)) is not None and is_native(dtype):
-        if x.is_float and dtype.kind in "iu" and not spans.in_type(x.span, dtype):
-            return None
-        with np.errstate(over="ignore"):
-            return node.constant(values.astype(dtype), dtype)
-    if x.value is None or dtype.name not in ("bool", "int32", "int64", "float32", "float64"):
-        return None
-    try:
-        convert = np.frompyfunc(lambda value: arithmetic.in_type(node, value, dtype), 1, 1)
-        return node.constant(convert(x.value), dtype)
-    except (Unknown, OverflowError):
-        return None
-
-
-@rule("CastLike", traits=POINTWISE)
-def cast_like(node: Node, x: Tensor, like: Tensor, **rounding: Any) -> Tensor:
-    if rounding and not is_native(like.dtype):
-        return node.emit(x.axes, x, like)
-    return cast(node, x, like.dtype)
-
-
-@rule("Identity", traits=POINTWISE | Trait.SEQUENCES)
-def identity(node: Node, x: Tensor) -> Tensor:
-    return x
-
-
-@rule("Dropout", since=7, traits=POINTWISE)
-def dropout(
-    node: Node, x: Tensor, *, ratio: float = 0.5, training_mode: bool = False, seed: int = 0
-) -> list[Tensor]:
-    if training_mode and ratio:
-        raise Leak("it draws a random number for each element, padding included")
-    return node.emit_all([x.axes, x.axes], x) if node.wants(1) else [x]
-
-
-@rule(
-    "RandomNormalLike", "RandomUniformLike", "Bernoulli", until=21, traits=POINTWISE | Trait.RANDOM
-)
-def random_like(
-    node: Node, x: Tensor, *, seed: float | None = None, dtype: int = 0, **distribution: float
-) -> Tensor:
-    if seed is not None and x.padded_axes:
-        raise Leak("its seeded numbers would fall on other positions")
-    node.across(x, () if seed is None else range(x.rank))
-    kind = np.dtype(tensor_dtype_to_np_dtype(dtype)) if dtype else x.dtype
-    return node.emit(x.axes, x).but(dtype=kind, span=spans.in_type(FINITE, kind))
+@merging_rule("Clip")
+def merge_clip(site: Site, x: Value, *limits: Value | None) -> list[Value] | Value:
+    if all(limit.is_shared for limit in limits if limit):
+        tensors = [each.tensor if each else None for each in (x, *limits)]
+        return site.again(tensors, [x.frame], x.lifted)
+    if any(limit.rank > x.rank for limit in limits if limit):
+        raise Leak("its limits differ between requests, and have more axes than its input")
+    y = aligned(site, x, x.frame)
+    for passes, sign, limit in zip_longest(("Less", "Greater"), (-1, 1), limits):
+        if limit:
+            bound = put_back(site, front_for(site, limit, x.frame), x.frame).tensor
+        elif y.is_float:  # The kernel stops short of infinity.
+            bound = site.node.constant(sign * float(np.finfo(y.dtype).max), y.dtype)
+        else:
+            continue
+        # Max and Min would pass on a limit that is NaN, which Clip ignores.
+        y = chosen(site, site.node.op(passes, y, bound), bound, y)
+    return holding(x.frame, y)

@@ -7,7 +7,10 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 
 from dynshape._compile.ir.broadcasting import broadcast_size
-from dynshape._compile.ir.facts import FLOAT32, INT32, Axis, DType, Leak, Tensor
+from dynshape._compile.ir.facts import FLOAT32, INT32, Axis, DType, Leak, Tensor, axes_of
+from dynshape._compile.ir.merging.frames import Frame, Value
+from dynshape._compile.ir.merging.moves import aligned, confined, expanded, holding, watched
+from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait
 from dynshape._compile.ir.repairs import above_padding, cast, filled, mask, widened
@@ -138,3 +141,40 @@ def fits_scores(node: Node, bias: Tensor, scores: Sequence[Size]) -> None:
     """A bias is broadcast over rows and heads, but never over queries or keys."""
     for back, (size, full) in enumerate(zip(bias.shape[::-1], scores[::-1], strict=False)):
         node.equal(size if back < 2 else broadcast_size(node, size, full), full)
+
+
+def merged_with_bias(
+    site: Site, slot: int, batch: Axis, queries: Axis, keys: Axis, causal: str
+) -> list[Value]:
+    """The operator takes a bias of [batch, heads, queries, keys] as its input number `slot`."""
+    given = [*site.inputs, *[None] * (slot + 1 - len(site.inputs))]
+    bias, others = given[slot], [x for index, x in enumerate(given) if x and index != slot]
+    heads = bias.frame.axes[-3] if bias and bias.rank > 2 else Axis(1)
+    scores = site.scheme.frame([batch, heads, queries, keys])
+    if not scores.lanes and site.is_plain:
+        return site.unchanged()
+    if any(x.lifted or (scores.lanes and x.is_seated) for x in others) or not site.step.outputs[0]:
+        raise Leak("this form of it cannot take other sizes for each request")
+    if scores.lanes:
+        lane = scores.lane(3)
+        if not lane or any(len(each.parts) > 1 for x in others for each in x.frame.lanes):
+            raise Leak("its queries and its keys are not packed alike")
+        if queries != keys and site.parameter(causal):
+            raise Leak("its causal order counts from the start of the row")
+        if site.node.builder.target.saturates:
+            raise Leak("on this provider, a large score of one request could outweigh its mask")
+        bias = holding(scores, confined(site, bias or _zero(site), scores, lane, -math.inf))
+    assert bias
+    full = aligned(site, bias, scores)
+    if full.rank > scores.rank:
+        raise Leak("its bias differs between requests, but it has no batch")
+    shape = [*[1] * (4 - full.rank), *full.shape[:-2], *site.scheme.allocated(scores, 1)[2:]]
+    tensors = [x.tensor if x else None for x in given]
+    tensors[slot] = expanded(site, full, shape)
+    frames = [site.frame(*(x.frame for x in others), output=i) for i in range(len(site.results))]
+    y, *rest = site.again(tensors, frames)
+    return [watched(site, y) if scores.lanes else y, *rest]
+
+
+def _zero(site: Site) -> Value:
+    return Value(Frame(axes_of([1])), site.node.constant([0], site.results[0].dtype))

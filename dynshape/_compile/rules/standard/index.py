@@ -9,8 +9,12 @@ from dynshape._compile.ir.allocation import allocated, require_elements
 from dynshape._compile.ir.arithmetic import bounds, formula, place, plain_values, whole
 from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE
 from dynshape._compile.ir.facts import INT64, STRING, Leak, Tensor
+from dynshape._compile.ir.merging.frames import Frame, Value
+from dynshape._compile.ir.merging.gathering import gathered_per_request
+from dynshape._compile.ir.merging.moves import in_front, put_back, repacked, unpacked, with_entries
+from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.registry import Trait, rule
+from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import cast, compact, filled, linear, viewed_as
 from dynshape._compile.rules.standard.reshape import merged, reshaped
 from dynshape._sizes import (
@@ -96,6 +100,23 @@ def not_negative(node: Node, indices: Tensor, size: Size) -> Tensor:
     return from_the_front(node, indices, [size]).but(span=(0, size + 1))
 
 
+def at_most(node: Node, counts: Tensor, limit: Size, fill: int = 0) -> Tensor:
+    """`counts` with its padding set. One that passes the real limit passes the bucket's too."""
+    counts = filled(node, counts, fill)
+    if not is_padded(limit):
+        return counts
+    with node.repairing("check against the real size", limit):
+        return node.op("Where", node.op("Less", counts, limit + 1), counts, at_bucket(limit) + 1)
+
+
+def table_rows(node: Node, indices: Tensor, rows: Size) -> Tensor:
+    """Like `in_range`, for kernels that refuse a negative index."""
+    node.depends(GLOBAL, rows)
+    if not is_padded(rows) and indices.span and indices.span[0] >= 0:
+        return in_range(node, indices, [rows])
+    return at_most(node, indices, rows - 1)
+
+
 def _counts_through(node: Node, indices: Tensor, index: Size | None, size: Size) -> bool:
     """Whether `index` visits the `size` elements in order, as exporters read a mask."""
     wide = [axis for axis, length in enumerate(indices.shape) if length != 1]
@@ -136,7 +157,7 @@ def _may_differ_as_slice(node: Node, x: Tensor, indices: Tensor, axis: int) -> b
     return False
 
 
-@rule("Gather", traits=Trait.POINTWISE | Trait.MERGED | Trait.KEEPS_NAN | Trait.EMPTY)
+@rule("Gather", traits=Trait.POINTWISE | Trait.FACTORED | Trait.KEEPS_NAN | Trait.EMPTY)
 def gather(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     if _may_differ_as_slice(node, x, indices, x.axis(axis)):
         node.builder.unreliable = node.origin
@@ -154,12 +175,38 @@ def gather(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return node.emit(axes, x, in_range(node, indices, [x.shape[axis]])).but(span=x.span)
 
 
+@merging_rule("Gather")
+def merge_gather(site: Site, x: Value, indices: Value, *, axis: int = 0) -> list[Value] | Value:
+    axis = x.axis(axis)
+    frame = site.frame(x.frame.without([axis]), indices.frame)
+    if site.is_plain and not x.frame.on(axis):
+        return site.unchanged(frame)
+    return gathered_per_request(site, x, indices, axis, frame)
+
+
 @rule("GatherElements", traits=Trait.POINTWISE)
 def gather_elements(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     require_within(node, indices, x, x.axis(axis))
     if x.value is not None and x.rank == 1 and (picked := plain_values(indices)) is not None:
         return node.constant(x.value[picked], x.dtype)
     return node.emit(indices.axes, x, in_range(node, indices, [x.shape[axis]])).but(span=x.span)
+
+
+@merging_rule("GatherElements")
+def merge_gather_elements(
+    site: Site, x: Value, indices: Value, *, axis: int = 0
+) -> list[Value] | Value:
+    axis, frame = x.axis(axis), indices.frame
+    lane = x.frame.lane(axis)
+    if x.frame.without([axis]).lanes != frame.without([axis]).lanes:
+        raise Leak("it reads other positions than its indices have")
+    apart = bool(lane or (x.is_seated and frame.lanes))
+    if site.is_plain and not apart:
+        return site.unchanged(frame)
+    fronts = [unpacked(site, each) if apart else in_front(site, each) for each in (x, indices)]
+    count = site.scheme.entries(Frame(()) if apart else frame)
+    y = site.node.op("GatherElements", *with_entries(site, count, fronts), axis=axis + 1)
+    return repacked(site, y, frame) if apart else put_back(site, y, frame)
 
 
 def require_within(node: Node, indices: Tensor, x: Tensor, axis: int) -> None:

@@ -7,45 +7,35 @@ from itertools import accumulate
 
 import numpy as np
 
-from dynshape._compile.ir.allocation import allocated, refitted, require_elements
+from dynshape._compile.ir.allocation import allocated, refitted
 from dynshape._compile.ir.arithmetic import formula, moved, place, small_shape
 from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE, Dependence, Window
-from dynshape._compile.ir.facts import Axis, Leak, Tensor, UnreliableShape, hull
+from dynshape._compile.ir.facts import Axis, Leak, Tensor, hull
+from dynshape._compile.ir.merging.frames import Frame, Place, Value
+from dynshape._compile.ir.merging.moves import broadcast_to_result, in_front, put_back, with_entries
+from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.registry import Trait, rule
-from dynshape._compile.ir.repairs import compact, gathered, take
+from dynshape._compile.ir.registry import Trait, merging_rule, rule
+from dynshape._compile.ir.repairs import take
 from dynshape._compile.rules.standard.reshape import factors_of, merged
 from dynshape._sizes import (
-    Point,
     Size,
     Variable,
-    actual,
-    all_dims,
     at_bucket,
     at_least,
     atom_of,
-    ceil_divide,
-    clamp,
     is_bounded,
-    is_measured,
     is_padded,
-    maximum,
-    minimum,
     of,
-    padded_dims,
     position,
     select,
     substitute,
-    surely_natural,
-    terms,
-    typical,
 )
 
-_FAR = 2**31 - 1  # No axis is longer, so exporters write this or more for "to the end".
-_MOVE = Trait.POINTWISE | Trait.KEEPS_NAN  # Each rule then names the axes along which it shifts.
+MOVE = Trait.POINTWISE | Trait.KEEPS_NAN  # Each rule then names the axes along which it shifts.
 
 
-@rule("Transpose", traits=_MOVE | Trait.INFALLIBLE | Trait.MERGED | Trait.EMPTY)
+@rule("Transpose", traits=MOVE | Trait.INFALLIBLE | Trait.FACTORED | Trait.EMPTY)
 def transpose(node: Node, x: Tensor, *, perm: list[int] | None = None) -> Tensor:
     order = perm or list(reversed(range(x.rank)))
     if sorted(order) != list(range(x.rank)):
@@ -56,13 +46,25 @@ def transpose(node: Node, x: Tensor, *, perm: list[int] | None = None) -> Tensor
     return y.but(axes=axes, fill=x.fill, span=x.span, formula=moved(x, targets, x.rank))
 
 
+@merging_rule("Transpose")
+def merge_transpose(site: Site, x: Value, *, perm: list[int] | None = None) -> list[Value] | Value:
+    order = perm or list(reversed(range(x.rank)))
+    places = tuple(place.at(order.index(place.axis)) for place in x.frame.places)
+    frame = Frame(site.results[0].axes, tuple(sorted(places, key=lambda place: place.axis)))
+    if not x.lifted:
+        return site.unchanged(frame)
+    return Value(
+        frame, site.node.op("Transpose", x.tensor, perm=[0, *(i + 1 for i in order)]), True
+    )
+
+
 def moved_axis(node: Node, x: Tensor, source: int, target: int) -> Tensor:
     order = [axis for axis in range(x.rank) if axis != source]
     order.insert(target, source)
     return x if source == target else node.op("Transpose", x, perm=order)
 
 
-@rule("Concat", since=4, traits=_MOVE | Trait.INFALLIBLE | Trait.EMPTY)
+@rule("Concat", since=4, traits=MOVE | Trait.INFALLIBLE | Trait.EMPTY)
 def concat(node: Node, *parts: Tensor, axis: int) -> Tensor:
     axis = parts[0].axis(axis)
     parts = tuple(x for x in parts if x.shape[axis] != 0) or parts
@@ -114,167 +116,24 @@ def _joined_formula(parts: Sequence[Tensor], starts: Sequence[Size], axis: int) 
     return joined
 
 
-@rule("Slice", traits=_MOVE | Trait.INFALLIBLE | Trait.MERGED | Trait.EMPTY)
-def slice_of(
-    node: Node,
-    x: Tensor,
-    *,
-    starts: list[Size],
-    ends: list[Size],
-    axes: list[int] | None = None,
-    steps: list[Size] | None = None,
-) -> Tensor:
-    require_elements(node, x.shape)
-    node.pointwise(*starts, *ends)  # Unless `sliced` finds that they cut something off.
-    distinct = dict.fromkeys(map(x.axis, axes or range(len(starts))))
-    for axis, start, end, step in zip(
-        distinct, starts, ends, steps or [1] * len(starts), strict=True
-    ):
-        step = max(-_FAR, min(step, _FAR)) if isinstance(step, int) else step
-        if step == 1 and (rows := _up_to_context(node, x, axis, start, end)):
-            x = rows
-            continue
-        first, count = _extent(node, size := x.shape[axis], start, end, step)
-        grows = all_dims([count]) == all_dims([size]) and (first, count, step) != (0, size, 1)
-        # Along a fixed axis, a size that chooses the start is no window.
-        if grows and not isinstance(size, int) and isinstance(step, int) and step > 0:
-            node.depends(Window(-first, first, step, segmentable=True), size)
-        elif (first, count, step) != (0, size, 1):  # A window on another axis must not hide this.
-            node.depends(SEGMENTABLE, first, count, step)
-        x = sliced(node, x, axis, first, count, step)
-    return x
+@merging_rule("Concat")
+def merge_concat(site: Site, *parts: Value, axis: int) -> list[Value] | Value:
+    axis = parts[0].axis(axis)
+    lanes = [x.frame.lane(axis) for x in parts]
+    frame = site.frame(*(x.frame.without([axis]) for x in parts))
+    if any(lanes):
+        if not all(lanes):
+            raise Leak("it adds positions of its own to each request")
+        joined = Place(axis, 1, tuple(size for lane in lanes if lane for size in lane.parts))
+        others = [place for place in frame.places if place.axis != axis]
+        frame = Frame(frame.axes, tuple(sorted([*others, joined], key=lambda place: place.axis)))
+    if site.is_plain:
+        return site.unchanged(frame)
+    fronts = with_entries(site, site.scheme.entries(frame), [in_front(site, x) for x in parts])
+    return put_back(site, site.node.op("Concat", *fronts, axis=axis + 1), frame)
 
 
-def _up_to_context(node: Node, x: Tensor, axis: int, start: Size, end: Size) -> Tensor | None:
-    """Rows of a table up to past + seq. Both buckets together may pass the end of the table."""
-    size = x.shape[axis]
-    is_sum = len(terms(end)) == len(padded_dims([end])) == 2 and not is_measured(end)
-    if not (is_sum and isinstance(size, int) and surely_natural(start)):
-        return None
-    if not surely_natural(end - start) or (node.builder.witnessed(end) or 0) > size:
-        return None
-    node.require(end, "<=", size, real_only=True)
-    node.claims.worsen(SEGMENTABLE, [start, end])
-    if is_padded(start):
-        return take(node, x, axis, start + position(), end - start)
-    return gathered(node, x, axis, minimum(start + position(), size - 1), Axis(end - start))
-
-
-def _extent(node: Node, size: Size, start: Size, end: Size, step: Size) -> tuple[Size, Size]:
-    """The first position of a slice, and its length."""
-
-    def resolve(index: Size, low: Size, high: Size) -> Size:
-        if isinstance(index, int) and abs(index) >= _FAR:
-            return high if index > 0 else low
-        if is_measured(index) and not surely_natural(index):  # The data gives its sign too.
-            return clamp(select(at_least(index, 0), index, index + size), low, high)
-        if node.decide(index, 0):
-            fits_one = index == high - size + 1 and not may_be_empty  # It suits a size of 1.
-            surely = fits_one or node.assumes(high, index)
-            return index if surely else minimum(index, high)
-        surely = (index == -1 and not may_be_empty) or node.assumes(index + size, low)
-        return index + size if surely else maximum(index + size, low)
-
-    may_be_empty, size = is_bounded(size), actual(size)
-    if not (forward := node.decide(step, 1)):
-        node.require(step, "<=", -1, certain=True)
-    if not forward and isinstance(end, int) and end >= _FAR:
-        raise UnreliableShape("versions of onnxruntime disagree on where it ends")
-    if not forward and is_measured(end):
-        node.require(end, "<=", _FAR - 1, real_only=True)
-    if not forward and may_be_empty:
-        node.require(size, ">=", 1, real_only=True)
-    if forward and is_measured(start) and not is_measured(end - start):
-        # From an offset that the data gives. Its length is known unless it is cut short.
-        node.require(start, ">=", 0, real_only=True)
-        node.require(end, "<=", size, real_only=True)
-        first, last = start, end
-    elif forward and _widens_in_table(node, size, start, end):
-        first, last = start, minimum(end, size) if isinstance(end, int) else end
-        for index in (first, last):
-            node.require(index, ">=", 0)
-            node.require(index, "<=", size)
-    else:
-        first = resolve(start, 0, size if forward else size - 1)
-        last = resolve(end, 0, size) if forward else resolve(end, -1, size - 1)
-    if forward and not isinstance(size, int) and not may_be_empty:
-        # These clamps only ever leave nothing, so a length that is not negative can stand in.
-        first = start if isinstance(start, int) and 0 <= start < _FAR else first
-        last = size + end if isinstance(end, int) and -_FAR < end < 0 else last
-    count = ceil_divide(last - first, step) if forward else ceil_divide(first - last, -step)
-    if at_least(0, count) == 1:
-        return 0, 0
-    if may_be_empty or is_measured(count):
-        count = maximum(count, 0)
-    return first, allocated(node, count)
-
-
-def _widens_in_table(node: Node, size: Size, start: Size, end: Size) -> bool:
-    """As `table[middle - n : middle + n]` of relative positions does, or `table[length - n :]`.
-
-    Such a start is negative for large requests, but those are not the ones that the model is for.
-    """
-    if not isinstance(size, int) or typical(start)[0] >= 0 or any(map(is_bounded, (start, end))):
-        return False
-    smallest = Point(dict.fromkeys(all_dims([start, end]), 1))
-    ends = [start, minimum(end, size) if isinstance(end, int) else end]
-    seen = [*map(smallest, ends), *filter(None, map(node.builder.witnessed, ends))]
-    return smallest(start) >= max(size // 2 - 1, 1) and all(0 <= each <= size for each in seen)
-
-
-def sliced(node: Node, x: Tensor, axis: int, first: Size, count: Size, step: Size = 1) -> Tensor:
-    """`count` positions along an axis, which must all be real."""
-    size = x.shape[axis]
-    if (first, count, step) == (0, size, 1):
-        return x
-    if x.value is not None and all(isinstance(each, int) for each in (first, count, step)):
-        places = [first + step * index for index in range(np.array(count).item())]
-        return node.constant(x.value.take(np.array(places, int), axis), x.dtype)
-    node.claims.worsen(SEGMENTABLE, [size, first, count, step])
-    x = compact(node, x, [axis])
-    end = first + step * count
-    if (
-        is_padded(first)
-        or not isinstance(step, int)
-        or (step < 0 and is_padded(count))
-        or ((is_bounded(size) or is_bounded(count)) and not surely_natural(at_bucket(size - end)))
-    ):
-        return take(node, x, axis, first + step * position(), count)
-    ends = [end if step > 0 else select(at_least(end, 0), end, -_FAR)]
-    bounds = {
-        "starts": [first],
-        "ends": ends,
-        "axes": [axis],
-        "steps": None if step == 1 else [step],
-    }
-    y = node.raw("Slice", x.resized(axis, count), x, **bounds)
-    here = place(x, axis)
-    shifted = None if x.formula is None else substitute(x.formula, {here: first + step * of(here)})
-    return y.but(axes=tuple(x.resized(axis, count)), fill=x.fill, span=x.span, formula=shifted)
-
-
-@rule("Split", since=2, traits=_MOVE | Trait.MERGED)
-def split_up(
-    node: Node, x: Tensor, *, axis: int = 0, split: list[Size] | None = None, num_outputs: int = 0
-) -> list[Tensor]:
-    axis, count = x.axis(axis), len(node.wanted)
-    size = x.shape[axis]
-    if not split and num_outputs:
-        chunk = ceil_divide(size, count)
-        split = [*[chunk] * (count - 1), size - chunk * (count - 1)]
-        node.require(split[-1], ">=", 1)
-    split = split or [size // count] * count
-    if len(split) != count:
-        raise ValueError("as many lengths as outputs are needed")
-    node.equal(actual(sum(split)), actual(size))
-    if x.value is None and not any(map(is_padded, [size, *split])):
-        node.across(x, [axis], SEGMENTABLE)
-        return [y.but(span=x.span) for y in node.emit_all([x.resized(axis, n) for n in split], x)]
-    pairs = zip(accumulate([0, *split]), split, strict=False)
-    return [sliced(node, x, axis, first, allocated(node, n)) for first, n in pairs]
-
-
-@rule("Tile", since=6, traits=_MOVE | Trait.MERGED)
+@rule("Tile", since=6, traits=MOVE | Trait.FACTORED)
 def tile(node: Node, x: Tensor, *, repeats: list[Size]) -> Tensor:
     repeats = [allocated(node, count, certain=True) for count in repeats]
     pairs = list(zip(repeats, x.axes, strict=True))
@@ -288,6 +147,20 @@ def tile(node: Node, x: Tensor, *, repeats: list[Size]) -> Tensor:
     if x.value is not None and small_shape(axes) is not None:
         return node.constant(np.tile(x.value, np.array(repeats)), x.dtype)
     return node.emit(axes, x, repeats=repeats).but(span=x.span)
+
+
+@merging_rule("Tile")
+def merge_tile(site: Site, x: Value, *, repeats: list[Size]) -> list[Value] | Value:
+    repeated = [axis for axis, count in enumerate(repeats) if count != 1]
+    if all(x.frame.shape[axis] == 1 for axis in repeated):
+        return broadcast_to_result(site, x)
+    frame = site.frame(x.frame)
+    if any(map(x.frame.on, repeated)):
+        raise Leak("it repeats the positions of a request")
+    if site.is_plain or any(map(frame.on, repeated)):
+        return site.unchanged(frame)
+    counts = [1, *map(at_bucket, repeats)]
+    return put_back(site, site.node.op("Tile", in_front(site, x), repeats=counts), frame)
 
 
 @rule("DepthToSpace")

@@ -12,10 +12,10 @@ from dynshape._compile.ir.facts import FLOAT32, INT64, STRING, Axis, DType, Leak
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import MACHINE_LEARNING, Trait, rule
 from dynshape._compile.ir.repairs import cast, filled, filled_with
-from dynshape._compile.rules.standard.limits import table_rows
+from dynshape._compile.rules.standard.index import table_rows
 from dynshape._sizes import Size, is_padded, product
 
-_POINTWISE = Trait.POINTWISE | Trait.MERGED
+_POINTWISE = Trait.POINTWISE | Trait.FACTORED
 
 
 def _rows(node: Node, x: Tensor) -> Size:

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from dynshape._compile.ir.broadcasting import broadcast
 from dynshape._compile.ir.dependence import SEGMENTABLE
 from dynshape._compile.ir.facts import FLOAT32, Leak, Tensor, finite
+from dynshape._compile.ir.merging.frames import Value
+from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.registry import Trait, rule
+from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import cast, filled, widened
-from dynshape._compile.rules.standard.reduce import reduced
+from dynshape._compile.rules.standard.reduce import merged_across, reduced
 from dynshape._compile.rules.standard.reshape import reshaped
 from dynshape._compile.rules.standard.rows import each_row
 from dynshape._sizes import is_padded, product
@@ -32,7 +34,7 @@ def statistics(
     return deviation, mean, node.op("Sqrt", node.op("Add", variance, epsilon))
 
 
-@rule("LayerNormalization", "RMSNormalization", traits=Trait.MERGED | Trait.KEEPS_NAN)
+@rule("LayerNormalization", "RMSNormalization", traits=Trait.FACTORED | Trait.KEEPS_NAN)
 def layer_norm(
     node: Node,
     x: Tensor,
@@ -59,7 +61,18 @@ def layer_norm(
         return [y, *(cast(node, each, FLOAT32) for each in extras)]
 
 
-@rule("InstanceNormalization", since=6, traits=Trait.MERGED)
+@merging_rule("LayerNormalization", "RMSNormalization")
+def merge_layer_norm(site: Site, x: Value, *weights: Value, axis: int = -1) -> list[Value]:
+    """One that spans a padded axis was taken apart by its repair."""
+    if site.is_plain:
+        return site.unchanged()
+    if axis >= 0 or not all(each.is_shared for each in weights):
+        raise Leak("it has no form that takes other sizes for each request")
+    frames = [site.frame(output=index) for index in range(len(site.results))]
+    return site.again([each.tensor for each in (x, *weights)], frames, x.lifted)
+
+
+@rule("InstanceNormalization", since=6, traits=Trait.FACTORED)
 def instance_norm(
     node: Node, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
 ) -> Tensor:
@@ -123,7 +136,7 @@ def _per_channel(node: Node, x: Tensor, *weights: Tensor) -> None:
         node.equal(each.shape[0], x.shape[1])
 
 
-@rule("MeanVarianceNormalization", since=9, traits=Trait.MERGED)
+@rule("MeanVarianceNormalization", since=9, traits=Trait.FACTORED)
 def standardize(node: Node, x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Tensor:
     """ONNX's own definition adds an epsilon, which onnxruntime does not."""
     count = product(x.shape[axis] for axis in axes)
@@ -135,10 +148,15 @@ def standardize(node: Node, x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Te
         return cast(node, node.op("Div", deviation, spread), x.dtype)
 
 
-@rule("LpNormalization", traits=Trait.MERGED)
+@rule("LpNormalization", traits=Trait.FACTORED)
 def lp_norm(node: Node, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     node.across(x, [axis], SEGMENTABLE)
     return node.emit(x.axes, filled(node, x, 0, [axis]))
+
+
+@merging_rule("LpNormalization")
+def merge_lp_norm(site: Site, x: Value, *, axis: int = -1, p: int = 2) -> list[Value]:
+    return merged_across(site, x, [x.axis(axis)], 0, axis=x.axis(axis) + 1, p=p)
 
 
 @rule("LRN")

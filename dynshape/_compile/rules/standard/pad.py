@@ -6,8 +6,11 @@ from dynshape._compile.ir.allocation import allocated
 from dynshape._compile.ir.arithmetic import small_shape
 from dynshape._compile.ir.dependence import GLOBAL, Dependence, Window
 from dynshape._compile.ir.facts import Leak, Tensor, hull, require_fixed
+from dynshape._compile.ir.merging.frames import Value
+from dynshape._compile.ir.merging.moves import in_front, put_back
+from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.registry import Trait, rule
+from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import filled_with, take
 from dynshape._sizes import (
     Size,
@@ -114,3 +117,27 @@ def _border(mode: str, kept: Size, before: Size, after: Size) -> Size:
     if mode != "reflect":
         raise Leak(f"its rule does not know the mode {mode!r}")
     return first + minimum(maximum(offset, -offset), 2 * (kept - 1) - offset)
+
+
+@merging_rule("Pad")
+def merge_pad(
+    site: Site,
+    x: Value,
+    fill: Value | None = None,
+    *,
+    pads: list[Size],
+    axes: list[int] | None = None,
+    mode: str = "constant",
+    value: float | None = None,
+) -> list[Value] | Value:
+    frame, chosen_axes = site.frame(), [x.axis(axis) for axis in axes or range(x.rank)]
+    widths = dict(zip(chosen_axes, zip(pads, pads[len(pads) // 2 :], strict=False), strict=True))
+    changed = [axis for axis, width in widths.items() if width != (0, 0)]
+    if any(each.on(axis) for each in (x.frame, frame) for axis in changed):
+        raise Leak("it adds positions of its own to each request")
+    if site.is_plain or (fill and not fill.is_shared):
+        return site.unchanged(frame)
+    flat = [widths.get(axis, (0, 0))[side] for side in (0, 1) for axis in range(-1, x.rank)]
+    given = [in_front(site, x), *([fill.tensor] if fill else [])]
+    form = {"value": value} if value else {}
+    return put_back(site, site.node.op("Pad", *given, pads=flat, mode=mode, **form), frame)

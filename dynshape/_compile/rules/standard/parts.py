@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from dynshape._compile.ir.facts import Axis, Leak, Special, Tensor
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.parts import Arrangement, Parts, Repeat, parts_rule
-from dynshape._compile.rules.standard.layout import sliced
-from dynshape._compile.rules.standard.reduce import hidden
+from dynshape._compile.ir.parts import Arrangement, Parts, Repeat
+from dynshape._compile.ir.registry import parts_rule
+from dynshape._compile.rules.standard.slices import sliced
+from dynshape._compile.rules.standard.softmax import hidden
 from dynshape._sizes import Size, at_bucket, is_padded, product
 
 _ELEMENTWISE = ("Add", "Sub", "Where", "Max", "Min", "Cast", "Tanh", "IsNaN", "Neg", "Exp")

@@ -5,7 +5,7 @@ from dynshape._compile.ir.facts import INT64, Leak, Tensor, finite, hull
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, rule
 from dynshape._compile.ir.repairs import along, compact, filled, viewed_as, where
-from dynshape._compile.rules.standard.limits import at_most
+from dynshape._compile.rules.standard.index import at_most
 from dynshape._compile.rules.standard.reshape import merged, reshaped
 from dynshape._sizes import Size, is_padded, position, product
 
@@ -92,7 +92,7 @@ def max_unpool(
         return reshaped(node, node.op("ScatterElements", zeros, *flat), shape)
 
 
-@rule("Col2Im", traits=Trait.MERGED)
+@rule("Col2Im", traits=Trait.FACTORED)
 def fold(
     node: Node,
     x: Tensor,

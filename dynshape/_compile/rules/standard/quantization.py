@@ -26,7 +26,7 @@ from dynshape._compile.rules.standard.window import convolved
 from dynshape._sizes import ceil_divide, product
 
 _UINT8 = np.dtype(np.uint8)
-_POINTWISE = Trait.POINTWISE | Trait.MERGED
+_POINTWISE = Trait.POINTWISE | Trait.FACTORED
 
 
 def _aligned(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None) -> list[Tensor | None]:
@@ -91,7 +91,7 @@ def dequantize(
     return y.but(refill=before_it)
 
 
-@rule("DynamicQuantizeLinear", traits=Trait.MERGED | Trait.ROUNDS_TOGETHER)
+@rule("DynamicQuantizeLinear", traits=Trait.FACTORED | Trait.ROUNDS_TOGETHER)
 def dynamic_quantize(node: Node, x: Tensor) -> list[Tensor]:
     """Its range always takes in zero, so zeros in the padding do not widen it."""
     y, scale, zero = node.emit_all([x.axes, [], []], filled(node, x, 0))

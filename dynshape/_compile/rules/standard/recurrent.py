@@ -12,8 +12,8 @@ from dynshape._compile.ir.facts import INT32, Axis, Leak, Tensor, axes_of, finit
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, rule
 from dynshape._compile.ir.repairs import filled, take
-from dynshape._compile.rules.standard.layout import sliced
-from dynshape._compile.rules.standard.limits import at_most
+from dynshape._compile.rules.standard.index import at_most
+from dynshape._compile.rules.standard.slices import sliced
 from dynshape._sizes import Size, at_bucket, at_least, equal, is_padded, position
 
 _NOT_BY_DIRECTION = {"activation_alpha", "activation_beta"}  # Only some functions consume one.

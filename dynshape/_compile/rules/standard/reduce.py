@@ -16,24 +16,38 @@ from dynshape._compile.ir.facts import (
     INT64,
     Axis,
     DType,
+    Fill,
     Leak,
     Span,
-    Special,
     Tensor,
     UnreliableShape,
     finite,
     highest,
     lowest,
 )
+from dynshape._compile.ir.merging.frames import Frame, Place, Value
+from dynshape._compile.ir.merging.moves import (
+    chosen,
+    confined,
+    holding,
+    in_front,
+    membership,
+    put_back,
+    repacked,
+    swapped,
+    unpacked,
+    viewed,
+    watched,
+)
+from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.registry import Trait, rule
-from dynshape._compile.ir.repairs import above_padding, cast, filled, mask, where, widened
+from dynshape._compile.ir.registry import Trait, merging_rule, rule
+from dynshape._compile.ir.repairs import cast, filled, widened
 from dynshape._sizes import Scalar, Size, at_bucket, call, is_padded, maximum, minimum, product
 
-_ACROSS = Trait.MERGED | Trait.FIXED_EMPTY | Trait.INFALLIBLE
+ACROSS = Trait.FACTORED | Trait.FIXED_EMPTY | Trait.INFALLIBLE
 _SUMS_IN_DOUBLE = (1, 27)  # From this release on, onnxruntime's mean of integers cannot overflow.
-_TOTAL = _ACROSS | Trait.BOUNDED_EMPTY  # The fill is also the total of no element.
-_SOFTMAX = _ACROSS | Trait.KEEPS_NAN | Trait.TAKES_MASK
+_TOTAL = ACROSS | Trait.BOUNDED_EMPTY  # The fill is also the total of no element.
 
 
 def reduced(x: Tensor, axes: Sequence[int], keepdims: int = 1) -> list[Axis]:
@@ -61,7 +75,7 @@ def reduction(
     fill: Callable[[DType], float],
     span: Callable[[Tensor], Span | None] = lambda x: None,
     on_sizes: Callable[[Size, Size], Size] | None = None,
-    traits: Trait = _ACROSS,
+    traits: Trait = ACROSS,
 ) -> None:
     @rule(*ops, traits=traits)
     def apply(
@@ -80,6 +94,53 @@ def reduction(
         y = node.emit(reduced(x, chosen, keepdims), filled(node, x, fill(x.dtype), chosen))
         return y if 0 in x.shape else y.but(span=span(x))
 
+    _merge_reduction(*ops, fill=fill)
+
+
+def _merge_reduction(*ops: str, fill: Callable[[DType], float]) -> None:
+    @merging_rule(*ops)
+    def apply(
+        site: Site,
+        x: Value,
+        *,
+        axes: list[int] | None = None,
+        keepdims: int = 1,
+        noop_with_empty_axes: int = 0,
+    ) -> list[Value]:
+        over = [] if axes is None else [x.axis(axis) for axis in np.ravel(axes)]
+        if not over and noop_with_empty_axes:
+            return site.unchanged()
+        if not x.rank and x.lifted:  # With no axis to name, it would reduce over the requests.
+            column = viewed(site, x.tensor, [*x.tensor.shape, 1])
+            return [Value(x.frame, site.node.op(site.step.op, column, axes=[1], keepdims=0), True)]
+        over = over or list(range(x.rank))
+        lane = lane_among(x.frame, over)
+        summing = site.step.op in ("ReduceSum", "ReduceMean") and x.tensor.is_float
+        if lane and summing and len(x.frame.lanes) == 1:
+            return [_pooled(site, x, lane, over, keepdims)]
+        shifted = [axis + 1 for axis in over]
+        return merged_across(site, x, over, fill(x.tensor.dtype), axes=shifted, keepdims=keepdims)
+
+
+def _pooled(site: Site, x: Value, lane: Place, over: Sequence[int], keepdims: int) -> Value:
+    """The sums of all segments are one small matrix product."""
+    op, front, room = site.node.op, in_front(site, x), at_bucket(lane.size)
+    rows, seats, own = site.scheme.rows, site.scheme.seats, list(front.shape[1:])
+    before, after = product(own[: lane.axis]), product(own[lane.axis + 1 :])
+    # A provider that needs a mean could not hold the sum.
+    weight = site.node.constant(
+        [call("divide", 1, room) if "Mean" in site.step.op else 1], front.dtype
+    )
+    weights = viewed(site, chosen(site, membership(site, lane), weight, 0), [rows, 1, seats, room])
+    y = op("MatMul", weights, viewed(site, front, [front.shape[0], before, room, after]))
+    own[lane.axis] = 1
+    y = swapped(site, y, rows, before, seats, [rows * seats, *own])
+    frame = site.frame(x.frame.without(over))
+    if len(over) > 1:
+        y = op(site.step.op, y, axes=[axis + 1 for axis in over], keepdims=1)
+    y = viewed(site, y, [rows * seats, *site.scheme.allocated(frame, 1)])
+    return watched(site, put_back(site, y, frame))
+
 
 summation = partial(reduction, fill=lambda _: 0, span=_sum_span, traits=_TOTAL | Trait.KEEPS_NAN)
 summation("ReduceSum", on_sizes=lambda a, b: a + b)
@@ -91,7 +152,7 @@ reduction("ReduceMin", fill=highest, span=lambda x: x.span, on_sizes=minimum)
 reduction("ReduceLogSumExp", fill=lowest)
 
 
-@rule("ReduceMean", traits=_ACROSS | Trait.KEEPS_NAN)
+@rule("ReduceMean", traits=ACROSS | Trait.KEEPS_NAN)
 def mean(
     node: Node,
     x: Tensor,
@@ -102,6 +163,9 @@ def mean(
 ) -> Tensor:
     chosen = _across(node, x, axes, noop_with_empty_axes)
     return _mean(node, x, chosen, keepdims)
+
+
+_merge_reduction("ReduceMean", fill=lambda _: 0)
 
 
 def _mean(node: Node, x: Tensor, axes: list[int], keepdims: int = 1) -> Tensor:
@@ -134,14 +198,24 @@ def _mean(node: Node, x: Tensor, axes: list[int], keepdims: int = 1) -> Tensor:
         return cast(node, node.op("Div", y, by).but(span=_sum_span(x)), x.dtype)
 
 
-@rule("GlobalAveragePool", "GlobalMaxPool", traits=Trait.MERGED)
-@rule("GlobalLpPool", until=2, traits=Trait.MERGED)
+@rule("GlobalAveragePool", "GlobalMaxPool", traits=Trait.FACTORED)
+@rule("GlobalLpPool", until=2, traits=Trait.FACTORED)
 def global_pool(node: Node, x: Tensor, *, p: int = 2) -> Tensor:
     space = _across(node, x, list(range(2, x.rank)), 1)
     if node.type == "GlobalAveragePool":
         return _mean(node, x, space)
     fill = lowest(x.dtype) if node.type == "GlobalMaxPool" else 0
     return node.emit(reduced(x, space), filled(node, x, fill, space)).but(span=finite(x))
+
+
+@merging_rule("GlobalAveragePool", "GlobalMaxPool")
+def merge_global_pool(site: Site, x: Value) -> list[Value] | Value:
+    over = range(2, x.rank)
+    if not lane_among(x.frame, over):
+        return site.unchanged()
+    op, fill = ("ReduceMax", -math.inf) if "Max" in site.step.op else ("ReduceMean", 0)
+    y = site.node.op(op, unpacked(site, x, fill), axes=[axis + 1 for axis in over], keepdims=1)
+    return repacked(site, y, site.frame(x.frame.without(over)))
 
 
 @rule("ArgMax", "ArgMin")
@@ -155,6 +229,16 @@ def extreme_index(
         return y.but(span=(0, size - 1) if isinstance(size, int) else None)
     with node.repairing("keep a tie out of the padding", size):
         return node.op("Where", node.op("Less", y, size), y, node.constant(size - 1, INT64))
+
+
+@merging_rule("ArgMax", "ArgMin")
+def merge_extreme_index(
+    site: Site, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> list[Value]:
+    axis, fill = x.axis(axis), (lowest if site.step.op == "ArgMax" else highest)(x.tensor.dtype)
+    require_own_positions(x, axis)
+    form = {"select_last_index": 1} if select_last_index else {}
+    return merged_across(site, x, [axis], fill, axis=axis + 1, keepdims=keepdims, **form)
 
 
 @rule("TopK")
@@ -173,6 +257,16 @@ def top_k(
     return [values.but(span=source.span), indices]
 
 
+@merging_rule("TopK")
+def merge_top_k(
+    site: Site, x: Value, *, k: Any, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> list[Value]:
+    axis, fill = x.axis(axis), (lowest if largest else highest)(x.tensor.dtype)
+    require_own_positions(x, axis)
+    form = {} if largest and sorted else {"largest": largest, "sorted": sorted}
+    return merged_across(site, x, [axis], fill, k=k, axis=axis + 1, **form)
+
+
 @rule("CumSum", "CumProd")
 def cumulative(node: Node, x: Tensor, *, axis: Any, exclusive: int = 0, reverse: int = 0) -> Tensor:
     index = x.axis(np.ravel(axis)[0])
@@ -186,40 +280,41 @@ def cumulative(node: Node, x: Tensor, *, axis: Any, exclusive: int = 0, reverse:
     return node.emit(x.axes, source).but(span=_sum_span(x) if node.type == "CumSum" else None)
 
 
-@rule("Softmax", "LogSoftmax", since=13, traits=_SOFTMAX)
-@rule("Hardmax", since=13, traits=_ACROSS)
-def softmax(node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
-    return _softmax_over(node, x, [x.axis(axis)])
+@merging_rule("CumSum", "CumProd")
+def merge_cumulative(
+    site: Site, x: Value, *, axis: Any, exclusive: int = 0, reverse: int = 0
+) -> list[Value]:
+    index, fill = x.axis(np.ravel(axis)[0]), int(site.step.op == "CumProd")
+    return merged_across(
+        site, x, [index], fill, axis=index + 1, exclusive=exclusive, reverse=reverse
+    )
 
 
-@rule("Softmax", "LogSoftmax", traits=_SOFTMAX)
-@rule("Hardmax", traits=_ACROSS)
-def flattening_softmax(node: Node, x: Tensor, *, axis: int = 1) -> Tensor:
-    return _softmax_over(node, x, range(x.axis(axis), x.rank))
+def lane_among(frame: Frame, axes: Sequence[int]) -> Place | None:
+    lanes = [lane for axis in axes if (lane := frame.lane(axis))]
+    if len(lanes) > 1:
+        raise Leak("it combines the positions along two packed dims")
+    return next(iter(lanes), None)
 
 
-def _softmax_over(node: Node, x: Tensor, axes: Sequence[int]) -> Tensor:
-    node.across(x, axes, SEGMENTABLE)
-    padded = [axis for axis in axes if x.axes[axis].padded]
-    y = node.emit(x.axes, hidden(node, x, padded) if padded else x)
-    if node.type != "Softmax":
-        return y
-    y = y.but(span=x.span and (0, 1))
-    return y.with_fill(Special.ZERO_OR_NAN, padded) if len(axes) == 1 else y
+def merged_across(
+    site: Site, x: Value, over: Sequence[int], fill: Fill, /, **parameters: Any
+) -> list[Value]:
+    """The operator along these axes, where it ignores `fill`. `parameters` are for a front form."""
+    lane, source = lane_among(x.frame, over), x.frame.without(over)
+    frames = [site.frame(source, output=index) for index in range(len(site.results))]
+    if not lane and site.is_plain:
+        return site.unchanged(*frames)
+    if lane and not source.lanes:
+        results = site.node.ops(site.step.op, len(frames), unpacked(site, x, fill), **parameters)
+        return [repacked(site, y, frame) for y, frame in zip(results, frames, strict=True)]
+    if lane:
+        x = holding(x.frame, confined(site, x, x.frame, lane, fill))
+    results = site.node.ops(site.step.op, len(frames), in_front(site, x), **parameters)
+    return [put_back(site, y, frame) for y, frame in zip(results, frames, strict=True)]
 
 
-def hidden(node: Node, scores: Tensor, axes: Sequence[int]) -> Tensor:
-    """Joining the model's own mask, or adding one, is far cheaper than a Where."""
-    if scores.refill:
-        with node.repairing("set the padding to -inf", *(scores.shape[axis] for axis in axes)):
-            if folded := scores.refill(node, -math.inf, axes):
-                return folded
-    scores = above_padding(node, scores)
-    if scores.rank < 4 or not node.builder.trust(scores):
-        return filled(node, scores, -math.inf, axes)
-    with node.repairing("set the padding to -inf", *(scores.shape[axis] for axis in axes)):
-        real = mask(node, scores.axes, axes)
-        zero = node.constant([0], scores.dtype).but(axes=real.axes)
-        if (key := ("additive", real.name, scores.dtype)) not in node.builder.memo:
-            node.builder.memo[key] = where(node, real, zero, -math.inf)
-        return node.raw("Add", scores.axes, scores, node.builder.memo[key])
+def require_own_positions(x: Value, axis: int) -> None:
+    """A mask confines a search to a segment, but what it finds is then a position in the row."""
+    if x.frame.lane(axis) and len(x.frame.lanes) > 1:
+        raise Leak("it gives a position along one of two packed axes")

@@ -10,8 +10,11 @@ from collections.abc import Iterable, Sequence
 from dynshape._compile.ir.allocation import allocated, require_elements
 from dynshape._compile.ir.arithmetic import moved, small_shape
 from dynshape._compile.ir.facts import Axis, Leak, Tensor, UnreliableShape
+from dynshape._compile.ir.merging.frames import Frame, Place, Value
+from dynshape._compile.ir.merging.moves import viewed
+from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.registry import Trait, rule
+from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import digits, gathered, linear, viewed_as
 from dynshape._sizes import (
     Expr,
@@ -30,7 +33,7 @@ from dynshape._sizes import (
     typical,
 )
 
-_VIEW = Trait.POINTWISE | Trait.MERGED | Trait.INFALLIBLE | Trait.KEEPS_NAN | Trait.EMPTY
+_VIEW = Trait.POINTWISE | Trait.FACTORED | Trait.INFALLIBLE | Trait.KEEPS_NAN | Trait.EMPTY
 
 
 def runs_of(factors: Iterable[Size]) -> list[Size]:
@@ -204,3 +207,39 @@ def unsqueeze(node: Node, x: Tensor, *, axes: list[int]) -> Tensor:
 
 def _listed(axes: list[int] | int) -> list[int]:
     return axes if isinstance(axes, list) else [axes]
+
+
+@merging_rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+def merge_reshape(site: Site, x: Value, *shape: Value) -> list[Value] | Value:
+    axes = site.results[0].axes
+    places = sorted(
+        (_relocated(site, x.frame, place, axes) for place in x.frame.places),
+        key=lambda place: (place.axis, -typical(place.inner)[0]),
+    )
+    frame = Frame(axes, tuple(places))
+    if not x.lifted:
+        return site.unchanged(frame)
+    return Value(
+        frame, viewed(site, x.tensor, [x.tensor.shape[0], *site.scheme.allocated(frame, 1)]), True
+    )
+
+
+def _relocated(site: Site, old: Frame, place: Place, axes: Sequence[Axis]) -> Place:
+    """A view keeps each element's offset, so the digit is the one with the same stride."""
+    sizes = [at_bucket(axis.size) for axis in axes]
+    stride = place.inner * at_bucket(product(old.shape[place.axis + 1 :]))
+    extent = at_bucket(place.size) if place.parts else site.scheme.rows
+    for axis in range(len(sizes)):
+        after = product(sizes[axis + 1 :])
+        inner = exact_quotient(stride, after)
+        if inner is not None and exact_quotient(sizes[axis], inner * extent) is not None:
+            return Place(axis, inner, place.parts)
+    # Sizes that the graph forces to be equal may be spelled differently. The rows are still whole.
+    having = [axis for axis, size in enumerate(sizes) if exact_quotient(size, extent) is not None]
+    if place.parts or len(having) != 1:
+        raise Leak("it cuts the positions of a request into blocks")
+    (axis,) = having
+    leads = exact_quotient(at_bucket(product(old.shape)), stride) == extent
+    if leads and product(sizes[:axis]) == 1:
+        return Place(axis, sizes[axis] // extent)
+    return Place(axis, stride // product(sizes[axis + 1 :]))

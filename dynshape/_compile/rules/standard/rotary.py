@@ -6,9 +6,11 @@ from onnx import AttributeProto, helper
 
 from dynshape._compile.ir.facts import Leak, Tensor, finite
 from dynshape._compile.ir.inference import function_body
+from dynshape._compile.ir.merging.frames import Value
+from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.registry import Trait, rule
-from dynshape._compile.rules.standard.limits import table_rows
+from dynshape._compile.ir.registry import Trait, merging_rule, rule
+from dynshape._compile.rules.standard.index import table_rows
 from dynshape._sizes import is_padded
 
 
@@ -27,6 +29,12 @@ def rotary(
         positions = table_rows(node, positions, cos.shape[0])
         node.require(x.shape[-2], "<=", cos.shape[0])
     return [node.emit(x.axes, x, cos, sin, positions).but(span=finite(x, cos, sin))]
+
+
+@merging_rule("RotaryEmbedding")
+def merge_rotary(site: Site, *inputs: Value | None) -> list[Value]:
+    """Its positions only choose rows of a table, so they may restart."""
+    return site.pointwise()
 
 
 def _as_onnx_defines_it(node: Node, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -17,9 +17,9 @@ from dynshape._compile.ir.facts import INT32, Axis, Leak, Tensor, finite
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import rule
 from dynshape._compile.ir.repairs import cast, filled, viewed_as, widened
-from dynshape._compile.rules.standard.layout import sliced
-from dynshape._compile.rules.standard.limits import table_rows
+from dynshape._compile.rules.standard.index import table_rows
 from dynshape._compile.rules.standard.reshape import merged
+from dynshape._compile.rules.standard.slices import sliced
 from dynshape._sizes import Size, at_bucket, call, is_padded, maximum, position, product
 
 _KEYS = -0.75  # The parameter of the cubic kernel.

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from dynshape._compile.ir.allocation import refitted
 from dynshape._compile.ir.arithmetic import bounds, place, plain_values
 from dynshape._compile.ir.dependence import GLOBAL
-from dynshape._compile.ir.facts import Span, Tensor, finite, hull
+from dynshape._compile.ir.facts import Leak, Span, Tensor, finite, hull
+from dynshape._compile.ir.merging.frames import Value
+from dynshape._compile.ir.merging.moves import in_front, put_back, with_entries
+from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.registry import Trait, rule
+from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import mask, where
 from dynshape._compile.rules.standard.index import (
     MOST_INDEX_AXES,
@@ -20,8 +23,8 @@ from dynshape._compile.rules.standard.index import (
     require_within,
     tuple_length,
 )
-from dynshape._compile.rules.standard.layout import sliced
 from dynshape._compile.rules.standard.reshape import reshaped
+from dynshape._compile.rules.standard.slices import sliced
 from dynshape._sizes import Size, at_bucket, is_padded, of, substitute, surely_natural, variables
 
 
@@ -50,6 +53,21 @@ def scatter_elements(
     else:
         y = _scattered(node, x, indices, updates, axis, [x.shape[axis]])
     return y.but(span=_span(x, updates, reduction))
+
+
+@merging_rule("ScatterElements")
+def merge_scatter_elements(
+    site: Site, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> list[Value] | Value:
+    axis, operands = x.axis(axis), (x, indices, updates)
+    if any(each.frame.on(axis) or each.frame.lanes != x.frame.lanes for each in operands):
+        raise Leak("it moves elements between the positions of a request")
+    if site.is_plain:
+        return site.unchanged(x.frame)
+    count = site.scheme.entries(x.frame)
+    fronts = with_entries(site, count, [in_front(site, each) for each in operands])
+    form = {} if reduction == "none" else {"reduction": reduction}
+    return put_back(site, site.node.op("ScatterElements", *fronts, axis=axis + 1, **form), x.frame)
 
 
 @rule("ScatterND", traits=Trait.EMPTY)

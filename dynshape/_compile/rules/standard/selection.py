@@ -18,8 +18,8 @@ from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import rule
 from dynshape._compile.ir.repairs import cast, compact, digits, filled, viewed_as
 from dynshape._compile.rules.standard.index import require_whole_rows
-from dynshape._compile.rules.standard.layout import sliced
 from dynshape._compile.rules.standard.reshape import merged
+from dynshape._compile.rules.standard.slices import sliced
 from dynshape._sizes import at_bucket, counted, minimum, position, product
 
 

@@ -12,11 +12,12 @@ from dynshape._compile.ir.facts import FLOAT32, INT64, Items, Leak, Tensor
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, rule
 from dynshape._compile.rules.standard.index import require_whole_rows
-from dynshape._compile.rules.standard.layout import moved_axis, sliced
+from dynshape._compile.rules.standard.layout import moved_axis
 from dynshape._compile.rules.standard.reshape import reshaped
+from dynshape._compile.rules.standard.slices import sliced
 from dynshape._sizes import Size
 
-_LISTING = Trait.POINTWISE | Trait.MERGED | Trait.EMPTY | Trait.SEQUENCES
+_LISTING = Trait.POINTWISE | Trait.FACTORED | Trait.EMPTY | Trait.SEQUENCES
 _MOST_PARTS = 256
 
 
@@ -105,7 +106,7 @@ def concat_items(node: Node, sequence: Items, *, axis: int, new_axis: int = 0) -
     return node.op("Reshape", y, shape=[*y.shape[:axis], joined, *y.shape[axis + 2 :]])
 
 
-@rule("SplitToSequence", traits=Trait.POINTWISE | Trait.MERGED)
+@rule("SplitToSequence", traits=Trait.POINTWISE | Trait.FACTORED)
 def split_to_items(
     node: Node, x: Tensor, *, split: Any = None, axis: int = 0, keepdims: int = 1
 ) -> Items:

@@ -26,8 +26,19 @@ from dynshape._compile.ir.facts import (
     require_fixed,
     span_of,
 )
+from dynshape._compile.ir.merging.frames import Value
+from dynshape._compile.ir.merging.moves import (
+    broadcast_to_result,
+    chosen,
+    front_for,
+    in_front,
+    put_back,
+)
+from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.registry import Trait, rule
+from dynshape._compile.ir.program import SizeTensor
+from dynshape._compile.ir.registry import Trait, merging_rule, rule
+from dynshape._compile.ir.repairs import cast
 from dynshape._sizes import (
     Scalar,
     Size,
@@ -45,7 +56,7 @@ from dynshape._sizes import (
     surely_natural,
 )
 
-_ANY_LAYOUT = Trait.POINTWISE | Trait.MERGED | Trait.EMPTY
+_ANY_LAYOUT = Trait.POINTWISE | Trait.FACTORED | Trait.EMPTY
 
 
 @rule("Shape", traits=_ANY_LAYOUT | Trait.MEASURES)
@@ -97,6 +108,11 @@ def expand(node: Node, x: Tensor, *, shape: list[Size]) -> Tensor:
         return node.constant(np.broadcast_to(x.value, sizes), x.dtype).but(formula=formula)
     y = node.emit(axes, _emptied(node, x, target), shape=target)
     return y.but(axes=tuple(axes), fill=x.fill, span=x.span, formula=formula)
+
+
+@merging_rule("Expand")
+def merge_expand(site: Site, x: Value, shape: Value) -> list[Value] | Value:
+    return broadcast_to_result(site, x)
 
 
 def _emptied(node: Node, x: Tensor, target: list[Size]) -> Tensor:
@@ -187,3 +203,26 @@ def triangle(node: Node, x: Tensor, k: Tensor | None = None, *, upper: int = 1) 
     require_fixed(k)
     node.across(x, [-2, -1], SEGMENTABLE)
     return node.emit(x.axes, x, k).but(span=x.span and (min(x.span[0], 0), max(x.span[1], 0)))
+
+
+@merging_rule("Trilu")
+def merge_triangle(
+    site: Site, x: Value, k: Value | None = None, *, upper: int = 1
+) -> list[Value] | Value:
+    lanes = [x.frame.lane(axis) for axis in (x.rank - 2, x.rank - 1)]
+    if site.is_plain and not any(lanes):
+        return site.unchanged(x.frame)
+    rows, columns = (front_for(site, _positions(site, x, back), x.frame) for back in (2, 1))
+    offset = site.node.op("Sub", columns, rows)
+    limit: Tensor | int = 0
+    if k:
+        offset, limit = cast(site.node, offset, k.tensor.dtype), front_for(site, k, x.frame)
+    dropped = site.node.op("Less" if upper else "Greater", offset, limit)
+    kept = chosen(site, site.node.op("Not", dropped), in_front(site, x), 0)
+    return put_back(site, kept, x.frame)
+
+
+def _positions(site: Site, x: Value, back: int) -> Value:
+    axes = [x.frame.axes[-back], *[Axis(1)] * (back - 1)]
+    formula = SizeTensor("positions", INT32, tuple(axis.size for axis in axes), along=position())
+    return site.draft.sized(formula, axes)

@@ -96,6 +96,6 @@ def count_ngrams(node: Node, x: Tensor, *, ngram_indexes: list[int], **pool: Any
     return node.emit(x.resized(-1, max(ngram_indexes) + 1), x).but(dtype=FLOAT32)
 
 
-@rule("BitCast", traits=Trait.POINTWISE | Trait.MERGED | Trait.EMPTY)
+@rule("BitCast", traits=Trait.POINTWISE | Trait.FACTORED | Trait.EMPTY)
 def reinterpret(node: Node, x: Tensor, *, to: int) -> Tensor:
     return node.emit(x.axes, x).but(dtype=np.dtype(tensor_dtype_to_np_dtype(to)))

@@ -19,8 +19,8 @@ from dynshape._compile.rules.standard.heads import (
     in_shape,
     shared,
 )
-from dynshape._compile.rules.standard.layout import sliced
-from dynshape._compile.rules.standard.limits import at_most, table_rows
+from dynshape._compile.rules.standard.index import at_most, table_rows
+from dynshape._compile.rules.standard.slices import sliced
 from dynshape._sizes import Size, at_bucket, maximum
 
 

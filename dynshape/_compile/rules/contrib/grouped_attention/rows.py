@@ -17,8 +17,8 @@ from dynshape._compile.rules.standard.heads import (
     places,
     shared,
 )
-from dynshape._compile.rules.standard.layout import sliced
-from dynshape._compile.rules.standard.limits import at_most
+from dynshape._compile.rules.standard.index import at_most
+from dynshape._compile.rules.standard.slices import sliced
 from dynshape._sizes import Size, equal, maximum, position
 
 

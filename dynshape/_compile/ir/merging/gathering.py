@@ -1,23 +1,20 @@
-"""Gathers and slices. An index counts within its own request, and never reaches another."""
+"""Gathering in a merged graph. An index counts within its request, and never reaches another."""
 
 from dataclasses import replace
 
-from dynshape._compile.ir.facts import INT32, Axis, Leak, Tensor
+from dynshape._compile.ir.facts import INT32, Leak, Tensor
 from dynshape._compile.ir.merging.frames import Frame, Place, Value
 from dynshape._compile.ir.merging.moves import (
     in_front,
     picked,
     put_back,
-    repacked,
     span,
     swapped,
     unpacked,
     viewed,
-    with_entries,
 )
-from dynshape._compile.ir.merging.site import Site, merging_rule
+from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.merging.supplies import SEAT, start
-from dynshape._compile.ir.program import SizeTensor
 from dynshape._compile.ir.repairs import cast
 from dynshape._sizes import (
     Scalar,
@@ -26,22 +23,12 @@ from dynshape._sizes import (
     at_least,
     is_padded,
     minimum,
-    position,
     product,
     select,
 )
 
 
-@merging_rule("Gather")
-def gather(site: Site, x: Value, indices: Value, *, axis: int = 0) -> list[Value] | Value:
-    axis = x.axis(axis)
-    frame = site.frame(x.frame.without([axis]), indices.frame)
-    if site.is_plain and not x.frame.on(axis):
-        return site.unchanged(frame)
-    return _gathered(site, x, indices, axis, frame)
-
-
-def _gathered(site: Site, x: Value, indices: Value, axis: int, frame: Frame) -> Value:
+def gathered_per_request(site: Site, x: Value, indices: Value, axis: int, frame: Frame) -> Value:
     lane, shape = x.frame.lane(axis), site.scheme.allocated(frame, 1)
     if (indices.is_seated or (lane and not indices.frame.lanes)) and frame.lanes:
         raise Leak("it picks one position of each request, for all of its positions")
@@ -113,64 +100,3 @@ def _from_data(
         raise Leak("each request looks up its own table along several axes")
     inside = op("Add", cast(site.node, own, INT32), offsets)
     return op("Where", valid, inside, product(front.shape[: axis + 2]))
-
-
-@merging_rule("Slice")
-def slice_of(
-    site: Site,
-    x: Value,
-    *,
-    starts: list[Size],
-    ends: list[Size],
-    axes: list[int] | None = None,
-    steps: list[int] | None = None,
-) -> list[Value] | Value:
-    cut = [x.axis(axis) for axis in axes or range(len(starts))]
-    frame = site.frame(x.frame.without(cut))
-    if not any(each.on(axis) for each in (x.frame, frame) for axis in cut):
-        if site.is_plain:
-            return site.unchanged(frame)
-        bounds = {
-            "starts": starts,
-            "ends": ends,
-            "axes": [axis + 1 for axis in cut],
-            "steps": steps,
-        }
-        front = in_front(site, x)
-        shape = [front.shape[0], *site.scheme.allocated(frame, 1)]
-        return put_back(site, site.node.raw("Slice", shape, front, **bounds), frame)
-    if len(cut) > 1 or at_least(starts[0], 0) != 1:
-        raise Leak("it is not in the form that its repair gives it")
-    count, along = frame.shape[cut[0]], starts[0] + (steps or [1])[0] * position()
-    indices = site.draft.sized(SizeTensor("slice", INT32, (count,), along=along), [Axis(count)])
-    return _gathered(site, x, indices, cut[0], frame)
-
-
-@merging_rule("GatherElements")
-def gather_elements(site: Site, x: Value, indices: Value, *, axis: int = 0) -> list[Value] | Value:
-    axis, frame = x.axis(axis), indices.frame
-    lane = x.frame.lane(axis)
-    if x.frame.without([axis]).lanes != frame.without([axis]).lanes:
-        raise Leak("it reads other positions than its indices have")
-    apart = bool(lane or (x.is_seated and frame.lanes))
-    if site.is_plain and not apart:
-        return site.unchanged(frame)
-    fronts = [unpacked(site, each) if apart else in_front(site, each) for each in (x, indices)]
-    count = site.scheme.entries(Frame(()) if apart else frame)
-    y = site.node.op("GatherElements", *with_entries(site, count, fronts), axis=axis + 1)
-    return repacked(site, y, frame) if apart else put_back(site, y, frame)
-
-
-@merging_rule("ScatterElements")
-def scatter_elements(
-    site: Site, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
-) -> list[Value] | Value:
-    axis, operands = x.axis(axis), (x, indices, updates)
-    if any(each.frame.on(axis) or each.frame.lanes != x.frame.lanes for each in operands):
-        raise Leak("it moves elements between the positions of a request")
-    if site.is_plain:
-        return site.unchanged(x.frame)
-    count = site.scheme.entries(x.frame)
-    fronts = with_entries(site, count, [in_front(site, each) for each in operands])
-    form = {} if reduction == "none" else {"reduction": reduction}
-    return put_back(site, site.node.op("ScatterElements", *fronts, axis=axis + 1, **form), x.frame)

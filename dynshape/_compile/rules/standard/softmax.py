@@ -1,0 +1,100 @@
+"""Softmax and its kin. The padding of the scores is set to -inf, so that it has no weight."""
+
+import math
+from collections.abc import Sequence
+
+from dynshape._compile.ir.dependence import SEGMENTABLE
+from dynshape._compile.ir.facts import Special, Tensor
+from dynshape._compile.ir.merging.frames import Place, Value
+from dynshape._compile.ir.merging.moves import aligned, confined, watched
+from dynshape._compile.ir.merging.site import Site
+from dynshape._compile.ir.node import Node
+from dynshape._compile.ir.registry import Trait, merging_rule, rule
+from dynshape._compile.ir.repairs import above_padding, filled, mask, where
+from dynshape._compile.rules.standard.reduce import (
+    ACROSS,
+    lane_among,
+    merged_across,
+    require_own_positions,
+)
+from dynshape._sizes import product, typical
+
+_SOFTMAX = ACROSS | Trait.KEEPS_NAN | Trait.TAKES_MASK
+
+
+@rule("Softmax", "LogSoftmax", since=13, traits=_SOFTMAX)
+@rule("Hardmax", since=13, traits=ACROSS)
+def softmax(node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
+    return _softmax_over(node, x, [x.axis(axis)])
+
+
+@rule("Softmax", "LogSoftmax", traits=_SOFTMAX)
+@rule("Hardmax", traits=ACROSS)
+def flattening_softmax(node: Node, x: Tensor, *, axis: int = 1) -> Tensor:
+    return _softmax_over(node, x, range(x.axis(axis), x.rank))
+
+
+def _softmax_over(node: Node, x: Tensor, axes: Sequence[int]) -> Tensor:
+    node.across(x, axes, SEGMENTABLE)
+    padded = [axis for axis in axes if x.axes[axis].padded]
+    y = node.emit(x.axes, hidden(node, x, padded) if padded else x)
+    if node.type != "Softmax":
+        return y
+    y = y.but(span=x.span and (0, 1))
+    return y.with_fill(Special.ZERO_OR_NAN, padded) if len(axes) == 1 else y
+
+
+def hidden(node: Node, scores: Tensor, axes: Sequence[int]) -> Tensor:
+    """Joining the model's own mask, or adding one, is far cheaper than a Where."""
+    if scores.refill:
+        with node.repairing("set the padding to -inf", *(scores.shape[axis] for axis in axes)):
+            if folded := scores.refill(node, -math.inf, axes):
+                return folded
+    scores = above_padding(node, scores)
+    if scores.rank < 4 or not node.builder.trust(scores):
+        return filled(node, scores, -math.inf, axes)
+    with node.repairing("set the padding to -inf", *(scores.shape[axis] for axis in axes)):
+        real = mask(node, scores.axes, axes)
+        zero = node.constant([0], scores.dtype).but(axes=real.axes)
+        if (key := ("additive", real.name, scores.dtype)) not in node.builder.memo:
+            node.builder.memo[key] = where(node, real, zero, -math.inf)
+        return node.raw("Add", scores.axes, scores, node.builder.memo[key])
+
+
+@merging_rule("Softmax", "LogSoftmax", "Hardmax")
+def merge_softmax(site: Site, x: Value, *, axis: int | None = None) -> list[Value]:
+    flattens = site.node.opset < 13
+    first = x.axis((1 if flattens else -1) if axis is None else axis)
+    over = range(first, x.rank if flattens else first + 1)
+    keys = lane_among(x.frame, over)
+    if site.step.op == "Hardmax" and keys:
+        require_own_positions(x, keys.axis)
+    if site.step.op != "Softmax" or not keys or not (scores := _through_mask(site, x, keys)):
+        return merged_across(site, x, over, -math.inf, axis=first + 1)
+    (y,) = site.again([scores], [x.frame])
+    readers = site.draft.readers.get(site.step.outputs[0], ())
+    weighs = any(each.op == "MatMul" and each.inputs[0] == y.tensor.name for each in readers)
+    if not (weighs and keys.axis == x.rank - 1):  # That product is watched, and shows a NaN too.
+        # One weight of a query is NaN only if all are.
+        bounds = {"starts": [0], "ends": [1], "axes": [keys.axis]}
+        watched(
+            site, Value(x.frame.without([keys.axis]), site.node.op("Slice", y.tensor, **bounds))
+        )
+    return [y]
+
+
+def _through_mask(site: Site, x: Value, keys: Place) -> Tensor | None:
+    """Scores plus a mask: confine the mask, which every layer shares. A Where costs far more.
+
+    Without an infinity no mask can outweigh the scores of a neighbour.
+    """
+    maker = site.draft.makers.get(site.step.inputs[0])
+    if len(x.frame.lanes) < 2 or site.node.builder.target.saturates:
+        return None
+    if not maker or (maker.domain, maker.op) != ("", "Add"):
+        return None
+    terms = [site.draft.values[name] for name in maker.inputs]
+    scores, mask = sorted(terms, key=lambda each: -typical(product(each.frame.shape))[0])
+    hidden = confined(site, mask, x.frame, keys, -math.inf)
+    y = site.node.op("Add", aligned(site, scores, x.frame), hidden)
+    return y if y.rank == x.rank else None
