@@ -9,11 +9,14 @@ from dynshape._errors import (
     UnsafePaddingError,
 )
 from dynshape._session import BucketStats, InferenceSession, Stats, Stream, wrap
-from dynshape._tools.explain import Explanation, analyze
+from dynshape._tools.explain import analyze
+from dynshape._tools.explain.explanation import Explanation
 from dynshape._tools.export import export
 from dynshape._tools.patch import install, patch, uninstall
-from dynshape._tools.tune import Tuning, tune
-from dynshape._tools.verify import Verification, verify
+from dynshape._tools.tune import tune
+from dynshape._tools.tune.tuning import Tuning
+from dynshape._tools.verify import verify
+from dynshape._tools.verify.result import Verification
 
 __version__ = "0.2.0"
 

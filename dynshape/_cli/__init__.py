@@ -1,4 +1,4 @@
-"""The command line. Each verb is a module with a docstring, `add_arguments` and `run`."""
+"""The command line. Each verb is a function, whose docstring is its help."""
 
 import argparse
 import logging
@@ -8,26 +8,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from dynshape import __version__
-from dynshape._cli import cache, demo, exec, explain, export, options, run, tune, verify, warmup
+from dynshape._cli import cache, demo, exec, inspecting, options, preparing, tune
 from dynshape._errors import DynshapeError, DynshapeWarning
 from dynshape._runtime import RUN_ERRORS
 
 _EXPECTED: tuple[type[Exception], ...] = (DynshapeError, UnicodeError, OSError, *RUN_ERRORS)
 
-_SESSION = (options.dims, options.buckets, options.providers, options.padding, options.merge)
-_SERVING = (*_SESSION, options.state, options.folders, options.overflow)
-
-_VERBS: list[tuple[Any, tuple[options.Adder, ...]]] = [
-    (demo, ()),
-    (run, (options.model, *_SERVING)),
-    (exec, (*_SERVING, options.while_compiling)),
-    (explain, (options.model, options.dims, options.buckets, options.providers, options.as_json)),
-    (verify, (options.model, *_SESSION, options.state, options.overflow, options.as_json)),
-    (warmup, (options.model, *_SESSION, options.state, options.folders, options.as_json)),
-    (tune, (options.optional_model, options.dims, options.providers, options.as_json)),
-    (export, (options.model, options.dims, options.state, options.as_json)),
-    (cache, ()),
-]
+_VERBS = (
+    demo.demo_verb,
+    inspecting.run_verb,
+    exec.exec_verb,
+    inspecting.explain_verb,
+    inspecting.verify_verb,
+    preparing.warmup_verb,
+    tune.tune_verb,
+    preparing.export_verb,
+    cache.cache_verb,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -69,17 +66,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"dynshape {__version__}")
     verbs = parser.add_subparsers(required=True, metavar="VERB")
-    for module, shared in _VERBS:
-        summary = module.__doc__.strip()
-        first_line = summary.splitlines()[0].rstrip(".")
-        name = module.__name__.rpartition(".")[2]
-        verb = verbs.add_parser(
-            name, help=first_line[0].lower() + first_line[1:], description=summary
+    for verb in _VERBS:
+        description = verb.run.__doc__ or verb.name
+        summary = description.splitlines()[0].rstrip(".")
+        own = verbs.add_parser(
+            verb.name, help=summary[0].lower() + summary[1:], description=description
         )
-        for add in (*shared, module.add_arguments):
-            add(verb)
-        verb.add_argument("-v", "--verbose", action="store_true", help="log what is being done")
-        verb.set_defaults(verb=module)
+        for add in verb.arguments:
+            add(own)
+        own.add_argument("-v", "--verbose", action="store_true", help="log what is being done")
+        own.set_defaults(verb=verb)
     return parser
 
 

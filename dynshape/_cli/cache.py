@@ -1,4 +1,4 @@
-"""List the compiled buckets in a cache, or remove some."""
+"""`dynshape cache`."""
 
 import argparse
 import re
@@ -6,7 +6,7 @@ from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
 
-from dynshape._cli.options import report
+from dynshape._cli import options
 from dynshape._config.settings import Environment
 from dynshape._errors import ConfigError
 from dynshape._runtime import CacheContents, CacheEntry, list_cache, prune_cache
@@ -16,7 +16,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _NUMBER = r"(\d{1,15}(?:\.\d+)?)\s*"
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def _cache_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True, metavar="list|prune")
     listing = actions.add_parser(
         "list", help="show the entries", description="Show the entries, most recently used first."
@@ -53,7 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> int:
+@options.verb("cache", _cache_arguments)
+def cache_verb(args: argparse.Namespace) -> int:
+    """List the compiled buckets in a cache, or remove some."""
     folder = args.cache_dir or Environment.read().cache_dir
     if not folder:
         raise ConfigError("name the cache with --cache-dir or DYNSHAPE_CACHE_DIR")
@@ -68,7 +70,9 @@ def run(args: argparse.Namespace) -> int:
             )
     except OSError as error:
         raise ConfigError(f"cannot {args.action} the cache {folder}: {error}") from error
-    report(args, asdict(contents), _text(contents, "" if args.action == "list" else "Removed "))
+    options.report(
+        args, asdict(contents), _text(contents, "" if args.action == "list" else "Removed ")
+    )
     return int(args.action == "list" and any(entry.damaged for entry in contents.entries))
 
 

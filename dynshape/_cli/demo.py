@@ -1,4 +1,4 @@
-"""Serve many lengths with few compiles, and compare with padding by hand. Needs no model."""
+"""`dynshape demo`."""
 
 import argparse
 import warnings
@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 from onnx import numpy_helper, parser
 
+from dynshape._cli import options
 from dynshape._errors import DynshapeWarning
 from dynshape._runtime import CPU, onnxruntime_module
 from dynshape._session import InferenceSession
@@ -27,11 +28,13 @@ encoder (int64[batch, tokens] ids) => (float[batch, 32] embedding) {
 """
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def _demo_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The model is a small attention encoder with mean pooling, built in memory."
 
 
-def run(args: argparse.Namespace) -> int:
+@options.verb("demo", _demo_arguments)
+def demo_verb(args: argparse.Namespace) -> int:
+    """Serve many lengths with few compiles, and compare with padding by hand. Needs no model."""
     rng = np.random.default_rng(0)
     model, dims = _model(rng), {"batch": 1, "tokens": [16, 32, _LONGEST]}
     unpadded = onnxruntime_module().InferenceSession(model, providers=[CPU])

@@ -1,7 +1,4 @@
-"""Run a Python program with dynshape under each onnxruntime session that it opens.
-
-The options come before the program; whatever follows it is the program's. So is the exit status.
-"""
+"""`dynshape exec`."""
 
 import argparse
 import atexit
@@ -13,13 +10,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from dynshape._cli.options import session_keywords
+from dynshape._cli import options
 from dynshape._errors import ConfigError
 from dynshape._tools.patch import hook
 from dynshape._tools.patch.opener import Opener
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def _exec_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--models",
         type=_models,
@@ -39,7 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Example: dynshape exec --cache-dir cache ocr.py page.png"
 
 
-def run(args: argparse.Namespace) -> int:
+@options.verb("exec", *options.SERVING, options.while_compiling, _exec_arguments)
+def exec_verb(args: argparse.Namespace) -> int:
+    """Run a Python program with dynshape under each onnxruntime session that it opens.
+
+    The options come before the program; whatever follows it is the program's. So is the exit
+    status.
+    """
     program = args.program[args.program[:1] == ["--"] :]
     if not program:
         raise ConfigError("Name the program to run: dynshape exec [OPTIONS] script.py ARGS")
@@ -47,7 +50,9 @@ def run(args: argparse.Namespace) -> int:
     sys.path[0] = str(Path.cwd() if args.module else Path(name).resolve().parent)
     if not (_is_module(name) if args.module else os.access(name, os.R_OK)):
         raise ConfigError(f"Cannot find the {'module' if args.module else 'script'} {name}.")
-    keywords = {key: value for key, value in session_keywords(args).items() if value is not None}
+    keywords = {
+        key: value for key, value in options.session_keywords(args).items() if value is not None
+    }
     opener = Opener(keywords, args.models)
     hook.set_installed(opener)
     atexit.register(_report, opener, args.stats)  # The program's threads may outlive its script.

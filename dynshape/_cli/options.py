@@ -1,14 +1,25 @@
-"""The options that verbs share."""
+"""What a verb is, and the options that verbs share."""
 
 import argparse
 import json
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from dynshape._errors import ConfigError
 
 Adder = Callable[[argparse.ArgumentParser], None]
+
+
+class Verb(NamedTuple):
+    name: str
+    arguments: tuple[Adder, ...]
+    run: Callable[[argparse.Namespace], int]  # It returns the exit status.
+
+
+def verb(name: str, *arguments: Adder) -> Callable[[Callable[[argparse.Namespace], int]], Verb]:
+    """Make a function a verb of the command line, with these arguments."""
+    return lambda run: Verb(name, arguments, run)
 
 
 def model(parser: argparse.ArgumentParser) -> None:
@@ -123,6 +134,10 @@ def folders(parser: argparse.ArgumentParser) -> None:
 
 def as_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+SESSION = (dims, buckets, providers, padding, merge)
+SERVING = (*SESSION, state, folders, overflow)
 
 
 def resolve(args: argparse.Namespace) -> None:

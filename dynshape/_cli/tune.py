@@ -1,13 +1,14 @@
-"""Choose the buckets that serve recorded traffic at the least cost."""
+"""`dynshape tune`."""
 
 import argparse
 
-from dynshape._cli.options import report
+from dynshape._cli import options
 from dynshape._errors import ConfigError
-from dynshape._tools.tune import Plot, as_json, tune
+from dynshape._tools.tune import tune
+from dynshape._tools.tune.tuning import Plot, as_json
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def _tune_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sizes",
         required=True,
@@ -59,7 +60,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> int:
+@options.verb(
+    "tune",
+    options.optional_model,
+    options.dims,
+    options.providers,
+    options.as_json,
+    _tune_arguments,
+)
+def tune_verb(args: argparse.Namespace) -> int:
+    """Choose the buckets that serve recorded traffic at the least cost."""
     if args.buckets is None and args.max_waste is None:
         raise ConfigError("say what to tune for: --buckets N, --max-waste RATIO, or both")
     multiples = dict(args.multiple_of)
@@ -79,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
         provider_options=args.provider_options,
         progress=True,
     )
-    report(args, as_json(tuning), tuning)
+    options.report(args, as_json(tuning), tuning)
     if plot:
         plot.draw(tuning)
     return 0

@@ -12,14 +12,15 @@ from dynshape._plan import Plan
 from dynshape._runtime import Job
 from dynshape._session import InferenceSession
 from dynshape._session.engine import DynamicEngine
-from dynshape._tools.trials import Domain, MadeUp, Oracle
+from dynshape._tools.oracle import Oracle
+from dynshape._tools.requests import Domain, MadeUp
 
 _STEPS = (1, 2, 4, 8, 16, 32, 64)
 _LIKELY_SIZES = (32, 64, 256, 1024)
 
 
 def not_stored(session: InferenceSession, jobs: Sequence[Job]) -> list[str]:
-    """The labels of those that the next start would compile again."""
+    """The labels of the graphs that the next start would compile again."""
     assert isinstance(session._engine, DynamicEngine)
     if not (backend := session._engine.resources.backend).cache_dir:
         return []
@@ -41,7 +42,7 @@ def open_ended(plans: Sequence[Plan]) -> list[str]:
 
 
 def rejected_buckets(model: str, plans: Sequence[Plan]) -> list[Mapping[str, int]]:
-    """Those in which plain onnxruntime accepts no request, though it accepts others."""
+    """The buckets in which plain onnxruntime accepts no request, though it accepts others."""
     with closing(load_model(model)) as loaded:
         oracle, whole = Oracle(loaded), Signature.of(loaded.proto.graph)
         try:

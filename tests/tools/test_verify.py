@@ -3,7 +3,7 @@ import onnxruntime as ort
 import pytest
 
 import dynshape
-from dynshape._tools.trials import Oracle
+from dynshape._tools.oracle import Oracle
 from tests.models import centring, decoder, detector, encoder, floats, model
 from tests.runtime.kit import QNN, need
 

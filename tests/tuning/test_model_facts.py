@@ -5,8 +5,10 @@ from contextlib import nullcontext
 import pytest
 
 from dynshape._errors import ConfigError, ShapeError
-from dynshape._tools.tune import api, as_json, measure, tune
+from dynshape._tools import tune as api
+from dynshape._tools.tune import measure, tune
 from dynshape._tools.tune.scope import ModelDims
+from dynshape._tools.tune.tuning import as_json
 
 LENGTHS = [9, 10, 12, 12, 60, 64]
 ENCODER = {"batch_size": "safe", "length": "repaired"}

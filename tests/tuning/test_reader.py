@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dynshape._errors import ConfigError, DynshapeWarning
-from dynshape._tools.traffic import KnownDims, read_traffic, reader
+from dynshape._tools import traffic as reader
+from dynshape._tools.traffic import read_traffic
+from dynshape._tools.traffic.cells import KnownDims
 from tests.tuning.conftest import counts_of
 
 TABLE = "batch,length,count\n1,12,40\n1,128,2\n4,2500,1\n"

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from dynshape._errors import ConfigError
 from dynshape._session.recorder import Recorder
-from dynshape._tools.traffic import KnownDims, read_traffic
+from dynshape._tools.traffic import read_traffic
+from dynshape._tools.traffic.cells import KnownDims
 from tests.tuning.conftest import counts_of
 
 

@@ -9,9 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dynshape._tools.tune import search, tune
-from dynshape._tools.tune.cost import Latency
-from dynshape._tools.tune.partition import best_partitions
-from dynshape._tools.tune.problem import Problem
+from dynshape._tools.tune.problem import Latency, Problem, best_partitions
 
 histograms = st.dictionaries(st.integers(1, 12), st.integers(1, 1000), min_size=1)
 

@@ -9,7 +9,8 @@ import pytest
 
 from dynshape._config.settings import from_argument
 from dynshape._errors import ConfigError, DynshapeWarning
-from dynshape._tools.tune import as_json, tune
+from dynshape._tools.tune import tune
+from dynshape._tools.tune.tuning import as_json
 from tests.conftest import download
 
 LENGTHS = [9, 10, 12, 12, 60, 64]

@@ -8,7 +8,7 @@ from typing import Any
 from dynshape._compile.ir.program import Origin
 from dynshape._compile.passes import Signature
 from dynshape._tools.explain.splitting import Splitting
-from dynshape._tools.trials.sizes import spell_sizes
+from dynshape._tools.requests import spell_sizes
 
 _MOST_LINES, _MOST_BUCKETS, _MOST_AXES = 8, 8, 2
 

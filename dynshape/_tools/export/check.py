@@ -10,9 +10,9 @@ from dynshape._errors import ProviderError, UnsafePaddingError, warn
 from dynshape._model import Model
 from dynshape._plan import Plan
 from dynshape._sizes import Point
-from dynshape._tools.trials import Domain, Feeds, MadeUp, Oracle, compared
-from dynshape._tools.trials.oracle import REJECTIONS
-from dynshape._tools.trials.sizes import Sizes, spell_sizes
+from dynshape._tools.oracle import REJECTIONS, Oracle
+from dynshape._tools.requests import Domain, Feeds, MadeUp, Sizes, spell_sizes
+from dynshape._trials import compared
 
 _RUNS = 3
 

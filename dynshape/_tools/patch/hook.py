@@ -1,4 +1,4 @@
-"""Stands in for the constructor of onnxruntime's session, for as long as there is a reason to."""
+"""Replaces the constructor of onnxruntime's session while a patch or an install is active."""
 
 import inspect
 import threading
@@ -30,7 +30,7 @@ _owners: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def set_installed(opener: Opener | None) -> Opener | None:
-    """Returns the one before."""
+    """Returns the opener that was installed before."""
     global _installed
     before, _installed = _installed, opener
     _update()
@@ -75,7 +75,7 @@ def _init(
 
 
 def _opener(model: Any) -> Opener | None:
-    """That of the innermost block, or else the installed one."""
+    """The opener of the innermost block, or else the installed one."""
     for innermost in _blocks[-1:]:
         for caller in _callers():
             if id(caller) not in innermost.outside:

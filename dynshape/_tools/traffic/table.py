@@ -9,8 +9,14 @@ from itertools import chain, filterfalse, islice
 
 from dynshape._errors import ConfigError
 from dynshape._session.traffic_file import VERSION
-from dynshape._tools.traffic.cells import is_name, is_numeric, whole_number
-from dynshape._tools.traffic.columns import Columns, KnownDims, assign_columns
+from dynshape._tools.traffic.cells import (
+    Columns,
+    KnownDims,
+    assign_columns,
+    is_name,
+    is_numeric,
+    whole_number,
+)
 
 _SEPARATORS = "\t;, "  # Each may occur inside the cells of a file that uses an earlier one.
 _SAMPLE = 200  # rows

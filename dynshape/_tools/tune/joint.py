@@ -10,8 +10,7 @@ from itertools import product
 
 import numpy as np
 
-from dynshape._tools.tune.partition import Floats, Ints
-from dynshape._tools.tune.problem import Combinations, Problem
+from dynshape._tools.tune.problem import Combinations, Floats, Ints, Problem
 from dynshape._tools.tune.search import Search
 
 MOST_COMBINATIONS = 128

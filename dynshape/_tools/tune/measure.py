@@ -10,10 +10,8 @@ from tqdm import tqdm
 from dynshape._errors import ConfigError, ShapeError
 from dynshape._plan.samples import completed
 from dynshape._session import InferenceSession, routing_of
-from dynshape._tools.trials import Domain, MadeUp
-from dynshape._tools.tune.cost import Latency
-from dynshape._tools.tune.partition import Ints
-from dynshape._tools.tune.problem import Problem
+from dynshape._tools.requests import Domain, MadeUp
+from dynshape._tools.tune.problem import Ints, Latency, Problem
 
 _COMPILES = 36  # Each may take minutes on an accelerator.
 _MOST_KNOTS = 12

@@ -17,9 +17,9 @@ from dynshape._config.buckets import (
     ladder,
 )
 from dynshape._errors import ConfigError, warn
-from dynshape._tools.traffic import KnownDims, Traffic
-from dynshape._tools.tune.partition import Ints
-from dynshape._tools.tune.problem import Problem
+from dynshape._tools.traffic import Traffic
+from dynshape._tools.traffic.cells import KnownDims
+from dynshape._tools.tune.problem import Ints, Problem
 
 Dims = dict[str, list[int] | str]
 """Buckets by dim, as `InferenceSession` takes them."""

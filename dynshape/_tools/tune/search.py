@@ -13,8 +13,7 @@ from itertools import combinations, islice, product
 
 import numpy as np
 
-from dynshape._tools.tune.partition import Ints, Partition
-from dynshape._tools.tune.problem import Choice, PaddedShapes, Problem
+from dynshape._tools.tune.problem import Choice, Ints, PaddedShapes, Partition, Problem
 
 Share = dict[int, int]
 """How many buckets each free dim gets."""

@@ -1,17 +1,24 @@
-"""The result of tuning, and how it reads as text or JSON."""
+"""The result of tuning, as text, as JSON and as a plot of the traffic with the buckets on it."""
 
 import math
+import os
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dynshape._tools.tune.cost import Latency
-from dynshape._tools.tune.partition import Ints
-from dynshape._tools.tune.problem import Choice, PaddedShapes, Problem
+from dynshape._errors import ConfigError
+from dynshape._tools.tune.problem import Choice, Floats, Ints, Latency, PaddedShapes, Problem
 from dynshape._tools.tune.scope import UNNAMED, Dims
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_BINS = 128
+_LABELS_ACROSS = 60
 
 
 @dataclass(frozen=True)
@@ -105,3 +112,54 @@ def _powers_of_two(problem: Problem, dim: int) -> Ints:
     candidates = problem.candidates[dim]
     powers = 2 ** np.arange(63, dtype=np.int64)
     return np.unique(powers[powers.searchsorted(candidates)].clip(1, candidates[-1]))
+
+
+class Plot:
+    """An image file to be. It is checked now, so that a long measurement is not wasted."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        try:
+            from matplotlib.figure import Figure
+        except ImportError:
+            raise ConfigError("a plot needs matplotlib: pip install 'dynshape[plot]'") from None
+        self._path = Path(path)
+        self._figure = Figure(layout="constrained")
+        if self._path.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg"):
+            raise ConfigError(f"cannot write the plot {path}: end it in .png, .svg, .pdf or .jpg")
+        if not self._path.parent.is_dir():
+            raise ConfigError(f"cannot write the plot {path}: its folder does not exist")
+
+    def draw(self, tuning: Tuning) -> None:
+        """Write the file, with a panel for each tuned dim."""
+        problem, figure = tuning._problem, self._figure
+        figure.set_size_inches(9, 0.5 + 3 * len(problem.free))
+        figure.suptitle(f"{as_json(tuning)['buckets']} buckets, waste {tuning.waste:.2f}")
+        for row, dim in enumerate(problem.free, 1):
+            axes = figure.add_subplot(len(problem.free), 1, row)
+            axes.set_xlabel(problem.names[dim], parse_math=False)
+            listed = [each[problem.names[dim]] for each in tuning.buckets or ()]
+            buckets = np.unique(listed) if listed else tuning._layout[dim]
+            _histogram(axes, problem.sizes[:, dim], problem.counts, buckets)
+        try:
+            figure.savefig(self._path, dpi=150)
+        except OSError as error:
+            raise ConfigError(f"cannot write the plot {self._path}: {error.strerror}") from None
+
+
+def _histogram(axes: "Axes", sizes: Ints, counts: Floats, buckets: Ints) -> None:
+    last = int(buckets[-1])
+    width = -(-last // _BINS)  # Whole sizes to a bin, or the bars would alias.
+    heights, edges = np.histogram(sizes, np.arange(0, last + width, width) + 0.5, weights=counts)
+    axes.stairs(heights, edges, fill=True, color="C0")
+    axes.set_ylabel("requests")
+    axes.locator_params(integer=True)
+    for bucket in buckets:
+        axes.axvline(bucket, color="C3", linewidth=1)
+
+    labelled = [last]
+    for bucket in buckets[::-1].tolist():
+        if labelled[-1] - bucket >= last / _LABELS_ACROSS:
+            labelled.append(bucket)
+    top = axes.secondary_xaxis("top")
+    top.set_ticks(labelled, [str(bucket) for bucket in labelled])
+    top.tick_params(colors="C3", labelrotation=90, labelsize=8)

@@ -10,12 +10,12 @@ import numpy as np
 
 from dynshape._compile.passes import Graph, Tensor
 from dynshape._plan import Plan
-from dynshape._tools.trials.compare import allowed_error
-from dynshape._tools.trials.sizes import Domain, Sizes
-from dynshape._tools.verify.requests import Case
+from dynshape._tools.requests import Domain, Sizes
+from dynshape._tools.verify.cases import Case
+from dynshape._trials import allowed_error
 
-_CLEARLY = 4  # Values tell something if they spread this many times wider than the error allowed.
-_MOST_NOISY = 4  # Requests that lose an output in noise, before larger ones are given up on.
+_CLEARLY = 4  # An output can show a fault if it spreads this many times the error allowed.
+_MOST_NOISY = 4  # After this many requests in which noise hid an output, no more are tried.
 _PASS = "Pass a real request as inputs (--inputs IN.npz)"
 
 
@@ -33,13 +33,13 @@ class Evidence:
         self._ranges: dict[str, tuple[float, float]] = {}
         self._floats: dict[str, None] = {}
         self._sizes: dict[tuple[Case, str], set[int]] = defaultdict(set)
-        # What padded requests with telling values have covered.
+        # What was covered by padded requests whose outputs could have shown a fault.
         self._outputs: set[str] = set()
         self._branches: set[Case] = set()
         self._dims: set[tuple[Case, str]] = set()
         self._truths: set[tuple[str, bool]] = set()
         self._computed = {name for case in cases for name in _computed_outputs(case.domain.plan)}
-        # The tensors by which the data picks a subgraph, and the names of their nodes.
+        # The condition of each If that depends on the data, and the name of that node.
         found = (each for case in cases for each in _conditions(case.domain))
         self.conditions = {name: node for name, node in found if name in watchable}
 
@@ -57,9 +57,11 @@ class Evidence:
         for name, size in sizes.items():
             self._sizes[case, name].add(size)
         self._excused.update(name for name in noise if noise[name])
-        telling = {name for name in noise if self._tells(name, answer[name], noise[name])}
-        if padded and not telling.isdisjoint(self._wanted()):
-            self._outputs |= telling
+        informative = {
+            name for name in noise if self._could_show_fault(name, answer[name], noise[name])
+        }
+        if padded and not informative.isdisjoint(self._wanted()):
+            self._outputs |= informative
             self._branches.add(case)
             self._dims.update((case, name) for name in padded)
             self._truths.update((name, bool(answer[name].any())) for name in self.conditions)
@@ -131,8 +133,8 @@ class Evidence:
         computed = [name for name in steady if name in self._computed] or steady
         return [name for name in computed if name in self._floats] or computed
 
-    def _tells(self, name: str, value: Any, noise: float) -> bool:
-        """Whether it is not all zeros, and differs within itself or from earlier ones."""
+    def _could_show_fault(self, name: str, value: Any, noise: float) -> bool:
+        """Whether an output is not all zeros, and varies within itself or between requests."""
         numbers = _numbers(value)
         allowed = noise
         if numbers.dtype.kind == "f":
@@ -157,7 +159,7 @@ def _numbers(value: Any) -> Any:
 
 
 def _computed_outputs(plan: Plan) -> Iterator[str]:
-    """Those that are neither constant nor made of sizes alone."""
+    """The outputs that are neither constant nor made of sizes alone."""
     for name, x in plan.analysis.outputs.items():
         if not isinstance(x, Tensor) or (x.value is None and x.uniform is None):
             yield name

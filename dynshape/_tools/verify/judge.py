@@ -1,23 +1,26 @@
-"""Runs one request both ways, and decides whether a difference is down to padding."""
+"""Runs one request padded and unpadded, and decides whether a difference is down to padding."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from dynshape._compile.passes import Graph, Signature
+from dynshape._compile.passes import Graph, Signature, Tensor
+from dynshape._compile.passes.walk import origin_of
+from dynshape._errors import DynshapeError, DynshapeWarning
+from dynshape._plan import Policy, make_plan
 from dynshape._runtime import CPU
+from dynshape._serve.state.pieces import Cutter
 from dynshape._session import InferenceSession, Stats
-from dynshape._tools.trials import Feeds, Oracle, compared
-from dynshape._tools.trials.oracle import Answer
-from dynshape._tools.trials.sizes import Sizes
+from dynshape._tools.oracle import REJECTIONS, Answer, Oracle
+from dynshape._tools.requests import Feeds, Sizes
+from dynshape._tools.verify.cases import Case
 from dynshape._tools.verify.evidence import Evidence
-from dynshape._tools.verify.locate import first_difference
-from dynshape._tools.verify.requests import Case
 from dynshape._tools.verify.result import Mismatch
-from dynshape._tools.verify.streamed import difference_in_stream
 from dynshape._tools.verify.together import Matched, Together, graph_runs
+from dynshape._trials import compared
 
 
 @dataclass
@@ -96,7 +99,7 @@ class Judge:
 
 
 def _padded_dims(before: Stats, after: Stats, sizes: Sizes) -> set[str]:
-    """Those along which a graph that has run since is larger than the request."""
+    """The dims along which a graph that ran between the two snapshots exceeds the request."""
 
     def runs(stats: Stats) -> Counter[tuple[str, int]]:
         counts: Counter[tuple[str, int]] = Counter()
@@ -107,3 +110,77 @@ def _padded_dims(before: Stats, after: Stats, sizes: Sizes) -> set[str]:
     if after.cpu_runs > before.cpu_runs:
         return set()
     return {name for name, size in runs(after) - runs(before) if size > sizes.get(name, size)}
+
+
+def first_difference(
+    graph: Graph,
+    oracle: Oracle,
+    padded: Callable[[bytes], InferenceSession],
+    feeds: Feeds,
+    tolerance: float | None,
+) -> tuple[str | None, str | None]:
+    """The name and operator of the first node at which a padded run differs.
+
+    Both the padded and the plain model run again, with every tensor as an output.
+    """
+    analysis = make_plan(graph, Signature.of(graph.proto), Policy()).analysis
+    facts = {name: x for stage in analysis.statics for name, x in stage.program.facts.items()}
+    makers = {
+        name: origin_of(node)
+        for node in graph.nodes
+        for name in node.output
+        # Plain padding has no real part of a shape, or of a merged axis, to compare.
+        if isinstance(x := facts.get(name), Tensor) and x.value is None
+        if not any(axis.factors for axis in x.axes)
+    }
+    makers |= {
+        n: origin_of(node) for node in graph.nodes for n in node.output if n in graph.outputs
+    }
+    oracle = oracle.watching([*makers])
+    if not graph.model.fits_one_file(oracle.proto):
+        return None, None
+    expected = oracle.answer(feeds)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DynshapeWarning)
+        try:
+            with padded(graph.model.serialize(oracle.proto)) as session:
+                results = session.run([*makers], feeds)
+        except DynshapeError:  # The mismatch stands, whatever goes wrong with so many outputs.
+            return None, None
+    pairs = zip(makers, results, strict=True)
+    differing = [name for name, result in pairs if compared(result, expected[name], tolerance)[1]]
+    random = oracle.random(feeds, expected, differing)
+    origins = (makers[name] for name in differing if name not in random)
+    return next(((origin.name, origin.op) for origin in origins), (None, None))
+
+
+def difference_in_stream(
+    session: InferenceSession, feeds: Feeds, tolerance: float | None
+) -> tuple[str, str] | None:
+    """Compare a stream, whose state stays in place, with `run`, which is handed that state.
+
+    The request's last token is sent on its own. Returns the first output that differs, and how.
+    """
+    if not (state := session._engine.state):
+        return None
+    cutters = (Cutter(state, dim) for dim in state.token_dims)
+    if not (cutter := next((each for each in cutters if each.count(feeds) > 1), None)):
+        return None
+    names, lengths = [each.name for each in session.get_outputs()], (cutter.count(feeds) - 1, 1)
+
+    def handed(names: list[str], piece: dict[str, Any], options: Any) -> list[Any]:
+        return session.run(names, piece | {name: piece[name].copy() for name in state.tensors})
+
+    def streamed(names: list[str], piece: dict[str, Any], options: Any) -> list[Any]:
+        return stream.run(names, {name: piece[name] for name in state.fed})
+
+    try:
+        *_, expected = cutter.steps(handed, names, feeds, lengths, None)
+    except REJECTIONS:  # Not every model takes its tokens one at a time.
+        return None
+    with session.stream({name: feeds[name] for name in state.tensors}) as stream:
+        *_, results = cutter.steps(streamed, names, feeds, lengths, None)
+    for name in names:
+        if difference := compared(results[name].copy(), expected[name].copy(), tolerance)[1]:
+            return name, f"{difference} in a stream"
+    return None

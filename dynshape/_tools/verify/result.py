@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from dynshape._tools.trials.sizes import spell_sizes
+from dynshape._tools.requests import spell_sizes
 
 
 @dataclass(frozen=True)

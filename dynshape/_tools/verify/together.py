@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dynshape._session import InferenceSession, Stats
-from dynshape._tools.trials import Feeds, Oracle, compared
-from dynshape._tools.trials.oracle import Answer
-from dynshape._tools.trials.sizes import Sizes
+from dynshape._tools.oracle import Answer, Oracle
+from dynshape._tools.requests import Feeds, Sizes
 from dynshape._tools.verify.result import Mismatch
+from dynshape._trials import compared
 
 _MOST_KEPT = 16
 
@@ -20,7 +20,7 @@ class Matched(NamedTuple):
     feeds: Feeds
     answer: Answer
     noise: Mapping[str, float]
-    runs: int  # Of graphs, that it took alone.
+    runs: int  # How many runs of graphs the request took alone.
 
 
 def graph_runs(stats: Stats) -> int:
@@ -44,7 +44,7 @@ class Together:
         self._kept = sorted([*self._kept, matched], key=_elements)[:_MOST_KEPT]
 
     def compare(self, oracle: Oracle) -> Mismatch | None:
-        """Each goes twice, so that it lies at two places, and beside different neighbours."""
+        """Each request is sent twice, so that it lies at two places, beside other neighbours."""
         kept, names = self._kept * 2, oracle.outputs
         before = graph_runs(self.session.stats())
         results = self.session.run_many(names, [each.feeds for each in kept])

@@ -1,4 +1,4 @@
-"""The requests to compare on: padded sizes, the edges of buckets, then ever larger sizes."""
+"""The sizes to compare at: padded sizes, the edges of buckets, then ever larger sizes."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,26 +9,24 @@ from typing import Any
 import numpy as np
 
 from dynshape._sizes import Point, all_dims
-from dynshape._tools.trials import Domain, Feeds
-from dynshape._tools.trials.inputs import spell_values
-from dynshape._tools.trials.sizes import Sizes
+from dynshape._tools.requests import Domain, Feeds, Sizes, spell_values
 
-_FEW_ROWS, _SHORT = 3, 40  # How far a dim with no setting goes at first: a batch, and any other.
+_FEW_ROWS, _SHORT = 3, 40  # The first tops of a batch and of other dims, without a setting.
 _MOST_ELEMENTS = 2**25  # In any one tensor, at sizes that the caller did not ask for.
 _MOST_DRAWS, _MOST_TURNS = 400, 6
 
 
 @dataclass(frozen=True)
-class Reach:
+class Scale:
     """How many times larger than at first the sizes are, and what they are multiples of."""
 
-    scale: int
+    factor: int
     step: int
 
 
-FIRST = Reach(1, 1)
+FIRST = Scale(1, 1)
 # The multiples are for models that need them in a part that the analysis does not follow.
-FURTHER = [Reach(4, 1), Reach(8, 32), Reach(16, 1), Reach(32, 64), Reach(64, 1), Reach(512, 1)]
+FURTHER = [Scale(4, 1), Scale(8, 32), Scale(16, 1), Scale(32, 64), Scale(64, 1), Scale(512, 1)]
 
 
 @dataclass(eq=False)
@@ -57,13 +55,13 @@ class Case:
         }
         return {name: sizes for name, sizes in between.items() if len(sizes)}
 
-    def sizes(self, reach: Reach, rng: np.random.Generator) -> Iterator[Sizes]:
-        """Those that were not tried yet. The model may reject some."""
+    def sizes(self, scale: Scale, rng: np.random.Generator) -> Iterator[Sizes]:
+        """Sizes that were not tried yet. The model may reject some."""
         if self.first is not None and not self._seen:
             self._seen.add(tuple(self.first.values()))
             yield self.first
         domain = self.domain
-        pools = {name: self._pool(name, reach) for name in domain.names}
+        pools = {name: self._pool(name, scale) for name in domain.names}
         padded = {n: np.intersect1d(pool, self.paddable.get(n, ())) for n, pool in pools.items()}
 
         def drawn(turn: int) -> Sizes:
@@ -71,27 +69,27 @@ class Case:
             chosen = {n: x if len(x) and not turn % 2 else pools[n] for n, x in padded.items()}
             return {name: int(rng.choice(pool)) for name, pool in chosen.items()}
 
-        edges = self._edges(pools) if reach == FIRST else []
+        edges = self._edges(pools) if scale == FIRST else []
         turns = [drawn(0) | {name: size} for name, size in self._turning_points()]
         for free in itertools.chain([drawn(0)], turns, edges, map(drawn, range(_MOST_DRAWS))):
             sizes = domain.completed(free)
             if (key := tuple(sizes.values())) in self._seen or not domain.holds(sizes):
                 continue
-            asked_for = reach == FIRST and free not in turns
+            asked_for = scale == FIRST and free not in turns
             if not asked_for and domain.largest_tensor(sizes) > _MOST_ELEMENTS:
                 continue
-            if not domain.plan.analysis.broken(sizes):  # Or it would not be padded by this plan.
+            if not domain.plan.analysis.broken(sizes):  # This plan pads no other sizes.
                 self._seen.add(key)
                 yield sizes
 
-    def _pool(self, name: str, reach: Reach) -> Any:
+    def _pool(self, name: str, scale: Scale) -> Any:
         domain, sizes = self.domain, self.domain.usable[name]
         if name not in domain.chosen_top:
             least = domain.least(name)
-            most = _FEW_ROWS if domain.is_batch(name) else _SHORT * reach.scale
+            most = _FEW_ROWS if domain.is_batch(name) else _SHORT * scale.factor
             sizes = sizes[sizes <= max(most, 4 * least if least > 1 else 1)]
-        multiples = sizes[(sizes % reach.step == 0) & (sizes > 0)]
-        return multiples if reach.step > 1 and len(multiples) else sizes
+        multiples = sizes[(sizes % scale.step == 0) & (sizes > 0)]
+        return multiples if scale.step > 1 and len(multiples) else sizes
 
     def _turning_points(self) -> list[tuple[str, int]]:
         """For each test of one size that the graph makes, a padded size on either side of it."""

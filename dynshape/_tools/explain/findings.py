@@ -1,0 +1,131 @@
+"""The parts of an explanation that take a search: fallbacks, and the requirements that matter."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from dynshape._compile.ir.program import Requirement
+from dynshape._config.buckets import LARGEST_SIZE
+from dynshape._plan import Plan, Policy, make_plan
+from dynshape._plan.notices import dispute, fallback_notice
+from dynshape._sizes import Point, all_dims
+from dynshape._tools.explain.explanation import Fallback
+from dynshape._tools.requests import Domain
+
+_MOST_ANALYSES = 4
+_TINY = 16  # Few would send sizes below this to a model that wants more.
+_PER_SIZE = "Each such size takes a compile."
+_ON_CPU = "Such requests run unpadded on the CPU."
+
+_SIZES = np.arange(1, 2**15)
+_POINTS = 2048
+
+
+def fallbacks_of(plan: Plan, policy: Policy) -> list[Fallback]:
+    """Ordinary requests that the plan does not serve: one example for each cause."""
+    found: dict[str, Fallback | None] = {}
+    domain = Domain(plan)
+    too_small = (domain.just_below(name) for name in domain.names if domain.least(name) > _TINY)
+    for sizes in (*domain.ordinary(), *filter(domain.holds, too_small)):
+        broken = _broken(plan, sizes)
+        if any(each.certain for each in broken):
+            continue  # The model itself rejects it.
+        if fault := dispute(plan.analysis):
+            return [Fallback(sizes, fault, _ON_CPU)]
+        if not broken and not _has_bucket(plan, sizes):
+            cause = "the model cannot run at any bucket that holds it"
+            found.setdefault(cause, Fallback(sizes, cause, f"{_PER_SIZE} Choose other buckets."))
+        elif broken and (cause := str(broken[0])) not in found and len(found) < _MOST_ANALYSES:
+            effect = _effect(plan, policy, sizes)
+            found[cause] = Fallback(sizes, cause, effect) if effect else None
+    return [each for each in found.values() if each]
+
+
+def _broken(plan: Plan, sizes: Mapping[str, int]) -> list[Requirement]:
+    point, requirements = Point(sizes), plan.analysis.requirements
+    return [
+        r for r in requirements if all_dims([r.condition]) <= {*sizes} and not point(r.condition)
+    ]
+
+
+def _has_bucket(plan: Plan, sizes: Mapping[str, int]) -> bool:
+    stages = (stage for stage in plan.analysis.statics if stage.dims <= {*sizes})
+    return all(plan.bucket(stage, sizes) is not None for stage in stages)
+
+
+def _effect(plan: Plan, policy: Policy, sizes: Mapping[str, int]) -> str | None:
+    """What comes of the plan that a session makes for such a request. None if it is rejected."""
+    other = make_plan(plan.graph, plan.analysis.signature, policy, witness=sizes)
+    analysis, broken = other.analysis, _broken(other, sizes)
+    if any(each.certain for each in broken):
+        return None
+    leaks = {each.origin for each in analysis.leaks} - {each.origin for each in plan.analysis.leaks}
+    if dispute(analysis) or ((leaks or broken) and analysis.has_empty_tensor(sizes)):
+        return _ON_CPU
+    if broken or not _has_bucket(other, sizes):
+        return _PER_SIZE
+    if leaks and (notice := fallback_notice(analysis)):
+        return notice.effect
+    return "Such requests are padded in graphs of their own, which warm-up does not compile."
+
+
+def worth_stating(requirements: Iterable[Requirement], multiples: Mapping[str, int]) -> list[str]:
+    """Of the hundreds of requirements, the few that exclude sizes which the others allow."""
+    by_dims: dict[tuple[str, ...], dict[Any, Requirement]] = {}
+    for each in requirements:
+        if not (isinstance(each.right, int) and each.right >= LARGEST_SIZE):
+            names = tuple(sorted(all_dims([each.condition])))
+            by_dims.setdefault(names, {}).setdefault(each.condition, each)
+    lines: list[str] = []
+    left: dict[str, Any] = {}
+    rng = np.random.default_rng(0)
+    for names in sorted(by_dims, key=len):
+        group = [*by_dims[names].values()]
+        if len(names) == 1:
+            (name,) = names
+            excluding = [*_excluding(group, {name: _SIZES})]
+            left[name] = _SIZES[np.all([_SIZES > 0, *(holds for _, holds in excluding)], axis=0)]
+            lines += dict.fromkeys(_on_one_dim(name, multiples.get(name), excluding))
+        elif names:
+            points = {name: _spread(left.get(name, _SIZES), rng) for name in names}
+            lines += (str(each) for each, _ in _excluding(group, points))
+        else:
+            lines += (str(each) for each in group if not each.condition)
+    return lines
+
+
+def _excluding(
+    group: Iterable[Requirement], sizes: Mapping[str, Any]
+) -> Iterator[tuple[Requirement, Any]]:
+    """The requirements that exclude further sizes, strictest first, each with where it holds."""
+    point, met = Point(sizes), np.True_
+    tested = [(each, point.scalar(each.condition) != 0) for each in group]
+    for each, holds in sorted(tested, key=lambda pair: np.sum(pair[1])):
+        if np.any(met & ~holds):
+            met = met & holds
+            yield each, holds
+
+
+def _on_one_dim(
+    name: str, multiple: int | None, excluding: Iterable[tuple[Requirement, Any]]
+) -> Iterator[str]:
+    uneven = None
+    for each, holds in excluding:
+        sizes = _SIZES[holds]
+        if not len(sizes) or sizes[-1] - sizes[0] >= len(sizes):
+            uneven = uneven or each.origin
+            summary = f"{uneven} takes only some sizes of {name}, such as multiples of {multiple}"
+            yield summary if multiple else str(each)
+        elif len(sizes) == 1:
+            yield f"{each.origin} needs {name} == {sizes[0]}"
+        else:
+            least, most = f"{name} >= {sizes[0]}", f"{name} <= {sizes[-1]}"
+            bounds = [least] * (not holds[0]) + [most] * (not holds[-1])
+            yield f"{each.origin} needs {' and '.join(bounds)}"
+
+
+def _spread(sizes: Any, rng: np.random.Generator) -> Any:
+    """A sample with as many small sizes as large, since requirements fail at the ends."""
+    sizes = sizes if len(sizes) else _SIZES
+    return sizes[(len(sizes) ** rng.random(_POINTS)).astype(int) - 1]
