@@ -18,6 +18,13 @@ def graph_runs(session):
     return sum(bucket.runs for bucket in session.stats().buckets)
 
 
+def check_shared(session, source, requests, runs=1):
+    """A fallback gives the right answers too, so this also counts the runs that they took."""
+    before = graph_runs(session)
+    check_many(session, source, requests)
+    assert graph_runs(session) - before == runs
+
+
 def check_many(session, source, requests):
     oracle, results = plain(source), session.run_many(None, requests)
     assert len(results) == len(requests)

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+import dynshape
+from dynshape._compile.ir.merging.site import Site
 from dynshape._runtime import RUN_ERRORS
-from tests.merging.kit import attention, check_many, graph_runs, merging, sequence
+from tests.merging.kit import attention, check_many, check_shared, graph_runs, merging, sequence
 from tests.models import assert_same, encoder, floats, model, plain, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
@@ -37,6 +39,7 @@ def hostile(kind):
 def test_neighbours_that_are_not_finite_or_huge_or_all_masked(name):
     source, ordinary = MODELS[name], [sequence(n) for n in (5, 7, 3, 6)]
     session, oracle = merging(source, {"batch": 2, "seq": 32}), plain(source)
+    check_shared(session, source, [*ordinary, sequence(6, seed=9)])
     for kind in (np.nan, np.inf, -np.inf, 3e38, -3e38, 1e19, 1e6, "all masked"):
         given = [*ordinary[:2], hostile(kind), *ordinary[2:]]
         results = session.run_many(None, given)
@@ -57,9 +60,11 @@ def test_not_one_bit_of_an_answer_depends_on_a_finite_neighbour():
 
 def test_the_rows_of_one_request_are_kept_apart_too():
     feeds = sequence(5, batch=4)
-    feeds["x0"][1, 0] = np.nan
     source = MODELS["a threshold that hides NaN"]
-    check_many(merging(source, {"batch": 1, "seq": 32}), source, [feeds])
+    session = merging(source, {"batch": 1, "seq": 32})
+    check_shared(session, source, [feeds])
+    feeds["x0"][1, 0] = np.nan
+    check_many(session, source, [feeds])
 
 
 @pytest.mark.parametrize("dims", [{"batch_size": 1, "sequence_length": 64}, {"batch_size": 4}])
@@ -68,7 +73,7 @@ def test_a_bad_index_fails_its_own_request(dims):
     given[6]["input_ids"][0, 1] = given[4]["input_ids"][0, 2] = 10_000
     with pytest.raises(RUN_ERRORS, match=r"^Request 4: .*out of data bounds"):
         session.run_many(None, given)
-    check_many(session, encoder(), given[:4])
+    check_shared(session, encoder(), given[:4])
 
 
 @pytest.mark.parametrize("index", [4, 7, 40, -5, 2**40])
@@ -86,8 +91,7 @@ def test_an_index_past_its_own_request_never_reads_a_neighbour(index):
     def request(length, at=-1, which=-2):
         return {"x": floats(1, length), "at": np.array([[at]]), "which": np.array(which)}
 
-    check_many(session, source, [request(5), request(4), request(3)])
-    assert graph_runs(session) == 1
+    check_shared(session, source, [request(5), request(4), request(3)])
     for bad in (request(4, at=index), request(4, which=index)):
         with pytest.raises(RUN_ERRORS, match=r"^Request 1: "):
             session.run_many(None, [request(5), bad, request(3)])
@@ -103,4 +107,10 @@ def test_rows_and_seats_that_are_left_over_cannot_fail():
         """
     )
     given = [{"x": np.arange(n)[None], "by": np.array([[2]])} for n in (3, 5)]
-    check_many(merging(source, {"batch": 4, "seq": 16}), source, given)
+    check_shared(merging(source, {"batch": 4, "seq": 16}), source, given)
+
+
+def test_a_merging_rule_that_crashes_is_an_error(monkeypatch):
+    monkeypatch.setattr(Site, "unchanged", lambda *args: [][0])
+    with pytest.raises(dynshape.DynshapeError, match=r"rule for merging the \w+ node .*IndexError"):
+        merging(attention(), {"batch": 2, "seq": 32})

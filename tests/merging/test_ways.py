@@ -7,8 +7,9 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 import dynshape
 from dynshape._runtime import RUN_ERRORS
-from tests.merging.kit import attention, check_many, graph_runs, merging, sequence
+from tests.merging.kit import attention, check_many, check_shared, graph_runs, merging, sequence
 from tests.models import centring, decoder, encoder, floats, model, tokens
+from tests.rules import test_hazards as hazards
 from tests.rules.cases import Case
 
 CONSTANTS = """
@@ -326,3 +327,16 @@ def test_a_limit_that_clip_lacks_still_stops_short_of_infinity(limits):
     x = np.float32([[np.inf, -np.inf, 1]])
     feeds = [{"x": x, "z": np.array(z, np.float32)} for z in (0, 2)]
     check_many(merging(source, {"b": 2, "n": 8}), source, feeds)
+
+
+@pytest.mark.parametrize(
+    "name", ["resize__antialias_packed_frames", "strings__gather_elements", "strings__prefix_each"]
+)
+def test_sizes_along_two_axes_and_rows_of_strings_are_packed(name):
+    (source, dims), rng = hazards.load(name), np.random.default_rng(0)
+    sizes = [dict.fromkeys(dims, length) | {"batch": 1} for length in (11, 4, 7)]
+    given = [
+        {x.name: hazards.array_for(x, each, rng) for x in source.graph.input} for each in sizes
+    ]
+    source = source.SerializeToString()
+    check_shared(merging(source, dict.fromkeys(dims, 32) | {"batch": 1}), source, given)

@@ -1,6 +1,5 @@
 """Turning a repaired graph into one that holds several requests. No operator is named here."""
 
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -22,9 +21,8 @@ from dynshape._compile.passes.recall import recalled
 from dynshape._compile.passes.stages import Static
 from dynshape._compile.passes.survey import Graph
 from dynshape._compile.passes.walk import Walk
+from dynshape._errors import DynshapeError
 from dynshape._sizes import Point, Size, all_dims, dim, equal, has_positions
-
-log = logging.getLogger(__name__)
 
 # An input with no lane is stored, and worked on, once for every seat, whether it is taken or not.
 _MOST_SEATED_ELEMENTS = 4096
@@ -175,8 +173,10 @@ def _merge(graph: Graph, analysis: Analysis, scheme: Scheme) -> Merged:
     except Leak as leak:
         raise _Refused(Obstacle(str(leak), origin)) from leak
     except (LookupError, ValueError, TypeError, ArithmeticError) as error:
-        log.debug("The merging rule of %s failed", origin, exc_info=True)
-        raise _Refused(Obstacle("its merging rule does not cover this form", origin)) from error
+        raise DynshapeError(
+            f"dynshape's own rule for merging {origin or 'the inputs and outputs'} failed, which "
+            f"is worth reporting: {error!r}. The model runs with merge=False."
+        ) from error
 
 
 class _Merger:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from dynshape._compile.ir.facts import INT32, Leak, Tensor
+from dynshape._compile.ir.facts import INT32, STRING, Leak, Tensor
 from dynshape._compile.ir.merging.frames import Frame, Place, Value
 from dynshape._compile.ir.merging.moves import (
     in_front,
@@ -32,6 +32,8 @@ def gathered_per_request(site: Site, x: Value, indices: Value, axis: int, frame:
     lane, shape = x.frame.lane(axis), site.scheme.allocated(frame, 1)
     if (indices.is_seated or (lane and not indices.frame.lanes)) and frame.lanes:
         raise Leak("it picks one position of each request, for all of its positions")
+    if x.tensor.dtype == STRING and product(x.frame.shape[axis + 1 :]) != 1:
+        raise Leak("onnxruntime's Gather copies only the first string of a row")
     if x.is_shared and not lane:
         own = in_front(site, indices)
         sizes = [*x.tensor.shape[:axis], *own.shape, *x.tensor.shape[axis + 1 :]]

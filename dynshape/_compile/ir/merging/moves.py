@@ -6,7 +6,17 @@ and then the shape that it has for a batch of one.
 
 from collections.abc import Sequence
 
-from dynshape._compile.ir.facts import FLOAT32, INT32, Axis, Fill, Leak, Tensor, axes_of
+from dynshape._compile.ir.facts import (
+    FLOAT32,
+    INT32,
+    STRING,
+    Axis,
+    Fill,
+    Leak,
+    Tensor,
+    axes_of,
+    blank,
+)
 from dynshape._compile.ir.merging.frames import Frame, Place, Value
 from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.merging.supplies import SEAT, start
@@ -130,9 +140,19 @@ def picked(site: Site, front: Tensor, axis: int, index: Tensor) -> Tensor:
             steps = site.node.builder.vector(position() * own[axis], axes_of([before, 1]), INT32)
             index = site.node.op("Add", viewed(site, index, [entries, 1, count]), steps)
         table = viewed(site, front, [sources * before * own[axis], product(after)])
-        taken = site.node.raw("Gather", [*index.shape, product(after)], table, index, axis=0)
+        taken = _rows_of(site, table, index)
         site.draft.memo[key] = viewed(site, taken, [entries, *own[:axis], count, *after])
     return site.draft.memo[key]
+
+
+def _rows_of(site: Site, table: Tensor, index: Tensor) -> Tensor:
+    """Of a row of strings, onnxruntime's Gather copies only the first, so each is taken alone."""
+    node, (count, width) = site.node, table.shape
+    if table.dtype != STRING or width == 1:
+        return node.raw("Gather", [*index.shape, width], table, index, axis=0)
+    firsts = node.op("Mul", viewed(site, index, [*index.shape, 1]), width)
+    each = node.op("Add", firsts, node.builder.vector(position(), axes_of([width]), INT32))
+    return node.raw("Gather", each.shape, viewed(site, table, [count * width]), each, axis=0)
 
 
 def chosen(site: Site, condition: Tensor, x: Tensor, fill: Fill | Tensor) -> Tensor:
@@ -140,7 +160,7 @@ def chosen(site: Site, condition: Tensor, x: Tensor, fill: Fill | Tensor) -> Ten
     rank = max(condition.rank, x.rank)
     shapes = ([*[1] * (rank - each.rank), *each.shape] for each in (x, condition))
     axes = tuple(Axis(b if a == 1 else a) for a, b in zip(*shapes, strict=True))
-    return where(site.node, condition, x.but(axes=axes), fill)
+    return where(site.node, condition, x.but(axes=axes), blank(x.dtype) if fill == 0 else fill)
 
 
 def on_axis(site: Site, vectors: Tensor, axis: int, rank: int) -> Tensor:

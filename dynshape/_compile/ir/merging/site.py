@@ -78,10 +78,13 @@ class Draft:
         if len(frame.lanes) > 1:
             raise Leak("it counts positions along two packed dims at once")
         lifted = not frame.rows and count != 1
-        rows, lane = (
-            place and replace(place, axis=0, inner=scheme.with_batch(place.inner, count))
-            for place in (frame.rows, next(iter(frame.lanes), None))
-        )
+
+        def flattened(place: Place) -> Place:
+            """The formula counts through all axes, so a step along one passes the later ones."""
+            inner = scheme.with_batch(place.inner, count) * product(own.shape[place.axis + 1 :])
+            return replace(place, axis=0, inner=inner)
+
+        rows, lane = (x and flattened(x) for x in (frame.rows, next(iter(frame.lanes), None)))
         shape = (*[count] * lifted, *own.shape)
         supply = Supply(own.dtype, shape, own.elements, own.along, product(own.shape), rows, lane)
         return Value(frame, self.supply(supply), lifted, formula=formula)
