@@ -12,7 +12,7 @@ import psutil
 from tables import print_table
 
 import dynshape
-from dynshape._runtime import Backend
+from dynshape._runtime.compiling import Backend
 
 NETWORK = """<ir_version: 9, opset_import: ["" : 18]>
 g (float[b, 3, h, w] x) => (float[b, 16, 1, 1] y) {

@@ -14,7 +14,7 @@ from dynshape._errors import ConfigError
 from dynshape._model import load_model
 from dynshape._model import model as model_module
 from dynshape._model.external import is_external, point
-from dynshape._runtime import reference
+from dynshape._runtime.compiling import reference
 from tests.runtime.kit import CPU, mlp, parse, posix_only
 
 LARGE = {"width": 1100, "layers": 1}  # Its file is mapped instead of read.

@@ -9,7 +9,7 @@ from pathlib import Path
 from dynshape._cli import options
 from dynshape._config.settings import Environment
 from dynshape._errors import ConfigError
-from dynshape._runtime import CacheContents, CacheEntry, list_cache, prune_cache
+from dynshape._runtime.cache import CacheContents, CacheEntry, list_cache, prune_cache
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}

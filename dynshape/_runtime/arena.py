@@ -11,17 +11,14 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from onnx import parser
 
-from dynshape._runtime import fork
+from dynshape._runtime import fork, probes
 from dynshape._runtime.ort import CPU, LOAD_ERRORS, InferenceSession, native, quietly
 
 _SHARE = "session.use_env_allocators"
 # Weights bypass the arena, so that their memory goes back to the system with their bucket.
 _ENTRIES = {_SHARE: "1", "session.use_device_allocator_for_initializers": "1"}
-_PROBE = parser.parse_model(
-    '<ir_version: 8, opset_import: ["": 13]> probe (float[1] x) => (float[1] y) { y = Abs(x) }'
-).SerializeToString()
+_PROBE = probes.one_node("Abs", {"x": np.float32}, (1,))
 _registering = fork.lock()
 
 

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from dynshape._runtime.device import Device, DeviceArray, bind, run_bound
-from dynshape._runtime.ort import LOAD_ERRORS, quietly
+from dynshape._runtime.ort import LOAD_ERRORS, TURN, FreedInTurn, quietly
 from dynshape._runtime.runner import Layouts, layouts, made_up
-from dynshape._runtime.turns import TURN, FreedInTurn
 
 
 class CannotCapture(Exception):

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
-from onnx import helper
 
-from dynshape._runtime.ort import LOAD_ERRORS, native
+from dynshape._runtime import probes
+from dynshape._runtime.ort import LOAD_ERRORS, TURN, FreedInTurn, native
 from dynshape._runtime.providers.choice import Provider
-from dynshape._runtime.turns import TURN, FreedInTurn
-from dynshape._runtime.values import to_ort_value
+from dynshape._runtime.values import dtype_of, to_ort_value
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +60,7 @@ class Device:
             value.update_inplace(np.require(array, requirements="C"))
 
     def download(self, value: Any) -> NDArray[Any]:
-        array = np.empty(value.shape(), helper.tensor_dtype_to_np_dtype(value.element_type()))
+        array = np.empty(value.shape(), dtype_of(value))
         if self._is_plugin:
             onnxruntime.copy_tensors([value], [to_ort_value(array)])
         else:
@@ -71,7 +70,8 @@ class Device:
     def apply(self, op: str, dtype: np.dtype[Any], feeds: Mapping[str, Any], to: Any = None) -> Any:
         """Run one operator. The result goes `to` that value, or else comes back as an array."""
         if (op, dtype.name) not in self._sessions:
-            self._sessions[op, dtype.name] = self._open(_one_node(op, dtype, [*feeds]))
+            kinds = {name: np.int64 if name in _INDEXED_BY[op] else dtype for name in feeds}
+            self._sessions[op, dtype.name] = self._open(probes.one_node(op, kinds))
         session = self._sessions[op, dtype.name]
         if to is None:
             return session._sess.run(["result"], dict(feeds), None)[0]
@@ -163,14 +163,3 @@ def _as_value(each: Any) -> Any:
     if isinstance(each, DeviceArray):
         return each.value
     return each if isinstance(each, onnxruntime.OrtValue) else to_ort_value(each)
-
-
-def _one_node(op: str, dtype: np.dtype[Any], inputs: list[str]) -> bytes:
-    def declared(name: str) -> Any:
-        kind = np.dtype(np.int64) if name in _INDEXED_BY[op] else dtype
-        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(kind), None)
-
-    node = helper.make_node(op, inputs, ["result"])
-    graph = helper.make_graph([node], op, [*map(declared, inputs)], [declared("result")])
-    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
-    return model.SerializeToString()

@@ -1,16 +1,13 @@
 """Makes onnxruntime sessions as the user configured them, without touching their objects."""
 
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto
-
 from dynshape._errors import ConfigError, ProviderError, warn
-from dynshape._model.traverse import all_nodes
 from dynshape._runtime import arena
 from dynshape._runtime.options import (
     NO_CPU,
@@ -21,11 +18,10 @@ from dynshape._runtime.options import (
     providers_in,
     set_entry,
 )
-from dynshape._runtime.ort import CPU, InferenceSession, native
-from dynshape._runtime.providers import cpu, installation
+from dynshape._runtime.ort import CPU, TURN, InferenceSession, native
+from dynshape._runtime.providers import installation
 from dynshape._runtime.providers.choice import Provider, parse, resolve
 from dynshape._runtime.providers.spec import ProviderOptions
-from dynshape._runtime.turns import TURN
 
 _DEFAULT_ENTRIES = {
     # Each session has its own threads. Left spinning, they slow down the next bucket's run.
@@ -41,15 +37,20 @@ class Factory:
     A copy of a SessionOptions loses its custom operator libraries, and its devices. Where those
     matter, each session's options come from the user's function, or else are the user's very
     object, which is then `frozen`: nothing can be added to it.
+
+    `custom_operators` says whether the model has any. `harmful_on_cpu` names the optimisers to turn
+    off if the provider is the CPU.
     """
 
     def __init__(
         self,
-        model: ModelProto,
-        sess_options: Any,
-        providers: Any,
-        provider_options: Any,
-        disabled_optimizers: Any,
+        sess_options: Any = None,
+        providers: Any = None,
+        provider_options: Any = None,
+        disabled_optimizers: Any = None,
+        *,
+        custom_operators: bool = False,
+        harmful_on_cpu: Callable[[], Iterable[str]] = tuple,
     ) -> None:
         self.options, self._function = _unpack(sess_options)
         self._wanted = parse(providers, provider_options)
@@ -64,13 +65,13 @@ class Factory:
 
         self._devices_unknown = not self._wanted and not all(map(_can_add_again, attached.items()))
         self._copyable = not (
-            self._devices_unknown or (sess_options is not None and _has_custom_operators(model))
+            self._devices_unknown or (sess_options is not None and custom_operators)
         )
         self.frozen = not self._copyable and self._function is None
         self._original = None if sess_options is None else copy_options(self.options)
         self._optimizers_off = set(_optimizer_names(disabled_optimizers))
         if self.first.name == CPU and not entry(self.options, NO_OPTIMIZERS):
-            self._optimizers_off.update(cpu.harmful_optimizers(model))
+            self._optimizers_off.update(harmful_on_cpu())
         self.captures = any(provider.captures(self.options) for provider in self.providers)
         self.exclusive = self.captures or any(each.spec.exclusive for each in self.providers)
         self._validate()
@@ -149,7 +150,9 @@ class Factory:
         by_name = [(spec.memory_of or provider.name, settings)]
         return self._session(graph, options, by_name, self.exclusive)
 
-    def open_on_cpu(self, graph: bytes, entries: Mapping[str, object], **fields: object) -> Any:
+    def open_on_cpu(
+        self, graph: bytes | Path, entries: Mapping[str, object], **fields: object
+    ) -> Any:
         if self._copyable and not self.allows_cpu:
             snapshot = Snapshot.of(self._original)
             options = replace(snapshot, entries=snapshot.entries | {NO_CPU: "0"})()
@@ -285,16 +288,6 @@ def _can_add_again(provider: tuple[str, ProviderOptions]) -> bool:
     name, _ = provider
     devices = [each for each in installation.plugin_devices(name) if each.ep_name == name]
     return name == CPU or (len(devices) == 1 and installation.REPORTS_PLUGIN_OPTIONS)
-
-
-def _has_custom_operators(model: ModelProto) -> bool:
-    built_in = ("ai.onnx.ml", "ai.onnx.preview", "ai.onnx.training", "com.microsoft", "com.ms.")
-    local = {function.domain for function in model.functions}
-    if all(each.domain in ("", "ai.onnx") for each in model.opset_import):
-        return False
-    nodes = [*model.graph.node, *(node for each in model.functions for node in each.node)]
-    domains = {node.domain for node in all_nodes(nodes)} - {"", "ai.onnx"} - local
-    return any(not domain.startswith(built_in) for domain in domains)
 
 
 def _pickles(value: object) -> bool:

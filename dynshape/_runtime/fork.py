@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -47,6 +48,27 @@ def postponed() -> Iterator[None]:
     """A fork in another thread waits a few seconds for this block, which may take native locks."""
     with _gate.passage():
         yield
+
+
+class Threads:
+    """A pool of threads that survives a fork.
+
+    `most` is read on first use. By default, it is a few more than there are processors.
+    """
+
+    def __init__(self, name: str, most: int | None = None) -> None:
+        self._name, self.most = name, most
+        # By process: a forked child has none of its parent's threads, but their executor's count.
+        self._executors: dict[int, ThreadPoolExecutor] = {}
+
+    def submit(self, work: Callable[[], None]) -> Future[None]:
+        if (process := os.getpid()) not in self._executors:
+            self._executors.setdefault(process, ThreadPoolExecutor(self.most, self._name))
+        return self._executors[process].submit(work)
+
+    def close(self) -> None:
+        if executor := self._executors.get(os.getpid()):
+            executor.shutdown(wait=False)
 
 
 class _Gate:

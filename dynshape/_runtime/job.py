@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from onnx import ModelProto
-
 # (output names, feeds, run options or None) -> outputs
 Run = Callable[[list[str], dict[str, Any], Any], list[Any]]
 
@@ -34,13 +32,13 @@ class Job:
     """A static graph to compile.
 
     `label` names the bucket to people, and `key` identifies the graph among those of its model.
-    `build` makes the graph and a description for dumps; a cache hit spares the call.
+    `build` makes the ModelProto and a description for dumps; a cache hit spares the call.
     The buckets of one stage form a `family`, whose `sizes` the cache can list after a restart.
     """
 
     label: str
     key: str
-    build: Callable[[], tuple[ModelProto, dict[str, Any]]]
+    build: Callable[[], tuple[Any, dict[str, Any]]]
     family: str = ""
     sizes: Mapping[str, int] = field(default_factory=dict)
 

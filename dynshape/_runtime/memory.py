@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
-from onnx import helper
 
 from dynshape._runtime.options import idle_session
-from dynshape._runtime.ort import native
-from dynshape._runtime.turns import TURN
-from dynshape._runtime.values import to_numpy, to_ort_value
+from dynshape._runtime.ort import TURN, native
+from dynshape._runtime.values import ELEMENT_TYPES, to_numpy, to_ort_value
+from dynshape._runtime.values import dtype_of as dtype_of
 
 
 def value_at(
@@ -29,7 +28,7 @@ def value_at(
 def value_on(device_type: str, device_id: int, array: Any) -> Any:
     if device_type == "cpu":
         return to_ort_value(array)
-    kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+    kind = ELEMENT_TYPES[array.dtype]
     with TURN:
         value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(
             array.shape, kind, device_type, device_id
@@ -53,10 +52,6 @@ def write(array: NDArray[Any], value: Any) -> None:
     elif array.size:
         with TURN:
             value.update_inplace(array)
-
-
-def dtype_of(value: Any) -> np.dtype[Any]:
-    return helper.tensor_dtype_to_np_dtype(value.element_type())
 
 
 def value_vector(values: Sequence[Any]) -> Any:

@@ -5,12 +5,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from onnx import parser
-
 from dynshape._errors import ConfigError
-from dynshape._runtime import fork
-from dynshape._runtime.ort import DATA_FOLDER, LOAD_ERRORS, InferenceSession, native
-from dynshape._runtime.turns import TURN
+from dynshape._runtime import fork, probes
+from dynshape._runtime.ort import DATA_FOLDER, LOAD_ERRORS, TURN, InferenceSession, native
 
 NO_CPU = "session.disable_cpu_ep_fallback"
 NO_OPTIMIZERS = "optimization.disable_specified_optimizers"
@@ -81,10 +78,7 @@ _RUN_ENTRIES = (
     "session.use_env_allocators",
 )
 
-# With no node, no provider has anything to compile or to dump.
-_EMPTY_MODEL = parser.parse_model(
-    '<ir_version: 8, opset_import: ["": 13]> empty (float[1] x) => (float[1] x) {}'
-).SerializeToString()
+_EMPTY_MODEL = probes.no_node()
 # A throwaway session must write no files. Nor may it start threads: a copy keeps it alive.
 _THROWAWAY = {
     "enable_profiling": False,

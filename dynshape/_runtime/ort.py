@@ -6,12 +6,10 @@ from types import ModuleType
 from typing import Any
 
 import onnxruntime
-from google.protobuf.message import DecodeError
 from onnxruntime.capi import _pybind_state as native
 
 from dynshape._runtime import fork
 from dynshape._runtime.job import Placement, Run
-from dynshape._runtime.turns import FreedInTurn
 from dynshape._runtime.values import FOREIGN_TYPES, is_foreign, to_numpy, to_ort_value
 
 __all__ = ["InferenceSession", "native"]
@@ -25,7 +23,23 @@ RUN_ERRORS: tuple[type[Exception], ...] = tuple(
 )
 # While a session is made, C++ exceptions also arrive as Python's own.
 LOAD_ERRORS: tuple[type[Exception], ...] = (*RUN_ERRORS, RuntimeError, ValueError)
-LOAD_OR_DISK_ERRORS: tuple[type[Exception], ...] = (*LOAD_ERRORS, OSError, DecodeError)
+LOAD_OR_DISK_ERRORS: tuple[type[Exception], ...] = (*LOAD_ERRORS, OSError)
+
+# Some providers crash when two sessions work at once, even if one is only being made or freed. And
+# while a graph is captured, other work on its device would be recorded with it, or break it. So
+# such providers take turns, in the whole process, by holding this lock.
+TURN = fork.reentrant_lock()
+
+
+class FreedInTurn:
+    """An object that holds `TURN` while it frees its attributes, if it is `exclusive`."""
+
+    exclusive = False
+
+    def __del__(self) -> None:
+        if self.exclusive:
+            with TURN:
+                vars(self).clear()
 
 
 class InferenceSession(FreedInTurn, onnxruntime.InferenceSession):  # type: ignore[misc]

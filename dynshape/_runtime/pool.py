@@ -8,13 +8,15 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dynshape._errors import ConfigError, ProviderError
 from dynshape._runtime import fork
-from dynshape._runtime.backend import Backend
 from dynshape._runtime.failure import Failure
 from dynshape._runtime.job import Compiled, Job
+
+if TYPE_CHECKING:
+    from dynshape._runtime.compiling import Backend
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +48,7 @@ class Slot:
 
 
 class Pool:
-    def __init__(self, backend: Backend, max_loaded: int | None = None) -> None:
+    def __init__(self, backend: "Backend", max_loaded: int | None = None) -> None:
         self.clock = itertools.count(1)
         self._backend = backend
         self._max_loaded = max_loaded or sys.maxsize

@@ -1,34 +1,32 @@
 """Running a bucket's session on feeds that may lie on its device."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
 import onnxruntime
-from onnx import TensorProto, helper
 
 from dynshape._runtime.device import DeviceArray, Shape, bind, run_bound
-from dynshape._runtime.ort import LOAD_ERRORS, quietly, run_of
-from dynshape._runtime.turns import TURN, FreedInTurn
-from dynshape._runtime.values import to_numpy
+from dynshape._runtime.ort import LOAD_ERRORS, TURN, FreedInTurn, quietly, run_of
+from dynshape._runtime.values import DTYPES, to_numpy
 
 Layouts = dict[str, tuple[Shape, np.dtype[Any]]]
 
 
 class Runner(FreedInTurn):
-    def __init__(
-        self, session: Any, exclusive: bool, fit_feed: Callable[[Any, list[int]], Any] | None
-    ) -> None:
+    """With `vector_scalars`, the graph takes each scalar input as a vector of one element."""
+
+    def __init__(self, session: Any, exclusive: bool, vector_scalars: bool) -> None:
         self.session, self.exclusive = session, exclusive
         self.run_on_host_feeds = run_of(session)
-        self._fit_feed = fit_feed
-        self._shapes = {each.name: each.shape for each in session.get_inputs()} if fit_feed else {}
+        inputs = session.get_inputs() if vector_scalars else []
+        self.vectors = [each.name for each in inputs if each.shape == [1]]
         self._turn: AbstractContextManager[Any] = TURN if exclusive else nullcontext()
 
     def run(self, names: list[str], feeds: dict[str, Any], options: Any) -> list[Any]:
-        if self._fit_feed:
-            feeds = {n: self._fit_feed(x, self._shapes.get(n, [])) for n, x in feeds.items()}
+        if self.vectors:
+            feeds = feeds | {n: np.reshape(feeds[n], 1) for n in self.vectors if n in feeds}
         with self._turn:
             feeds = {n: x.value if isinstance(x, DeviceArray) else x for n, x in feeds.items()}
             return self.run_on_host_feeds(names, feeds, options)
@@ -62,9 +60,7 @@ def layouts(values: list[Any]) -> Layouts | None:
     """Of a session's inputs or outputs, if all are numeric tensors of a fixed, nonzero size."""
     found = {}
     for each in values:
-        kind = each.type.removeprefix("tensor(").removesuffix(")").upper()
-        number = dict(TensorProto.DataType.items()).get(kind, TensorProto.STRING)
-        dtype = helper.tensor_dtype_to_np_dtype(number)
+        dtype = DTYPES.get(each.type, np.dtype(object))
         if dtype.kind not in "biuf" or not all(isinstance(n, int) and n for n in each.shape):
             return None
         found[each.name] = tuple(each.shape), dtype

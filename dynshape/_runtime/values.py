@@ -3,19 +3,50 @@
 import ctypes
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnxruntime
-from onnx import TensorProto, helper
 
 from dynshape._errors import ConfigError
 
-# onnxruntime takes and gives these only as OrtValues.
-_FOREIGN = {
-    helper.tensor_dtype_to_np_dtype(number): number
-    for name, number in TensorProto.DataType.items()
-    if name.startswith(("BFLOAT", "FLOAT8"))
+# ONNX's element types, by the name that onnxruntime gives them: ONNX's number and numpy's type.
+_NATIVE: dict[str, tuple[int, Any]] = {
+    "float": (1, np.float32),
+    "uint8": (2, np.uint8),
+    "int8": (3, np.int8),
+    "uint16": (4, np.uint16),
+    "int16": (5, np.int16),
+    "int32": (6, np.int32),
+    "int64": (7, np.int64),
+    "string": (8, np.object_),
+    "bool": (9, np.bool_),
+    "float16": (10, np.float16),
+    "double": (11, np.float64),
+    "uint32": (12, np.uint32),
+    "uint64": (13, np.uint64),
+    "complex64": (14, np.complex64),
+    "complex128": (15, np.complex128),
 }
-FOREIGN_TYPES = {f"tensor({TensorProto.DataType.Name(n).lower()})" for n in _FOREIGN.values()}
+# onnxruntime takes and gives these only as OrtValues.
+_EXTENDED: dict[str, tuple[int, Any]] = {
+    "bfloat16": (16, ml_dtypes.bfloat16),
+    "float8e4m3fn": (17, ml_dtypes.float8_e4m3fn),
+    "float8e4m3fnuz": (18, ml_dtypes.float8_e4m3fnuz),
+    "float8e5m2": (19, ml_dtypes.float8_e5m2),
+    "float8e5m2fnuz": (20, ml_dtypes.float8_e5m2fnuz),
+    "float8e8m0": (24, ml_dtypes.float8_e8m0fnu),
+}
+DTYPES: dict[str, np.dtype[Any]] = {
+    f"tensor({name})": np.dtype(kind) for name, (_, kind) in (_NATIVE | _EXTENDED).items()
+}
+ELEMENT_TYPES = {np.dtype(kind): number for number, kind in (_NATIVE | _EXTENDED).values()}
+FOREIGN_TYPES = {f"tensor({name})" for name in _EXTENDED}
+_FOREIGN = {np.dtype(kind): number for number, kind in _EXTENDED.values()}
+
+
+def dtype_of(value: Any) -> np.dtype[Any]:
+    """The type of the elements of an OrtValue."""
+    return DTYPES[value.data_type()]
 
 
 def is_foreign(array: Any) -> bool:
@@ -31,7 +62,7 @@ def to_numpy(value: Any) -> Any:
         )
     if value.data_type() not in FOREIGN_TYPES or value.device_name() != "cpu":
         return value.numpy()
-    array = np.empty(value.shape(), helper.tensor_dtype_to_np_dtype(value.element_type()))
+    array = np.empty(value.shape(), dtype_of(value))
     ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
     return array
 

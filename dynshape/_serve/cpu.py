@@ -6,7 +6,8 @@ from typing import Any
 
 from onnx import ModelProto
 
-from dynshape._runtime import Backend, Run, Slot, fork
+from dynshape._runtime import Run, Slot, fork
+from dynshape._runtime.compiling import Backend
 from dynshape._serve.cell import Cell
 from dynshape._serve.routes import Feeds
 from dynshape._serve.stats import Counts

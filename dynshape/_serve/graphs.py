@@ -12,7 +12,8 @@ from dynshape._plan import Plan
 from dynshape._plan.notices import describe_stage
 from dynshape._plan.plan import too_large
 from dynshape._plan.specialize import specialize
-from dynshape._runtime import Backend, Compiled, Job, Pool, Slot
+from dynshape._runtime import Compiled, Job, Pool, Slot
+from dynshape._runtime.compiling import Backend
 from dynshape._serve.stats import BucketStats, Counts
 
 

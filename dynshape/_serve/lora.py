@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from dynshape._compile.passes import Signature
-from dynshape._runtime import Slot, lora
+from dynshape._runtime import Slot
+from dynshape._runtime.compiling import lora
 from dynshape._serve.cpu import CpuSessions
 from dynshape._serve.feeds import checked
 from dynshape._serve.router import Routing

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 from dynshape._errors import ConfigError
 from dynshape._plan import Policy
-from dynshape._runtime import Backend
+from dynshape._runtime.compiling import Backend
 from dynshape._serve.background import Background
 from dynshape._serve.cpu import CpuSessions
 from dynshape._serve.fallbacks import Fallbacks

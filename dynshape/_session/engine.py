@@ -14,7 +14,7 @@ from dynshape._config.settings import Setting, Source
 from dynshape._model import Model
 from dynshape._plan import Policy
 from dynshape._plan.state import StateShapes, with_state_pinned
-from dynshape._runtime import Backend
+from dynshape._runtime.compiling import Backend
 from dynshape._serve.branched import by_branch
 from dynshape._serve.buffers import check_fills
 from dynshape._serve.graph import graph_of

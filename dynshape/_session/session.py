@@ -11,7 +11,7 @@ from dynshape._config.settings import Environment, from_argument, from_combinati
 from dynshape._config.state import StateNames
 from dynshape._errors import ConfigError
 from dynshape._plan import Policy
-from dynshape._runtime import Backend, load_as_configured
+from dynshape._runtime.compiling import Backend, load_as_configured
 from dynshape._serve.feeds import checked
 from dynshape._serve.router import Routing
 from dynshape._serve.routes import Feeds

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
-from dynshape._runtime.threads import Threads
+from dynshape._runtime.fork import Threads
 
 
 class Workers(Threads):

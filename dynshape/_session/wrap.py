@@ -7,7 +7,7 @@ from dynshape._config.settings import Environment
 from dynshape._errors import ConfigError
 from dynshape._model import load_model
 from dynshape._plan import Policy
-from dynshape._runtime import adopt
+from dynshape._runtime.compiling import adopt
 from dynshape._session.precompiled import Precompiled
 from dynshape._session.session import InferenceSession, session_on
 

@@ -14,7 +14,8 @@ from dynshape._errors import ProviderError
 from dynshape._model import Model
 from dynshape._model.model import copy_of
 from dynshape._model.traverse import all_nodes, subgraphs
-from dynshape._runtime import RUN_ERRORS, Backend, Run, onnxruntime_module, quietly
+from dynshape._runtime import RUN_ERRORS, Run, onnxruntime_module, quietly
+from dynshape._runtime.compiling import Backend
 from dynshape._tools.requests import Feeds
 from dynshape._trials import compared
 

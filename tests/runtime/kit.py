@@ -16,7 +16,8 @@ from onnx import helper, numpy_helper
 
 from dynshape._model import load_model
 from dynshape._model.model import copy_of
-from dynshape._runtime import VERSION, Backend, Job
+from dynshape._runtime import VERSION, Job
+from dynshape._runtime.compiling import Backend
 from dynshape._runtime.providers import installation
 
 CPU, QNN, OPENVINO = "CPUExecutionProvider", "QNNExecutionProvider", "OpenVINOExecutionProvider"

@@ -11,8 +11,8 @@ import pytest
 from onnx import numpy_helper
 
 from dynshape._errors import ConfigError, DynshapeWarning
-from dynshape._runtime import factory, list_cache, prune_cache
-from dynshape._runtime.cache import version
+from dynshape._runtime import factory
+from dynshape._runtime.cache import list_cache, prune_cache, version
 from dynshape._runtime.providers import choice, installation
 from tests.runtime.kit import (
     CPU,

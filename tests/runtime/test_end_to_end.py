@@ -13,7 +13,8 @@ import pytest
 from onnx import numpy_helper
 
 import dynshape
-from dynshape._runtime import Backend, factory
+from dynshape._runtime import factory
+from dynshape._runtime.compiling import Backend
 from tests.runtime.kit import (
     CPU,
     NO_CPU,

@@ -10,8 +10,7 @@ from dataclasses import replace
 import pytest
 
 from dynshape._errors import DynshapeWarning, ProviderError
-from dynshape._runtime import list_cache, prune_cache
-from dynshape._runtime.cache import cache
+from dynshape._runtime.cache import cache, list_cache, prune_cache
 from dynshape._runtime.cache.entry import LAYOUT, Entry, record_of
 from tests.runtime.kit import (
     CPU,

@@ -3,7 +3,8 @@
 import pytest
 
 import dynshape
-from dynshape._runtime import factory, list_cache
+from dynshape._runtime import factory
+from dynshape._runtime.cache import list_cache
 from tests.runtime.kit import CPU, QNN, Rig, finish, mlp, need, start
 
 SIZES = (4, 8, 16)

@@ -11,7 +11,8 @@ import pytest
 
 from dynshape._errors import ConfigError, DynshapeWarning, ProviderError
 from dynshape._model import load_model
-from dynshape._runtime import Backend, adopt, factory, load_as_configured, reference
+from dynshape._runtime import factory
+from dynshape._runtime.compiling import Backend, adopt, load_as_configured, reference
 from dynshape._runtime.options import entry
 from dynshape._runtime.providers import installation
 from tests.runtime.kit import (

@@ -10,7 +10,7 @@ import pytest
 
 from dynshape._cli import cache as command
 from dynshape._errors import ConfigError, DynshapeWarning
-from dynshape._runtime import list_cache, prune_cache
+from dynshape._runtime.cache import list_cache, prune_cache
 from dynshape._runtime.cache.cache import Cache
 from dynshape._runtime.cache.entry import LAYOUT, record_of
 from dynshape._runtime.cache.upkeep import Survey

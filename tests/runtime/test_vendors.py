@@ -11,7 +11,7 @@ import pytest
 
 from dynshape._errors import ConfigError, ProviderError
 from dynshape._model import load, load_model
-from dynshape._runtime import list_cache, prune_cache
+from dynshape._runtime.cache import list_cache, prune_cache
 from dynshape._runtime.ort import InferenceSession, native
 from dynshape._runtime.providers import cann, choice, installation
 from dynshape._runtime.providers.catalog import BUILT_IN, PLUGINS

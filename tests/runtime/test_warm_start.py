@@ -7,8 +7,7 @@ import pytest
 
 import dynshape
 from dynshape._compile.passes import codec, recall
-from dynshape._runtime import prune_cache
-from dynshape._runtime.cache import version
+from dynshape._runtime.cache import prune_cache, version
 from tests.rules.harness import check_session, plain, session_for
 from tests.rules.test_hazards import NAMES, load, requests
 from tests.runtime.kit import QNN, files_in, finish, need, start

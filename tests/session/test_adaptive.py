@@ -9,7 +9,7 @@ import pytest
 import dynshape
 from benchmarks import replay
 from dynshape._plan.adaptive import Learner, Part, Space
-from dynshape._runtime import Backend
+from dynshape._runtime.compiling import Backend
 from tests.models import centring, check, encoder, floats, model, plain, tokens
 
 STRIDED = model(

@@ -8,7 +8,7 @@ import pytest
 
 import dynshape
 from dynshape import ConfigError, ShapeError
-from dynshape._runtime import Backend
+from dynshape._runtime.compiling import Backend
 from tests.models import centring, check, detector, floats, model, plain
 from tests.session.test_adaptive import settle, sizes_of
 from tests.session.test_branches import MERGED

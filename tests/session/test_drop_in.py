@@ -10,7 +10,8 @@ import onnxruntime as ort
 import pytest
 
 import dynshape
-from dynshape._runtime import VERSION, Backend
+from dynshape._runtime import VERSION
+from dynshape._runtime.compiling import Backend
 from dynshape._serve import router
 from tests.models import assert_same, centring, check, floats, model, plain
 from tests.session.test_adaptive import sizes_of

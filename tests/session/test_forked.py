@@ -5,7 +5,7 @@ from tests.runtime.test_fork import PRELUDE
 
 SCRIPT = """
 import threading, numpy as np, dynshape
-from dynshape._runtime import Backend
+from dynshape._runtime.compiling import Backend
 from tests.models import centring, check, floats, plain
 
 source, parent, compile_ = centring(), os.getpid(), Backend.compile

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from dynshape._model.files import digest_of_json
 from dynshape._runtime.cache.entry import OUR_NAME, children
+from dynshape._runtime.cache.version import code_version
 
 
 @dataclass(frozen=True)
@@ -75,3 +76,30 @@ class Notes:
 
     def _path(self, family: str, key: str) -> Path:
         return self._root / f"{key}.{self._tag(family)}.note"
+
+
+class Archive:
+    """Analyses that only this very version of dynshape may read back.
+
+    Each is a note beside a bucket's entry, and is pruned with that entry.
+    """
+
+    def __init__(self, notes: Notes) -> None:
+        self._notes = notes
+        self._waiting: dict[str, str] = {}
+        self._entry: str | None = None
+
+    def get(self, key: str) -> str | None:
+        note, code = self._notes.of(key).get(""), code_version()
+        return note.text if note and code and note.code == code else None
+
+    def put(self, key: str, text: str) -> None:
+        self._waiting[key] = text
+        if self._entry:
+            self.keep_beside(self._entry)
+
+    def keep_beside(self, entry: str) -> None:
+        self._entry = entry
+        for key in list(self._waiting):
+            if (text := self._waiting.pop(key, None)) and (code := code_version()):
+                self._notes.write(key, Note(entry, "", code, text=text))

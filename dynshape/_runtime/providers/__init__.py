@@ -1,1 +1,1 @@
-"""Execution providers: one module for each, which holds all that is particular to it."""
+"""Execution providers: what is particular to each, and which ones this installation has."""

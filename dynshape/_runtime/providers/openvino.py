@@ -1,16 +1,11 @@
 """Intel's OpenVINO. The plugin ignores two options of the built-in provider; here they work."""
 
 import json
-from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from onnx import GraphProto, ModelProto, helper
-
 from dynshape._config.target import Target
 from dynshape._errors import ConfigError, ProviderError
-from dynshape._model.model import copy_of
-from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._runtime.providers.spec import (
     DIGITS,
     WORDS,
@@ -61,38 +56,13 @@ def _complete(settings: ProviderOptions, devices: list[Any]) -> ProviderOptions:
     return rest
 
 
-def _with_inputs_in_step(model: ModelProto, settings: ProviderOptions) -> ModelProto:
-    """The built-in provider counts an input that no node reads, and feeds each later one wrongly.
-
-    Those go last. One that onnxruntime may drop, with a branch that is never taken, is returned.
-    """
-    graph = (model := copy_of(model)).graph
-    read = {name for node in all_nodes(graph.node) for name in node.input}
-    sure = set(_always_read(graph, {tensor.name for tensor in graph.initializer}))
-    graph.input.sort(key=lambda value: value.name not in read)
-    for value in [each for each in graph.input if each.name in read][:-1]:
-        if value.name not in sure:
-            kept = f"{value.name}~kept"
-            graph.node.append(helper.make_node("Identity", [value.name], [kept], kept))
-            graph.output.append(helper.make_value_info(kept, value.type))
-    return model
-
-
-def _always_read(graph: GraphProto, constants: Collection[str]) -> Iterator[str]:
-    for node in graph.node:
-        yield from node.input
-        if not (node.op_type == "If" and node.input[0] in constants):
-            for body in subgraphs(node):
-                yield from _always_read(body, constants)
-
-
 _BUILT_IN = ProviderSpec(
     "OpenVINOExecutionProvider",
     "onnxruntime-openvino",
     form=Form.CONTEXT,
     compiles_for_host=True,
     target=Target(narrows=True, fuses_where=True),
-    fit_graph=_with_inputs_in_step,
+    miscounts_inputs=True,
     own_cache=FolderOption("cache_dir"),
     booleans=WORDS,
     flags=names(

@@ -1,12 +1,10 @@
-"""The ways in which execution providers differ. Each one's module fills in a `ProviderSpec`."""
+"""The ways in which execution providers differ. Each has a `ProviderSpec`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
-
-from onnx import ModelProto
 
 from dynshape._config.target import Target
 
@@ -95,14 +93,16 @@ class ProviderSpec:
     dropped: frozenset[str] = frozenset()  # Options that would pad a second time.
     variables: tuple[str, ...] = ()  # They override its options.
     complete: Callable[[ProviderOptions, list[Any]], ProviderOptions] = _unchanged
-    fit_options: Callable[[ProviderOptions, ModelProto], ProviderOptions] = _unchanged
+    # Adjusts them to the operators of one graph.
+    fit_options: Callable[[ProviderOptions, Set[str]], ProviderOptions] = _unchanged
 
-    # The graphs that it takes.
+    # The graphs that it takes. `compiling/fitting.py` adjusts a graph to these flags.
     takes_nodes: bool = True
     target: Target = _EXACT  # What it needs of repairs.
-    check_graph: Callable[[ModelProto], None] = lambda graph: None  # It raises ProviderError.
-    fit_graph: Callable[[ModelProto, ProviderOptions], ModelProto] = lambda graph, settings: graph
-    fit_feed: Callable[[Any, list[int]], Any] | None = None  # To its shape in the fitted graph.
+    vector_scalars: bool = False  # It needs each scalar input as a vector of one element.
+    miscounts_inputs: bool = False  # After an input that no node reads, it feeds each one wrongly.
+    pads_again: bool = False  # The ORT_MIGRAPHX_ variables make it pad even a static graph.
+    calibration: tuple[str, ...] = ()  # The options and variables that name a table of tensors.
 
     # Its files.
     form: Form = Form.STATIC

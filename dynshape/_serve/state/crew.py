@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 
-from dynshape._runtime.threads import Threads
+from dynshape._runtime.fork import Threads
 
 _MOST_THREADS = 4
 

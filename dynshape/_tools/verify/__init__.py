@@ -16,7 +16,8 @@ from dynshape._config.buckets import parse_size
 from dynshape._errors import ConfigError, ShapeError
 from dynshape._plan import Plan, Policy
 from dynshape._plan.branches import Branch, listed
-from dynshape._runtime import CPU, Backend, load_as_configured
+from dynshape._runtime import CPU
+from dynshape._runtime.compiling import Backend, load_as_configured
 from dynshape._serve.feeds import checked
 from dynshape._serve.graph import graph_of
 from dynshape._session import InferenceSession, routing_of

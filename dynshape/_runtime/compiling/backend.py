@@ -3,7 +3,6 @@
 import logging
 import os
 import time
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,35 +11,37 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from onnx import ModelProto
 
 from dynshape._config.settings import provider_variable
-from dynshape._errors import ConfigError, DynshapeError, ProviderError, warn
+from dynshape._errors import ConfigError, ProviderError
 from dynshape._model import Model
 from dynshape._model.files import digest_of_json
-from dynshape._runtime import arena, dump
 from dynshape._runtime.cache.cache import DEFAULT_MAX_BYTES, Cache
-from dynshape._runtime.caching import Caching
-from dynshape._runtime.capture import CannotCapture, Captured
-from dynshape._runtime.compilation import Compilation
-from dynshape._runtime.device import Device
+from dynshape._runtime.compiling import dump
+from dynshape._runtime.compiling.caching import Caching
+from dynshape._runtime.compiling.compilation import Compilation
+from dynshape._runtime.compiling.inspection import (
+    harmful_optimizers,
+    has_custom_operators,
+    inspected,
+    overridden_axes,
+    with_free_dims,
+)
+from dynshape._runtime.compiling.sharing import Sharing
+from dynshape._runtime.compiling.weights import linked
 from dynshape._runtime.factory import Factory
-from dynshape._runtime.inspection import inspected, overridden_axes, with_free_dims
 from dynshape._runtime.job import Compiled, Job, Opened, Placement, Run
-from dynshape._runtime.options import NO_CPU
-from dynshape._runtime.ort import CPU, LOAD_ERRORS, placement_of, run_of
+from dynshape._runtime.loading import Loader, loaded
+from dynshape._runtime.ort import CPU, placement_of
 from dynshape._runtime.providers.spec import Form
-from dynshape._runtime.runner import Runner
-from dynshape._runtime.sharing import Sharing
-from dynshape._runtime.weights import linked
 
 log = logging.getLogger(__name__)
 
 _SEE_GRAPH = "Pass dump_dir to see its graph."
 
 
-class Backend:
+class Backend(Loader):
     """One model on one set of providers. `compile` may be called from several threads."""
 
     def __init__(
@@ -56,19 +57,18 @@ class Backend:
         disabled_optimizers: Any = None,
     ) -> None:
         self._model = model
-        self._warn = _Warnings()
         self.dump_dir = _folder("dump_dir", dump_dir)
         self.cache_dir = _folder("cache_dir", cache_dir)
-        self._factory = factory = Factory(
-            model.proto, sess_options, providers, provider_options, disabled_optimizers
+        factory = Factory(
+            sess_options,
+            providers,
+            provider_options,
+            disabled_optimizers,
+            custom_operators=has_custom_operators(model.proto),
+            harmful_on_cpu=partial(harmful_optimizers, model.proto),
         )
-        self.session_options = factory.options
-        self.providers = factory.names
-        settings = {provider.name: provider.settings for provider in factory.providers}
-        self.provider_options = {name: settings.get(name, {}) for name in self.providers}
-        self.allows_cpu = factory.allows_cpu
+        super().__init__(factory)
         self.overrides: dict[str, int] = {}  # Known once the model is `inspected`.
-        self.target = replace(factory.first.spec.target, optimized=factory.optimizes)
         # Hashing the weights takes time, and is needless if no file is named after them.
         names_files = self.cache_dir or self.dump_dir or self.providers != [CPU]
         # All that compiled code depends on, apart from its static graph.
@@ -79,15 +79,6 @@ class Backend:
         self.archive = self._caching.archive if self._caching else None
         shares = factory.first.spec.form is Form.OPTIMIZED and not factory.frozen
         self._sharing = Sharing(model) if shares else None
-        first = factory.first
-        open_plain = partial(factory.open_plain, first)
-        self._device = Device(first, open_plain, factory.exclusive) if first.spec.memory else None
-        self.runs_in_place = first.spec.runs_in_place and not factory.captures
-        # Only the CPU's attention kernel is known to be right on a cache that it writes into.
-        in_place = self.runs_in_place and not first.spec.memory
-        self.target = replace(self.target, writes_in_place=in_place)
-        self._release = weakref.finalize(self, arena.release)
-        self._release.atexit = False
 
     def compile(self, job: Job) -> Compiled:
         """Load the bucket from the cache, or compile it. Raises ProviderError if that fails."""
@@ -99,7 +90,7 @@ class Backend:
                 dump.write_graph(self.dump_dir / compilation.name, self._model, compilation)
                 compilation.dump_folder = self.dump_dir / compilation.name
         try:
-            opened, run, run_in_place = self._ready(compilation)
+            compiled = self.ready(compilation, partial(self._open_or_load, compilation))
         except ProviderError as error:
             message = (
                 f"The bucket {job.label} failed to compile on {self._factory.first.name}: "
@@ -113,11 +104,10 @@ class Backend:
             self._describe(compilation, {}, error=str(error))
             raise ProviderError(message) from error.__cause__ or error
         seconds = time.perf_counter() - started
-        log.info("%s %s in %.2f s", "Loaded" if opened.cached else "Compiled", job.label, seconds)
-        self._describe(
-            compilation, opened.placement, cached=opened.cached, seconds=round(seconds, 3)
-        )
-        return Compiled(run, opened.cached, seconds, opened.placement, opened.session, run_in_place)
+        cached = compiled.cached
+        log.info("%s %s in %.2f s", "Loaded" if cached else "Compiled", job.label, seconds)
+        self._describe(compilation, compiled.placement, cached=cached, seconds=round(seconds, 3))
+        return replace(compiled, seconds=seconds)
 
     def link(self, jobs: Iterable[Job]) -> None:
         """Compile these buckets into one binary in the cache, from which they are then loaded."""
@@ -128,29 +118,12 @@ class Backend:
         if group := [Compilation(job, self._context, self._model, self._factory) for job in jobs]:
             self._caching.link(group)
 
-    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-        """An array that buckets can be fed, in the provider's own memory if it has any."""
-        return self._device.zeros(shape, dtype) if self._device else np.zeros(shape, dtype)
-
     def is_stored(self, job: Job) -> bool:
         return self._caching is not None and self._caching.is_stored(job)
 
     def stored(self, family: str) -> list[tuple[Mapping[str, int], float]]:
         """The sizes of each bucket of a family that cache_dir holds, and its compile's seconds."""
         return self._caching.stored(family) if self._caching else []
-
-    def warn_of_cpu_nodes(self, job: Job, compiled: Compiled) -> None:
-        """Warn, once, if an accelerator left nodes to the CPU."""
-        provider, left = self._factory.first.name, compiled.placement.get(CPU)
-        if left and provider != CPU:
-            total = sum(map(len, compiled.placement.values()))
-            names = ", ".join(left[:5]) + (", ..." if len(left) > 5 else "")
-            self._warn(
-                "placement",
-                f"{provider} left {len(left)} of the {total} nodes of the bucket {job.label} on "
-                f"the CPU: {names}. The answers are right, but may be slow. stats() lists the "
-                f"nodes; the session option {NO_CPU}=1 makes this an error.",
-            )
 
     def inspected(self) -> Any | None:
         """A session to ask about the model. Raises ConfigError if onnxruntime refuses the model."""
@@ -161,16 +134,8 @@ class Backend:
     def on_cpu(self, proto: ModelProto) -> Run:
         """A graph that is no bucket, and may be dynamic. It is neither cached nor dumped."""
         proto = with_free_dims(proto) if self.overrides else proto
-        try:
-            return run_of(self._factory.open_on_cpu(*linked(self._model, proto)))
-        except DynshapeError:
-            raise
-        except LOAD_ERRORS as error:
-            raise ProviderError(f"onnxruntime cannot load the graph on the CPU: {error}") from error
-
-    def configuration(self) -> dict[str, Any]:
-        """`sess_options`, `providers` and `provider_options`, in a form that pickles."""
-        return self._factory.configuration()
+        graph, entries = linked(self._model, proto)
+        return self.load_on_cpu(graph, **entries)
 
     def close(self) -> None:
         """Buckets that are loaded keep working."""
@@ -178,37 +143,7 @@ class Backend:
             self._sharing.close()
         if self._caching:
             self._caching.links.close()
-        self._release()
-
-    def _ready(self, compilation: Compilation) -> tuple[Opened, Run, Any]:
-        """The session, its `run` and its `run_in_place`."""
-        factory = self._factory
-        if compilation.captures and self._device:
-            try:
-                return self._captured(compilation, self._device)
-            except CannotCapture as error:
-                if factory.frozen:
-                    raise ProviderError(f"Its graph cannot be captured, since {error}.") from error
-                label, compilation.captures = compilation.job.label, False
-                self._warn("capture", f"The bucket {label} runs without capture, since {error}.")
-        opened = self._open_or_load(compilation)
-        runner = Runner(opened.session, factory.exclusive, factory.first.spec.fit_feed)
-        if factory.first.spec.compiles_in_first_run:
-            runner.run_once()
-        direct = not (self._device or factory.exclusive or factory.first.spec.fit_feed)
-        run = runner.run_on_host_feeds if direct else runner.run
-        return opened, run, runner.run_in_place
-
-    def _captured(self, compilation: Compilation, device: Device) -> tuple[Opened, Run, None]:
-        try:
-            opened = self._open_or_load(compilation)
-        except ProviderError as error:
-            if "graph capture" not in str(error):
-                raise
-            raise CannotCapture("it has control flow, or nodes that stay on the CPU") from error
-        capture = self._factory.first.spec.capture
-        one_thread = bool(capture and capture.one_thread)
-        return opened, Captured(opened.session, device, one_thread).run, None
+        super().close()
 
     def _open_or_load(self, compilation: Compilation) -> Opened:
         if self._caching:
@@ -219,12 +154,7 @@ class Backend:
         proto, _ = compilation.build()
         if self._sharing and (shared := self._sharing.open(proto, compilation.opener())):
             return shared
-        try:
-            session = compilation.open_static(proto)
-        except DynshapeError:
-            raise
-        except LOAD_ERRORS as error:
-            raise ProviderError(error) from error
+        session = loaded(partial(compilation.open_static, proto))
         return Opened(session, placement_of(session))
 
     def _start_caching(self, folder: Path | None, max_bytes: int) -> Caching | None:
@@ -259,17 +189,6 @@ class Backend:
             yield
         except OSError as error:
             self._warn("dump", f"Cannot write to dump_dir {self.dump_dir}: {error}.")
-
-
-class _Warnings:
-    """Gives one warning on each topic."""
-
-    def __init__(self) -> None:
-        self._given: dict[str, object] = {}
-
-    def __call__(self, topic: str, message: str) -> None:
-        if self._given.setdefault(topic, mine := object()) is mine:  # One step, for threads.
-            warn(message)
 
 
 def _folder(name: str, value: object) -> Path | None:

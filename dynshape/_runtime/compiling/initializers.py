@@ -18,12 +18,12 @@ from dynshape._model import Model, load_model
 from dynshape._model.external import is_external
 from dynshape._model.model import copy_of
 from dynshape._model.traverse import all_nodes, subgraphs
+from dynshape._runtime.compiling.weights import FILE_ERRORS
 from dynshape._runtime.options import NO_CPU, Snapshot, copy_options, entry, set_entry
 from dynshape._runtime.ort import (
     CPU,
     DATA_FOLDER,
     LOAD_ERRORS,
-    LOAD_OR_DISK_ERRORS,
     InferenceSession,
     native,
 )
@@ -90,7 +90,7 @@ def _with_external(source: Source, options: Any, folder: str | None) -> ModelPro
             proto = onnx.load_from_string(source) if isinstance(source, bytes) else copy_of(source)
         external = [tensor for tensor in proto.graph.initializer if is_external(tensor)]
         _replace(external, _fetch([*external, _UNREPLACED], options, folder))
-    except LOAD_OR_DISK_ERRORS as error:
+    except FILE_ERRORS as error:
         raise ConfigError(f"The external initializers do not fit the model: {error}") from error
     return proto
 

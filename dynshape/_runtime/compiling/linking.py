@@ -10,23 +10,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from onnx import parser
-
 from dynshape._errors import ProviderError
 from dynshape._model import Model
 from dynshape._model.files import digest_of_json
-from dynshape._runtime import fork
+from dynshape._runtime import fork, probes
 from dynshape._runtime.cache.cache import Cache
 from dynshape._runtime.cache.notes import Note, Notes
-from dynshape._runtime.compilation import SHARE_CONTEXTS, STOP_SHARING, Compilation
+from dynshape._runtime.compiling.compilation import Compilation
+from dynshape._runtime.compiling.weights import context_entries
 from dynshape._runtime.job import Open, Opened
+from dynshape._runtime.loading import SHARE_CONTEXTS, STOP_SHARING
 from dynshape._runtime.ort import LOAD_OR_DISK_ERRORS, placement_of
-from dynshape._runtime.weights import context_entries
 
 _LINKED = "linked"  # The form of such an entry, and the family of its note.
-_CLOSER = parser.parse_model(
-    '<ir_version: 8, opset_import: ["": 13]> last (float[1] x) => (float[1] y) { y = Relu(x) }'
-).SerializeToString()
+_CLOSER = probes.one_node("Relu", {"x": "float32"}, (1,))
 _one_group = fork.lock()
 
 

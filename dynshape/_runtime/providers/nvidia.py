@@ -1,8 +1,7 @@
-"""NVIDIA's TensorRT, and TensorRT for RTX."""
+"""NVIDIA's CUDA, TensorRT, and TensorRT for RTX."""
 
 from dataclasses import replace
 
-from dynshape._runtime.providers import cuda
 from dynshape._runtime.providers.spec import (
     DIGITS,
     WORDS,
@@ -18,6 +17,14 @@ _FLAGS = """bf16_enable build_heuristics_enable context_memory_sharing_enable cu
     fp16_enable int8_enable int8_use_native_calibration_table layer_norm_fp32_fallback
     sparsity_enable timing_cache_enable weight_stripped_engine_enable"""
 
+_CUDA = ProviderSpec(
+    "CUDAExecutionProvider",
+    "onnxruntime-gpu",
+    booleans=DIGITS,
+    memory="cuda",
+    runs_in_place=True,
+    capture=Capture("enable_cuda_graph", one_thread=True),
+)
 _CLASSIC = ProviderSpec(
     "TensorrtExecutionProvider",
     "onnxruntime-gpu",
@@ -27,7 +34,7 @@ _CLASSIC = ProviderSpec(
         "trt_engine_cache_path", "trt_engine_cache_enable", ("trt_int8_calibration_table_name",)
     ),
     memory="cuda",
-    memory_of=cuda.BUILT_IN.name,
+    memory_of=_CUDA.name,
     capture=Capture(
         "trt_cuda_graph_enable", None, "ORT_TENSORRT_CUDA_GRAPH_ENABLE", one_thread=True
     ),
@@ -41,6 +48,7 @@ _RTX = ProviderSpec(
     own_cache=FolderOption("nv_runtime_cache_path"),
 )
 SPECS = (
+    _CUDA,
     _CLASSIC,
     _RTX,
     replace(

@@ -11,19 +11,18 @@ from onnx import ModelProto
 
 from dynshape._errors import DynshapeError
 from dynshape._model import Model
-from dynshape._runtime.cache.archive import Archive
 from dynshape._runtime.cache.cache import Cache
-from dynshape._runtime.cache.notes import Note, Notes
+from dynshape._runtime.cache.notes import Archive, Note, Notes
 from dynshape._runtime.cache.store import files_of
 from dynshape._runtime.cache.version import code_version
-from dynshape._runtime.compilation import Compilation
+from dynshape._runtime.compiling.compilation import Compilation
+from dynshape._runtime.compiling.linking import Links
+from dynshape._runtime.compiling.sharing import Optimizer, is_shared_already
+from dynshape._runtime.compiling.weights import FILE_ERRORS, context_entries, is_precompiled
 from dynshape._runtime.job import Job, Opened
-from dynshape._runtime.linking import Links
-from dynshape._runtime.ort import LOAD_OR_DISK_ERRORS, placement_of
+from dynshape._runtime.ort import placement_of
 from dynshape._runtime.providers.choice import Provider
 from dynshape._runtime.providers.spec import Form
-from dynshape._runtime.sharing import Optimizer, is_shared_already
-from dynshape._runtime.weights import context_entries, is_precompiled
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +102,7 @@ class Caching:
         with ExitStack() as stack:
             try:
                 stack.enter_context(self._cache.locked(compilation.key))
-            except LOAD_OR_DISK_ERRORS as error:
+            except FILE_ERRORS as error:
                 opened = without_cache(compilation)
                 self._warn_of(error)
                 return opened
@@ -118,7 +117,7 @@ class Caching:
             session = self._restore(compilation, Form(entry.form), self._cache.root / entry.folder)
         except DynshapeError:
             raise
-        except LOAD_OR_DISK_ERRORS as error:
+        except FILE_ERRORS as error:
             log.info("The cached bucket %s does not load: %s", compilation.job.label, error)
             return None
         placement = {provider: tuple(nodes) for provider, nodes in entry.placement.items()}
@@ -166,7 +165,7 @@ class Caching:
                 )
         except DynshapeError:
             raise
-        except LOAD_OR_DISK_ERRORS as error:
+        except FILE_ERRORS as error:
             # If the graph is at fault and not the cache, this raises.
             opened = Opened(session, placement) if session else without_cache(compilation)
             self._warn_of(error)

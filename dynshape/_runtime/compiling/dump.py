@@ -10,7 +10,7 @@ from onnx import ModelProto, TensorProto, TypeProto
 
 from dynshape._model import Model
 from dynshape._model.files import replacing
-from dynshape._runtime.compilation import Compilation
+from dynshape._runtime.compiling.compilation import Compilation
 from dynshape._runtime.job import Placement
 
 

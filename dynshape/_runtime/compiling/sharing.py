@@ -20,9 +20,9 @@ from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._runtime import fork
 from dynshape._runtime.cache.scratch import Scratch
 from dynshape._runtime.cache.store import SMALLEST, Store, file_of
+from dynshape._runtime.compiling.weights import FILE_ERRORS, linked
 from dynshape._runtime.job import Open, Opened, Placement
-from dynshape._runtime.ort import DATA_FOLDER, LOAD_OR_DISK_ERRORS, native, placement_of
-from dynshape._runtime.weights import linked
+from dynshape._runtime.ort import DATA_FOLDER, native, placement_of
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +139,7 @@ class Sharing:
             with tempfile.TemporaryDirectory(dir=scratch.path) as folder:
                 optimized, placement = optimizer.optimize(proto, open_, Path(folder))
             return Opened(optimizer.open(optimized.SerializeToString(), open_), placement)
-        except LOAD_OR_DISK_ERRORS as error:
+        except FILE_ERRORS as error:
             log.info("This bucket keeps its own copy of the weights: %s", error)
             return None
 

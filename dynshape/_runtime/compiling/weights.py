@@ -3,11 +3,23 @@
 from pathlib import Path
 from typing import Any
 
+from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from dynshape._model import Model
 from dynshape._runtime.job import Run
-from dynshape._runtime.ort import CPU, DATA_FOLDER, LOAD_ERRORS, InferenceSession, native, run_of
+from dynshape._runtime.ort import (
+    CPU,
+    DATA_FOLDER,
+    LOAD_ERRORS,
+    LOAD_OR_DISK_ERRORS,
+    InferenceSession,
+    native,
+    run_of,
+)
+
+# What can go wrong while a graph is written to a file, parsed again and loaded.
+FILE_ERRORS: tuple[type[Exception], ...] = (*LOAD_OR_DISK_ERRORS, DecodeError)
 
 
 def linked(model: Model, proto: ModelProto) -> tuple[bytes, dict[str, object]]:

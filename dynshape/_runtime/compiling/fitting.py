@@ -1,0 +1,102 @@
+"""Last changes to a static graph, for the flags of a `ProviderSpec`. None changes an answer."""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+from onnx import GraphProto, ModelProto, helper, numpy_helper
+
+from dynshape._config.buckets import Fixed
+from dynshape._config.settings import Environment, Source, provider_variable
+from dynshape._errors import ProviderError
+from dynshape._model.model import copy_of
+from dynshape._model.traverse import all_nodes, rename, subgraphs
+from dynshape._runtime.providers.choice import Provider
+
+
+def fitted(model: ModelProto, provider: Provider) -> ModelProto:
+    spec = provider.spec
+    if spec.vector_scalars:
+        model = _without_scalar_inputs(model)
+    if spec.miscounts_inputs:
+        model = _with_inputs_in_step(model)
+    if any(map(provider_variable, spec.cache_variables)):
+        model = _with_unique_names(model, provider)
+    return model
+
+
+def _without_scalar_inputs(model: ModelProto) -> ModelProto:
+    """Each input of rank 0 comes as a vector of one element, and is reshaped."""
+    graph = (model := copy_of(model)).graph
+    others = {each.name for each in graph.output} | {each.name for each in graph.initializer}
+    for value in graph.input:
+        tensor, name = value.type.tensor_type, value.name
+        if tensor.HasField("shape") and not tensor.shape.dim and name not in others:
+            scalar, no_axes = f"{name}~scalar", f"{name}~no axes"
+            rename(graph, {name: scalar})
+            value.name = name
+            tensor.shape.dim.add(dim_value=1)
+            graph.initializer.append(numpy_helper.from_array(np.zeros(0, np.int64), no_axes))
+            graph.node.insert(0, helper.make_node("Reshape", [name, no_axes], [scalar], scalar))
+    return model
+
+
+def _with_inputs_in_step(model: ModelProto) -> ModelProto:
+    """Moves the inputs that no node reads to the end.
+
+    onnxruntime drops a branch that is never taken, and an input that only such a branch reads would
+    become unread. So that input is also made an output.
+    """
+    graph = (model := copy_of(model)).graph
+    read = {name for node in all_nodes(graph.node) for name in node.input}
+    sure = set(_always_read(graph, {tensor.name for tensor in graph.initializer}))
+    graph.input.sort(key=lambda value: value.name not in read)
+    for value in [each for each in graph.input if each.name in read][:-1]:
+        if value.name not in sure:
+            kept = f"{value.name}~kept"
+            graph.node.append(helper.make_node("Identity", [value.name], [kept], kept))
+            graph.output.append(helper.make_value_info(kept, value.type))
+    return model
+
+
+def _always_read(graph: GraphProto, constants: Collection[str]) -> Iterator[str]:
+    for node in graph.node:
+        yield from node.input
+        if not (node.op_type == "If" and node.input[0] in constants):
+            for body in subgraphs(node):
+                yield from _always_read(body, constants)
+
+
+def _with_unique_names(model: ModelProto, provider: Provider) -> ModelProto:
+    """A variable puts all graphs into one cache, where it knows them by their tensors' names.
+
+    Two fine-tunes would share a program, so the tensors take on the hash in the graph's name.
+    """
+    graph = (model := copy_of(model)).graph
+    inner = {tensor.name for tensor in graph.initializer}
+    tables = (provider.settings.get(n) or provider_variable(n) for n in provider.spec.calibration)
+    if not any(tables):  # A calibration table finds the nodes' results by their names.
+        inner.update(name for node in graph.node for name in node.output if name)
+    inner -= {value.name for value in (*graph.input, *graph.output)}
+    rename(graph, {name: f"{name}~{graph.name}" for name in inner})
+    return model
+
+
+def refuse_second_padding(model: ModelProto) -> None:
+    """Raise if the variables would make the plugin pad this static graph. No option stops it."""
+    sizes = {
+        f"{value.name}:{axis}": dim.dim_value
+        for value in model.graph.input
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim)
+    }
+    # It takes the batch from its first input with an axis, and lists them as the nodes read them.
+    read = (f"{name}:0" for node in all_nodes(model.graph.node) for name in node.input)
+    batch = next((sizes[axis] for axis in read if axis in sizes), 0)
+    for setting in Environment.read().settings:
+        if setting.source is Source.MIGRAPHX and isinstance(setting.buckets, Fixed):
+            targets = setting.buckets.sizes
+            pads_batch = setting.optional and 0 < batch < max(targets) and batch not in targets
+            if pads_batch or 1 < sizes.get(str(setting.key), 0) < max(targets):
+                raise ProviderError(
+                    "MIGraphX would pad it a second time, and not exactly, because of "
+                    f"{setting.where}. Unset that, and give the sizes in `dims` or DYNSHAPE_DIMS."
+                )
