@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from dynshape._runtime import probes, values
-from tests.runtime.kit import CPU, QNN, has, parse
+from tests.runtime.kit import CPU, QNN, need, parse
 
 PROGRAM = """
 import importlib.util, pathlib, sys
@@ -30,8 +30,7 @@ for run in (compiled.run, loader.load_on_cpu(graph)):
 
 @pytest.mark.parametrize("provider", [CPU, QNN])
 def test_a_graph_file_loads_and_runs(tmp_path, provider):
-    if not has(provider):
-        pytest.skip(f"{provider} is not installed")
+    need(provider)
     onnx.save(parse("g (float[1, 2] x) => (float[1, 2] y) { y = Relu(x) }"), tmp_path / "g.onnx")
     subprocess.run([sys.executable, "-c", PROGRAM, provider, tmp_path / "g.onnx"], check=True)
 
