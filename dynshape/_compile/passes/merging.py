@@ -85,6 +85,8 @@ def merging_of(graph: Graph, analysis: Analysis, constraints: Constraints) -> Me
     stage = analysis.statics[0]
     padded = [name for name in analysis.free if analysis.is_padded(name) and name in stage.dims]
     batch = next(filter(analysis.is_independent, padded), None)
+    if stage.kept:
+        return _merging_of_streams(graph, analysis, padded)
     if batch and _first_sizes(stage, batch) <= {1}:
         with suppress(_Refused):  # Stacking would cut each request into single positions.
             merged = _merge(graph, analysis, Scheme(None, frozenset(padded)))
@@ -110,6 +112,21 @@ def merging_of(graph: Graph, analysis: Analysis, constraints: Constraints) -> Me
         reason = f"{not_stacked.reason}, so only a bucket of {padded[0]}=1 is packed"
         return Merging(merged, replace(not_stacked, reason=reason))
     return Merging(None, not_stacked, not_packed)
+
+
+def _merging_of_streams(graph: Graph, analysis: Analysis, padded: Sequence[str]) -> Merging:
+    """State that stays in place takes a whole row, its slot, so such a model is only stacked."""
+    (stage,), not_packed = analysis.statics, Obstacle("each stream keeps its state in a row")
+    assert stage.kept
+    shapes = [x.shape for n in stage.kept.inputs if isinstance(x := stage.inputs[n], Tensor)]
+    everywhere = [name for name in padded if all(dim(name) in shape for shape in shapes)]
+    if not (batch := next(filter(analysis.is_independent, everywhere), None)):
+        no_batch = Obstacle("its state has no padded dim for the batch")
+        return Merging(None, _coupling(stage, everywhere) if everywhere else no_batch, not_packed)
+    try:
+        return Merging(_merge(graph, analysis, Scheme(batch)), None, not_packed)
+    except _Refused as refused:
+        return Merging(None, refused.obstacle, not_packed)
 
 
 def _merge_single_rows(
@@ -164,7 +181,8 @@ def _merge(graph: Graph, analysis: Analysis, scheme: Scheme) -> Merged:
     merger = _Merger(graph, stage.program, scheme)
     origin = None
     try:
-        inputs = {name: merger.fed(x) for name, x in stage.inputs.items() if isinstance(x, Tensor)}
+        fed = stage.program.inputs.items()
+        inputs = {name: merger.fed(x) for name, x in fed if isinstance(x, Tensor)}
         for step in stage.program.steps:
             origin = step.origin
             merger.visit(step)
@@ -226,7 +244,7 @@ class _Merger:
 
     def finished(self, analysis: Analysis, inputs: Mapping[str, Value]) -> Merged:
         (stage,), draft, outputs = analysis.statics, self._draft, {}
-        for name, fact in stage.outputs.items():
+        for name, fact in stage.program.outputs.items():
             assert isinstance(fact, Tensor)
             outputs[name] = value = self._value(fact)
             if value.frame != self._scheme.frame(value.frame.axes) or not all(

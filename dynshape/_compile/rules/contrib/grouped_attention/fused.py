@@ -70,7 +70,8 @@ def _last_of_bucket(node: Node, rows: Rows) -> Tensor:
 
 
 def _for_each_row(node: Node, size: Size, batch: Size) -> Tensor:
-    return node.builder.vector(size, [Axis(batch)], INT32)
+    """Every row gets the same number, so this does not show a row its place in the batch."""
+    return node.builder.vector(size, [Axis(batch)], INT32, shown=False)
 
 
 def _bias(node: Node, given: Inputs, rows: Rows, keys: Size) -> Tensor | None:
