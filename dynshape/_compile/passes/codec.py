@@ -22,7 +22,7 @@ from google.protobuf.message import DecodeError, Message
 from dynshape._sizes.expr import Call, Expr, Variable
 
 _VERSION = 1
-_PACKAGES = ("dynshape._compile.", "dynshape._sizes.")
+_PACKAGES = ("dynshape._compile.", "dynshape._config.target", "dynshape._sizes.")
 _LEFT_OUT = "refill"  # A function, of use only while the graph is walked.
 _IMMUTABLE = (tuple, frozenset, Expr, np.dtype)
 
