@@ -1,4 +1,7 @@
-"""The normal form of a graph: no local functions, no Constant nodes, producers first."""
+"""The normal form of a graph: no local functions, no Constant nodes, producers first.
+
+No subgraph reuses a name of a graph around it, so a name means one value wherever it can be read.
+"""
 
 import heapq
 from collections import defaultdict
@@ -8,7 +11,7 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
 from dynshape._model.functions import inline_functions
-from dynshape._model.traverse import subgraphs
+from dynshape._model.traverse import defined, inner_names, rename, subgraphs
 
 _CONSTANT_TYPES = {
     "value_float": np.float32,
@@ -30,6 +33,7 @@ def normalize(model: ModelProto) -> ModelProto:
         model.ir_version = 4
     _lift_constants(model.graph)
     _sort(model.graph)
+    _rename_shadows(model.graph, defined(model.graph), inner_names(model.graph.node))
     return model
 
 
@@ -41,6 +45,23 @@ def _drop_initialized_inputs(graph: GraphProto) -> None:
     for node in graph.node:
         for body in subgraphs(node):
             _drop_initialized_inputs(body)
+
+
+def _rename_shadows(graph: GraphProto, visible: set[str], inner: set[str]) -> None:
+    """Rename what the subgraphs of `graph` define under a name that is `visible` around them."""
+    for body in (body for node in graph.node for body in subgraphs(node)):
+        names: dict[str, str] = {}
+        chosen: set[str] = set()
+        for name in sorted(defined(body) & visible):
+            new = name
+            while new in visible or new in inner or new in chosen:
+                new += "~"
+            names[name] = new
+            chosen.add(new)
+        if names:
+            rename(body, names)
+        if any(True for node in body.node for _ in subgraphs(node)):
+            _rename_shadows(body, visible | defined(body), inner)
 
 
 def _lift_constants(graph: GraphProto) -> None:
@@ -77,17 +98,7 @@ def _sort(graph: GraphProto) -> set[str]:
         nodes = [graph.node[index] for index in _order(graph, needs)]
         del graph.node[:]
         graph.node.extend(nodes)
-    return (
-        set()
-        .union(*reads, (value.name for value in graph.output))
-        .difference(
-            producers,
-            (value.name for value in graph.input),
-            (tensor.name for tensor in graph.initializer),
-            (tensor.values.name for tensor in graph.sparse_initializer),
-            [""],
-        )
-    )
+    return set().union(*reads, (value.name for value in graph.output)) - defined(graph) - {""}
 
 
 def _order(graph: GraphProto, needs: list[set[int]]) -> list[int]:

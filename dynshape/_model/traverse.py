@@ -20,6 +20,20 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
             yield from all_nodes(body.node)
 
 
+def defined(graph: GraphProto) -> set[str]:
+    """The names that `graph` itself gives to values, apart from those in its subgraphs."""
+    names = {name for node in graph.node for name in node.output}
+    names.update(value.name for value in graph.input)
+    names.update(tensor.name for tensor in graph.initializer)
+    names.update(sparse.values.name for sparse in graph.sparse_initializer)
+    return names - {""}
+
+
+def inner_names(nodes: Iterable[NodeProto]) -> set[str]:
+    """The names that the subgraphs of these nodes define, at any depth."""
+    return set().union(*(defined(body) for node in all_nodes(nodes) for body in subgraphs(node)))
+
+
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
     """Every tensor, starting with the main graph's initializers."""
     yield from _initializers(model.graph)

@@ -16,11 +16,13 @@ BUCKET = 16
 FOLDER = Path(__file__).parent / "hazards"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.onnxtxt"))
 
-# Each has a size that the data decides.
+# Each has a size that the data decides, or that the branch taken does.
 NOT_ONE_GRAPH = {
     "composite__tts_length_regulator",
     "datadep__compress_by_mask",
     "datadep__nonzero",
+    "shadow__initializer_hides_capture",
+    "shadow__loop_input_hides_capture",
 }
 
 ON_QNN = [

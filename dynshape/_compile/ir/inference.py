@@ -1,6 +1,6 @@
 """Between facts and ONNX's types: for nodes that have no rule, and for function bodies."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -16,7 +16,7 @@ from onnx import (
 
 from dynshape._compile.ir.facts import Axis, Fact, Opaque, Tensor, scalars
 from dynshape._compile.ir.registry import NEWEST, Operator
-from dynshape._model.traverse import all_nodes, subgraphs
+from dynshape._model.traverse import all_nodes, inner_names, subgraphs
 from dynshape._sizes import Size
 
 _FAILURES = (
@@ -93,15 +93,23 @@ def reads(node: NodeProto) -> list[str]:
 def captures(node: NodeProto) -> list[str]:
     """The names that the subgraphs of `node` read from outside."""
     read: dict[str, None] = {}
-    defined = {""}
-    for inner in all_nodes([node]):
-        for graph in subgraphs(inner):
-            read.update(dict.fromkeys(name for each in graph.node for name in each.input))
-            read.update(dict.fromkeys(value.name for value in graph.output))
-            defined.update(name for each in graph.node for name in each.output)
-            defined.update(value.name for value in graph.input)
-            defined.update(tensor.name for tensor in graph.initializer)
-    return [name for name in read if name not in defined]
+    for graph in (graph for inner in all_nodes([node]) for graph in subgraphs(inner)):
+        read.update(dict.fromkeys(name for each in graph.node for name in each.input))
+        read.update(dict.fromkeys(value.name for value in graph.output))
+    own = inner_names([node])  # In a normalised model, none of these is also an outer name.
+    return [name for name in read if name and name not in own]
+
+
+def needed_nodes(
+    nodes: Sequence[NodeProto], wanted: Iterable[str]
+) -> tuple[list[NodeProto], set[str]]:
+    """The nodes that `wanted` depends on, and every name that is needed."""
+    needed, kept = set(wanted), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.output):
+            kept.append(node)
+            needed.update(reads(node))
+    return kept[::-1], needed
 
 
 def function_body(

@@ -32,6 +32,7 @@ from dynshape._compile.rules.rewrites import fused_with_readers, rewritten
 from dynshape._config.target import ANY_PROVIDER, Target
 from dynshape._errors import ConfigError
 from dynshape._model import Model
+from dynshape._model.traverse import inner_names
 from dynshape._sizes import Size, is_padded
 
 _OPSET_FOR_REPAIRS = 17  # For a model that imports no operator of the default domain.
@@ -75,6 +76,7 @@ class Graph:
         self.reads = [reads(node) for node in self.nodes]
         self.names = {*self.constants, *(value.name for value in graph.input)}
         self.names.update(name for node in self.nodes for name in node.output)
+        self._taken = self.names | inner_names(self.nodes)
         for names in (*self.reads, self.outputs):
             if missing := set(names) - self.names:
                 raise ConfigError(f"The model is not valid: nothing computes {min(missing)!r}.")
@@ -82,7 +84,7 @@ class Graph:
     def builder(
         self, witness: Mapping[str, int] | None = None, trusts_nothing: bool = False
     ) -> Builder:
-        return Builder(self.opsets, self.names, self.target, witness, trusts_nothing)
+        return Builder(self.opsets, self._taken, self.target, witness, trusts_nothing)
 
     def writable(self, state: Mapping[str, str | None]) -> frozenset[str]:
         """The state inputs that one node alone reads, and returns as their output."""

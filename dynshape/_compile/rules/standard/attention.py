@@ -155,7 +155,8 @@ def _fused(node: Node, given: _Operands) -> tuple[Tensor, Tensor]:
     changes: dict[str, Any] = {"q_num_heads": None, "kv_num_heads": None}
     if not has_current_kernels(node):
         _refuse_old_forms(node, given)
-    if form.get("is_causal") and queries == keys and not (bias or lengths or node.wants(3)):
+    is_triangle = form.get("is_causal") and queries == keys and not is_moved
+    if is_triangle and not (bias or lengths or node.wants(3)):
         k, v = filled(node, k, 0, [2]), finite_padding(node, v, 2)  # No real query sees padding.
     elif is_padded(keys) or is_moved:
         bias = keys_hidden(node, _folded(node, given), keys)

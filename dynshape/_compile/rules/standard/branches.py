@@ -1,7 +1,7 @@
 """An If that the host can decide before a run, and the graph that is left once it has."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from onnx import (
     numpy_helper,
 )
 
-from dynshape._compile.ir.inference import captures
+from dynshape._compile.ir.inference import needed_nodes
 from dynshape._compile.ir.registry import operator
 from dynshape._model.external import is_external
 from dynshape._model.model import copy_of
@@ -106,9 +106,6 @@ def decided(model: ModelProto, condition: Condition, truth: bool) -> ModelProto:
     node = graph.node[index]
     body = next(attribute.g for attribute in node.attribute if attribute.name == side)
     before, after = list(graph.node[:index]), list(graph.node[index + 1 :])
-    taken = {name for each in all_nodes([*before, *after]) for name in each.output}
-    taken.update(node.output, (x.name for x in graph.input), (x.name for x in graph.initializer))
-    _rename_apart(body, taken)
     pairs = zip(body.output, node.output, strict=True)
     results = [
         helper.make_node("Identity", [inner.name], [outer]) for inner, outer in pairs if outer
@@ -120,39 +117,9 @@ def decided(model: ModelProto, condition: Condition, truth: bool) -> ModelProto:
     return normalize(model)
 
 
-def _rename_apart(body: GraphProto, taken: set[str]) -> None:
-    nodes = list(all_nodes(body.node))
-    graphs = [body, *(inner for node in nodes for inner in subgraphs(node))]
-    named: list[Any] = [
-        each
-        for graph in graphs
-        for group in (graph.input, graph.output, graph.value_info, graph.initializer)
-        for each in group
-    ]
-    named += [tensor.values for graph in graphs for tensor in graph.sparse_initializer]
-    own = {name for node in body.node for name in node.output}
-    own.update(tensor.name for tensor in body.initializer)
-    own.update(tensor.values.name for tensor in body.sparse_initializer)
-    used = taken.union((each.name for each in named), *(node.output for node in nodes))
-    names = {}
-    for name in sorted(own & taken - {""}):
-        names[name] = name
-        while names[name] in used:
-            names[name] += "~"
-        used.add(names[name])
-    for each in named:
-        each.name = names.get(each.name, each.name)
-    for listed in (each for node in nodes for each in (node.input, node.output)):
-        listed[:] = [names.get(name, name) for name in listed]
-
-
-def _keep_needed(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
-    needed, kept = {value.name for value in graph.output}, list[NodeProto]()
-    for node in reversed(list(nodes)):
-        if not needed.isdisjoint(node.output):
-            kept.append(node)
-            needed.update(filter(None, node.input), captures(node))
-    fields: list[tuple[Any, list[Any]]] = [(graph.node, kept[::-1])]
+def _keep_needed(graph: GraphProto, nodes: Sequence[NodeProto]) -> None:
+    kept, needed = needed_nodes(nodes, (value.name for value in graph.output))
+    fields: list[tuple[Any, list[Any]]] = [(graph.node, kept)]
     fields += [(f, [x for x in f if x.name in needed]) for f in (graph.input, graph.initializer)]
     for field, wanted in fields:
         del field[:]
