@@ -4,9 +4,9 @@ import numbers
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
-from dynshape._errors import ConfigError
+from dynshape._errors import ConfigError, warn
 
 LARGEST_SIZE = 2**31 - 1  # Real sizes reach the graph as int32.
 MOST_BUCKETS_PER_DIM = 10_000
@@ -99,10 +99,34 @@ def parse_size(value: object, where: str, least: int = 1) -> int:
     if isinstance(value, str) and re.fullmatch(r"\s*[+-]?[0-9]{1,30}\s*", value):
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise ConfigError(f"{where}: {value!r} is not a whole number.")
+        grouped = isinstance(value, str) and re.search(r"[0-9]\W[0-9]{3}", value)
+        advice = " Write it in digits only, with no thousands separator." if grouped else ""
+        raise ConfigError(f"{where}: {value!r} is not a whole number.{advice}")
     if not least <= int(value) <= LARGEST_SIZE:
         raise ConfigError(f"{where}: {value} is not between {least} and {LARGEST_SIZE}.")
     return int(value)
+
+
+def split_sizes(text: str, where: str) -> list[str]:
+    """The entries of a list such as `16,64`, in which no comma may mark thousands.
+
+    `1,024` is refused, since nobody writes 24 as 024. `8,192` is a valid list but spells a power of
+    two, so it is read as a list with a warning. `1,128` is just a list.
+    """
+    if found := re.search(r"(?<![0-9])[1-9][0-9]{0,2}(,[0-9]{3})*?,0[0-9]{2}(,0..)*\b", text):
+        raise ConfigError(
+            f"{where}: {found[0]!r} seems to have a thousands separator, but a comma separates "
+            "sizes. Write each size in digits only, such as 1024 or 16,64."
+        )
+    parts = text.split(",")
+    for high, low in pairwise(parts):
+        joined = re.fullmatch(r"\s*([1-9][0-9]{0,2}),([0-9]{3})\s*", f"{high},{low}")
+        if joined and (whole := int(high + low)).bit_count() == 1:
+            warn(
+                f"{where}: '{joined[1]},{joined[2]}' is read as two sizes. For one, write {whole}. "
+                "If two are meant, put a space after the comma."
+            )
+    return parts
 
 
 def _parse_text(text: str, where: str) -> Buckets:
@@ -117,7 +141,7 @@ def _parse_text(text: str, where: str) -> Buckets:
         return Follows(text)
     if text[0] + text[-1] in ("[]", "()"):
         text = text[1:-1]
-    return _fixed(text.split(","), where)
+    return _fixed(split_sizes(text, where), where)
 
 
 def _fixed(values: Iterable[object], where: str) -> Fixed:

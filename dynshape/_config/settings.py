@@ -10,7 +10,14 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Self
 
-from dynshape._config.buckets import MOST_BUCKETS_PER_DIM, Buckets, Fixed, parse_buckets, parse_size
+from dynshape._config.buckets import (
+    MOST_BUCKETS_PER_DIM,
+    Buckets,
+    Fixed,
+    parse_buckets,
+    parse_size,
+    split_sizes,
+)
 from dynshape._errors import ConfigError
 
 _INDEX = "ORT_MIGRAPHX_DYNAMIC_DIMENSIONS_INDEX"
@@ -108,7 +115,7 @@ def from_combinations(
         if index >= MOST_BUCKETS_PER_DIM:
             raise ConfigError(f"buckets lists more than {MOST_BUCKETS_PER_DIM}. List fewer.")
         if isinstance(entry, str):
-            settings = parse_dims(entry.replace(",", ";"), Source.ARGUMENT, where)
+            settings = parse_dims(";".join(split_sizes(entry, where)), Source.ARGUMENT, where)
             entry = {setting.key: str(setting.buckets) for setting in settings}
         if not isinstance(entry, Mapping):
             raise ConfigError(f"{where} must map dims to sizes, {example}; got {entry!r}.")
@@ -155,7 +162,8 @@ def _variable(name: str) -> str | None:
 
 def _numbers(name: str, least: int = 1) -> list[int]:
     text = _variable(name)
-    return [parse_size(_unquote(part), name, least) for part in text.split(",")] if text else []
+    parts = split_sizes(text, name) if text else []
+    return [parse_size(_unquote(part), name, least) for part in parts]
 
 
 def _number(name: str, least: int = 1) -> int | None:
