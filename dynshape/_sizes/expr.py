@@ -17,6 +17,9 @@ from functools import lru_cache
 from typing import TypeAlias, TypeVar, cast
 from weakref import WeakValueDictionary
 
+# Divisions are joined only up to this, so that a long chain of strides stays within 64 bits.
+_LARGEST_DIVISOR = 2**31
+
 
 class Kind(Enum):
     REAL = "real"  # The request's size along a padded dim.
@@ -65,9 +68,10 @@ class Variable(Atom):
 class Call(Atom):
     """One of `functions.FUNCTIONS`, applied to arguments."""
 
-    __slots__ = ("args", "function")
+    __slots__ = ("args", "depth", "function")
     function: str
     args: tuple[Scalar, ...]
+    depth: int
 
     def __new__(cls, function: str, *args: Scalar) -> Call:
         identity = (function, *(repr(a) if isinstance(a, float) else a for a in args))
@@ -76,6 +80,7 @@ class Call(Atom):
             return found
         new = super().__new__(cls)
         new.function, new.args = function, args
+        new.depth = 1 + max(map(nesting, args), default=0)
         spelled = repr([function, *(_key(a) for a in args)])
         new.key = f"\x7f{zlib.crc32(spelled.encode()):08x}"
         new.variables = frozenset().union(*map(variables, args))
@@ -203,6 +208,12 @@ def variables(size: Scalar) -> frozenset[Variable]:
     return size.variables if isinstance(size, Expr) else frozenset()
 
 
+def nesting(size: Scalar) -> int:
+    """How deeply the calls in `size` are nested."""
+    atoms = (atom for m, _ in size.terms for atom in m) if isinstance(size, Expr) else ()
+    return max((atom.depth for atom in atoms if isinstance(atom, Call)), default=0)
+
+
 def is_padded(size: Scalar) -> bool:
     """Whether `size` can differ between two requests that share a bucket."""
     return isinstance(size, Expr) and size.padded
@@ -249,7 +260,8 @@ def floor_divide(a: Size, b: Size) -> Size:
         inner = monomial[0] if factor == 1 and len(monomial) == 1 else None
         if isinstance(inner, Call) and inner.function == "floordiv":
             numerator, divisor = sizes_in(inner)
-            if isinstance(divisor, int):  # (x // c + y) // b is (x + c y) // (c b).
+            # (x // c + y) // b is (x + c y) // (c b).
+            if isinstance(divisor, int) and divisor * b <= _LARGEST_DIVISOR:
                 return whole + (numerator + divisor * (rest - of(inner))) // (divisor * b)
     common = math.gcd(b, *(factor for monomial, factor in rest.terms if monomial))
     reduced = polynomial({monomial: factor // common for monomial, factor in rest.terms})

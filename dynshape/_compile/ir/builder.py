@@ -52,6 +52,7 @@ class Builder:
         self.decided: frozenset[str] = frozenset()  # Dims whose sizes chose what is emitted.
         self.unreliable: Origin | None = None
         self.unchecked: list[Step] = []  # No requirement says which sizes these accept.
+        self.failed: set[Hashable] = set()  # Attempts that a rule need not make again.
         self.conditional = False
         self.trusts_nothing = trusts_nothing
         self.target = target

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
@@ -19,12 +20,30 @@ from dynshape._compile.ir.program import Origin, Step, Verbatim
 from dynshape._compile.ir.registry import Operator, Trait, operator
 from dynshape._compile.ir.repairs import compact
 from dynshape._compile.passes.state import in_parts
-from dynshape._sizes import Size, actual, all_dims, at_bucket, at_least, is_bounded, padded_dims
+from dynshape._model.traverse import all_nodes
+from dynshape._sizes import (
+    Size,
+    actual,
+    all_dims,
+    at_bucket,
+    at_least,
+    is_bounded,
+    nesting,
+    padded_dims,
+)
 
 log = logging.getLogger(__name__)
 
 MALFORMED = "its inputs and attributes do not fit together"
 FAULTY_RULE = "dynshape's own rule for it failed, which is worth reporting"
+
+# A rule may walk its subgraph several times, to try several repairs or to unroll it. With nesting
+# that multiplies, so it is limited to this many times the size of the outermost node.
+_MOST_REPEATS = 64
+# A repair may put each subgraph inside another, and protobuf reads only about 30 levels.
+_DEEPEST = 14
+# Formulas are evaluated by recursion. Each Slice that may be cut short nests one more call.
+_DEEPEST_FORMULA = 64
 
 
 @dataclass(frozen=True)
@@ -55,6 +74,9 @@ class Walk:
         self.facts = facts
         self._parent = parent
         self._size_names = SizeNames()
+        self._depth = 0
+        self._outermost = self
+        self._visits_left = 0.0  # In the subgraphs of the node that the outermost walk is at.
         self.unread: Collection[str] = ()
         self.fused: Collection[str] = ()
 
@@ -62,6 +84,9 @@ class Walk:
         """Emit the steps of one node and record the facts of its outputs, or say why not."""
         inputs = [self.facts[name] for name in reads(proto)]
         reaching = padded_dims(size for fact in inputs for size in scalars(fact))
+        if self._outermost is self:
+            size = sum(1 for _ in all_nodes([proto]))
+            self._visits_left = _MOST_REPEATS * size if size > 1 else math.inf
         try:
             results = self._by_rule(proto, inputs, bool(reaching))
         except Leak as leak:
@@ -153,9 +178,15 @@ class Walk:
         return [in_parts(node, inputs, results)] if isinstance(results, Tensor) else list(results)
 
     def inline(self, node: Node, graph: GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:
+        self._outermost._visits_left -= len(graph.node)
+        if self._outermost._visits_left < 0:
+            raise Leak(f"its subgraphs would be analysed more than {_MOST_REPEATS} times over")
+        if self._depth >= _DEEPEST:
+            raise Leak(f"its subgraphs are nested more than {_DEEPEST} deep")
         facts: dict[str, Fact] = {t.name: self.builder.literal(t) for t in graph.initializer}
         facts.update(zip((value.name for value in graph.input), inputs, strict=True))
         inner = Walk(self.builder, ChainMap(facts, self.facts), node)
+        inner._outermost, inner._depth = self._outermost, self._depth + 1
         for proto in graph.node:
             if leaking := inner.visit(proto):
                 raise Leak(f"it contains a {proto.op_type}, and {leaking.reason}")
@@ -189,6 +220,12 @@ class Walk:
                 node.claims.outputs = results = self.apply(node, inputs)
                 if any(node.wanted[len(results) :]):
                     raise Leak("one of its outputs has no rule")
+                if deep := [
+                    n for y in results for n in scalars(y) if nesting(n) > _DEEPEST_FORMULA
+                ]:
+                    raise Leak(
+                        f"the formula for its size nests over {_DEEPEST_FORMULA} calls", *deep
+                    )
                 return results
         except (LookupError, ValueError, TypeError, ArithmeticError) as error:
             log.debug("The rule of %s failed", node.origin, exc_info=True)

@@ -48,7 +48,9 @@ def branch(
         node.equal(size, 1)
     if (truth := known(condition)) is None:
         return both()
-    if isinstance(truth, Expr):
+    # A nested If is walked again when the one around it falls back, so a failure is remembered.
+    attempt = (node.origin, truth, *(y.name for y in (*then_branch.output, *else_branch.output)))
+    if isinstance(truth, Expr) and attempt not in node.builder.failed:
         before = len(node.builder.requirements)
         with suppress(Leak), node.builder.attempt():
             results = both()
@@ -56,6 +58,7 @@ def branch(
             if any(r.relation != ">=" or r.right != 1 for r in node.builder.requirements[before:]):
                 raise Leak("its branches suit different sizes")
             return results
+        node.builder.failed.add(attempt)
     assumed, before = node.builder.requirements, len(node.builder.requirements)
     taken = then_branch if node.decide(truth, 1, real_only=True) else else_branch
     assumed[before:] = [replace(each, picks_branch=True) for each in assumed[before:]]

@@ -18,6 +18,7 @@ from dynshape._compile.ir.facts import (
     Tensor,
     UnreliableShape,
 )
+from dynshape._compile.ir.inference import needed_nodes
 from dynshape._compile.ir.measuring import measured
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, rule
@@ -260,7 +261,8 @@ class _Loop:
         given = [grown.get(i) or node.argument(x) for i, x in enumerate(self.states)]
         for index, x in ((index, given[index]) for index in starts):
             given[index] = x.but(value=np.full([1] * x.rank, starts[index] + gains[index], object))
-        if not (values := self._trial([self._counter(step), self.yes, *given])):
+        wanted = [0, *(1 + index for index in starts)]
+        if not (values := self._trial([self._counter(step), self.yes, *given], wanted)):
             return None
         margin = arguments(values[0], "is_natural") if values[0] is not None else None
         for index, gain in gains.items() if margin else ():
@@ -277,13 +279,21 @@ class _Loop:
         count: Size = first // fall + 2  # The step after which the margin is negative is the last.
         return count if node.assumes(count, 1) else maximum(count, 1)
 
-    def _trial(self, given: Sequence[Tensor]) -> list[Size | None]:
-        """What the body gives in general, where that follows from sizes. It leaves no trace."""
-        builder, values = self.node.builder, []
+    def _trial(self, given: Sequence[Tensor], wanted: Sequence[int]) -> dict[int, Size | None]:
+        """These results of the body in general, where they follow from sizes. It leaves no trace.
+
+        Only the nodes that they need are walked, or each nested loop would double the work.
+        """
+        outputs = [self.body.output[index] for index in wanted]
+        nodes, needed = needed_nodes(self.body.node, (each.name for each in outputs))
+        stored = [tensor for tensor in self.body.initializer if tensor.name in needed]
+        part = GraphProto(node=nodes, input=self.body.input, output=outputs, initializer=stored)
+        builder, values = self.node.builder, {}
         with suppress(Leak), builder.attempt(), self.node.body():
             builder.decided = frozenset()
-            results = self.node.inline(self.body, given)
-            values = [] if builder.decided else [known(y) for y in results]
+            results = self.node.inline(part, given)
+            if not builder.decided:
+                values = dict(zip(wanted, map(known, results), strict=True))
             raise Leak("it was a trial")
         return values
 
