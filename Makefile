@@ -20,8 +20,9 @@ export ORT_DISABLE_TELEMETRY = 1
 demo: .venv/.base
 	$(BIN)/dynshape demo
 
+# The tests on WebGPU need the device that test-webgpu sets up.
 test: .venv/.test
-	$(BIN)/pytest -q -n 2 --ignore tests/libraries $(addprefix --ignore ,$(GENERATED))
+	$(BIN)/pytest -q -n 2 -k "not webgpu" --ignore tests/libraries $(addprefix --ignore ,$(GENERATED))
 
 test-generated: .venv/.test
 	$(BIN)/pytest -q -n 2 $(GENERATED)

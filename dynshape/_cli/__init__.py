@@ -1,7 +1,6 @@
 """The command line. Each verb is a function, whose docstring is its help."""
 
 import argparse
-import logging
 import sys
 import warnings
 from collections.abc import Sequence
@@ -9,8 +8,9 @@ from typing import Any
 
 from dynshape import __version__
 from dynshape._cli import cache, demo, exec, inspecting, options, preparing, tune
-from dynshape._errors import DynshapeError, DynshapeWarning
+from dynshape._errors import DynshapeError, DynshapeWarning, printable
 from dynshape._runtime import RUN_ERRORS
+from dynshape._tools.patch.program import log_everything
 
 _EXPECTED: tuple[type[Exception], ...] = (DynshapeError, UnicodeError, OSError, *RUN_ERRORS)
 
@@ -34,8 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SystemExit as stop:
         return int(stop.code or 0)
     if args.verbose:
-        logging.basicConfig(format="%(name)s: %(message)s")
-        logging.getLogger("dynshape").setLevel(logging.DEBUG)
+        log_everything()
     with warnings.catch_warnings():
         warnings.showwarning = _show  # type: ignore[assignment]
         try:
@@ -54,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _failed(message: object) -> int:
-    print(f"dynshape: error: {message}", file=sys.stderr)
+    print(printable(f"dynshape: error: {message}"), file=sys.stderr)
     return 2
 
 

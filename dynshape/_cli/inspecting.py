@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dynshape._cli import options
-from dynshape._errors import ConfigError
+from dynshape._errors import ConfigError, printable
 from dynshape._serve.warmup import warm
 from dynshape._session import InferenceSession, routing_of
 from dynshape._tools.arrays import read_npz, write_npz
@@ -32,7 +32,7 @@ def run_verb(args: argparse.Namespace) -> int:
         results = dict(zip(names, session.run(None, feeds), strict=True))
     write_npz(output, results)
     for name, array in results.items():
-        print(f"{name}: {array.dtype}{list(array.shape)}")
+        print(printable(f"{name}: {array.dtype}{list(array.shape)}"))
     return 0
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from dynshape._errors import ConfigError
+from dynshape._errors import ConfigError, printable
 
 Adder = Callable[[argparse.ArgumentParser], None]
 
@@ -175,4 +175,4 @@ def session_keywords(args: argparse.Namespace) -> dict[str, Any]:
 def report(args: argparse.Namespace, data: Any, text: object) -> None:
     """Print the text, or with --json the data, as strict JSON, which has no infinity."""
     finite = json.loads(json.dumps(data, default=datetime.isoformat), parse_constant=lambda _: None)
-    print(json.dumps(finite, indent=2) if args.json else text)
+    print(json.dumps(finite, indent=2) if args.json else printable(str(text)))

@@ -1,5 +1,7 @@
 """`install`, `models=` and `exec`: getting under a library that opens models on first use."""
 
+import os
+import signal
 import subprocess
 import sys
 
@@ -9,9 +11,11 @@ import pytest
 import dynshape
 from dynshape import ConfigError, DynshapeWarning
 from dynshape._cli import main
-from tests.models import centring, check, encoder, floats, plain
+from tests.models import centring, check, encoder, floats, model, plain
+from tests.runtime.kit import posix_only
 
 pytestmark = pytest.mark.filterwarnings("error::dynshape.DynshapeWarning")
+INDEX, MAXIMUM = "ORT_MIGRAPHX_DYNAMIC_DIMENSIONS_INDEX", "ORT_MIGRAPHX_MAX_DYNAMIC_DIM_SIZE"
 
 
 @pytest.fixture(autouse=True)
@@ -118,9 +122,13 @@ sys.exit(7)
 """
 
 
-def executed(*words):
+def executed(*words, **variables):
     command = [sys.executable, "-m", "dynshape", "exec", *words]
-    return subprocess.run(command, capture_output=True, text=True)
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
+
+
+def first_on(variable, folder):
+    return {variable: os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))}
 
 
 def test_exec_runs_a_script_as_python_would(tmp_path):
@@ -140,6 +148,69 @@ def test_exec_shows_the_failure_of_a_module(tmp_path):
     done = executed("--models", '{"*_det*": {"dims": {"1": 6}}}', "-m", "program", "x")
     assert (done.returncode, done.stdout) == (1, "__main__ ['x'] 6\n")
     assert "Traceback" in done.stderr and "FileNotFoundError" in done.stderr
+
+
+WORKERS = """
+import multiprocessing, subprocess, sys
+
+def work(module):
+    __import__(module)
+    import numpy, onnxruntime, sitecustomize
+    session = onnxruntime.InferenceSession("a_det.onnx")
+    session.run(None, {"x": numpy.ones((1, 3), "f")})
+    print(session.stats().buckets[0].sizes["seq"], sitecustomize.OWNER, flush=True)
+
+if __name__ == "__main__":
+    subprocess.run([sys.executable, "-c", "import sys; print('dynshape' in sys.modules)"])
+    for method, module in (("spawn", "dynshape._cli"), ("fork", "onnxruntime")):
+        if method == "fork":
+            import onnxruntime
+        worker = multiprocessing.get_context(method).Process(target=work, args=[module])
+        worker.start()
+        worker.join()
+"""
+
+
+@posix_only
+def test_exec_takes_a_command_and_reaches_its_processes(tmp_path):
+    (command := tmp_path / "small/serve").write_text(f"#!{sys.executable}{WORKERS}")
+    command.chmod(0o755)
+    (tmp_path / "small/sitecustomize.py").write_text("OWNER = 'user'")
+    (temporary := tmp_path / "temporary").mkdir()
+    paths = first_on("PATH", command.parent) | first_on("PYTHONPATH", command.parent)
+    done = executed("--dim", "seq=8", "--stats", "serve", TMPDIR=str(temporary), **paths)
+    assert (done.returncode, done.stdout) == (0, "False\n8 user\n8 user\n"), done.stderr
+    assert done.stderr.count("a_det.onnx: 1 runs, 1 compiles") == 2
+    assert "dynshape: warning" not in done.stderr
+    assert not [*temporary.glob("dynshape*")]
+
+
+@posix_only
+def test_exec_reports_when_it_is_terminated(tmp_path):
+    program = PROGRAM.replace("sys.exit(7)", "import signal; signal.raise_signal(signal.SIGTERM)")
+    (tmp_path / "program.py").write_text(program)
+    (tmp_path / "neighbour.py").touch()
+    done = executed("--stats", "program.py", **{INDEX: "1,2", MAXIMUM: "8"})
+    assert done.returncode == -signal.SIGTERM
+    assert "a_det.onnx: 1 runs, 1 compiles" in done.stderr
+    (warning,) = [line for line in done.stderr.splitlines() if "dynshape: warning" in line]
+    assert INDEX in warning and "dynamic on axis 2" in warning
+
+
+def test_exec_says_when_a_command_opens_no_session():
+    done = executed("python", "-c", "raise SystemExit(3)")
+    assert done.returncode == 3 and "opened no onnxruntime session" in done.stderr
+
+
+def test_a_variable_is_reported_only_if_no_model_has_its_axis(monkeypatch):
+    monkeypatch.setenv(INDEX, "1")
+    monkeypatch.setenv(MAXIMUM, "8")
+    vector = model("g (float[n] x) => (float[n] y) { y = Relu(x) }")
+    with pytest.warns(DynshapeWarning, match=f"{INDEX} .* no effect.* axis 1"), dynshape.patch():
+        ort.InferenceSession(vector)
+    with dynshape.patch():
+        ort.InferenceSession(vector)
+        assert bucket_of(ort.InferenceSession("a_det.onnx")) == 8
 
 
 @pytest.mark.parametrize("line", ["", "absent.py", "-m absent", "--dim 8 a_det.onnx"])

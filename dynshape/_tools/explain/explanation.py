@@ -7,6 +7,7 @@ from typing import Any
 
 from dynshape._compile.ir.program import Origin
 from dynshape._compile.passes import Signature
+from dynshape._errors import printable
 from dynshape._tools.explain.splitting import Splitting
 from dynshape._tools.requests import spell_sizes
 
@@ -25,7 +26,7 @@ class NodeGroup:
     def __str__(self) -> str:
         more = f" and {len(self.nodes) - 1} more" if len(self.nodes) > 1 else ""
         along = f" [{', '.join(self.dims)}]" if self.dims else ""
-        return f"{self.op}{along}: {self.what} ({self.nodes[0]}{more})"
+        return printable(f"{self.op}{along}: {self.what} ({self.nodes[0]}{more})")
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Fallback:
     effect: str
 
     def __str__(self) -> str:
-        return f"At {spell_sizes(self.sizes)}: {self.cause.rstrip('.')}. {self.effect}"
+        return printable(f"At {spell_sizes(self.sizes)}: {self.cause.rstrip('.')}. {self.effect}")
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Explanation:
     def __str__(self) -> str:
         if self.branches:
             return "\n\n".join(
-                f"Branch {label}\n\n{textwrap.indent(str(part), '  ')}"
+                f"Branch {printable(label)}\n\n{textwrap.indent(str(part), '  ')}"
                 for label, part in self.branches.items()
             )
         shapes = [f"{name}: {_shape(shape)}" for name, shape in self.outputs.items()]
@@ -116,11 +117,15 @@ class Explanation:
             "With merge=True": self.merging.lines() if self.merging and self.buckets else [],
         }
         return "\n\n".join(
-            "\n  ".join([title, *map(str, lines)]) for title, lines in sections.items() if lines
+            printable("\n  ".join([title, *map(str, lines)]))
+            for title, lines in sections.items()
+            if lines
         )
 
     def _dims(self) -> Iterator[str]:
-        labels = {name: _with_axes(name, self.axes.get(name, [])) for name in self.buckets}
+        labels = {
+            name: printable(_with_axes(name, self.axes.get(name, []))) for name in self.buckets
+        }
         width = max(map(len, labels.values()), default=0)
         for name, buckets in self.buckets.items():
             notes = [f"follows {buckets}" if name in self.follows else f"buckets {_few(buckets)}"]

@@ -37,7 +37,11 @@ def install(*, models: Models | None = None, **keywords: Any) -> list[InferenceS
 def uninstall() -> None:
     """Undo `install`, and warn of settings that had no effect. Its sessions keep working."""
     if opener := hook.set_installed(None):
-        for message in (*opener.unused_dims(), *opener.unused_patterns()):
+        for message in (
+            *opener.unused_dims(),
+            *opener.unused_variables(),
+            *opener.unused_patterns(),
+        ):
             warn(message)
 
 
@@ -79,7 +83,7 @@ def _block(template: Opener) -> Iterator[list[InferenceSession]]:
             "No onnxruntime session was created inside dynshape.patch, so nothing is padded. If "
             "the library opens its models on first use, call dynshape.install() instead."
         )
-    for message in opener.unused_patterns():
+    for message in (*opener.unused_variables(), *opener.unused_patterns()):
         warn(message)
     for message in opener.unused_dims():
         raise ConfigError(message)

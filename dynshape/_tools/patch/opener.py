@@ -2,12 +2,12 @@
 
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from dynshape._config.settings import from_argument, from_combinations
+from dynshape._config.settings import Environment, Setting, from_argument, from_combinations
 from dynshape._errors import ConfigError
 from dynshape._plan import Policy
 from dynshape._plan.selection import select
@@ -53,20 +53,33 @@ class _Group:
         }
 
     def unused(self) -> list[str]:
-        return [message for keyword in self.settings for message in self._unused(keyword)]
+        messages = []
+        for keyword, settings in self.settings.items():
+            unused, dims = _unused(settings, self.takers.get(keyword, []))
+            messages += [
+                f"{setting.where} selects no dim of the models that were opened under "
+                f"{self.where}. Their dims are {dims}."
+                for setting in unused
+            ]
+        return messages
 
-    def _unused(self, keyword: str) -> list[str]:
-        sessions = self.takers.get(keyword, [])
-        analyses = [plan.analysis for each in sessions for plan in routing_of(each).plans]
-        signatures = [session._engine.signature for session in sessions]
-        dims = ", ".join(sorted({name for each in signatures for name in each.dims}))
-        return [
-            f"{setting.where} selects no dim of the models that were opened under {self.where}. "
-            f"Their dims are {dims or 'all fixed'}."
-            for setting in (self.settings[keyword] if analyses else ())
-            if not any(setting.key in each.free for each in analyses)
-            if not any(select(each, [setting])[0] for each in signatures)
-        ]
+
+def _unused(
+    settings: Sequence[Setting], sessions: list[InferenceSession]
+) -> tuple[list[Setting], str]:
+    """The settings that select no dim in any of these sessions, and the dims that those have."""
+    if not settings:
+        return [], ""
+    analyses = [plan.analysis for each in sessions for plan in routing_of(each).plans]
+    signatures = [session._engine.signature for session in sessions]
+    dims = ", ".join(sorted({name for each in signatures for name in each.dims}))
+    unused = [
+        setting
+        for setting in (settings if analyses else ())
+        if not any(setting.key in each.free for each in analyses)
+        if not any(select(each, [setting])[0] for each in signatures)
+    ]
+    return unused, dims or "all fixed"
 
 
 class Opener:
@@ -87,6 +100,7 @@ class Opener:
             if own is not None
         }
         self.sessions: list[InferenceSession] = []
+        self._variables: tuple[Setting, ...] = ()
         self.seen: list[str | None] = []  # The path of each model, or None for one in bytes.
 
     def fresh(self) -> "Opener":
@@ -109,6 +123,7 @@ class Opener:
         session.__class__ = PatchedSession
         InferenceSession.__init__(session, model, **arguments)
         self.sessions.append(session)
+        self._variables = Environment.read().settings
         for keyword in own.settings:
             giver = own if keyword in own.keywords else self._shared
             giver.takers.setdefault(keyword, []).append(session)
@@ -120,6 +135,18 @@ class Opener:
     def unused_dims(self) -> Iterator[str]:
         for group in (self._shared, *self._groups.values()):
             yield from group.unused()
+
+    def unused_variables(self) -> Iterator[str]:
+        """A lone session refuses such a variable. Here it may be meant for a later model."""
+        required = [setting for setting in self._variables if not setting.optional]
+        unused, dims = _unused(required, self.sessions)
+        for setting in unused:
+            key = setting.key
+            fault = f"is dynamic on axis {key}" if isinstance(key, int) else f"has the dim {key!r}"
+            yield (
+                f"{setting.where} has no effect: no input of the models that were opened {fault}. "
+                f"Their dims are {dims}."
+            )
 
     def unused_patterns(self) -> Iterator[str]:
         used = set(map(self._pattern, self.seen))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dynshape._errors import ConfigError
+from dynshape._errors import ConfigError, printable
 from dynshape._tools.tune.problem import Choice, Floats, Ints, Latency, PaddedShapes, Problem
 from dynshape._tools.tune.scope import UNNAMED, Dims
 
@@ -55,7 +55,7 @@ class Tuning:
         lines += ["", "A request above the last bucket overflows. --dim NAME=auto:MAX sets it."]
         if UNNAMED in self._problem.names:
             lines.append(f"Replace {UNNAMED!r} with the name of the model's dim.")
-        return "\n".join(lines)
+        return printable("\n".join(lines))
 
 
 def combinations(dims: Dims) -> int:

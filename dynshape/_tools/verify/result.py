@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from dynshape._errors import printable
 from dynshape._tools.requests import spell_sizes
 
 
@@ -19,9 +20,9 @@ class Mismatch:
     def __str__(self) -> str:
         sizes = spell_sizes(self.sizes)
         culprit = f"The first node that differs is the {self.op} {self.node!r}."
-        return f"At {sizes}, the output {self.output!r} {self.difference}. " + (
-            culprit if self.node else "No single node shows it; a provider's fusion may."
-        )
+        if not self.node:
+            culprit = "No single node shows it; a provider's fusion may."
+        return printable(f"At {sizes}, the output {self.output!r} {self.difference}. {culprit}")
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Verification:
         if self.mismatch:
             return f"FAILED. {self.mismatch}"
         if self.inconclusive:
-            return f"The check is inconclusive. {self.inconclusive}"
+            return f"The check is inconclusive. {printable(self.inconclusive)}"
         rejected = f" The model itself rejects {self.rejected} more." if self.rejected else ""
         random = " The model is random, so what its noise decides was not compared." * self.random
         merged = f" {self.merged} were also checked in shared runs." if self.merged else ""

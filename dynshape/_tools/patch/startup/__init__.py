@@ -1,0 +1,1 @@
+"""The folder that `dynshape exec` puts on PYTHONPATH. Any module here would hide the program's."""
