@@ -17,6 +17,9 @@ CONV = "Conv<pads=[1,1]>({}, float[2,2,3], float[2])"
 TWO_CONVS = Case(SIGNAL, f"c = {CONV.format('x')}; y = {CONV.format('c')}")
 LENGTH = "n = Shape<start=2>(x)"
 ONE_OF_TWO = f"{LENGTH}; k = Mod(n, [2]); end = Add(k, [1])"
+HEAD, TAIL = "Slice({}, [0], [{}], [2])", "Slice({}, [-{}], [9999999999], [2])"
+IN_BLOCKS = "{0}p = Reshape({1}, [0,0,-1,{2}]); {0}q = MatMul({0}p, float[{2},{2}]);"
+IN_BLOCKS += "{0} = Reshape({0}q, [0,0,-1])"
 # It halves its input three times, and so takes only multiples of 8.
 PYRAMID = Case(
     SIGNAL,
@@ -74,11 +77,46 @@ def test_random_networks_of_windows():
         "s = Shape(x); ones = Expand(1.0, s); seen = Conv<pads=[2,2]>(ones, float[2,2,5]);"
         "y = Mul(x, seen)",
         f"y = {CONV.format('x')}; same = Identity(x); fixed = Relu(float[3])",
+        # A window on one input, while another is read in place.
+        "z = Conv<pads=[2,4]>(x, float[2,2,5]);"
+        'y = com.microsoft.FusedConv<activation="Tanh", pads=[2,0]>(x, float[2,2,1], float[2], z)',
+        # Pre-emphasis, a repeated first frame, and borders that are mirrored by hand.
+        f"f = {HEAD.format('x', 1)}; a = Slice(x, [1], [9999999999], [2]);"
+        "b = Slice(x, [0], [-1], [2]); d = Sub(a, b); y = Concat<axis=2>(f, d)",
+        f"c = {CONV.format('x')}; f = Gather<axis=2>(c, [0]); r = Tile(f, [1,1,2]);"
+        "p = Concat<axis=2>(r, c); y = Conv(p, float[2,2,3])",
+        f"c = {CONV.format('x')}; f = Slice(c, [2], [0], [2], [-1]); l = {TAIL.format('c', 3)};"
+        "n = Neg(l); p = Concat<axis=2>(f, c, n); y = Conv(p, float[2,2,4])",
+        # Framing by Gather, and overlap-add.
+        f"{LENGTH}; s = Squeeze(n); e = Sub(s, 4); r = Range(0, e, 3); u = Unsqueeze(r, [1]);"
+        "i = Add(u, [4,0,1]); y = Gather<axis=2>(x, i)",
+        f"{LENGTH}; s = Squeeze(n); e = Sub(s, 3); r = Range(1, e, 2); u = Unsqueeze(r, [1]);"
+        "w = Range(0, 3, 1); i = Add(u, w); y = Gather<axis=2>(x, i)",
+        f"{LENGTH}; c = Conv<pads=[1,1]>(x, float[5,2,3]); t = Mul(n, [2]);"
+        "s = Concat<axis=0>(t, [1]); y = Col2Im<strides=[2,1], pads=[1,0,2,0]>(c, s, [5,1])",
+        # Padding to a multiple, with zeros in front or with the last frame behind.
+        f"{LENGTH}; m = Neg(n); k = Mod(m, [4]); s = Concat<axis=0>([1,2], k);"
+        f"z = ConstantOfShape(s); p = Concat<axis=2>(z, x); {IN_BLOCKS.format('y', 'p', 4)}",
+        f"{LENGTH}; m = Neg(n); k = Mod(m, [4]); s = Concat<axis=0>([1,2], k);"
+        f"l = {TAIL.format('x', 1)}; z = Expand(l, s); p = Concat<axis=2>(x, z);"
+        + IN_BLOCKS.format("y", "p", 4),
     ],
 )
 def test_every_size_through_one_graph(nodes):
     stats = serve(Case(SIGNAL, nodes), *({"n": n} for n in range(12, 60)), dims={"n": 16})
     assert stats.compiles == 1
+
+
+def test_blocks_and_windows_inside_a_branch_keep_their_phase():
+    case = Case(
+        f"{SIGNAL}, float[1] gain",
+        f"""c = Conv<pads=[1,0]>(x, float[2,2,2]); on = Greater(gain, [0.0]);
+        y = If(on) <then_branch = a () => (float[?,?,?] t) {{{IN_BLOCKS.format("t", "c", 2)}}},
+        else_branch = b () => (float[?,?,?] e) {{{IN_BLOCKS.format("d", "c", 2)};
+        e = {CONV.format("d")}}}>""",
+        values={"gain": (-1, 1)},
+    )
+    assert serve(case, *({"n": n} for n in range(18, 60, 2)), dims={"n": 16}).compiles == 1
 
 
 def test_tiles_overlap_no_more_than_the_window():
@@ -143,6 +181,30 @@ def test_the_maximum_of_a_dim_that_follows_bounds_the_tiles():
             "y",
         ),
         (f"{LENGTH}; k = Div(n, [3]); y = Tile(float[3], k)", "y"),
+        (f"f = {HEAD.format('c', 1)}; y = Sub(c, f)", "f"),
+        (f"f = {HEAD.format('c', 2)}; y = Concat<axis=2>(c, f)", "f"),
+        (f"f = {HEAD.format('c', 1)}; y = Concat<axis=2>(f, c, f)", "f"),
+        (
+            f"f = {HEAD.format('c', 1)}; l = {TAIL.format('c', 1)}; s = Add(f, l);"
+            "y = Concat<axis=2>(s, c)",
+            "l",
+        ),
+        ("f = Gather<axis=2>(c, [0,-1]); y = Concat<axis=2>(f, c)", "f"),
+        (
+            f"{LENGTH}; s = Squeeze(n); r = Range(0, s, 1); i = Sub(r, 1);y = Gather<axis=2>(c, i)",
+            "y",
+        ),
+        (  # Only the shape of the Slice is read, but the Concat shares its repair.
+            "f = Reshape(c, [-1,1]); d = Slice(f, [1], [9999999999]); s = Shape(d);"
+            "z = ConstantOfShape(s); y = Concat<axis=1>(f, f)",
+            "d",
+        ),
+        (
+            f"""y = Loop(40, "", c) <body = b (int64 i, bool on, float[1,2,?] v)
+            => (bool go, float[1,2,?] u) {{go = Identity(on); {IN_BLOCKS.format("t", "v", 2)};
+            {IN_BLOCKS.format("u", "t", 4)}}}>""",
+            "y",
+        ),
         ("s = Shape<start=2>(c); half = Div(s, 2); y = Slice(c, half, s, [2])", "y"),
     ],
 )
@@ -152,6 +214,16 @@ def test_a_global_node_is_named(nodes, culprit):
         session_for(case.model, dims={"n": 16}).run(None, {"x": np.ones((1, 2, 40), "f")})
     splitting = dynshape.analyze(case.model.SerializeToString()).splitting["n"]
     assert (splitting.way, splitting.node) == ("none", culprit)
+
+
+def test_a_window_on_one_axis_does_not_hide_an_offset_on_another():
+    case = Case(
+        "float[n,400] x, float[past] p",
+        """n = Shape<end=1>(x); m = Shape(p); e = Add(n, m); a = Concat<axis=0>([1], n);
+        b = Concat<axis=0>([9999999999], e); y = Slice(x, a, b, [0,1])""",
+    )
+    with pytest.raises(dynshape.ShapeError, match="cannot be split: the Slice node 'y'"):
+        serve(case, {"n": 17, "past": 3}, dims={"n": 16, "past": 16})
 
 
 def test_a_bucket_that_is_too_small_says_which_would_do():

@@ -6,10 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from fractions import Fraction
+from functools import reduce
 from typing import TypeAlias
 
 from dynshape._compile.ir.facts import Fact
-from dynshape._sizes import Point, Scalar, Size, all_dims
+from dynshape._sizes import Point, Scalar, Size, all_dims, is_measured
+
+_SMALL, _FAR = 64, 2**40
 
 
 class Reach(Enum):
@@ -50,33 +53,95 @@ class Window:
 Dependence: TypeAlias = Reach | Window
 
 
-def worst(a: Dependence, b: Dependence) -> Dependence:
+@dataclass(frozen=True, slots=True)
+class Edge:
+    """The result is made of the positions from `near` up to `far`, counted from one end."""
+
+    at_end: bool
+    near: Size
+    far: Size
+
+    @staticmethod
+    def of(size: Size, low: Size, high: Size) -> Edge | None:
+        """For the positions from `low` up to `high` of an axis, if they stay close to one end."""
+        dims = all_dims([size, low, high])
+        if len(dims) != 1 or not grows(size, *dims):
+            return None
+        if not grows(high, *dims):
+            return Edge(False, low, high)
+        return None if grows(size - low, *dims) else Edge(True, size - high, size - low)
+
+
+Local: TypeAlias = Window | Edge
+
+
+def grows(size: Size, dim: str) -> bool:
+    """Whether a size has no bound as the dim grows. `min(n, 3)` and `n % 4` have one."""
+    if dim not in (dims := all_dims([size])) or is_measured(size):
+        return dim in dims
+    near, far = (Point(dict.fromkeys(dims, _SMALL) | {dim: n})(size) for n in (_FAR, 2 * _FAR))
+    return abs(far - near) > _FAR >> 24
+
+
+def worst(a: Reach, b: Reach) -> Reach:
     return a if b in (a, POINTWISE) else b if a is POINTWISE else GLOBAL
+
+
+def as_reach(how: Reach | Local) -> Reach:
+    """What is left of a claim where it cannot stand as a window."""
+    if isinstance(how, Reach):
+        return how
+    return SEGMENTABLE if isinstance(how, Edge) or how.segmentable else GLOBAL
 
 
 @dataclass(eq=False)
 class Claims:
-    """What the rule of one node of the user's model says of each dim. Silence means global."""
+    """What the rule of one node of the user's model says of each dim. Silence means global.
+
+    A window or an edge says how the node reads one input: the first that grows along the dim.
+    It is kept apart from the other claims, and stands only while all of those are pointwise.
+    So it cannot hide one of them.
+    """
 
     inputs: Sequence[Fact | None] = ()  # Without those that the rule takes as parameters.
     outputs: Sequence[Fact | None] = ()
-    _stated: dict[str, Dependence] = field(default_factory=dict)
-    _implied: dict[str, Dependence] = field(default_factory=dict)
+    # The inputs that a Concat puts before, and after, the one that grows.
+    borders: tuple[Sequence[str], Sequence[str]] = ((), ())
+    places: str = ""  # An input that holds nothing but the positions that the window describes.
+    _stated: dict[str, Reach] = field(default_factory=dict)
+    _implied: dict[str, Reach] = field(default_factory=dict)
+    _of_repairs: dict[str, Reach] = field(default_factory=dict)
+    _local: dict[str, Local] = field(default_factory=dict)
 
-    def state(self, how: Dependence, sizes: Iterable[Scalar]) -> None:
+    def state(self, how: Reach | Local, sizes: Iterable[Scalar]) -> None:
         for size in sizes:
-            dims = all_dims([size])
-            own = how
-            if isinstance(how, Window) and len(dims := dims | all_dims([how.before])) > 1:
-                own = SEGMENTABLE if how.segmentable else GLOBAL
-            self._stated |= {dim: worst(self._stated.get(dim, own), own) for dim in dims}
+            dims, reach = all_dims([size, how.before if isinstance(how, Window) else 0]), how
+            if not isinstance(how, Reach) and len(dims) == 1:
+                is_only = self._local.setdefault(min(dims), how) == how
+                reach = POINTWISE if is_only else GLOBAL
+            _lower(self._stated, dims, as_reach(reach))
 
-    def worsen(self, how: Dependence, sizes: Iterable[Scalar]) -> None:
-        """For the helpers and the other rules that a rule uses. They cannot vouch for it."""
-        how = GLOBAL if isinstance(how, Window) else how
-        self._implied |= {dim: worst(self._implied.get(dim, how), how) for dim in all_dims(sizes)}
+    def worsen(self, how: Reach | Local, sizes: Iterable[Scalar], repair: bool = False) -> None:
+        """For the helpers and the other rules that a rule uses. They cannot vouch for it.
+
+        A `repair` moves elements only so that the node computes what it always did. So its claims
+        say nothing about a node whose rule has stated a window.
+        """
+        _lower(self._of_repairs if repair else self._implied, all_dims(sizes), as_reach(how))
+
+    def local(self, dim: str) -> Local | None:
+        """The window or the edge along a dim, if the node depends on nothing else along it."""
+        return self._local.get(dim) if self._reach(dim) is POINTWISE else None
 
     def along(self, dim: str) -> Dependence:
-        """A window describes the whole node, however its repairs move the elements."""
-        how = self._stated.get(dim, GLOBAL)
-        return how if isinstance(how, Window) else worst(how, self._implied.get(dim, POINTWISE))
+        if isinstance(window := self.local(dim), Window):
+            return window
+        others = as_reach(self._local.get(dim, POINTWISE)), self._of_repairs.get(dim, POINTWISE)
+        return reduce(worst, others, self._reach(dim))
+
+    def _reach(self, dim: str) -> Reach:
+        return worst(self._stated.get(dim, GLOBAL), self._implied.get(dim, POINTWISE))
+
+
+def _lower(claims: dict[str, Reach], dims: Iterable[str], how: Reach) -> None:
+    claims |= {dim: worst(claims.get(dim, how), how) for dim in dims}

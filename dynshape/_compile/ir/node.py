@@ -11,7 +11,7 @@ import numpy as np
 from onnx import GraphProto, NodeProto, TypeProto
 
 from dynshape._compile.ir.builder import Builder
-from dynshape._compile.ir.dependence import GLOBAL, POINTWISE, Claims, Dependence
+from dynshape._compile.ir.dependence import GLOBAL, POINTWISE, Claims, Local, Reach
 from dynshape._compile.ir.facts import (
     BOOL,
     FLOAT32,
@@ -201,15 +201,18 @@ class Node:
             elif each is not None:
                 self.depends(POINTWISE, each)
 
-    def across(self, x: Tensor | None, axes: Iterable[int], how: Dependence = GLOBAL) -> None:
+    def across(self, x: Tensor | None, axes: Iterable[int], how: Reach | Local = GLOBAL) -> None:
         """The results depend on `x` in this way along these axes, and pointwise along the rest."""
         if x:
             self.mentioned.add(x.name)
             self.depends(POINTWISE, *x.shape)
             self.depends(how, *(x.shape[axis] for axis in axes))
 
-    def depends(self, how: Dependence, *sizes: Scalar) -> None:
-        (self.claims.worsen if self.is_part else self.claims.state)(how, sizes)
+    def depends(self, how: Reach | Local, *sizes: Scalar) -> None:
+        if self.is_part:
+            self.claims.worsen(how, sizes, repair=self.repair is not None)
+        else:
+            self.claims.state(how, sizes)
 
     # Stating assumptions.
 

@@ -17,7 +17,6 @@ from dynshape._compile.ir.dependence import (
     SEGMENTABLE,
     Claims,
     Dependence,
-    Window,
 )
 from dynshape._compile.ir.facts import DType, Fact, Tensor, scalars
 from dynshape._compile.ir.registry import Trait
@@ -129,14 +128,15 @@ class Step:
     def bodies(self) -> list[Body]:
         return [value for value in self.attributes.values() if isinstance(value, Body)]
 
-    def reads(self) -> Iterator[str]:
+    def reads(self, deep: bool = True) -> Iterator[str]:
+        """Unless `deep`, it leaves out what the steps of its bodies read."""
         yield from self.inputs
         for value in self.attributes.values():
             if isinstance(value, Verbatim):
                 yield from value.captures.values()
             elif isinstance(value, Body):
                 yield from (output.name for output in value.outputs)
-                for step in value.steps:
+                for step in value.steps if deep else ():
                     yield from step.reads()
 
 
@@ -163,6 +163,14 @@ def nested(steps: Iterable[Step]) -> Iterator[Step]:
         yield step
         for body in step.bodies:
             yield from nested(body.steps)
+
+
+def as_run(steps: Iterable[Step]) -> Iterator[Step]:
+    """Like `nested`, but each step comes after those of its bodies, whose results it reads."""
+    for step in steps:
+        for body in step.bodies:
+            yield from as_run(body.steps)
+        yield step
 
 
 @dataclass(frozen=True, eq=False)
@@ -222,18 +230,39 @@ class Program:
     @cached_property
     def claimed(self) -> list[tuple[Origin, str, Dependence]]:
         """Each node and dim that is not pointwise, in the order of the graph."""
-        shown = {formula.name: formula.shown for formula in self.size_tensors}
         found: list[tuple[Origin, str, Dependence]] = []
         for step in nested(self.steps):
             found += [(step.origin, *pair) for pair in step.dependence.items()]
-            for name in shown.keys() & step.reads():
-                is_given = any(x and x.name == name for x in step.claims.inputs)
-                for dim in shown[name]:
-                    if is_given or not isinstance(step.claims.along(dim), Window):
-                        found.append((step.origin, dim, SEGMENTABLE))
+            found += [(step.origin, dim, SEGMENTABLE) for dim in self.places_read(step)]
         for name, y in self.outputs.items():
-            found += [(Origin(name, "output"), dim, SEGMENTABLE) for dim in shown.get(y.name, ())]
+            dims = self.shown.get(y.name, ())
+            found += [(Origin(name, "output"), dim, SEGMENTABLE) for dim in dims]
         return [(origin, dim, how) for origin, dim, how in found if how is not POINTWISE]
+
+    @cached_property
+    def shown(self) -> dict[str, frozenset[str]]:
+        """The size tensors, with the dims whose sizes or positions they show."""
+        return {formula.name: formula.shown for formula in self.size_tensors}
+
+    def places_read(self, step: Step) -> Iterator[str]:
+        """The dims whose sizes or positions a step reads, other than to carry out a window."""
+        given = {x.name for x in step.claims.inputs if x} - {step.claims.places}
+        for name in sorted(self.shown.keys() & step.reads(deep=False)):
+            for dim in sorted(self.shown[name]):
+                if name in given or not all(each.local(dim) for each in self._served[step]):
+                    yield dim
+
+    @cached_property
+    def _served(self) -> dict[Step, set[Claims]]:
+        """The nodes that each step is a part of. Several may share a repair that one made."""
+        served: dict[Step, set[Claims]] = {}
+        readers: dict[str, set[Claims]] = {y.name: {Claims()} for y in self.outputs.values()}
+        for step in reversed(list(as_run(self.steps))):
+            inner = {*step.outputs} - {y.name for y in step.claims.outputs if y} - {""}
+            served[step] = {step.claims}.union(*(readers.get(name, ()) for name in inner))
+            for name in step.reads(deep=False):
+                readers.setdefault(name, set()).update(served[step])
+        return served
 
     @cached_property
     def dependence(self) -> dict[str, set[Dependence]]:

@@ -1,14 +1,17 @@
 """The path from inputs to outputs along one dim, as the windows that the rules claimed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from dynshape._compile.ir.dependence import POINTWISE, Window
+from dynshape._compile.ir.dependence import POINTWISE, Edge, Window, grows
 from dynshape._compile.ir.facts import Fact, Tensor
 from dynshape._compile.ir.program import Origin, Program, Step, nested
 from dynshape._compile.ir.registry import Trait
 from dynshape._compile.passes.analysis import Analysis
 from dynshape._sizes import Size, all_dims, is_measured, spell
+from dynshape._sizes import dim as of_dim
+
+_WHOLE = "depends on its whole length"
 
 
 class CannotTile(Exception):
@@ -62,28 +65,16 @@ def chain_along(analysis: Analysis, name: str) -> Chain:
     (stage,) = analysis.statics
     if stage.kept:
         raise CannotTile("its graph keeps state in place")
-    program = stage.repaired or stage.program
-    _refuse_global(program, dim)
+    return chain_of(stage.repaired or stage.program, dim)
+
+
+def chain_of(program: Program, dim: str) -> Chain:
+    """Along a dim that follows no other. Raises `CannotTile`, which names the node at fault."""
     tracer, results = _Tracer(program, dim), {n: program.facts[n] for n in program.outputs}
-    links = tracer.links([y.name for y in results.values() if _has(y, dim)])
+    tracer.trace(results)
     inputs, outputs = _ports(program.inputs, dim), _ports(results, dim)
-    tracer.lengths |= {name: tracer.length(program.inputs[name], None) for name in inputs}
-    return Chain(dim, tracer.lengths, links, inputs, outputs)
-
-
-def _refuse_global(program: Program, dim: str) -> None:
-    for origin, each, how in program.claimed:
-        if each == dim and not isinstance(how, Window):
-            raise CannotTile("depends on its whole length", origin)
-    for step in program.steps:
-        inner = list(nested(each for body in step.bodies for each in body.steps))
-        if any(each.dependence.get(dim, POINTWISE) is not POINTWISE for each in inner):
-            raise CannotTile("has a window inside a subgraph", step.origin)
-        if any(Trait.RANDOM in each.traits for each in (step, *inner)):
-            raise CannotTile("would draw other numbers in each tile", step.origin)
-        made = [y for y in step.claims.outputs if y]
-        if any(_has(x, dim) for x in step.claims.inputs) and not all(_has(y, dim) for y in made):
-            raise CannotTile("depends on its whole length", step.origin)
+    tracer.lengths |= {x.tensor: tracer.length(program.inputs[n], None) for n, x in inputs.items()}
+    return Chain(dim, tracer.lengths, tracer.links, inputs, outputs)
 
 
 def _has(fact: Fact | None, dim: str) -> bool:
@@ -96,11 +87,40 @@ def _ports(facts: Mapping[str, Fact], dim: str) -> dict[str, Port]:
         if not isinstance(fact, Tensor):
             raise CannotTile(f"the shape of {name!r} is only known at run time")
         axes = [index for index, size in enumerate(fact.shape) if dim in all_dims([size])]
-        if len(axes) > 1 or any(fact.axes[index].factors for index in axes):
+        is_bounded = bool(axes) and not _grows(fact, dim)
+        if is_bounded or len(axes) > 1 or any(fact.axes[index].factors for index in axes):
             raise CannotTile(f"{name!r} does not have it as one axis of its own")
         if axes:
             ports[name] = Port(fact.name, axes[0])
     return ports
+
+
+def _grows(fact: Fact | None, dim: str) -> bool:
+    return isinstance(fact, Tensor) and any(grows(size, dim) for size in fact.shape)
+
+
+def _repeats(step: Step) -> bool:
+    """Whether its bodies are those of a loop, whose results come round as their inputs."""
+    return any(body.inputs for body in step.bodies)
+
+
+def _unfolded(steps: Iterable[Step]) -> Iterator[Step]:
+    """The steps of a branch run once at most, so they are followed like any others."""
+    for step in steps:
+        for body in () if _repeats(step) else step.bodies:
+            yield from _unfolded(body.steps)
+        yield step
+
+
+@dataclass(frozen=True, slots=True)
+class _Border:
+    """A tensor that only a Concat may join to one that grows, as the border of that one.
+
+    If it was cut from an end of another, only the tile at that end has its true values.
+    """
+
+    origin: Origin
+    at_end: frozenset[bool]  # The ends that it was cut from.
 
 
 class _Tracer:
@@ -108,30 +128,29 @@ class _Tracer:
 
     def __init__(self, program: Program, dim: str) -> None:
         self.lengths: dict[str, Size] = {}
-        self._dim = dim
-        self._steps = program.steps
-        self._makers = {name: step for step in program.steps for name in step.outputs if name}
-        self._inputs = program.inputs
-        self._named = dict(program.inputs)
-        self._named |= {y.name: y for step in program.steps for y in step.claims.outputs if y}
+        self.links: list[Link] = []
+        self._program, self._dim = program, dim
+        self._steps = list(_unfolded(program.steps))
+        self._makers = {name: step for step in self._steps for name in step.outputs if name}
+        self._named = {x.name: x for x in program.inputs.values()}
+        self._traced = set(self._named)
+        self._named |= {y.name: y for step in self._steps for y in self._results(step)}
+        self._borders: dict[str, _Border] = {}
 
-    def links(self, wanted: Sequence[str]) -> list[Link]:
-        needed, links = set(wanted), []
-        for step in reversed(self._steps):
-            for y in step.claims.outputs:
-                if y and y.name in needed and y.name in step.outputs:
-                    self.lengths[y.name] = self.length(y, step.origin)
-                    how, sources = step.claims.along(self._dim), [*self._sources(step)]
-                    window = how if isinstance(how, Window) else None
-                    if window and any(map(self._is_in_runs, sources)):
-                        raise CannotTile("reads across the runs of a merged axis", step.origin)
-                    links.append(Link(step.origin, window, sources, y.name))
-                    needed.update(sources)
-        if untraced := needed - self.lengths.keys() - self._inputs.keys():
-            maker = self._makers.get(min(untraced))
-            reason = "depends on its whole length" if maker else "a result depends on its size"
-            raise CannotTile(reason, maker.origin if maker else None)
-        return links[::-1]
+    def trace(self, results: Mapping[str, Fact]) -> None:
+        steps = self._needed(y.name for y in self._program.outputs.values())
+        self._refuse_global(steps)
+        for step in steps:
+            for y in self._results(step):
+                self._follow(step, y)
+                self._traced.add(y.name)
+        for y in results.values():
+            if border := self._borders.get(y.name):
+                raise CannotTile(_WHOLE, border.origin)
+            if self._dim in self._program.shown.get(y.name, ()):
+                raise CannotTile("a result depends on its size")
+            if _has(y, self._dim):
+                self._require_traced(y.name)
 
     def length(self, x: Fact, origin: Origin | None) -> Size:
         """The size of the one axis, or factor of a merged axis, that has the dim."""
@@ -144,20 +163,124 @@ class _Tracer:
             raise CannotTile("has a size that the data decides", origin)
         return having[0]
 
+    def _results(self, step: Step) -> list[Fact]:
+        return [y for y in step.claims.outputs if y and y.name in step.outputs]
+
+    def _reads(self, step: Step) -> list[str]:
+        return [n for n in step.reads(deep=_repeats(step)) if n and n != step.claims.places]
+
+    def _needed(self, wanted: Iterable[str]) -> list[Step]:
+        needed, steps = set(wanted), []
+        for step in reversed(self._steps):
+            if not needed.isdisjoint(step.outputs):
+                steps.append(step)
+                needed.update(self._reads(step))
+        return steps[::-1]
+
+    def _refuse_global(self, steps: Sequence[Step]) -> None:
+        """A node that reads the request is named first. A mask or a table may only serve it."""
+        from_request, faults = {x.name for x in self._program.inputs.values()}, []
+        for step in steps:
+            if reads_request := not from_request.isdisjoint(step.reads()):
+                from_request.update(filter(None, step.outputs))
+            if reason := self._why_global(step):
+                if reads_request and reason == _WHOLE:
+                    raise CannotTile(reason, step.origin)
+                faults.append(CannotTile(reason, step.origin))
+        if faults:
+            raise faults[0]
+
+    def _why_global(self, step: Step) -> str | None:
+        dim, inner = self._dim, list(nested([step]))[1:] if _repeats(step) else []
+        for each in (step, *inner):
+            if Trait.RANDOM in each.traits:
+                return "would draw other numbers in each tile"
+            if each.claims.along(dim) is not POINTWISE and dim in each.dependence:
+                if not each.claims.local(dim):
+                    return _WHOLE
+                if each is not step:
+                    return "has a window inside a loop"
+            if dim in self._program.places_read(each):
+                return "depends on its length, or on where a position lies"
+        # Blocks of two sizes would mix a little farther on each trip.
+        made = (y for each in (step, *inner) for y in self._results(each) if inner)
+        if len({self.length(y, step.origin) for y in made if _has(y, dim)}) > 1:
+            return "cuts it into blocks inside a loop"
+        return None
+
+    def _follow(self, step: Step, y: Fact) -> None:
+        """Link a result to the tensors that it is made from."""
+        local, origin = step.claims.local(self._dim), step.origin
+        given = [x.name for x in step.claims.inputs if x and x.name != step.claims.places]
+        sources = given if local else self._sources(step)
+        borders = {name: self._borders[name] for name in sources if name in self._borders}
+        growing = [name for name in sources if _grows(self._fact(step, name), self._dim)]
+        for name in growing:
+            self._require_traced(name)
+        if local and (not growing or any(map(self._is_in_runs, growing))):
+            raise CannotTile("reads across the runs of a merged axis", origin)
+        if not _grows(y, self._dim):
+            self._follow_border(step, y, growing, borders)
+            return
+        for name, border in borders.items():
+            sides = {bool(side) for side, names in enumerate(step.claims.borders) if name in names}
+            if not (local and sides) or (border.at_end and len(sides | border.at_end) > 1):
+                raise CannotTile(_WHOLE, border.origin)
+        if isinstance(local, Edge):
+            raise CannotTile(_WHOLE, origin)
+        self.lengths[y.name] = self.length(y, origin)
+        if local and len(growing) > 1:
+            seen = self._link(origin, local, growing[:1], self.lengths[y.name])
+            local, growing = None, [seen, *growing[1:]]
+        self.links.append(Link(origin, local, growing, y.name))
+
+    def _follow_border(
+        self, step: Step, y: Fact, growing: Sequence[str], borders: Mapping[str, _Border]
+    ) -> None:
+        """A result that does not grow. What tiles must agree on becomes links with no reader."""
+        edge, found = step.claims.local(self._dim), list(borders.values())
+        if isinstance(edge, Edge) and len(growing) == 1:
+            window = Window(edge.near, edge.far, border=edge.far)
+            self._link(step.origin, window, growing, self.length(self._named[growing[0]], None))
+            found.append(_Border(step.origin, frozenset([edge.at_end])))
+        elif growing:
+            raise CannotTile(_WHOLE, step.origin)
+        if _has(y, self._dim):
+            self._link(step.origin, Window(self.length(y, step.origin), 0), [], of_dim(self._dim))
+            found.append(_Border(step.origin, frozenset()))
+        if found:
+            ends = frozenset[bool]().union(*(each.at_end for each in found))
+            self._borders[y.name] = _Border(found[0].origin, ends)
+
+    def _link(self, origin: Origin, window: Window, sources: Sequence[str], length: Size) -> str:
+        """Add a link whose result is no tensor of the graph, and return the name of that."""
+        name = f"{origin.name}~link~{len(self.links)}"
+        self.lengths[name] = length
+        self.links.append(Link(origin, window, sources, name))
+        return name
+
+    def _require_traced(self, name: str) -> None:
+        if name not in self._traced:
+            maker = self._makers.get(name)
+            reason = _WHOLE if maker else "a result depends on its size"
+            raise CannotTile(reason, maker.origin if maker else None)
+
     def _is_in_runs(self, name: str) -> bool:
         """Whether the dim is one factor of an axis, as in a flattened [channels, length]."""
         x = self._named[name]
         assert isinstance(x, Tensor)
         return self._dim in all_dims(factor for axis in x.axes for factor in axis.factors)
 
-    def _sources(self, step: Step) -> Iterator[str]:
+    def _fact(self, step: Step, name: str) -> Fact | None:
+        given = (x for x in step.claims.inputs if x and x.name == name)
+        return self._named.get(name) or next(given, None)
+
+    def _sources(self, step: Step) -> list[str]:
         """What the step reads. A node with a subgraph reads more than its inputs."""
-        pending, seen = list(step.reads()), set()
+        pending, seen = self._reads(step), dict[str, None]()
         while pending:
-            if (name := pending.pop()) in seen:
-                continue
-            seen.add(name)
-            if name not in self._named:
-                pending += self._makers[name].reads() if name in self._makers else ()
-            elif _has(self._named[name], self._dim):
-                yield name
+            if (name := pending.pop()) not in seen:
+                seen[name] = None
+                if name not in self._named and name in self._makers:
+                    pending += self._reads(self._makers[name])
+        return [name for name in seen if name in self._named]

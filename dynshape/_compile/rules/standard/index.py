@@ -7,8 +7,8 @@ import numpy as np
 
 from dynshape._compile.ir.allocation import allocated, require_elements
 from dynshape._compile.ir.arithmetic import bounds, formula, place, plain_values, whole
-from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE
-from dynshape._compile.ir.facts import INT64, STRING, Leak, Tensor
+from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE, Edge, Local, Window
+from dynshape._compile.ir.facts import INT64, STRING, Leak, Tensor, scalars
 from dynshape._compile.ir.merging.frames import Frame, Value
 from dynshape._compile.ir.merging.gathering import gathered_per_request
 from dynshape._compile.ir.merging.moves import in_front, put_back, repacked, unpacked, with_entries
@@ -169,10 +169,56 @@ def gather(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         return node.constant(x.value.take(picked, axis), x.dtype)
     elif _counts_through(node, indices, indices.formula, x.shape[axis]):
         return reshaped(node, x, [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
-    node.across(x, [axis], SEGMENTABLE)
+    node.across(x, [axis], _picking(node, indices, x.shape[axis]) or SEGMENTABLE)
     x = compact(node, x, [axis])
     axes = [*x.axes[:axis], *indices.axes, *x.axes[axis + 1 :]]
     return node.emit(axes, x, in_range(node, indices, [x.shape[axis]])).but(span=x.span)
+
+
+def _picking(node: Node, indices: Tensor, size: Size) -> Local | None:
+    """How a Gather reads an axis, if its indices stay near one end or cut it into frames."""
+    if node.is_part or len(dims := all_dims([size])) != 1:
+        return None
+    if (picked := plain_values(indices)) is not None and picked.size:
+        low, high = int(picked.min()), int(picked.max())
+        shift = size if high < 0 else 0
+        return Edge.of(size, low + shift, high + shift + 1) if low >= 0 or high < 0 else None
+    long = [axis for axis, length in enumerate(indices.shape) if all_dims([length])]
+    if len(long) != 1 or all_dims(indices.shape) != dims or is_bounded(indices.shape[long[0]]):
+        return None
+    if not (frames := _frames(node, indices, long[0] - indices.rank)):
+        return None
+    hop, low, high = frames
+    if hop < 1 or low < 0:
+        return None
+    node.claims.places = indices.name
+    inside = at_least(size - 1, (indices.shape[long[0]] - 1) * hop + high)
+    return Window(-low, high, hop, provided=inside, segmentable=True)
+
+
+def _frames(node: Node, indices: Tensor, axis: int) -> tuple[int, int, int] | None:
+    """A hop, and two offsets: at position i of `axis`, each index less i * hop lies between them.
+
+    `axis` counts from the back, since the terms of a sum broadcast.
+    """
+    is_long = -axis <= indices.rank and indices.shape[axis] != 1
+    if is_long and indices.formula is not None and not all_dims([indices.formula]):
+        here = place(indices, axis)
+        first = substitute(indices.formula, {here: 0})
+        hop = exact_quotient(indices.formula - first, of(here))
+        low, high = bounds(indices.but(formula=first)) or (None, None)
+        if isinstance(hop, int) and isinstance(low, int) and isinstance(high, int):
+            return hop, low, high
+    is_stored = indices.name not in node.builder.makers and not scalars(indices)
+    if indices.span and (is_stored or plain_values(indices) is not None):
+        return 0, int(indices.span[0]), int(indices.span[1])
+    if not node.made_by(indices, "Add"):
+        return None
+    a, b = node.builder.makers[indices.name].facts[:2]
+    assert isinstance(a, Tensor) and isinstance(b, Tensor)
+    if not (left := _frames(node, a, axis)) or not (right := _frames(node, b, axis)):
+        return None
+    return left[0] + right[0], left[1] + right[1], left[2] + right[2]
 
 
 @merging_rule("Gather")

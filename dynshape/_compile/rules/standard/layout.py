@@ -9,7 +9,7 @@ import numpy as np
 
 from dynshape._compile.ir.allocation import allocated, refitted
 from dynshape._compile.ir.arithmetic import formula, moved, place, small_shape
-from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE, Dependence, Window
+from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE, Dependence, Window, grows
 from dynshape._compile.ir.facts import Axis, Leak, Tensor, hull
 from dynshape._compile.ir.merging.frames import Frame, Place, Value
 from dynshape._compile.ir.merging.moves import broadcast_to_result, in_front, put_back, with_entries
@@ -21,6 +21,7 @@ from dynshape._compile.rules.standard.reshape import factors_of, merged
 from dynshape._sizes import (
     Size,
     Variable,
+    all_dims,
     at_bucket,
     at_least,
     atom_of,
@@ -82,7 +83,7 @@ def concat(node: Node, *parts: Tensor, axis: int) -> Tensor:
     if len(values) == len(parts) and small_shape(shape) is not None:
         y = node.constant(np.concatenate(values, axis), parts[0].dtype)
     else:
-        node.depends(_joining(sizes), *sizes)
+        node.depends(_joining(node, parts, sizes), *sizes)
         y = node.emit(shape, *parts).but(span=hull(*(x.span for x in parts)))
     starts = list(accumulate(sizes[:-1]))
     total = allocated(node, shape[axis]) if is_bounded(shape[axis]) else shape[axis]
@@ -94,12 +95,17 @@ def concat(node: Node, *parts: Tensor, axis: int) -> Tensor:
     return take(node, y, axis, position() + sum(gaps), total)
 
 
-def _joining(sizes: Sequence[Size]) -> Dependence:
-    """Parts of fixed sizes are a border to the one part that has none."""
-    growing = [index for index, size in enumerate(sizes) if not isinstance(size, int)]
+def _joining(node: Node, parts: Sequence[Tensor], sizes: Sequence[Size]) -> Dependence:
+    """Parts whose sizes have a bound are a border to the one part that has none."""
+    if len(dims := all_dims(sizes)) != 1:
+        return SEGMENTABLE
+    growing = [index for index, size in enumerate(sizes) if grows(size, *dims)]
     if len(growing) != 1:
         return SEGMENTABLE
-    return Window(start := sum(sizes[: growing[0]]), -start, segmentable=True)
+    (middle,), names = growing, [x.name for x in parts]
+    if not node.is_part:
+        node.claims.borders = names[:middle], names[middle + 1 :]
+    return Window(start := sum(sizes[:middle]), -start, segmentable=True)
 
 
 def _joined_formula(parts: Sequence[Tensor], starts: Sequence[Size], axis: int) -> Size | None:

@@ -1,13 +1,15 @@
 """Operators that move elements to the places that a tensor or a window gives."""
 
-from dynshape._compile.ir.dependence import GLOBAL
+from fractions import Fraction
+
+from dynshape._compile.ir.dependence import GLOBAL, Window
 from dynshape._compile.ir.facts import INT64, Leak, Tensor, finite, hull
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, rule
 from dynshape._compile.ir.repairs import along, compact, filled, viewed_as, where
 from dynshape._compile.rules.standard.index import at_most
 from dynshape._compile.rules.standard.reshape import merged, reshaped
-from dynshape._sizes import Size, is_padded, position, product
+from dynshape._sizes import Size, all_dims, is_padded, position, product
 
 
 @rule("ReverseSequence")
@@ -105,15 +107,19 @@ def fold(
 ) -> Tensor:
     if any(map(is_padded, (x.shape[1], *block_shape))):
         raise Leak("its blocks are padded", x.shape[1], *block_shape)
-    rank, counts = len(image_shape), []
+    rank, counts, windows = len(image_shape), [], []
     for axis, (size, taps) in enumerate(zip(image_shape, block_shape, strict=True)):
         stride, dilation = ((each or [1] * rank)[axis] for each in (strides, dilations))
-        room = size + sum((pads or [])[axis::rank]) - (taps - 1) * dilation - 1
-        node.require(room, ">=", 0)
+        (before, after), width = (pads or [0] * 2 * rank)[axis::rank], (taps - 1) * dilation + 1
+        node.require(room := size + before + after - width, ">=", 0)
         node.require(size, ">=", 1)
         counts.append(room // stride + 1)
-    node.across(x, [1, 2])
-    node.depends(GLOBAL, *image_shape)
+        if counts[-1] != 1 or all_dims([size]):
+            windows.append(Window(width - 1 - before, before, Fraction(1, stride)))
+    # Along a single axis this is overlap-add, which reads as a transposed convolution does.
+    is_signal = len(windows) == len(all_dims([x.shape[2], *image_shape])) == 1
+    node.across(x, [1])
+    node.depends(windows[0] if is_signal else GLOBAL, x.shape[2], *image_shape)
     blocks = compact(node, reshaped(node, x, [*x.shape[:2], *counts]))
     blocks = filled(node, blocks, 0, range(2, blocks.rank))
     columns = viewed_as(node, blocks, [*x.shape[:2], merged(counts)])

@@ -6,7 +6,7 @@ import numpy as np
 
 from dynshape._compile.ir.allocation import allocated, require_elements
 from dynshape._compile.ir.arithmetic import place
-from dynshape._compile.ir.dependence import SEGMENTABLE, Window
+from dynshape._compile.ir.dependence import SEGMENTABLE, Edge, Local, Reach, Window, grows
 from dynshape._compile.ir.facts import INT32, Axis, Leak, Tensor, UnreliableShape
 from dynshape._compile.ir.merging.frames import Value
 from dynshape._compile.ir.merging.gathering import gathered_per_request
@@ -55,7 +55,7 @@ def slice_of(
     steps: list[Size] | None = None,
 ) -> Tensor:
     require_elements(node, x.shape)
-    node.pointwise(*starts, *ends)  # Unless `sliced` finds that they cut something off.
+    node.pointwise(*starts, *ends)  # Unless they turn out to cut something off.
     distinct = dict.fromkeys(map(x.axis, axes or range(len(starts))))
     for axis, start, end, step in zip(
         distinct, starts, ends, steps or [1] * len(starts), strict=True
@@ -65,14 +65,21 @@ def slice_of(
             x = rows
             continue
         first, count = _extent(node, size := x.shape[axis], start, end, step)
-        grows = all_dims([count]) == all_dims([size]) and (first, count, step) != (0, size, 1)
-        # Along a fixed axis, a size that chooses the start is no window.
-        if grows and not isinstance(size, int) and isinstance(step, int) and step > 0:
-            node.depends(Window(-first, first, step, segmentable=True), size)
-        elif (first, count, step) != (0, size, 1):  # A window on another axis must not hide this.
-            node.depends(SEGMENTABLE, first, count, step)
-        x = sliced(node, x, axis, first, count, step)
+        if (first, count, step) != (0, size, 1):
+            node.depends(_dependence(size, first, count, step), size, first, count, step)
+            x = _cut(node, x, axis, first, count, step)
     return x
+
+
+def _dependence(size: Size, first: Size, count: Size, step: Size) -> Reach | Local:
+    """Along a fixed axis, a size that chooses the start is no window."""
+    dims = all_dims([size])
+    if len(dims) != 1 or all_dims([first, count]) - dims or not isinstance(step, int):
+        return SEGMENTABLE
+    if step > 0 and grows(count, *dims):
+        return Window(-first, first, step, segmentable=True)
+    low, high = (first, first + step * (count - 1))[:: 1 if step > 0 else -1]
+    return Edge.of(size, low, high + 1) or SEGMENTABLE
 
 
 def _up_to_context(node: Node, x: Tensor, axis: int, start: Size, end: Size) -> Tensor | None:
@@ -157,10 +164,15 @@ def sliced(node: Node, x: Tensor, axis: int, first: Size, count: Size, step: Siz
     size = x.shape[axis]
     if (first, count, step) == (0, size, 1):
         return x
+    node.claims.worsen(SEGMENTABLE, [size, first, count, step])
+    return _cut(node, x, axis, first, count, step)
+
+
+def _cut(node: Node, x: Tensor, axis: int, first: Size, count: Size, step: Size) -> Tensor:
+    size = x.shape[axis]
     if x.value is not None and all(isinstance(each, int) for each in (first, count, step)):
         places = [first + step * index for index in range(np.array(count).item())]
         return node.constant(x.value.take(np.array(places, int), axis), x.dtype)
-    node.claims.worsen(SEGMENTABLE, [size, first, count, step])
     x = compact(node, x, [axis])
     end = first + step * count
     if (
