@@ -8,6 +8,7 @@ from onnx import TensorProto
 
 from dynshape._errors import ConfigError
 from dynshape._model.storage import Extent
+from dynshape._signals import unless_signalled
 
 _PAGE = 4096
 
@@ -71,7 +72,7 @@ class DataFolder:
                 )
             if (length := int(reference.get("length") or 0)) not in (0, size):
                 raise ValueError(f"its shape needs {size} bytes, not {length}. Export it again")
-        except (OSError, ValueError) as error:
+        except unless_signalled(OSError, ValueError) as error:
             raise ConfigError(
                 f"Cannot read the tensor {tensor.name!r} from the external data file "
                 f"{location!r}: {error}."

@@ -6,10 +6,11 @@ import secrets
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from dynshape._model.storage import Extent
+from dynshape._signals import ignoring
 
 _CHUNK = 4 << 20
 
@@ -46,7 +47,7 @@ def _in_chunks(function: Callable[[Extent], bytes], extents: Iterable[Extent]) -
     hashes = None
     if sum(chunk.length for chunk in chunks) > 2 * _CHUNK:
         # No thread can be started once the main thread has ended.
-        with suppress(RuntimeError), ThreadPoolExecutor(None, "dynshape-hash") as threads:
+        with ignoring(RuntimeError), ThreadPoolExecutor(None, "dynshape-hash") as threads:
             hashes = list(threads.map(function, chunks))
     return _sha1(Extent.of(b"".join(hashes or map(function, chunks)))).hex()
 

@@ -16,6 +16,7 @@ from dynshape._model.normalize import normalize
 from dynshape._model.storage import Extent
 from dynshape._model.traverse import all_tensors
 from dynshape._model.wire import skim
+from dynshape._signals import unless_signalled
 
 # Tensors up to this many bytes stay in the graph, where shape inference can read them.
 INLINE_LIMIT = 1024
@@ -36,14 +37,16 @@ def load_model(
     name = f"The model {path}" if path else "The model"
     try:
         file = Extent.of(origin) if isinstance(origin, bytes) else _read(Path(origin))
-    except (OSError, ValueError) as error:
+    except unless_signalled(OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise ConfigError(f"{name} cannot be read: {cause}. Pass an .onnx file.") from error
     try:
         return _parse(file, origin, DataFolder(path, data_folder))
     except ConfigError:
         raise
-    except (DecodeError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:
+    except unless_signalled(
+        DecodeError, ValueError, RuntimeError, onnx.checker.ValidationError
+    ) as error:
         raise ConfigError(f"{name} is not valid ONNX: {_diagnose(file, error)}") from error
 
 
@@ -56,7 +59,7 @@ def _origin(source: object) -> str | bytes:
     if isinstance(source, ModelProto):
         try:
             return source.SerializeToString()
-        except Exception as error:  # protobuf's back ends disagree on the type.
+        except unless_signalled(Exception) as error:  # protobuf's back ends disagree on the type.
             raise ConfigError(
                 f"The model cannot be serialised: {error}. If it is over 2 GB, save it with "
                 "external data and pass its path."

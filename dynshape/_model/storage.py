@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dynshape._errors import ConfigError
+from dynshape._signals import unless_signalled
 
 # A file up to this size is read at once, so that nothing that happens to it later matters.
 _READ_LIMIT = 4 << 20
@@ -39,7 +40,7 @@ class OpenFile:
         """Whether `path` still leads to this file."""
         try:
             return os.path.samestat(self.path.stat(), self._status)
-        except OSError:
+        except unless_signalled(OSError):
             return False
 
     def view(self, offset: int, length: int) -> memoryview:

@@ -14,12 +14,14 @@ import numpy as np
 
 from dynshape._runtime import fork, probes
 from dynshape._runtime.ort import CPU, LOAD_ERRORS, InferenceSession, native, quietly
+from dynshape._signals import ignoring
 
 _SHARE = "session.use_env_allocators"
 # Weights bypass the arena, so that their memory goes back to the system with their bucket.
 _ENTRIES = {_SHARE: "1", "session.use_device_allocator_for_initializers": "1"}
 _PROBE = probes.one_node("Abs", {"x": np.float32}, (1,))
 _registering = fork.lock()
+_ours: list[bool] = []  # Not empty once we have set out to register the arena.
 
 
 def entries() -> dict[str, str]:
@@ -30,7 +32,7 @@ def entries() -> dict[str, str]:
 
 def release() -> None:
     """Give back to the system what no run is using."""
-    with suppress(*LOAD_ERRORS):
+    with ignoring(*LOAD_ERRORS):
         if _keeper.cache_info().currsize and (keeper := _keeper()):
             _shrink(keeper)
 
@@ -39,8 +41,9 @@ def release() -> None:
 def _keeper() -> Any:
     """Registers our arena, and returns a session on it. Only a run can shrink an arena."""
     with suppress(native.InvalidArgument):
-        _shrink(_probe())  # It fails unless an arena is registered.
-        return None
+        _shrink(keeper := _probe())  # It fails unless an arena is registered.
+        return keeper if _ours else None  # It is ours if Ctrl-C ended an earlier call.
+    _ours.append(True)
     kind = native.OrtAllocatorType.ORT_ARENA_ALLOCATOR
     memory = native.OrtMemoryInfo("Cpu", kind, 0, native.OrtMemType.DEFAULT)
     native.create_and_register_allocator(memory, None)

@@ -10,7 +10,9 @@ import numpy as np
 
 from dynshape._runtime.device import Device, DeviceArray, bind, run_bound
 from dynshape._runtime.ort import LOAD_ERRORS, TURN, FreedInTurn, quietly
-from dynshape._runtime.runner import Layouts, layouts, made_up
+from dynshape._runtime.runner import Layouts, layouts
+from dynshape._signals import unless_signalled
+from dynshape._trials import positive_inputs, zero_inputs
 
 
 class CannotCapture(Exception):
@@ -40,7 +42,7 @@ class Captured(FreedInTurn):
                 self._outputs = {name: device.allocate(*each) for name, each in outputs.items()}
                 self._binding, _ = bind(session, self._inputs, self._outputs)
                 self._record_and_check(inputs)
-            except LOAD_ERRORS as error:
+            except unless_signalled(*LOAD_ERRORS) as error:
                 raise CannotCapture(f"a trial run failed: {error}") from error
 
     def run(self, names: list[str], feeds: dict[str, Any], options: Any) -> list[Any]:
@@ -64,7 +66,7 @@ class Captured(FreedInTurn):
         """
         names, uncaptured = [*self._outputs], quietly()
         uncaptured.add_run_config_entry("gpu_graph_id", "-1")
-        trials = [{name: np.zeros(*each) for name, each in inputs.items()}, made_up(inputs)]
+        trials = [zero_inputs(inputs), positive_inputs(inputs)]
         expected = [self.run(names, feeds, uncaptured) for feeds in trials]
         for index in (0, 1, 1, 0):  # The first records.
             results = self.run(names, trials[index], quietly())

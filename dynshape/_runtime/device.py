@@ -13,6 +13,7 @@ from dynshape._runtime import probes
 from dynshape._runtime.ort import LOAD_ERRORS, TURN, FreedInTurn, native
 from dynshape._runtime.providers.choice import Provider
 from dynshape._runtime.values import dtype_of, to_ort_value
+from dynshape._signals import unless_signalled
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ class Device:
             array = DeviceArray(self, (3, 4), dtype)
             array[1:2, :] = 1
             return bool(array[:2, :1].tolist() == [[0], [1]])
-        except LOAD_ERRORS as error:
+        except unless_signalled(*LOAD_ERRORS) as error:
             log.warning("State of type %s stays in host memory: %s", dtype, error)
             return False
 

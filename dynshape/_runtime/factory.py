@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from dynshape._runtime.ort import CPU, TURN, InferenceSession, native
 from dynshape._runtime.providers import installation
 from dynshape._runtime.providers.choice import Provider, parse, resolve
 from dynshape._runtime.providers.spec import ProviderOptions
+from dynshape._signals import ignoring
 
 _DEFAULT_ENTRIES = {
     # Each session has its own threads. Left spinning, they slow down the next bucket's run.
@@ -291,6 +292,6 @@ def _can_add_again(provider: tuple[str, ProviderOptions]) -> bool:
 
 
 def _pickles(value: object) -> bool:
-    with suppress(pickle.PicklingError, AttributeError, TypeError):
+    with ignoring(pickle.PicklingError, AttributeError, TypeError):
         return bool(pickle.dumps(value))
     return False

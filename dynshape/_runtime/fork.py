@@ -2,23 +2,46 @@
 
 So a lock that another thread held stays locked, work that was in flight never ends, and freeing an
 onnxruntime session waits for threads that do not exist.
+
+Every lock here is one of Python's C locks, to be used in a `with` statement. Ctrl-C cannot fall
+between taking such a lock and entering the block, as it can with any lock written in Python.
 """
 
 import ctypes
 import os
 import threading
+import time
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Any
+from typing import IO, Any
 
 # A compile can take minutes. What it leaves locked for a child is locked in its first moments.
 _LONGEST_WAIT = 5.0
 
-_locks: weakref.WeakSet[Any] = weakref.WeakSet()
-_kept: weakref.WeakSet[Any] = weakref.WeakSet()
+
+class _WeakSet:
+    """Runs no Python code when a member dies, since Ctrl-C would be swallowed in such code."""
+
+    def __init__(self) -> None:
+        self._references: set[weakref.ref[Any]] = set()
+
+    def add(self, member: object) -> None:
+        self._references.add(weakref.ref(member, self._references.discard))
+
+    def members(self) -> list[Any]:
+        found = [reference() for reference in self._references.copy()]
+        return [member for member in found if member is not None]
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+
+
+_locks, _kept, _files, _busy = _WeakSet(), _WeakSet(), _WeakSet(), _WeakSet()
+_this_thread = _PerThread()
+_entrance: Any = threading.RLock()  # A fork holds it, so that no thread starts a postponing block.
 _resets: weakref.WeakKeyDictionary[Any, list[Callable[[Any], object]]] = weakref.WeakKeyDictionary()
 
 
@@ -43,11 +66,22 @@ def keep_in_child(owner_of_threads: object) -> None:
     _kept.add(owner_of_threads)
 
 
-@contextmanager
-def postponed() -> Iterator[None]:
-    """A fork in another thread waits a few seconds for this block, which may take native locks."""
-    with _gate.passage():
-        yield
+def close_in_child(file: IO[bytes]) -> None:
+    """A child's copy of an open file would keep the file locked if its parent died."""
+    _files.add(file)
+
+
+def postponed() -> "threading.RLock":
+    """A fork in another thread waits a few seconds for a `with` block on this.
+
+    It is for native code that takes locks of its own. Keep the block narrow: other libraries stop
+    their work before a fork too, and if the block waits for one of them the fork waits in vain.
+    """
+    mine = _this_thread.lock
+    if not _is_mine(mine):
+        with _entrance:
+            _busy.add(mine)
+    return mine
 
 
 class Threads:
@@ -71,53 +105,39 @@ class Threads:
             executor.shutdown(wait=False)
 
 
-class _Gate:
-    def __init__(self) -> None:
-        self._inside: Counter[int] = Counter()
-        self.reset()
+def _wait_for_other_threads() -> None:
+    """Takes each thread's lock, and holds them all until the fork is over."""
+    _entrance.acquire()
+    deadline = time.monotonic() + _LONGEST_WAIT
+    for each in _busy.members():
+        if each is not _this_thread.lock:
+            each.acquire(timeout=max(deadline - time.monotonic(), 0))
 
-    def reset(self) -> None:
-        me = threading.get_ident()
-        self._inside = +Counter({me: self._inside[me]})
-        self._changed = threading.Condition()
-        self._forks = 0
 
-    @contextmanager
-    def passage(self) -> Iterator[None]:
-        me = threading.get_ident()
-        with self._changed:
-            self._changed.wait_for(lambda: me in self._inside or not self._forks)
-            self._inside[me] += 1
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._inside -= Counter([me])
-                self._changed.notify_all()
+def _let_other_threads_go_on() -> None:
+    for each in (*_busy.members(), _entrance):
+        if each is not _this_thread.lock and _is_mine(each):
+            each.release()
 
-    def close(self) -> None:
-        with self._changed:
-            self._forks += 1
-            me = {threading.get_ident()}
-            self._changed.wait_for(lambda: self._inside.keys() <= me, _LONGEST_WAIT)
 
-    def open(self) -> None:
-        with self._changed:
-            self._forks -= 1
-            self._changed.notify_all()
+def _is_mine(lock: Any) -> bool:
+    return bool(lock._is_owned())  # As `threading.Condition` asks.
 
 
 def _start_child() -> None:
-    _gate.reset()
-    for each in _kept:
+    for each in _kept.members():
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))  # A list would let go of it at exit.
-    for each in _locks:
-        each._at_fork_reinit()  # As `logging` and `concurrent.futures` do with theirs.
+    for each in (*_locks.members(), *_busy.members(), _entrance):
+        if each is not _this_thread.lock:
+            each._at_fork_reinit()  # As `logging` and `concurrent.futures` do with theirs.
+    for file in _files.members():
+        file.close()
     for owner, functions in list(_resets.items()):
         for function in functions:
             function(owner)
 
 
-_gate = _Gate()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_gate.close, after_in_parent=_gate.open, after_in_child=_start_child)
+    os.register_at_fork(before=_wait_for_other_threads, after_in_child=_start_child)
+    for _ in range(2):  # Ctrl-C can cut one call short, and Python then goes on to the next.
+        os.register_at_fork(after_in_parent=_let_other_threads_go_on)

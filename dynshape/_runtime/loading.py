@@ -4,7 +4,6 @@ import re
 import time
 import weakref
 from collections.abc import Callable, Set
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +21,7 @@ from dynshape._runtime.options import NO_CPU, entry
 from dynshape._runtime.ort import CPU, LOAD_ERRORS, native, placement_of, run_of
 from dynshape._runtime.providers.spec import Form, ProviderOptions
 from dynshape._runtime.runner import Runner
+from dynshape._signals import ignoring, unless_signalled
 
 # Together they join the sessions of a process into one group, in the order of their creation.
 SHARE_CONTEXTS, STOP_SHARING = "ep.share_ep_contexts", "ep.stop_share_ep_contexts"
@@ -92,7 +92,7 @@ class Opening:
             for option, folder in folders.items():
                 if folder:
                     # A provider reports a folder that it cannot use, or does without.
-                    with suppress(OSError):
+                    with ignoring(OSError):
                         folder.mkdir(parents=True, exist_ok=True)
                     settings = option.redirect(settings, folder.absolute(), spec.spell(True))
             if not home and not self.dump_folder:
@@ -225,7 +225,7 @@ def loaded(make: Callable[[], Any], context: str = "") -> Any:
         return make()
     except DynshapeError:
         raise
-    except LOAD_ERRORS as error:
+    except unless_signalled(*LOAD_ERRORS) as error:
         raise ProviderError(f"{context}{error}") from error
 
 

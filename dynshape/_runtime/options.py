@@ -1,13 +1,13 @@
 """The user's SessionOptions, which onnxruntime can neither copy, list nor pickle."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from dynshape._errors import ConfigError
 from dynshape._runtime import fork, probes
 from dynshape._runtime.ort import DATA_FOLDER, LOAD_ERRORS, TURN, InferenceSession, native
+from dynshape._signals import ignoring, unless_signalled
 
 NO_CPU = "session.disable_cpu_ep_fallback"
 NO_OPTIMIZERS = "optimization.disable_specified_optimizers"
@@ -119,7 +119,7 @@ class Snapshot:
 
 
 def entry(options: Any, key: str) -> str | None:
-    with suppress(RuntimeError):
+    with ignoring(RuntimeError):
         return str(options.get_session_config_entry(key))
     return None
 
@@ -131,31 +131,39 @@ def set_entry(options: Any, key: str, value: object) -> None:
 
 def copy_options(options: Any) -> Any:
     """An independent copy, less custom operator libraries and providers added by device."""
-    with _borrowed(options) as original:
-        copy = native.InferenceSession(options, _EMPTY_MODEL, False, False).session_options
+    session = _throwaway(
+        options, lambda: native.InferenceSession(options, _EMPTY_MODEL, False, False)
+    )
+    copy = session.session_options
+    with _borrowing:
+        original = {name: getattr(options, name) for name in _THROWAWAY}
     _set_fields(copy, original | {"optimized_model_filepath": ""})
     return copy
 
 
 def providers_in(options: Any) -> dict[str, dict[str, str]]:
     """The providers that were added to `options`, in order, each with its own options."""
-    with TURN, _borrowed(options):
-        session = InferenceSession(_EMPTY_MODEL, options, enable_fallback=0)
+    with TURN:
+        session = _throwaway(
+            options, lambda: InferenceSession(_EMPTY_MODEL, options, enable_fallback=0)
+        )
     session.exclusive = True
     return {name: session.get_provider_options().get(name, {}) for name in session.get_providers()}
 
 
-@contextmanager
-def _borrowed(options: Any) -> Iterator[dict[str, Any]]:
+def _throwaway(options: Any, make: Callable[[], Any]) -> Any:
+    """The session that `make` returns while the user's options are set to do no harm."""
     with fork.postponed(), _borrowing:
         original = {name: getattr(options, name) for name in _THROWAWAY}
-        _set_fields(options, _THROWAWAY)
         try:
-            yield original
-        except LOAD_ERRORS as error:
+            _set_fields(options, _THROWAWAY)
+            session = make()
+            _set_fields(options, original)
+        except unless_signalled(*LOAD_ERRORS) as error:
             raise ConfigError(f"onnxruntime rejects sess_options: {error}") from error
         finally:
-            _set_fields(options, original)
+            _set_fields(options, original)  # Once more, in case Ctrl-C cut the first time short.
+    return session
 
 
 def _set_fields(options: Any, fields: dict[str, Any]) -> None:
@@ -167,4 +175,6 @@ def idle_session() -> Any:
     """A native session that has none of any model's inputs, so that any real use of it fails."""
     options = native.SessionOptions()
     options.intra_op_num_threads = 1
-    return InferenceSession(_EMPTY_MODEL, options, ["CPUExecutionProvider"])._sess
+    return InferenceSession(
+        _EMPTY_MODEL, options, ["CPUExecutionProvider"], enable_fallback=0
+    )._sess

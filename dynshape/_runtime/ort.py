@@ -11,6 +11,7 @@ from onnxruntime.capi import _pybind_state as native
 from dynshape._runtime import fork
 from dynshape._runtime.job import Placement, Run
 from dynshape._runtime.values import FOREIGN_TYPES, is_foreign, to_numpy, to_ort_value
+from dynshape._signals import unless_signalled
 
 __all__ = ["InferenceSession", "native"]
 
@@ -90,7 +91,7 @@ def placement_of(session: Any) -> Placement:
     """Which provider took which nodes. Empty if the session did not record it."""
     try:
         parts = session._sess.get_provider_graph_assignment_info() if VERSION >= (1, 24) else []
-    except LOAD_ERRORS:
+    except unless_signalled(*LOAD_ERRORS):
         return {}
     nodes: dict[str, list[str]] = {}
     for part in parts:

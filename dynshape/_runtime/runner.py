@@ -1,7 +1,7 @@
 """Running a bucket's session on feeds that may lie on its device."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ import onnxruntime
 from dynshape._runtime.device import DeviceArray, Shape, bind, run_bound
 from dynshape._runtime.ort import LOAD_ERRORS, TURN, FreedInTurn, quietly, run_of
 from dynshape._runtime.values import DTYPES, to_numpy
+from dynshape._signals import ignoring
+from dynshape._trials import positive_inputs
 
 Layouts = dict[str, tuple[Shape, np.dtype[Any]]]
 
@@ -34,9 +36,9 @@ class Runner(FreedInTurn):
     def run_once(self) -> None:
         """On made-up inputs, which the graph may well reject."""
         if inputs := layouts(self.session.get_inputs()):
-            with suppress(*LOAD_ERRORS):
+            with ignoring(*LOAD_ERRORS):
                 names = [each.name for each in self.session.get_outputs()]
-                self.run(names, made_up(inputs), quietly())
+                self.run(names, positive_inputs(inputs), quietly())
 
     def run_in_place(
         self, names: list[str], feeds: dict[str, Any], options: Any, written: Mapping[str, str]
@@ -65,9 +67,3 @@ def layouts(values: list[Any]) -> Layouts | None:
             return None
         found[each.name] = tuple(each.shape), dtype
     return found
-
-
-def made_up(inputs: Layouts) -> dict[str, Any]:
-    """No element is 0. Integers are 1, which suits sizes, masks and indices."""
-    random = np.random.default_rng(0)
-    return {name: random.uniform(1, 1.9, shape).astype(t) for name, (shape, t) in inputs.items()}

@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime
 
 from dynshape._errors import ConfigError
+from dynshape._signals import unless_signalled
 
 # ONNX's element types, by the name that onnxruntime gives them: ONNX's number and numpy's type.
 _NATIVE: dict[str, tuple[int, Any]] = {
@@ -74,7 +75,9 @@ def to_ort_value(array: Any) -> Any:
             bits, number = array.view(f"u{array.itemsize}"), _FOREIGN[array.dtype]
             return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, number)
         return onnxruntime.OrtValue.ortvalue_from_numpy(array)
-    except Exception as error:  # Its type depends on the value and on the version.
+    except unless_signalled(
+        Exception
+    ) as error:  # Its type depends on the value and on the version.
         raise ConfigError(
             "run_with_ort_values can only return numeric tensors. Use `run` for this output."
         ) from error

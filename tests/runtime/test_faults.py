@@ -122,7 +122,7 @@ def test_a_read_only_cache_serves_what_it_has(tmp_path, monkeypatch):
         raise OSError(errno.EROFS, "Read-only file system")
 
     Rig(cache_dir=tmp_path).serve(4)
-    monkeypatch.setattr(cache, "FileLock", refuse)
+    monkeypatch.setattr(cache, "while_locked", refuse)
     monkeypatch.setattr(cache.os, "utime", refuse)
     rig = Rig(cache_dir=tmp_path)
     assert rig.serve(4).cached

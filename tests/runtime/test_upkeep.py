@@ -85,11 +85,16 @@ def test_pruning_touches_only_our_own_files(filled):
 def test_pruning_spares_a_compile_in_progress(tmp_path):
     cache, key = Cache(tmp_path, 1 << 30), "a" * 40
     weights = cache.store.folder / ("b" * 40)
-    with cache.locked(key), cache.draft(key) as folder:
-        weights.parent.mkdir()
-        weights.touch()
-        prune_cache(tmp_path, max_bytes=0)
-        assert folder.exists() and weights.exists()
+
+    def compile_slowly():
+        with cache.draft(key) as folder:
+            weights.parent.mkdir()
+            weights.touch()
+            prune_cache(tmp_path, max_bytes=0)
+            assert folder.exists() and weights.exists()
+        return folder
+
+    folder = cache.locked(key, compile_slowly)
     prune_cache(tmp_path)
     assert not folder.exists() and not files_in(tmp_path)
 
@@ -149,10 +154,15 @@ def test_a_write_surveys_a_few_entries_however_many_there_are(tmp_path, monkeypa
 
     monkeypatch.setattr(Survey, "__init__", count)
     cache = Cache(tmp_path, cap or 1 << 30)
-    for number in range(150):
-        with cache.locked(key := f"{number:040x}"), cache.draft(key) as folder:
+
+    def add():
+        with cache.draft(key) as folder:
             (folder / "code").write_bytes(bytes(200))
             cache.commit(folder, "static", [], {}, model="m", bucket="b", provider="p")
+
+    for number in range(150):
+        key = f"{number:040x}"
+        cache.locked(key, add)
         cache.trim(key)
         assert number % 25 or bytes_in(tmp_path) <= cache.max_bytes
     assert sum(surveyed) < 150 * 12

@@ -4,18 +4,19 @@ import logging
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-
-from filelock import FileLock
+from typing import Any
 
 from dynshape._model.files import checksum_of_file, replacing
 from dynshape._runtime.cache.entry import LAYOUT, Entry, lock_of, record_of
+from dynshape._runtime.cache.locks import while_locked
 from dynshape._runtime.cache.store import Store
 from dynshape._runtime.cache.upkeep import Survey, size_of
 from dynshape._runtime.job import Placement
+from dynshape._signals import ignoring
 
 log = logging.getLogger(__name__)
 
@@ -41,16 +42,14 @@ class Cache:
         entry = Entry.read(self.root, key)
         if entry is None or not entry.is_whole(self.store):
             return None
-        with suppress(OSError):
+        with ignoring(OSError):
             os.utime(record_of(self.root, key))
         return entry
 
-    @contextmanager
-    def locked(self, key: str) -> Iterator[None]:
-        """Wait until no other process compiles `key`. A lock ends with its process."""
+    def locked(self, key: str, work: Callable[[], Any]) -> Any:
+        """Do `work` once no other process or thread compiles `key`."""
         self.root.mkdir(parents=True, exist_ok=True)
-        with FileLock(lock_of(self.root, key)):
-            yield
+        return while_locked(lock_of(self.root, key), work)
 
     @contextmanager
     def draft(self, key: str) -> Iterator[Path]:
@@ -84,7 +83,7 @@ class Cache:
 
     def trim(self, added: str) -> set[str]:
         """Keep to the size cap, after a write. Returns the keys that were removed."""
-        with suppress(OSError, NotImplementedError):  # The latter, without file locks.
+        with ignoring(OSError):
             usage, entry = _usages.get(self.root), Entry.read(self.root, added)
             if usage and entry and usage.add(entry, self.store) <= self.max_bytes and usage.writes:
                 return set()

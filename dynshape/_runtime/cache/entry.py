@@ -17,6 +17,7 @@ from typing import Self
 
 from dynshape._model.files import checksum_of_file, digest_of_json
 from dynshape._runtime.cache import store
+from dynshape._signals import unless_signalled
 
 LAYOUT = "dynshape-v1"
 OUR_NAME = re.compile(
@@ -43,7 +44,7 @@ class Entry:
             text = record_of(root, key).read_bytes()
             entry = cls(**json.loads(text)["entry"])
             valid = entry.record() == text and entry.key == key and entry._stays_inside()
-        except (OSError, ValueError, TypeError, LookupError, RecursionError):
+        except unless_signalled(OSError, ValueError, TypeError, LookupError, RecursionError):
             return None
         return entry if valid else None
 
@@ -56,7 +57,7 @@ class Entry:
         try:
             folder = weights.root / self.folder
             own = all(checksum_of_file(folder / name) == self.files[name] for name in self.files)
-        except (OSError, ValueError):
+        except unless_signalled(OSError, ValueError):
             return False
         return own and all(map(weights.holds, self.weights))
 

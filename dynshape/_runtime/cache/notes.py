@@ -6,13 +6,13 @@ that graph, as long as dynshape is unchanged, and tells it which buckets the cac
 
 import json
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from dynshape._model.files import digest_of_json
 from dynshape._runtime.cache.entry import OUR_NAME, children
 from dynshape._runtime.cache.version import code_version
+from dynshape._signals import ignoring
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Notes:
         earlier = self.of(family).get(note.job)
         self.of(family)[note.job] = note
         if note != earlier or not self._path(family, note.key).exists():
-            with suppress(OSError):
+            with ignoring(OSError):
                 self._path(family, note.key).write_bytes(self._text(family, note))
                 if earlier and earlier.key != note.key:
                     self._path(family, earlier.key).unlink()
@@ -52,7 +52,7 @@ class Notes:
     def _listing(self) -> dict[str, list[str]]:
         if self._keys is None:
             keys = defaultdict(list)
-            with suppress(OSError):
+            with ignoring(OSError):
                 for path in children(self._root):
                     if (name := OUR_NAME.fullmatch(path.name)) and name["family"]:
                         keys[name["family"]].append(name["key"])
@@ -60,7 +60,7 @@ class Notes:
         return self._keys
 
     def _read(self, family: str, key: str) -> Note | None:
-        with suppress(OSError, ValueError, TypeError, LookupError, RecursionError):
+        with ignoring(OSError, ValueError, TypeError, LookupError, RecursionError):
             text = self._path(family, key).read_bytes()
             note = Note(**json.loads(text)["note"])
             if note.key == key and self._text(family, note) == text:

@@ -12,8 +12,9 @@ import sys
 import tempfile
 import time
 import weakref
-from contextlib import suppress
 from pathlib import Path
+
+from dynshape._signals import ignoring
 
 if sys.platform != "win32":
     import fcntl
@@ -49,7 +50,7 @@ class Scratch:
 
 
 def _home(size: int) -> Path:
-    with suppress(OSError):
+    with ignoring(OSError):
         fits = size <= min(_MEMORY_LIMIT, shutil.disk_usage(_MEMORY).free // 2)
         if fits and os.access(_MEMORY, os.W_OK):
             return _MEMORY
@@ -71,7 +72,7 @@ def _remove(path: Path, janitor: "subprocess.Popen[bytes]", held: list[int], own
 def _sweep(home: Path) -> None:
     """Remove folders whose janitor died along with their process, as in a power cut."""
     for path in home.glob(_PREFIX + "[0-9a-f]" * 16):
-        with suppress(OSError):
+        with ignoring(OSError):
             descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             try:
                 status = os.fstat(descriptor)

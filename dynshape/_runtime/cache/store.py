@@ -11,6 +11,7 @@ from dynshape._model.external import append, is_external, point, reference_of
 from dynshape._model.files import digest, digest_of_file, draft_in
 from dynshape._model.storage import Extent
 from dynshape._model.traverse import all_tensors
+from dynshape._signals import unless_signalled
 
 FOLDER = "weights"
 NAME = re.compile(r"[0-9a-f]{40}")
@@ -36,7 +37,7 @@ class Store:
             state = _state(path)
             if self._checked.get(name) != state and digest_of_file(path) != name:
                 return False
-        except (OSError, ValueError):  # The latter, if it changes while it is read.
+        except unless_signalled(OSError, ValueError):  # The latter, if it changes while it is read.
             return False
         self._checked[name] = state
         return True

@@ -4,15 +4,14 @@ import logging
 import os
 import shutil
 from collections import Counter, defaultdict
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from dynshape._runtime.cache import store
 from dynshape._runtime.cache.entry import LAYOUT, OUR_NAME, Entry, children, lock_of, record_of
+from dynshape._runtime.cache.locks import while_locked
+from dynshape._signals import ignoring, unless_signalled
 
 log = logging.getLogger(__name__)
 
@@ -118,17 +117,17 @@ class Survey:
 
     def _remove_unless_busy(self, key: str, paths: list[Path]) -> bool:
         lock = lock_of(self._root, key)
-        try:
-            with FileLock(lock, timeout=0):
-                if Entry.read(self._root, key) != self._records[key]:
-                    return False
-                self._delete([path for path in paths if path != lock])
-                if not record_of(self._root, key).exists():
-                    # At worst, a process that waits for this lock now compiles beside another.
-                    self._delete([lock])
-        except Timeout:
-            return False
-        return True
+
+        def remove() -> bool:
+            if Entry.read(self._root, key) != self._records[key]:
+                return False
+            self._delete([path for path in paths if path != lock])
+            if not record_of(self._root, key).exists():
+                # At worst, a process that waits for this lock now compiles beside another.
+                self._delete([lock])
+            return True
+
+        return bool(while_locked(lock, remove, wait=False))
 
     def _delete(self, paths: list[Path]) -> None:
         for path in paths:
@@ -152,7 +151,7 @@ class Survey:
     def _describe(self, key: str, verify: bool) -> CacheEntry | None:
         try:
             used = datetime.fromtimestamp(record_of(self._root, key).stat().st_mtime, UTC)
-        except OSError:
+        except unless_signalled(OSError):
             return None
         size = sum(self._sizes[path] for path in self._paths[key])
         if (entry := self._records[key]) is None:
@@ -167,7 +166,7 @@ class Survey:
 
 def size_of(path: Path) -> int:
     size = 0
-    with suppress(FileNotFoundError):
+    with ignoring(FileNotFoundError):
         is_folder = path.is_dir() and not path.is_symlink()
         for file in filter(Path.is_file, path.rglob("*")) if is_folder else [path]:
             size += file.lstat().st_size

@@ -35,6 +35,7 @@ from dynshape._runtime.job import Compiled, Job, Opened, Placement, Run
 from dynshape._runtime.loading import Loader, loaded
 from dynshape._runtime.ort import CPU, placement_of
 from dynshape._runtime.providers.spec import Form
+from dynshape._signals import unless_signalled
 
 log = logging.getLogger(__name__)
 
@@ -187,7 +188,7 @@ class Backend(Loader):
     def _dumping(self) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
+        except unless_signalled(OSError) as error:
             self._warn("dump", f"Cannot write to dump_dir {self.dump_dir}: {error}.")
 
 

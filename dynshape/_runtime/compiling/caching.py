@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from dynshape._runtime.job import Job, Opened
 from dynshape._runtime.ort import placement_of
 from dynshape._runtime.providers.choice import Provider
 from dynshape._runtime.providers.spec import Form
+from dynshape._signals import unless_signalled
 
 log = logging.getLogger(__name__)
 
@@ -99,14 +99,17 @@ class Caching:
         compilation.build()
         if found := self._load(compilation):
             return found
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(self._cache.locked(compilation.key))
-            except FILE_ERRORS as error:
-                opened = without_cache(compilation)
-                self._warn_of(error)
-                return opened
-            return self._load(compilation) or self._add(compilation, without_cache)
+        try:
+            opened: Opened = self._cache.locked(
+                compilation.key,
+                lambda: self._load(compilation) or self._add(compilation, without_cache),
+            )
+        except unless_signalled(
+            OSError
+        ) as error:  # The lock cannot be taken, as on a read-only disk.
+            opened = without_cache(compilation)
+            self._warn_of(error)
+        return opened
 
     def _load(self, compilation: Compilation) -> Opened | None:
         if self._provider.spec.links and (linked := self.links.open(compilation)):
@@ -117,7 +120,7 @@ class Caching:
             session = self._restore(compilation, Form(entry.form), self._cache.root / entry.folder)
         except DynshapeError:
             raise
-        except FILE_ERRORS as error:
+        except unless_signalled(*FILE_ERRORS) as error:
             log.info("The cached bucket %s does not load: %s", compilation.job.label, error)
             return None
         placement = {provider: tuple(nodes) for provider, nodes in entry.placement.items()}
@@ -165,7 +168,7 @@ class Caching:
                 )
         except DynshapeError:
             raise
-        except FILE_ERRORS as error:
+        except unless_signalled(*FILE_ERRORS) as error:
             # If the graph is at fault and not the cache, this raises.
             opened = Opened(session, placement) if session else without_cache(compilation)
             self._warn_of(error)

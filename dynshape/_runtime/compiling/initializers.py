@@ -28,6 +28,7 @@ from dynshape._runtime.ort import (
     native,
 )
 from dynshape._runtime.values import to_numpy
+from dynshape._signals import unless_signalled
 
 Source = str | os.PathLike[str] | bytes | ModelProto
 
@@ -42,7 +43,7 @@ def load_as_configured(source: Source, sess_options: Any) -> tuple[Model, Any]:
     folder = entry(options, DATA_FOLDER)
     try:
         _fetch([_UNREPLACED], options)
-    except LOAD_ERRORS as error:
+    except unless_signalled(*LOAD_ERRORS) as error:
         if "initializer" not in str(error):
             raise ConfigError(f"onnxruntime rejects sess_options: {error}") from error
         # Only `add_external_initializers` insists on its names, and it would in each bucket too.
@@ -90,7 +91,7 @@ def _with_external(source: Source, options: Any, folder: str | None) -> ModelPro
             proto = onnx.load_from_string(source) if isinstance(source, bytes) else copy_of(source)
         external = [tensor for tensor in proto.graph.initializer if is_external(tensor)]
         _replace(external, _fetch([*external, _UNREPLACED], options, folder))
-    except FILE_ERRORS as error:
+    except unless_signalled(*FILE_ERRORS) as error:
         raise ConfigError(f"The external initializers do not fit the model: {error}") from error
     return proto
 

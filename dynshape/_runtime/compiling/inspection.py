@@ -14,6 +14,7 @@ from dynshape._model.traverse import all_nodes
 from dynshape._runtime.compiling.weights import is_precompiled, linked
 from dynshape._runtime.factory import Factory
 from dynshape._runtime.ort import CPU, LOAD_ERRORS, native
+from dynshape._signals import unless_signalled
 
 _NORM_STARTS = ("LayerNormalization", "ReduceMean")
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
@@ -35,13 +36,13 @@ def inspected(model: Model, factory: Factory) -> Any | None:
         return None
     try:
         return factory.open_on_cpu(_weightless(model.proto).SerializeToString(), {}, **_LIGHT)
-    except LOAD_ERRORS as error:
+    except unless_signalled(*LOAD_ERRORS) as error:
         standard = all(each.domain in ("", "ai.onnx") for each in model.proto.opset_import)
         if factory.first.name != CPU and (isinstance(error, native.NotImplemented) or not standard):
             return None
     try:  # It may have been the missing weights, or a node that the optimiser removes.
         return factory.open_on_cpu(*linked(model, model.proto), enable_profiling=False)
-    except LOAD_ERRORS as error:
+    except unless_signalled(*LOAD_ERRORS) as error:
         raise ConfigError(f"onnxruntime refuses to load this model: {error}") from error
 
 

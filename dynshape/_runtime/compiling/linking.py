@@ -6,7 +6,6 @@ process. A group that is left open aborts the process at its exit.
 
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from dynshape._runtime.compiling.weights import context_entries
 from dynshape._runtime.job import Open, Opened
 from dynshape._runtime.loading import SHARE_CONTEXTS, STOP_SHARING
 from dynshape._runtime.ort import LOAD_OR_DISK_ERRORS, placement_of
+from dynshape._signals import ignoring, unless_signalled
 
 _LINKED = "linked"  # The form of such an entry, and the family of its note.
 _CLOSER = probes.one_node("Relu", {"x": "float32"}, (1,))
@@ -37,13 +37,17 @@ class Links:
     def write(self, model: Model, members: Sequence[Compilation], about: dict[str, str]) -> None:
         keys = " ".join(sorted(each.key for each in members))
         key = digest_of_json(keys)
-        try:
-            with self._cache.locked(key), _one_group:
+
+        def add() -> None:
+            with _one_group:
                 if not self._cache.find(key):
                     with self._cache.draft(key) as folder:
                         _compile_group(model, members, folder)
                         self._cache.commit(folder, _LINKED, [], {}, **about)
-        except LOAD_OR_DISK_ERRORS as error:
+
+        try:
+            self._cache.locked(key, add)
+        except unless_signalled(*LOAD_OR_DISK_ERRORS) as error:
             raise ProviderError(f"The buckets could not be linked: {error}") from error
         self._notes.write(_LINKED, Note(key, keys, None))
         self._cache.trim(key)
@@ -68,7 +72,7 @@ class Links:
         folder, keys = self._cache.root / entry.folder, note.job.split()
         try:
             return {key: open_(_graph(folder, key), _joining(key == keys[-1])) for key in keys}
-        except LOAD_OR_DISK_ERRORS as error:
+        except unless_signalled(*LOAD_OR_DISK_ERRORS) as error:
             self._warn(
                 "link",
                 f"The linked binary in {folder} does not load on this machine, so each bucket is "
@@ -89,7 +93,7 @@ def _compile_group(model: Model, members: Sequence[Compilation], folder: Path) -
                     raise RuntimeError(f"the provider takes no node of {each.job.label}")
                 source.unlink()
         except BaseException:
-            with suppress(*LOAD_OR_DISK_ERRORS):
+            with ignoring(*LOAD_OR_DISK_ERRORS):
                 entries = context_entries(Path(scratch, "last.onnx")) | _joining(last=True)
                 members[0].opener()(_CLOSER, entries)
             raise

@@ -23,6 +23,7 @@ from dynshape._runtime.cache.store import SMALLEST, Store, file_of
 from dynshape._runtime.compiling.weights import FILE_ERRORS, linked
 from dynshape._runtime.job import Open, Opened, Placement
 from dynshape._runtime.ort import DATA_FOLDER, native, placement_of
+from dynshape._signals import unless_signalled
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +140,7 @@ class Sharing:
             with tempfile.TemporaryDirectory(dir=scratch.path) as folder:
                 optimized, placement = optimizer.optimize(proto, open_, Path(folder))
             return Opened(optimizer.open(optimized.SerializeToString(), open_), placement)
-        except FILE_ERRORS as error:
+        except unless_signalled(*FILE_ERRORS) as error:
             log.info("This bucket keeps its own copy of the weights: %s", error)
             return None
 

@@ -17,6 +17,7 @@ from dynshape._runtime.ort import (
     native,
     run_of,
 )
+from dynshape._signals import unless_signalled
 
 # What can go wrong while a graph is written to a file, parsed again and loaded.
 FILE_ERRORS: tuple[type[Exception], ...] = (*LOAD_OR_DISK_ERRORS, DecodeError)
@@ -63,5 +64,5 @@ def evaluate(proto: ModelProto) -> Any:
     try:
         session = InferenceSession(proto.SerializeToString(), options, [CPU], enable_fallback=0)
         return session.run(None, {})[0]
-    except LOAD_ERRORS:
+    except unless_signalled(*LOAD_ERRORS):
         return None

@@ -9,6 +9,7 @@ from dynshape._errors import ProviderError
 from dynshape._runtime import fork
 from dynshape._runtime.ort import VERSION, native
 from dynshape._runtime.providers.catalog import BUILT_IN, PLUGINS
+from dynshape._signals import unless_signalled
 
 # Each of these installs the module `onnxruntime`, over the files of any other.
 _WHEELS = (
@@ -55,7 +56,9 @@ def is_available(name: str) -> bool:
             native.register_execution_provider_library(name, library)
         except ModuleNotFoundError:
             return False
-        except Exception as error:  # The plugin is foreign code, and may raise anything.
+        except unless_signalled(
+            Exception
+        ) as error:  # The plugin is foreign code, and may raise anything.
             if "already registered" in str(error):  # And it found no device then.
                 return False
             raise ProviderError(

@@ -15,6 +15,7 @@ from dynshape._runtime.providers.spec import (
     ProviderSpec,
     names,
 )
+from dynshape._signals import unless_signalled
 
 
 def _choose_devices(devices: list[Any], settings: ProviderOptions) -> list[Any]:
@@ -48,7 +49,7 @@ def _complete(settings: ProviderOptions, devices: list[Any]) -> ProviderOptions:
             config = json.loads(rest.get("load_config") or "{}")
             for each in devices:
                 config.setdefault(each.ep_metadata["ov_device"], {})["CACHE_DIR"] = folder
-        except (ValueError, AttributeError, TypeError) as error:
+        except unless_signalled(ValueError, AttributeError, TypeError) as error:
             raise ConfigError(
                 f"OpenVINO's load_config must be a JSON object of objects: {error}."
             ) from error
