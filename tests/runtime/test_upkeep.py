@@ -102,10 +102,11 @@ def test_pruning_spares_a_compile_in_progress(tmp_path):
 @pytest.fixture
 def cli(capsys):
     parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
+    for add in command.cache_verb.arguments:
+        add(parser)
 
     def call(*arguments):
-        status = command.run(parser.parse_args(list(map(str, arguments))))
+        status = command.cache_verb.run(parser.parse_args(list(map(str, arguments))))
         return status, capsys.readouterr().out
 
     return call
