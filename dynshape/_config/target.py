@@ -9,7 +9,7 @@ class Target:
 
     saturates: bool = False  # It computes in half precision, with no infinity.
     misgathers: bool = False  # It gathers wrongly, with no error, along the last axis but one.
-    mispads: bool = False  # It pads wrongly, with no error, at the ends of two axes at once.
+    mispads: bool = False  # Some forms of Pad, and of a MaxPool's border, are silently wrong.
     turns_outputs: bool = True  # It can transpose a tensor that the graph also returns.
     rounds_integers: bool = False  # It cannot negate integers, and divides them as halves.
     narrows: bool = False  # It computes in single precision what the graph has as doubles.

@@ -38,3 +38,39 @@ def test_quantised_convolutions():
     for shape in [(8, 8), (3, 5), (7, 1)]:
         check(session, plain(source), {"x0": floats(1, 2, *shape)}, tolerance=0.11)  # Two steps.
     assert session.stats().compiles == 1
+
+
+def test_a_strided_same_convolution_after_another_node():
+    source = model(
+        "g (float[1, 1, h, w] x) => (y) "
+        '{ r = Relu(x) y = Conv<auto_pad = "SAME_UPPER", strides = [2, 2]>(r, k) }',
+        k=(1, 1, 3, 3),
+    )
+    session = on_qnn(source, {"h": 16, "w": 16})
+    for shape in [(13, 14), (16, 16), (2, 15)]:
+        check(session, plain(source), {"x": floats(1, 1, *shape)}, TOLERANCE[QNN])
+    assert session.stats().compiles == 1
+
+
+@pytest.mark.parametrize(("taps", "ceil_mode"), [(2, 1), (2, 0), (4, 0)])
+def test_the_last_column_of_a_max_pool(taps, ceil_mode):
+    form = f"kernel_shape = {[taps] * 2}, strides = [2, 2], pads = {[1] * 4}, {ceil_mode = }"
+    source = model(f"g (float[1, 1, h, w] x) => (y) {{ y = MaxPool<{form}>(x) }}")
+    session = on_qnn(source, {"h": 8, "w": 8})
+    for shape in [(8, 8), (7, 7), (3, 8)]:
+        check(session, plain(source), {"x": floats(1, 1, *shape) - 5}, TOLERANCE[QNN])
+    assert session.stats().compiles == 1
+
+
+def test_norms_of_large_and_small_values():
+    source = model(
+        "g (float[1, 2, n] x) => (a, b, c, d) <float[1] one = {1}> {"
+        "a = LayerNormalization<epsilon = 1e-12>(x, one) b = RMSNormalization(x, one) "
+        "c = InstanceNormalization(x, w, w) d = GroupNormalization<num_groups = 1>(x, w, w) }",
+        opset=23,
+        w=(2,),
+    )
+    session = on_qnn(source, {"n": 16})
+    for factor in (1e-3, 1, 1000, 10000):
+        check(session, plain(source), {"x": floats(1, 2, 12) * factor}, TOLERANCE[QNN])
+    assert session.stats().compiles == 1

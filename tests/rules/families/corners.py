@@ -62,12 +62,7 @@ _ONNXRUNTIME_QUIRKS = [
         't = ConvTranspose<strides=[2], auto_pad="SAME_LOWER", output_padding=[1]>'
         "(x, float[2,2,2]); y = ReduceSum(t)",
     ),
-    Case(
-        "float[1,1,n] x",
-        'MaxPool<kernel_shape=[3], strides=[2], auto_pad="SAME_UPPER">(x)',
-        10,
-        False,
-    ),
+    Case("float[1,1,n] x", 'MaxPool<kernel_shape=[3], strides=[2], auto_pad="SAME_UPPER">(x)', 10),
     Case(
         "uint16[n,3] x",
         "d = DequantizeLinear<output_dtype=10>(x, float16{0.25}, uint16{1}); y = ReduceSum(d)",

@@ -27,6 +27,14 @@ def instance_norm(g):
     g.node(x, g.weights(x.shape[1:2]), g.weights(x.shape[1:2]), epsilon=_epsilon(g))
 
 
+@generates("GroupNormalization")
+def group_norm(g):
+    groups = g.choice(1, 2)
+    x = g.tensor([None, groups * g.choice(1, 3), *[None] * g.choice(1, 2)])
+    weights = (g.weights(x.shape[1:2]) for _ in range(2))
+    g.node(x, *weights, num_groups=groups, epsilon=g.choice(None, 0.5))
+
+
 @generates("BatchNormalization")
 def batch_norm(g):
     x, spatial = _data(g, (2, 4)), g.version > 7 or g.chance(0.7)

@@ -28,9 +28,9 @@ def root_mean_square(
     node.across(x, axes, SEGMENTABLE)
     if is_padded(count):
         with node.repairing("take the norm apart", count):
-            wide, _, spread = statistics(node, x, axes, epsilon, centre=False)
-            y = node.op("Mul", cast(node, node.op("Div", wide, spread), scale.dtype), scale)
-            return [y, cast(node, node.op("Reciprocal", spread), FLOAT32)]
+            found = statistics(node, x, axes, epsilon, centre=False)
+            y = node.op("Mul", cast(node, found.normalized(node), scale.dtype), scale)
+            return [y, cast(node, found.inverse_spread(node), FLOAT32)]
     (x, scale), _ = broadcast(node, [x, scale])
     y, inverse = node.emit_all([x.axes, reduced(x, axes)], x, scale)
     return [

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from dynshape._compile.ir.broadcasting import broadcast
 from dynshape._compile.ir.dependence import SEGMENTABLE
@@ -16,22 +17,54 @@ from dynshape._compile.rules.standard.reshape import reshaped
 from dynshape._compile.rules.standard.rows import each_row
 from dynshape._sizes import is_padded, product
 
-Statistics = tuple[Tensor, Tensor | None, Tensor]
+_LEAST_HALF = 2.0**-14  # Smaller numbers lose bits in half precision, or become 0.
+_MOST_UNITS = 64  # Its square leaves room below 65504, where half precision ends.
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What a norm needs of its input, in single precision at least.
+
+    `deviation` is the input less its mean, and `spread` is the root of the variance plus epsilon.
+    Both count in multiples of `unit`, if there is one.
+    """
+
+    deviation: Tensor
+    spread: Tensor
+    mean: Tensor | None
+    unit: Tensor | None = None
+
+    def normalized(self, node: Node) -> Tensor:
+        return node.op("Div", self.deviation, self.spread)
+
+    def absolute(self, node: Node, x: Tensor) -> Tensor:
+        return node.op("Mul", x, self.unit) if self.unit else x
+
+    def inverse_spread(self, node: Node) -> Tensor:
+        return node.op("Reciprocal", self.absolute(node, self.spread))
 
 
 def statistics(
     node: Node, x: Tensor, axes: Sequence[int], epsilon: float, centre: bool = True
 ) -> Statistics:
-    """`x` less its mean, that mean, and the root of the variance. All in single precision."""
-    x = widened(node, x)
-    mean = node.op("ReduceMean", x, axes=list(axes)) if centre else None
+    x, axes = widened(node, x), list(axes)
+    mean = node.op("ReduceMean", x, axes=axes) if centre else None
     deviation = node.op("Sub", x, mean) if mean else x
     if node.type == "LayerNormalization":
         # Its kernel keeps a running mean, which is exact for a flat row even if the sum is not.
-        deviation = node.op("Sub", deviation, node.op("ReduceMean", deviation, axes=list(axes)))
+        deviation = node.op("Sub", deviation, node.op("ReduceMean", deviation, axes=axes))
+    unit: Tensor | None = None
+    offset: Tensor | float = epsilon
+    if node.builder.target.saturates:
+        # In half precision, squares overflow from 256 on. So the largest deviation sets a unit.
+        least = max(math.sqrt(max(epsilon, 0)) / _MOST_UNITS, _LEAST_HALF)
+        peak = node.op("ReduceMax", node.op("Abs", deviation), axes=axes)
+        unit = node.op("Max", node.op("Mul", peak, 1 / _MOST_UNITS), least)
+        deviation, share = node.op("Div", deviation, unit), node.op("Div", least, unit)
+        offset = node.op("Mul", node.op("Mul", share, epsilon / least**2), share)
     squares = node.op("Mul", deviation, deviation).but(span=deviation.span and (0, math.inf))
-    variance = node.op("ReduceMean", squares, axes=list(axes))
-    return deviation, mean, node.op("Sqrt", node.op("Add", variance, epsilon))
+    variance = node.op("ReduceMean", squares, axes=axes)
+    return Statistics(deviation, node.op("Sqrt", node.op("Add", variance, offset)), mean, unit)
 
 
 @rule("LayerNormalization", "RMSNormalization", traits=Trait.FACTORED | Trait.KEEPS_NAN)
@@ -54,10 +87,10 @@ def layer_norm(
         span = finite(x, *weights) if epsilon > 0 else None
         return [y.but(span=span), *(each.but(dtype=FLOAT32) for each in rest)]
     with node.repairing("take the norm apart", count):
-        deviation, mean, spread = statistics(node, x, axes, epsilon, "Layer" in node.type)
-        y = node.op("Mul", cast(node, node.op("Div", deviation, spread), scale.dtype), scale)
+        found = statistics(node, x, axes, epsilon, "Layer" in node.type)
+        y = node.op("Mul", cast(node, found.normalized(node), scale.dtype), scale)
         y = node.op("Add", y, bias) if bias else y
-        extras = [mean, node.op("Reciprocal", spread)] if mean else []
+        extras = [found.mean, found.inverse_spread(node)] if found.mean else []
         return [y, *(cast(node, each, FLOAT32) for each in extras)]
 
 
@@ -87,14 +120,44 @@ def instance_norm(
         return _by_channel(node, x, scale, bias, statistics(node, x, range(2, x.rank), epsilon))
 
 
-def _by_channel(node: Node, x: Tensor, scale: Tensor, bias: Tensor, moments: Statistics) -> Tensor:
-    """In onnxruntime's order, whose rounding shows where a row is flat."""
-    (deviation, mean, spread), shape = moments, [x.shape[1], *[1] * (x.rank - 2)]
-    scale, bias = (widened(node, reshaped(node, each, shape)) for each in (scale, bias))
-    factor = node.op("Mul", node.op("Div", 1, spread), scale)
-    if not node.builder.target.saturates:  # Half precision would lose the difference.
-        deviation, bias = widened(node, x), node.op("Sub", bias, node.op("Mul", mean, factor))
-    return cast(node, node.op("Add", node.op("Mul", deviation, factor), bias), x.dtype)
+@rule("GroupNormalization", since=21, traits=Trait.FACTORED)
+def group_norm(
+    node: Node,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Tensor:
+    count = product(x.shape[1:])
+    node.across(x, range(1, x.rank), SEGMENTABLE)
+    _per_channel(node, x, scale, bias)
+    if not is_padded(count):
+        return node.emit(x.axes, x, scale, bias)
+    with node.repairing("take the norm apart", count):
+        shape = [x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]]
+        found = statistics(node, reshaped(node, x, shape), range(2, x.rank + 1), epsilon)
+        y = cast(node, reshaped(node, found.normalized(node), x.shape), x.dtype)
+        scale, bias = (_for_channels(node, each, x) for each in (scale, bias))
+        return node.op("Add", node.op("Mul", y, scale), bias)
+
+
+def _for_channels(node: Node, weights: Tensor, x: Tensor) -> Tensor:
+    return reshaped(node, weights, [x.shape[1], *[1] * (x.rank - 2)])
+
+
+def _by_channel(node: Node, x: Tensor, scale: Tensor, bias: Tensor, found: Statistics) -> Tensor:
+    """The steps are in onnxruntime's order, whose rounding shows where a row is flat."""
+    scale, bias = (widened(node, _for_channels(node, each, x)) for each in (scale, bias))
+    if found.unit:  # That order subtracts two large products, which half precision cannot do.
+        y = node.op("Mul", found.normalized(node), scale)
+    else:
+        factor = node.op("Mul", node.op("Div", 1, found.spread), scale)
+        bias = node.op("Sub", bias, node.op("Mul", found.mean, factor))
+        y = node.op("Mul", widened(node, x), factor)
+    return cast(node, node.op("Add", y, bias), x.dtype)
 
 
 @rule("BatchNormalization", since=7, traits=Trait.POINTWISE)
@@ -116,14 +179,15 @@ def batch_norm(
     # Even with no padding, since onnxruntime's kernel may write its statistics over the weights.
     with node.repairing("take the norm apart", *x.shape):
         axes = [0, *range(2, x.rank)]
-        deviation, mean, spread = found = statistics(node, x, axes, epsilon)
+        found = statistics(node, x, axes, epsilon)
+        deviation = found.absolute(node, found.deviation)
         results = [_by_channel(node, x, weights[0], weights[1], found)]
         moments = widened(node, x), node.op("Mul", deviation, deviation)
         for old, moment in zip(weights[2:], moments, strict=True):
             new = cast(node, node.op("ReduceMean", moment, axes=axes, keepdims=0), old.dtype)
             kept, added = node.op("Mul", old, momentum), node.op("Mul", new, 1 - momentum)
             results.append(node.op("Add", kept, added))
-        for saved in filter(None, (mean, node.op("Reciprocal", spread))):
+        for saved in filter(None, (found.mean, found.inverse_spread(node))):
             results.append(cast(node, reshaped(node, saved, [x.shape[1]]), x.dtype))
         return results
 
@@ -144,8 +208,7 @@ def standardize(node: Node, x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Te
     if not is_padded(count):
         return node.emit(x.axes, x)
     with node.repairing("take the norm apart", count):
-        deviation, _, spread = statistics(node, x, axes, 0)
-        return cast(node, node.op("Div", deviation, spread), x.dtype)
+        return cast(node, statistics(node, x, axes, 0).normalized(node), x.dtype)
 
 
 @rule("LpNormalization", traits=Trait.FACTORED)

@@ -1,17 +1,19 @@
 """Pad. Its border belongs at the real end of an axis, and not at the bucket's."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from dynshape._compile.ir.allocation import allocated
 from dynshape._compile.ir.arithmetic import small_shape
 from dynshape._compile.ir.dependence import GLOBAL, Dependence, Window
-from dynshape._compile.ir.facts import Leak, Tensor, hull, require_fixed
+from dynshape._compile.ir.facts import BOOL, Leak, Tensor, blank, hull, require_fixed
 from dynshape._compile.ir.merging.frames import Value
 from dynshape._compile.ir.merging.moves import in_front, put_back
 from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
-from dynshape._compile.ir.repairs import filled_with, take
+from dynshape._compile.ir.repairs import along, filled_with, take, where
 from dynshape._sizes import (
     Size,
     all_dims,
@@ -48,13 +50,14 @@ def pad(
     constant = node.constant(value, x.dtype) if value else fill
     if mode == "constant" and (known := _known(node, x, widths, constant)):
         return known
-    shifted = {}  # The axes that the operator itself cannot pad: each position's source, and size.
+    rooms = {}  # The allocated size of each axis that changes.
+    shifted = {}  # For the axes that the operator itself cannot pad, each position's source.
     for axis, (size, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
         if (before, after) == (0, 0):
             continue
         node.depends(_dependence(mode, size, before, after), size, before, after)
         total = before + size + after
-        room = allocated(node, total) if node.builder.all_or_nothing else total
+        rooms[axis] = room = allocated(node, total) if node.builder.all_or_nothing else total
         # onnxruntime crops before it pads, and has its own ways if that leaves nothing.
         kept = size + minimum(before, 0) + minimum(after, 0)
         node.require(
@@ -64,25 +67,44 @@ def pad(
             reason = "it reflects more elements than the axis has"
             node.require(border, "<=", kept - 1, real_only=True, because=reason)
         if mode == "constant" and (is_padded(before) or room != total):
-            inside = at_least(position(), before) * at_least(size + before - 1, position())
-            shifted[axis] = select(inside, position() - before, at_bucket(size)), room
-            widths[axis] = (0, 1)
+            inside = _is_inside(size, before)
+            shifted[axis] = select(inside, position() - before, at_bucket(size))
         elif mode != "constant" and any(map(is_padded, (size, before, after))):
-            shifted[axis] = _border(mode, kept, before, after), room
-            widths[axis] = (0, 0)
+            shifted[axis] = _border(mode, kept, before, after)
+    if mode == "constant" and node.builder.target.mispads and (shifted or node.repair):
+        return _without_pad(node, x, constant, {i: (widths[i][0], n) for i, n in rooms.items()})
+    for axis in shifted:
+        widths[axis] = (0, int(mode == "constant"))
     if mode == "constant":
         grown = [i for i, (_, n) in enumerate(widths) if i not in shifted and at_least(0, n) != 1]
         x = filled_with(node, x, constant, grown)
-    changed = [axis for axis, width in enumerate(widths) if width != (0, 0)]
-    singly = node.builder.target.mispads and (shifted or node.repair)
-    for group in [[axis] for axis in changed] if singly else filter(None, [changed]):
-        own = [width if axis in group else (0, 0) for axis, width in enumerate(widths)]
-        shape = [a + size + b for size, (a, b) in zip(x.shape, own, strict=True)]
+    if any(width != (0, 0) for width in widths):
+        shape = [a + size + b for size, (a, b) in zip(x.shape, widths, strict=True)]
         span = hull(x.span, constant.span if constant else (0, 0))
-        flat = [width[side] for side in (0, 1) for width in own]
+        flat = [width[side] for side in (0, 1) for width in widths]
         x = node.emit(shape, x, fill, pads=flat, axes=None).but(span=span)
-    for axis, (source, size) in shifted.items():
-        x = take(node, x, axis, source, size)
+    for axis, source in shifted.items():
+        x = take(node, x, axis, source, rooms[axis])
+    return x
+
+
+def _is_inside(size: Size, before: Size) -> Size:
+    """1 at the positions of the result that hold an element of the input, else 0."""
+    return at_least(position(), before) * at_least(size + before - 1, position())
+
+
+def _without_pad(
+    node: Node, x: Tensor, fill: Tensor | None, changes: Mapping[int, tuple[Size, Size]]
+) -> Tensor:
+    """A constant border, made with a Gather and a Where for each axis.
+
+    `changes` has the width of the border in front of each axis, and the axis's new size.
+    """
+    for axis, (before, room) in changes.items():
+        inside = _is_inside(x.shape[axis], before)
+        x = take(node, x, axis, inside * (position() - before), room)
+        with node.repairing("set the border", inside):
+            x = where(node, along(node, inside, x, axis, BOOL), x, fill or blank(x.dtype))
     return x
 
 

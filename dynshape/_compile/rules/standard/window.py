@@ -172,7 +172,13 @@ def needs_shift(node: Node, window: Sequence[Sweep]) -> bool:
     """Whether no `pads` can place the windows, so that `bordered` must move the input."""
     # Pooling refuses a border as wide as its kernel.
     wide = "Pool" in node.type and any(s.dilation > 1 and s.overhang != s.after for s in window)
-    return wide or any(is_padded(s.before) or at_least(s.before, 0) != 1 for s in window)
+    if wide or any(is_padded(s.before) or at_least(s.before, 0) != 1 for s in window):
+        return True
+    # With these windows, QNN's MaxPool leaves the last column at 0 for every second width.
+    last = window[-1]
+    is_risky = len(window) == 2 and last.stride == 2 and last.taps % 2 == 0 and last.before % 2 != 0
+    is_maximum = node.type == "MaxPool" and not node.wants(1)
+    return is_risky and is_maximum and node.builder.target.mispads
 
 
 def convolved(
