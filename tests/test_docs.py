@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 
+from dynshape._compile.ir.registry import Trait
 from tests.conftest import download
 from tests.docs import PAGES, ROOT, code_blocks
 from tests.models import encoder, tokens
@@ -46,6 +47,16 @@ def test_the_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], link
+
+
+def test_the_guide_to_rules_quotes_real_rules_and_lists_every_trait():
+    page = (ROOT / "docs/writing-a-rule.md").read_text()
+    sources = [path.read_text() for path in (ROOT / "dynshape/_compile/rules").rglob("*.py")]
+    examples = re.findall(r"```python notest\n(@(?:merging_)?rule.*?)```", page, re.DOTALL)
+    assert examples
+    for example in examples:
+        assert any(example in source for source in sources), example
+    assert [trait.name for trait in Trait if f"`{trait.name}`" not in page] == []
 
 
 def test_the_table_of_operators_is_current():

@@ -121,6 +121,12 @@ def crops(g):
     )
 
 
+@generates("UnfoldTensor", domain=MICROSOFT)
+def unfold(g):
+    x = g.tensor(rank=(1, 3))
+    g.node(x, dim=g.axis(x), size=g.integer(1, 3), step=g.choice(None, 2, 3))
+
+
 @generates("MoE", "QMoE", domain=MICROSOFT)
 def mixture_of_experts(g):
     leading = [count(g) for _ in range(g.integer(1, 2))]
@@ -205,6 +211,7 @@ def _invertible(rng, shape, sizes):
 
 CASES = [
     Case("float[n,k] a, float[m,k] b", f'{MS}.CDist<metric="sqeuclidean">(a, b)'),
+    Case("float[b,n] x", f"{MS}.UnfoldTensor<size=3, step=2>(x)"),
     Case("float[n,3,3] x", f"{MS}.Inverse(x)", values={"x": _invertible}),
     Case(
         "float[b,2,3,4] x, float[n,4] boxes, int32[n] i",

@@ -1,8 +1,8 @@
-"""Fused and quantised convolution and pooling, and crops."""
+"""Fused and quantised convolution and pooling, and other windows."""
 
 from typing import Any
 
-from dynshape._compile.ir.dependence import GLOBAL
+from dynshape._compile.ir.dependence import GLOBAL, Window
 from dynshape._compile.ir.facts import FLOAT32, INT32, Leak, Tensor, finite
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import MICROSOFT, Trait, rule
@@ -71,3 +71,12 @@ def crops(
     node.equal(boxes.shape[1], 4)
     shape = [node.equal(boxes.shape[0], images.shape[0]), x.shape[1], *size.value.flat]
     return node.emit(shape, x, filled(node, boxes, 0), table_rows(node, images, x.shape[0]), size)
+
+
+@rule("UnfoldTensor", domain=MICROSOFT)
+def unfold(node: Node, x: Tensor, *, size: int, dim: int = -1, step: int = 1) -> Tensor:
+    """Each real window lies within the real positions, so the padding needs no repair."""
+    node.require(x.shape[dim], ">=", size, certain=True)
+    node.across(x, [dim], Window(0, size - 1, step))
+    count = (x.shape[dim] - size) // step + 1
+    return node.emit([*x.resized(dim, count), size], x).but(span=x.span)
