@@ -86,18 +86,26 @@ def _export_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @options.verb(
-    "export", options.model, options.dims, options.state, options.as_json, _export_arguments
+    "export",
+    options.model,
+    options.dims,
+    options.providers,
+    options.state,
+    options.as_json,
+    _export_arguments,
 )
 def export_verb(args: argparse.Namespace) -> int:
     """Write one self-contained ONNX model that pads, runs its static core and slices.
 
     It uses the largest bucket of each dim, and fails on a request over that. With --core and
-    --state, it writes the graph of each bucket.
+    --state, it writes the graph of each bucket. Without --provider, the graph is right on every
+    known provider, and may be slower.
     """
-    state = getattr(args, "state", None)
-    description = export(args.model, args.output, dims=args.dims, core=args.core, state=state)
+    description = export(args.model, args.output, core=args.core, **options.session_keywords(args))
     path, lines = Path(args.output), list[str]()
-    for graph in description.get("graphs", [description]):
+    for graph in {
+        each.get("file"): each for each in description.get("graphs", [description])
+    }.values():
         file = path.with_name(graph["file"]) if "file" in graph else args.output
         beside = f" and {path.with_suffix('.json')}" if args.core and not lines else ""
         sizes = ", ".join(f"{name} up to {size}" for name, size in graph["sizes"].items())

@@ -17,6 +17,7 @@ class Target:
     lacks_scan: bool = False  # Its Scan misreads what the body takes from the graph around it.
     lacks_fused: bool = False  # It lacks onnxruntime's own attention and fused norms.
     lacks_lengths: bool = False  # Its recurrent layers take no sequence lengths.
+    portable: bool = False  # The graph must also be right with infinities and single precision.
     is_npu: bool = False  # Its users want even light nodes kept off the CPU.
     optimized: bool = True  # onnxruntime rewrites the graph first, as it does by default.
     writes_in_place: bool = False  # An output may be bound to the memory of an input.

@@ -171,7 +171,7 @@ class MadeUp:
         sizes = dict.fromkeys(self._whole.dims, 1) | dict(sizes)
         turn, self._turn = self._turn, self._turn + 1
         for ids, bold in ((50, True), (50, False), (2, False)):
-            feeds = varied_inputs(_layouts(self._whole, sizes), self._rng, ids)
+            feeds = varied_inputs(layouts_of(self._whole, sizes), self._rng, ids)
             for name, array in feeds.items():
                 if _is_setting(self._whole.inputs[name]):  # A speed near 0 makes hours of speech.
                     feeds[name] = self._rng.uniform(0.4, 1.2, array.shape).astype(array.dtype)
@@ -212,7 +212,7 @@ class MadeUp:
         return choices[turn % len(choices)]
 
 
-def _layouts(signature: Signature, sizes: Mapping[str, int]) -> Layouts:
+def layouts_of(signature: Signature, sizes: Mapping[str, int]) -> Layouts:
     layouts = {}
     for name, x in signature.inputs.items():
         if x.shape is None or x.dtype is None:

@@ -1,3 +1,4 @@
+import itertools
 import json
 import subprocess
 import sys
@@ -10,12 +11,16 @@ import pytest
 
 import dynshape
 from dynshape import ConfigError, UnsafePaddingError
+from dynshape._cli import main
 from dynshape._compile.passes import Signature
-from dynshape._plan.samples import sample_feeds
+from dynshape._runtime.providers import installation
 from dynshape._sizes import Point, call, dim
 from dynshape._sizes.functions import FUNCTIONS
+from dynshape._tools.export import check as trial
 from dynshape._tools.export import wrapper
-from dynshape._tools.export.sizes import SizeGraph
+from dynshape._tools.export.wrapper import SizeGraph
+from dynshape._tools.requests import layouts_of
+from dynshape._trials import varied_inputs
 from tests.models import (
     assert_same,
     centring,
@@ -28,7 +33,7 @@ from tests.models import (
     plain,
     tokens,
 )
-from tests.runtime.kit import QNN, need
+from tests.runtime.kit import CPU, OPENVINO, QNN, emulator, need
 
 HAZARDS = sorted((Path(__file__).parents[1] / "rules" / "hazards").glob("*.onnxtxt"))
 DIMS = {"batch_size": 2, "sequence_length": [8, 16]}
@@ -94,7 +99,7 @@ def test_every_hazard_that_is_padded_exports_exactly(path, tmp_path):
     dynshape.export(source, output, dims=dims)
     session, rng = plain(output), np.random.default_rng(0)
     for size in (16, 12, 8):
-        feeds = sample_feeds(signature, dict.fromkeys(dims, size), rng)
+        feeds = varied_inputs(layouts_of(signature, dict.fromkeys(dims, size)), rng)
         feeds = {
             n: x + 1 if x.dtype.kind == "i" and "mask" not in n else x for n, x in feeds.items()
         }
@@ -107,7 +112,7 @@ def test_the_core_can_be_driven_from_its_description(tmp_path):
     assert description == returned
     assert (description["format"], description["sizes"]) == (1, {"batch": 2, "seq": 8})
     assert description["real_outputs"] == {"y": ["batch", "seq"], "mean": ["batch", 1]}
-    values = {"seq": 5, "divide(bucket.seq, seq)": 8 / 5}
+    values = {"seq": 5, "divide(seq, bucket.seq)": 5 / 8}
     feeds = {"x": np.pad(floats(1, 5), [(0, 1), (0, 3)])}
     for name, each in description["size_inputs"].items():
         elements = [values[formula] for formula in each["elements"]]
@@ -116,15 +121,118 @@ def test_the_core_can_be_driven_from_its_description(tmp_path):
     assert_same([y[:1, :5], mean[:1]], plain(centring()).run(None, {"x": floats(1, 5)}))
 
 
-def test_the_core_of_an_export_lands_on_qnn(exported):
-    need(QNN)
-    backend = pytest.importorskip("onnxruntime_qnn").get_qnn_htp_path()
-    settings = {"backend_path": backend, "htp_arch": "73", "soc_model": "60"}
+def plain_on(provider, path):
     options = ort.SessionOptions()
+    options.log_severity_level = 4
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    devices = [each for each in ort.get_ep_devices() if each.ep_name == QNN]
-    options.add_provider_for_devices(devices, settings)
-    session = ort.InferenceSession(exported, options)
+    settings = emulator() if need(provider) == QNN else {}
+    if devices := installation.plugin_devices(provider):
+        options.add_provider_for_devices(devices[:1], settings)
+        return ort.InferenceSession(path, options, enable_fallback=0)
+    return ort.InferenceSession(path, options, [(provider, settings)], enable_fallback=0)
+
+
+STRIDED_MEAN = model(
+    """g (float[1,2,h,w] x, float[1,2,h,w] z) => (float[1,2,a,b] c, float[1,2,1,1] y) {
+        s = Add(x, z)  c = Conv<strides = [3, 1]>(s, k)  y = GlobalAveragePool(c) }""",
+    k=np.eye(2, dtype=np.float32).reshape(2, 2, 1, 1),
+)
+
+
+@pytest.mark.parametrize("provider", [QNN, OPENVINO])
+def test_an_export_is_right_or_fails_on_a_provider(provider, tmp_path):
+    """The sum and the count overflow half precision, and so would a quotient of the height."""
+    need(provider)
+    dynshape.export(STRIDED_MEAN, path := tmp_path / "out.onnx", dims={"h": 8200, "w": 32})
+    session = plain_on(provider, path)
+    x = np.ones((1, 2, 8195, 30), np.float32)
+    check(session, plain(STRIDED_MEAN), {"x": x, "z": x}, tolerance=5e-2)
+    for width, other in (33, 33), (64, 64), (5, 6):
+        with pytest.raises(Exception, match=r"dynshape/(w_is_over|the_sizes_of|the_request_must)"):
+            session.run(None, {"x": floats(1, 2, 4, width), "z": floats(1, 2, 4, other)})
+
+
+@pytest.mark.parametrize("provider", [CPU, QNN])
+def test_a_row_that_is_all_masked_is_right_with_and_without_infinities(provider, tmp_path):
+    need(provider)
+    source = model("g (float[1,2,n] x) => (float[1,2,n] y) { y = Softmax(x) }")
+    dynshape.export(source, path := tmp_path / "out.onnx", dims={"n": 8})
+    lowest = np.finfo(np.float32 if provider == CPU else np.float16).min
+    told_apart = [lowest, -np.inf, -1e30] if provider == CPU else [0, 1, 2]
+    x = np.array([[[lowest] * 3, told_apart]], np.float32)
+    check(plain_on(provider, path), plain(source), {"x": x}, tolerance=1e-2)
+
+
+def test_a_mean_that_suits_half_precision_still_rounds_once_on_the_cpu(tmp_path):
+    source = model("g (float[n] x) => (float[1] y) { m = ReduceMean(x)  y = Ceil(m) }")
+    dynshape.export(source, path := tmp_path / "out.onnx", dims={"n": 37})
+    session, oracle = plain(path), plain(source)
+    for length, value in itertools.product(range(1, 38), (1, 3, 7)):
+        check(session, oracle, {"x": np.full(length, value, np.float32)})
+
+
+def test_an_export_for_one_provider_has_only_its_repairs(tmp_path, capsys):
+    (source := tmp_path / "model.onnx").write_bytes(encoder())
+    counts = {}
+    for provider in (None, CPU, "CoreMLExecutionProvider"):  # It need not be installed.
+        flags = ["--provider", provider] if provider else []
+        output, dims = tmp_path / "out.onnx", ["--dim", "0=2", "--dim", "1=16"]
+        assert main(["export", str(source), "--output", str(output), "--json", *dims, *flags]) == 0
+        assert json.loads(capsys.readouterr().out)["provider"] == provider
+        check(plain(output), plain(encoder()), tokens(1, 9))
+        counts[provider] = len(onnx.load(output).graph.node)
+    assert counts[CPU] < counts[None]
+    with pytest.raises(ConfigError, match=r"does not know QNN\. .* QNNExecutionProvider"):
+        dynshape.export(source, output, dims=DIMS, providers=["QNN"])
+
+
+LONG = "  ".join(f"t{i + 1} = Softsign(t{i})" for i in range(20))
+BRANCHES_ON_A_SIZE = model(
+    """g (float[1,n] x, bool[1] cached, float[1,p] old) => (float[1,n] y, float[1,t] new)
+    <int64[1] one = {1}> {
+        new = Concat<axis = 1>(old, x)  count = Shape<start = 1>(x)
+        single = Equal(count, one)  c = And(cached, single)
+        y = If(c) <then_branch = a () => (float[1,n] o) { t0 = Neg(x) LONG o = Neg(t20) },
+                   else_branch = b () => (float[1,n] o) { o = Abs(x) }> }""".replace("LONG", LONG)
+)
+
+
+def export_cores(folder):
+    keywords = {"dims": {"n": 4, "p": 8}, "core": True, "state": {"old": "new"}}
+    return dynshape.export(BRANCHES_ON_A_SIZE, folder / "core.onnx", **keywords)["graphs"]
+
+
+def test_exactly_the_right_core_applies_where_sizes_pick_a_branch(tmp_path):
+    graphs = export_cores(tmp_path)
+    for cached, n in itertools.product((False, True), (1, 3)):
+        names = {"n": n, "p": 2, "is_zero": lambda a: a == 0, "is_natural": lambda a: a >= 0}
+        (graph,) = (
+            each
+            for each in graphs
+            if each["when"] == {"cached": [cached]}
+            and all(eval(text, names) for text in each["requirements"])
+        )
+        operators = {node.op_type for node in onnx.load(tmp_path / graph["file"]).graph.node}
+        assert ("Softsign" in operators) == (cached and n == 1)
+
+
+def test_a_decoders_core_that_answers_wrongly_is_not_written(tmp_path, monkeypatch):
+    """Here the trial's last core gets its new positions wrong."""
+    run_core = trial._run_core
+
+    def faulty(core, *others):
+        results = run_core(core, *others)
+        is_last = any(node.op_type == "Softsign" for node in core.proto.graph.node)
+        return results | {"new": results["new"] + is_last}
+
+    monkeypatch.setattr(trial, "_run_core", faulty)
+    with pytest.raises(UnsafePaddingError, match="would be wrong: new differs"):
+        export_cores(tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_core_of_an_export_lands_on_qnn(exported):
+    session = plain_on(QNN, exported)
     parts = session.get_provider_graph_assignment_info()
     left = [node.name for p in parts if p.ep_name.startswith("CPU") for node in p.get_nodes()]
     assert all(name.startswith("dynshape/") for name in left)
@@ -163,8 +271,8 @@ def test_an_export_that_fails_on_small_requests_says_so(tmp_path):
 def test_an_export_that_answers_wrongly_is_not_written(tmp_path, monkeypatch):
     """Here the wrapper forgets the real sizes, and gives the core those of the bucket."""
 
-    def constants(sizes, formula, point):
-        return sizes.constant(formula.evaluate(point), formula.dtype)
+    def constants(sizes, formula):
+        return sizes.constant(formula.evaluate(Point(sizes.bucket)), formula.dtype)
 
     monkeypatch.setattr(wrapper, "_computed", constants)
     with pytest.raises(UnsafePaddingError, match="would be wrong: y differs"):

@@ -6,7 +6,7 @@ graph computes that itself, and checks what the rules assumed of them.
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
@@ -14,11 +14,11 @@ from onnx.helper import np_dtype_to_tensor_dtype
 from dynshape._compile.ir.arithmetic import whole
 from dynshape._compile.ir.dependence import GLOBAL
 from dynshape._compile.ir.facts import BOOL, FLOAT32, INT64, Axis, DType, Leak, Tensor
+from dynshape._compile.ir.lowering import Lowering
 from dynshape._compile.ir.node import Node
 from dynshape._sizes import (
     Atom,
     Call,
-    Expr,
     Kind,
     Scalar,
     Size,
@@ -27,9 +27,10 @@ from dynshape._sizes import (
     has_positions,
     is_measured,
     of,
-    polynomial,
     product,
 )
+
+_FRACTION = "it takes a fraction of a size that the data decides"
 
 
 def measured(node: Node, x: Tensor) -> list[Size]:
@@ -50,7 +51,7 @@ def guarded(
     """`results`, turned to NaN if a condition fails. The session then runs the request unpadded."""
     if node.builder.trusts_nothing or not all(y.is_float for y in results.values()):
         raise Leak("its results could not show that the data broke an assumption")
-    holds = _cast(node, _integers(node, product(conditions), 1), BOOL)
+    holds = _cast(node, _InGraph(node).integer(product(conditions)), BOOL)
     marked = {}
     for name, y in results.items():
         for size in y.shape:
@@ -75,85 +76,65 @@ def _computed(
     node.claims.worsen(GLOBAL, [*shape, *elements, 0 if along is None else along])
     length = at_bucket(product(shape))
     if along is None:
-        parts = [_numbers(node, each, 1, dtype) for each in elements]
+        parts = [_InGraph(node).typed(each, dtype) for each in elements]
         flat = node.raw("Concat", [length], *parts, axis=0) if len(parts) > 1 else parts[0]
     else:
-        flat = _numbers(node, along, length, dtype)
+        flat = _InGraph(node, length).typed(along, dtype)
         if flat.shape != (length,):
             flat = node.raw("Expand", [length], flat, shape=[length])
     allocated = [at_bucket(size) for size in shape]
     return node.raw("Reshape", allocated, flat, shape=allocated).name
 
 
-def _numbers(node: Node, value: Scalar, length: Size, dtype: DType) -> Tensor:
-    if not is_measured(value):
-        return _supplied(node, value, length, dtype)
-    if (size := whole(value)) is None:
-        raise Leak("it takes a fraction of a size that the data decides")
-    return _cast(node, _integers(node, size, length), dtype)
+class _InGraph(Lowering[Tensor]):
+    """The host supplies every part of a size that it knows, and the graph computes the rest.
 
+    A value that has positions is a vector of `length` elements.
+    """
 
-def _supplied(node: Node, value: Scalar, length: Size, dtype: DType) -> Tensor:
-    if has_positions(value):
-        return node.builder.vector(value, [Axis(length)], dtype)
-    return node.constant([value], dtype)
+    def __init__(self, node: Node, length: Size = 1) -> None:
+        self._node, self._length = node, length
 
+    def typed(self, size: Scalar, dtype: DType) -> Tensor:
+        return (
+            self.given(size, dtype) if self.is_given(size) else self.cast(self.integer(size), dtype)
+        )
 
-def _integers(node: Node, size: Size, length: Size) -> Tensor:
-    """A vector of one element, or of `length` if `size` has positions."""
-    if not isinstance(size, Expr) or not is_measured(size):
-        return _supplied(node, size, length, INT64)
-    terms, known = [], size
-    for monomial, coefficient in size.terms:
-        if unknown := [atom for atom in monomial if is_measured(of(atom))]:
-            known -= polynomial({monomial: coefficient})  # type: ignore[assignment]
-            scale = product([coefficient, *(of(a) for a in monomial if a not in unknown)])
-            factors = [_atom(node, atom, length) for atom in unknown]
-            factors += [_supplied(node, scale, length, INT64)] if scale != 1 else []
-            terms.append(reduce(partial(_joined, node, "Mul"), factors))
-    terms += [_supplied(node, known, length, INT64)] if known != 0 else []
-    return reduce(partial(_joined, node, "Add"), terms)
+    def op(self, op: str, *inputs: Tensor) -> Tensor:
+        shape = next((x.shape for x in inputs if x.shape != (1,)), (1,))
+        return self._node.raw(op, shape, *inputs)
 
+    def cast(self, value: Tensor, dtype: DType) -> Tensor:
+        return _cast(self._node, value, dtype)
 
-def _atom(node: Node, atom: Atom, length: Size) -> Tensor:
-    key = atom, length if has_positions(of(atom)) else 1
-    if key not in node.builder.memo:
-        if not isinstance(atom, Call):
-            raise Leak("it assumes something of a size that only a subgraph knows")
-        node.builder.memo[key] = _call(node, atom, length)
-    return node.builder.memo[key]
+    def is_given(self, size: Scalar) -> bool:
+        return not is_measured(size)
 
+    def given(self, size: Scalar, dtype: DType) -> Tensor:
+        if has_positions(size):
+            return self._node.builder.vector(size, [Axis(self._length)], dtype)
+        return self._node.constant([size], dtype)
 
-def _call(node: Node, atom: Call, length: Size) -> Tensor:
-    def argument(index: int) -> Tensor:
-        if (size := whole(atom.args[index])) is None:
-            raise Leak("it takes a fraction of a size that the data decides")
-        return _integers(node, size, length)
+    def atom(self, atom: Atom) -> Tensor:
+        memo, key = self._node.builder.memo, (atom, self._length if has_positions(of(atom)) else 1)
+        if key not in memo:
+            if not isinstance(atom, Call):
+                raise Leak("it assumes something of a size that only a subgraph knows")
+            memo[key] = self.call(atom)
+        return memo[key]
 
-    a, join = argument(0), partial(_joined, node)
-    match atom.function:
-        case "reserved" | "counted":
-            return a
-        case "is_natural":
-            return _cast(node, join("Less", node.constant([-1], INT64), a), INT64)
-        case "is_zero":
-            return _cast(node, join("Equal", a, node.constant([0], INT64)), INT64)
-        case "min":
-            return join("Where", join("Less", a, argument(1)), a, argument(1))
-        case "max":
-            return join("Where", join("Less", a, argument(1)), argument(1), a)
-        case "floordiv" if (
-            not node.builder.target.rounds_integers
-        ):  # Div rounds towards zero, and fails for a divisor of 0.
-            zero = _cast(node, join("Equal", argument(1), node.constant([0], INT64)), INT64)
-            divisor = join("Add", argument(1), zero)
-            return join("Div", join("Sub", a, join("Mod", a, divisor)), divisor)
-    raise Leak("it takes a fraction of a size that the data decides")
+    def integer(self, size: Scalar) -> Tensor:
+        if (integral := whole(size)) is None:
+            raise Leak(_FRACTION)
+        return super().integer(integral)
 
+    def double(self, size: Scalar) -> Tensor:
+        raise Leak(_FRACTION)  # Many providers would round it to single or half precision.
 
-def _joined(node: Node, op: str, *vectors: Tensor) -> Tensor:
-    shape = next((x.shape for x in vectors if x.shape != (1,)), (1,))
-    return node.raw(op, shape, *vectors)
+    def floor_divide(self, a: Tensor, b: Tensor) -> Tensor:
+        if self._node.builder.target.rounds_integers:
+            raise Leak(_FRACTION)
+        return super().floor_divide(a, b)
 
 
 def _cast(node: Node, x: Tensor, dtype: DType) -> Tensor:

@@ -97,9 +97,11 @@ def above_padding(node: Node, scores: Tensor) -> Tensor:
     """Scores for a softmax, none of which can tie with a padding of -inf.
 
     A provider that saturates has one value for -inf and for the lowest float, so a row that is
-    all masked would share its weight with the padding.
+    all masked would share its weight with the padding. Other providers can tell such low scores
+    apart, so a portable graph leaves them as they are, and mends the weights after the softmax.
     """
-    if not node.builder.target.saturates or node.type == "LogSoftmax":
+    target = node.builder.target
+    if not target.saturates or target.portable or node.type == "LogSoftmax":
         return scores
     if (key := ("above padding", scores.name)) not in node.builder.memo:
         with node.repairing("keep masked scores above the padding", *scores.shape):

@@ -2,9 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from onnx import ModelProto
 from dynshape._compile.passes import Graph, Signature, Static, Tensor, analyse
 from dynshape._config.settings import Environment, from_argument
 from dynshape._config.state import StateNames
+from dynshape._config.target import Target
 from dynshape._errors import ConfigError, ShapeError, UnsafePaddingError
 from dynshape._model import Model, load_model
 from dynshape._model.files import replacing
@@ -21,14 +21,17 @@ from dynshape._plan.branches import plans_of
 from dynshape._plan.notices import describe_stage, dispute, fallback_notice
 from dynshape._plan.specialize import specialize
 from dynshape._plan.state import with_state_pinned
+from dynshape._runtime import CPU
+from dynshape._runtime.providers.catalog import BUILT_IN, PLUGINS
+from dynshape._runtime.providers.choice import parse
 from dynshape._serve.graph import graph_of
-from dynshape._sizes import Point
-from dynshape._tools.export.check import check
-from dynshape._tools.export.wrapper import wrapped
+from dynshape._sizes import Point, Size, at_bucket, at_least, shrinks, spell_with_buckets
+from dynshape._tools.export.branches import ways_into
+from dynshape._tools.export.check import Trial
+from dynshape._tools.export.wrapper import OLDEST_OPSET, wrapped
 
 FORMAT = 1
 FORMAT_WITH_STATE = 2  # Several graphs, which return only the new part of their state.
-_OLDEST_OPSET = 11  # Pad takes its widths as an input from here on.
 
 
 def export(
@@ -38,37 +41,38 @@ def export(
     dims: Mapping[Any, Any] | str | None = None,
     core: bool = False,
     state: Mapping[str, str] | str | None = None,
+    providers: Any = None,
+    provider_options: Any = None,
 ) -> dict[str, Any]:
     """Write one ONNX model that pads to the largest bucket, runs the static core, and slices.
 
     With `core`, write only the static graph, and its description beside it as JSON.
     With `state` too, write the graph of each bucket. Returns the description.
+
+    The graph is made for the first of `providers`, which need not be installed. Without one, it
+    is right on every provider that dynshape knows, and may be slower.
     """
     path, settings = Path(output), (*from_argument(dims), *Environment.read().settings)
+    provider = next(iter(parse(providers, provider_options)), None)
+    target = _target_for(provider)
     loaded = load_model(model)
     try:
         _refuse_overwriting(loaded, path)
         if path.suffix == ".json":
             raise ConfigError(f"{path} is not a name for a model. End it with .onnx.")
-        graph = graph_of(loaded)
+        graph = graph_of(loaded, target)
         # Nothing checks an exported model's results for NaN, so it may presume nothing.
         policy = Policy(settings, allows_cpu=False, trusts_nothing=True, state=StateNames.of(state))
-        if (policy := with_state_pinned(graph, policy)).state.pinned:
-            if not core:
-                raise ConfigError("Only a program can keep state between runs. Export with core.")
-            return _with_state(graph, policy, path)
-        plan = make_plan(graph, Signature.of(graph.proto), policy)
-        stage, bucket = only_stage(plan), last_bucket(plan)
-        description = {"format": FORMAT, **describe_stage(plan.analysis, stage, bucket)}
-        can_wrap = graph.opsets[""] >= _OLDEST_OPSET
-        if not (core or can_wrap):
-            raise ConfigError(f"Export needs opset {_OLDEST_OPSET} or later. Convert the model.")
-        static = partial(specialize, graph, stage.program, bucket)
-        whole = wrapped(graph, plan.analysis, static(), bucket) if can_wrap else None
-        check(loaded, plan, bucket, whole)
-        _write_graph(loaded, static() if core or not whole else whole, path, FORMAT, bucket)
+        if not (policy := with_state_pinned(graph, policy)).state.pinned:
+            description = _one_graph(graph, policy, path, core)
+        elif core:
+            description = _with_state(graph, policy, path)
+        else:
+            raise ConfigError("Only a program can keep state between runs. Export with core.")
+        description["provider"] = provider
         if core:
-            _write_description(description, path)
+            with replacing(path.with_suffix(".json")) as draft:
+                draft.write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
         return description
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}.") from error
@@ -76,16 +80,74 @@ def export(
         loaded.close()
 
 
+def _target_for(provider: str | None) -> Target:
+    """All that a provider needs, built in or as a plugin. For None, all that any provider needs."""
+    specs = [*BUILT_IN.values(), *PLUGINS.values()]
+    if provider is None:  # The CPU provider has no faults to work around, only abilities.
+        chosen = [spec for spec in specs if spec.name != CPU]
+    elif not (chosen := [spec for spec in specs if spec.name == provider.partition(".")[0]]):
+        raise ConfigError(
+            f"dynshape does not know {provider}. Leave it out, for a graph that suits any "
+            f"provider, or choose one of {', '.join(sorted({spec.name for spec in specs}))}."
+        )
+    usual = asdict(Target())
+    needs = {k: v for spec in chosen for k, v in asdict(spec.target).items() if v != usual[k]}
+    return Target(**needs) if provider else replace(Target(**needs), operators=None, portable=True)
+
+
+def _one_graph(graph: Graph, policy: Policy, path: Path, core: bool) -> dict[str, Any]:
+    plan = make_plan(graph, Signature.of(graph.proto), policy)
+    stage, bucket = only_stage(plan), last_bucket(plan)
+    if not core and graph.opsets[""] < OLDEST_OPSET:
+        raise ConfigError(f"Export needs opset {OLDEST_OPSET} or later. Convert the model.")
+    proto = specialize(graph, stage.program, bucket)
+    proto = proto if core else wrapped(graph, plan.analysis, proto, bucket)
+    trial = Trial(graph.model, plan, bucket)
+    trial.refuse_gaps()
+    trial.compare(proto, is_core=core)
+    _write_graph(graph.model, proto, path, FORMAT, bucket)
+    return {"format": FORMAT, **_described(plan, bucket)}
+
+
 def _with_state(graph: Graph, policy: Policy, path: Path) -> dict[str, Any]:
+    """Each bucket of each branch. None is written before all have been tried out."""
+    plans = plans_of(graph, policy)
+    for plan in plans:
+        only_stage(plan)
+        last_bucket(plan)
+    cores: list[tuple[ModelProto, Path, Mapping[str, int]]] = []
     graphs = []
-    for number, (proto, description) in enumerate(every_graph(graph, policy), 1):
-        own = path if number == 1 else path.with_stem(f"{path.stem}.{number}")
-        _refuse_overwriting(graph.model, own)
-        _write_graph(graph.model, proto, own, FORMAT_WITH_STATE, description["sizes"])
-        graphs.append({"file": own.name, **description})
-    whole = {"format": FORMAT_WITH_STATE, "state": policy.state.pinned, "graphs": graphs}
-    _write_description(whole, path)
-    return whole
+    for plan, ways in zip(plans, ways_into(graph, plans, policy), strict=True):
+        (stage,) = plan.analysis.statics
+        for bucket in plan.buckets(stage):
+            own = path.with_stem(f"{path.stem}.{len(cores) + 1}") if cores else path
+            _refuse_overwriting(graph.model, own)
+            proto = specialize(plan.graph, stage.program, bucket)
+            Trial(graph.model, plan, bucket).compare(proto, is_core=True, ways=ways)
+            cores.append((proto, own, bucket))
+            for way in ways:
+                when = {name: value.tolist() for name, value in way.values.items()}
+                described = _described(plan, bucket, way.conditions)
+                graphs.append({"file": own.name, "when": when, **described})
+    for proto, own, sizes in cores:
+        _write_graph(graph.model, proto, own, FORMAT_WITH_STATE, sizes)
+    return {"format": FORMAT_WITH_STATE, "state": policy.state.pinned, "graphs": graphs}
+
+
+def _described(
+    plan: Plan, bucket: Mapping[str, int], conditions: Sequence[Size] = ()
+) -> dict[str, Any]:
+    """The description of a core, whose requirements hold all that a session would test."""
+    analysis, (stage,) = plan.analysis, plan.analysis.statics
+    description = describe_stage(analysis, stage, bucket)
+    # Most tensors fit whenever the dims do. One that shrinks as a dim grows may not.
+    roomy = [at_least(at_bucket(size), size) for size in stage.extents if shrinks(size)]
+    description["requirements"] += [
+        f"{spell_with_buckets(each, analysis.free)} >= 1"
+        for each in dict.fromkeys([*conditions, *roomy])
+        if each != 1
+    ]
+    return description
 
 
 def _refuse_overwriting(model: Model, path: Path) -> None:
@@ -101,29 +163,11 @@ def _write_graph(
     model.save(proto, path)
 
 
-def _write_description(description: Mapping[str, Any], path: Path) -> None:
-    with replacing(path.with_suffix(".json")) as draft:
-        draft.write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
-
-
-def every_graph(graph: Graph, policy: Policy) -> Iterator[tuple[ModelProto, dict[str, Any]]]:
-    """Each bucket of each branch, with its description. No graph comes before all are valid."""
-    plans = plans_of(graph, policy)
-    for plan in plans:
-        only_stage(plan)
-        last_bucket(plan)
-    for plan in plans:
-        (stage,) = plan.analysis.statics
-        when = {name: value.tolist() for name, value in plan.example.items()}
-        for bucket in plan.buckets(stage):
-            description = {"when": when, **describe_stage(plan.analysis, stage, bucket)}
-            yield specialize(plan.graph, stage.program, bucket), description
-
-
 def only_stage(plan: Plan) -> Static:
     if notice := fallback_notice(plan.analysis):
         cause = _data_check(plan) or notice.cause
-        raise UnsafePaddingError(f"{cause} Such a model cannot be exported as one graph.")
+        advice = " For a named provider it may be." if plan.graph.target.portable else ""
+        raise UnsafePaddingError(f"{cause} Such a model cannot be exported as one graph.{advice}")
     if fault := dispute(plan.analysis):
         raise UnsafePaddingError(f"{fault} Such a model cannot be exported.")
     (stage,) = plan.analysis.statics

@@ -1,73 +1,117 @@
 """Trying an export before it is written. It has no fallback, so what a session survives, fails."""
 
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto
 
+from dynshape._compile.passes import Signature, Static, Tensor, blank
 from dynshape._errors import ProviderError, UnsafePaddingError, warn
 from dynshape._model import Model
 from dynshape._plan import Plan
-from dynshape._sizes import Point
-from dynshape._tools.oracle import REJECTIONS, Oracle
+from dynshape._sizes import Point, at_bucket
+from dynshape._tools.export.branches import Way
+from dynshape._tools.oracle import REJECTIONS, Answer, Oracle
 from dynshape._tools.requests import Domain, Feeds, MadeUp, Sizes, spell_sizes
 from dynshape._trials import compared
 
 _RUNS = 3
 
 
-def check(model: Model, plan: Plan, bucket: Sizes, exported: ModelProto | None) -> None:
-    """Raise if the model accepts an ordinary request that `exported` fails or answers otherwise."""
-    domain = Domain(plan, top=bucket)
-    try:
-        oracle = Oracle(model, facts=domain.facts)
-    except ProviderError as error:  # Such as with operators from a library of the user's.
-        warn(f"The export was not tried out, as {error}")
-        return
-    maker = MadeUp(plan.analysis.signature, domain, np.random.default_rng(0))
-    ordinary = [(sizes, _fault(plan, bucket, sizes)) for sizes in domain.ordinary()]
-    for sizes, fault in ordinary:
-        if fault and oracle.first_accepted(maker.attempts(sizes)):
-            raise _refusal(sizes, f"would fail, as {fault}")
+class Trial:
+    """Holds one bucket of a plan against the `model`, on made-up requests of ordinary sizes."""
 
-    if exported:
-        theirs, served = Oracle(model.derived(exported)), [x for x, fault in ordinary if not fault]
-        tried = ((sizes, oracle.first_accepted(maker.attempts(sizes))) for sizes in served)
-        for sizes, found in islice(((x, found) for x, found in tried if found), _RUNS):
-            if difference := _difference(oracle, theirs, *found):
-                raise _refusal(sizes, difference)
+    def __init__(self, model: Model, plan: Plan, bucket: Sizes) -> None:
+        self._model, self._plan, self._bucket = model, plan, bucket
+        self._whole = Signature.of(model.proto.graph)
+        self._domain = domain = Domain(plan, top=bucket)
+        self._maker = MadeUp(self._whole, domain, np.random.default_rng(0))
+        self._oracle: Oracle | None = None
+        try:
+            self._oracle = Oracle(model, facts=domain.facts)
+        except ProviderError as error:  # Such as with operators from a library of the user's.
+            warn(f"The export was not tried out, as {error}")
 
-    for name in domain.names:
-        sizes = domain.just_below(name)
-        notable = sizes[name] > max(bucket[name] // 4, 1) and domain.holds(sizes)
-        if notable and oracle.first_accepted(maker.attempts(sizes)):
-            warn(
-                f"The export fails if {name} is below {domain.least(name)}, though the model does "
-                f"not: {_fault(plan, bucket, sizes)}."
-            )
+    def refuse_gaps(self) -> None:
+        """Raise if the model accepts an ordinary request that the bucket does not serve."""
+        domain = self._domain
+        for sizes in domain.ordinary():
+            if (fault := self._fault(sizes)) and self._accepted(sizes):
+                raise _refusal(sizes, f"would fail, as {fault}")
+        for name in domain.names:
+            sizes = domain.just_below(name)
+            notable = sizes[name] > max(self._bucket[name] // 4, 1) and domain.holds(sizes)
+            if notable and self._accepted(sizes):
+                warn(
+                    f"The export fails if {name} is below {domain.least(name)}, though the model "
+                    f"does not: {self._fault(sizes)}."
+                )
+
+    def compare(
+        self, exported: ModelProto, is_core: bool, ways: Sequence[Way] = (Way({}),)
+    ) -> None:
+        """Raise if `exported` fails a request that it should serve, or answers it otherwise."""
+        if not (oracle := self._oracle):
+            return
+        theirs, (stage,) = Oracle(self._model.derived(exported)), self._plan.analysis.statics
+        served = (each for way in ways for each in islice(self._served(way), _RUNS))
+        for sizes, feeds, answer in served:
+            run = partial(_run_core, theirs, stage, Point(sizes, self._bucket))
+            try:
+                results = run(feeds) if is_core else theirs.answer(feeds)
+            except REJECTIONS as error:
+                raise _refusal(sizes, f"would fail ({str(error).strip()})") from error
+            for name in filter(results.__contains__, answer):
+                error_size, difference = compared(results[name], answer[name])
+                steady = difference and not oracle.random(feeds, answer, [name])
+                if steady and error_size > oracle.noise(feeds, answer, {name: error_size})[name]:
+                    raise _refusal(sizes, f"would be wrong: {name} {difference}")
+
+    def _served(self, way: Way) -> Iterator[tuple[Sizes, Feeds, Answer]]:
+        for own in self._domain.ordinary():
+            sizes = dict.fromkeys(self._whole.dims, 1) | own
+            takes_it = all(map(Point(sizes), way.conditions)) and not self._fault(own)
+            if takes_it and (found := self._accepted(sizes, way.values)):
+                yield sizes, *found
+
+    def _accepted(
+        self, sizes: Sizes, values: Mapping[str, Any] | None = None
+    ) -> tuple[Feeds, Answer] | None:
+        attempts = ({**feeds, **(values or {})} for feeds in self._maker.attempts(sizes))
+        return self._oracle.first_accepted(attempts) if self._oracle else None
+
+    def _fault(self, sizes: Sizes) -> str | None:
+        """Why the export's guards would stop this request."""
+        (stage,) = self._plan.analysis.statics
+        if fault := self._plan.analysis.broken(sizes):
+            return fault
+        fits = stage.fits(sizes, self._bucket)
+        return None if fits else "a tensor inside the model does not fit this bucket"
 
 
-def _fault(plan: Plan, bucket: Sizes, sizes: Sizes) -> str | None:
-    """Why the export's guards would stop this request."""
-    (stage,) = plan.analysis.statics
-    if fault := plan.analysis.broken(sizes):
-        return fault
-    roomy = all(map(Point(sizes, bucket), stage.bucket_conditions))
-    return None if roomy else "a tensor inside the model does not fit this bucket"
-
-
-def _difference(oracle: Oracle, theirs: Oracle, feeds: Feeds, answer: dict[str, Any]) -> str | None:
-    try:
-        results = theirs.answer(feeds)
-    except REJECTIONS as error:
-        return f"would fail ({str(error).strip()})"
-    for name, wanted in answer.items():
-        error_size, difference = compared(results[name], wanted, None)
-        steady = difference and not oracle.random(feeds, answer, [name])
-        if steady and error_size > oracle.noise(feeds, answer, {name: error_size})[name]:
-            return f"would be wrong: {name} {difference}"
-    return None
+def _run_core(core: Oracle, stage: Static, point: Point, feeds: Feeds) -> Answer:
+    """Use a core as docs/export.md tells a program to: pad, run, slice and append."""
+    padded = {each.name: each.evaluate(point) for each in stage.program.size_inputs}
+    for name, x in stage.program.inputs.items():
+        padded[name] = feeds[name]
+        if isinstance(x, Tensor):
+            padded[name] = np.full([point(at_bucket(n)) for n in x.shape], blank(x.dtype), x.dtype)
+            padded[name][tuple(map(slice, feeds[name].shape))] = feeds[name]
+    results = core.answer(padded)
+    for name, y in stage.program.outputs.items():
+        if isinstance(y, Tensor) and y.padded_axes:
+            results[name] = results[name][tuple(slice(point(size)) for size in y.shape)]
+    if kept := stage.kept:
+        if any(results[name].any() for name in kept.doubts):
+            return {}  # The core says itself that it does not serve this request.
+        for name, update in kept.updates.items():
+            results[name] = feeds[update.source]
+            if update.axis is not None:
+                results[name] = np.concatenate([results[name], results[update.new]], update.axis)
+    return results
 
 
 def _refusal(sizes: Sizes, outcome: str) -> UnsafePaddingError:

@@ -43,9 +43,21 @@ from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import cast, filled, widened
-from dynshape._sizes import Scalar, Size, at_bucket, call, is_padded, maximum, minimum, product
+from dynshape._sizes import (
+    Scalar,
+    Size,
+    at_bucket,
+    call,
+    is_measured,
+    is_padded,
+    maximum,
+    minimum,
+    product,
+)
 
 ACROSS = Trait.FACTORED | Trait.FIXED_EMPTY | Trait.INFALLIBLE
+_LARGEST_HALF = 65504
+_LAST_BITS = 1e-4  # Relative to a float, in single precision with room for the order of a sum.
 _SUMS_IN_DOUBLE = (1, 27)  # From this release on, onnxruntime's mean of integers cannot overflow.
 _TOTAL = ACROSS | Trait.BOUNDED_EMPTY  # The fill is also the total of no element.
 
@@ -184,7 +196,12 @@ def _mean(node: Node, x: Tensor, axes: list[int], keepdims: int = 1) -> Tensor:
         if x.is_float and (target.saturates or not target.runs("ReduceSum")):
             # In half precision both would overflow, so both are divided by the bucket's count.
             y = node.emit(shape, filled(node, widened(node, x), 0, axes)).but(span=_sum_span(x))
-            divisor = call("divide", count, at_bucket(count))
+            if is_measured(count):  # The host cannot divide it, so it must fit in a half.
+                node.require(at_bucket(count), "<=", _LARGEST_HALF)
+                y = node.op(
+                    "Div", y, node.op("Div", node.constant(count, y.dtype), at_bucket(count))
+                )
+            divisor = 1 if is_measured(count) else call("divide", count, at_bucket(count))
         elif x.is_float:
             y = total(widened(node, x))
         elif x.dtype.itemsize < 8 or lacks_double or target.release < _SUMS_IN_DOUBLE:
@@ -195,7 +212,14 @@ def _mean(node: Node, x: Tensor, axes: list[int], keepdims: int = 1) -> Tensor:
             y = node.op("Add", total(high), total(node.op("Sub", terms, high)))
         by = node.constant([divisor] if y.rank else divisor, y.dtype)
         by = by if y.is_float else by.but(span=(1, highest(INT64)))
-        return cast(node, node.op("Div", y, by).but(span=_sum_span(x)), x.dtype)
+        mean = node.op("Div", y, by)
+        if x.is_float and target.portable:
+            # That rounds twice. Take the plain quotient wherever it agrees, so did not overflow.
+            plain = node.op("Div", total(widened(node, x)), count)
+            gap, room = node.op("Sub", plain, mean), node.op("Mul", mean, _LAST_BITS)
+            agrees = node.op("Less", node.op("Abs", gap), node.op("Abs", room))
+            mean = node.op("Where", agrees, plain, mean)
+        return cast(node, mean.but(span=_sum_span(x)), x.dtype)
 
 
 @rule("GlobalAveragePool", "GlobalMaxPool", traits=Trait.FACTORED)

@@ -40,6 +40,11 @@ def _softmax_over(node: Node, x: Tensor, axes: Sequence[int]) -> Tensor:
     y = node.emit(x.axes, hidden(node, x, padded) if padded else x)
     if node.type != "Softmax":
         return y
+    if padded and node.builder.target.portable:  # See `above_padding`.
+        with node.repairing("take back any weight of the padding", *(x.shape[i] for i in padded)):
+            y = filled(node, y, 0, padded)
+            total = node.op("ReduceSum", y, axes=[*axes], keepdims=1)
+            y = node.raw("Div", x.axes, y, total)
     y = y.but(span=x.span and (0, 1))
     return y.with_fill(Special.ZERO_OR_NAN, padded) if len(axes) == 1 else y
 
