@@ -59,6 +59,8 @@ class Builder:
         self.trusted: dict[str, DType] = {}
         self.witness = witness
         self.caches = Caches()
+        # For the norm that is being walked: its statistics of the whole request, if it has tiles.
+        self.statistics: Mapping[str, Tensor] = {}
         self.all_or_nothing = (
             False  # Whether this walk is dropped unless it gives one static stage.
         )

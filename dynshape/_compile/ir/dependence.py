@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 from fractions import Fraction
 from functools import reduce
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
-from dynshape._compile.ir.facts import Fact
+from dynshape._compile.ir.facts import Fact, Tensor
 from dynshape._sizes import Point, Scalar, Size, all_dims, is_measured
 
 _SMALL, _FAR = 64, 2**40
@@ -73,6 +73,21 @@ class Edge:
 
 
 Local: TypeAlias = Window | Edge
+StatisticKind: TypeAlias = Literal["sum", "mean", "max", "min", "spread", "rms"]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Summary:
+    """A node reads `x` along these axes only through statistics, which tiles can share.
+
+    `kinds` names them, as a `Statistic` does. A norm has an `epsilon`, and goes on to apply them.
+    Any other node returns its one statistic. With no kinds, only its own kernel can compute that.
+    """
+
+    x: Tensor
+    axes: Sequence[int]
+    kinds: Sequence[StatisticKind]
+    epsilon: float | None = None
 
 
 def grows(size: Size, dim: str) -> bool:
@@ -108,6 +123,7 @@ class Claims:
     # The inputs that a Concat puts before, and after, the one that grows.
     borders: tuple[Sequence[str], Sequence[str]] = ((), ())
     places: str = ""  # An input that holds nothing but the positions that the window describes.
+    summary: Summary | None = None
     _stated: dict[str, Reach] = field(default_factory=dict)
     _implied: dict[str, Reach] = field(default_factory=dict)
     _of_repairs: dict[str, Reach] = field(default_factory=dict)

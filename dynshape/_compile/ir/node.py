@@ -11,7 +11,15 @@ import numpy as np
 from onnx import GraphProto, NodeProto, TypeProto
 
 from dynshape._compile.ir.builder import Builder
-from dynshape._compile.ir.dependence import GLOBAL, POINTWISE, Claims, Local, Reach
+from dynshape._compile.ir.dependence import (
+    GLOBAL,
+    POINTWISE,
+    Claims,
+    Local,
+    Reach,
+    StatisticKind,
+    Summary,
+)
 from dynshape._compile.ir.facts import (
     BOOL,
     FLOAT32,
@@ -213,6 +221,13 @@ class Node:
             self.claims.worsen(how, sizes, repair=self.repair is not None)
         else:
             self.claims.state(how, sizes)
+
+    def summarises(
+        self, x: Tensor, axes: Sequence[int], *kinds: StatisticKind, epsilon: float | None = None
+    ) -> None:
+        """Along these axes the node reads only these statistics of `x`. See `Summary`."""
+        if not self.is_part:
+            self.claims.summary = Summary(x, axes, kinds, epsilon)
 
     # Stating assumptions.
 

@@ -250,9 +250,10 @@ def _split(
     if not any(leak.dims for leak in survey.leaks) and sizes.keys() <= {*signature.dims}:
         return None
     stager = Stager(survey, sizes.keys() - signature.dims, constraints.witness)
-    if not (stages := stager.stages()):
-        return None
+    stages = stager.stages()
     statics = [stage for stage in stages if isinstance(stage, Static)]
+    if not any(stage.extents for stage in statics):
+        return None  # No padded stage is left, so splitting saves no compile.
     new_buckets = any(not stage.dims <= {*signature.dims} for stage in statics)
     if not new_buckets and not any(f.dims & {*signature.dims} for f in survey.leaks):
         return None  # No padding reaches those nodes, so one graph can hold them as they are.

@@ -48,8 +48,7 @@ class Stager:
             if free and (known or (derived and repeatable and index not in self._heavy)):
                 self._copied.add(index)
 
-    def stages(self) -> list[Stage] | None:
-        """None if no padded stage would be left, so that splitting saves no compile."""
+    def stages(self) -> list[Stage]:
         while True:
             groups = self._groups()
             idle = [g for g in groups if g[0] not in self._hosts and not self._is_worth_a_graph(g)]
@@ -62,10 +61,9 @@ class Stager:
                 self._copied.difference_update(leaking)
                 continue
             # A static stage has no outputs if later ones only read the shapes of its results.
-            stages = [
+            return [
                 s for s in built if isinstance(s, Host) or (isinstance(s, Static) and s.outputs)
             ]
-            return stages if any(isinstance(s, Static) and s.extents for s in stages) else None
 
     def requirements(self) -> list[Requirement]:
         """Those of the whole graph. Nodes at real sizes may be empty."""
@@ -114,15 +112,24 @@ class Stager:
         for index in range(len(self._graph.nodes)):
             if index in self._copied:
                 continue
-            makers = [self._makers.get(name) for name in self._graph.reads[index]]
-            read = (name for i in (index, *self._closure([index])) for name in self._graph.reads[i])
+            read = self._reads([index])
+            makers = [self._makers.get(name) for name in read]
             supplied = all_dims(size for name in read for size in scalars(self._known.get(name)))
             level = max((levels[maker] for maker in makers if maker in levels), default=0)
             level = max([level, *(sized[dim] for dim in supplied)])
-            levels[index] = level = level + (level + (index in self._hosts)) % 2
+            level += (level + (index in self._hosts)) % 2
+            levels[index] = level = level + 2 * self._must_wait(index, level, levels)
             for dim in self._dims(index):
                 sized.setdefault(dim, level + 1)
         return [[i for i in levels if levels[i] == level] for level in sorted({*levels.values()})]
+
+    def _must_wait(self, index: int, level: int, levels: Mapping[int, int]) -> bool:
+        """Whether a node is kept out of the first stage that has its inputs."""
+        return False
+
+    def _reads(self, group: Sequence[int]) -> list[str]:
+        """What these nodes read, and the copied nodes that they need."""
+        return [n for i in (*group, *sorted(self._closure(group))) for n in self._graph.reads[i]]
 
     def _input_dims(self) -> frozenset[str]:
         return all_dims(size for fact in self._survey.inputs.values() for size in scalars(fact))
@@ -144,9 +151,7 @@ class Stager:
         indices = sorted({*group, *self._closure(group)})
         made = {name for index in indices for name in graph.nodes[index].output}
         wanted = {*graph.outputs}
-        wanted.update(
-            n for other in groups if other is not group for i in other for n in graph.reads[i]
-        )
+        wanted.update(n for other in groups if other is not group for n in self._reads(other))
         checked = {n for index in self._survey.hosts for n in graph.nodes[index].output}
         wanted.update(checked - self._fused)
         outputs = [n for i in group for n in graph.nodes[i].output if n and n in wanted]
@@ -157,8 +162,16 @@ class Stager:
         known = {name: self._known[name] for name in read if name in self._known}
         sources = self._makers.keys() | self._survey.inputs.keys()
         inputs = {name: facts[name] for name in read if name in sources and name not in known}
-        if on_host:
-            return self._host(indices, inputs, outputs, known)
+        return (self._host if on_host else self._static)(indices, inputs, outputs, known)
+
+    def _static(
+        self,
+        indices: list[int],
+        inputs: Mapping[str, Fact],
+        outputs: list[str],
+        known: Mapping[str, Tensor],
+    ) -> Static | int:
+        graph = self._graph
         padded: dict[str, Fact] = {
             name: fed(name, x, x.shape) if isinstance(x, Tensor) else x
             for name, x in inputs.items()
@@ -169,13 +182,16 @@ class Stager:
             builder.all_or_nothing = all_or_nothing
             survey = Survey(graph, builder, padded)
             survey.facts.update({n: builder.constant(x.value, x.dtype) for n, x in known.items()})
-            return survey, survey.visit(indices)
+            return survey, self._visit(survey, indices, outputs)
 
         survey, leaking = walked(False)
         if leaking is not None:
             return leaking
         bounded = bounded_stage(walked(True)[0], outputs) if falls_short(survey) else None
         return bounded or survey.stage(outputs)
+
+    def _visit(self, survey: Survey, indices: Sequence[int], outputs: Sequence[str]) -> int | None:
+        return survey.visit(indices)
 
     def _host(
         self,

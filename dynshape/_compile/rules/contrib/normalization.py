@@ -9,7 +9,7 @@ from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import MICROSOFT, Trait, rule
 from dynshape._compile.ir.repairs import cast
 from dynshape._compile.rules.contrib.tokens import ROWWISE
-from dynshape._compile.rules.standard.normalization import statistics
+from dynshape._compile.rules.standard.normalization import normalizes, statistics
 from dynshape._compile.rules.standard.reduce import reduced
 from dynshape._sizes import is_padded, product
 
@@ -25,7 +25,7 @@ def root_mean_square(
     stash_type: int = 1,
 ) -> list[Tensor]:
     axes, count = range(x.axis(axis), x.rank), product(x.shape[axis:])
-    node.across(x, axes, SEGMENTABLE)
+    normalizes(node, x, axes)
     if is_padded(count):
         with node.repairing("take the norm apart", count):
             found = statistics(node, x, axes, epsilon, centre=False)

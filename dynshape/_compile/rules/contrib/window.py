@@ -47,6 +47,7 @@ def quantized_mean(node: Node, x: Tensor, *scales: Tensor, channels_last: int = 
     space = range(1, x.rank - 1) if channels_last else range(2, x.rank)
     sizes = [x.shape[axis] for axis in space]
     node.depends(GLOBAL, *sizes)
+    node.summarises(x, space)
     if not any(map(is_padded, sizes)):
         return node.emit(reduced(x, space), x, *scales)
     x_scale, x_zero, y_scale, y_zero = (reshaped(node, each, []) for each in scales)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dynshape._compile.ir.broadcasting import broadcast
-from dynshape._compile.ir.dependence import SEGMENTABLE
+from dynshape._compile.ir.dependence import POINTWISE, SEGMENTABLE, StatisticKind
 from dynshape._compile.ir.facts import FLOAT32, Leak, Tensor, finite
 from dynshape._compile.ir.merging.frames import Value
 from dynshape._compile.ir.merging.site import Site
@@ -44,10 +44,22 @@ class Statistics:
         return node.op("Reciprocal", self.absolute(node, self.spread))
 
 
+def normalizes(node: Node, x: Tensor, axes: Sequence[int]) -> None:
+    """Claim a norm over these axes. With its statistics given, it treats each position alone."""
+    node.across(x, axes, POINTWISE if node.builder.statistics else SEGMENTABLE)
+
+
 def statistics(
     node: Node, x: Tensor, axes: Sequence[int], epsilon: float, centre: bool = True
 ) -> Statistics:
-    x, axes = widened(node, x), list(axes)
+    """Take them from `x`, unless it is a tile and the graph is given those of the request."""
+    axes = list(axes)
+    kinds: tuple[StatisticKind, ...] = ("mean", "spread") if centre else ("rms",)
+    node.summarises(x, axes, *kinds, epsilon=epsilon)
+    x = widened(node, x)
+    if given := node.builder.statistics:
+        mean = given.get("mean")
+        return Statistics(node.op("Sub", x, mean) if mean else x, given[kinds[-1]], mean)
     mean = node.op("ReduceMean", x, axes=axes) if centre else None
     deviation = node.op("Sub", x, mean) if mean else x
     if node.type == "LayerNormalization":
@@ -79,7 +91,7 @@ def layer_norm(
     stash_type: int = 1,
 ) -> list[Tensor]:
     axes, count = range(x.axis(axis), x.rank), product(x.shape[axis:])
-    node.across(x, axes, SEGMENTABLE)
+    normalizes(node, x, axes)
     node.pointwise(scale, bias)
     if not is_padded(count):
         (x, *weights), _ = broadcast(node, [x, scale, *([bias] if bias else [])])
@@ -110,7 +122,7 @@ def instance_norm(
     node: Node, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
 ) -> Tensor:
     count = product(x.shape[2:])
-    node.across(x, range(2, x.rank), SEGMENTABLE)
+    normalizes(node, x, range(2, x.rank))
     _per_channel(node, x, scale, bias)
     if not is_padded(count):
         return node.emit(x.axes, x, scale, bias).but(
@@ -132,7 +144,7 @@ def group_norm(
     stash_type: int = 1,
 ) -> Tensor:
     count = product(x.shape[1:])
-    node.across(x, range(1, x.rank), SEGMENTABLE)
+    normalizes(node, x, range(1, x.rank))
     _per_channel(node, x, scale, bias)
     if not is_padded(count):
         return node.emit(x.axes, x, scale, bias)
@@ -204,7 +216,7 @@ def _per_channel(node: Node, x: Tensor, *weights: Tensor) -> None:
 def standardize(node: Node, x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Tensor:
     """ONNX's own definition adds an epsilon, which onnxruntime does not."""
     count = product(x.shape[axis] for axis in axes)
-    node.across(x, axes, SEGMENTABLE)
+    normalizes(node, x, axes)
     if not is_padded(count):
         return node.emit(x.axes, x)
     with node.repairing("take the norm apart", count):

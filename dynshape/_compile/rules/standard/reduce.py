@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE
+from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE, StatisticKind
 from dynshape._compile.ir.facts import (
     FLOAT64,
     INT32,
@@ -60,6 +60,14 @@ _LARGEST_HALF = 65504
 _LAST_BITS = 1e-4  # Relative to a float, in single precision with room for the order of a sum.
 _SUMS_IN_DOUBLE = (1, 27)  # From this release on, onnxruntime's mean of integers cannot overflow.
 _TOTAL = ACROSS | Trait.BOUNDED_EMPTY  # The fill is also the total of no element.
+_STATISTICS: dict[str, StatisticKind] = {
+    "ReduceSum": "sum",
+    "ReduceMean": "mean",
+    "ReduceMax": "max",
+    "ReduceMin": "min",
+    "GlobalAveragePool": "mean",
+    "GlobalMaxPool": "max",
+}
 
 
 def reduced(x: Tensor, axes: Sequence[int], keepdims: int = 1) -> list[Axis]:
@@ -73,6 +81,10 @@ def _across(node: Node, x: Tensor, axes: list[int] | None, noop: int) -> list[in
     if 0 in x.shape and np.any(np.less(axes or 0, 0)):
         raise UnreliableShape("onnxruntime overlooks a negative axis of an empty tensor")
     node.across(x, chosen, SEGMENTABLE)
+    kind = _STATISTICS.get(node.type)
+    # Releases of onnxruntime differ in how they add up integers.
+    is_plain = x.is_float or kind in ("max", "min")
+    node.summarises(x, chosen, *([kind] if kind and is_plain else []))
     return chosen
 
 
