@@ -4,8 +4,8 @@
 """
 
 from dynshape._runtime import fork, memory
-from dynshape._runtime.factory import Factory
-from dynshape._runtime.job import Compiled, Job, Run
+from dynshape._runtime.factory import Factory, differences
+from dynshape._runtime.job import Compiled, Job, Run, Saved
 from dynshape._runtime.loading import Loader
 from dynshape._runtime.options import idle_session
 from dynshape._runtime.ort import CPU, RUN_ERRORS, VERSION, onnxruntime_module, quietly
@@ -24,7 +24,9 @@ __all__ = [
     "Loader",
     "Pool",
     "Run",
+    "Saved",
     "Slot",
+    "differences",
     "fork",
     "idle_session",
     "memory",

@@ -1,6 +1,5 @@
 """A provider's own memory, and arrays that stay there."""
 
-import logging
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,13 +8,14 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
+from dynshape._errors import logger
 from dynshape._runtime import probes
 from dynshape._runtime.ort import LOAD_ERRORS, TURN, FreedInTurn, native
 from dynshape._runtime.providers.choice import Provider
 from dynshape._runtime.values import dtype_of, to_ort_value
 from dynshape._signals import unless_signalled
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 Shape = tuple[int, ...]
 Corner = tuple[slice, ...]

@@ -1,9 +1,11 @@
 """Makes onnxruntime sessions as the user configured them, without touching their objects."""
 
+import os
 import pickle
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +105,7 @@ class Factory:
             "onnxruntime": [native.get_version_string(), native.get_build_info()],
             "options": Snapshot.of(self.options).identity(),
             "disabled_optimizers": sorted(self._optimizers_off),
-            "providers": [provider.identity() for provider in self.providers],
+            "providers": [each.identity() for each in self._compilers()],
         }
 
     def configuration(self) -> dict[str, Any]:
@@ -167,12 +169,22 @@ class Factory:
         return self._session(graph, options, [CPU], exclusive=False)
 
     def _session(self, graph: bytes | Path, options: Any, by_name: Any, exclusive: bool) -> Any:
-        with TURN if exclusive else nullcontext():
-            session = InferenceSession(
+        def make() -> Any:
+            return InferenceSession(
                 graph, options, by_name, enable_fallback=0, disabled_optimizers=self._optimizers_off
             )
+
+        providers = [] if by_name == [CPU] else self.providers
+        hidden = [name for each in providers for name in each.spec.hidden if name in os.environ]
+        with TURN if exclusive or hidden else nullcontext():
+            session = _without_variables(hidden, make) if hidden else make()
         session.exclusive = exclusive
         return session
+
+    def _compilers(self) -> list[Provider]:
+        """The CPU provider is always implied at the end of the list."""
+        implied = self.providers[-1].name == CPU and self.first.name != CPU
+        return self.providers[:-1] if implied else self.providers
 
     def _validate(self) -> None:
         for provider in self.providers:
@@ -261,6 +273,35 @@ class Factory:
         if not running:
             raise ProviderError(cause)
         warn(f"{cause} Using {running[0]}.")
+
+
+def differences(old: Any, new: Any, name: str = "") -> list[str]:
+    """What differs between two results of `Factory.identity`, each as `name: old, now new`."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        if old.get("name") != new.get("name"):
+            return [f"provider: {old.get('name')}, now {new.get('name')}"]
+        keys = sorted(old.keys() | new.keys())
+        return [line for key in keys for line in differences(old.get(key), new.get(key), key)]
+    if name == "providers" and isinstance(old, list) and isinstance(new, list):
+        pairs: Iterable[Any] = zip_longest(old, new, fillvalue={})
+        return [line for pair in pairs for line in differences(*pair)]
+    before, after = ("not set" if value is None else value for value in (old, new))
+    return [] if old == new else [f"{name}: {before}, now {after}"]
+
+
+def _without_variables(names: list[str], make: Callable[[], Any]) -> Any:
+    """Calls `make` while native code finds these variables empty. `os.environ` keeps them.
+
+    A provider reads its variables when a session is made, and no option overrides them. They are
+    emptied and not removed, since removing one moves others while native threads may read them.
+    """
+    try:
+        for name in names:
+            os.putenv(name, "")
+        return make()
+    finally:
+        for name in names:
+            os.putenv(name, os.environ.get(name, ""))
 
 
 def _unpack(sess_options: Any) -> tuple[Any, Any]:

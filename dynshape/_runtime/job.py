@@ -1,6 +1,6 @@
 """What goes into a compile, and what comes out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -41,6 +41,23 @@ class Job:
     build: Callable[[], tuple[Any, dict[str, Any]]]
     family: str = ""
     sizes: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    """A graph that `Backend.save` has put into a folder. Its fields are all that JSON can hold.
+
+    `graph` is its file and `home` the folder of its providers' own caches, or "". Both are
+    relative, with forward slashes. `key` is a hash of the static graph and of its configuration.
+    """
+
+    label: str
+    key: str
+    form: str  # A `Form`.
+    graph: str
+    home: str = ""
+    operators: Sequence[str] = ()
+    placement: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -1,108 +1,28 @@
 """From a graph to something that runs on the user's providers. No model is needed for that."""
 
-import re
 import time
 import weakref
-from collections.abc import Callable, Set
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dynshape._errors import DynshapeError, ProviderError, warn
+from dynshape._errors import ConfigError, DynshapeError, ProviderError, warn
 from dynshape._runtime import arena
 from dynshape._runtime.capture import CannotCapture, Captured
 from dynshape._runtime.device import Device
 from dynshape._runtime.factory import Factory
-from dynshape._runtime.job import Compiled, Job, Open, Opened, Run
-from dynshape._runtime.options import NO_CPU, entry
-from dynshape._runtime.ort import CPU, LOAD_ERRORS, native, placement_of, run_of
-from dynshape._runtime.providers.spec import Form, ProviderOptions
+from dynshape._runtime.job import Compiled, Job, Opened, Run, Saved
+from dynshape._runtime.opening import ONE_GROUP, Opening, open_group
+from dynshape._runtime.options import NO_CPU
+from dynshape._runtime.ort import CPU, LOAD_ERRORS, assigned_nodes, native, placement_of, run_of
+from dynshape._runtime.providers.spec import Form
 from dynshape._runtime.runner import Runner
-from dynshape._signals import ignoring, unless_signalled
-
-# Together they join the sessions of a process into one group, in the order of their creation.
-SHARE_CONTEXTS, STOP_SHARING = "ep.share_ep_contexts", "ep.stop_share_ep_contexts"
-
-
-class Opening:
-    """One static graph on its way to a session: its name, and its providers' options and folders.
-
-    `key` is a hash that tells the graph from every other. `precompiled` says that the user's own
-    model is an EPContext model, which may belong to a group that the user's options describe.
-    """
-
-    def __init__(
-        self, factory: Factory, label: str, key: str = "", *, precompiled: bool = False
-    ) -> None:
-        self.label, self.key = label, key
-        self.captures = factory.captures
-        self.dump_folder: Path | None = None
-        self._factory = factory
-        self._precompiled = precompiled
-
-    @property
-    def name(self) -> str:
-        # A label holds names from the model, which must not steer a path.
-        words = re.findall(r"[A-Za-z0-9_=]+", self.label[:48])
-        return "-".join([*words, self.key[:12]])
-
-    def opener(self, home: Path | None = None, operators: Set[str] = frozenset()) -> Open:
-        """Makes sessions for this graph. Providers keep their own caches in `home`, if given."""
-        settings, ours = self._settings(home), self._entries()
-        for provider in self._factory.providers:
-            settings[provider.name] = provider.spec.fit_options(settings[provider.name], operators)
-        return lambda graph, entries, **fields: self._factory.open(
-            graph, settings, {**ours, **entries}, **fields
-        )
-
-    def own_dumps(self) -> list[Path]:
-        """The folders outside `dump_dir` where providers were told to dump this bucket."""
-        providers = self._factory.providers
-        homes = (p.spec.own_dump and p.spec.own_dump.asked_for(p.settings) for p in providers)
-        return [home / self.name for home in homes if home]
-
-    @property
-    def _gave_up_capture(self) -> bool:
-        return self._factory.captures and not self.captures
-
-    def _entries(self) -> dict[str, object]:
-        """The session entries of the user's that this bucket must do without."""
-        unwanted = [] if self._precompiled else [SHARE_CONTEXTS, STOP_SHARING]
-        if self._gave_up_capture:
-            captures = (provider.spec.capture for provider in self._factory.providers)
-            unwanted += [each.entry for each in captures if each and each.entry]
-        return {key: 0 for key in unwanted if entry(self._factory.options, key)}
-
-    def _settings(self, home: Path | None) -> dict[str, ProviderOptions]:
-        """Providers' own files are not safe across buckets, so each bucket gets its folders."""
-        result = {}
-        for index, provider in enumerate(self._factory.providers):
-            settings, spec = provider.settings, provider.spec
-            folders = {}
-            if cache := spec.own_cache:
-                asked = cache.asked_for(settings)
-                folders[cache] = home / str(index) if home else asked and asked / self.name
-            if dump := spec.own_dump:
-                asked = dump.asked_for(settings)
-                ours = None if dump.switch in settings else self.dump_folder
-                folders[dump] = asked / self.name if asked else ours
-            for option, folder in folders.items():
-                if folder:
-                    # A provider reports a folder that it cannot use, or does without.
-                    with ignoring(OSError):
-                        folder.mkdir(parents=True, exist_ok=True)
-                    settings = option.redirect(settings, folder.absolute(), spec.spell(True))
-            if not home and not self.dump_folder:
-                settings = dict.fromkeys(spec.litter, "0") | settings
-            if spec.key_option:
-                settings = settings | {spec.key_option: self.key[:20]}
-            if self._gave_up_capture and spec.capture and spec.capture.option:
-                settings = settings | {spec.capture.option: spec.spell(False)}
-            result[provider.name] = settings
-        return result
+from dynshape._signals import unless_signalled
 
 
 class Loader:
@@ -121,36 +41,35 @@ class Loader:
         self.runs_in_place = first.spec.runs_in_place and not factory.captures
         # Only the CPU's attention kernel is known to be right on a cache that it writes into.
         in_place = self.runs_in_place and not first.spec.memory
-        self.target = replace(
-            first.spec.target, optimized=factory.optimizes, writes_in_place=in_place
-        )
+        self.target = replace(first.target, optimized=factory.optimizes, writes_in_place=in_place)
         self._release = weakref.finalize(self, arena.release)
         self._release.atexit = False
 
-    def load(
-        self,
-        graph: Path,
-        form: Form,
-        label: str,
-        key: str,
-        *,
-        home: Path | None = None,
-        operators: Set[str] = frozenset(),
-    ) -> Compiled:
-        """Load a graph that was saved in `form`, with its data files beside it.
-
-        A graph in `Form.STATIC` also needs the folder of its providers' own caches, if it has one,
-        and the operators of its nodes. Raises ProviderError.
-        """
-        opening = Opening(self._factory, label, key)
+    def load(self, folder: Path, saved: Saved) -> Compiled:
+        """Load a graph that `Backend.save` wrote. It writes nothing. Raises ProviderError."""
+        opening = Opening(self._factory, saved.label, saved.key)
+        graph, home = _inside(folder, saved.graph), _inside(folder, saved.home or ".")
         as_it_is = {"graph_optimization_level": native.GraphOptimizationLevel.ORT_DISABLE_ALL}
+        fields = as_it_is if saved.form == Form.OPTIMIZED else {}
 
         def open_() -> Opened:
-            fields = as_it_is if form is Form.OPTIMIZED else {}
-            session = loaded(lambda: opening.opener(home, operators)(graph, {}, **fields))
-            return Opened(session, placement_of(session), cached=True)
+            opener = opening.opener(home if saved.home else None, {*saved.operators})
+            session = loaded(lambda: opener(graph, {}, **fields))
+            placement = {provider: tuple(nodes) for provider, nodes in saved.placement.items()}
+            return Opened(session, placement or placement_of(session), cached=True)
 
         return self.ready(opening, open_)
+
+    def load_linked(self, folder: Path, group: Sequence[Saved]) -> list[Compiled]:
+        """Load all the graphs that `Backend.save_linked` wrote. Raises ProviderError."""
+        opening = Opening(self._factory, group[0].label, group[0].key)
+        graphs = [_inside(folder, each.graph) for each in group]
+        with ONE_GROUP:
+            sessions = loaded(lambda: open_group(opening.opener(), graphs))
+        return [
+            self.ready(opening, partial(Opened, each, placement_of(each), cached=True))
+            for each in sessions
+        ]
 
     def load_on_cpu(self, graph: bytes | Path, **entries: object) -> Run:
         """A graph that is no bucket, and may be dynamic. Raises ProviderError."""
@@ -175,10 +94,8 @@ class Loader:
                 label, opening.captures = opening.label, False
                 self._warn("capture", f"The bucket {label} runs without capture, since {error}.")
         opened = open_()
-        runner = Runner(opened.session, factory.exclusive, spec.vector_scalars)
-        if spec.compiles_in_first_run:
-            runner.run_once()
-        direct = not (self._device or factory.exclusive or runner.vectors)
+        runner = Runner(opened.session, factory.exclusive, spec)
+        direct = not (self._device or factory.exclusive or runner.reshapes)
         run = runner.run_on_host_feeds if direct else runner.run
         return compiled(opened, run, runner.run_in_place)
 
@@ -188,16 +105,27 @@ class Loader:
 
     def warn_of_cpu_nodes(self, job: Job, compiled: Compiled) -> None:
         """Warn, once, if an accelerator left nodes to the CPU."""
-        provider, left = self._factory.first.name, compiled.placement.get(CPU)
-        if left and provider != CPU:
-            total = sum(map(len, compiled.placement.values()))
-            names = ", ".join(left[:5]) + (", ..." if len(left) > 5 else "")
-            self._warn(
-                "placement",
-                f"{provider} left {len(left)} of the {total} nodes of the bucket {job.label} on "
-                f"the CPU: {names}. The answers are right, but may be slow. stats() lists the "
-                f"nodes; the session option {NO_CPU}=1 makes this an error.",
-            )
+        provider, left = self._factory.first, compiled.placement.get(CPU)
+        if not left or provider.name == CPU:
+            return
+        if provider.spec.offloads_quantizers and _only_quantizes_on_cpu(compiled.session):
+            return
+        total, most = sum(map(len, compiled.placement.values())), provider.spec.most_foreign_nodes
+        names = ", ".join(left[:5]) + (", ..." if len(left) > 5 else "")
+        cause = ""
+        if most and len(left) == total > most:
+            cause = f" It takes no node at all of a graph with more than {most} that it lacks."
+        self._warn(
+            "placement",
+            f"{provider.name} left {len(left)} of the {total} nodes of the bucket {job.label} on "
+            f"the CPU: {names}.{cause} The answers are right, but may be slow. stats() lists the "
+            f"nodes; the session option {NO_CPU}=1 makes this an error.",
+        )
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """As JSON data, all that compiled code depends on but the graph. See `differences`."""
+        return self._factory.identity()
 
     def configuration(self) -> dict[str, Any]:
         """`sess_options`, `providers` and `provider_options`, in a form that pickles."""
@@ -227,6 +155,22 @@ def loaded(make: Callable[[], Any], context: str = "") -> Any:
         raise
     except unless_signalled(*LOAD_ERRORS) as error:
         raise ProviderError(f"{context}{error}") from error
+
+
+def _inside(folder: Path, name: str) -> Path:
+    """The name comes from a file that anybody may have written."""
+    if "\0" in name or not (path := (folder / name).resolve()).is_relative_to(folder.resolve()):
+        raise ConfigError(f"{name!r} leads outside the folder {folder}.")
+    return path
+
+
+def _only_quantizes_on_cpu(session: Any) -> bool:
+    """Whether the CPU has no more to do than quantise the inputs and dequantise the outputs."""
+    nodes = Counter(node.op_type for node in assigned_nodes(session).get(CPU, ()))
+    ends = Counter(
+        QuantizeLinear=len(session.get_inputs()), DequantizeLinear=len(session.get_outputs())
+    )
+    return bool(nodes) and nodes <= ends
 
 
 class _Warnings:

@@ -15,7 +15,6 @@ NO_OPTIMIZERS = "optimization.disable_specified_optimizers"
 # What changes the compiled code, and so belongs in a cache key.
 _COMPILE_FIELDS = ("execution_order", "graph_optimization_level", "use_deterministic_compute")
 _COMPILE_ENTRIES = (
-    NO_CPU,
     "ep.context_node_name_prefix",
     "mlas.disable_kleidiai",
     "mlas.enable_gemm_fastmath_arm64_bfloat16",
@@ -44,6 +43,14 @@ _COMPILE_ENTRIES = (
     "session.set_denormal_as_zero",
     "session.x64quantprecision",
 )
+# Those entries are off by default, except these. A platform decides qdqisint8allowed.
+_DEFAULTS = {
+    "optimization.constant_folding_max_output_size_in_bytes": "",
+    "ep.context_node_name_prefix": "",
+    "session.graph_optimizations_loop_level": "1",
+    "session.qdq_matmulnbits_accuracy_level": "4",
+    "session.qdqisint8allowed": "",
+}
 # What only changes how that code runs.
 _RUN_FIELDS = (
     "enable_cpu_mem_arena",
@@ -61,6 +68,7 @@ _RUN_FIELDS = (
 )
 _RUN_ENTRIES = (
     DATA_FOLDER,
+    NO_CPU,  # Code with nodes on the CPU does not load under it, and is then compiled again.
     "session.allow_released_opsets_only",
     "session.disable_model_compile",
     "session.dynamic_block_base",
@@ -114,8 +122,12 @@ class Snapshot:
 
     def identity(self) -> dict[str, str]:
         """The settings that change what is compiled."""
-        values = self.fields | self.entries
-        return {k: str(values[k]) for k in (*_COMPILE_FIELDS, *_COMPILE_ENTRIES) if k in values}
+        fields = {name: str(self.fields[name]) for name in _COMPILE_FIELDS if name in self.fields}
+        return fields | {
+            key: value
+            for key, value in self.entries.items()
+            if key in _COMPILE_ENTRIES and value not in ("", _DEFAULTS.get(key, "0"))
+        }
 
 
 def entry(options: Any, key: str) -> str | None:

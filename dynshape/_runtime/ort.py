@@ -11,7 +11,7 @@ from onnxruntime.capi import _pybind_state as native
 from dynshape._runtime import fork
 from dynshape._runtime.job import Placement, Run
 from dynshape._runtime.values import FOREIGN_TYPES, is_foreign, to_numpy, to_ort_value
-from dynshape._signals import unless_signalled
+from dynshape._signals import ignoring
 
 __all__ = ["InferenceSession", "native"]
 
@@ -88,15 +88,22 @@ def _run_with_foreign_types(
 
 
 def placement_of(session: Any) -> Placement:
+    """The names of the nodes that each provider took."""
+    return {
+        provider: tuple(node.name or node.op_type for node in nodes)
+        for provider, nodes in assigned_nodes(session).items()
+    }
+
+
+def assigned_nodes(session: Any) -> dict[str, list[Any]]:
     """Which provider took which nodes. Empty if the session did not record it."""
-    try:
-        parts = session._sess.get_provider_graph_assignment_info() if VERSION >= (1, 24) else []
-    except unless_signalled(*LOAD_ERRORS):
-        return {}
-    nodes: dict[str, list[str]] = {}
-    for part in parts:
-        nodes.setdefault(part.ep_name, []).extend(n.name or n.op_type for n in part.get_nodes())
-    return {provider: tuple(names) for provider, names in nodes.items()}
+    nodes: dict[str, list[Any]] = {}
+    with ignoring(*LOAD_ERRORS):
+        for part in (
+            session._sess.get_provider_graph_assignment_info() if VERSION >= (1, 24) else []
+        ):
+            nodes.setdefault(part.ep_name, []).extend(part.get_nodes())
+    return nodes
 
 
 def quietly() -> Any:

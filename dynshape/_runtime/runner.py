@@ -1,5 +1,6 @@
 """Running a bucket's session on feeds that may lie on its device."""
 
+import json
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,29 +10,40 @@ import onnxruntime
 
 from dynshape._runtime.device import DeviceArray, Shape, bind, run_bound
 from dynshape._runtime.ort import LOAD_ERRORS, TURN, FreedInTurn, quietly, run_of
+from dynshape._runtime.providers.spec import ProviderSpec
 from dynshape._runtime.values import DTYPES, to_numpy
 from dynshape._signals import ignoring
 from dynshape._trials import positive_inputs
 
 Layouts = dict[str, tuple[Shape, np.dtype[Any]]]
 
+SCALAR_OUTPUTS = "dynshape.scalar_outputs"  # A key of a static graph's metadata.
+
 
 class Runner(FreedInTurn):
-    """With `vector_scalars`, the graph takes each scalar input as a vector of one element."""
+    """It undoes what `compiling/fitting.py` did to the graph's scalars for this provider."""
 
-    def __init__(self, session: Any, exclusive: bool, vector_scalars: bool) -> None:
+    def __init__(self, session: Any, exclusive: bool, spec: ProviderSpec) -> None:
         self.session, self.exclusive = session, exclusive
         self.run_on_host_feeds = run_of(session)
-        inputs = session.get_inputs() if vector_scalars else []
-        self.vectors = [each.name for each in inputs if each.shape == [1]]
+        inputs = session.get_inputs() if spec.vector_scalars else []
+        metadata = session.get_modelmeta().custom_metadata_map if spec.widens_scalars else {}
+        self._vectors = [each.name for each in inputs if each.shape == [1]]
+        self._scalars = frozenset(json.loads(metadata.get(SCALAR_OUTPUTS, "[]")))
+        self.reshapes = bool(self._vectors or self._scalars)
         self._turn: AbstractContextManager[Any] = TURN if exclusive else nullcontext()
 
     def run(self, names: list[str], feeds: dict[str, Any], options: Any) -> list[Any]:
-        if self.vectors:
-            feeds = feeds | {n: np.reshape(feeds[n], 1) for n in self.vectors if n in feeds}
+        if self._vectors:
+            feeds = feeds | {n: np.reshape(feeds[n], 1) for n in self._vectors if n in feeds}
         with self._turn:
             feeds = {n: x.value if isinstance(x, DeviceArray) else x for n, x in feeds.items()}
-            return self.run_on_host_feeds(names, feeds, options)
+            results = self.run_on_host_feeds(names, feeds, options)
+        if not self._scalars:
+            return results
+        return [
+            x.reshape(()) if n in self._scalars else x for n, x in zip(names, results, strict=True)
+        ]
 
     def run_once(self) -> None:
         """On made-up inputs, which the graph may well reject."""

@@ -1,3 +1,5 @@
+import ctypes
+import os
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,6 +21,14 @@ def no_unexpected_warning():
         yield
 
 
+def native_variables():
+    """MIGraphX's variables, as the C library gives them to a provider, less the empty ones."""
+    getenv = ctypes.CDLL(None).getenv if os.name == "posix" else lambda name: None
+    getenv.restype = ctypes.c_char_p
+    names = (name for name in os.environ if name.startswith("ORT_MIGRAPHX_"))
+    return {name: value.decode() for name in names if (value := getenv(name.encode()))}
+
+
 @pytest.fixture
 def handed(monkeypatch):
     """The CPU stands in for any provider. Lists what each session was handed."""
@@ -32,8 +42,11 @@ def handed(monkeypatch):
         had_engine = bool(folder) and Path(folder, "engine").exists()
         if folder and not had_engine:
             Path(folder, "engine").write_text("compiled")
-        proto = onnx.load_from_string(graph).graph
+        proto = (
+            onnx.load(graph) if isinstance(graph, Path) else onnx.load_from_string(graph)
+        ).graph
         about = {"settings": settings, "had_engine": had_engine, "options": sess_options}
+        about["variables"] = native_variables()
         seen.append(SimpleNamespace(name=proto.name, graph=proto, **about))
         session = real(graph, sess_options, [CPU], **keywords)
         session.get_providers = lambda: [name, CPU]

@@ -20,6 +20,7 @@ from tests.runtime.kit import (
     QNN,
     Rig,
     bytes_in,
+    emulator,
     files_in,
     mlp,
     need,
@@ -101,6 +102,33 @@ def test_another_provider_or_provider_option_misses(tmp_path):
 
     tuned = (need(QNN), {"htp_graph_finalization_optimization_mode": 1})
     assert [is_hit(each) for each in (CPU, QNN, tuned, tuned)] == [False, False, False, True]
+
+
+def test_run_time_options_and_defaults_that_are_spelt_out_hit(tmp_path):
+    def is_hit(settings, entries=None, *others):
+        providers = [(need(QNN), settings), *others]
+        return Rig(None, providers, options(entries), cache_dir=tmp_path).serve(4).cached
+
+    assert not is_hit({})
+    assert is_hit({"htp_performance_mode": "burst", "qnn_context_priority": "high"})
+    assert is_hit({"backend_type": "htp", "vtcm_mb": 0, "offload_graph_io_quantization": True})
+    assert is_hit(emulator(), None, CPU)
+    assert is_hit({}, {"session.disable_cpu_ep_fallback": "1", "session.disable_quant_qdq": "0"})
+
+
+def test_a_near_miss_logs_what_differs_once(tmp_path, caplog, monkeypatch):
+    Rig(cache_dir=tmp_path).serve(4)
+    Rig(cache_dir=tmp_path).serve(8)
+    Rig(
+        mlp(seed=1), sess_options=options(use_deterministic_compute=True), cache_dir=tmp_path
+    ).serve(4)
+    assert not caplog.messages
+    monkeypatch.setattr(installation, "version_of", lambda package: "9.9")
+    rig = Rig(sess_options=options({"session.disable_prepacking": "1"}), cache_dir=tmp_path)
+    rig.serve(4)
+    rig.serve(8)
+    (message,) = caplog.messages
+    assert "session.disable_prepacking: not set, now 1; version: not set, now 9.9." in message
 
 
 def test_buckets_that_differ_in_one_axis_have_their_own_entries(tmp_path):
@@ -278,7 +306,7 @@ def test_a_note_that_is_damaged_or_misplaced_costs_no_compile(tmp_path):
     rig = Rig(cache_dir=tmp_path)
     rig.serve(4)
     rig.serve(8)
-    first, second = tmp_path.glob("*/*.note")
+    first, second = (each for each in tmp_path.glob("*/*.note") if '"n": ' in each.read_text())
     second.write_bytes(first.read_bytes())
     first.write_bytes(first.read_bytes()[:-1])
     rig = Rig(cache_dir=tmp_path)

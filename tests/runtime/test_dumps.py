@@ -80,3 +80,13 @@ def test_qnns_own_dump_options_work(tmp_path, switch, ours):
 def test_qnns_dump_can_be_switched_off(tmp_path):
     Rig(provider=(need(QNN), {"dump_json_qnn_graph": False}), dump_dir=tmp_path).serve(4)
     assert len(files_in(tmp_path)) == 2
+
+
+def test_each_bucket_gets_its_own_trace_and_profile_from_qnn(tmp_path):
+    settings = {"enable_framework_op_trace": True, "framework_op_trace_dir": tmp_path / "traces"}
+    settings |= {"profiling_level": "basic", "profiling_file_path": tmp_path / "p" / "times.csv"}
+    rig = Rig(provider=(need(QNN), settings))
+    for size in (2, 4):
+        rig.serve(size)
+    for pattern in ("traces/*/*.json", "p/*/times.csv"):
+        assert sorted(path.parent.name[:3] for path in tmp_path.glob(pattern)) == ["n=2", "n=4"]

@@ -256,3 +256,14 @@ def test_an_output_is_written_into_the_memory_of_an_input(provider):
     assert rig.backend.runs_in_place
     assert compiled.run_in_place(["y"], feeds, None, {"z": "x"})[0].tolist() == [-7]
     assert state[(slice(4),)].tolist() == [0, 0, 7, 0]
+
+
+def test_the_quantizers_that_qnn_leaves_to_the_cpu_by_design_get_no_warning(tmp_path):
+    text = """g (float[n, 4] x) => (float[n, 4] y) <float s = {0.00390625}, uint8 z = {0}> {
+        a = QuantizeLinear(x, s, z) b = DequantizeLinear(a, s, z) c = Sigmoid(b)
+        d = QuantizeLinear(c, s, z) y = DequantizeLinear(d, s, z) }"""
+    for entries, cached in (({}, False), ({}, True), (NO_CPU, False), (NO_CPU, True)):
+        rig = Rig(parse(text), need(QNN), options(entries), cache_dir=tmp_path)
+        compiled = rig.serve(2)
+        assert (compiled.cached, CPU in compiled.placement) == (cached, not entries)
+        rig.backend.warn_of_cpu_nodes(rig.job(2), compiled)

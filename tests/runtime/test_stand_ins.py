@@ -1,13 +1,29 @@
 """What is handed to providers that need their own hardware. The CPU provider stands in for them."""
 
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from dynshape._errors import DynshapeWarning, ProviderError
+from dynshape._errors import DynshapeWarning
+from dynshape._runtime import runner
 from dynshape._runtime.providers import choice
 from dynshape._runtime.providers.catalog import PLUGINS
-from tests.runtime.kit import CANN, MIGRAPHX, OWN_CACHES, Rig, mlp, parse
+from dynshape._runtime.runner import Runner
+from tests.runtime.conftest import native_variables
+from tests.runtime.kit import (
+    CANN,
+    CPU,
+    MIGRAPHX,
+    OPENVINO,
+    OWN_CACHES,
+    TENSORRT,
+    Rig,
+    mlp,
+    parse,
+    posix_only,
+)
 
 
 def test_graph_names_follow_the_weights_and_the_bucket(handed):
@@ -74,24 +90,103 @@ def test_migraphx_is_not_given_its_padding_options(handed):
 SEQUENCE = {"STATIC_PAD_SEQ": "on", "STATIC_PAD_SEQ_LEN": "16", "STATIC_PAD_INPUTS": "x:1"}
 
 
+@posix_only
+@pytest.mark.parametrize("plugin", [False, True])
 @pytest.mark.parametrize(
-    ("variables", "kept", "padded_again"),
+    "variables", [{"MAX_DYNAMIC_BATCH": "5"}, {"COMPILE_BATCHES": "1,6"}, SEQUENCE]
+)
+def test_migraphx_never_pads_a_second_time(tmp_path, handed, monkeypatch, variables, plugin):
+    model = parse("g (float[n, m] x) => (float[n, m] y) { y = Softmax(x) }")
+    if plugin:
+        monkeypatch.setattr(choice, "spec_of", PLUGINS.get)
+    variables = {f"ORT_MIGRAPHX_{k}": v for k, v in (variables | {"EXHAUSTIVE_TUNE": "1"}).items()}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    for cache in (None, tmp_path, tmp_path):
+        Rig(model, MIGRAPHX, cache_dir=cache).serve(3, 8)
+        seen = {name.removeprefix("ORT_MIGRAPHX_") for name in handed[-1].variables}
+        assert "EXHAUSTIVE_TUNE" in seen
+        assert not seen & {"MAX_DYNAMIC_BATCH", "COMPILE_BATCHES", "STATIC_PAD_SEQ"}
+        assert native_variables() == variables
+
+
+@pytest.mark.parametrize(
+    ("provider", "settings", "halves"),
     [
-        ({"MAX_DYNAMIC_BATCH": "5"}, (8, 2), (6, 2)),
-        ({"COMPILE_BATCHES": "1,6"}, (6, 2), (4, 2)),
-        (SEQUENCE, (1, 16), (1, 8)),
+        (MIGRAPHX, {}, False),
+        (MIGRAPHX, {"migraphx_fp16_enable": True}, True),
+        (MIGRAPHX, {"fp16_enable": 0}, False),
+        (TENSORRT, {}, False),
+        (TENSORRT, {"trt_fp16_enable": 1}, True),
+        (CANN, {}, True),
+        (CANN, {"precision_mode": "force_fp32"}, False),
+        ("CoreMLExecutionProvider", {}, True),
+        ("CoreMLExecutionProvider", {"MLComputeUnits": "CPUOnly"}, False),
     ],
 )
-def test_migraphx_never_pads_a_second_time(
-    tmp_path, handed, monkeypatch, variables, kept, padded_again
+def test_the_target_follows_the_precision_that_the_options_choose(
+    handed, provider, settings, halves
 ):
-    model = parse("g (float[n, m] x) => (float[n, m] y) { y = Softmax(x) }")
+    assert Rig(provider=(provider, settings)).backend.target.saturates == halves
+
+
+def test_the_target_follows_openvinos_device_and_migraphxs_variable(handed, monkeypatch):
+    devices = [("CPU", ""), ("GPU", ""), ("GPU.1", "FP32"), ("NPU", ""), ("AUTO:NPU,CPU", "")]
+    found = [PLUGINS[OPENVINO].in_halves({"device_type": d, "precision": p}) for d, p in devices]
+    assert found == [False, True, False, True, True]
+    monkeypatch.setenv("ORT_MIGRAPHX_FP16_ENABLE", "1")
+    assert Rig(provider=MIGRAPHX).backend.target.saturates
+
+
+def test_migraphx_has_compiled_before_its_entry_is_committed(tmp_path, handed, monkeypatch):
+    def run_once(runner):  # Here the provider would write its program.
+        Path(handed[-1].settings[OWN_CACHES[MIGRAPHX]], "program.mxr").write_text("compiled")
+
+    monkeypatch.setattr(Runner, "run_once", run_once)
+    model = parse("g (float[n] x, float k) => (float[n] y) { y = Mul(x, k) }")
+    Rig(model, MIGRAPHX, cache_dir=tmp_path).serve(2)
+    assert "program.mxr" in next(tmp_path.rglob("*.json")).read_text()
+    assert all(value.type.tensor_type.shape.dim for value in handed[0].graph.input)
+
+
+def test_a_scalar_that_migraphx_returns_as_a_vector_is_a_scalar_again(
+    tmp_path, handed, monkeypatch
+):
+    def widening(session):
+        return lambda *arguments: [*map(np.atleast_1d, session._sess.run(*arguments))]
+
+    monkeypatch.setattr(runner, "run_of", widening)
+    model = parse(
+        "g (float[n] x) => (float s, float[1] v) { s = ReduceSum<keepdims=0>(x) v = ReduceSum(x) }"
+    )
+    for _ in ("cold", "warm"):
+        rig = Rig(model, MIGRAPHX, cache_dir=tmp_path)
+        assert [x.shape for x in rig.serve(2).run(["v", "s"], rig.feeds(2), None)] == [(1,), ()]
+
+
+def test_the_migraphx_plugin_takes_the_built_in_name_for_its_cache(tmp_path, handed, monkeypatch):
     monkeypatch.setattr(choice, "spec_of", PLUGINS.get)
-    Rig(model, MIGRAPHX, cache_dir=tmp_path).serve(*padded_again)
-    for name, value in variables.items():
+    Rig(provider=(MIGRAPHX, {"migraphx_model_cache_dir": tmp_path})).serve(4)
+    assert [*handed[0].settings] == ["cache_dir"]
+    assert Path(handed[0].settings["cache_dir"]).parent == tmp_path
+
+
+def test_what_changes_migraphxs_code_misses_the_cache(tmp_path, handed, monkeypatch):
+    def is_hit():
+        settings = {"migraphx_int8_calibration_table_name": "table"}
+        return Rig(provider=(MIGRAPHX, settings), cache_dir=tmp_path / "cache").serve(4).cached
+
+    monkeypatch.setenv("ORT_MIGRAPHX_CACHE_PATH", str(tmp_path))
+    for text in ("old ranges", "new ranges"):
+        (tmp_path / "table").write_text(text)
+        assert [is_hit(), is_hit()] == [False, True]
+    for name, value in (("CPU_CONTROL_FLOW", "1"), ("COMPILE_TARGET", "cpu")):
         monkeypatch.setenv(f"ORT_MIGRAPHX_{name}", value)
-    for cache in (None, tmp_path):
-        rig = Rig(model, MIGRAPHX, cache_dir=cache)
-        rig.serve(*kept)
-        with pytest.raises(ProviderError, match=f"second time.*{next(iter(variables))}"):
-            rig.serve(*padded_again)
+        assert [is_hit(), is_hit()] == [False, True]
+
+
+def test_the_warning_says_why_migraphx_took_no_node(handed):
+    rig = Rig(provider=MIGRAPHX)
+    compiled = replace(rig.serve(4), placement={CPU: tuple("abcdefghijkl")})
+    with pytest.warns(DynshapeWarning, match="no node at all of a graph with more than 10"):
+        rig.backend.warn_of_cpu_nodes(rig.job(4), compiled)

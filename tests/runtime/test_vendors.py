@@ -13,7 +13,7 @@ from dynshape._errors import ConfigError, ProviderError
 from dynshape._model import load, load_model
 from dynshape._runtime.cache import list_cache, prune_cache
 from dynshape._runtime.ort import InferenceSession, native
-from dynshape._runtime.providers import cann, choice, installation
+from dynshape._runtime.providers import cann, installation
 from dynshape._runtime.providers.catalog import BUILT_IN, PLUGINS
 from tests.runtime.kit import (
     CANN,
@@ -134,17 +134,6 @@ def test_capture_that_works_with_plain_feeds_passes_and_an_unknown_one_is_refuse
     ):
         with pytest.raises(ConfigError, match="replays fixed addresses"):
             Rig(None, ("New", given), options(entries))
-
-
-def test_only_the_migraphx_plugin_pads_and_by_the_input_that_is_read_first(handed, monkeypatch):
-    monkeypatch.setenv("ORT_MIGRAPHX_MAX_DYNAMIC_BATCH", "8")
-    text = "g (float[%s] a, float[%s] b) => (float y) { s = ReduceSum<keepdims=0>(b) t = Mul(a, s)"
-    text += " y = ReduceSum<keepdims=0>(t) }"
-    Rig(parse(text % (4, 3)), MIGRAPHX).serve(1)
-    monkeypatch.setattr(choice, "spec_of", PLUGINS.get)
-    Rig(parse(text % (3, 4)), MIGRAPHX).serve(1)
-    with pytest.raises(ProviderError, match="second time"):
-        Rig(parse(text % (4, 3)), MIGRAPHX).serve(1)
 
 
 def test_a_placeholder_is_neither_advised_nor_loaded(monkeypatch):

@@ -1,6 +1,5 @@
 """Reading and writing entries of the cache."""
 
-import logging
 import os
 import secrets
 import shutil
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dynshape._errors import logger
 from dynshape._model.files import checksum_of_file, replacing
 from dynshape._runtime.cache.entry import LAYOUT, Entry, lock_of, record_of
 from dynshape._runtime.cache.locks import while_locked
@@ -18,7 +18,7 @@ from dynshape._runtime.cache.upkeep import Survey, size_of
 from dynshape._runtime.job import Placement
 from dynshape._signals import ignoring
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 DEFAULT_MAX_BYTES = 32 << 30
 _SURVEYED_PER_WRITE = 4  # Entries, on average, whatever the size of the cache.

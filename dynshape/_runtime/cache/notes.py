@@ -8,11 +8,14 @@ import json
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from dynshape._model.files import digest_of_json
 from dynshape._runtime.cache.entry import OUR_NAME, children
 from dynshape._runtime.cache.version import code_version
 from dynshape._signals import ignoring
+
+_CONFIGURATIONS = "configurations"
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Note:
     code: str | None  # The version of the code that turned `job` into the graph of `key`.
     sizes: dict[str, int] = field(default_factory=dict)
     seconds: float = 0.0  # Of its compile.
-    text: str = ""  # An analysis, in a note that is of no bucket.
+    text: str = ""  # An analysis or a configuration, in a note that is of no bucket.
 
 
 class Notes:
@@ -76,6 +79,23 @@ class Notes:
 
     def _path(self, family: str, key: str) -> Path:
         return self._root / f"{key}.{self._tag(family)}.note"
+
+
+class Configurations:
+    """The options and versions with which a model was compiled, to explain a miss."""
+
+    def __init__(self, root: Path, model: str, identity: dict[str, Any]) -> None:
+        self._notes, self._identity = Notes(root, model), identity
+        self._job = digest_of_json(identity)
+
+    def others(self) -> list[Any]:
+        """The identities of the model's entries, unless one of them has this very identity."""
+        notes = self._notes.of(_CONFIGURATIONS)
+        return [] if self._job in notes else [json.loads(each.text) for each in [*notes.values()]]
+
+    def keep_beside(self, entry: str) -> None:
+        note = Note(entry, self._job, None, text=json.dumps(self._identity))
+        self._notes.write(_CONFIGURATIONS, note)
 
 
 class Archive:

@@ -47,10 +47,10 @@ class Store:
         data = Extent.of_file(exported) if exported.exists() else Extent.of(b"")
         for tensor in all_tensors(proto):
             if is_external(tensor) and reference_of(tensor)["location"] == exported.name:
-                self._add(tensor, *_parts(tensor, data), drafts=exported.parent)
+                self.add(tensor, *_parts(tensor, data), drafts=exported.parent)
         for tensor in proto.graph.initializer:
             if math.prod(tensor.dims) >= SMALLEST // 8 and len(raw := tensor.raw_data) >= SMALLEST:
-                self._add(tensor, Extent.of(raw), {}, drafts=exported.parent)
+                self.add(tensor, Extent.of(raw), {}, drafts=exported.parent)
 
     def has_same(self, tensor: TensorProto, data: Extent) -> bool:
         """Whether a stored tensor consists of these very bytes."""
@@ -58,9 +58,10 @@ class Store:
         stored = Extent.of_file(self.root / reference["location"]).part(0, int(reference["length"]))
         return stored.length == data.length and digest([stored]) == digest([data])
 
-    def _add(
+    def add(
         self, tensor: TensorProto, data: Extent, packed: dict[str, list[Extent]], drafts: Path
     ) -> None:
+        """Store the data unless it is here already, and point `tensor` at its file."""
         with draft_in(drafts) as draft:
             with draft.open("wb") as file:
                 append(file, data.view())

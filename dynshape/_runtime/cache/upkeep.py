@@ -1,6 +1,5 @@
 """Listing and pruning a cache. Only names that dynshape writes are ever looked at."""
 
-import logging
 import os
 import shutil
 from collections import Counter, defaultdict
@@ -8,12 +7,13 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from dynshape._errors import logger
 from dynshape._runtime.cache import store
 from dynshape._runtime.cache.entry import LAYOUT, OUR_NAME, Entry, children, lock_of, record_of
 from dynshape._runtime.cache.locks import while_locked
 from dynshape._signals import ignoring, unless_signalled
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 
 @dataclass(frozen=True)

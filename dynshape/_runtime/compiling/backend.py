@@ -1,6 +1,5 @@
 """Turns static graphs into sessions on the user's providers."""
 
-import logging
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,11 +13,11 @@ from typing import Any
 from onnx import ModelProto
 
 from dynshape._config.settings import provider_variable
-from dynshape._errors import ConfigError, ProviderError
+from dynshape._errors import ConfigError, ProviderError, logger
 from dynshape._model import Model
 from dynshape._model.files import digest_of_json
 from dynshape._runtime.cache.cache import DEFAULT_MAX_BYTES, Cache
-from dynshape._runtime.compiling import dump
+from dynshape._runtime.compiling import dump, saving
 from dynshape._runtime.compiling.caching import Caching
 from dynshape._runtime.compiling.compilation import Compilation
 from dynshape._runtime.compiling.inspection import (
@@ -31,13 +30,13 @@ from dynshape._runtime.compiling.inspection import (
 from dynshape._runtime.compiling.sharing import Sharing
 from dynshape._runtime.compiling.weights import linked
 from dynshape._runtime.factory import Factory
-from dynshape._runtime.job import Compiled, Job, Opened, Placement, Run
+from dynshape._runtime.job import Compiled, Job, Opened, Placement, Run, Saved
 from dynshape._runtime.loading import Loader, loaded
 from dynshape._runtime.ort import CPU, placement_of
 from dynshape._runtime.providers.spec import Form
 from dynshape._signals import unless_signalled
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _SEE_GRAPH = "Pass dump_dir to see its graph."
 
@@ -73,9 +72,7 @@ class Backend(Loader):
         # Hashing the weights takes time, and is needless if no file is named after them.
         names_files = self.cache_dir or self.dump_dir or self.providers != [CPU]
         # All that compiled code depends on, apart from its static graph.
-        self._context = (
-            digest_of_json([model.fingerprint, factory.identity()]) if names_files else ""
-        )
+        self._context = digest_of_json([model.fingerprint, self.identity]) if names_files else ""
         self._caching = self._start_caching(self.cache_dir, _cap(cache_max_bytes))
         self.archive = self._caching.archive if self._caching else None
         shares = factory.first.spec.form is Form.OPTIMIZED and not factory.frozen
@@ -84,7 +81,7 @@ class Backend(Loader):
     def compile(self, job: Job) -> Compiled:
         """Load the bucket from the cache, or compile it. Raises ProviderError if that fails."""
         started = time.perf_counter()
-        compilation = Compilation(job, self._context, self._model, self._factory)
+        compilation = self._compilation(job)
         if self.dump_dir:
             compilation.build()
             with self._dumping():
@@ -112,12 +109,22 @@ class Backend(Loader):
 
     def link(self, jobs: Iterable[Job]) -> None:
         """Compile these buckets into one binary in the cache, from which they are then loaded."""
-        if not (provider := self._factory.first).spec.links:
-            raise ConfigError(f"{provider.name} cannot link buckets. Leave out link=True.")
-        if not self._caching:
-            raise ConfigError("A linked binary is kept in the cache. Pass cache_dir.")
-        if group := [Compilation(job, self._context, self._model, self._factory) for job in jobs]:
-            self._caching.link(group)
+        caching = self._linking_cache()
+        if group := [*map(self._compilation, jobs)]:
+            caching.link(group)
+
+    def save(self, job: Job, folder: Path) -> Saved:
+        """Put a bucket into `folder`, for `Loader.load`. It is compiled unless the cache has it."""
+        caching, compilation = self._cache_for("A saved graph"), self._compilation(job)
+        compilation.build()
+        if not caching.cache.find(compilation.key):
+            self.compile(job)
+        return saving.save(caching.cache, self._model, compilation, folder)
+
+    def save_linked(self, jobs: Iterable[Job], folder: Path) -> list[Saved]:
+        """Put these buckets into `folder` as one binary, for `Loader.load_linked`."""
+        caching, group = self._linking_cache(), [*map(self._compilation, jobs)]
+        return saving.save_linked(caching.cache, caching.link(group), group, folder)
 
     def is_stored(self, job: Job) -> bool:
         return self._caching is not None and self._caching.is_stored(job)
@@ -146,6 +153,19 @@ class Backend(Loader):
             self._caching.links.close()
         super().close()
 
+    def _compilation(self, job: Job) -> Compilation:
+        return Compilation(job, self._context, self._model, self._factory)
+
+    def _linking_cache(self) -> Caching:
+        if not (provider := self._factory.first).spec.links:
+            raise ConfigError(f"{provider.name} cannot link buckets. Leave out link=True.")
+        return self._cache_for("A linked binary")
+
+    def _cache_for(self, what: str) -> Caching:
+        if not self._caching:
+            raise ConfigError(f"{what} is kept in the cache. Pass cache_dir.")
+        return self._caching
+
     def _open_or_load(self, compilation: Compilation) -> Opened:
         if self._caching:
             return self._caching.open(compilation, self._open)
@@ -171,7 +191,8 @@ class Backend(Loader):
                 f"{name} makes {provider.name} keep its compiled code there instead of in "
                 "cache_dir, where it would be checked and pruned. Unset the variable.",
             )
-        return Caching(Cache(folder, max_bytes), self._model, provider, self._context, self._warn)
+        cache = Cache(folder, max_bytes)
+        return Caching(cache, self._model, provider, self._context, self.identity, self._warn)
 
     def _describe(self, compilation: Compilation, placement: Placement, **outcome: object) -> None:
         if compilation.dump_folder:

@@ -1,6 +1,5 @@
 """Compiling through the cache, in whichever form the provider can be restored from."""
 
-import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -8,25 +7,26 @@ from typing import Any
 
 from onnx import ModelProto
 
-from dynshape._errors import DynshapeError
+from dynshape._errors import DynshapeError, logger
 from dynshape._model import Model
 from dynshape._runtime.cache.cache import Cache
-from dynshape._runtime.cache.notes import Archive, Note, Notes
+from dynshape._runtime.cache.notes import Archive, Configurations, Note, Notes
 from dynshape._runtime.cache.store import files_of
 from dynshape._runtime.cache.version import code_version
 from dynshape._runtime.compiling.compilation import Compilation
 from dynshape._runtime.compiling.linking import Links
 from dynshape._runtime.compiling.sharing import Optimizer, is_shared_already
 from dynshape._runtime.compiling.weights import FILE_ERRORS, context_entries, is_precompiled
+from dynshape._runtime.factory import differences
 from dynshape._runtime.job import Job, Opened
 from dynshape._runtime.ort import placement_of
 from dynshape._runtime.providers.choice import Provider
 from dynshape._runtime.providers.spec import Form
 from dynshape._signals import unless_signalled
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
-_GRAPH = "graph.onnx"
+GRAPH = "graph.onnx"
 
 
 class Caching:
@@ -38,26 +38,29 @@ class Caching:
         model: Model,
         provider: Provider,
         context: str,
+        identity: dict[str, Any],
         warn: Callable[[str, str], None],
     ) -> None:
-        self._cache = cache
+        self.cache = cache
         self._model = model
         self._provider = provider
         self._warn = warn
         self._optimizer = Optimizer(model, cache.store)
         self._notes = Notes(cache.root, context)
+        self._identity = identity
+        self._configurations = Configurations(cache.root, model.fingerprint, identity)
         self.archive = Archive(self._notes)
         self.links = Links(cache, self._notes, warn)
         self._used: set[str] = set()
 
     def stored(self, family: str) -> list[tuple[Mapping[str, int], float]]:
         notes = list(self._notes.of(family).values())
-        return [(note.sizes, note.seconds) for note in notes if self._cache.has(note.key)]
+        return [(note.sizes, note.seconds) for note in notes if self.cache.has(note.key)]
 
     def is_stored(self, job: Job) -> bool:
         """Whether this version of dynshape has kept the bucket. No file is checked."""
         note = self._notes.of(job.family).get(job.key)
-        return note is not None and note.code == code_version() and self._cache.has(note.key)
+        return note is not None and note.code == code_version() and self.cache.has(note.key)
 
     def open(
         self, compilation: Compilation, without_cache: Callable[[Compilation], Opened]
@@ -70,28 +73,30 @@ class Caching:
             opened = self._load(compilation)
         opened = opened or self._load_or_add(compilation, without_cache)
         self._used.add(key := compilation.key)
-        if self._cache.has(key):
+        if self.cache.has(key):
             seconds = note.seconds if note and opened.cached else time.perf_counter() - started
             self._notes.write(
                 job.family,
                 Note(key, job.key, code, {n: int(s) for n, s in job.sizes.items()}, seconds),
             )
             self.archive.keep_beside(key)
-        if not opened.cached and self._cache.trim(key) & self._used:
+            if not opened.cached:
+                self._configurations.keep_beside(key)
+        if not opened.cached and self.cache.trim(key) & self._used:
             self._warn(
                 "cap",
-                f"The buckets of this session do not fit in the {self._cache.max_bytes} bytes that "
-                f"the cache {self._cache.folder} may hold, so some will be compiled again on the "
+                f"The buckets of this session do not fit in the {self.cache.max_bytes} bytes that "
+                f"the cache {self.cache.folder} may hold, so some will be compiled again on the "
                 "next start. Raise cache_max_bytes, or use fewer buckets.",
             )
         return opened
 
-    def link(self, compilations: Sequence[Compilation]) -> None:
+    def link(self, compilations: Sequence[Compilation]) -> str:
         for each in compilations:
             each.build()
         members = list({each.key: each for each in compilations}.values())
         label = " + ".join(each.job.label for each in members)
-        self.links.write(self._model, members, self._about(label))
+        return self.links.write(self._model, members, self._about(label))
 
     def _load_or_add(
         self, compilation: Compilation, without_cache: Callable[[Compilation], Opened]
@@ -100,7 +105,7 @@ class Caching:
         if found := self._load(compilation):
             return found
         try:
-            opened: Opened = self._cache.locked(
+            opened: Opened = self.cache.locked(
                 compilation.key,
                 lambda: self._load(compilation) or self._add(compilation, without_cache),
             )
@@ -114,10 +119,10 @@ class Caching:
     def _load(self, compilation: Compilation) -> Opened | None:
         if self._provider.spec.links and (linked := self.links.open(compilation)):
             return linked
-        if (entry := self._cache.find(compilation.key)) is None:
+        if (entry := self.cache.find(compilation.key)) is None:
             return None
         try:
-            session = self._restore(compilation, Form(entry.form), self._cache.root / entry.folder)
+            session = self._restore(compilation, Form(entry.form), self.cache.root / entry.folder)
         except DynshapeError:
             raise
         except unless_signalled(*FILE_ERRORS) as error:
@@ -127,9 +132,9 @@ class Caching:
         return Opened(session, placement, cached=True)
 
     def _restore(self, compilation: Compilation, form: Form, folder: Path) -> Any:
-        graph = folder / _GRAPH
+        graph = folder / GRAPH
         match form:
-            case Form.CONTEXT:
+            case Form.CONTEXT | Form.LINKED:
                 return compilation.opener()(graph, {})
             case Form.OPTIMIZED:
                 return self._optimizer.open(graph.read_bytes(), compilation.opener())
@@ -140,13 +145,14 @@ class Caching:
         self, compilation: Compilation, without_cache: Callable[[Compilation], Opened]
     ) -> Opened:
         """An entry is committed only after it has loaded as it will on the next start."""
+        self._explain_miss(compilation.label)
         proto, _ = compilation.build()
         form = self._form(proto)
         session = None
         weights: list[str] = []
         try:
-            with self._cache.draft(compilation.key) as folder:
-                graph = folder / _GRAPH
+            with self.cache.draft(compilation.key) as folder:
+                graph = folder / GRAPH
                 if form is Form.OPTIMIZED:
                     optimized, placement = self._optimizer.optimize(
                         proto, compilation.opener(), folder
@@ -163,7 +169,7 @@ class Caching:
                     graph.write_bytes(proto.SerializeToString())
                 else:
                     session = self._restore(compilation, form, folder)
-                self._cache.commit(
+                self.cache.commit(
                     folder, form, weights, placement, **self._about(compilation.job.label)
                 )
         except DynshapeError:
@@ -175,12 +181,22 @@ class Caching:
             return opened
         return Opened(session, placement)
 
+    def _explain_miss(self, label: str) -> None:
+        found = (differences(other, self._identity) for other in self._configurations.others())
+        if nearest := min(found, key=len, default=None):
+            log.warning(
+                "Compiling %s, although the cache %s holds this model. What differs is %s.",
+                label,
+                self.cache.folder,
+                "; ".join(nearest),
+            )
+
     def _compile(
         self, compilation: Compilation, proto: ModelProto, form: Form, folder: Path
     ) -> Any:
         if form is Form.STATIC:
             return compilation.open_static(proto, folder)
-        return compilation.open_static(proto, **context_entries(folder / _GRAPH))
+        return compilation.open_static(proto, **context_entries(folder / GRAPH))
 
     def _form(self, proto: ModelProto) -> Form:
         form = self._provider.spec.form
@@ -199,6 +215,6 @@ class Caching:
             remedy += f"; if so, this build of {self._provider.name} cannot restore what it saves"
         self._warn(
             "cache",
-            f"A bucket could not be kept in the cache {self._cache.folder}, and will be compiled "
+            f"A bucket could not be kept in the cache {self.cache.folder}, and will be compiled "
             f"again on the next start: {str(error).strip()}. {remedy}.",
         )

@@ -9,11 +9,11 @@ from dynshape._model import Model
 from dynshape._model.files import digest, digest_of_json
 from dynshape._model.model import copy_of
 from dynshape._model.storage import Extent
-from dynshape._runtime.compiling.fitting import fitted, refuse_second_padding
+from dynshape._runtime.compiling.fitting import fitted
 from dynshape._runtime.compiling.weights import is_precompiled, linked
 from dynshape._runtime.factory import Factory
 from dynshape._runtime.job import Job
-from dynshape._runtime.loading import Opening
+from dynshape._runtime.opening import Opening
 
 
 class Compilation(Opening):
@@ -43,8 +43,6 @@ class Compilation(Opening):
         return self._built
 
     def open_static(self, proto: ModelProto, entry: Path | None = None, **entries: object) -> Any:
-        if any(provider.spec.pads_again for provider in self._factory.providers):
-            refuse_second_padding(proto)
         graph, needed = linked(self._model, proto)
         operators = {node.op_type for node in proto.graph.node}
         return self.opener(entry, operators)(graph, needed | entries)

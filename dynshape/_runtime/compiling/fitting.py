@@ -1,22 +1,27 @@
 """Last changes to a static graph, for the flags of a `ProviderSpec`. None changes an answer."""
 
+import json
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 
 import numpy as np
-from onnx import GraphProto, ModelProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, helper, numpy_helper, shape_inference
+from onnx.checker import ValidationError
 
-from dynshape._config.buckets import Fixed
-from dynshape._config.settings import Environment, Source, provider_variable
-from dynshape._errors import ProviderError
+from dynshape._config.settings import provider_variable
 from dynshape._model.model import copy_of
 from dynshape._model.traverse import all_nodes, rename, subgraphs
 from dynshape._runtime.providers.choice import Provider
+from dynshape._runtime.providers.spec import given
+from dynshape._runtime.runner import SCALAR_OUTPUTS
 
 
 def fitted(model: ModelProto, provider: Provider) -> ModelProto:
     spec = provider.spec
     if spec.vector_scalars:
         model = _without_scalar_inputs(model)
+    if spec.widens_scalars:
+        model = _with_scalar_outputs_listed(model)
     if spec.miscounts_inputs:
         model = _with_inputs_in_step(model)
     if any(map(provider_variable, spec.cache_variables)):
@@ -37,6 +42,18 @@ def _without_scalar_inputs(model: ModelProto) -> ModelProto:
             tensor.shape.dim.add(dim_value=1)
             graph.initializer.append(numpy_helper.from_array(np.zeros(0, np.int64), no_axes))
             graph.node.insert(0, helper.make_node("Reshape", [name, no_axes], [scalar], scalar))
+    return model
+
+
+def _with_scalar_outputs_listed(model: ModelProto) -> ModelProto:
+    """A session cannot tell a scalar from an output of unknown rank, so the metadata lists them."""
+    types = {value.name: value.type.tensor_type for value in model.graph.output}
+    if not all(tensor.HasField("shape") for tensor in types.values()):
+        with suppress(shape_inference.InferenceError, ValidationError):
+            inferred = shape_inference.infer_shapes(model).graph.output
+            types = {value.name: value.type.tensor_type for value in inferred}
+    if scalars := [n for n, each in types.items() if each.HasField("shape") and not each.shape.dim]:
+        (model := copy_of(model)).metadata_props.add(key=SCALAR_OUTPUTS, value=json.dumps(scalars))
     return model
 
 
@@ -73,30 +90,9 @@ def _with_unique_names(model: ModelProto, provider: Provider) -> ModelProto:
     """
     graph = (model := copy_of(model)).graph
     inner = {tensor.name for tensor in graph.initializer}
-    tables = (provider.settings.get(n) or provider_variable(n) for n in provider.spec.calibration)
+    tables = (given(provider.settings, name) for name in provider.spec.calibration)
     if not any(tables):  # A calibration table finds the nodes' results by their names.
         inner.update(name for node in graph.node for name in node.output if name)
     inner -= {value.name for value in (*graph.input, *graph.output)}
     rename(graph, {name: f"{name}~{graph.name}" for name in inner})
     return model
-
-
-def refuse_second_padding(model: ModelProto) -> None:
-    """Raise if the variables would make the plugin pad this static graph. No option stops it."""
-    sizes = {
-        f"{value.name}:{axis}": dim.dim_value
-        for value in model.graph.input
-        for axis, dim in enumerate(value.type.tensor_type.shape.dim)
-    }
-    # It takes the batch from its first input with an axis, and lists them as the nodes read them.
-    read = (f"{name}:0" for node in all_nodes(model.graph.node) for name in node.input)
-    batch = next((sizes[axis] for axis in read if axis in sizes), 0)
-    for setting in Environment.read().settings:
-        if setting.source is Source.MIGRAPHX and isinstance(setting.buckets, Fixed):
-            targets = setting.buckets.sizes
-            pads_batch = setting.optional and 0 < batch < max(targets) and batch not in targets
-            if pads_batch or 1 < sizes.get(str(setting.key), 0) < max(targets):
-                raise ProviderError(
-                    "MIGraphX would pad it a second time, and not exactly, because of "
-                    f"{setting.where}. Unset that, and give the sizes in `dims` or DYNSHAPE_DIMS."
-                )

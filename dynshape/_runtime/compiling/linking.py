@@ -12,19 +12,19 @@ from typing import Any
 from dynshape._errors import ProviderError
 from dynshape._model import Model
 from dynshape._model.files import digest_of_json
-from dynshape._runtime import fork, probes
+from dynshape._runtime import probes
 from dynshape._runtime.cache.cache import Cache
 from dynshape._runtime.cache.notes import Note, Notes
 from dynshape._runtime.compiling.compilation import Compilation
 from dynshape._runtime.compiling.weights import context_entries
 from dynshape._runtime.job import Open, Opened
-from dynshape._runtime.loading import SHARE_CONTEXTS, STOP_SHARING
+from dynshape._runtime.opening import ONE_GROUP, joining, open_group
 from dynshape._runtime.ort import LOAD_OR_DISK_ERRORS, placement_of
+from dynshape._runtime.providers.spec import Form
 from dynshape._signals import ignoring, unless_signalled
 
-_LINKED = "linked"  # The form of such an entry, and the family of its note.
+_LINKED = Form.LINKED.value  # The form of such an entry, and the family of its note.
 _CLOSER = probes.one_node("Relu", {"x": "float32"}, (1,))
-_one_group = fork.lock()
 
 
 class Links:
@@ -34,12 +34,13 @@ class Links:
         self._cache, self._notes, self._warn = cache, notes, warn
         self._loaded: dict[str, dict[str, Any]] = {}  # Sessions by bucket, for each entry.
 
-    def write(self, model: Model, members: Sequence[Compilation], about: dict[str, str]) -> None:
+    def write(self, model: Model, members: Sequence[Compilation], about: dict[str, str]) -> str:
+        """Returns the key of the entry."""
         keys = " ".join(sorted(each.key for each in members))
         key = digest_of_json(keys)
 
         def add() -> None:
-            with _one_group:
+            with ONE_GROUP:
                 if not self._cache.find(key):
                     with self._cache.draft(key) as folder:
                         _compile_group(model, members, folder)
@@ -51,12 +52,13 @@ class Links:
             raise ProviderError(f"The buckets could not be linked: {error}") from error
         self._notes.write(_LINKED, Note(key, keys, None))
         self._cache.trim(key)
+        return key
 
     def open(self, member: Compilation) -> Opened | None:
         """A binary loads as a whole, so all its buckets stay until the session is closed."""
         notes = [each for each in [*self._notes.of(_LINKED).values()] if member.key in each.job]
         for note in sorted(notes, key=lambda each: len(each.job), reverse=True):
-            with _one_group:
+            with ONE_GROUP:
                 if note.key not in self._loaded:
                     self._loaded[note.key] = self._load(note, member.opener())
             if session := self._loaded[note.key].get(member.key):
@@ -71,7 +73,8 @@ class Links:
             return {}
         folder, keys = self._cache.root / entry.folder, note.job.split()
         try:
-            return {key: open_(_graph(folder, key), _joining(key == keys[-1])) for key in keys}
+            sessions = open_group(open_, [graph_in_group(folder, key) for key in keys])
+            return dict(zip(keys, sessions, strict=True))
         except unless_signalled(*LOAD_OR_DISK_ERRORS) as error:
             self._warn(
                 "link",
@@ -86,22 +89,18 @@ def _compile_group(model: Model, members: Sequence[Compilation], folder: Path) -
         try:
             for each in members:
                 # The provider names a graph after its file, and the names must differ.
-                model.save(each.build()[0], source := _graph(Path(scratch), each.key))
-                saved = _graph(folder, each.key)
-                each.opener()(source, context_entries(saved) | _joining(each is members[-1]))
+                model.save(each.build()[0], source := graph_in_group(Path(scratch), each.key))
+                saved = graph_in_group(folder, each.key)
+                each.opener()(source, context_entries(saved) | joining(each is members[-1]))
                 if not saved.exists():
                     raise RuntimeError(f"the provider takes no node of {each.job.label}")
                 source.unlink()
         except BaseException:
             with ignoring(*LOAD_OR_DISK_ERRORS):
-                entries = context_entries(Path(scratch, "last.onnx")) | _joining(last=True)
+                entries = context_entries(Path(scratch, "last.onnx")) | joining(last=True)
                 members[0].opener()(_CLOSER, entries)
             raise
 
 
-def _joining(last: bool) -> dict[str, int]:
-    return {SHARE_CONTEXTS: 1, STOP_SHARING: int(last)}
-
-
-def _graph(folder: Path, key: str) -> Path:
+def graph_in_group(folder: Path, key: str) -> Path:
     return folder / f"{digest_of_json(key)[:16]}.onnx"  # Short, and safe whatever a note says.

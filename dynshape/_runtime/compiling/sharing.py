@@ -6,7 +6,6 @@ where it would have kept its own.
 """
 
 import ctypes
-import logging
 import sys
 import tempfile
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 
 from onnx import ModelProto, TensorProto
 
+from dynshape._errors import logger
 from dynshape._model import Model
 from dynshape._model.external import is_external
 from dynshape._model.traverse import all_nodes, subgraphs
@@ -25,7 +25,7 @@ from dynshape._runtime.job import Open, Opened, Placement
 from dynshape._runtime.ort import DATA_FOLDER, native, placement_of
 from dynshape._signals import unless_signalled
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _WORTH_SHARING = 8 << 20
 _LOOKUPS = ("Gather", "GatherBlockQuantized")

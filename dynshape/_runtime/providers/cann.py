@@ -22,6 +22,7 @@ _OPERATORS = names(
     Softmax SoftmaxCrossEntropyLoss Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum
     Tanh TfIdfVectorizer ThresholdedRelu Tile TopK Transpose Unsqueeze Where Xor"""
 )
+_FULL_PRECISION = ("force_fp32", "must_keep_origin_dtype")  # Its default is force_fp16.
 
 
 def _split_if_needed(settings: ProviderOptions, operators: Set[str]) -> ProviderOptions:
@@ -37,6 +38,9 @@ SPECS = (
         "onnxruntime-cann",
         booleans=DIGITS,
         fit_options=_split_if_needed,
+        run_time=names("arena_extend_strategy dump_graphs npu_mem_limit"),
+        defaults={"device_id": "0", "enable_cann_graph": "1"},
+        in_halves=lambda settings: settings.get("precision_mode") not in _FULL_PRECISION,
         target=Target(operators=_OPERATORS, is_npu=True),
         vector_scalars=True,  # It mangles an input of rank 0.
         compiles_in_first_run=True,

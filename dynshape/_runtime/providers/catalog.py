@@ -73,6 +73,9 @@ _SPECS = (
     ProviderSpec(
         "CoreMLExecutionProvider",
         booleans=DIGITS,
+        run_time=names("ProfileComputePlan"),
+        defaults={"MLComputeUnits": "ALL", "ModelFormat": "NeuralNetwork"},
+        in_halves=lambda settings: settings.get("MLComputeUnits") != "CPUOnly",
         target=Target(operators=_COREML_OPERATORS, is_npu=True),
         own_cache=FolderOption("ModelCacheDirectory"),
     ),

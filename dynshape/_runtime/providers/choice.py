@@ -1,23 +1,27 @@
 """From the `providers` and `provider_options` arguments to providers that are really there."""
 
+import hashlib
+import itertools
 import json
-import logging
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dynshape._config.settings import provider_variable
-from dynshape._errors import ConfigError, ProviderError, warn
+from dynshape._config.target import Target
+from dynshape._errors import ConfigError, ProviderError, logger, warn
 from dynshape._runtime.options import entry
 from dynshape._runtime.ort import CPU
 from dynshape._runtime.providers import installation
 from dynshape._runtime.providers.catalog import BUILT_IN, PLUGINS, UNKNOWN
-from dynshape._runtime.providers.spec import ProviderOptions, ProviderSpec, is_on
+from dynshape._runtime.providers.spec import ProviderOptions, ProviderSpec, given, is_on
+from dynshape._signals import ignoring
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 
 class Unreported(dict[str, str]):
@@ -45,8 +49,9 @@ class Provider:
         return int(self.settings.get("device_id", 0))
 
     def switches_on(self, option: str | None, sess_options: Any) -> bool:
-        given = option and self.settings.get(option, entry(sess_options, self.prefix + option))
-        return is_on(given)
+        return is_on(
+            option and self.settings.get(option, entry(sess_options, self.prefix + option))
+        )
 
     def captures(self, sess_options: Any) -> bool:
         if not (capture := self.spec.capture):
@@ -57,13 +62,27 @@ class Provider:
             or is_on(capture.variable and provider_variable(capture.variable))
         )
 
+    @property
+    def target(self) -> Target:
+        """What it needs of repairs, with these options."""
+        target = self.spec.target
+        return replace(target, saturates=target.saturates or self.spec.in_halves(self.settings))
+
     def identity(self) -> dict[str, Any]:
         """What its compiled code depends on. Where it is installed is left out."""
         libraries = [each.ep_metadata["library_path"] for each in self.devices]
-        home = str(Path(libraries[0]).parent) if libraries else ""
+        home = f"{Path(libraries[0]).parent}{os.sep}" if libraries else ""
+        spec = self.spec
+        settings = {k: v for k, v in self.settings.items() if not spec.matters_at_run_time_only(k)}
+        settings |= spec.complete(settings, self.devices)
         return {
             "name": self.name,
-            "settings": {key: value.removeprefix(home) for key, value in self.settings.items()},
+            "settings": {
+                key: value.removeprefix(home)
+                for key, value in settings.items()
+                if value != spec.defaults.get(key, "")
+            },
+            "calibration": self._calibration_tables(),
             "variables": {name: provider_variable(name) for name in self.spec.variables},
             "version": installation.version_of(self.spec.package),
             "devices": [
@@ -73,6 +92,16 @@ class Provider:
             ],
             "host": _instruction_sets() if self.spec.compiles_for_host else None,
         }
+
+    def _calibration_tables(self) -> list[str]:
+        """A hash of each file that the provider might take for its table."""
+        files = filter(None, (given(self.settings, name) for name in self.spec.calibration))
+        folders = ["", *filter(None, (given(self.settings, n) for n in self.spec.table_folders))]
+        hashes = set()
+        for folder, file in itertools.product(folders, files):
+            with ignoring(OSError, ValueError):
+                hashes.add(hashlib.sha256(Path(folder, file).read_bytes()).hexdigest()[:16])
+        return sorted(hashes)
 
 
 def parse(providers: Any, provider_options: Any) -> dict[str, Mapping[Any, Any]]:
@@ -122,6 +151,7 @@ def spec_of(name: str) -> ProviderSpec:
 def _provider(name: str, options: Mapping[Any, Any]) -> Provider:
     devices, spec = installation.plugin_devices(name), spec_of(name)
     settings = {str(key): _spell(spec, key, value) for key, value in options.items()}
+    settings = {spec.renamed.get(key, key): value for key, value in settings.items()}
     for key in settings.keys() & spec.dropped:
         log.info("Not passing %s to %s, since the inputs are already padded", key, name)
         del settings[key]

@@ -57,13 +57,23 @@ def _complete(settings: ProviderOptions, devices: list[Any]) -> ProviderOptions:
     return rest
 
 
+def _in_halves(settings: ProviderOptions) -> bool:
+    """The NPU always is, and the GPU unless it is told otherwise. AUTO may choose either."""
+    device, precision = settings.get("device_type", "CPU").upper(), settings.get("precision")
+    if "NPU" in device or device == "AUTO" or '"f16"' in settings.get("load_config", "").lower():
+        return True
+    return "GPU" in device and precision not in ("FP32", "ACCURACY")
+
+
 _BUILT_IN = ProviderSpec(
     "OpenVINOExecutionProvider",
     "onnxruntime-openvino",
     form=Form.CONTEXT,
     compiles_for_host=True,
     target=Target(narrows=True, fuses_where=True),
+    in_halves=_in_halves,
     miscounts_inputs=True,
+    run_time=names("model_priority"),
     own_cache=FolderOption("cache_dir"),
     booleans=WORDS,
     flags=names(
@@ -79,6 +89,8 @@ _PLUGIN = ProviderSpec(
     form=Form.CONTEXT,
     compiles_for_host=True,
     target=replace(_BUILT_IN.target, lacks_scan=True),
+    in_halves=_in_halves,
+    defaults={"device_type": "CPU"},
     own_cache=_BUILT_IN.own_cache,
     choose_devices=_choose_devices,
     complete=_complete,

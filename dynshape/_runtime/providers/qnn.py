@@ -36,7 +36,8 @@ _EMULATED = {"htp_arch": "73", "soc_model": "60"}
 
 def _complete(settings: ProviderOptions, devices: list[Any]) -> ProviderOptions:
     defaults = {}
-    if not settings.keys() & {"backend_path", "backend_type"}:
+    if "backend_path" not in settings and settings.get("backend_type", "htp") == "htp":
+        settings = {key: value for key, value in settings.items() if key != "backend_type"}
         plugin = Path(devices[0].ep_metadata["library_path"])
         library = "QnnHtp.dll" if plugin.suffix == ".dll" else "libQnnHtp.so"
         defaults["backend_path"] = str(plugin.with_name(library))
@@ -63,5 +64,26 @@ _BUILT_IN = ProviderSpec(
         lacks_lengths=True,
     ),
     own_dump=FolderOption("json_qnn_graph_dir", "dump_json_qnn_graph"),
+    own_logs=(
+        FolderOption("dump_qnn_ep_input_graph_dir", "dump_qnn_ep_input_graph"),
+        FolderOption("dump_qnn_ir_dlc_dir", "dump_qnn_ir_dlc"),
+        FolderOption("framework_op_trace_dir", "enable_framework_op_trace"),
+        FolderOption("profiling_file_path", is_file=True),
+    ),
+    offloads_quantizers=True,
+    run_time=names(
+        """enable_htp_shared_memory_allocator htp_performance_mode profiling_file_path
+        qnn_context_priority rpc_control_latency"""
+    ),
+    defaults={
+        "backend_type": "htp",
+        "device_id": "0",
+        "enable_htp_spill_fill_buffer": "0",
+        "htp_bf16_enable": "0",
+        "htp_graph_finalization_optimization_mode": "0",
+        "offload_graph_io_quantization": "1",
+        "profiling_level": "off",
+        "vtcm_mb": "0",
+    },
 )
 SPECS = (_BUILT_IN, replace(_BUILT_IN, module="onnxruntime_qnn", complete=_complete))

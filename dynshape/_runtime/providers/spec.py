@@ -1,11 +1,12 @@
 """The ways in which execution providers differ. Each has a `ProviderSpec`."""
 
 from collections.abc import Callable, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+from dynshape._config.settings import provider_variable
 from dynshape._config.target import Target
 
 ProviderOptions = dict[str, str]
@@ -15,7 +16,17 @@ _EXACT = Target()
 
 
 def is_on(text: str | None) -> bool:
-    return (text or "").lower() in ("1", "true", "on", "enable", "enabled")
+    return (text or "").strip(" \"'").lower() in ("1", "true", "on", "enable", "enabled")
+
+
+def any_on(*switches: str) -> Callable[[ProviderOptions], bool]:
+    """Whether one of these options, or environment variables, is on."""
+    return lambda settings: any(is_on(given(settings, name)) for name in switches)
+
+
+def given(settings: ProviderOptions, name: str) -> str | None:
+    """The value of an option, or of an environment variable if `name` starts with ORT_."""
+    return provider_variable(name) if name.startswith("ORT_") else settings.get(name)
 
 
 def names(text: str) -> frozenset[str]:
@@ -26,6 +37,7 @@ class Form(StrEnum):
     """How a compiled bucket is kept on disk."""
 
     CONTEXT = "context"  # The provider's compiled code, in an EPContext model.
+    LINKED = "linked"  # The same, with one binary for several graphs. Only on request.
     OPTIMIZED = "optimized"  # onnxruntime's optimised graph, with prepacked weights.
     STATIC = "static"  # Our static graph, beside the provider's own cache if it has one.
 
@@ -38,18 +50,20 @@ class FolderOption:
     switch: str | None = None
     # Options that name input files, which the provider looks for in that folder.
     files: tuple[str, ...] = ()
+    is_file: bool = False  # The option names one file, which keeps its name in the new folder.
 
     def asked_for(self, settings: Mapping[str, str]) -> Path | None:
         """The folder that the user's settings would have the provider write to."""
         on = is_on(settings.get(self.switch)) if self.switch else settings.get(self.option)
-        return Path(settings.get(self.option, "")) if on else None
+        path = Path(settings.get(self.option, ""))
+        return (path.parent if self.is_file else path) if on else None
 
     def redirect(self, settings: ProviderOptions, folder: Path, on: str) -> ProviderOptions:
         home = Path(settings.get(self.option, "")).absolute()
         return (
             settings
             | {key: str(home / settings[key]) for key in self.files if settings.get(key)}
-            | {self.option: str(folder)}
+            | {self.option: str(folder / home.name if self.is_file else folder)}
             | ({self.switch: on} if self.switch else {})
         )
 
@@ -91,7 +105,13 @@ class ProviderSpec:
     flags: frozenset[str] = frozenset()  # The options for which "0" and "1" mean those too.
     refused: tuple[str, ...] = ()  # Switches that replay fixed addresses, ignoring the feeds.
     dropped: frozenset[str] = frozenset()  # Options that would pad a second time.
-    variables: tuple[str, ...] = ()  # They override its options.
+    renamed: Mapping[str, str] = field(default_factory=dict)  # Another build's names for options.
+    run_time: frozenset[str] = frozenset()  # Options that do not change its compiled code.
+    defaults: Mapping[str, str] = field(default_factory=dict)  # Values that equal giving none.
+    variables: tuple[str, ...] = ()  # They override its options, and change its compiled code.
+    hidden: tuple[str, ...] = ()  # Variables that would make it pad a static graph a second time.
+    calibration: tuple[str, ...] = ()  # The options and variables that name a calibration table.
+    table_folders: tuple[str, ...] = ()  # The options and variables that say where the table is.
     complete: Callable[[ProviderOptions, list[Any]], ProviderOptions] = _unchanged
     # Adjusts them to the operators of one graph.
     fit_options: Callable[[ProviderOptions, Set[str]], ProviderOptions] = _unchanged
@@ -99,17 +119,20 @@ class ProviderSpec:
     # The graphs that it takes. `compiling/fitting.py` adjusts a graph to these flags.
     takes_nodes: bool = True
     target: Target = _EXACT  # What it needs of repairs.
+    in_halves: Callable[[ProviderOptions], bool] = lambda settings: False  # If it is float16.
     vector_scalars: bool = False  # It needs each scalar input as a vector of one element.
+    widens_scalars: bool = False  # It may return a scalar output as a vector of one element.
     miscounts_inputs: bool = False  # After an input that no node reads, it feeds each one wrongly.
-    pads_again: bool = False  # The ORT_MIGRAPHX_ variables make it pad even a static graph.
-    calibration: tuple[str, ...] = ()  # The options and variables that name a table of tensors.
+    offloads_quantizers: bool = False  # It means to leave inputs' Q and outputs' DQ to the CPU.
+    most_foreign_nodes: int | None = None  # It takes no node of a graph with more that it lacks.
 
     # Its files.
     form: Form = Form.STATIC
     links: bool = False  # It can put several graphs into one binary, with one copy of the weights.
     compiles_for_host: bool = False  # Its code depends on this processor's instruction set.
     own_cache: FolderOption | None = None
-    own_dump: FolderOption | None = None
+    own_dump: FolderOption | None = None  # `dump_dir` turns it on.
+    own_logs: tuple[FolderOption, ...] = ()  # Other files that it writes under fixed names.
     key_option: str | None = None  # It names the graph in its own cache.
     cache_variables: tuple[str, ...] = ()  # They move its own cache.
     litter: tuple[str, ...] = ()  # Switches, on by default, that write to the current folder.
@@ -121,6 +144,15 @@ class ProviderSpec:
     runs_in_place: bool = False  # An output may be bound to the memory of an input.
     exclusive: bool = False  # No two of its sessions may work at once.
     capture: Capture | None = None  # It needs fixed buffers, unless there is no `memory`.
+
+    def matters_at_run_time_only(self, option: str) -> bool:
+        """Whether code that was compiled without this option may be loaded with it."""
+        folders = [each for each in (self.own_cache, self.own_dump) if each]
+        return (
+            option in self.run_time
+            or option in self.litter
+            or any(option in (each.option, each.switch) for each in folders)
+        )
 
     def spell(self, value: bool) -> str:
         return (self.booleans or WORDS)[value]
