@@ -3,6 +3,8 @@
 python -m tests.rules.generated 100000 --workers 2     nodes of every operator
 python -m tests.rules.generated 500 reduce Conv-11     of a family, an operator or a version
 python -m tests.rules.generated 20000 graph            random graphs of several nodes
+python -m tests.rules.generated 500 network decoder    models of these kinds, in every way
+python -m tests.rules.generated 4000 models            of all kinds
 python -m tests.rules.generated 50 index --qnn         on QNN; or --openvino, or --webgpu
 python -m tests.rules.generated --again Conv-11:123    one trial, in this process
 """
@@ -13,9 +15,9 @@ from functools import partial
 
 from tests.rules.generated.catalogue import chosen
 from tests.rules.generated.choices import seeded
-from tests.rules.generated.jobs import GraphJob, NodeJob, ProviderJob, spread
+from tests.rules.generated.jobs import KINDS, GraphJob, ModelJob, NodeJob, ProviderJob, spread
 from tests.rules.generated.runner import run
-from tests.runtime.kit import OPENVINO, QNN, WEBGPU
+from tests.runtime.kit import CPU, OPENVINO, QNN, WEBGPU
 
 
 def parser():
@@ -56,9 +58,15 @@ def main():
         name, seed = args.again.split(":")
         if name == "graph":
             return again(GraphJob(int(seed)))
+        if name in KINDS:
+            return again(ModelJob(name, int(seed), args.provider or CPU))
         return again(kind(*[each for each in chosen([name]) if str(each) == name], int(seed)))
     if args.names == ["graph"]:
         return long_run([GraphJob(args.first + index) for index in range(args.count)], args)
+    if kinds := [name for name in KINDS if {name, "models"} & {*args.names}]:
+        seeds = range(args.first, args.first + -(-args.count // len(kinds)))
+        provider = args.provider or CPU
+        return long_run([ModelJob(name, seed, provider) for seed in seeds for name in kinds], args)
     if not (versions := chosen(args.names)):
         command.error(f"no generator matches {args.names}")
     return long_run(spread(kind, versions, args.count, args.first), args)

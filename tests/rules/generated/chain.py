@@ -26,7 +26,7 @@ class Chain(Draft):
         super().__init__(draw, opsets)
         self._samples, self._facts, self._rng = {}, {}, np.random.default_rng(0)
         self._walk = Walk(Builder(self.opsets, (), Target(), self.bucket), self._facts)
-        self._is_first = False
+        self._is_first, self.preferred = False, None  # A type to use wherever it is allowed.
 
     def attempt(self, move):
         """Make a move, or leave the graph as it was. Returns whether it was made."""
@@ -47,6 +47,8 @@ class Chain(Draft):
     def dtype_of(self, index):
         dtype, last = super().dtype_of(index), self.values[-1].dtype if self.values else None
         allowed = self.allowed_dtypes(index)
+        if self.preferred is not None and self.preferred in allowed:
+            return self.preferred
         return (
             last if index == 0 and self.values and last in allowed and self.chance(0.8) else dtype
         )

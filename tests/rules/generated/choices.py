@@ -1,6 +1,7 @@
 """Where a draft gets its choices: a seed, which is quick, or hypothesis, which shrinks."""
 
 import random
+from contextlib import contextmanager
 
 from hypothesis import HealthCheck, Phase, given, settings, strategies
 from hypothesis.database import InMemoryExampleDatabase, choices_to_bytes
@@ -18,6 +19,17 @@ class Choices:
             return low
         self.made.append(self._draw(0, high - low))
         return low + self.made[-1]
+
+    @contextmanager
+    def repeating(self, made):
+        """Within the block, these earlier choices are made again."""
+        outer, again, count = self._draw, iter(made), len(self.made)
+        self._draw = lambda low, high: next(again)
+        try:
+            yield
+        finally:
+            self._draw = outer
+            del self.made[count:]  # They were not drawn, so a replay must not expect them.
 
     def choice(self, *options):
         return options[self.integer(0, len(options) - 1)]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
-from onnx import AttributeProto, helper, numpy_helper
+from onnx import AttributeProto, TensorProto, helper, numpy_helper
 from onnx.printer import to_text
 
 from dynshape._compile.ir.registry import NEWEST
@@ -46,6 +46,9 @@ class Draft(Choices):
         self.dims = {}  # The name of the input dim that has each size.
         self.types = {}  # Of the results whose type onnxruntime cannot infer.
         self.may_answer_refusals = False  # A repair may lack a limit that only the kernel has.
+        self.returned = set()  # Results that are outputs although a node reads them.
+        self.overrides = False  # Whether its scales are inputs too, which a request may replace.
+        self.step = 0  # The largest step of its quantisers.
         self.bucket = {name: self.integer(2, 8) for name in DIMS}
         self._count = 0
 
@@ -177,6 +180,11 @@ class Draft(Choices):
 
     def model(self, outputs, nodes=None):
         inputs = [_declared(x, self.dims.get) for x in self.inputs]
+        inputs += [
+            helper.make_tensor_value_info(tensor.name, tensor.data_type, [])
+            for tensor in self.constants
+            if self.overrides and not tensor.dims and tensor.data_type == TensorProto.FLOAT
+        ]
         results = [self.types.get(n) or helper.make_empty_tensor_value_info(n) for n in outputs]
         graph = helper.make_graph(nodes or self.nodes, "drawn", inputs, results, self.constants)
         imports = [helper.make_opsetid(*opset) for opset in self.opsets.items()]

@@ -3,9 +3,10 @@
 import math
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
+import pytest
 
 import dynshape
 from dynshape._compile.ir.dependence import Window
@@ -17,18 +18,16 @@ from dynshape._model.traverse import all_nodes
 from dynshape._sizes import Point, all_dims
 from tests.rules.generated.dependence import check_dependence
 from tests.rules.generated.draft import Draft
-from tests.rules.generated.merging import check_merging
 from tests.rules.generated.runner import blaming_onnxruntime
-from tests.rules.generated.tiles import RejectedTile, check_tiles
 from tests.rules.generated.undefined import (
     amplifies_rounding,
     has_memory,
     is_defined,
-    is_misfused,
     is_rejected_by_unused,
     is_unusable,
     overwritten,
 )
+from tests.rules.generated.ways import Ways
 from tests.rules.harness import (
     REJECTIONS,
     Padded,
@@ -42,6 +41,7 @@ _TARGETS = (
     Target(scatters_in_place=True, attends_as_cpu=True),
     replace(ANY_PROVIDER, lacks_fused=True, lacks_lengths=True, lacks_scan=True, fuses_where=True),
 )
+_FAILURES = (AssertionError, pytest.fail.Exception, dynshape.ShapeError, *REJECTIONS)
 _MOST_ELEMENTS = 2**22
 _NEVER_ROUNDED = ("the type of", "the bucket of", "the fill of", "the span")
 
@@ -89,7 +89,7 @@ class Trial:
     def model(self):
         """With only the results that nothing reads as its outputs."""
         read = {name for node in self.g.nodes for name in reads(node)} - overwritten(self.exposed)
-        return self.g.model([name for name in self.names if name not in read])
+        return self.g.model([name for name in self.names if name not in read - self.g.returned])
 
     @cached_property
     def inner(self):
@@ -107,8 +107,16 @@ class Trial:
         at = Point(sizes)
         return {name: max(at(size), 0) for name, size in self._dims.items()}
 
+    def request(self, sizes):
+        """None if it would be too large."""
+        return Request(self, sizes) if self._is_small(sizes) else None
+
     def any_request(self):
-        return Request(self, self._mixed(1))
+        return self.request(self._mixed(1))
+
+    def any_dim(self):
+        used = sorted(all_dims(self.g.dims))
+        return used[self.rng.integers(len(used))] if used else None
 
     def check(self, session_share):
         """Every claim about every intermediate, and now and then a whole session."""
@@ -133,7 +141,7 @@ class Trial:
         if g.chance(session_share):
             self._check_session(graph, [*requests[1:3], self._unusual(), requests[-1]])
         if not graph.analysis.leaks and g.chance(session_share / 5):
-            self.seen |= check_merging(self, graph)
+            self.seen |= Ways(self).check(Ways.merged)
         self._check_facts(graph, last)  # It may be empty, which a few kernels crash on.
         return self.seen
 
@@ -191,21 +199,8 @@ class Trial:
         windowed = {name for _, name, how in claimed if isinstance(how, Window)}
         if not (names := sorted(windowed & {*graph.analysis.free} & self.g.bucket.keys())):
             return
-        name, most = names[self.rng.integers(len(names))], int(self.rng.integers(8, 20))
-        sizes = {each: min(size, 4) for each, size in self.g.bucket.items()}
-        sizes[name] = int(self.rng.integers(20, 50))
-        if not self._is_small(sizes):
-            return
-        request = Request(self, sizes)
-        analysis = Padded(self.model, poisoned=False).analysis
-        if name in analysis.free and request.expected and request.is_defined:
-            try:
-                with self.forgiving(request):
-                    if check_tiles(analysis, name, request, most, self.inner):
-                        self.seen.add("tiled")
-            except RejectedTile as tile:  # A session serves its tiles by the repaired graph.
-                if not (self.g.may_answer_refusals or self._is_dropped(tile.feeds)):
-                    raise
+        name = names[self.rng.integers(len(names))]
+        self.seen |= Ways(self).check(partial(Ways.tiled, name=name))
 
     def _is_dropped(self, feeds):
         with blaming_onnxruntime():
@@ -234,7 +229,7 @@ class Trial:
             self.seen.add("served")
 
     def _check_session(self, graph, requests):
-        optimized = self.g.chance(0.7) and not (is_misfused(self.model) or has_memory(self.model))
+        optimized = self.g.chance(0.7) and not has_memory(self.model)
         answer = self.oracle(self.model, optimized)
         if not answer or not (session := self._session(graph, optimized)):
             return
@@ -247,7 +242,12 @@ class Trial:
                 continue
             with self._overflowing(request):
                 with self.forgiving(request):
-                    check_session(session, request.feeds, expected, label)
+                    try:
+                        check_session(session, request.feeds, expected, label)
+                    except _FAILURES:  # onnxruntime is as right with its optimiser the other way.
+                        if not (other := self.oracle(self.model, not optimized)):
+                            raise
+                        check_session(session, request.feeds, other(request.feeds), label)
                 served = "chunked" if self._is_over(request) else "served"
                 self.seen.add("rejected" if expected is None else served)
 

@@ -75,19 +75,6 @@ def has_memory(model):
     return any(node.output[1:] and halves.intersection(node.input[3:]) for node in norms)
 
 
-def is_misfused(model):
-    """onnxruntime's optimiser makes a Slice of a Gather by a Range, even of one that passes 0.
-
-    dynshape follows it wherever sizes decide the Range, but not where the data does.
-    """
-    from_data, ranges = {value.name for value in model.graph.input}, set()
-    for node in model.graph.node:
-        if node.op_type not in ("Shape", "Size") and not from_data.isdisjoint(reads(node)):
-            from_data.update(node.output)
-            ranges.update(node.output if node.op_type == "Range" else ())
-    return any(node.op_type == "Gather" and node.input[1] in ranges for node in model.graph.node)
-
-
 def is_unusable(error):
     """Whether a ConfigError only says that the model cannot run in the bucket that was drawn."""
     return any(words in str(error) for words in ("own limit", "cannot run at any of these sizes"))
@@ -110,10 +97,11 @@ def is_rejected_by_unused(model, feeds):
     return False
 
 
-def amplifies_rounding(exposed, feeds, expected):
+def amplifies_rounding(exposed, feeds, expected, eps=2e-7):
     """Whether onnxruntime's answer changes with the last bits of inexact intermediates.
 
-    It runs in other memory too, which shows a result that a kernel left uninitialised.
+    `eps` is their relative error, unless their type has a larger one. It runs in other memory too,
+    which shows a result that a kernel left uninitialised.
     """
     rng = np.random.default_rng(0)
     read = {name for node in exposed.graph.node for name in node.input}
@@ -127,7 +115,7 @@ def amplifies_rounding(exposed, feeds, expected):
             shaken.CopyFrom(node)
             shaken.output[:] = [f"{name}~true" if name in inexact else name for name in node.output]
             for name in inexact.keys() & node.output:
-                noise = numpy_helper.from_array(_noise(rng, inexact[name]), f"{name}~noise")
+                noise = numpy_helper.from_array(_noise(rng, inexact[name], eps), f"{name}~noise")
                 model.graph.initializer.append(noise)
                 model.graph.node.append(
                     helper.make_node("Add", [f"{name}~true", noise.name], [name])
@@ -149,6 +137,6 @@ def _is_inexact(y):
     )
 
 
-def _noise(rng, y):
-    scale = np.abs(y[np.isfinite(y)]).max(initial=0) * max(np.finfo(y.dtype).eps, 2e-7)
+def _noise(rng, y, eps):
+    scale = np.abs(y[np.isfinite(y)]).max(initial=0) * max(np.finfo(y.dtype).eps, eps)
     return np.asarray(rng.uniform(-2, 2, y.shape) * scale, y.dtype)
