@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
+from dynshape._compile.ir.dependence import Pairs
 from dynshape._compile.ir.facts import (
     FINITE,
     MOST_KNOWN_ELEMENTS,
@@ -59,6 +60,7 @@ class Builder:
         self.trusted: dict[str, DType] = {}
         self.witness = witness
         self.caches = Caches()
+        self.pairs: dict[str, Pairs] = {}
         # For the norm that is being walked: its statistics of the whole request, if it has tiles.
         self.statistics: Mapping[str, Tensor] = {}
         self.all_or_nothing = (

@@ -90,6 +90,36 @@ class Summary:
     epsilon: float | None = None
 
 
+# What an element is known to hold: a number, or a "score", which is any number that masks nothing.
+Known: TypeAlias = float | Literal["score"] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Pairs:
+    """A tensor with an element for each query and key along `dim`, such as a mask or scores.
+
+    An element depends on the distance between the two, and on the tensors `sources` at their
+    places. `values` are those of keys more than `before` behind the query, of the query's own key,
+    and of keys more than `after` ahead.
+    """
+
+    dim: str
+    sources: frozenset[str]
+    values: tuple[Known, Known, Known]
+    before: int = 0
+    after: int = 0
+    is_weighted: bool = False  # After a softmax, an element depends on all of its row in the band.
+
+
+@dataclass(frozen=True, slots=True)
+class Band:
+    """The node ends an attention whose mask confines it to a window of the tensors `sources`."""
+
+    dim: str
+    window: Window
+    sources: Sequence[str]
+
+
 def grows(size: Size, dim: str) -> bool:
     """Whether a size has no bound as the dim grows. `min(n, 3)` and `n % 4` have one."""
     if dim not in (dims := all_dims([size])) or is_measured(size):
@@ -124,6 +154,7 @@ class Claims:
     borders: tuple[Sequence[str], Sequence[str]] = ((), ())
     places: str = ""  # An input that holds nothing but the positions that the window describes.
     summary: Summary | None = None
+    band: Band | None = None
     _stated: dict[str, Reach] = field(default_factory=dict)
     _implied: dict[str, Reach] = field(default_factory=dict)
     _of_repairs: dict[str, Reach] = field(default_factory=dict)

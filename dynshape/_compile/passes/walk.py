@@ -20,6 +20,7 @@ from dynshape._compile.ir.program import Origin, Step, Verbatim
 from dynshape._compile.ir.registry import Operator, Trait, operator
 from dynshape._compile.ir.repairs import compact
 from dynshape._compile.passes.state import in_parts
+from dynshape._compile.rules.bands import follow_band
 from dynshape._model.traverse import all_nodes
 from dynshape._sizes import (
     Size,
@@ -226,6 +227,7 @@ class Walk:
                     raise Leak(
                         f"the formula for its size nests over {_DEEPEST_FORMULA} calls", *deep
                     )
+                follow_band(node, inputs, results[0] if results else None)
                 return results
         except (LookupError, ValueError, TypeError, ArithmeticError) as error:
             log.debug("The rule of %s failed", node.origin, exc_info=True)

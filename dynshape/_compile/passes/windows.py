@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from dynshape._compile.ir.dependence import POINTWISE, Edge, Window, grows
+from dynshape._compile.ir.dependence import POINTWISE, Band, Edge, Window, grows
 from dynshape._compile.ir.facts import Fact, Tensor
 from dynshape._compile.ir.program import Origin, Program, Step, nested
 from dynshape._compile.ir.registry import Trait
@@ -12,6 +12,7 @@ from dynshape._sizes import Size, all_dims, is_measured, spell
 from dynshape._sizes import dim as of_dim
 
 _WHOLE = "depends on its whole length"
+_PLACES = "depends on its length, or on where a position lies"
 
 
 class CannotTile(Exception):
@@ -166,7 +167,12 @@ class _Tracer:
     def _results(self, step: Step) -> list[Fact]:
         return [y for y in step.claims.outputs if y and y.name in step.outputs]
 
+    def _band(self, step: Step) -> Band | None:
+        return band if (band := step.claims.band) and band.dim == self._dim else None
+
     def _reads(self, step: Step) -> list[str]:
+        if band := self._band(step):
+            return list(band.sources)
         return [n for n in step.reads(deep=_repeats(step)) if n and n != step.claims.places]
 
     def _needed(self, wanted: Iterable[str]) -> list[Step]:
@@ -181,9 +187,9 @@ class _Tracer:
         """A node that reads the request is named first. A mask or a table may only serve it."""
         from_request, faults = {x.name for x in self._program.inputs.values()}, []
         for step in steps:
-            if reads_request := not from_request.isdisjoint(step.reads()):
+            if reads_request := not from_request.isdisjoint(self._reads(step)):
                 from_request.update(filter(None, step.outputs))
-            if reason := self._why_global(step):
+            if not self._band(step) and (reason := self._why_global(step)):
                 if reads_request and reason == _WHOLE:
                     raise CannotTile(reason, step.origin)
                 faults.append(CannotTile(reason, step.origin))
@@ -201,7 +207,7 @@ class _Tracer:
                 if each is not step:
                     return "has a window inside a loop"
             if dim in self._program.places_read(each):
-                return "depends on its length, or on where a position lies"
+                return _PLACES
         # Blocks of two sizes would mix a little farther on each trip.
         made = (y for each in (step, *inner) for y in self._results(each) if inner)
         if len({self.length(y, step.origin) for y in made if _has(y, dim)}) > 1:
@@ -213,6 +219,9 @@ class _Tracer:
         local, origin = step.claims.local(self._dim), step.origin
         given = [x.name for x in step.claims.inputs if x and x.name != step.claims.places]
         sources = given if local else self._sources(step)
+        if band := self._band(step):
+            self._follow_band(step, y, band)
+            return
         borders = {name: self._borders[name] for name in sources if name in self._borders}
         growing = [name for name in sources if _grows(self._fact(step, name), self._dim)]
         for name in growing:
@@ -233,6 +242,16 @@ class _Tracer:
             seen = self._link(origin, local, growing[:1], self.lengths[y.name])
             local, growing = None, [seen, *growing[1:]]
         self.links.append(Link(origin, local, growing, y.name))
+
+    def _follow_band(self, step: Step, y: Fact, band: Band) -> None:
+        growing = [name for name in band.sources if _has(self._named.get(name), self._dim)]
+        for name in band.sources:
+            if name in self._borders or self._dim in self._program.shown.get(name, ()):
+                raise CannotTile(_PLACES, step.origin)
+        for name in growing:
+            self._require_traced(name)
+        self.lengths[y.name] = self.length(y, step.origin)
+        self.links.append(Link(step.origin, band.window, growing, y.name))
 
     def _follow_border(
         self, step: Step, y: Fact, growing: Sequence[str], borders: Mapping[str, _Border]

@@ -1,0 +1,243 @@
+"""Attention under a band mask, which is a window although each of its nodes is global.
+
+The walk follows the tensors that pair each query with each key, and what they hold far from the
+diagonal. If a softmax gives those pairs no weight, the product with the values has a window.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+from onnx import numpy_helper
+
+from dynshape._compile.ir.arithmetic import place, spread
+from dynshape._compile.ir.dependence import POINTWISE, Band, Known, Pairs, Window
+from dynshape._compile.ir.facts import BOOL, Tensor, scalars
+from dynshape._compile.ir.node import Node
+from dynshape._sizes import (
+    Point,
+    Size,
+    Variable,
+    all_dims,
+    at_least,
+    of,
+    position,
+    substitute,
+    variables,
+)
+
+_WIDEST = 1 << 14  # The farthest distance at which a mask is searched for its edge.
+_LOWEST = -1e37  # Exporters mask with the lowest float. No score makes up for that.
+_VIEWS = ("Identity", "Expand", "Reshape", "Unsqueeze", "Squeeze", "Tile", "Dropout")
+_KEEP_SCORES = ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Tanh", "Cast", "Transpose", "Gather")
+
+_COMPARISONS: dict[str, Callable[[Size, Size], Size]] = {
+    "Less": lambda a, b: at_least(b, a + 1),
+    "LessOrEqual": lambda a, b: at_least(b, a),
+    "Greater": lambda a, b: at_least(a, b + 1),
+    "GreaterOrEqual": at_least,
+    "Equal": lambda a, b: at_least(a, b) * at_least(b, a),
+}
+_ON_NUMBERS: dict[str, Callable[..., float]] = {
+    **dict.fromkeys(("And", "Min"), min),
+    **dict.fromkeys(("Or", "Max"), max),
+    "Not": operator.not_,
+    "Xor": operator.ne,
+    "Equal": operator.eq,
+    "Less": operator.lt,
+    "Greater": operator.gt,
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "IsNaN": math.isnan,
+}
+_ABSORBING = {"And": 0, "Or": 1, "Add": -math.inf}  # The result, whatever the other operand is.
+
+
+def follow_band(node: Node, inputs: Sequence[Tensor | None], y: Tensor | None) -> None:
+    """After a node's rule: note what is known of its pairs, or claim the window that they give."""
+    given, known = [x for x in inputs if x], node.builder.pairs
+    if not y or y.name in known or node.operator.domain:
+        return
+    if node.type == "Attention":
+        _fused(node, given[:3], inputs[3:])
+    elif axes := _paired_axes(y):
+        if pairs := _pairs(node, given, y, *axes):
+            known[y.name] = pairs
+    elif node.type == "MatMul" and (weights := known.get(given[0].name)):
+        p, v = given
+        if weights.is_weighted and _is_on_last_axes(p) and v.shape[-2:-1] == p.shape[-1:]:
+            _claim(node, weights, v)
+
+
+def _claim(node: Node, weights: Pairs, v: Tensor) -> None:
+    """A value that is not finite reaches every query, even at a weight of 0. So it is checked."""
+    behind, _, ahead = weights.values
+    if behind == ahead == 0 and not _paired_axes(v) and node.builder.trust(v):
+        window = Window(weights.before, weights.after)
+        node.claims.band = Band(weights.dim, window, sorted({*weights.sources, v.name}))
+
+
+def _paired_axes(x: Tensor) -> tuple[int, int] | None:
+    """The two axes that run along one dim, if no other does."""
+    for first, axis in enumerate(x.axes):
+        if axis.size in x.shape[first + 1 :] and len(dims := all_dims([axis.size])) == 1:
+            having = [index for index, size in enumerate(x.shape) if dims & all_dims([size])]
+            if len(having) == 2 and not any(x.axes[index].factors for index in having):
+                return having[0], having[1]
+    return None
+
+
+def _is_on_last_axes(x: Tensor) -> bool:
+    return _paired_axes(x) == (x.rank - 2, x.rank - 1)
+
+
+def _pairs(node: Node, inputs: list[Tensor], y: Tensor, query: int, key: int) -> Pairs | None:
+    length = y.shape[query]
+    (dim,) = all_dims([length])
+    if found := _from_positions(node, inputs, y, query, key):
+        return Pairs(dim, frozenset(), *found)
+    parts = [_operand(node, x, dim, length) for x in inputs]
+    if len(own := [each for each in parts if each]) < len(parts):
+        return None
+    sources = frozenset[str]().union(*(each.sources for each in own))
+    before, after = (max((getattr(x, n) for x in own), default=0) for n in ("before", "after"))
+    pairs = Pairs(dim, sources, (None,) * 3, before, after, any(x.is_weighted for x in own))
+    if node.type == "Softmax":
+        axis = y.axis(node.parameters.get("axis", -1 if node.opset >= 13 else 1))
+        return _weighted(own[0]) if axis == key == y.rank - 1 else None
+    if node.type == "Trilu":
+        is_plain = _is_on_last_axes(y) and not pairs.is_weighted
+        return _triangle(node, own[0], *inputs[1:]) if is_plain else None
+    if node.claims.along(dim) is not POINTWISE:
+        return None
+    keeps_rows = node.type in (*_VIEWS, *_ON_NUMBERS, "Cast", "Where")
+    if pairs.is_weighted and not keeps_rows:
+        return None
+    behind, diagonal, ahead = (_value(node, y, [x.values[i] for x in own]) for i in range(3))
+    return replace(pairs, values=(behind, diagonal, ahead))
+
+
+def _operand(node: Node, x: Tensor, dim: str, length: Size) -> Pairs | None:
+    """An input as pairs. One that has the dim once is read at the query's place or the key's."""
+    if (pairs := node.builder.pairs.get(x.name)) and pairs.dim == dim:
+        return pairs
+    having = [axis for axis in x.axes if dim in all_dims([axis.size])]
+    if len(having) > 1 or any(axis.size != length or axis.factors for axis in having):
+        return None
+    is_ordinary = not having and not scalars(x) and x.span and not -math.inf < x.span[0] < _LOWEST
+    only = x.value.flat[0] if x.value is not None and len({*x.value.flat}) == 1 else x.uniform
+    value: Known = only if isinstance(only, int | float) else "score" if is_ordinary else None
+    return Pairs(dim, frozenset([x.name]), (value,) * 3)
+
+
+def _value(node: Node, y: Tensor, operands: Sequence[Known]) -> Known:
+    """What an elementwise node makes of these operands."""
+    op, numbers = node.type, [x for x in operands if isinstance(x, int | float)]
+    if op in _VIEWS:
+        return operands[0]
+    if op == "ConstantOfShape":
+        element = node.parameters.get("value")
+        return float(numpy_helper.to_array(element).item()) if element else 0.0
+    if op == "Where":
+        condition, a, b = operands
+        if isinstance(condition, int | float):
+            return a if condition else b
+        return a if a == b else None
+    if len(numbers) == len(operands) and op in (*_ON_NUMBERS, "Cast"):
+        with np.errstate(all="ignore"):
+            exact = numbers[0] if op == "Cast" else _ON_NUMBERS[op](*numbers)
+            return float(np.array(exact).astype(y.dtype)) if y.dtype.kind in "biuf" else None
+    if op in _ABSORBING and _ABSORBING[op] in numbers:
+        return _ABSORBING[op]
+    if op in ("MatMul", "Einsum"):
+        return "score"
+    if None in operands or op not in _KEEP_SCORES or (op == "Div" and operands[1] in (0, "score")):
+        return None
+    if op == "Add" and min(numbers, default=0) <= _LOWEST:
+        return min(numbers)
+    return "score" if all(abs(each) < 1e9 for each in numbers) else None
+
+
+def _from_positions(
+    node: Node, inputs: Sequence[Tensor], y: Tensor, query: int, key: int
+) -> tuple[tuple[Known, Known, Known], int, int] | None:
+    """For a result that follows from the distance between the query and the key alone."""
+    formula = y.formula
+    if y.dtype == BOOL and node.type in _COMPARISONS:
+        a, b = (spread(x, y.shape) for x in inputs)
+        formula = None if a is None or b is None else _COMPARISONS[node.type](a, b)
+    if formula is None or all_dims([formula]):
+        return None
+    i, j = place(y, query), place(y, key)
+    if substitute(formula, {i: of(i) + 1, j: of(j) + 1}) != formula:
+        return None
+    (behind, before), (ahead, after) = (
+        _far(substitute(formula, {near: 0}), far) for near, far in ((j, i), (i, j))
+    )
+    diagonal = substitute(formula, {i: 0, j: 0})
+    return (behind, diagonal if isinstance(diagonal, int) else "score", ahead), before, after
+
+
+def _far(formula: Size, distance: Variable) -> tuple[Known, int]:
+    """What a formula is at every distance past some last one, and that distance."""
+    if variables(formula) - {distance}:
+        return "score", 0
+    values = np.asarray(Point({}).along(substitute(formula, {distance: position()}), _WIDEST))
+    last = int(np.max(np.flatnonzero(values != values[-1]), initial=0))
+    beyond = substitute(formula, {distance: of(distance) + last + 1})  # This is the proof.
+    return (beyond, last) if isinstance(beyond, int) else ("score", 0)
+
+
+def _triangle(node: Node, x: Pairs, k: Tensor | None = None) -> Pairs | None:
+    offset = 0 if k is None else None if k.value is None else k.value.item()
+    if not isinstance(offset, int):
+        return None
+    behind, diagonal, ahead = x.values
+    before, after = max(x.before, -offset), max(x.after, offset)
+    if node.parameters.get("upper", 1):
+        return Pairs(x.dim, x.sources, (0, diagonal if offset <= 0 else 0, ahead), before, after)
+    return Pairs(x.dim, x.sources, (behind, diagonal if offset >= 0 else 0, 0), before, after)
+
+
+def _weighted(scores: Pairs) -> Pairs | None:
+    """A row that is all masked by a finite number shares its weight among every key."""
+    behind, diagonal, ahead = scores.values
+    is_open = diagonal == "score" or (isinstance(diagonal, int | float) and abs(diagonal) < 1e9)
+    most = _LOWEST if is_open else -math.inf
+    if scores.is_weighted or not all(isinstance(x, float) and x <= most for x in (behind, ahead)):
+        return None
+    return replace(scores, values=(0, None, 0), is_weighted=True)
+
+
+def _fused(node: Node, operands: Sequence[Tensor], others: Sequence[Tensor | None]) -> None:
+    """ONNX's Attention, whose band comes from its mask, its attributes or both."""
+    q, k, v = operands
+    mask, length, form = others[0] if others else None, q.shape[-2], node.parameters
+    if any(others[1:]) or any(node.wanted[1:]) or len(dims := all_dims([length])) != 1:
+        return
+    (dim,) = dims
+    if any(x.shape[-2] != length or not _operand(node, x, dim, length) for x in (q, k, v)):
+        return
+    scores = Pairs(dim, frozenset(), ("score",) * 3)
+    if mask:
+        if not (given := node.builder.pairs.get(mask.name)) or not _is_on_last_axes(mask):
+            return
+        hidden: dict[Known, Known] = {0: float(np.finfo(q.dtype).min), 1: "score"}
+        behind, diagonal, ahead = (hidden.get(x) if mask.dtype == BOOL else x for x in given.values)
+        scores = replace(given, values=(behind, diagonal, ahead))
+    (behind, diagonal, ahead), lowest = scores.values, float(np.finfo(q.dtype).min)
+    left = form.get("left_window_size", -1)
+    right = 0 if form.get("is_causal") else form.get("right_window_size", -1)
+    scores = replace(
+        scores,
+        sources=scores.sources | {q.name, k.name},
+        values=(behind if left < 0 else lowest, diagonal, ahead if right < 0 else lowest),
+        before=scores.before if left < 0 else left,
+        after=scores.after if right < 0 else right,
+    )
+    if not form.get("softcap") and (weights := _weighted(scores)):
+        _claim(node, weights, v)

@@ -1,0 +1,105 @@
+"""Attention under a band mask, above the largest bucket."""
+
+import numpy as np
+import pytest
+
+import dynshape
+from tests.rules.cases import Case
+from tests.rules.harness import check_session, plain, session_for
+from tests.session.test_tiles import serve
+
+FRAMES = "float[1,2,n,4] x"
+PLACES = """s = Shape(x); n = Gather(s, 2); keys = Range(0, n, 1); queries = Unsqueeze(keys, [1]);
+    d = Sub(queries, keys); q = MatMul(x, float[4,4]); k = MatMul(x, float[4,4]);
+    v = MatMul(x, float[4,4]); kt = Transpose<perm=[0,1,3,2]>(k); raw = MatMul(q, kt);
+    scores = Mul(raw, 0.5)"""
+CAUSAL = "a = GreaterOrEqual(d, 0); b = Less(d, 3); ok = And(a, b)"
+BOTH_WAYS = "far = Abs(d); ok = LessOrEqual(far, 2)"
+TRIANGLES = """m = Unsqueeze(n, [0]); square = Concat<axis=0>(m, m); ones = Expand(1.0, square);
+    lower = Trilu<upper=0>(ones, 1); band = Trilu(lower, -2); ok = Cast<to=9>(band)"""
+INF, LOWEST = "float{-inf}", "float{-3.4028235e38}"
+WEIGHED = "p = Softmax(masked); y = MatMul(p, v)"
+ADDED = "bias = Where(ok, 0.0, {}); masked = Add(scores, bias);" + WEIGHED
+
+
+def attention(mask, rest, inputs=FRAMES, opset=18, **keywords):
+    return Case(inputs, f"{PLACES}; {mask}; {rest}", opset, outputs="y", **keywords)
+
+
+@pytest.mark.parametrize(
+    ("case", "window"),
+    [
+        (attention(CAUSAL, ADDED.format(INF)), 3),
+        (attention(BOTH_WAYS, ADDED.format(LOWEST)), 5),
+        (attention(TRIANGLES, f"masked = Where(ok, scores, {LOWEST}); {WEIGHED}"), 4),
+        (
+            attention(
+                "a = LessOrEqual(keys, queries); first = Sub(queries, 4); b = Greater(keys, first);"
+                "ok = And(a, b)",
+                f"hidden = Not(ok); h = Cast<to=1>(hidden); bias = Mul(h, {LOWEST});"
+                "f = Cast<to=1>(d); slope = Mul(f, -0.25); near = Add(scores, slope);"
+                "masked = Add(near, bias); p = Softmax(masked); empty = IsNaN(p);"
+                "w = Where(empty, 0.0, p); y = MatMul(w, v)",
+            ),
+            4,
+        ),
+        (
+            attention(
+                "m = Unsqueeze(n, [0]); square = Concat<axis=0>(m, m);"
+                "full = ConstantOfShape<value=float[1] {-inf}>(square); ahead = Trilu(full, 2);"
+                "behind = Trilu<upper=0>(full, -2); bias = Add(ahead, behind)",
+                f"masked = Add(scores, bias); {WEIGHED}",
+            ),
+            5,
+        ),
+        (attention(BOTH_WAYS, "y = Attention(q, k, v, ok)", opset=23), 5),
+        (attention("ok = Less(d, 3)", "y = Attention<is_causal=1>(q, k, v, ok)", opset=23), 3),
+    ],
+    ids=["causal", "both ways", "triangles", "distance bias", "full", "fused", "fused and causal"],
+)
+def test_a_band_is_a_window(case, window):
+    stats = serve(case, *({"n": n} for n in (17, 29, 30, 75)), dims={"n": 16})
+    assert (stats.compiles, stats.cpu_runs) == (1, 0)
+    assert dynshape.analyze(case.model.SerializeToString()).splitting["n"].window == window
+
+
+@pytest.mark.parametrize(
+    ("case", "culprit"),
+    [
+        (attention("ok = GreaterOrEqual(d, 0)", ADDED.format(INF)), "p"),
+        (attention(CAUSAL, ADDED.format("-10000.0")), "p"),
+        (attention("r = Mod(d, 5); ok = Less(r, 2)", ADDED.format(INF)), "p"),
+        (
+            attention(
+                f"{CAUSAL.replace('ok', 'near')}; sink = Less(keys, 1); ok = Or(near, sink)",
+                ADDED.format(INF),
+            ),
+            "p",
+        ),
+        # The mask leaves a row empty, so a finite one spreads its weight over all keys.
+        (attention("a = Greater(d, 0); b = Less(d, 3); ok = And(a, b)", ADDED.format(LOWEST)), "p"),
+        (attention(CAUSAL, ADDED.format(INF).replace("Softmax", "Softmax<axis=2>")), "p"),
+        (attention(CAUSAL, ADDED.format(INF).replace("y =", "z =") + "; y = CumSum(z, 2)"), "y"),
+        (
+            attention(
+                f"{CAUSAL}; f = Cast<to=1>(keys); moved = Mul(scores, f)",
+                f"masked = Where(ok, moved, {INF}); {WEIGHED}",
+            ),
+            "f",
+        ),
+    ],
+    ids=["causal", "weak", "strided", "sink", "empty row", "over queries", "later", "absolute"],
+)
+def test_a_refusal_names_the_node_that_is_global(case, culprit):
+    with pytest.raises(dynshape.ShapeError, match=f"cannot be split: the \\w+ node '{culprit}'"):
+        serve(case, {"n": 40}, dims={"n": 16})
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+def test_a_nan_reaches_every_query_as_in_the_whole_request():
+    case = attention(CAUSAL, ADDED.format(INF))
+    x = np.ones((1, 2, 60, 4), np.float32)
+    x[0, 0, 50] = np.nan
+    expected = plain(case.model)({"x": x})
+    assert np.isnan(expected["y"][0, 0, 0]).all()
+    check_session(session_for(case.model, dims={"n": 16}), {"x": x}, expected, "with a NaN")
