@@ -1,12 +1,13 @@
 """Walking a whole model, or a part of it."""
 
+from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Protocol
 
 import numpy as np
-from onnx import NodeProto, TypeProto
+from onnx import NodeProto, TypeProto, helper
 
 from dynshape._compile.ir.builder import Builder, stored
 from dynshape._compile.ir.facts import (
@@ -16,6 +17,7 @@ from dynshape._compile.ir.facts import (
     Tensor,
     axes_of,
     blank,
+    scalars,
 )
 from dynshape._compile.ir.inference import reads
 from dynshape._compile.ir.measuring import measured
@@ -33,7 +35,17 @@ from dynshape._config.target import ANY_PROVIDER, Target
 from dynshape._errors import ConfigError
 from dynshape._model import Model
 from dynshape._model.traverse import inner_names
-from dynshape._sizes import Size, is_padded
+from dynshape._sizes import (
+    Kind,
+    Size,
+    Variable,
+    at_bucket,
+    dim,
+    is_padded,
+    padded_dims,
+    shrinks,
+    substitute,
+)
 
 _OPSET_FOR_REPAIRS = 17  # For a model that imports no operator of the default domain.
 
@@ -108,6 +120,12 @@ def fed(name: str, like: Tensor | Input, shape: Iterable[Size], zeroed: bool = T
     return x.with_fill(blank(x.dtype), x.padded_axes) if zeroed else x.but(span=None)
 
 
+def _unpadded(x: Tensor) -> Tensor:
+    """The same tensor, with its dims compiled at each size."""
+    value = None if x.value is None else np.array(np.frompyfunc(at_bucket, 1, 1)(x.value), object)
+    return Tensor(x.name, x.dtype, axes_of([*map(at_bucket, x.shape)]), span=x.span, value=value)
+
+
 @dataclass
 class Survey:
     """One walk, and what it met."""
@@ -145,7 +163,7 @@ class Survey:
             names = [*self.graph.reads[index], *filter(None, node.output)]
             if leaks or any(isinstance(self.facts[name], Opaque) for name in names):
                 self.hosts.add(index)
-                self._walk.as_it_is(node, partial(new_dim, node.op_type), self.graph.declared)
+                self._at_real_sizes(node, self.graph.reads[index], new_dim)
                 if not leaks and not any(isinstance(self.facts[n], Opaque) for n in names):
                     reason = "the size of its result depends on the data"
                     self.leaks.append(LeakingNode(origin_of(node), reason, frozenset()))
@@ -168,6 +186,45 @@ class Survey:
         """A node for steps that no rule emits."""
         identity = operator("", "Identity", self.graph.opsets[""])
         return Node(self.builder, self._walk, identity, origin, {})
+
+    def _at_real_sizes(
+        self, node: NodeProto, reads: Iterable[str], new_dim: Callable[[str, str, int], Size]
+    ) -> None:
+        """Emit a node for the host. A size is a new dim only if ONNX and its rule lack it."""
+        found = self._unpadded_results(node, reads)
+
+        def unknown(name: str, axis: int) -> Size:
+            is_known = name in found and axis < found[name].rank
+            return found[name].shape[axis] if is_known else new_dim(node.op_type, name, axis)
+
+        types = {
+            name: helper.make_tensor_type_proto(
+                helper.np_dtype_to_tensor_dtype(y.dtype), [None] * y.rank
+            )
+            for name, y in found.items()
+        }
+        self._walk.as_it_is(node, unknown, ChainMap(types, self.graph.declared))
+
+    def _unpadded_results(self, node: NodeProto, reads: Iterable[str]) -> dict[str, Tensor]:
+        """A rule that cannot repair padding still knows the shapes of its results without any."""
+        given = {name: x for name in reads if type(x := self.facts[name]) is Tensor}
+        padded = padded_dims(size for x in given.values() for size in scalars(x))
+        if not padded or given.keys() != {*reads}:
+            return {}
+        builder = self.graph.builder(self.builder.witness)
+        facts: dict[str, Fact] = {name: _unpadded(x) for name, x in given.items()}
+        Walk(builder, facts).visit(node)
+        guesses = (r for r in builder.requirements if not r.certain and r.right != 1)
+        if builder.decided or builder.unreliable or any(guesses):
+            return {}
+        real = {Variable(name, Kind.BUCKET): dim(name) for name in padded}
+        results = {n: y for n in node.output if type(y := facts.get(n)) is Tensor}
+        shapes = {n: [substitute(size, real) for size in y.shape] for n, y in results.items()}
+        return {
+            name: Tensor(name, results[name].dtype, axes_of(shape))
+            for name, shape in shapes.items()
+            if not any(map(shrinks, shape))
+        }
 
     def _measure(self, names: Iterable[str]) -> None:
         for name in names:
