@@ -146,7 +146,6 @@ def test_migraphx_has_compiled_before_its_entry_is_committed(tmp_path, handed, m
     model = parse("g (float[n] x, float k) => (float[n] y) { y = Mul(x, k) }")
     Rig(model, MIGRAPHX, cache_dir=tmp_path).serve(2)
     assert "program.mxr" in next(tmp_path.rglob("*.json")).read_text()
-    assert all(value.type.tensor_type.shape.dim for value in handed[0].graph.input)
 
 
 def test_a_scalar_that_migraphx_returns_as_a_vector_is_a_scalar_again(

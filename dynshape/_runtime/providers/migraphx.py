@@ -72,9 +72,7 @@ _BUILT_IN = ProviderSpec(
     table_folders=("cache_dir", "ORT_MIGRAPHX_CACHE_PATH", *_CACHE_VARIABLES),
     target=Target(operators=_OPERATORS, lacks_fused=True, lacks_scan=True),
     in_halves=any_on(*_spelt_both_ways("fp16_enable"), "ORT_MIGRAPHX_FP16_ENABLE"),
-    # An input of rank 0 puts off its compile until the first run, as a cache folder may.
-    vector_scalars=True,
-    compiles_in_first_run=True,
+    compiles_in_first_run=True,  # If an input has rank 0, and in some builds if it has a cache.
     widens_scalars=True,
     most_foreign_nodes=10,
     own_cache=FolderOption("migraphx_model_cache_dir"),
