@@ -19,6 +19,7 @@ class Target:
     lacks_lengths: bool = False  # Its recurrent layers take no sequence lengths.
     portable: bool = False  # The graph must also be right with infinities and single precision.
     is_npu: bool = False  # Its users want even light nodes kept off the CPU.
+    integer_groups: bool = False  # It runs any operator between quantisers in 8 or 16 bits.
     optimized: bool = True  # onnxruntime rewrites the graph first, as it does by default.
     writes_in_place: bool = False  # An output may be bound to the memory of an input.
     scatters_in_place: bool = False  # Writing a few elements of a tensor does not copy the rest.

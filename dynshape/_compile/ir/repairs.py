@@ -1,12 +1,13 @@
 """The few kinds of repair that rules are made of. Each does nothing where it already holds."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 
 from onnx.helper import np_dtype_to_tensor_dtype
 
 from dynshape._compile.ir.facts import (
     BOOL,
+    FINITE,
     FLOAT32,
     FLOAT64,
     INT32,
@@ -14,6 +15,7 @@ from dynshape._compile.ir.facts import (
     STRING,
     Axis,
     DType,
+    Fact,
     Fill,
     Leak,
     Shape,
@@ -24,6 +26,8 @@ from dynshape._compile.ir.facts import (
     hull,
 )
 from dynshape._compile.ir.node import Node
+from dynshape._compile.ir.program import Step
+from dynshape._compile.ir.registry import Trait
 from dynshape._sizes import (
     Scalar,
     Size,
@@ -93,6 +97,22 @@ def filled_with(node: Node, x: Tensor, fill: Tensor | None, along: Iterable[int]
         return where(node, mask(node, x.axes, axes), x, fill)
 
 
+def is_dequantized(makers: Mapping[str, Step], x: Fact) -> bool:
+    """Whether `x` is made from integers and constant scales, so that it is surely finite."""
+    maker = makers.get(x.name)
+    has_ends = isinstance(x, Tensor) and x.span not in (None, FINITE)
+    return has_ends and maker is not None and Trait.DEQUANTIZES in maker.traits
+
+
+def may_tie_with_padding(node: Node, scores: Tensor) -> bool:
+    is_high = (
+        is_dequantized(node.builder.makers, scores)
+        and scores.span
+        and scores.span[0] > _LEAST_SCORE
+    )
+    return node.builder.target.saturates and not is_high
+
+
 def above_padding(node: Node, scores: Tensor) -> Tensor:
     """Scores for a softmax, none of which can tie with a padding of -inf.
 
@@ -101,7 +121,7 @@ def above_padding(node: Node, scores: Tensor) -> Tensor:
     apart, so a portable graph leaves them as they are, and mends the weights after the softmax.
     """
     target = node.builder.target
-    if not target.saturates or target.portable or node.type == "LogSoftmax":
+    if not may_tie_with_padding(node, scores) or target.portable or node.type == "LogSoftmax":
         return scores
     if (key := ("above padding", scores.name)) not in node.builder.memo:
         with node.repairing("keep masked scores above the padding", *scores.shape):

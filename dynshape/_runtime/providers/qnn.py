@@ -55,6 +55,7 @@ _BUILT_IN = ProviderSpec(
     target=Target(
         operators=_OPERATORS,
         is_npu=True,
+        integer_groups=True,
         saturates=True,
         misgathers=True,
         mispads=True,

@@ -21,7 +21,7 @@ from dynshape._compile.ir.merging.frames import Frame, Place, Value
 from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.merging.supplies import SEAT, start
 from dynshape._compile.ir.program import SizeTensor
-from dynshape._compile.ir.repairs import cast, viewed_as, where, widened
+from dynshape._compile.ir.repairs import cast, is_dequantized, viewed_as, where, widened
 from dynshape._sizes import Size, at_bucket, at_least, minimum, position, product, select
 
 
@@ -252,7 +252,9 @@ def watched(site: Site, y: Value) -> Value:
 
     It then holds a NaN, which a later step might hide. So the graph reports that for each row.
     """
-    if y.tensor.is_float:
+    given = [*filter(None, site.step.claims.inputs)]
+    is_finite = given and all(is_dequantized(site.draft.makers, x) for x in given)
+    if y.tensor.is_float and not is_finite:
         rows, own = site.scheme.rows, site.scheme.allocated(y.frame, 1)
         before = _before_rows(site, y.frame, own)
         blocks = viewed(site, y.tensor, [before, rows, product(y.tensor.shape) // (before * rows)])

@@ -25,7 +25,7 @@ from dynshape._compile.ir.merging.moves import (
 from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
-from dynshape._compile.ir.repairs import filled
+from dynshape._compile.ir.repairs import filled, is_dequantized
 from dynshape._sizes import Size, at_bucket, product, typical
 
 CONTRACTION = Trait.FACTORED | Trait.HEAVY
@@ -34,7 +34,11 @@ CONTRACTION = Trait.FACTORED | Trait.HEAVY
 def zeroed(node: Node, a: Tensor, i: int, b: Tensor, j: int) -> tuple[Tensor, Tensor]:
     """`a` and `b`, ready for a sum of products along their axes `i` and `j`."""
     if a.axes[i].padded and a.holds(Special.ZERO_OR_NAN, [i]):
-        return a, b if node.builder.trust(b) else filled(node, b, 0, [j])
+        # Trust needs a check, which a quantiser after the product would blind.
+        is_finite = is_dequantized(node.builder.makers, b) or (
+            not is_dequantized(node.builder.makers, a) and node.builder.trust(b)
+        )
+        return a, b if is_finite else filled(node, b, 0, [j])
     return filled(node, a, 0, [i]), filled(node, b, 0, [j])
 
 

@@ -131,4 +131,9 @@ def _mean(
     factors = [call("multiply", counts[0], scale), *counts[1:]]
     vectors = (along(node, each, sums, axis, x.dtype) for axis, each in enumerate(factors, 2))
     divisor = reduce(lambda a, b: node.op("Mul", a, b), vectors)
-    return node.op("Div", sums, divisor).but(span=finite(x))
+    mean, target = node.op("Div", sums, divisor), node.builder.target
+    if target.saturates and not target.portable and node.made_by(x, "Cast") and x.span == (0, 1):
+        # A mean of flags is compared with thresholds, but QNN's 25 / 25 is not 1. So correct it.
+        rest = node.op("Sub", sums, node.op("Mul", mean, divisor))
+        mean = node.op("Add", mean, node.op("Div", rest, divisor))
+    return mean.but(span=finite(x))

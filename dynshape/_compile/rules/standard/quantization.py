@@ -14,9 +14,14 @@ from dynshape._compile.ir.facts import (
     DType,
     Fill,
     Leak,
+    Span,
+    Special,
     Tensor,
     finite,
+    highest,
+    lowest,
     require_fixed,
+    span_of,
 )
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import MICROSOFT, Trait, rule
@@ -57,7 +62,21 @@ def quantize(
 ) -> Tensor:
     inputs = _aligned(node, x, scale, zero)
     y = node.emit((inputs[0] or x).axes, *inputs)
-    return y.but(dtype=zero.dtype if zero else _chosen(form.get("output_dtype", 0), _UINT8))
+    y = y.but(dtype=zero.dtype if zero else _chosen(form.get("output_dtype", 0), _UINT8))
+    is_plain = y.dtype.kind in "iu" and (scale.uniform or 0) > 0
+    return _with_fill(y, inputs[0], 0, _zero_point(zero) if is_plain else None)
+
+
+def _zero_point(zero: Tensor | None) -> float | None:
+    return zero.uniform if zero else 0
+
+
+def _with_fill(y: Tensor, x: Tensor | None, old: Fill | None, new: Fill | None) -> Tensor:
+    """`y`, known to hold `new` along the axes where `x` holds `old`."""
+    if not x or old is None or new is None:
+        return y
+    axes = [axis for axis in y.padded_axes if x.holds(old, [axis])]
+    return y.with_fill(new, axes) if axes else y
 
 
 @rule("DequantizeLinear", until=25, traits=_POINTWISE | Trait.DEQUANTIZES)
@@ -69,7 +88,8 @@ def dequantize(
     dtype = _chosen(form.get("output_dtype", 0), scale.dtype)
     if dtype == scale.dtype:  # onnxruntime may widen a half-precision node, but not this attribute.
         node.parameters.pop("output_dtype", None)
-    y = node.emit((inputs[0] or x).axes, *inputs).but(dtype=dtype, span=finite(x, scale))
+    y = node.emit((inputs[0] or x).axes, *inputs)
+    y = y.but(dtype=dtype, span=_span(x, scale, zero) if dtype == FLOAT32 else finite(x, scale))
 
     def before_it(reader: Node, fill: Fill, axes: Sequence[int]) -> Tensor | None:
         """Providers fuse this node with its reader, so the reader must still follow one."""
@@ -88,7 +108,19 @@ def dequantize(
             source = reader.raw("QuantizeLinear", y.axes, cleared, scale, zero).but(dtype=x.dtype)
         return node.emit(y.axes, source, scale, zero).but(dtype=dtype, span=y.span)
 
-    return y.but(refill=before_it)
+    y = y.but(refill=before_it)
+    # The weights of attention keep their zeros, which spares the product after them a repair.
+    is_weights = y.span is not None and y.span[0] >= 0 and y.span[1] <= 1
+    return _with_fill(y, inputs[0], _zero_point(zero), Special.ZERO_OR_NAN if is_weights else None)
+
+
+def _span(x: Tensor, scale: Tensor, zero: Tensor | None) -> Span | None:
+    step, point = scale.uniform, _zero_point(zero)
+    if x.dtype.kind not in "iu" or x.dtype.itemsize > 2 or step is None or point is None:
+        return finite(x, scale)
+    ends = np.array([lowest(x.dtype) - point, highest(x.dtype) - point], FLOAT32)
+    with np.errstate(over="ignore"):
+        return span_of(ends * FLOAT32.type(step))
 
 
 @rule("DynamicQuantizeLinear", traits=Trait.FACTORED | Trait.ROUNDS_TOGETHER)

@@ -10,7 +10,14 @@ from dynshape._compile.ir.merging.moves import aligned, confined, watched
 from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
-from dynshape._compile.ir.repairs import above_padding, filled, mask, where
+from dynshape._compile.ir.repairs import (
+    above_padding,
+    filled,
+    is_dequantized,
+    mask,
+    may_tie_with_padding,
+    where,
+)
 from dynshape._compile.rules.standard.reduce import (
     ACROSS,
     lane_among,
@@ -40,13 +47,14 @@ def _softmax_over(node: Node, x: Tensor, axes: Sequence[int]) -> Tensor:
     y = node.emit(x.axes, hidden(node, x, padded) if padded else x)
     if node.type != "Softmax":
         return y
-    if padded and node.builder.target.portable:  # See `above_padding`.
+    if padded and node.builder.target.portable and may_tie_with_padding(node, x):
         with node.repairing("take back any weight of the padding", *(x.shape[i] for i in padded)):
             y = filled(node, y, 0, padded)
             total = node.op("ReduceSum", y, axes=[*axes], keepdims=1)
             y = node.raw("Div", x.axes, y, total)
     y = y.but(span=x.span and (0, 1))
-    return y.with_fill(Special.ZERO_OR_NAN, padded) if len(axes) == 1 else y
+    fill = 0 if is_dequantized(node.builder.makers, x) else Special.ZERO_OR_NAN
+    return y.with_fill(fill, padded) if len(axes) == 1 else y
 
 
 def hidden(node: Node, scores: Tensor, axes: Sequence[int]) -> Tensor:
@@ -56,7 +64,11 @@ def hidden(node: Node, scores: Tensor, axes: Sequence[int]) -> Tensor:
             if folded := scores.refill(node, -math.inf, axes):
                 return folded
     scores = above_padding(node, scores)
-    if scores.rank < 4 or not node.builder.trust(scores):
+    if (
+        scores.rank < 4
+        or is_dequantized(node.builder.makers, scores)
+        or not node.builder.trust(scores)
+    ):
         return filled(node, scores, -math.inf, axes)
     with node.repairing("set the padding to -inf", *(scores.shape[axis] for axis in axes)):
         real = mask(node, scores.axes, axes)
