@@ -15,14 +15,14 @@ GENERATED := tests/rules/test_generated_nodes.py tests/rules/test_random_graphs.
 # With its telemetry on, onnxruntime 1.32 can keep a forked child from exiting.
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint docs test-generated test-install test-oldest test-vendors test-webgpu test-libraries
+.PHONY: demo test lint docs test-generated test-install test-oldest test-vendors test-webgpu test-migraphx test-libraries
 
 demo: .venv/.base
 	$(BIN)/dynshape demo
 
 # The tests on WebGPU need the device that test-webgpu sets up.
 test: .venv/.test
-	$(BIN)/pytest -q -n 2 -k "not webgpu" --ignore tests/libraries $(addprefix --ignore ,$(GENERATED))
+	$(BIN)/pytest -q -n 2 -k "not webgpu" --ignore tests/libraries --ignore tests/migraphx $(addprefix --ignore ,$(GENERATED))
 
 test-generated: .venv/.test
 	$(BIN)/pytest -q -n 2 $(GENERATED)
@@ -67,6 +67,12 @@ test-webgpu: .venv/.test
 		$(BIN)/pytest -q tests/runtime tests/session/test_binding.py -k webgpu; \
 	else echo "Skipped: WebGPU and a Vulkan device cannot be installed here."; fi
 
+# MIGraphX's own parser and reference target, from Debian's package. SAMPLE=8 takes every eighth hazard.
+# Where the package cannot be had, the tests skip.
+test-migraphx: .venv/.test
+	-test -e .venv-migraphx/run || tests/migraphx/get.sh .venv-migraphx
+	SAMPLE=$(SAMPLE) $(BIN)/pytest -q -n 2 tests/migraphx
+
 # Optimum needs transformers 4 and the exports need transformers 5, which lies in its own folder.
 test-libraries: .venv-libraries/.ready
 	REQUIRE_LIBRARIES=1 $(LIBRARIES)/pytest -q tests/libraries --ignore tests/libraries/test_architectures.py
@@ -91,7 +97,7 @@ test-libraries: .venv-libraries/.ready
 define on_runtime
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install -q --no-compile $(1) pytest pytest-xdist hypothesis huggingface_hub
-	$(@D)/bin/pip install -q --no-deps -e . && $(@D)/bin/pip install -q numpy onnx filelock tqdm
+	$(@D)/bin/pip install -q --no-deps -e . && $(@D)/bin/pip install -q numpy onnx tqdm
 endef
 
 .venv-oldest/.ready: pyproject.toml

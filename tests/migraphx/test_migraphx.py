@@ -15,7 +15,15 @@ from tests.runtime.kit import MIGRAPHX
 
 # `make test-migraphx SAMPLE=8` takes every eighth hazard, and those that MIGraphX once got wrong.
 SAMPLE = int(os.environ.get("SAMPLE") or 1)
-ALWAYS = {"attention__fully_masked_rows", "attention__op23_plain", "control__loop_over_length"}
+ALWAYS = {
+    "attention__causal_rows_all_masked",
+    "attention__fully_masked_rows",
+    "attention__op23_plain",
+    "control__loop_over_length",
+    "layout__last_token_gather",
+    "reduce__mean_all_axes",
+    "shape__trilu_offset_from_lengths",
+}
 FAILURES = (*REJECTIONS, dynshape.ProviderError)
 
 pytestmark = [

@@ -1,16 +1,19 @@
 """What is handed to providers that need their own hardware. The CPU provider stands in for them."""
 
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import dynshape
 from dynshape._errors import DynshapeWarning
 from dynshape._runtime import runner
 from dynshape._runtime.providers import choice
 from dynshape._runtime.providers.catalog import PLUGINS
 from dynshape._runtime.runner import Runner
+from tests.models import check, floats, plain
 from tests.runtime.conftest import native_variables
 from tests.runtime.kit import (
     CANN,
@@ -189,3 +192,19 @@ def test_the_warning_says_why_migraphx_took_no_node(handed):
     compiled = replace(rig.serve(4), placement={CPU: tuple("abcdefghijkl")})
     with pytest.warns(DynshapeWarning, match="no node at all of a graph with more than 10"):
         rig.backend.warn_of_cpu_nodes(rig.job(4), compiled)
+
+
+@pytest.mark.parametrize("upper", [0, 1])
+@pytest.mark.parametrize("kind", ["float", "bool"])
+def test_migraphx_gets_no_trilu_whose_offset_follows_the_sizes(handed, upper, kind):
+    model = parse(
+        f"g ({kind}[2, n, m] x) => ({kind}[2, n, m] y) {{ n = Shape<start=1, end=2>(x) "
+        f"m = Shape<start=2>(x) d = Sub(m, n) k = Squeeze(d) y = Trilu<{upper=}>(x, k) }}"
+    ).SerializeToString()
+    with warnings.catch_warnings(action="ignore"):  # The stand-in's nodes are on the CPU.
+        session = dynshape.InferenceSession(model, None, [MIGRAPHX], dims={"n": 6, "m": 6})
+        for shape in ((6, 6), (2, 5), (5, 2), (1, 1)):
+            x = (floats(2, *shape) + 9).astype("f" if kind == "float" else bool)
+            check(session, plain(model), {"x": x})
+    assert session.stats().compiles == 1
+    assert "Trilu" not in {node.op_type for node in handed[0].graph.node}

@@ -66,7 +66,10 @@ class Provider:
     def target(self) -> Target:
         """What it needs of repairs, with these options."""
         target = self.spec.target
-        return replace(target, saturates=target.saturates or self.spec.in_halves(self.settings))
+        if target.saturates or not self.spec.in_halves(self.settings):
+            return target
+        # It turns an infinite constant into the largest half, but a sum may still be infinite.
+        return replace(target, saturates=True, portable=True)
 
     def identity(self) -> dict[str, Any]:
         """What its compiled code depends on. Where it is installed is left out."""

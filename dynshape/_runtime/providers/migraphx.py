@@ -13,7 +13,7 @@ from dynshape._runtime.providers.spec import (
 )
 
 # As the built-in provider lists them in 1.23, with IsNaN and RoiAlign misspelt, so that it lacks
-# those two. The plugin asks the library.
+# those two. The plugin asks the library. Trilu is left out, as its offset must be a constant.
 _OPERATORS = names(
     """ATen Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool
     BatchNormalization BiasGelu Cast Ceil Celu Clip Concat Constant ConstantFill
@@ -33,7 +33,7 @@ _OPERATORS = names(
     SimplifiedLayerNormalization Sin Sinh SkipLayerNormalization
     SkipSimplifiedLayerNormalization Slice Softmax SoftmaxCrossEntropyLoss Softplus Softsign
     SpaceToDepth Split Sqrt Squeeze Sub Sum Tan Tanh ThresholdedRelu Tile TopK Transpose
-    Trilu Unsqueeze Upsample Where Xor"""
+    Unsqueeze Upsample Where Xor"""
 )
 _COMPILE_VARIABLES = """BF16_ENABLE COMPILE_TARGET COMPUTE_MODE CPU_CONTROL_FLOW EXHAUSTIVE_TUNE
     FP16_ENABLE FP8_ENABLE INT8_CALIBRATION_TABLE_NAME INT8_ENABLE INT8_USE_NATIVE_CALIBRATION_TABLE

@@ -38,7 +38,7 @@ from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import SizeTensor
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
-from dynshape._compile.ir.repairs import cast
+from dynshape._compile.ir.repairs import cast, where
 from dynshape._sizes import (
     Scalar,
     Size,
@@ -202,7 +202,19 @@ def eye_like(node: Node, x: Tensor, *, k: int = 0, dtype: int = 0) -> Tensor:
 def triangle(node: Node, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     require_fixed(k)
     node.across(x, [-2, -1], SEGMENTABLE)
+    target = node.builder.target
+    if k and k.uniform is None and not target.runs("Trilu") and target.runs("Less", "Where"):
+        return _masked_triangle(node, x, k, upper)
     return node.emit(x.axes, x, k).but(span=x.span and (min(x.span[0], 0), max(x.span[1], 0)))
+
+
+def _masked_triangle(node: Node, x: Tensor, k: Tensor, upper: int) -> Tensor:
+    """An offset that follows the sizes is a constant only in the frozen model."""
+    rows = node.builder.vector(position(), [x.axes[-2].bare, Axis(1)], INT64, shown=False)
+    columns = node.builder.vector(position(), [x.axes[-1].bare], INT64, shown=False)
+    offset = node.op("Sub", columns, rows)
+    dropped = node.op("Less", offset, k) if upper else node.op("Less", k, offset)
+    return where(node, node.op("Not", dropped), x, 0)
 
 
 @merging_rule("Trilu")
