@@ -13,7 +13,7 @@ import numpy as np
 
 import dynshape
 from dynshape._config.buckets import ladder
-from dynshape._plan.adaptive import MOST_LOADED, Learner, Space
+from dynshape._serve.learner import MOST_LOADED, Learner, Space
 
 COMPILE_SECONDS = (0.1, 0.3, 1, 3, 10, 30, 85)
 

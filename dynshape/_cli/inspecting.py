@@ -8,7 +8,7 @@ from typing import Any
 from dynshape._cli import options
 from dynshape._errors import ConfigError, printable
 from dynshape._serve.warmup import warm
-from dynshape._session import InferenceSession, routing_of
+from dynshape._session import InferenceSession, executor_of
 from dynshape._tools.arrays import read_npz, write_npz
 from dynshape._tools.explain import analyze
 from dynshape._tools.verify import verify
@@ -68,7 +68,7 @@ def explain_verb(args: argparse.Namespace) -> int:
 
 def _placement(args: argparse.Namespace) -> Mapping[str, Any]:
     with InferenceSession(args.model, **options.session_keywords(args)) as session:
-        by_stage = {r.slot.job.family: r for r in reversed(routing_of(session).warm_routes())}
+        by_stage = {r.graph.job.family: r for r in reversed(executor_of(session).rehearsals())}
         warm(reversed(by_stage.values()), run=False)
         placement: dict[str, list[str]] = {}
         for bucket in session.stats().buckets:

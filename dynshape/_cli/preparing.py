@@ -6,7 +6,7 @@ from pathlib import Path
 from dynshape._cli import options
 from dynshape._config.settings import Environment
 from dynshape._errors import ConfigError, warn
-from dynshape._session import InferenceSession, routing_of
+from dynshape._session import InferenceSession, executor_of, source_of
 from dynshape._tools.export import export
 from dynshape._tools.requests import spell_sizes
 from dynshape._tools.warmup import not_stored, open_ended, rejected_buckets
@@ -44,11 +44,11 @@ def warmup_verb(args: argparse.Namespace) -> int:
         raise ConfigError("Nothing would be kept. Give --cache-dir, or set DYNSHAPE_CACHE_DIR.")
     with InferenceSession(args.model, **options.session_keywords(args), max_loaded=1) as session:
         session.warmup(run=not args.no_run, progress=True, link=args.link)
-        stats, routing = session.stats(), routing_of(session)
-        jobs = [route.slot.job for route in routing.warm_routes()]
+        stats, cases = session.stats(), source_of(session).compiler.cases
+        jobs = [each.graph.job for each in executor_of(session).rehearsals()]
         lost = [] if args.link else not_stored(session, jobs)  # A link holds all, or raises.
-        rejected = rejected_buckets(args.model, routing.plans)
-    if names := open_ended(routing.plans):
+        rejected = rejected_buckets(args.model, cases)
+    if names := open_ended(cases):
         warn(
             f"No last bucket is set for {' or '.join(names)}, so later starts will still compile "
             f"for most sizes. Give one, such as --dim '{names[0]}=auto:MAX'."

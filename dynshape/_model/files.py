@@ -2,11 +2,9 @@
 
 import hashlib
 import json
-import secrets
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 from dynshape._model.storage import Extent
@@ -58,21 +56,3 @@ def _sha1(extent: Extent) -> bytes:
 
 def _crc32(extent: Extent) -> bytes:
     return zlib.crc32(extent.view()).to_bytes(4) + extent.length.to_bytes(4)
-
-
-@contextmanager
-def draft_in(folder: Path) -> Iterator[Path]:
-    """A new path to write to. The file is removed, unless it has been moved."""
-    draft = folder / f".draft-{secrets.token_hex(8)}"
-    try:
-        yield draft
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-@contextmanager
-def replacing(path: Path, *, drafts: Path | None = None) -> Iterator[Path]:
-    """A path to write to, which then becomes `path` in one step, or is removed on an error."""
-    with draft_in(drafts or path.parent) as draft:
-        yield draft
-        draft.replace(path)

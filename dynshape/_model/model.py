@@ -15,8 +15,9 @@ from onnx import ModelProto, TensorProto, numpy_helper
 from dynshape._errors import ConfigError
 from dynshape._model import wire
 from dynshape._model.external import append, embed, is_external, point, reference_of
-from dynshape._model.files import digest, replacing
+from dynshape._model.files import digest
 from dynshape._model.storage import Extent, OpenFile
+from dynshape._writing import replacing
 
 # protobuf stops at 2 GiB. The rest is room for the framing of the tensors.
 _PROTOBUF_LIMIT = (2 << 30) - (16 << 20)

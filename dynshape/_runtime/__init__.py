@@ -9,7 +9,6 @@ from dynshape._runtime.job import Compiled, Job, Run, Saved
 from dynshape._runtime.loading import Loader
 from dynshape._runtime.options import idle_session
 from dynshape._runtime.ort import CPU, RUN_ERRORS, VERSION, onnxruntime_module, quietly
-from dynshape._runtime.pool import Pool, Slot
 from dynshape._runtime.providers.spec import Form
 from dynshape._runtime.values import to_numpy, to_ort_value
 
@@ -22,10 +21,8 @@ __all__ = [
     "Form",
     "Job",
     "Loader",
-    "Pool",
     "Run",
     "Saved",
-    "Slot",
     "differences",
     "fork",
     "idle_session",

@@ -6,26 +6,26 @@ from contextlib import suppress
 from functools import partial
 
 from dynshape._errors import DynshapeError, warn
-from dynshape._runtime import Slot, fork
+from dynshape._runtime import fork
+from dynshape._serve.pool import Graph
 
 
 class Background:
-    def __init__(self, load: Callable[[Slot], object]) -> None:
+    def __init__(self, load: Callable[[Graph], object]) -> None:
         self._load = load
         self._lock = fork.lock()
         self._closed = False
-        self._warm_ups: set[threading.Thread] = set()
-        self._queue: dict[Slot, None] = {}
-        self._loading: Slot | None = None
+        self._loader: threading.Thread | None
+        self._forget_threads()
         fork.in_child(self._forget_threads)
 
     @property
     def warming(self) -> bool:
-        return bool(self._warm_ups)
+        return any(thread.is_alive() for thread in self._warm_ups.copy())
 
     @property
     def busy(self) -> bool:
-        return bool(self._warm_ups or self._loading)
+        return self.warming or self._is_loading
 
     @property
     def wanted(self) -> bool:
@@ -39,50 +39,40 @@ class Background:
             finally:
                 self._warm_ups.discard(thread)
 
-        # No thread here is a daemon: a compile that is cut off at exit crashes the interpreter.
-        self._warm_ups.add(thread := threading.Thread(target=then_leave, name="dynshape-warmup"))
-        try:
-            thread.start()
-        except RuntimeError:
-            self._warm_ups.discard(thread)
-            raise
+        self._warm_ups.add(thread := _thread(then_leave, "dynshape-warmup"))
+        thread.start()
         return thread
 
-    def load(self, slot: Slot) -> None:
+    def load(self, graph: Graph) -> None:
         with self._lock, suppress(RuntimeError):  # With no thread to be had, a later call tries.
-            if slot is not self._loading:
-                self._queue[slot] = None
-            if not self._loading:
-                threading.Thread(
-                    target=self._load_all, args=[slot], name="dynshape-compile"
-                ).start()
-                self._loading = slot
-                del self._queue[slot]
+            if not graph.loading.locked():
+                self._queue[graph] = None
+            if self._queue and not self._is_loading:
+                first = next(iter(self._queue))
+                self._loader = _thread(partial(self._load_all, first), "dynshape-compile")
+                self._loader.start()
+                del self._queue[first]
 
-    def withdraw(self, slot: Slot) -> bool:
+    def withdraw(self, graph: Graph) -> bool:
         """Take back a `load` that has not begun. Returns whether there was one."""
         with self._lock:
-            return self._queue.pop(slot, False) is None
+            return self._queue.pop(graph, False) is None
 
     def close(self) -> None:
         self._closed = True
 
-    def _load_all(self, slot: Slot | None) -> None:
-        try:
-            while slot:
-                self._attempt(partial(self._load, slot), "compile")
-                slot = self._take_next()
-        finally:
-            if slot:  # Something unforeseen was raised. The next `load` starts afresh.
-                with self._lock:
-                    self._loading = None
+    @property
+    def _is_loading(self) -> bool:
+        return (loader := self._loader) is not None and loader.is_alive()
 
-    def _take_next(self) -> Slot | None:
-        with self._lock:
-            self._loading = next(iter(self._queue), None) if self.wanted else None
-            if self._loading:
-                del self._queue[self._loading]
-            return self._loading
+    def _load_all(self, graph: Graph | None) -> None:
+        while graph:
+            self._attempt(partial(self._load, graph), "compile")
+            with self._lock:
+                if graph := next(iter(self._queue), None) if self.wanted else None:
+                    del self._queue[graph]
+                else:
+                    self._loader = None
 
     def _attempt(self, work: Callable[[], object], what: str) -> None:
         try:
@@ -92,4 +82,11 @@ class Background:
                 warn(f"The background {what} failed: {error}")
 
     def _forget_threads(self) -> None:
-        self._warm_ups, self._queue, self._loading = set(), {}, None
+        self._warm_ups: set[threading.Thread] = set()
+        self._queue: dict[Graph, None] = {}
+        self._loader = None
+
+
+def _thread(target: Callable[[], object], name: str) -> threading.Thread:
+    """Never a daemon, even if its starter is one: a compile that exit cuts off aborts Python."""
+    return threading.Thread(target=target, name=name, daemon=False)

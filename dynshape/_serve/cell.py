@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,11 +58,12 @@ class Cell:
     has nothing to undo. Of such cells, only the last one that was `placed` may be used further.
     """
 
-    __slots__ = ("_finite", "dtype", "memory", "shape")
+    __slots__ = ("_finite", "_spare", "dtype", "memory", "shape")
 
     def __init__(self, memory: Memory, shape: Shape, finite: bool | None = None) -> None:
         self.memory, self.shape, self.dtype = memory, shape, memory.array.dtype
         self._finite = finite
+        self._spare: Memory | None = None  # Where it moves when it is next placed.
 
     @classmethod
     def of(cls, array: NDArray[Any] | Cell) -> Cell:
@@ -93,6 +94,7 @@ class Cell:
     def placed(self, shape: Shape, zeros: Zeros, spare: Memory | None = None) -> Memory:
         """Its memory, once that has this shape. It moves there, or to `spare`, if it must."""
         if self.memory.zeros is None or self.memory.array.shape != shape:
+            spare, self._spare = spare or self._spare, None
             if spare is None or spare.array.shape != shape:
                 spare = Memory(zeros(shape, self.dtype), (0,) * len(shape), zeros)
             spare.write(tuple(map(slice, self.shape)), np.asarray(self), self.shape)
@@ -116,17 +118,22 @@ class Cell:
         return Cell(self.memory, shape, finite)
 
     def taken(self, indices: NDArray[Any], axis: int) -> Cell:
-        """These entries along an axis. They take this cell's memory, if they fit."""
-        cell, memory = Cell.of(np.asarray(self).take(indices, axis)), self.memory
-        if memory.zeros and len(indices) <= memory.array.shape[axis]:
-            cell.placed(memory.array.shape, memory.zeros, memory)
-        return Cell(cell.memory, cell.shape, self._finite or None)
+        """A copy of these entries along an axis. Once placed, it overwrites this cell's memory."""
+        array = np.asarray(self).take(indices, axis)
+        cell = Cell(Memory(array, array.shape), array.shape, self._finite or None)
+        cell._spare = self.memory if self.memory.zeros else self._spare
+        return cell
 
     def following(self, axis: int, end: int) -> tuple[slice, ...]:
         """The positions that come after its own along an axis."""
         corner = [*map(slice, self.shape)]
         corner[axis] = slice(self.shape[axis], end)
         return tuple(corner)
+
+
+def as_arrays(feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """For a session that knows nothing of cells."""
+    return {name: x.copy() if isinstance(x, Cell) else x for name, x in feeds.items()}
 
 
 def _resized(shape: Shape, axis: int, size: int) -> Shape:

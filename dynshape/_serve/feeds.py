@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
 
-from dynshape._compile.passes import Shapes, Signature
-from dynshape._compile.passes.signature import Input
 from dynshape._errors import ShapeError
+from dynshape._plan.signature import Input, Shapes, Signature
 from dynshape._runtime import onnxruntime_module, to_numpy
+from dynshape._runtime.values import DTYPES
 from dynshape._serve.cell import Cell
 
 _InvalidArgument: Any = onnxruntime_module().capi.onnxruntime_pybind11_state.InvalidArgument
@@ -25,7 +24,7 @@ def checked(signature: Signature, feeds: Mapping[str, Any]) -> tuple[dict[str, A
         raise FeedError(f"The input feed maps input names to arrays; got {type(feeds).__name__}.")
     inputs = {**signature.inputs, **signature.overridable}
     absent = (each for name, each in signature.inputs.items() if name not in feeds)
-    if missing := [each.name for each in absent if not each.type.HasField("optional_type")]:
+    if missing := [each.name for each in absent if not each.optional]:
         raise FeedError(f"Required inputs ({missing}) are missing from input feed ({[*feeds]}).")
     arrays, shapes = {}, {}
     for name, value in feeds.items():
@@ -73,12 +72,7 @@ def _array(expected: Input, value: Any) -> Any:
 
 
 def _type_name(dtype: Any) -> str:
-    try:
-        return (
-            f"tensor({TensorProto.DataType.Name(helper.np_dtype_to_tensor_dtype(dtype)).lower()})"
-        )
-    except (KeyError, ValueError):
-        return str(dtype)
+    return next((name for name, each in DTYPES.items() if each == dtype), str(dtype))
 
 
 def describe(shapes: Shapes) -> str:

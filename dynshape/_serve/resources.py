@@ -1,33 +1,84 @@
-"""What all the routes of one session share."""
+"""What the executor needs from outside, and what all its routes share."""
 
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
+import numpy as np
+
+from dynshape._config.policy import Policy
 from dynshape._errors import ConfigError
-from dynshape._plan import Policy
-from dynshape._runtime.compiling import Backend
+from dynshape._plan import Case, Change, Condition, Path, Plan
+from dynshape._runtime import Job, Run
 from dynshape._serve.background import Background
-from dynshape._serve.cpu import CpuSessions
+from dynshape._serve.copying import Copiers
 from dynshape._serve.fallbacks import Fallbacks
-from dynshape._serve.graphs import Graphs
+from dynshape._serve.pool import Compiles, Graph, Pool
+from dynshape._serve.stats import Counts
+
+
+class Source(Compiles, Protocol):
+    """Where a plan and its graphs come from: the compiler, or something that was made earlier."""
+
+    @property
+    def plan(self) -> Plan: ...
+
+    @property
+    def extend(self) -> Callable[[Path, Change], Case | Condition] | None:
+        """Makes a case that the plan lacks, or gives the condition that comes before it."""
+
+    @property
+    def allows_cpu(self) -> bool: ...
+
+    @property
+    def keeps_graphs(self) -> bool:
+        """Whether a graph that was dropped can be loaded again without a compile."""
+
+    @property
+    def threads(self) -> int:
+        """As `intra_op_num_threads`."""
+
+    def job(self, key: str, label: str, bucket: Mapping[str, int]) -> Job:
+        """How to load the graph of a static stage in a bucket. It compiles nothing yet."""
+
+    def stored(self, key: str) -> list[tuple[Mapping[str, int], float]]:
+        """The buckets of a stage that only have to be loaded, with the seconds of each compile."""
+
+    def is_stored(self, job: Job) -> bool: ...
+
+    def on_cpu(self, key: str) -> Run | None:
+        """A dynamic graph of the plan, if the source has it. Its session is made on first use."""
+
+    def adapted(self, options: Any) -> tuple[dict[str, Any], Any] | None:
+        """The weights of the LoRA adapters in some RunOptions, and those options without them."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        """An array that graphs can be fed, in the provider's own memory if it has any."""
+
+    def close(self) -> None: ...
 
 
 class Resources:
-    def __init__(self, backend: Backend, policy: Policy) -> None:
-        self.backend = backend
-        self.graphs = Graphs(backend, policy.max_loaded)
-        self.cpu = CpuSessions(backend)
-        self.fallbacks = Fallbacks(policy.padding == "strict", backend.allows_cpu)
+    def __init__(self, source: Source, policy: Policy) -> None:
+        self.source, self.policy = source, policy
+        self.counts = Counts()
+        self.pool = Pool(source, policy.max_loaded)
+        self.fallbacks = Fallbacks(policy.padding == "strict", source.allows_cpu)
         if policy.while_compiling == "cpu" and not self.fallbacks.allows_cpu:
             raise ConfigError(
                 "while_compiling='cpu' runs requests on the CPU, which padding='strict' and "
                 "session.disable_cpu_ep_fallback forbid. Call warmup() first instead."
             )
-        self.background = Background(self.graphs.load)
-        self.on_close = ExitStack()  # For memory that a router holds.
+        self.background = Background(self.pool.load)
+        self.copiers = Copiers(source.threads)
+
+    def graph(self, key: str, bucket: Mapping[str, int], number: int, numbered: bool) -> Graph:
+        """The one place in the pool for a bucket of the stage that has this key and `number`."""
+        label = ",".join(f"{name}={size}" for name, size in bucket.items()) or "static"
+        label = f"stage{number + 1},{label}" if numbered else label
+        return self.pool.graph(self.source.job(key, label, bucket), number)
 
     def close(self) -> None:
         self.background.close()
-        self.graphs.pool.close()
-        self.on_close.close()
-        self.cpu.close()
-        self.backend.close()
+        self.pool.close()
+        self.copiers.close()
+        self.source.close()

@@ -1,19 +1,22 @@
 """What a session has done so far."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Self
 
-from dynshape._runtime import Slot
+from dynshape._serve.pool import Graph
 
 
 @dataclass(slots=True)
 class Counts:
     """What the routes of one session add up as they run."""
 
+    runs: int = 0
+    cpu_runs: int = 0
     real_elements: int = 0
     padded_elements: int = 0
-    cpu_runs: int = 0
+    busy_seconds: float = 0.0  # From the start of each call to its end.
+    wait_seconds: float = 0.0  # The part of that which went on waiting.
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,10 @@ class BucketStats:
     placement: Mapping[str, tuple[str, ...]]
 
     @classmethod
-    def _of(cls, slot: Slot, bucket: Mapping[str, int], stage: int) -> Self:
-        counts = slot.runs, slot.compiles, slot.cache_hits, slot.seconds
-        return cls(dict(bucket), stage, *counts, slot.compiled is not None, slot.placement)
+    def _of(cls, graph: Graph) -> Self:
+        counts = graph.runs, graph.compiles, graph.cache_hits, graph.seconds
+        loaded = graph.compiled is not None
+        return cls(dict(graph.job.sizes), graph.stage, *counts, loaded, graph.placement)
 
     def __repr__(self) -> str:
         nodes = {provider: len(names) for provider, names in self.placement.items()}
@@ -44,6 +48,9 @@ class Stats:
     """`padding_waste` is padded input elements over real ones: 1.0 is none.
 
     `cpu_runs` counts the requests that a dynamic CPU session served whole, for any reason.
+    `waiting` requests have been accepted, and have not begun to run. Over all calls so far,
+    `wait_seconds` went on waiting for a thread, a shared run or a compile, and `run_seconds` on
+    the rest.
     """
 
     runs: int
@@ -52,9 +59,31 @@ class Stats:
     padding_waste: float
     buckets: tuple[BucketStats, ...]
     cpu_runs: int = 0
+    waiting: int = 0
+    wait_seconds: float = 0.0
+    run_seconds: float = 0.0
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same figures as plain data, for JSON or a metrics endpoint."""
+        buckets = [
+            asdict(each) | {"placement": {name: [*nodes] for name, nodes in each.placement.items()}}
+            for each in self.buckets
+        ]
+        return vars(self) | {"buckets": buckets}
 
     @classmethod
-    def _of(cls, runs: int, counts: Counts, buckets: tuple[BucketStats, ...]) -> Self:
-        compiles, hits = sum(b.compiles for b in buckets), sum(b.cache_hits for b in buckets)
-        waste = counts.padded_elements / counts.real_elements if counts.real_elements else 1.0
-        return cls(runs, compiles, hits, waste, buckets, counts.cpu_runs)
+    def _of(cls, counts: Counts, graphs: Iterable[Graph], waiting: int) -> Self:
+        buckets = tuple(
+            BucketStats._of(each) for each in graphs if each.compiles or each.cache_hits
+        )
+        return cls(
+            counts.runs,
+            sum(each.compiles for each in buckets),
+            sum(each.cache_hits for each in buckets),
+            counts.padded_elements / counts.real_elements if counts.real_elements else 1.0,
+            buckets,
+            counts.cpu_runs,
+            waiting,
+            counts.wait_seconds,
+            max(counts.busy_seconds - counts.wait_seconds, 0.0),
+        )

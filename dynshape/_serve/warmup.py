@@ -1,59 +1,83 @@
 """Compiling and running graphs ahead of the requests."""
 
+import itertools
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from dynshape._errors import ProviderError
+from dynshape._plan import Case
 from dynshape._runtime import RUN_ERRORS, fork, quietly
-from dynshape._serve.padded import Padded
+from dynshape._serve.execute import Execution
+from dynshape._serve.pool import Graph, Pool
+from dynshape._sizes import Point, all_dims
+from dynshape._trials import positive_inputs, zero_inputs
 
 log = logging.getLogger(__name__)
 
 _LOADERS = 4
+_MOST_SCANNED = 1 << 16
 
 
-def warm(routes: Iterable[Padded], run: bool, going: Callable[[], bool] = lambda: True) -> None:
+def warm(
+    rehearsals: Iterable[Execution], run: bool, is_wanted: Callable[[], bool] = lambda: True
+) -> None:
     """A graph that fails does not stop the others. The first failure is raised at the end."""
     failures = []
-    for route in routes:
-        if not going():
+    for each in rehearsals:
+        if not is_wanted():
             return
         try:
-            route.loader.load(route.slot)
-            if run and route.can_rehearse:
+            each.resources.pool.load(each.graph)
+            if run and each.can_rehearse:
                 with fork.postponed():  # A run takes the lock of an arena that children share.
-                    _run_once(route)
+                    _rehearse(each)
         except ProviderError as error:
             failures.append(error)
     if failures:
         raise failures[0]
 
 
-def load_together(routes: Sequence[Padded]) -> None:
-    """For graphs in the cache: unlike a compile, a load keeps only one core busy.
+def load_together(pool: Pool, graphs: Sequence[Graph]) -> None:
+    """For graphs that are stored: unlike a compile, a load keeps only one core busy.
 
-    A failure stays with its slot, for whoever needs the graph.
+    A failure stays with its graph, for whoever needs that.
     """
-    if len(routes) > 1:
+    if len(graphs) > 1:
         # RuntimeError means that no thread can start.
         with suppress(RuntimeError), ThreadPoolExecutor(_LOADERS, "dynshape-load") as threads:
-            for route in routes:
-                threads.submit(route.loader.load, route.slot)
+            for graph in graphs:
+                threads.submit(pool.load, graph)
 
 
-def _run_once(route: Padded) -> None:
-    for value in (1, 0):  # Ones suit masks and divisors; zeros suit indices.
-        feeds = {
-            name: np.full(x.real, str(value) if x.dtype.kind == "O" else value, x.dtype)
-            for name, x in route.shapes.inputs.items()
-        }
+def other_sides(case: Case) -> Iterator[dict[str, int]]:
+    """Where sizes alone pick a branch: for each bucket, sizes that take the other one."""
+    free = [name for name in case.free if name in case.signature.dims]
+    warmed = [bucket for stage in case.statics for bucket in case.buckets(stage)]
+    largest = {name: max(case.listed(name), default=1) for name in free}
+    ones = dict.fromkeys(case.signature.dims, 1)
+    for choice in (each for each in case.requirements if each.picks_branch):
+        names = [name for name in free if name in all_dims([choice.condition])]
+        for bucket, name in itertools.product(warmed or [{}], names):
+            others, ends = largest | bucket, case.listed(name) or [_MOST_SCANNED]
+            for low, high in itertools.pairwise([0, *ends]):
+                sizes = np.arange(max(low, high - _MOST_SCANNED), high) + 1
+                scanned: dict[str, Any] = {name: sizes}
+                holds = Point(others | scanned).scalar(choice.condition)
+                for size in sizes[np.logical_not(holds)][-1 if case.listed(name) else 0 :][:1]:
+                    yield case.sizes_with(ones | others, name, int(size))
+
+
+def _rehearse(execution: Execution) -> None:
+    layout = execution.layout
+    for make in (positive_inputs, zero_inputs):
         try:
-            route.run_uncut(list(route.shapes.corners), feeds, quietly())
+            execution.launch(list(layout.results[0]), [make(layout.first_piece())], quietly())
         except RUN_ERRORS as error:
-            log.info("The bucket %s rejects made-up inputs: %s", route.slot.job.label, error)
+            log.info("The bucket %s rejects made-up inputs: %s", execution.graph.job.label, error)
         else:
             return

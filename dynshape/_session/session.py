@@ -1,28 +1,28 @@
 """The public session."""
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self
 
+from dynshape._config.policy import Policy
 from dynshape._config.settings import Environment, from_argument, from_combinations
 from dynshape._config.state import StateNames
 from dynshape._errors import ConfigError
-from dynshape._plan import Policy
 from dynshape._runtime.compiling import Backend, load_as_configured
+from dynshape._serve.executor import Executor
 from dynshape._serve.feeds import checked
-from dynshape._serve.router import Routing
-from dynshape._serve.routes import Feeds
 from dynshape._serve.stats import Stats
-from dynshape._session.dispatch import Dispatcher
-from dynshape._session.engine import DynamicEngine, Engine
+from dynshape._serve.work import Feeds
+from dynshape._session.compiling import ModelSource
+from dynshape._session.source import SessionSource
 from dynshape._session.stream import Stream
 from dynshape._session.surface import Surface, divert_bindings
 from dynshape._session.workers import Workers
-
-_MOST_MERGED_CALLS = 64
 
 
 class InferenceSession(Surface):
@@ -83,7 +83,7 @@ class InferenceSession(Surface):
         self, output_names: Iterable[str] | None, input_feed: Feeds, run_options: Any = None
     ) -> list[Any]:
         """What onnxruntime returns for this request unpadded. Safe to call from many threads."""
-        return self._dispatcher.run(output_names, input_feed, run_options)
+        return self._executor.run(output_names, input_feed, run_options)
 
     def run_many(
         self,
@@ -92,7 +92,19 @@ class InferenceSession(Surface):
         run_options: Any = None,
     ) -> list[list[Any]]:
         """What `run` returns for each request, in order. An error names its request's index."""
-        return self._dispatcher.run_many(output_names, input_feeds, run_options)
+        return self._executor.run_many(output_names, input_feeds, run_options)
+
+    def submit(
+        self, output_names: Iterable[str] | None, input_feed: Feeds, run_options: Any = None
+    ) -> Future[list[Any]]:
+        """Start `run` on one of a few threads. Leave the arrays unchanged until it is done.
+
+        The future gives the outputs, or raises what `run` would. Cancelling it drops a request
+        that still waits. In a coroutine, await `asyncio.wrap_future(future)`.
+        """
+        names = list(output_names or ())
+        feeds = dict(input_feed) if isinstance(input_feed, Mapping) else input_feed
+        return self._workers.submit(partial(self._executor.work, names, feeds, run_options))
 
     def run_async(
         self,
@@ -103,25 +115,28 @@ class InferenceSession(Surface):
         run_options: Any = None,
     ) -> None:
         """Run on another thread, then call `callback(results, user_data, error)`."""
-        feeds, _ = checked(self._dispatcher.open_engine().signature, input_feed)
+        feeds, _ = checked(self._executor.plan.signature, input_feed)
 
-        def work() -> None:
+        def report(future: Future[list[Any]]) -> None:
+            error = future.exception()
             try:
-                results, failure = self.run(output_names, feeds, run_options), ""
-            except Exception as error:
-                results, failure = [], str(error)
-            callback(results, user_data, failure)
+                callback([] if error else future.result(), user_data, str(error or ""))
+            except Exception:  # It goes where the exception of any other thread does.
+                thread = threading.current_thread()
+                threading.excepthook(threading.ExceptHookArgs([*sys.exc_info(), thread]))
 
-        self._workers.submit(work)
+        work = partial(self._executor.work, list(output_names or ()), feeds, run_options)
+        self._workers.submit(work, when_done=report)
 
     def stream(self, initial: Feeds | None = None) -> Stream:
         """A sequence of requests that keeps the model's state. `initial` is what it starts from."""
-        if (state := self._dispatcher.open_engine().state) is None:
+        self._executor.lease()
+        if (state := self._executor.plan.state) is None:
             raise ConfigError(
                 "This session has no state to stream. Name it when you create the session, as in "
                 "state={'past_key_values.*': 'present.*'}. 'auto' knows only the usual names."
             )
-        return Stream(self.run, state, [each.name for each in self.get_outputs()], initial)
+        return Stream(self, state, initial)
 
     def warmup(
         self,
@@ -136,25 +151,25 @@ class InferenceSession(Surface):
         In the background, requests use the best bucket that is ready, and the thread is returned.
         `link` first compiles them into one binary in `cache_dir`, where the provider can do that.
         """
-        engine = self._dispatcher.open_engine()
+        executor = self._executor
+        executor.lease()
         if link:
-            engine.link()
-        if background:  # The thread holds on to this session, which would close if it were dropped.
-            return engine.warm_in_background(run, progress, lambda: not self._dispatcher.closed)
-        engine.warm(run, progress)
+            self._source.link([each.graph.job for each in executor.rehearsals()])
+        if background:
+            return executor.warm_in_background(run, progress, owner=self)
+        executor.warm(run, progress)
         return None
 
     def stats(self) -> Stats:
-        return Stats._of(self._dispatcher.runs, self._engine.counts, self._engine.buckets())
+        return self._executor.stats(self._workers.waiting)
 
     def save_traffic(self, path: str | os.PathLike[str]) -> None:
         """Write the sizes of the requests so far as CSV, for `dynshape tune`."""
-        self._dispatcher.traffic.save(path)
+        self._executor.traffic.save(path)
 
     def close(self) -> None:
-        """Free the buckets. Runs in progress finish; later ones raise."""
-        self._workers.close()
-        self._dispatcher.close()
+        """Free the buckets. Requests that were accepted finish; later ones raise."""
+        self._executor.close()
 
     def __enter__(self) -> Self:
         return self
@@ -164,7 +179,7 @@ class InferenceSession(Surface):
 
     def __reduce__(self) -> tuple[Callable[[], "InferenceSession"], tuple[()]]:
         return partial(
-            InferenceSession._restored, **self._keywords | self._engine.configuration()
+            InferenceSession._restored, **self._keywords | self._source.configuration()
         ), ()
 
     def _adjusted(self, policy: Policy) -> Policy:
@@ -188,32 +203,35 @@ class InferenceSession(Surface):
     ) -> None:
         model, sess_options = load_as_configured(path_or_bytes, sess_options)
         backend = Backend(model, sess_options, providers, provider_options, **storage)
-        self._attach(engine := DynamicEngine(model, backend, policy))
-        if policy.merge:  # Only calls that have a thread can wait together, and so share a run.
-            self._workers.most = _MOST_MERGED_CALLS
+        source = ModelSource(model, backend, policy)
+        self._attach(source, policy)
         # Libraries such as Optimum read these two of onnxruntime's session.
         self._model_path = model.source if isinstance(model.source, str) else None
         self._model_bytes = model.source if isinstance(model.source, bytes) else None
-        self._keywords = {"policy": engine.policy, **storage}
+        self._keywords = {"policy": source.policy, **storage}
         self._keywords |= {"cache_dir": backend.cache_dir, "dump_dir": backend.dump_dir}
 
-    def _attach(self, engine: Engine) -> None:
+    def _attach(self, source: SessionSource, policy: Policy) -> None:
         divert_bindings()
-        self._engine = engine
+        self._source = source
         self._keywords = {}
-        self._dispatcher = Dispatcher(engine)
-        self._workers: Workers = Workers()
+        self._executor = Executor(source, policy)
+        self._workers = Workers(self._executor)
         # Routes refer to each other, and their graphs should not wait for the cycle collector.
-        weakref.finalize(self, self._dispatcher.close).atexit = False
+        weakref.finalize(self, self._executor.close).atexit = False
 
 
-def session_on(engine: Engine) -> InferenceSession:
+def session_on(source: SessionSource, policy: Policy) -> InferenceSession:
     session = InferenceSession.__new__(InferenceSession)
-    session._attach(engine)
+    session._attach(source, policy)
     return session
 
 
-def routing_of(session: InferenceSession) -> Routing:
-    """The plans and the routes of a session, for the tools."""
-    assert isinstance(session._engine, DynamicEngine)
-    return session._engine.routing
+def executor_of(session: InferenceSession) -> Executor:
+    """For the tools, as is `source_of`."""
+    return session._executor
+
+
+def source_of(session: InferenceSession) -> ModelSource:
+    assert isinstance(session._source, ModelSource)
+    return session._source

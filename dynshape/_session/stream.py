@@ -2,21 +2,31 @@
 
 import operator
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dynshape._compile.ir.facts import blank
 from dynshape._config.state import CACHE_SWITCH
 from dynshape._errors import ConfigError, ShapeError
-from dynshape._plan.state import StateShapes
+from dynshape._plan.state import State
+from dynshape._plan.values import blank
 from dynshape._serve.cell import Cell
+from dynshape._serve.executor import Executor
 from dynshape._serve.feeds import FeedError, checked
-from dynshape._serve.routes import Feeds
+from dynshape._serve.work import Feeds, Work
+from dynshape._session.workers import Workers
+
+
+class Owner(Protocol):
+    """The session of a stream, which stays open for as long as the stream refers to it."""
+
+    _executor: Executor
+    _workers: Workers
 
 
 class Stream:
@@ -25,42 +35,46 @@ class Stream:
     A step that fails leaves the state as it was. Streams are independent of each other.
     """
 
-    def __init__(
-        self,
-        run: Callable[[list[str], Feeds, Any], list[Any]],
-        shapes: StateShapes,
-        outputs: Sequence[str],
-        initial: Feeds | None = None,
-    ) -> None:
-        self._run, self._shapes = run, shapes
-        self._outputs = [name for name in outputs if name not in shapes.outputs]
-        self._cells: dict[str, Cell] | None = _initial(shapes, {} if initial is None else initial)
+    def __init__(self, session: Owner, shapes: State, initial: Feeds | None = None) -> None:
+        self._session, self._shapes = session, shapes
+        self._outputs = [n for n in session._executor.plan.outputs if n not in shapes.outputs]
+        # Each change replaces this dictionary in one assignment, which no interrupt can tear.
+        self._cells: Mapping[str, Cell] | None = _initial(
+            shapes, {} if initial is None else initial
+        )
         self._lock = threading.Lock()
 
     def run(
         self, output_names: Iterable[str] | None, input_feed: Feeds, run_options: Any = None
     ) -> list[Any]:
         """One step, for every input but the state. None asks for the outputs that are not state."""
-        names, outputs = list(output_names or self._outputs), self._shapes.outputs
-        asked = list(dict.fromkeys([*names, *outputs]))
+        names, asked = self._names(output_names)
         with self._lock:
-            cells = self._open_cells()
-            feeds = self._completed(input_feed, cells)
-            results = dict(zip(asked, self._run(asked, feeds, run_options), strict=True))
-            for output, name in outputs.items():
-                if not self._shapes.is_left_be(name, feeds[name].shape, results[output].shape):
-                    cells[name] = Cell.of(results[output])
-            return [
-                result.copy() if name in outputs or isinstance(result, Cell) else result
-                for name, result in zip(names, map(results.__getitem__, names), strict=True)
-            ]
+            feeds = self._completed(input_feed, self._open_cells())
+            results = self._session._executor.run(asked, feeds, run_options)
+            return self._commit(names, feeds, dict(zip(asked, results, strict=True)))
+
+    def submit(
+        self, output_names: Iterable[str] | None, input_feed: Feeds, run_options: Any = None
+    ) -> Future[list[Any]]:
+        """Start `run` on another thread. The steps of a stream run in the order of these calls."""
+        names, asked = self._names(output_names)
+        given = dict(input_feed) if isinstance(input_feed, Mapping) else input_feed
+
+        def step() -> Work[list[Any]]:
+            with self._lock:
+                feeds = self._completed(given, self._open_cells())
+                results = yield from self._session._executor.work(asked, feeds, run_options)
+                return self._commit(names, feeds, dict(zip(asked, results, strict=True)))
+
+        return self._session._workers.submit(step, sequence=self)
 
     @property
     def state(self) -> dict[str, NDArray[Any]]:
         """Copies of the state inputs of the next step. A batch not yet known has one row."""
         with self._lock:
             cells = self._open_cells()
-            cells = self._starting(cells, {}) | cells
+            cells = {**self._starting(cells, {}), **cells}
             return {name: cells[name].copy() for name in self._shapes.tensors if name in cells}
 
     def truncate(self, length: int) -> None:
@@ -77,8 +91,11 @@ class Stream:
             held = min(lengths, default=0)
             if not 0 <= length <= held:
                 raise ShapeError(f"truncate: the state has {held} positions; got {length}.")
-            for name in shapes.growing.keys() & cells.keys():
-                cells[name] = cells[name].resized(shapes.growing[name], length)
+            growing = shapes.growing
+            self._cells = {
+                name: cell.resized(growing[name], length) if name in growing else cell
+                for name, cell in cells.items()
+            }
 
     def select(self, rows: Iterable[int]) -> None:
         """Make these rows of the batch its new rows, in this order. They may repeat."""
@@ -99,8 +116,7 @@ class Stream:
                 if isinstance(self._shapes.tensors[name].shape[axis], int) and len(chosen) != count:
                     raise ShapeError(f"select: the model always has {count} rows; got {chosen}.")
                 indices[name] = np.add.outer(np.multiply(chosen, width), range(width)).ravel()
-            for name, own in indices.items():
-                cells[name] = cells[name].taken(own, axes[name][0])
+            self._cells = {n: cells[n].taken(own, axes[n][0]) for n, own in indices.items()}
 
     def fork(self) -> Self:
         """A new stream with a copy of this state."""
@@ -133,7 +149,27 @@ class Stream:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _open_cells(self) -> dict[str, Cell]:
+    def _names(self, output_names: Iterable[str] | None) -> tuple[list[str], list[str]]:
+        """The outputs that the caller wants, and those together with the state's."""
+        names = list(output_names or self._outputs)
+        return names, list(dict.fromkeys([*names, *self._shapes.outputs]))
+
+    def _commit(self, names: list[str], feeds: Feeds, results: Feeds) -> list[Any]:
+        """Take the new state from the results of a step, and return the caller's outputs."""
+        shapes = self._shapes
+        new = {
+            name: Cell.of(results[output])
+            for output, name in shapes.outputs.items()
+            if not shapes.is_left_be(name, feeds[name].shape, results[output].shape)
+        }
+        returned = [
+            result.copy() if name in shapes.outputs or isinstance(result, Cell) else result
+            for name, result in zip(names, map(results.__getitem__, names), strict=True)
+        ]
+        self._cells = {**self._open_cells(), **new}
+        return returned
+
+    def _open_cells(self) -> Mapping[str, Cell]:
         if self._cells is None:
             raise ConfigError("The stream is closed. Create a new one.")
         return self._cells
@@ -170,7 +206,7 @@ class Stream:
         }
 
 
-def _initial(shapes: StateShapes, initial: Feeds) -> dict[str, Cell]:
+def _initial(shapes: State, initial: Feeds) -> dict[str, Cell]:
     if not isinstance(initial, Mapping):
         raise ConfigError(f"initial maps state inputs to arrays; got {type(initial).__name__}.")
     if unknown := [name for name in initial if name not in shapes.tensors]:
@@ -180,13 +216,13 @@ def _initial(shapes: StateShapes, initial: Feeds) -> dict[str, Cell]:
     return {name: Cell.of(array.copy()) for name, array in _arrays(shapes, initial).items()}
 
 
-def _shapes_of(shapes: StateShapes, feeds: Feeds) -> dict[str, tuple[int, ...]]:
+def _shapes_of(shapes: State, feeds: Feeds) -> dict[str, tuple[int, ...]]:
     tensors = {name for name, x in shapes.signature.inputs.items() if x.dtype is not None}
     arrays = _arrays(shapes, {name: value for name, value in feeds.items() if name in tensors})
     return {name: array.shape for name, array in arrays.items()}
 
 
-def _arrays(shapes: StateShapes, some: Feeds) -> dict[str, Any]:
+def _arrays(shapes: State, some: Feeds) -> dict[str, Any]:
     inputs = {name: shapes.signature.inputs[name] for name in some}
     return checked(replace(shapes.signature, inputs=inputs), some)[0]
 

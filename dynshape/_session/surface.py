@@ -1,15 +1,17 @@
-"""The rest of onnxruntime's session, in terms of `run` and of an engine."""
+"""The rest of onnxruntime's session, in terms of `run` and of a source."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from functools import cache, cached_property
 from typing import Any, NoReturn
 
 from dynshape._errors import ConfigError
+from dynshape._plan.interface import ModelMetadata, NodeArg
 from dynshape._runtime import idle_session, memory, onnxruntime_module, to_numpy, to_ort_value
-from dynshape._serve.routes import Feeds
+from dynshape._serve.executor import Executor
+from dynshape._serve.work import Feeds
 from dynshape._session.binding import IOBinding, run_bound
-from dynshape._session.engine import Engine
-from dynshape._session.metadata import ModelMetadata, NodeArg
+from dynshape._session.source import SessionSource
 
 _ort: Any = onnxruntime_module()
 
@@ -17,7 +19,8 @@ _ort: Any = onnxruntime_module()
 class Surface(_ort.InferenceSession):  # type: ignore[misc]
     """It derives from onnxruntime's class since libraries check, but inherits no behaviour."""
 
-    _engine: Engine
+    _source: SessionSource
+    _executor: Executor
 
     def run(
         self, output_names: Iterable[str] | None, input_feed: Feeds, run_options: Any = None
@@ -56,25 +59,25 @@ class Surface(_ort.InferenceSession):  # type: ignore[misc]
         run_bound(self.run, iobinding, run_options)
 
     def get_inputs(self) -> list[NodeArg]:
-        return self._engine.interface.inputs
+        return self._source.interface.inputs
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return self._engine.interface.overridable
+        return self._source.interface.overridable
 
     def get_outputs(self) -> list[NodeArg]:
-        return self._engine.interface.outputs
+        return self._source.interface.outputs
 
     def get_modelmeta(self) -> ModelMetadata:
-        return ModelMetadata.of(self._engine.proto)
+        return deepcopy(self._source.interface.metadata)
 
     def get_providers(self) -> list[str]:
-        return list(self._engine.providers)
+        return list(self._source.providers)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {name: dict(options) for name, options in self._engine.provider_options.items()}
+        return {name: dict(options) for name, options in self._source.provider_options.items()}
 
     def get_session_options(self) -> Any:
-        return self._engine.session_options
+        return self._source.session_options
 
     def get_input_memory_infos(self) -> list[Any]:
         """Requests are padded in host memory, so that is where they are best kept."""
@@ -88,25 +91,25 @@ class Surface(_ort.InferenceSession):  # type: ignore[misc]
 
     def get_provider_graph_assignment_info(self) -> list[Any]:
         """That of the graph that ran last. `stats` has every graph's."""
-        last = self._engine.sessions()[:1]
+        last = self._sessions()[:1]
         return [part for each in last for part in each.get_provider_graph_assignment_info()]
 
     def get_profiling_start_time_ns(self) -> int:
-        return min((s.get_profiling_start_time_ns() for s in self._engine.sessions()), default=0)
+        return min((s.get_profiling_start_time_ns() for s in self._sessions()), default=0)
 
     def get_tuning_results(self) -> list[Any]:
         """Those of all the graphs that are loaded."""
-        return [result for each in self._engine.sessions() for result in each.get_tuning_results()]
+        return [result for each in self._sessions() for result in each.get_tuning_results()]
 
     def set_tuning_results(self, results: Any, *, error_on_invalid: bool = False) -> None:
-        self._engine.for_each(
+        self._executor.resources.pool.for_each(
             lambda s: s.set_tuning_results(results, error_on_invalid=error_on_invalid)
         )
 
     def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
         """For the graphs that are loaded, and for those to come."""
         kept = dict(options)
-        self._engine.for_each(lambda session: session.set_ep_dynamic_options(kept))
+        self._executor.resources.pool.for_each(lambda session: session.set_ep_dynamic_options(kept))
 
     def create_ortvalue_from_shape_and_type(self, *args: Any, **kwargs: Any) -> Any:
         return _ort.OrtValue.ortvalue_from_shape_and_type(*args, **kwargs)
@@ -125,6 +128,11 @@ class Surface(_ort.InferenceSession):  # type: ignore[misc]
 
     def end_profiling(self) -> NoReturn:
         _unsupported("end_profiling", "Each bucket writes its own profile when the session closes.")
+
+    def _sessions(self) -> list[Any]:
+        """onnxruntime's, of the loaded graphs. The one that ran last comes first."""
+        graphs = sorted(self._executor.resources.pool.graphs(), key=lambda graph: -graph.used)
+        return [compiled.session for graph in graphs if (compiled := graph.compiled)]
 
     @cached_property
     def _sess(self) -> Any:

@@ -1,27 +1,113 @@
-"""The threads of `run_async`."""
+"""The threads behind `submit` and `run_async`."""
 
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
 
-from dynshape._runtime.fork import Threads
+from dynshape._runtime import fork
+from dynshape._serve.executor import Executor, Lease
+from dynshape._serve.work import Work, drive, together
+
+_MOST_THREADS = 4
+_MOST_TOGETHER = 256  # Requests that one thread takes at a time, if they can share runs.
 
 
-class Workers(Threads):
-    def __init__(self) -> None:
-        super().__init__("dynshape")
+@dataclass(slots=True, eq=False)
+class _Task:
+    """Tasks that have the same `sequence`, such as the steps of a stream, run in order."""
 
-    def submit(self, work: Callable[[], None]) -> Future[None]:
-        return super().submit(partial(_reporting, work))
+    start: Callable[[], Work[list[Any]]]
+    sequence: object
+    lease: Lease | None
+    future: Future[list[Any]] = field(default_factory=Future)
+    submitted: float = field(default_factory=perf_counter)
 
 
-def _reporting(work: Callable[[], None]) -> None:
-    """Nobody reads the future, so an exception goes where that of any other thread does."""
-    try:
-        work()
-    except Exception:
-        threading.excepthook(
-            threading.ExceptHookArgs([*sys.exc_info(), threading.current_thread()])
-        )
+class Workers:
+    """A thread lives only while there is work, and is no daemon, so accepted work always ends.
+
+    With merging, a thread takes all the tasks that wait and drives them side by side.
+    """
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._at_once = _MOST_TOGETHER if executor.resources.policy.merge else 1
+        self._threads: set[threading.Thread]
+        self._reset()
+        fork.in_child(self._reset)
+
+    @property
+    def waiting(self) -> int:
+        return sum(not task.future.cancelled() for task in self._tasks.copy())
+
+    def submit(
+        self,
+        start: Callable[[], Work[list[Any]]],
+        sequence: object = None,
+        when_done: Callable[[Future[list[Any]]], object] | None = None,
+    ) -> Future[list[Any]]:
+        """`when_done` is called on the thread that has done the work."""
+        task = _Task(start, sequence or object(), self._executor.lease())
+        if when_done:
+            task.future.add_done_callback(when_done)
+        with self._lock:
+            self._threads = {thread for thread in self._threads if thread.is_alive()}
+            if len(self._threads) < _MOST_THREADS:
+                self._start_thread()
+            self._tasks[task] = None
+        return task.future
+
+    def _start_thread(self) -> None:
+        thread = threading.Thread(target=self._serve, name="dynshape", daemon=False)
+        self._threads.add(thread)
+        thread.start()
+
+    def _serve(self) -> None:
+        tasks: list[_Task] = []
+        while tasks := self._next(done=tasks):
+            try:
+                drive(together(map(self._work, tasks)))
+            except BaseException as error:  # It belongs to no one request, and none may hang.
+                for task in tasks:
+                    if not task.future.done():
+                        task.future.set_exception(error)
+
+    def _next(self, done: list[_Task]) -> list[_Task]:
+        for task in done:
+            task.lease = None
+        with self._lock:
+            self._busy.difference_update(task.sequence for task in done)
+            taken = []
+            for task in self._tasks:
+                if task.sequence not in self._busy:
+                    self._busy.add(task.sequence)
+                    taken.append(task)
+                    if len(taken) == self._at_once:
+                        break
+            for task in taken:
+                del self._tasks[task]
+            if not taken:
+                self._threads.discard(threading.current_thread())
+            return taken
+
+    def _work(self, task: _Task) -> Work[None]:
+        if not task.future.set_running_or_notify_cancel():
+            return
+        counts, outcome = self._executor.resources.counts, None
+        counts.wait_seconds += perf_counter() - task.submitted
+        try:
+            outcome = yield from task.start()
+        except Exception as error:
+            task.future.set_exception(error)
+        counts.busy_seconds += perf_counter() - task.submitted
+        if outcome is not None:
+            task.future.set_result(outcome)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._tasks: dict[_Task, None] = {}  # Oldest first.
+        self._busy: set[object] = set()
+        self._threads = set()

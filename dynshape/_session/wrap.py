@@ -1,15 +1,16 @@
 """Putting dynshape around a session that exists."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from dynshape._config.policy import Policy
 from dynshape._config.settings import Environment
 from dynshape._errors import ConfigError
 from dynshape._model import load_model
-from dynshape._plan import Policy
 from dynshape._runtime.compiling import adopt
-from dynshape._session.precompiled import Precompiled
 from dynshape._session.session import InferenceSession, session_on
+from dynshape._session.static import StaticSource
 
 
 def wrap(
@@ -49,7 +50,9 @@ def wrap(
             "A static session cannot be analysed, repaired or grown, so its padding may change its "
             "answers. Pass padding='plain' to accept that, or wrap the dynamic model."
         )
-    policy = Policy((), "plain", overflow, pad_values)
+    policy = replace(Policy((), "plain", overflow, pad_values), overflow="error")
     model = load_model(adopted.source)
     model.close()
-    return session_on(Precompiled(session, adopted.run, model.proto, axes, policy.pad_values))
+    wrapped = session_on(StaticSource(session, adopted.run, model.proto, axes), policy)
+    wrapped.warmup(run=False)
+    return wrapped

@@ -39,6 +39,7 @@ from dynshape._sizes.expr import (
     position,
     product,
     spell,
+    summands,
     terms,
     variables,
 )
@@ -87,6 +88,7 @@ __all__ = [
     "spell",
     "spell_with_buckets",
     "substitute",
+    "summands",
     "surely_at_least",
     "surely_natural",
     "terms",

@@ -236,6 +236,12 @@ def all_dims(sizes: Iterable[Scalar]) -> frozenset[str]:
     return frozenset(v.name for s in sizes for v in variables(s) if v.kind is not Kind.POSITION)
 
 
+def summands(size: Size) -> list[str]:
+    """The two dims whose sum is `size`, if there are such."""
+    parts = sorted(variables(size), key=lambda variable: variable.name)
+    return [part.name for part in parts] if len(parts) == 2 and sum(map(of, parts)) == size else []
+
+
 def product(sizes: Iterable[Size]) -> Size:
     result: Size = 1
     for size in sizes:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dynshape._errors import ConfigError
-from dynshape._model.files import replacing
+from dynshape._writing import replacing
 
 
 def read_npz(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Requests to try a model on: sizes that its plan can pad, and inputs of those sizes."""
+"""Requests to try a model on: sizes that its case can pad, and inputs of those sizes."""
 
 import math
 import re
@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dynshape._compile.passes import Signature, Tensor
-from dynshape._compile.passes.signature import Input
-from dynshape._errors import ConfigError
-from dynshape._plan import Plan
+from dynshape._compile.passes import Tensor
+from dynshape._compile.planning.cases import AnalysedCase
+from dynshape._plan import Signature
+from dynshape._plan.signature import Input
 from dynshape._sizes import Point, Size, all_dims
-from dynshape._trials import Layouts, varied_inputs
+from dynshape._trials import varied_inputs
 
 Sizes = dict[str, int]
 
@@ -35,16 +35,16 @@ def spell_sizes(sizes: Mapping[str, int]) -> str:
 
 
 class Domain:
-    """The sizes that a plan can pad. `top` caps some dims, by default at their largest buckets."""
+    """The sizes that a case can pad. `top` caps some dims, by default at their largest buckets."""
 
-    def __init__(self, plan: Plan, top: Mapping[str, int] | None = None) -> None:
-        self.plan, self._analysis = plan, plan.analysis
-        self.names = [n for n in plan.analysis.free if n in plan.analysis.signature.dims]
-        self.chosen_top = {n: most for n, (most, _) in plan.maxima.items()} if top is None else top
-        self._top = {**plan.limits, **self.chosen_top}
+    def __init__(self, case: AnalysedCase, top: Mapping[str, int] | None = None) -> None:
+        self.case, self._analysis = case, case.analysis
+        self.names = [n for n in case.free if n in case.signature.dims]
+        self.chosen_top = {n: most.size for n, most in case.maxima.items()} if top is None else top
+        self._top = {**case.limits, **self.chosen_top}
         self.facts = {
             name: x
-            for stage in plan.analysis.statics
+            for stage in case.analysis.statics
             for name, x in stage.program.facts.items()
             if isinstance(x, Tensor)
         }
@@ -84,7 +84,7 @@ class Domain:
 
     def holds(self, sizes: Sizes) -> bool:
         """Whether no size is negative, or over its top, or over each of the listed buckets."""
-        if self.chosen_top and self.plan.narrowed(sizes).excess(sizes):
+        if self.chosen_top and self.case.narrowed(sizes).excess(sizes):
             return False
         return all(0 <= size <= self._top.get(name, size) for name, size in sizes.items())
 
@@ -98,11 +98,11 @@ class Domain:
         return {n: self.nearest(n, (top + 1) // 2) for n, top in self._ordinary_tops().items()}
 
     def just_below(self, name: str) -> Sizes:
-        """The usual sizes, but one too few along this dim for the plan to pad it."""
+        """The usual sizes, but one too few along this dim for the case to pad it."""
         return self.completed(self.usual() | {name: self.least(name) - 1})
 
     def ordinary(self) -> Iterator[Sizes]:
-        """Sizes that anyone would send, whether or not the plan can pad them.
+        """Sizes that anyone would send, whether or not the case can pad them.
 
         One dim varies at a time. Sizes below a dim's least are left out, unless they are most.
         """
@@ -125,7 +125,7 @@ class Domain:
     def _takes_prompts(self, tops: Sizes, caches: set[str]) -> bool:
         """A graph for one token at a time, or a branch for it, never meets an empty cache."""
         new = (top for n, top in tops.items() if n not in caches and not self.is_batch(n))
-        return not self.plan.example and any(top > 1 for top in new)
+        return not self.case.example and any(top > 1 for top in new)
 
     def _ordinary_tops(self) -> Sizes:
         def top(name: str) -> int:
@@ -153,13 +153,13 @@ class Domain:
 
 
 class MadeUp:
-    """Makes up requests for the `whole` model that take a plan's branch, in varying styles."""
+    """Makes up requests for the `whole` model that take a case's branch, in varying styles."""
 
     def __init__(self, whole: Signature, domain: Domain, rng: np.random.Generator) -> None:
-        self._whole, self._example, self._rng = whole, domain.plan.example, rng
+        self._whole, self._example, self._rng = whole, domain.case.example, rng
         self._turn = 0
         # A graph that writes its cache in place serves only masks of ones, so make those.
-        self._fills_masks = any(x.kept and x.kept.doubts for x in domain.plan.analysis.statics)
+        self._fills_masks = any(x.kept and x.kept.doubts for x in domain.case.analysis.statics)
         self._constants = {
             name: _constants_beside(name, domain)
             for name, each in whole.inputs.items()
@@ -171,7 +171,7 @@ class MadeUp:
         sizes = dict.fromkeys(self._whole.dims, 1) | dict(sizes)
         turn, self._turn = self._turn, self._turn + 1
         for ids, bold in ((50, True), (50, False), (2, False)):
-            feeds = varied_inputs(layouts_of(self._whole, sizes), self._rng, ids)
+            feeds = varied_inputs(self._whole.layouts(sizes), self._rng, ids)
             for name, array in feeds.items():
                 if _is_setting(self._whole.inputs[name]):  # A speed near 0 makes hours of speech.
                     feeds[name] = self._rng.uniform(0.4, 1.2, array.shape).astype(array.dtype)
@@ -210,15 +210,6 @@ class MadeUp:
         marks = [np.full(ids.shape, mark).astype(ids.dtype) for mark in self._constants[name]]
         choices = [ids, lengths, *marks]
         return choices[turn % len(choices)]
-
-
-def layouts_of(signature: Signature, sizes: Mapping[str, int]) -> Layouts:
-    layouts = {}
-    for name, x in signature.inputs.items():
-        if x.shape is None or x.dtype is None:
-            raise ConfigError(f"The input {name} has no declared shape, so none can be made up.")
-        layouts[name] = [sizes[dim] if isinstance(dim, str) else dim for dim in x.shape], x.dtype
-    return layouts
 
 
 def spell_values(example: Mapping[str, Any]) -> str:
@@ -265,7 +256,7 @@ def _measured_dim(signature: Signature, name: str) -> str:
 
 def _constants_beside(name: str, domain: Domain) -> list[int]:
     """The numbers that the graph combines with an input, as a test of a sample rate does."""
-    graph, facts = domain.plan.graph, domain.facts
+    graph, facts = domain.case.graph, domain.facts
     aliases, marks = {name}, []
     for node in graph.nodes:
         if not aliases.isdisjoint(node.input):

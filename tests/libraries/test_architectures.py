@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import dynshape
-from dynshape._compile.passes import Signature
+from dynshape._compile.passes import signature_of
 from dynshape._model import load_model
-from dynshape._plan.samples import sample_feeds
+from dynshape._trials import varied_inputs
 from tests.libraries.conftest import library
 from tests.merging.kit import check_many, graph_runs, merging
 from tests.models import check, plain
@@ -33,14 +33,14 @@ RANGES = {
 @pytest.mark.parametrize("architecture", RECIPES)
 def test_one_static_graph_serves_every_size(architecture, exporter, tmp_path):
     path = export(f"{architecture}_{exporter}", tmp_path, tiny=True)
-    signature, rng = Signature.of(load_model(path).proto.graph), np.random.default_rng(0)
+    signature, rng = signature_of(load_model(path).proto.graph), np.random.default_rng(0)
     ranges = {name: RANGES[name] for name in signature.dims if name != "total"}
     dims = {name: most for name, (_, most) in ranges.items()}
     session, oracle = dynshape.InferenceSession(path, dims=dims, padding="strict"), plain(path)
     randoms = [{n: rng.integers(a, b + 1) for n, (a, b) in ranges.items()} for _ in range(8)]
     for sizes in [dims, {name: least for name, (least, _) in ranges.items()}, *randoms]:
         total = {"total": sizes["past"] + sizes["seq"]} if "past" in sizes else {}
-        check(session, oracle, sample_feeds(signature, sizes | total, rng, ids=100))
+        check(session, oracle, varied_inputs(signature.layouts(sizes | total), rng, ids=100))
     assert session.stats().compiles == 1
     check_merging(path, signature, ranges, rng)
 
@@ -54,6 +54,6 @@ def check_merging(path, signature, ranges, rng):
     for _ in range(16):
         sizes = {n: rng.integers(a, b + 1) for n, (a, b) in ranges.items()} | {"batch": 1}
         total = {"total": sizes["past"] + sizes["seq"]} if "past" in sizes else {}
-        requests.append(sample_feeds(signature, sizes | total, rng, ids=100))
+        requests.append(varied_inputs(signature.layouts(sizes | total), rng, ids=100))
     check_many(session, path, requests)
     assert (session.stats().compiles, graph_runs(session)) == (1, 1 if packs else 4)

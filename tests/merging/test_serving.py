@@ -13,8 +13,9 @@ import pytest
 
 import dynshape
 from dynshape._runtime import RUN_ERRORS
-from dynshape._serve.merging.queue import Queue
-from dynshape._serve.merging.server import Server
+from dynshape._serve.execute import Execution
+from dynshape._serve.queue import Queue
+from dynshape._serve.sharing import Sharing
 from tests.merging.kit import check_many, graph_runs, merging
 from tests.models import assert_same, centring, check, encoder, floats, model, plain, tokens
 from tests.runtime.kit import posix_only
@@ -34,21 +35,30 @@ class Busy:
     def __init__(self, monkeypatch, processors=1):
         self.began, self.go = threading.Event(), threading.Event()
         self.batches, self._queued = [], threading.Semaphore(0)
-        serve, start = Server.serve, Queue._start_batches
+        launch, serve, look = Execution.launch, Sharing.serve, Queue._next_batch
+        seen = set()
 
-        def held(server, requests):
-            self.batches.append(len(requests))
+        def held(execution, *arguments):
             if not self.began.is_set():
                 self.began.set()
+                self.batches.append(1)
+                self._queued.release()
                 assert self.go.wait(PATIENCE)
-            serve(server, requests)
+            return launch(execution, *arguments)
+
+        def listed(sharing, pieces):
+            self.batches += [len(pieces)] * self.began.is_set()
+            serve(sharing, pieces)
 
         def counted(waiting):
-            start(waiting)
-            self._queued.release()
+            for _ in range(len(set(waiting.calls) - seen) * self.began.is_set()):
+                self._queued.release()
+            seen.update(waiting.calls)
+            return look(waiting)
 
-        monkeypatch.setattr(Server, "serve", held)
-        monkeypatch.setattr(Queue, "_start_batches", counted)
+        monkeypatch.setattr(Execution, "launch", held)
+        monkeypatch.setattr(Sharing, "serve", listed)
+        monkeypatch.setattr(Queue, "_next_batch", counted)
         monkeypatch.setattr(os, "cpu_count", lambda: processors)
 
     def queue(self, call, *arguments):
@@ -222,12 +232,13 @@ def test_calls_with_other_run_options_run_apart(monkeypatch):
 def test_asynchronous_calls_share_runs(monkeypatch):
     busy, session, done = Busy(monkeypatch), merging(encoder(), ONE_GRAPH), queue.Queue()
     for number in range(13):
-        busy.queue(session.run_async, None, tokens(1, 5), lambda *given: done.put(given), number)
+        session.run_async(None, tokens(1, 5), lambda *given: done.put(given), number)
+        assert busy.began.wait(PATIENCE)
     busy.go.set()
     for results, _, error in (done.get(timeout=PATIENCE) for _ in range(13)):
         assert not error
         assert_same(results, plain(encoder()).run(None, tokens(1, 5)))
-    assert busy.batches == [1, 12]
+    assert graph_runs(session) <= 3  # The first, those that found a thread, and all the others.
 
 
 def test_many_threads_get_their_own_answers():
@@ -251,8 +262,9 @@ def test_many_threads_get_their_own_answers():
 @posix_only
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_does_not_wait_for_its_parents_run(monkeypatch):
-    busy, session = Busy(monkeypatch), merging(encoder(), ONE_GRAPH)
+    session = merging(encoder(), ONE_GRAPH)
     session.warmup()
+    busy = Busy(monkeypatch)
     outcome = busy.queue(session.run, None, TEXTS[0])
     child = multiprocessing.get_context("fork").Process(target=session.run, args=[None, TEXTS[1]])
     child.start()

@@ -2,7 +2,7 @@
 
 import dynshape
 from dynshape._cli import main
-from dynshape._compile.ir.merging.supplies import Seating
+from dynshape._plan.merging import Seating
 from tests.models import encoder, model
 
 DIMS = {"batch_size": 1, "sequence_length": 64}

@@ -12,14 +12,15 @@ from onnx import ModelProto, helper
 
 import dynshape
 from dynshape._compile.ir.facts import Special
-from dynshape._compile.passes import Constraints, Signature, Tensor, analyse
+from dynshape._compile.passes import Constraints, Tensor, analyse, signature_of
 from dynshape._compile.passes.walk import FAULTY_RULE, MALFORMED
+from dynshape._compile.planning.lowering import ports_of
+from dynshape._compile.planning.specialize import specialize
 from dynshape._config.target import ANY_PROVIDER
 from dynshape._model import load_model
-from dynshape._plan.specialize import specialize
 from dynshape._runtime import RUN_ERRORS
-from dynshape._serve.buffers import PaddedShapes
-from dynshape._serve.graph import graph_of
+from dynshape._serve.place import in_corner
+from dynshape._session.compiling import graph_of
 from dynshape._sizes import Kind, Point, Variable, at_bucket, is_measured, substitute
 
 REJECTIONS = (*RUN_ERRORS, RuntimeError)
@@ -125,7 +126,7 @@ class Padded:
     def __init__(self, model, poisoned, witness=None, target=_TARGET):
         self.graph, self.poisoned = graph_of(load_model(model), target), poisoned
         constraints = Constraints(zeroed=not poisoned, allows_cpu=False, witness=witness)
-        self.analysis = analyse(self.graph, Signature.of(self.graph.proto), constraints)
+        self.analysis = analyse(self.graph, signature_of(self.graph.proto), constraints)
         (self.stage,) = self.analysis.stages
         self._sessions = {}
 
@@ -155,12 +156,15 @@ class Padded:
         if not (placed := self.point(sizes, bucket)):
             return False
         bucket, point = placed
-        layout = PaddedShapes.of(self.stage, point, {})
-        padded = {name: feeds[name] for name in layout.opaque} | dict(layout.sizes)
-        for name, room in layout.inputs.items():
-            blank = np.full(room.bucket, room.fill, room.dtype)
-            padded[name] = poison(rng, room.bucket, room.dtype) if self.poisoned else blank
-            padded[name][(*map(slice, room.real), ...)] = feeds[name]
+        layout = in_corner(
+            ports_of(self.stage.inputs), {}, self.stage.program.size_inputs, point, {}
+        )
+        padded = {name: feeds[name] for name in layout.unpadded} | dict(layout.size_inputs)
+        for name, region, _ in layout.copies:
+            room = layout.inputs[name]
+            blank = np.full(room.shape, room.fill, room.dtype)
+            padded[name] = poison(rng, room.shape, room.dtype) if self.poisoned else blank
+            padded[name][region] = feeds[name]
         session, facts = self._session(bucket)
         results = dict(zip(facts, session.run(list(facts), padded), strict=True))
         for name, fact in facts.items():
@@ -170,7 +174,7 @@ class Padded:
                 check_fact(fact, results[name], wanted, point, label)
             else:
                 assert_same(results[name], wanted, label)
-        return any(room.real != room.bucket for room in layout.inputs.values())
+        return any(feeds[name].shape != room.shape for name, room in layout.inputs.items())
 
     def _session(self, bucket):
         if (key := tuple(bucket.values())) not in self._sessions:

@@ -5,7 +5,8 @@ from tests.runtime.kit import finish, posix_only, start
 PRELUDE = """
 import gc, signal, time
 from dataclasses import replace
-from dynshape._runtime import Pool, fork
+from dynshape._runtime import fork
+from dynshape._serve.pool import Pool
 
 def in_child(work):
     if not (child := os.fork()):
@@ -21,11 +22,11 @@ def in_child(work):
 EVICTS = """
 rig = Rig(sess_options=options(intra_op_num_threads=2))
 pool = Pool(rig.backend, max_loaded=1)
-pool.load(pool.slot(rig.job(1)))
+pool.load(pool.graph(rig.job(1)))
 
 def work():
     for size in (1, 2, 3):
-        rig.check(pool.load(pool.slot(rig.job(size))), size)
+        rig.check(pool.load(pool.graph(rig.job(size))), size)
     pool.close()
     gc.collect()
 
@@ -41,7 +42,7 @@ def build():
     assert os.getpid() != parent or release.wait(300)
     return rig.job(4).build()
 
-slot = pool.slot(replace(rig.job(4), build=build))
+slot = pool.graph(replace(rig.job(4), build=build))
 threading.Thread(target=pool.load, args=[slot]).start()
 began.wait()
 fork._LONGEST_WAIT = 0

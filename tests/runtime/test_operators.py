@@ -7,7 +7,7 @@ import pytest
 import dynshape
 from dynshape._model.traverse import all_nodes
 from dynshape._runtime.providers.catalog import BUILT_IN
-from dynshape._session import routing_of
+from dynshape._session import executor_of
 from tests.rules.harness import check_session, options, plain
 from tests.rules.test_hazards import NAMES, load, requests
 
@@ -31,7 +31,7 @@ def test_a_model_that_a_provider_takes_whole_stays_within_its_operators(handed, 
         takes = LISTED[provider] - {"Loop"}
         if operators_of(model.graph) <= takes and not dynshape.analyze(source).leaks:
             session = dynshape.InferenceSession(source, options(), [provider], dims=dims)
-            graphs = [route.slot.job.build()[0] for route in routing_of(session).warm_routes()]
+            graphs = [each.graph.job.build()[0] for each in executor_of(session).rehearsals()]
             if (
                 used := set().union(*(operators_of(each.graph) for each in graphs))
                 - LISTED[provider]

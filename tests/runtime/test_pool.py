@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 from dynshape._errors import ConfigError, DynshapeWarning, ProviderError
-from dynshape._runtime import Compiled, Pool, factory
+from dynshape._runtime import Compiled, factory
+from dynshape._serve.pool import Pool
 from tests.runtime.kit import CPU, HEAVY, OPENVINO, QNN, Rig, mlp, need, parse, together
 
 
@@ -15,8 +16,8 @@ from tests.runtime.kit import CPU, HEAVY, OPENVINO, QNN, Rig, mlp, need, parse, 
 def test_sixteen_threads_on_a_cold_bucket_compile_once(provider):
     rig = Rig(provider=need(provider))
     pool = Pool(rig.backend)
-    together(16, lambda _: rig.check(pool.load(pool.slot(rig.job(4))), 4))
-    assert ([slot.compiles for slot in pool.slots()], rig.builds) == ([1], 1)
+    together(16, lambda _: rig.check(pool.load(pool.graph(rig.job(4))), 4))
+    assert ([graph.compiles for graph in pool.graphs()], rig.builds) == ([1], 1)
 
 
 @pytest.mark.parametrize("cached", [False, True])
@@ -35,9 +36,9 @@ def test_a_compile_does_not_hold_up_other_buckets(tmp_path):
         return rig.job(4).build()
 
     with ThreadPoolExecutor() as threads:
-        slow = threads.submit(pool.load, pool.slot(replace(rig.job(4), build=build_slowly)))
+        slow = threads.submit(pool.load, pool.graph(replace(rig.job(4), build=build_slowly)))
         began.wait()
-        rig.check(pool.load(pool.slot(rig.job(8))), 8)
+        rig.check(pool.load(pool.graph(rig.job(8))), 8)
         release.set()
         rig.check(slow.result(), 4)
 
@@ -47,9 +48,9 @@ def test_a_failed_bucket_is_named_and_not_tried_again():
     pool = Pool(rig.backend)
     for _ in range(3):
         with pytest.raises(ProviderError, match="bucket n=2 failed"):
-            pool.load(pool.slot(rig.job(2)))
+            pool.load(pool.graph(rig.job(2)))
     assert rig.builds == 1
-    rig.check(pool.load(pool.slot(rig.job(3))), 3)
+    rig.check(pool.load(pool.graph(rig.job(3))), 3)
 
 
 def test_eviction_frees_the_least_recently_used_once_its_run_is_over():
@@ -58,14 +59,14 @@ def test_eviction_frees_the_least_recently_used_once_its_run_is_over():
 
     rig = Rig()
     pool = Pool(rig.backend, max_loaded=2)
-    a, b, c = (pool.slot(rig.job(size)) for size in (1, 2, 3))
+    a, b, c = (pool.graph(rig.job(size)) for size in (1, 2, 3))
     pool.load(a)
     running = pool.load(b)
     running.buffers.append(Buffer())
     buffer = weakref.ref(running.buffers[0])
     a.used = next(pool.clock)
     pool.load(c)
-    assert [slot.compiled is not None for slot in (a, b, c)] == [True, False, True]
+    assert [graph.compiled is not None for graph in (a, b, c)] == [True, False, True]
     rig.check(running, 2)
     del running
     gc.collect()
@@ -76,17 +77,17 @@ def test_an_evicted_bucket_comes_back_from_the_cache(tmp_path):
     rig = Rig(cache_dir=tmp_path)
     pool = Pool(rig.backend, max_loaded=1)
     for size in (1, 2, 1, 2):
-        rig.check(pool.load(pool.slot(rig.job(size))), size)
-    assert [(slot.compiles, slot.cache_hits) for slot in pool.slots()] == [(1, 1), (1, 1)]
+        rig.check(pool.load(pool.graph(rig.job(size))), size)
+    assert [(graph.compiles, graph.cache_hits) for graph in pool.graphs()] == [(1, 1), (1, 1)]
 
 
 def test_a_closed_pool_loads_nothing():
     rig = Rig()
     pool = Pool(rig.backend)
-    pool.load(slot := pool.slot(rig.job(1)))
+    pool.load(graph := pool.graph(rig.job(1)))
     pool.close()
     with pytest.raises(ConfigError, match="closed"):
-        pool.load(slot)
+        pool.load(graph)
 
 
 def test_nodes_left_on_the_cpu_raise_one_warning():
@@ -95,9 +96,9 @@ def test_nodes_left_on_the_cpu_raise_one_warning():
     pool = Pool(rig.backend)
     with pytest.warns(DynshapeWarning, match="left 1 of the 2 nodes .* odd") as caught:
         for size in (4, 8):
-            pool.load(pool.slot(rig.job(size)))
+            pool.load(pool.graph(rig.job(size)))
     assert len(caught) == 1
-    assert pool.slots()[0].placement == {QNN: ("a",), CPU: ("odd",)}
+    assert pool.graphs()[0].placement == {QNN: ("a",), CPU: ("odd",)}
 
 
 @pytest.mark.parametrize(
@@ -109,11 +110,11 @@ def test_a_passing_shortage_does_not_disable_a_bucket(monkeypatch, cause):
 
     rig = Rig()
     pool = Pool(rig.backend)
-    slot = pool.slot(rig.job(4))
+    graph = pool.graph(rig.job(4))
     with monkeypatch.context() as patch, pytest.raises(ProviderError, match=cause):
         patch.setattr(factory, "InferenceSession", refuse)
-        pool.load(slot)
-    rig.check(pool.load(slot), 4)
+        pool.load(graph)
+    rig.check(pool.load(graph), 4)
 
 
 @pytest.mark.parametrize("most", [1, 2])
@@ -123,20 +124,20 @@ def test_no_more_than_max_loaded_exist_even_for_a_moment(most):
 
     def compile_and_count(job):
         alive.add(compiled := compile_now(job).session)
-        counts.append(sum(slot.compiled is not None for slot in pool.slots()) + 1)
+        counts.append(sum(graph.compiled is not None for graph in pool.graphs()) + 1)
         return Compiled(None, False, 0.0, {}, compiled)
 
     rig.backend.compile = compile_and_count
-    together(4, lambda index: bool(pool.load(pool.slot(rig.job(index + 1)))))
+    together(4, lambda index: bool(pool.load(pool.graph(rig.job(index + 1)))))
     assert max(counts) <= most == len(alive)
 
 
 def test_an_action_reaches_loaded_buckets_and_later_ones():
     rig, seen = Rig(), []
     pool = Pool(rig.backend)
-    pool.load(pool.slot(rig.job(1)))
+    pool.load(pool.graph(rig.job(1)))
     pool.for_each(lambda session: seen.append(session.get_inputs()[0].shape[0]))
-    pool.load(pool.slot(rig.job(2)))
+    pool.load(pool.graph(rig.job(2)))
     assert seen == [1, 2]
 
 
@@ -146,8 +147,8 @@ def test_a_full_device_is_tried_again_once_a_bucket_has_made_room(monkeypatch):
 
     rig = Rig()
     pool = Pool(rig.backend)
-    pool.load(small := pool.slot(rig.job(1)))
-    large = pool.slot(rig.job(4))
+    pool.load(small := pool.graph(rig.job(1)))
+    large = pool.graph(rig.job(4))
     with monkeypatch.context() as patch, pytest.raises(ProviderError):
         patch.setattr(factory, "InferenceSession", refuse)
         pool.load(large)

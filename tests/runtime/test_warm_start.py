@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import dynshape
-from dynshape._compile.passes import codec, recall
+from dynshape._compile.planning import cases
 from dynshape._runtime.cache import prune_cache, version
 from tests.rules.harness import check_session, plain, session_for
 from tests.rules.test_hazards import NAMES, load, requests
@@ -17,8 +17,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
 
 @pytest.fixture
 def analyses(monkeypatch):
-    made, analyse = [], recall.analyse
-    monkeypatch.setattr(recall, "analyse", lambda *three: made.append(three) or analyse(*three))
+    made, analyse = [], cases.analyse
+    monkeypatch.setattr(cases, "analyse", lambda *three: made.append(three) or analyse(*three))
     return made
 
 
@@ -48,18 +48,10 @@ def test_other_settings_an_upgrade_or_damage_analyse_again(tmp_path, analyses, m
     monkeypatch.setattr(version, "_source_digest", lambda: "newer")
     assert [counts(), counts()] == [(0, 1), (0, 0)]
     for note in tmp_path.glob("*/*.note"):
-        note.write_bytes(note.read_bytes().replace(b"Where", b"Wheer"))
+        note.write_bytes(note.read_bytes().replace(b"stages", b"stagse"))
     assert [counts(), counts()] == [(0, 1), (0, 0)]
     prune_cache(tmp_path, max_bytes=0)
     assert not files_in(tmp_path)
-
-
-@pytest.mark.parametrize(
-    "kind", ["os:system", "builtins:eval", "dynshape._compile.passes.recall:recalled", "nothing"]
-)
-def test_a_stored_analysis_names_no_code(kind):
-    with pytest.raises(codec.CodecError):
-        codec.decode(f'{{"version": 1, "rows": [["{kind}", "1"]], "root": [0]}}')
 
 
 def test_a_qnn_session_compiles_nothing_after_every_source_file_has_changed(tmp_path):

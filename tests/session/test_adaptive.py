@@ -8,8 +8,8 @@ import pytest
 
 import dynshape
 from benchmarks import replay
-from dynshape._plan.adaptive import Learner, Part, Space
 from dynshape._runtime.compiling import Backend
+from dynshape._serve.learner import Learner, Part, Space
 from tests.models import centring, check, encoder, floats, model, plain, tokens
 
 STRIDED = model(

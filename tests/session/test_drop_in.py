@@ -10,9 +10,10 @@ import onnxruntime as ort
 import pytest
 
 import dynshape
+from dynshape._compile import compiler
 from dynshape._runtime import VERSION
 from dynshape._runtime.compiling import Backend
-from dynshape._serve import router
+from dynshape._serve.cases import CaseRouter
 from tests.models import assert_same, centring, check, floats, model, plain
 from tests.session.test_adaptive import sizes_of
 from tests.session.test_surface import described
@@ -185,16 +186,16 @@ def test_an_exception_in_a_callback_is_reported(monkeypatch):
 
 
 def counted_plans(monkeypatch):
-    made, make_plan = [], router.make_plan
-    monkeypatch.setattr(router, "make_plan", lambda *a, **k: made.append(a) or make_plan(*a, **k))
+    made, make_case = [], compiler.make_case
+    monkeypatch.setattr(compiler, "make_case", lambda *a, **k: made.append(a) or make_case(*a, **k))
     return made
 
 
 def test_threads_that_meet_an_unusual_shape_share_one_plan(monkeypatch):
     source = model("g (float[a] x, float[b] y) => (z) { s = Add(x, y) z = ReduceMean(s) }")
     session, start = dynshape.InferenceSession(source, dims={"a": 8, "b": 8}), threading.Barrier(6)
-    made, ask = counted_plans(monkeypatch), router.Router._ask_model
-    monkeypatch.setattr(router.Router, "_ask_model", lambda *a: (ask(*a), start.wait(60)))
+    made, ask = counted_plans(monkeypatch), CaseRouter._ask_model
+    monkeypatch.setattr(CaseRouter, "_ask_model", lambda *a: (ask(*a), start.wait(60)))
     requests = [{"x": floats(1), "y": floats(size)} for size in range(2, 8)]
     threads = [threading.Thread(target=session.run, args=(None, feeds)) for feeds in requests]
     for action in ("start", "join"):

@@ -31,7 +31,7 @@ def test_wrap_reuses_a_static_session():
         np.testing.assert_array_equal(y, x * x)
         assert z.shape == (2, 8) and not z[:, length:].any()  # Its axis was not named.
     assert (session.stats().runs, session.stats().compiles) == (3, 0)
-    for x, mask, message in [(9, 9, "static session holds 8"), (3, 4, "4 in mask, but 3")]:
+    for x, mask, message in [(9, 9, "static session holds 8"), (3, 4, "3 in x but 4 in mask")]:
         with pytest.raises(ShapeError, match=message):
             session.run(None, {"x": floats(2, x), "mask": floats(2, mask)})
     with pytest.raises(ShapeError, match="index: 0 Got: 1 Expected: 2"):

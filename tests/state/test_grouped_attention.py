@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from dynshape import DynshapeWarning, ShapeError, verify
-from dynshape._session import engine
+from dynshape._session import compiling
 from tests.models import check, floats, model, plain
 from tests.state.decoders import DIMS, VOCABULARY, Chat, caches, session_for
 
@@ -45,12 +45,12 @@ def grouped(form="do_rotary=1"):
 @pytest.fixture(params=["fused", "taken apart"])
 def kernel(request, monkeypatch):
     """The second is for a provider that cannot write into an input."""
-    graph_of, in_place = engine.graph_of, request.param == "fused"
+    graph_of, in_place = compiling.graph_of, request.param == "fused"
 
     def adjusted(source, target, *rest):
         return graph_of(source, replace(target, writes_in_place=in_place), *rest)
 
-    monkeypatch.setattr(engine, "graph_of", adjusted)
+    monkeypatch.setattr(compiling, "graph_of", adjusted)
     return request.param
 
 

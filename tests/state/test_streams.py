@@ -13,7 +13,7 @@ import pytest
 
 import dynshape
 from dynshape import ConfigError, DynshapeWarning, ShapeError
-from dynshape._serve.state import appending
+from dynshape._serve import in_place
 from tests.models import assert_same, check, floats, model, plain
 from tests.runtime.kit import NO_CPU, QNN, need, options
 from tests.state.decoders import (
@@ -88,7 +88,7 @@ def test_a_token_allocates_nothing_of_the_size_of_the_cache():
 @pytest.fixture(params=["one thread", "several threads"])
 def copying(request, monkeypatch):
     if request.param == "several threads":
-        monkeypatch.setattr(appending, "_WORTH_THREADS", 1)
+        monkeypatch.setattr(in_place, "_WORTH_THREADS", 1)
 
 
 @pytest.mark.parametrize("spoilt", [0, -1])

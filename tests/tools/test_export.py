@@ -12,14 +12,13 @@ import pytest
 import dynshape
 from dynshape import ConfigError, UnsafePaddingError
 from dynshape._cli import main
-from dynshape._compile.passes import Signature
+from dynshape._compile.passes import signature_of
 from dynshape._runtime.providers import installation
 from dynshape._sizes import Point, call, dim
 from dynshape._sizes.functions import FUNCTIONS
 from dynshape._tools.export import check as trial
 from dynshape._tools.export import wrapper
 from dynshape._tools.export.wrapper import SizeGraph
-from dynshape._tools.requests import layouts_of
 from dynshape._trials import varied_inputs
 from tests.models import (
     assert_same,
@@ -85,7 +84,7 @@ CHECK_THEIR_DATA = {"composite__image_tokens_into_text", "layout__slice_runtime_
 @pytest.mark.parametrize("path", HAZARDS, ids=lambda path: path.stem)
 def test_every_hazard_that_is_padded_exports_exactly(path, tmp_path):
     proto = onnx.parser.parse_model(path.read_text())
-    source, signature = proto.SerializeToString(), Signature.of(proto.graph)
+    source, signature = proto.SerializeToString(), signature_of(proto.graph)
     dims, output = dict.fromkeys(signature.dims, 16), tmp_path / "exported.onnx"
     if dynshape.analyze(source).leaks or path.stem in CHECK_THEIR_DATA:
         cause = "checks the data" if path.stem in CHECK_THEIR_DATA else "cannot be exported"
@@ -99,7 +98,7 @@ def test_every_hazard_that_is_padded_exports_exactly(path, tmp_path):
     dynshape.export(source, output, dims=dims)
     session, rng = plain(output), np.random.default_rng(0)
     for size in (16, 12, 8):
-        feeds = varied_inputs(layouts_of(signature, dict.fromkeys(dims, size)), rng)
+        feeds = varied_inputs(signature.layouts(dict.fromkeys(dims, size)), rng)
         feeds = {
             n: x + 1 if x.dtype.kind == "i" and "mask" not in n else x for n, x in feeds.items()
         }

@@ -11,7 +11,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from dynshape._errors import ConfigError
-from dynshape._session.recorder import Recorder
+from dynshape._serve.recorder import Recorder
 from dynshape._tools.traffic import read_traffic
 from dynshape._tools.traffic.cells import KnownDims
 from tests.tuning.conftest import counts_of

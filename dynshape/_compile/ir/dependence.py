@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from fractions import Fraction
 from functools import reduce
 from typing import Literal, TypeAlias
 
 from dynshape._compile.ir.facts import Fact, Tensor
+from dynshape._plan.windows import Window as Window
 from dynshape._sizes import Point, Scalar, Size, all_dims, is_measured
 
 _SMALL, _FAR = 64, 2**40
@@ -22,32 +22,6 @@ class Reach(Enum):
 
 
 POINTWISE, SEGMENTABLE, GLOBAL = Reach.POINTWISE, Reach.SEGMENTABLE, Reach.GLOBAL
-
-
-@dataclass(frozen=True, slots=True)
-class Window:
-    """With a stride of p / q, position i reads from (i p - before) / q to (i p + after) / q.
-
-    So `before` and `after` count positions if the stride is whole. One below 1 enlarges the axis.
-    Moving the input by p positions moves the result by q, and changes nothing else.
-    """
-
-    before: Size
-    after: Size
-    stride: Fraction | int = 1
-    border: Size = 1  # What lies past an end depends on no more positions than this, at that end.
-    provided: Size = 1  # The claim is only made of the sizes that meet this condition.
-    segmentable: bool = False  # It only moves positions, so it is SEGMENTABLE as well.
-
-    @staticmethod
-    def of_blocks(stride: Fraction | int) -> Window:
-        """Each position reads those that it covers, as when an axis is split or repeated."""
-        return Window(stride.denominator - 1, stride.numerator - 1, stride)
-
-    def reach(self, point: Point) -> tuple[Fraction, Fraction]:
-        """`before` and `after` for a request, in positions of the input."""
-        unit = self.stride.denominator
-        return Fraction(point(self.before), unit), Fraction(point(self.after), unit)
 
 
 Dependence: TypeAlias = Reach | Window

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TypeProto
 
+from dynshape._plan.values import blank as blank
 from dynshape._sizes import Expr, Scalar, Size, is_padded, padded_dims
 
 MOST_KNOWN_ELEMENTS = 256
@@ -201,11 +202,6 @@ def highest(dtype: DType) -> float:
     if dtype == BOOL:
         return True
     return math.inf if is_float(dtype) else int(np.iinfo(dtype).max)
-
-
-def blank(dtype: DType) -> Fill:
-    """What inputs are padded with."""
-    return "" if dtype == STRING else 0
 
 
 def span_of(array: NDArray[Any]) -> Span | None:

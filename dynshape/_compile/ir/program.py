@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from onnx import GraphProto, TensorProto
 
 from dynshape._compile.ir.dependence import (
@@ -20,71 +18,12 @@ from dynshape._compile.ir.dependence import (
 )
 from dynshape._compile.ir.facts import DType, Fact, Tensor, scalars
 from dynshape._compile.ir.registry import Trait
-from dynshape._sizes import Point, Scalar, Size, all_dims, at_bucket, is_padded, spell, terms
-
-Relation = Literal["==", ">=", "<="]
-
-
-@dataclass(frozen=True, slots=True)
-class Origin:
-    """A node of the user's model."""
-
-    name: str
-    op: str
-
-    def __str__(self) -> str:
-        return f"the {self.op} node {self.name!r}"
-
-
-@dataclass(frozen=True, slots=True)
-class Requirement:
-    """Something that the analysis assumed about sizes.
-
-    If it is `certain`, the model rejects a request that breaks it. Otherwise only the repair does.
-    """
-
-    condition: Size
-    left: Size
-    relation: Relation
-    right: Size
-    origin: Origin
-    certain: bool
-    real_only: bool  # Most must hold for the bucket as well.
-    picks_branch: bool = False  # A request that breaks it is as ordinary as one that does not.
-    excuse: Size = 0  # Where this is not 0, the model accepts a request that breaks it.
-
-    def __str__(self) -> str:
-        offset = dict(terms(self.left)).get((), 0) if all_dims([self.left]) else 0
-        left, right = self.left - offset, self.right - offset  # "n >= 3", not "n - 3 >= 0".
-        return f"{self.origin} needs {spell(left)} {self.relation} {spell(right)}"
-
-
-@dataclass(frozen=True, eq=False)
-class SizeTensor:
-    """A small tensor that is computed from sizes: its `elements`, or one formula `along` it.
-
-    If it depends on real sizes it is a *size input* of the static graph, and otherwise a constant.
-    """
-
-    name: str
-    dtype: DType
-    shape: tuple[Size, ...]
-    elements: tuple[Scalar, ...] = ()
-    along: Scalar | None = None
-    shown: frozenset[str] = frozenset()  # The dims whose sizes or positions real elements may show.
-
-    @cached_property
-    def is_input(self) -> bool:
-        return any(map(is_padded, self.elements if self.along is None else [self.along]))
-
-    def evaluate(self, point: Point) -> NDArray[Any]:
-        shape = [point(at_bucket(size)) for size in self.shape]
-        if self.along is None:
-            values = [point.scalar(element) for element in self.elements]
-        else:
-            values = point.along(self.along, int(np.prod(shape)))
-        with np.errstate(over="ignore"):
-            return np.array(values, self.dtype).reshape(shape)
+from dynshape._plan.values import Origin as Origin
+from dynshape._plan.values import Relation as Relation
+from dynshape._plan.values import Repair as Repair
+from dynshape._plan.values import Requirement as Requirement
+from dynshape._plan.values import SizeTensor as SizeTensor
+from dynshape._sizes import Scalar, all_dims
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -138,14 +77,6 @@ class Step:
                 yield from (output.name for output in value.outputs)
                 for step in value.steps if deep else ():
                     yield from step.reads()
-
-
-@dataclass(frozen=True, slots=True)
-class Repair:
-    """Why a step was added: what it does, in the user's words, and for which dims."""
-
-    action: str
-    dims: frozenset[str]
 
 
 def live(steps: Sequence[Step], wanted: Iterable[str]) -> tuple[list[Step], set[str]]:

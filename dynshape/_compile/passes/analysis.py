@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from dynshape._compile.ir.facts import Fact, Opaque, Tensor, scalars
+from dynshape._compile.ir.facts import Fact, Opaque, scalars
 from dynshape._compile.ir.parts import Caches
-from dynshape._compile.ir.program import Origin, Repair, Requirement
+from dynshape._compile.ir.program import Origin, Repair
 from dynshape._compile.passes.bounding import bounded_stage, falls_short, offsets_of
 from dynshape._compile.passes.naming import DataDims
-from dynshape._compile.passes.signature import Signature
 from dynshape._compile.passes.stages import Stage, Static
 from dynshape._compile.passes.staging import Stager
 from dynshape._compile.passes.survey import Graph, Survey, fed
@@ -18,8 +17,8 @@ from dynshape._compile.passes.ties import solve
 from dynshape._compile.passes.trust import can_be_checked
 from dynshape._compile.passes.walk import LeakingNode
 from dynshape._errors import ConfigError
+from dynshape._plan.signature import Dims, Signature
 from dynshape._sizes import (
-    Point,
     Size,
     actual,
     all_dims,
@@ -54,12 +53,9 @@ class Constraints:
 
 
 @dataclass(frozen=True, eq=False)
-class Analysis:
-    signature: Signature
-    sizes: Mapping[str, Size]  # Each dim, in terms of those that follow no other.
+class Analysis(Dims):
     stages: Sequence[Stage]
     outputs: Mapping[str, Fact]
-    requirements: Sequence[Requirement]
     leaks: Sequence[LeakingNode]
     repairs: Sequence[tuple[Origin, Repair]]
     plain: bool = False
@@ -68,14 +64,6 @@ class Analysis:
     def dim_named(self, key: str | int) -> str:
         """A dim that the data decides may also be named by its tensor and axis."""
         return self.data_dims.get(str(key), str(key))
-
-    @cached_property
-    def free(self) -> list[str]:
-        """The dims that follow no other: those of the inputs, then those that the data decides."""
-        return [n for n, size in self.sizes.items() if size in (dim(n), dim(n, padded=False))]
-
-    def is_padded(self, name: str) -> bool:
-        return self.sizes[name] == dim(name)
 
     @property
     def statics(self) -> list[Static]:
@@ -117,29 +105,6 @@ class Analysis:
         ]
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
-    def broken(self, sizes: Mapping[str, int]) -> str | None:
-        """The first assumption that a request of these sizes breaks."""
-        point = Point(sizes)
-        for dim_name in self.signature.dims:
-            if point(self.sizes[dim_name]) != sizes[dim_name]:
-                return f"{dim_name} is expected to be {spell(self.sizes[dim_name])}"
-        for requirement in self._on_inputs:
-            if not point(requirement.condition):
-                return str(requirement)
-        return None
-
-    def has_empty_tensor(self, sizes: Mapping[str, int]) -> bool:
-        facts = (fact for stage in self.statics for fact in stage.program.facts.values())
-        known = {size for fact in facts if isinstance(fact, Tensor) for size in fact.shape}
-        return not all(Point(sizes)(size) for size in known if all_dims([size]) <= sizes.keys())
-
-    @cached_property
-    def _on_inputs(self) -> list[Requirement]:
-        dims = set(self.signature.dims)
-        unique = {each.condition: each for each in reversed(self.requirements)}
-        kept = [each for each in self.requirements if unique[each.condition] is each]
-        return [each for each in kept if all_dims([each.condition]) <= dims]
-
 
 def analyse(graph: Graph, signature: Signature, constraints: Constraints) -> Analysis:
     """Pad every dim if that is exact; else split the model; else leave some dims unpadded."""
@@ -164,7 +129,7 @@ def analyse(graph: Graph, signature: Signature, constraints: Constraints) -> Ana
     if not can_be_checked(stage.program):  # Without that trust, another node may leak.
         return analyse(graph, signature, replace(given, trusts_nothing=True))
     repairs = stage.program.repairs
-    return Analysis(signature, sizes, [stage], stage.outputs, stage.requirements, leaks, repairs)
+    return Analysis(signature, sizes, stage.requirements, [stage], stage.outputs, leaks, repairs)
 
 
 def _bounded(
@@ -177,7 +142,7 @@ def _bounded(
     if not can_be_checked(stage.program):
         return _bounded(graph, signature, replace(constraints, trusts_nothing=True), offsets)
     repairs = stage.program.repairs
-    return Analysis(signature, sizes, [stage], stage.outputs, stage.requirements, [], repairs)
+    return Analysis(signature, sizes, stage.requirements, [stage], stage.outputs, [], repairs)
 
 
 def _settled(
@@ -211,7 +176,7 @@ def _settled(
             constraints.state, graph.writable(constraints.state), constraints.largest
         )
         builder.all_or_nothing = offsets is not None
-        inputs = _inputs(signature, sizes, constraints.zeroed)
+        inputs = _inputs(graph, signature, sizes, constraints.zeroed)
         survey = Survey(graph, builder, inputs, offsets or (), data_dims=data_dims.by_place)
         if past_leaks:
             survey.visit_all(new_dim)
@@ -235,9 +200,12 @@ def _constrained(signature: Signature, constraints: Constraints) -> dict[str, Si
     return sizes
 
 
-def _inputs(signature: Signature, sizes: Mapping[str, Size], zeroed: bool) -> dict[str, Fact]:
+def _inputs(
+    graph: Graph, signature: Signature, sizes: Mapping[str, Size], zeroed: bool
+) -> dict[str, Fact]:
+    types = {value.name: value.type for value in graph.proto.input}
     return {
-        name: Opaque(name, each.type)
+        name: Opaque(name, types[name])
         if each.shape is None
         else fed(name, each, (sizes[d] if isinstance(d, str) else d for d in each.shape), zeroed)
         for name, each in signature.inputs.items()
@@ -260,14 +228,16 @@ def _split(
     outputs = {name: survey.facts[name] for name in survey.graph.outputs}
     requirements = [*stager.requirements(), *(r for stage in statics for r in stage.requirements)]
     repairs = [repair for stage in statics for repair in stage.program.repairs]
-    analysis = Analysis(signature, sizes, stages, outputs, requirements, survey.leaks, repairs)
+    analysis = Analysis(signature, sizes, requirements, stages, outputs, survey.leaks, repairs)
     return replace(analysis, data_dims=survey.data_dims)
 
 
 def _unrepaired(survey: Survey, signature: Signature, sizes: Mapping[str, Size]) -> Analysis:
     """The graph as it is at the bucket's sizes, with the output sizes of the padded one."""
     graph, repaired = survey.graph, survey.stage(survey.graph.outputs)
-    inputs = _inputs(signature, {n: at_bucket(size) for n, size in sizes.items()}, zeroed=False)
+    inputs = _inputs(
+        graph, signature, {n: at_bucket(size) for n, size in sizes.items()}, zeroed=False
+    )
     plain = Survey(graph, graph.builder(), inputs)
     plain.visit(range(len(graph.nodes)))
     raw, dims = plain.stage(graph.outputs), set(signature.dims)
@@ -282,4 +252,4 @@ def _unrepaired(survey: Survey, signature: Signature, sizes: Mapping[str, Size])
     leaks = [leak for leak in survey.leaks if leak.dims]
     sizes = {name: sizes[name] for name in signature.dims}
     repairs = repaired.program.repairs
-    return Analysis(signature, sizes, [stage], outputs, requirements, leaks, repairs, plain=True)
+    return Analysis(signature, sizes, requirements, [stage], outputs, leaks, repairs, plain=True)

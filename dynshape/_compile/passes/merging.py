@@ -12,16 +12,15 @@ from dynshape._compile.ir.dependence import GLOBAL
 from dynshape._compile.ir.facts import Fact, Leak, Tensor, axes_of, scalars
 from dynshape._compile.ir.merging.frames import Frame, Scheme, Value
 from dynshape._compile.ir.merging.site import Draft, Site
-from dynshape._compile.ir.merging.supplies import Supply
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import Body, Origin, Program, Step, Verbatim
 from dynshape._compile.ir.registry import operator
-from dynshape._compile.passes.analysis import Analysis, Constraints
-from dynshape._compile.passes.recall import recalled
+from dynshape._compile.passes.analysis import Analysis, Constraints, analyse
 from dynshape._compile.passes.stages import Static
 from dynshape._compile.passes.survey import Graph
 from dynshape._compile.passes.walk import Walk
 from dynshape._errors import DynshapeError
+from dynshape._plan.merging import Supply
 from dynshape._sizes import Point, Size, all_dims, dim, equal, has_positions
 
 # An input with no lane is stored, and worked on, once for every seat, whether it is taken or not.
@@ -135,7 +134,7 @@ def _merge_single_rows(
     """Whatever a model does with the rows of its batch, a request of one row has no others."""
     batch, *packed = padded
     follows = {**constraints.follows, batch: ("1", "merge")}
-    single = recalled(graph, analysis.signature, replace(constraints, follows=follows))
+    single = analyse(graph, analysis.signature, replace(constraints, follows=follows))
     if obstacle := _whole_model_obstacle(single):
         raise _Refused(obstacle)
     if [name for name in single.free if single.is_padded(name)] != packed:

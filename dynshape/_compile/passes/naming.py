@@ -3,8 +3,9 @@
 import itertools
 import re
 
-from dynshape._compile.passes.signature import Signature, is_placeholder
+from dynshape._compile.passes.signature import is_placeholder
 from dynshape._compile.passes.survey import Graph
+from dynshape._plan.signature import Signature
 
 # What exporters and ONNX's inference make up: unk__12, Rangeoutput_dim_0, u0, 2*s1.
 _MADE_UP = re.compile(r"unk_.*|.*_dim_\d+|.*_o\d+_+d\d+|[su]\d+|.*\W.*")

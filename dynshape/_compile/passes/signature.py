@@ -1,17 +1,13 @@
-"""The inputs of a model, with a dim for each dynamic axis."""
+"""Reading what a model declares of its inputs and outputs."""
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Self
+from typing import Any
 
 import numpy as np
-from onnx import GraphProto, TypeProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, TensorProto, TypeProto, ValueInfoProto, helper
 
-from dynshape._compile.ir.facts import DType
-
-Shapes = Mapping[str, tuple[int, ...] | None]  # Of a request. None is a value that is no tensor.
+from dynshape._plan.interface import Interface, ModelMetadata, NodeArg
+from dynshape._plan.signature import Input, Signature
 
 # These say that an axis is dynamic, and nothing about which axes are equal.
 _PLACEHOLDER = re.compile(r"|\?+|\*|-?\d+|none|null|dynamic|dyn|unk|unknown|any", re.IGNORECASE)
@@ -21,94 +17,74 @@ def is_placeholder(name: str) -> bool:
     return bool(_PLACEHOLDER.fullmatch(name.strip()))
 
 
-@dataclass(frozen=True)
-class Input:
-    """`shape` holds a size or a dim for each axis, and is None if the rank is not declared."""
-
-    name: str
-    type: TypeProto
-    dtype: DType | None
-    shape: tuple[int | str, ...] | None
-    declared: tuple[str, ...]
-
-    @classmethod
-    def of(cls, value: ValueInfoProto) -> Self:
-        tensor = value.type.tensor_type
-        kind = tensor.elem_type
-        dtype = np.dtype(helper.tensor_dtype_to_np_dtype(kind)) if kind else None
-        names = tuple(dim.dim_param for dim in tensor.shape.dim)
-        dims: list[int | str] = []
-        for axis, (dim, name) in enumerate(zip(tensor.shape.dim, names, strict=True)):
-            if dim.HasField("dim_value") and dim.dim_value >= 0:
-                dims.append(dim.dim_value)
-            elif is_placeholder(name) or name in dims:
-                dims.append(f"{value.name}:{axis}")
-            else:
-                dims.append(name)
-        known = dtype is not None and tensor.HasField("shape")
-        return cls(value.name, value.type, dtype, tuple(dims) if known else None, names)
+def signature_of(graph: GraphProto) -> Signature:
+    stored = {tensor.name for tensor in graph.initializer}
+    inputs = [input_of(value) for value in graph.input]
+    return Signature(
+        {each.name: each for each in inputs if each.name not in stored},
+        {each.name: each for each in inputs if each.name in stored},
+    )
 
 
-@dataclass(frozen=True)
-class Signature:
-    """Axes that share a declared name share a dim, until a request shows that they differ."""
+def input_of(value: ValueInfoProto) -> Input:
+    tensor = value.type.tensor_type
+    kind = tensor.elem_type
+    dtype = np.dtype(helper.tensor_dtype_to_np_dtype(kind)) if kind else None
+    names = tuple(dim.dim_param for dim in tensor.shape.dim)
+    dims: list[int | str] = []
+    for axis, (dim, name) in enumerate(zip(tensor.shape.dim, names, strict=True)):
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            dims.append(dim.dim_value)
+        elif is_placeholder(name) or name in dims:
+            dims.append(f"{value.name}:{axis}")
+        else:
+            dims.append(name)
+    known = dtype is not None and tensor.HasField("shape")
+    optional = value.type.HasField("optional_type")
+    return Input(value.name, dtype, tuple(dims) if known else None, names, optional)
 
-    inputs: Mapping[str, Input]
-    overridable: Mapping[str, Input]  # Initializers that a request may replace.
 
-    @classmethod
-    def of(cls, graph: GraphProto) -> Self:
-        stored = {tensor.name for tensor in graph.initializer}
-        inputs = [Input.of(value) for value in graph.input]
-        return cls(
-            {each.name: each for each in inputs if each.name not in stored},
-            {each.name: each for each in inputs if each.name in stored},
-        )
+def interface_of(model: ModelProto, session: Any | None) -> Interface:
+    """The types and shapes that an onnxruntime session has inferred, or else the declared ones."""
+    found = (*session.get_inputs(), *session.get_outputs()) if session else ()
+    known = {each.name: NodeArg(each.name, each.type, each.shape) for each in found}
+    inputs, outputs = (
+        [known.get(value.name) or _node_arg(value) for value in values]
+        for values in (model.graph.input, model.graph.output)
+    )
+    stored = {tensor.name for tensor in model.graph.initializer}
+    metadata = ModelMetadata(
+        model.producer_name,
+        model.graph.name,
+        model.domain,
+        model.doc_string,
+        model.graph.doc_string,
+        model.model_version if model.HasField("model_version") else 2**63 - 1,
+        {entry.key: entry.value for entry in model.metadata_props},
+    )
+    fed = [each for each in inputs if each.name not in stored]
+    return Interface(fed, [each for each in inputs if each.name in stored], outputs, metadata)
 
-    def axes(self) -> Iterator[tuple[Input, int, str]]:
-        """Each dynamic axis: its input, its index and its dim."""
-        for each in self.inputs.values():
-            for axis, dim in enumerate(each.shape or ()):
-                if isinstance(dim, str):
-                    yield each, axis, dim
 
-    @cached_property
-    def dims(self) -> list[str]:
-        return list(dict.fromkeys(dim_name for _, _, dim_name in self.axes()))
+def _node_arg(value: ValueInfoProto) -> NodeArg:
+    shape = [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in value.type.tensor_type.shape.dim
+    ]
+    return NodeArg(value.name, _spelled(value.type), shape)
 
-    def sizes(self, shapes: Shapes) -> dict[str, int] | None:
-        """The size of each dim in a request, or None if the request needs another signature."""
-        if any(name not in self.inputs for name in shapes):
-            return None
-        sizes: dict[str, int] = {}
-        for each in self.inputs.values():
-            if each.dtype is None:
-                continue
-            shape = shapes.get(each.name)
-            if shape is None or each.shape is None or len(shape) != len(each.shape):
-                return None
-            for dim, size in zip(each.shape, shape, strict=True):
-                if size != (dim if isinstance(dim, int) else sizes.setdefault(dim, size)):
-                    return None
-        return sizes
 
-    def fitted(self, shapes: Shapes) -> Self:
-        """A signature that this request has: its ranks, its overrides, its unequal namesakes."""
-        overrides = {name: each for name, each in self.overridable.items() if name in shapes}
-        inputs, seen = {**self.inputs, **overrides}, dict[str, int]()
-        for name, each in inputs.items():
-            if (shape := shapes.get(name)) is None or each.dtype is None:
-                continue
-            own = tuple(f"{name}:{axis}" for axis in range(len(shape)))
-            declared = shape if each.shape == () else each.shape or own  # A scalar may be an array.
-            dims = tuple(
-                dim if isinstance(dim, int) or seen.setdefault(dim, size) == size else dim_name
-                for dim, size, dim_name in zip(declared, shape, own, strict=True)
-            )
-            inputs[name] = replace(each, shape=dims, declared=each.declared or ("",) * len(shape))
-        return replace(self, inputs=inputs)
+def _spelled(kind: TypeProto) -> str:
+    def element(number: int) -> str:
+        return TensorProto.DataType.Name(number).lower()
 
-    def frozen(self, shapes: Shapes) -> Self:
-        """The signature of this very request, with no dynamic axis."""
-        inputs = self.fitted(shapes).inputs
-        return replace(self, inputs={n: replace(x, shape=shapes.get(n)) for n, x in inputs.items()})
+    match kind.WhichOneof("value"):
+        case "sequence_type":
+            return f"seq({_spelled(kind.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_spelled(kind.optional_type.elem_type)})"
+        case "map_type":
+            return f"map({element(kind.map_type.key_type)},{_spelled(kind.map_type.value_type)})"
+        case "sparse_tensor_type":
+            return f"sparse_tensor({element(kind.sparse_tensor_type.elem_type)})"
+    return f"tensor({element(kind.tensor_type.elem_type)})"

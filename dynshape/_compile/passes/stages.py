@@ -9,8 +9,8 @@ from onnx import NodeProto
 from dynshape._compile.ir.dependence import Dependence
 from dynshape._compile.ir.facts import Fact, Tensor
 from dynshape._compile.ir.program import Program, Requirement, SizeTensor, nested
-from dynshape._compile.passes.state import Kept
 from dynshape._compile.passes.trust import inputs_to_screen
+from dynshape._plan.stage import Kept
 from dynshape._sizes import (
     Kind,
     Point,

@@ -2,35 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from dynshape._compile.ir.facts import Fact, Leak, Tensor, is_native
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.parts import Caches, Parts
-from dynshape._sizes import Size, at_least
-
-
-@dataclass(frozen=True, slots=True)
-class Update:
-    """How an output follows from the input `source`. With no `axis`, it is that input.
-
-    Otherwise it has further positions along that axis. The graph's output `new` holds only those
-    or, if it has `room` for them, is the memory of `source` with those written into it.
-    """
-
-    source: str
-    axis: int | None = None
-    new: str = ""
-    room: Size | None = None  # The length of that memory.
-
-
-@dataclass(frozen=True)
-class Kept:
-    """The inputs of a graph that its caller keeps from run to run."""
-
-    inputs: tuple[str, ...]
-    updates: Mapping[str, Update]  # The outputs of the model that the graph does not return.
-    doubts: tuple[str, ...]  # Outputs that must be zero, or else the request needs another graph.
+from dynshape._plan.stage import Kept, Update
+from dynshape._sizes import at_least
 
 
 def in_parts(node: Node, inputs: Sequence[Tensor | None], y: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Protocol
 
 import numpy as np
 from onnx import NodeProto, TypeProto, helper
@@ -26,7 +25,6 @@ from dynshape._compile.ir.program import Origin, Requirement
 from dynshape._compile.ir.registry import operator
 from dynshape._compile.ir.repairs import compact
 from dynshape._compile.passes.folding import ConstantFolder, Evaluate
-from dynshape._compile.passes.signature import Input
 from dynshape._compile.passes.stages import Static
 from dynshape._compile.passes.state import with_state_in_place
 from dynshape._compile.passes.walk import LeakingNode, Walk, origin_of
@@ -35,6 +33,7 @@ from dynshape._config.target import ANY_PROVIDER, Target
 from dynshape._errors import ConfigError
 from dynshape._model import Model
 from dynshape._model.traverse import inner_names
+from dynshape._plan.signature import Input
 from dynshape._sizes import (
     Kind,
     Size,
@@ -50,14 +49,6 @@ from dynshape._sizes import (
 _OPSET_FOR_REPAIRS = 17  # For a model that imports no operator of the default domain.
 
 
-class Archive(Protocol):
-    """Keeps the analyses of one set of weights from one start to the next."""
-
-    def get(self, key: str) -> str | None: ...
-
-    def put(self, key: str, text: str) -> None: ...
-
-
 class Graph:
     """What every walk over one model starts from."""
 
@@ -66,11 +57,9 @@ class Graph:
         model: Model,
         evaluate: Evaluate = lambda model: None,
         target: Target = ANY_PROVIDER,
-        archive: Archive | None = None,
     ) -> None:
         self.model = model
         self.target = target
-        self.archive = archive
         self.proto = graph = model.proto.graph
         self.outputs = [value.name for value in graph.output]
         self.opsets = {"": _OPSET_FOR_REPAIRS}

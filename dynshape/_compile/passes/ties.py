@@ -16,6 +16,7 @@ from dynshape._sizes import (
     of,
     product,
     substitute,
+    summands,
     terms,
     typical,
     variables,
@@ -47,12 +48,6 @@ def solve(
     for name, size in sizes.items():
         sizes[name] = substitute(size, solved)
     return bool(solved)
-
-
-def summands(size: Size) -> list[str]:
-    """The two dims whose sum is `size`, if there are such."""
-    parts = sorted(variables(size), key=lambda variable: variable.name)
-    return [part.name for part in parts] if len(parts) == 2 and sum(map(of, parts)) == size else []
 
 
 def _solutions(difference: Size) -> dict[Variable, Size]:

@@ -8,48 +8,12 @@ from dynshape._compile.ir.facts import Fact, Tensor
 from dynshape._compile.ir.program import Origin, Program, Step, nested
 from dynshape._compile.ir.registry import Trait
 from dynshape._compile.passes.analysis import Analysis
+from dynshape._plan.windows import CannotTile, Chain, Link, TiledAxis
 from dynshape._sizes import Size, all_dims, is_measured, spell
 from dynshape._sizes import dim as of_dim
 
 _WHOLE = "depends on its whole length"
 _PLACES = "depends on its length, or on where a position lies"
-
-
-class CannotTile(Exception):
-    """Its text says why, as a clause. `node` is the one at fault, if one is."""
-
-    def __init__(self, reason: str, node: Origin | None = None) -> None:
-        super().__init__(f"{node} {reason}" if node else reason)
-        self.node = node
-
-
-@dataclass(frozen=True, slots=True)
-class Link:
-    """How a node makes one tensor from others. It has no window if it is pointwise."""
-
-    origin: Origin
-    window: Window | None
-    sources: Sequence[str]
-    result: str
-
-
-@dataclass(frozen=True, slots=True)
-class Port:
-    """An input or an output of the model: its tensor, and the axis that the dim runs along."""
-
-    tensor: str
-    axis: int
-
-
-@dataclass(frozen=True)
-class Chain:
-    """The tensors that have the dim and that an output needs. `links` are in the graph's order."""
-
-    dim: str
-    lengths: Mapping[str, Size]
-    links: Sequence[Link]
-    inputs: Mapping[str, Port]
-    outputs: Mapping[str, Port]
 
 
 def chain_along(analysis: Analysis, name: str) -> Chain:
@@ -82,7 +46,7 @@ def _has(fact: Fact | None, dim: str) -> bool:
     return isinstance(fact, Tensor) and dim in all_dims(fact.shape)
 
 
-def _ports(facts: Mapping[str, Fact], dim: str) -> dict[str, Port]:
+def _ports(facts: Mapping[str, Fact], dim: str) -> dict[str, TiledAxis]:
     ports = {}
     for name, fact in facts.items():
         if not isinstance(fact, Tensor):
@@ -92,7 +56,7 @@ def _ports(facts: Mapping[str, Fact], dim: str) -> dict[str, Port]:
         if is_bounded or len(axes) > 1 or any(fact.axes[index].factors for index in axes):
             raise CannotTile(f"{name!r} does not have it as one axis of its own")
         if axes:
-            ports[name] = Port(fact.name, axes[0])
+            ports[name] = TiledAxis(fact.name, axes[0])
     return ports
 
 

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from dynshape._errors import logger
-from dynshape._model.files import checksum_of_file, replacing
+from dynshape._model.files import checksum_of_file
 from dynshape._runtime.cache.entry import LAYOUT, Entry, lock_of, record_of
 from dynshape._runtime.cache.locks import while_locked
 from dynshape._runtime.cache.store import Store
 from dynshape._runtime.cache.upkeep import Survey, size_of
 from dynshape._runtime.job import Placement
 from dynshape._signals import ignoring
+from dynshape._writing import replacing
 
 log = logger(__name__)
 

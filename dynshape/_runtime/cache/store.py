@@ -8,10 +8,11 @@ from pathlib import Path
 from onnx import ModelProto, TensorProto
 
 from dynshape._model.external import append, is_external, point, reference_of
-from dynshape._model.files import digest, digest_of_file, draft_in
+from dynshape._model.files import digest, digest_of_file
 from dynshape._model.storage import Extent
 from dynshape._model.traverse import all_tensors
 from dynshape._signals import unless_signalled
+from dynshape._writing import draft_in
 
 FOLDER = "weights"
 NAME = re.compile(r"[0-9a-f]{40}")

@@ -9,9 +9,9 @@ import onnx
 from onnx import ModelProto, TensorProto, TypeProto
 
 from dynshape._model import Model
-from dynshape._model.files import replacing
 from dynshape._runtime.compiling.compilation import Compilation
 from dynshape._runtime.job import Placement
+from dynshape._writing import replacing
 
 
 def write_graph(folder: Path, model: Model, compilation: Compilation) -> None:

@@ -1,6 +1,6 @@
 """`dynshape.analyze`: what padding does to a model, for people and for programs.
 
-Each part of the report is a field of `Explanation`, which `explain` fills in from a plan.
+Each part of the report is a field of `Explanation`, which `explain` fills in from a case.
 """
 
 import os
@@ -8,14 +8,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, TypeVar
 
-from dynshape._compile.passes import Graph, Host, Signature, Tensor
+from dynshape._compile.compiler import Compiler
+from dynshape._compile.passes import Graph, Tensor, signature_of
+from dynshape._compile.passes import Host as Host
 from dynshape._compile.passes.analysis import VERDICTS
 from dynshape._compile.passes.merging import merging_of
+from dynshape._compile.planning.cases import AnalysedCase
+from dynshape._config.policy import Policy
 from dynshape._config.settings import Environment, from_argument, from_combinations
 from dynshape._model import load_model
-from dynshape._plan import Plan, Policy
-from dynshape._plan.branches import plans_of
-from dynshape._serve.graph import graph_of
+from dynshape._plan import Signature as Signature
+from dynshape._session.compiling import graph_of
 from dynshape._sizes import spell
 from dynshape._tools.explain.explanation import (
     Explanation,
@@ -42,13 +45,13 @@ def analyze(
     policy = Policy(settings, combinations=from_combinations(buckets))
     with closing(load_model(model)) as loaded:
         graph = graph_of(loaded)
-        plans = plans_of(graph, policy)
-        explanations = [explain(plan, policy) for plan in plans]
-        return combined(graph, plans, explanations) if len(plans) > 1 else explanations[0]
+        cases = Compiler(graph, policy).cases
+        explanations = [explain(case, policy) for case in cases]
+        return combined(graph, cases, explanations) if len(cases) > 1 else explanations[0]
 
 
-def explain(plan: Plan, policy: Policy) -> Explanation:
-    analysis, unbounded = plan.analysis, Domain(plan, top={})
+def explain(case: AnalysedCase, policy: Policy) -> Explanation:
+    analysis, unbounded = case.analysis, Domain(case, top={})
     dims = analysis.signature.dims
     follows = {name: spell(analysis.sizes[name]) for name in dims if name not in analysis.free}
     compiled = {name for stage in analysis.statics for name in stage.dims}
@@ -56,11 +59,11 @@ def explain(plan: Plan, policy: Policy) -> Explanation:
     return Explanation(
         verdicts=dict(analysis.verdicts),
         buckets={
-            name: follows.get(name) or _buckets(plan, name)
+            name: follows.get(name) or _buckets(case, name)
             for name in analysis.sizes
             if name in dims or name in compiled
         },
-        limits={name: limit for name, limit in plan.limits.items() if name in dims},
+        limits={name: limit for name, limit in case.limits.items() if name in dims},
         follows=follows,
         outputs={
             name: [n if isinstance(n, int) else spell(n) for n in x.shape]
@@ -72,38 +75,37 @@ def explain(plan: Plan, policy: Policy) -> Explanation:
         repairs=grouped((origin, each.action, each.dims) for origin, each in analysis.repairs),
         leaks=grouped((each.origin, each.reason, each.dims) for each in analysis.leaks),
         stages=[
-            StageSummary(False, stage.node_count, ())
-            if isinstance(stage, Host)
-            else StageSummary(True, stage.node_count, tuple(plan.dims(stage)))
-            for stage in analysis.stages
+            StageSummary(stage.is_static, stage.node_count, stage.dims) for stage in case.stages
         ],
         axes=axes_of(analysis.signature),
-        adaptive=[name for name in plan.ladders if name in plan.adaptive],
-        combinations=[each for listed in plan.combinations.values() for each in listed],
+        adaptive=[name for name in case.ladders if name in case.adaptive],
+        combinations=[dict(each) for stage in case.statics for each in stage.combinations],
         multiples=multiples,
-        fallbacks=fallbacks_of(plan, policy),
-        splitting={name: splitting(plan, name) for name in dims if name in analysis.free},
-        merging=_merging(plan),
+        fallbacks=fallbacks_of(case, policy),
+        splitting={name: splitting(case, name) for name in dims if name in analysis.free},
+        merging=_merging(case),
     )
 
 
-def _merging(plan: Plan) -> MergingSummary:
-    merging = merging_of(plan.graph, plan.analysis, plan.constraints)
+def _merging(case: AnalysedCase) -> MergingSummary:
+    merging = merging_of(case.graph, case.analysis, case.constraints)
     obstacles = (merging.not_stacked, merging.not_packed)
     return MergingSummary(merging.ways, *(str(each) if each else None for each in obstacles))
 
 
-def _buckets(plan: Plan, name: str) -> list[int] | str:
-    if name not in plan.ladders:
+def _buckets(case: AnalysedCase, name: str) -> list[int] | str:
+    if name not in case.ladders:
         return "exact"
-    if name in plan.adaptive and name in plan.settings:
-        return str(plan.settings[name].buckets)
-    return list(plan.listed(name)) or ("adaptive" if name in plan.adaptive else "auto")
+    if name in case.adaptive and name in case.settings:
+        return str(case.settings[name].buckets)
+    return list(case.listed(name)) or ("adaptive" if name in case.adaptive else "auto")
 
 
-def combined(graph: Graph, plans: Sequence[Plan], parts: Sequence[Explanation]) -> Explanation:
+def combined(
+    graph: Graph, cases: Sequence[AnalysedCase], parts: Sequence[Explanation]
+) -> Explanation:
     """Each dim has its worst verdict. What holds for some branches only is left to those."""
-    whole = Signature.of(graph.proto)
+    whole = signature_of(graph.proto)
 
     def agreed(field: Callable[[Explanation], Mapping[str, Value]]) -> dict[str, Value]:
         """The entries that are the same in each branch that has their dim."""
@@ -146,7 +148,7 @@ def combined(graph: Graph, plans: Sequence[Plan], parts: Sequence[Explanation]) 
         merging=first.merging if all(part.merging == first.merging for part in parts) else None,
         fallbacks=joined(lambda part: part.fallbacks),
         branches={
-            f"{number}, for {spell_values(plan.example) or 'some sizes'}": part
-            for number, (plan, part) in enumerate(zip(plans, parts, strict=True), 1)
+            f"{number}, for {spell_values(case.example) or 'some sizes'}": part
+            for number, (case, part) in enumerate(zip(cases, parts, strict=True), 1)
         },
     )

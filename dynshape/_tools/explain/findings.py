@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from dynshape._compile.ir.program import Requirement
+from dynshape._compile.planning.cases import AnalysedCase, make_case
+from dynshape._compile.planning.notices import dispute, fallback_notice
 from dynshape._config.buckets import LARGEST_SIZE
-from dynshape._plan import Plan, Policy, make_plan
-from dynshape._plan.notices import dispute, fallback_notice
+from dynshape._config.policy import Policy
+from dynshape._plan import Change
 from dynshape._sizes import Point, all_dims
 from dynshape._tools.explain.explanation import Fallback
 from dynshape._tools.requests import Domain
@@ -22,46 +24,46 @@ _SIZES = np.arange(1, 2**15)
 _POINTS = 2048
 
 
-def fallbacks_of(plan: Plan, policy: Policy) -> list[Fallback]:
-    """Ordinary requests that the plan does not serve: one example for each cause."""
+def fallbacks_of(case: AnalysedCase, policy: Policy) -> list[Fallback]:
+    """Ordinary requests that the case does not serve: one example for each cause."""
     found: dict[str, Fallback | None] = {}
-    domain = Domain(plan)
+    domain = Domain(case)
     too_small = (domain.just_below(name) for name in domain.names if domain.least(name) > _TINY)
     for sizes in (*domain.ordinary(), *filter(domain.holds, too_small)):
-        broken = _broken(plan, sizes)
+        broken = _broken(case, sizes)
         if any(each.certain for each in broken):
             continue  # The model itself rejects it.
-        if fault := dispute(plan.analysis):
+        if fault := dispute(case.analysis):
             return [Fallback(sizes, fault, _ON_CPU)]
-        if not broken and not _has_bucket(plan, sizes):
+        if not broken and not _has_bucket(case, sizes):
             cause = "the model cannot run at any bucket that holds it"
             found.setdefault(cause, Fallback(sizes, cause, f"{_PER_SIZE} Choose other buckets."))
         elif broken and (cause := str(broken[0])) not in found and len(found) < _MOST_ANALYSES:
-            effect = _effect(plan, policy, sizes)
+            effect = _effect(case, policy, sizes)
             found[cause] = Fallback(sizes, cause, effect) if effect else None
     return [each for each in found.values() if each]
 
 
-def _broken(plan: Plan, sizes: Mapping[str, int]) -> list[Requirement]:
-    point, requirements = Point(sizes), plan.analysis.requirements
+def _broken(case: AnalysedCase, sizes: Mapping[str, int]) -> list[Requirement]:
+    point, requirements = Point(sizes), case.requirements
     return [
         r for r in requirements if all_dims([r.condition]) <= {*sizes} and not point(r.condition)
     ]
 
 
-def _has_bucket(plan: Plan, sizes: Mapping[str, int]) -> bool:
-    stages = (stage for stage in plan.analysis.statics if stage.dims <= {*sizes})
-    return all(plan.bucket(stage, sizes) is not None for stage in stages)
+def _has_bucket(case: AnalysedCase, sizes: Mapping[str, int]) -> bool:
+    stages = (stage for stage in case.statics if {*stage.dims} <= {*sizes})
+    return all(case.bucket(stage, sizes) is not None for stage in stages)
 
 
-def _effect(plan: Plan, policy: Policy, sizes: Mapping[str, int]) -> str | None:
-    """What comes of the plan that a session makes for such a request. None if it is rejected."""
-    other = make_plan(plan.graph, plan.analysis.signature, policy, witness=sizes)
+def _effect(case: AnalysedCase, policy: Policy, sizes: Mapping[str, int]) -> str | None:
+    """What comes of the case that a session makes for such a request. None if it is rejected."""
+    other = make_case(case.graph, policy, Change(signature=case.signature, witness=sizes))
     analysis, broken = other.analysis, _broken(other, sizes)
     if any(each.certain for each in broken):
         return None
-    leaks = {each.origin for each in analysis.leaks} - {each.origin for each in plan.analysis.leaks}
-    if dispute(analysis) or ((leaks or broken) and analysis.has_empty_tensor(sizes)):
+    leaks = {each.origin for each in analysis.leaks} - {each.origin for each in case.analysis.leaks}
+    if dispute(analysis) or ((leaks or broken) and other.has_empty_tensor(sizes)):
         return _ON_CPU
     if broken or not _has_bucket(other, sizes):
         return _PER_SIZE

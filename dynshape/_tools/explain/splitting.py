@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from dynshape._compile.passes.tiling import overlap_along
-from dynshape._compile.passes.windows import CannotTile
-from dynshape._plan import Plan
+from dynshape._plan import Case
+from dynshape._plan.tiles import overlap_along
+from dynshape._plan.windows import CannotTile, Chain, Whole
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,16 @@ class Splitting:
         return f"a window of {self.window}; tiles overlap by {self.overlap}{steps}; {room}"
 
 
-def splitting(plan: Plan, dim: str) -> Splitting:
-    if plan.analysis.is_independent(dim):
+def splitting(case: Case, dim: str) -> Splitting:
+    if case.is_independent(dim):
         return Splitting("parts")
+    along = next(stage.along[dim] for stage in case.statics)
+    if not isinstance(along, Chain):
+        assert isinstance(along, Whole)
+        return Splitting("none", node=along.node.name if along.node else None, reason=along.reason)
     try:
-        found = overlap_along(plan.analysis, dim)
+        found = overlap_along(case, along)
     except CannotTile as fault:
         return Splitting("none", node=fault.node.name if fault.node else None, reason=str(fault))
-    cost = found.cost(plan.maxima[dim][0]) if dim in plan.maxima else None
+    cost = found.cost(case.maxima[dim].size) if dim in case.maxima else None
     return Splitting("tiles", found.window, found.positions, found.step, found.least_bucket, cost)

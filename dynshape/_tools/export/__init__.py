@@ -9,26 +9,35 @@ from typing import Any
 
 from onnx import ModelProto
 
-from dynshape._compile.passes import Graph, Signature, Static, Tensor, analyse
+from dynshape._compile.compiler import Compiler
+from dynshape._compile.passes import Graph, Static, Tensor, analyse
+from dynshape._compile.passes import signature_of as signature_of
+from dynshape._compile.planning.cases import AnalysedCase, make_case
+from dynshape._compile.planning.notices import describe_stage
+from dynshape._compile.planning.notices import dispute as dispute
+from dynshape._compile.planning.notices import fallback_notice as fallback_notice
+from dynshape._compile.planning.specialize import specialize
+from dynshape._compile.planning.state import with_state_pinned
+from dynshape._config.policy import Policy
 from dynshape._config.settings import Environment, from_argument
 from dynshape._config.state import StateNames
 from dynshape._config.target import Target
 from dynshape._errors import ConfigError, ShapeError, UnsafePaddingError
 from dynshape._model import Model, load_model
-from dynshape._model.files import replacing
-from dynshape._plan import Plan, Policy, make_plan
-from dynshape._plan.branches import plans_of
-from dynshape._plan.notices import describe_stage, dispute, fallback_notice
-from dynshape._plan.specialize import specialize
-from dynshape._plan.state import with_state_pinned
+from dynshape._plan import Change
+from dynshape._plan import Signature as Signature
 from dynshape._runtime import CPU
 from dynshape._runtime.providers.catalog import BUILT_IN, PLUGINS
 from dynshape._runtime.providers.choice import parse
-from dynshape._serve.graph import graph_of
+from dynshape._session.compiling import graph_of
 from dynshape._sizes import Point, Size, at_bucket, at_least, shrinks, spell_with_buckets
 from dynshape._tools.export.branches import ways_into
 from dynshape._tools.export.check import Trial
 from dynshape._tools.export.wrapper import OLDEST_OPSET, wrapped
+from dynshape._writing import replacing
+
+# Nothing checks an exported model's results for NaN, so it may presume nothing.
+_PRESUMES_NOTHING = Change(trusts_nothing=True)
 
 FORMAT = 1
 FORMAT_WITH_STATE = 2  # Several graphs, which return only the new part of their state.
@@ -61,8 +70,7 @@ def export(
         if path.suffix == ".json":
             raise ConfigError(f"{path} is not a name for a model. End it with .onnx.")
         graph = graph_of(loaded, target)
-        # Nothing checks an exported model's results for NaN, so it may presume nothing.
-        policy = Policy(settings, allows_cpu=False, trusts_nothing=True, state=StateNames.of(state))
+        policy = Policy(settings, allows_cpu=False, state=StateNames.of(state))
         if not (policy := with_state_pinned(graph, policy)).state.pinned:
             description = _one_graph(graph, policy, path, core)
         elif core:
@@ -96,38 +104,38 @@ def _target_for(provider: str | None) -> Target:
 
 
 def _one_graph(graph: Graph, policy: Policy, path: Path, core: bool) -> dict[str, Any]:
-    plan = make_plan(graph, Signature.of(graph.proto), policy)
-    stage, bucket = only_stage(plan), last_bucket(plan)
+    case = make_case(graph, policy, _PRESUMES_NOTHING)
+    stage, bucket = only_stage(case), last_bucket(case)
     if not core and graph.opsets[""] < OLDEST_OPSET:
         raise ConfigError(f"Export needs opset {OLDEST_OPSET} or later. Convert the model.")
     proto = specialize(graph, stage.program, bucket)
-    proto = proto if core else wrapped(graph, plan.analysis, proto, bucket)
-    trial = Trial(graph.model, plan, bucket)
+    proto = proto if core else wrapped(graph, case.analysis, proto, bucket)
+    trial = Trial(graph.model, case, bucket)
     trial.refuse_gaps()
     trial.compare(proto, is_core=core)
     _write_graph(graph.model, proto, path, FORMAT, bucket)
-    return {"format": FORMAT, **_described(plan, bucket)}
+    return {"format": FORMAT, **_described(case, bucket)}
 
 
 def _with_state(graph: Graph, policy: Policy, path: Path) -> dict[str, Any]:
     """Each bucket of each branch. None is written before all have been tried out."""
-    plans = plans_of(graph, policy)
-    for plan in plans:
-        only_stage(plan)
-        last_bucket(plan)
+    cases = Compiler(graph, policy).cases_with(_PRESUMES_NOTHING)
+    for case in cases:
+        only_stage(case)
+        last_bucket(case)
     cores: list[tuple[ModelProto, Path, Mapping[str, int]]] = []
     graphs = []
-    for plan, ways in zip(plans, ways_into(graph, plans, policy), strict=True):
-        (stage,) = plan.analysis.statics
-        for bucket in plan.buckets(stage):
+    for case, ways in zip(cases, ways_into(graph, cases, policy), strict=True):
+        (stage,) = case.analysis.statics
+        for bucket in case.buckets(case.statics[0]):
             own = path.with_stem(f"{path.stem}.{len(cores) + 1}") if cores else path
             _refuse_overwriting(graph.model, own)
-            proto = specialize(plan.graph, stage.program, bucket)
-            Trial(graph.model, plan, bucket).compare(proto, is_core=True, ways=ways)
+            proto = specialize(case.graph, stage.program, bucket)
+            Trial(graph.model, case, bucket).compare(proto, is_core=True, ways=ways)
             cores.append((proto, own, bucket))
             for way in ways:
                 when = {name: value.tolist() for name, value in way.values.items()}
-                described = _described(plan, bucket, way.conditions)
+                described = _described(case, bucket, way.conditions)
                 graphs.append({"file": own.name, "when": when, **described})
     for proto, own, sizes in cores:
         _write_graph(graph.model, proto, own, FORMAT_WITH_STATE, sizes)
@@ -135,10 +143,10 @@ def _with_state(graph: Graph, policy: Policy, path: Path) -> dict[str, Any]:
 
 
 def _described(
-    plan: Plan, bucket: Mapping[str, int], conditions: Sequence[Size] = ()
+    case: AnalysedCase, bucket: Mapping[str, int], conditions: Sequence[Size] = ()
 ) -> dict[str, Any]:
     """The description of a core, whose requirements hold all that a session would test."""
-    analysis, (stage,) = plan.analysis, plan.analysis.statics
+    analysis, (stage,) = case.analysis, case.analysis.statics
     description = describe_stage(analysis, stage, bucket)
     # Most tensors fit whenever the dims do. One that shrinks as a dim grows may not.
     roomy = [at_least(at_bucket(size), size) for size in stage.extents if shrinks(size)]
@@ -163,24 +171,24 @@ def _write_graph(
     model.save(proto, path)
 
 
-def only_stage(plan: Plan) -> Static:
-    if notice := fallback_notice(plan.analysis):
-        cause = _data_check(plan) or notice.cause
-        advice = " For a named provider it may be." if plan.graph.target.portable else ""
+def only_stage(case: AnalysedCase) -> Static:
+    if notice := case.notice:
+        cause = _data_check(case) or notice.cause
+        advice = " For a named provider it may be." if case.graph.target.portable else ""
         raise UnsafePaddingError(f"{cause} Such a model cannot be exported as one graph.{advice}")
-    if fault := dispute(plan.analysis):
+    if fault := case.unreliable:
         raise UnsafePaddingError(f"{fault} Such a model cannot be exported.")
-    (stage,) = plan.analysis.statics
+    (stage,) = case.analysis.statics
     for name, fact in stage.inputs.items():
         if not isinstance(fact, Tensor):
             raise ConfigError(f"The input {name} has no declared shape, so it cannot be padded.")
     return stage
 
 
-def _data_check(plan: Plan) -> str | None:
+def _data_check(case: AnalysedCase) -> str | None:
     """An export presumes nothing, so it finds a leak where a session would check the data."""
-    as_in_a_session = replace(plan.constraints, trusts_nothing=False)
-    analysis = analyse(plan.graph, plan.analysis.signature, as_in_a_session)
+    as_in_a_session = replace(case.constraints, trusts_nothing=False)
+    analysis = analyse(case.graph, case.signature, as_in_a_session)
     if not any(stage.checks_data for stage in analysis.statics):
         return None
     origin, _ = analysis.repairs[-1]  # The check comes after all other steps.
@@ -190,15 +198,15 @@ def _data_check(plan: Plan) -> str | None:
     )
 
 
-def last_bucket(plan: Plan) -> dict[str, int]:
-    analysis = plan.analysis
-    if endless := [n for n in analysis.free if n not in plan.ladders or not plan.listed(n)]:
+def last_bucket(case: AnalysedCase) -> dict[str, int]:
+    analysis = case.analysis
+    if endless := [n for n in analysis.free if n not in case.ladders or not case.listed(n)]:
         example = " ".join(f"--dim '{name}=N'" for name in endless)
         raise ConfigError(
             f"An exported model has one bucket, and {' and '.join(endless)} has no largest size. "
             f"Give one in dims, or with {example}."
         )
-    bucket = {name: plan.listed(name)[-1] for name in analysis.free}
+    bucket = {name: case.listed(name)[-1] for name in analysis.free}
     for requirement in analysis.requirements:
         if not requirement.real_only and not Point(bucket)(requirement.condition):
             raise ShapeError(f"The model cannot run at the bucket {bucket}: {requirement}.")

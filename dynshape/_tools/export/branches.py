@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from onnx import ModelProto, ValueInfoProto, helper, numpy_helper
 
-from dynshape._compile.passes import Graph, Signature, Tensor, analyse
+from dynshape._compile.passes import Graph, Tensor, analyse, signature_of
+from dynshape._compile.planning.branches import branching, listed
+from dynshape._compile.planning.cases import AnalysedCase
 from dynshape._compile.rules.standard.branches import Condition
+from dynshape._config.policy import Policy
 from dynshape._errors import UnsafePaddingError
-from dynshape._plan import Plan, Policy
-from dynshape._plan.branches import branching, listed
 from dynshape._sizes import Size, equal
 
 
@@ -21,22 +22,22 @@ class Way(NamedTuple):
     conditions: Sequence[Size] = ()
 
 
-def ways_into(graph: Graph, plans: Sequence[Plan], policy: Policy) -> list[list[Way]]:
-    """For each plan, the ways into its branch.
+def ways_into(graph: Graph, cases: Sequence[AnalysedCase], policy: Policy) -> list[list[Way]]:
+    """For each case, the ways into its branch.
 
     If sizes take part in a condition there may be several. The other branch of `if use_cache and
     n == 1` is taken without `use_cache`, and also with it wherever n is not 1.
     """
     if not (root := branching(graph, policy)) or not (branches := listed(root)):
-        return [[Way(plan.example)] for plan in plans]
+        return [[Way(case.example)] for case in cases]
     found = []
-    for plan, (example, branch) in zip(plans, branches, strict=True):
+    for case, (example, branch) in zip(cases, branches, strict=True):
         ways = [Way(example)]
-        if any(condition.measured for condition, _ in branch._path):
-            tried = [example, *({name: x[name] for name in example} for x in branch._trials())]
+        if any(condition.measured for condition, _ in branch.path):
+            tried = [example, *({name: x[name] for name in example} for x in branch.trials())]
             distinct = {tuple(x.tobytes() for x in each.values()): each for each in tried}
             ways = [
-                Way(values, [_holds(graph, plan, *each, values) for each in branch._path])
+                Way(values, [_holds(graph, case, *each, values) for each in branch.path])
                 for values in distinct.values()
             ]
         found.append([way for way in ways if 0 not in way.conditions])
@@ -44,12 +45,12 @@ def ways_into(graph: Graph, plans: Sequence[Plan], policy: Policy) -> list[list[
 
 
 def _holds(
-    graph: Graph, plan: Plan, condition: Condition, truth: bool, values: Mapping[str, Any]
+    graph: Graph, case: AnalysedCase, condition: Condition, truth: bool, values: Mapping[str, Any]
 ) -> Size:
     """A formula that is 1 where the condition has this truth, given the values of the inputs."""
     own = Graph(graph.model.derived(_alone(graph, condition, values)), graph.folder.evaluate)
-    constraints = replace(plan.constraints, follows={}, state={})
-    y = analyse(own, Signature.of(own.proto), constraints).outputs[condition.name]
+    constraints = replace(case.constraints, follows={}, state={})
+    y = analyse(own, signature_of(own.proto), constraints).outputs[condition.name]
     if not isinstance(y, Tensor) or y.value is None or y.value.size != 1:
         raise UnsafePaddingError(
             f"The condition {condition.name!r} of an If depends on sizes in a way that no formula "

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
-from dynshape._compile.passes import Signature, Static, Tensor, blank
+from dynshape._compile.passes import Static, Tensor, blank, signature_of
+from dynshape._compile.planning.cases import AnalysedCase
 from dynshape._errors import ProviderError, UnsafePaddingError, warn
 from dynshape._model import Model
-from dynshape._plan import Plan
 from dynshape._sizes import Point, at_bucket
 from dynshape._tools.export.branches import Way
 from dynshape._tools.oracle import REJECTIONS, Answer, Oracle
@@ -22,12 +22,12 @@ _RUNS = 3
 
 
 class Trial:
-    """Holds one bucket of a plan against the `model`, on made-up requests of ordinary sizes."""
+    """Holds one bucket of a case against the `model`, on made-up requests of ordinary sizes."""
 
-    def __init__(self, model: Model, plan: Plan, bucket: Sizes) -> None:
-        self._model, self._plan, self._bucket = model, plan, bucket
-        self._whole = Signature.of(model.proto.graph)
-        self._domain = domain = Domain(plan, top=bucket)
+    def __init__(self, model: Model, case: AnalysedCase, bucket: Sizes) -> None:
+        self._model, self._case, self._bucket = model, case, bucket
+        self._whole = signature_of(model.proto.graph)
+        self._domain = domain = Domain(case, top=bucket)
         self._maker = MadeUp(self._whole, domain, np.random.default_rng(0))
         self._oracle: Oracle | None = None
         try:
@@ -56,7 +56,7 @@ class Trial:
         """Raise if `exported` fails a request that it should serve, or answers it otherwise."""
         if not (oracle := self._oracle):
             return
-        theirs, (stage,) = Oracle(self._model.derived(exported)), self._plan.analysis.statics
+        theirs, (stage,) = Oracle(self._model.derived(exported)), self._case.analysis.statics
         served = (each for way in ways for each in islice(self._served(way), _RUNS))
         for sizes, feeds, answer in served:
             run = partial(_run_core, theirs, stage, Point(sizes, self._bucket))
@@ -85,8 +85,8 @@ class Trial:
 
     def _fault(self, sizes: Sizes) -> str | None:
         """Why the export's guards would stop this request."""
-        (stage,) = self._plan.analysis.statics
-        if fault := self._plan.analysis.broken(sizes):
+        (stage,) = self._case.analysis.statics
+        if fault := self._case.broken(sizes):
             return fault
         fits = stage.fits(sizes, self._bucket)
         return None if fits else "a tensor inside the model does not fit this bucket"

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
+from dynshape._compile.planning.selection import select
+from dynshape._config.policy import Policy
 from dynshape._config.settings import Environment, Setting, from_argument, from_combinations
 from dynshape._errors import ConfigError
-from dynshape._plan import Policy
-from dynshape._plan.selection import select
-from dynshape._session import InferenceSession, routing_of
+from dynshape._session import InferenceSession, executor_of
 
 Models = Mapping[str, Mapping[str, Any] | None]
 
@@ -70,13 +70,14 @@ def _unused(
     """The settings that select no dim in any of these sessions, and the dims that those have."""
     if not settings:
         return [], ""
-    analyses = [plan.analysis for each in sessions for plan in routing_of(each).plans]
-    signatures = [session._engine.signature for session in sessions]
+    plans = [executor_of(session).plan for session in sessions]
+    cases = [case for plan in plans for case in plan.cases]
+    signatures = [plan.signature for plan in plans]
     dims = ", ".join(sorted({name for each in signatures for name in each.dims}))
     unused = [
         setting
-        for setting in (settings if analyses else ())
-        if not any(setting.key in each.free for each in analyses)
+        for setting in (settings if cases else ())
+        if not any(setting.key in each.free for each in cases)
         if not any(select(each, [setting])[0] for each in signatures)
     ]
     return unused, dims or "all fixed"

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from dynshape._errors import ConfigError
-from dynshape._session.recorder import Recorder
+from dynshape._serve.recorder import Recorder
 from dynshape._tools.traffic.cells import LARGEST, KnownDims, assign_columns
 from dynshape._tools.traffic.table import find_table, sizes_on_one_line
 

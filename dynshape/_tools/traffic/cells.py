@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from dynshape._errors import ConfigError, warn
-from dynshape._session.traffic_file import COUNT_COLUMN, VERSION_COLUMN, decode_name
+from dynshape._serve.traffic_file import COUNT_COLUMN, VERSION_COLUMN, decode_name
 
 LARGEST = 10**15  # Exact as a float, and far from overflowing an int64.
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import chain, filterfalse, islice
 
 from dynshape._errors import ConfigError
-from dynshape._session.traffic_file import VERSION
+from dynshape._serve.traffic_file import VERSION
 from dynshape._tools.traffic.cells import (
     Columns,
     KnownDims,

@@ -2,14 +2,16 @@
 
 import timeit
 from collections.abc import Callable, Mapping
-from itertools import product
+from itertools import islice, product
 
 import numpy as np
 from tqdm import tqdm
 
+from dynshape._config.buckets import rungs
 from dynshape._errors import ConfigError, ShapeError
-from dynshape._plan.samples import completed
-from dynshape._session import InferenceSession, routing_of
+from dynshape._plan import Case
+from dynshape._session import InferenceSession, executor_of, source_of
+from dynshape._sizes import Point
 from dynshape._tools.requests import Domain, MadeUp
 from dynshape._tools.tune.problem import Ints, Latency, Problem
 
@@ -58,10 +60,21 @@ def _knots(problem: Problem) -> list[Ints]:
 
 
 def _time(session: InferenceSession, sizes: Mapping[str, int]) -> float:
-    plan = routing_of(session).plans[-1]  # Of a merged decoder's, the one that most runs take.
-    maker = MadeUp(session._engine.signature, Domain(plan), np.random.default_rng(0))
-    *_, feeds = maker.attempts(completed(plan.analysis, sizes))
+    case = source_of(session).compiler.cases[-1]  # Most runs of a merged decoder take the last.
+    maker = MadeUp(executor_of(session).plan.signature, Domain(case), np.random.default_rng(0))
+    *_, feeds = maker.attempts(_completed(case, sizes))
     timer = timeit.Timer(lambda: session.run(None, feeds))
     timer.timeit(1)  # The compile.
     runs = timer.repeat(_LEAST_RUNS, 1)
     return min(runs + timer.repeat(min(int(_SECONDS_EACH / max(runs)), 100), 1))
+
+
+def _completed(case: Case, given: Mapping[str, int]) -> dict[str, int]:
+    """A size for every dim. Those that are not given are as small as the model allows."""
+    dims, fault = case.signature.dims, None
+    for rung in islice(rungs(), 40):
+        point = Point({name: given.get(name, rung) for name in dims})
+        sizes = {name: point(case.sizes[name]) for name in dims}
+        if not (fault := case.broken(sizes)):
+            return sizes
+    raise ShapeError(f"No request has the sizes {dict(given)}: {fault}.")

@@ -11,23 +11,25 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._compile.passes import Graph, Signature
+from dynshape._compile.passes import Graph, signature_of
+from dynshape._compile.planning.branches import Branch, listed
+from dynshape._compile.planning.cases import AnalysedCase
 from dynshape._config.buckets import parse_size
+from dynshape._config.policy import Policy
 from dynshape._errors import ConfigError, ShapeError
-from dynshape._plan import Plan, Policy
-from dynshape._plan.branches import Branch, listed
+from dynshape._plan import Signature as Signature
 from dynshape._runtime import CPU
 from dynshape._runtime.compiling import Backend, load_as_configured
 from dynshape._serve.feeds import checked
-from dynshape._serve.graph import graph_of
-from dynshape._session import InferenceSession, routing_of
+from dynshape._session import InferenceSession, source_of
+from dynshape._session.compiling import graph_of
 from dynshape._tools.arrays import read_npz
 from dynshape._tools.oracle import Oracle, without_randomness
 from dynshape._tools.requests import Domain, Feeds, MadeUp, Sizes, cropped
-from dynshape._tools.verify.cases import FIRST, FURTHER, Case
 from dynshape._tools.verify.evidence import Evidence
 from dynshape._tools.verify.judge import Judge
 from dynshape._tools.verify.result import Verification
+from dynshape._tools.verify.scenarios import FIRST, FURTHER, Scenario
 from dynshape._tools.verify.together import Together
 from dynshape._trials import ACCELERATOR_TOLERANCE
 
@@ -94,15 +96,15 @@ def verify(
     with closing(loaded), padded(model) as session:
         if tolerance is None and session.get_providers()[0] != CPU:
             tolerance = ACCELERATOR_TOLERANCE
-        graph, plans = graph_of(loaded), routing_of(session).plans
-        cases = _made_up(graph, plans, rng) if real is None else [_cut(graph, plans, real)]
-        evidence = Evidence(graph, cases, real is not None, tolerance)
-        facts = {name: x for case in cases for name, x in case.domain.facts.items()}
+        graph, cases = graph_of(loaded), source_of(session).compiler.cases
+        scenarios = _made_up(graph, cases, rng) if real is None else [_cut(graph, cases, real)]
+        evidence = Evidence(graph, scenarios, real is not None, tolerance)
+        facts = {name: x for scenario in scenarios for name, x in scenario.domain.facts.items()}
         backend = Backend(loaded, configured, *options[1:])
         oracle = Oracle(loaded, backend, [*evidence.conditions], facts)
         judge = Judge(graph, session, oracle, evidence, tolerance, padded, partial(opened, model))
         judge.together = together = Together(session, tolerance) if merge else None
-        _compare(judge, cases, samples, rng)
+        _compare(judge, scenarios, samples, rng)
         if together and not judge.mismatch:
             judge.mismatch = together.compare(oracle)
             judge.largest_error = max(judge.largest_error, together.largest_error)
@@ -122,23 +124,25 @@ def verify(
     )
 
 
-def _compare(judge: Judge, cases: Sequence[Case], samples: int, rng: np.random.Generator) -> None:
+def _compare(
+    judge: Judge, scenarios: Sequence[Scenario], samples: int, rng: np.random.Generator
+) -> None:
     """Compare the samples, then more for each branch that lacks evidence. Stop at a mismatch."""
     evidence = judge.evidence
 
-    def some(trials: Iterator[tuple[Case, Sizes]], count: int) -> None:
+    def some(trials: Iterator[tuple[Scenario, Sizes]], count: int) -> None:
         goal = evidence.checked + count
-        for case, sizes in islice(trials, _TRIES_EACH * count):
-            judge.compare(case, sizes)
+        for scenario, sizes in islice(trials, _TRIES_EACH * count):
+            judge.compare(scenario, sizes)
             if judge.mismatch or evidence.checked == goal:
                 return
 
-    each = [zip(repeat(case), case.sizes(FIRST, rng)) for case in cases]
+    each = [zip(repeat(scenario), scenario.sizes(FIRST, rng)) for scenario in scenarios]
     some(filter(None, chain.from_iterable(zip_longest(*each))), samples)
     for scale in (FIRST, *FURTHER):
-        for case in cases:
-            if not judge.mismatch and evidence.wants(case):
-                some(zip(repeat(case), case.sizes(scale, rng)), _FURTHER_SAMPLES)
+        for scenario in scenarios:
+            if not judge.mismatch and evidence.wants(scenario):
+                some(zip(repeat(scenario), scenario.sizes(scale, rng)), _FURTHER_SAMPLES)
 
 
 def _repeatable(model: Any, sess_options: Any) -> tuple[Any, bool]:
@@ -150,31 +154,33 @@ def _repeatable(model: Any, sess_options: Any) -> tuple[Any, bool]:
     return model, bool(proto)
 
 
-def _made_up(graph: Graph, plans: Sequence[Plan], rng: np.random.Generator) -> list[Case]:
-    whole, root = Signature.of(graph.proto), Branch(graph, graph.model.proto)
-    branches = [branch for _, branch in listed(root)] if len(plans) > 1 else []
+def _made_up(
+    graph: Graph, cases: Sequence[AnalysedCase], rng: np.random.Generator
+) -> list[Scenario]:
+    whole, root = signature_of(graph.proto), Branch(graph, graph.model.proto)
+    branches = [branch for _, branch in listed(root)] if len(cases) > 1 else []
 
-    def case(plan: Plan, branch: Branch | None) -> Case:
-        maker = MadeUp(whole, domain := Domain(plan), rng)
+    def scenario(case: AnalysedCase, branch: Branch | None) -> Scenario:
+        maker = MadeUp(whole, domain := Domain(case), rng)
 
         def attempts(sizes: Sizes) -> Iterator[Feeds]:
             """Only those that take this branch, which may depend on the sizes as well."""
             return (x for x in maker.attempts(sizes) if not branch or root.taken_by(x) is branch)
 
-        return Case(domain, plan.example, attempts)
+        return Scenario(domain, case.example, attempts)
 
-    return [*starmap(case, zip_longest(plans, branches[: len(plans)]))]
+    return [*starmap(scenario, zip_longest(cases, branches[: len(cases)]))]
 
 
-def _cut(graph: Graph, plans: Sequence[Plan], real: Mapping[str, Any]) -> Case:
-    whole = Signature.of(graph.proto)
+def _cut(graph: Graph, cases: Sequence[AnalysedCase], real: Mapping[str, Any]) -> Scenario:
+    whole = signature_of(graph.proto)
     feeds, shapes = checked(whole, real)
     root = Branch(graph, graph.model.proto)
     taken = root.taken_by(feeds)
-    plan = next((p for p in plans if root.taken_by({**feeds, **p.example}) is taken), plans[0])
+    case = next((p for p in cases if root.taken_by({**feeds, **p.example}) is taken), cases[0])
     given = whole.sizes(shapes)
-    if given is None or plan.analysis.broken(given):  # It is not clear how to cut this one.
+    if given is None or case.broken(given):  # It is not clear how to cut this one.
         own = {dim: feeds[each.name].shape[axis] for each, axis, dim in whole.fitted(shapes).axes()}
-        return Case(Domain(plan), {}, lambda sizes: [feeds] * (sizes is own), own)
-    tops = {name: min(size, plan.maxima.get(name, [size])[0]) for name, size in given.items()}
-    return Case(Domain(plan, tops), {}, lambda s: [cropped(whole, feeds, given, s)], given)
+        return Scenario(Domain(case), {}, lambda sizes: [feeds] * (sizes is own), own)
+    tops = given | {name: case.maxima[name].size for name in case.excess(given)}
+    return Scenario(Domain(case, tops), {}, lambda s: [cropped(whole, feeds, given, s)], given)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from dynshape._compile.passes import Graph, Tensor
-from dynshape._plan import Plan
+from dynshape._compile.planning.cases import AnalysedCase
 from dynshape._tools.requests import Domain, Sizes
-from dynshape._tools.verify.cases import Case
+from dynshape._tools.verify.scenarios import Scenario
 from dynshape._trials import allowed_error
 
 _CLEARLY = 4  # An output can show a fault if it spreads this many times the error allowed.
@@ -23,29 +23,31 @@ class Evidence:
     """`is_real` says that the requests were cut from a real one, so no other can be asked for."""
 
     def __init__(
-        self, graph: Graph, cases: Sequence[Case], is_real: bool, tolerance: float | None
+        self, graph: Graph, scenarios: Sequence[Scenario], is_real: bool, tolerance: float | None
     ) -> None:
         watchable = () if is_real else graph.names
-        self._cases, self._is_real, self._tolerance = cases, is_real, tolerance
+        self._scenarios, self._is_real, self._tolerance = scenarios, is_real, tolerance
         self.checked = self.padded = 0
         self.random: set[str] = set()
         self._excused = Counter[str]()  # How often each output differed, within its noise.
         self._ranges: dict[str, tuple[float, float]] = {}
         self._floats: dict[str, None] = {}
-        self._sizes: dict[tuple[Case, str], set[int]] = defaultdict(set)
+        self._sizes: dict[tuple[Scenario, str], set[int]] = defaultdict(set)
         # What was covered by padded requests whose outputs could have shown a fault.
         self._outputs: set[str] = set()
-        self._branches: set[Case] = set()
-        self._dims: set[tuple[Case, str]] = set()
+        self._branches: set[Scenario] = set()
+        self._dims: set[tuple[Scenario, str]] = set()
         self._truths: set[tuple[str, bool]] = set()
-        self._computed = {name for case in cases for name in _computed_outputs(case.domain.plan)}
+        self._computed = {
+            name for scenario in scenarios for name in _computed_outputs(scenario.domain.case)
+        }
         # The condition of each If that depends on the data, and the name of that node.
-        found = (each for case in cases for each in _conditions(case.domain))
+        found = (each for scenario in scenarios for each in _conditions(scenario.domain))
         self.conditions = {name: node for name, node in found if name in watchable}
 
     def add(
         self,
-        case: Case,
+        scenario: Scenario,
         sizes: Sizes,
         padded: Collection[str],
         answer: Mapping[str, Any],
@@ -55,27 +57,27 @@ class Evidence:
         self.checked += 1
         self.padded += bool(padded)
         for name, size in sizes.items():
-            self._sizes[case, name].add(size)
+            self._sizes[scenario, name].add(size)
         self._excused.update(name for name in noise if noise[name])
         informative = {
             name for name in noise if self._could_show_fault(name, answer[name], noise[name])
         }
         if padded and not informative.isdisjoint(self._wanted()):
             self._outputs |= informative
-            self._branches.add(case)
-            self._dims.update((case, name) for name in padded)
+            self._branches.add(scenario)
+            self._dims.update((scenario, name) for name in padded)
             self._truths.update((name, bool(answer[name].any())) for name in self.conditions)
 
     def lacking(self) -> str | None:
         """Why the matches are no proof, and what to do about it."""
         return next(self._gaps(), None)
 
-    def wants(self, case: Case) -> bool:
+    def wants(self, scenario: Scenario) -> bool:
         """Whether more requests for this branch might help."""
         lost = [count for name, count in self._excused.items() if name not in self._outputs]
         noisy = max(lost, default=0) >= _MOST_NOISY
-        hopeless = noisy or not case.paddable or (self.random and not self._wanted())
-        return not hopeless and (case not in self._branches or bool(self.lacking()))
+        hopeless = noisy or not scenario.paddable or (self.random and not self._wanted())
+        return not hopeless and (scenario not in self._branches or bool(self.lacking()))
 
     def _gaps(self) -> Iterator[str]:
         advice = (
@@ -102,22 +104,23 @@ class Evidence:
                 f"In each padded request, the output {flat[0]!r} was empty, or varied by little "
                 f"more than the error allowed, so a fault would not have shown. {advice}"
             )
-        reached = {case.label for case in self._branches}
-        for case in self._cases:
-            if case.paddable and case.example and case.label not in reached:
-                yield f"No padded request told anything of the branch for {case.label}. {advice}"
+        reached = {scenario.label for scenario in self._branches}
+        for scenario in self._scenarios:
+            if scenario.paddable and scenario.example and scenario.label not in reached:
+                branch = scenario.label
+                yield f"No padded request told anything of the branch for {branch}. {advice}"
         for name, node in self.conditions.items():
             for truth in (True, False):
                 if (name, truth) not in self._truths:
                     yield f"No padded request made the condition of {node!r} {truth}. {advice}"
-        for case in self._cases:
-            for name in case.paddable if case in self._branches else ():
+        for scenario in self._scenarios:
+            for name in scenario.paddable if scenario in self._branches else ():
                 # A dim that the model accepts at one size only is not one to pad.
-                if (case, name) not in self._dims and len(self._sizes[case, name]) > 1:
+                if (scenario, name) not in self._dims and len(self._sizes[scenario, name]) > 1:
                     yield f"No request that told anything was padded along {name}. {advice}"
 
     def _nothing_padded(self) -> str:
-        if any(case.paddable for case in self._cases) or self._is_real:
+        if any(scenario.paddable for scenario in self._scenarios) or self._is_real:
             return (
                 "Nothing was padded: each size that the model accepted is a bucket, or is served "
                 f"unpadded. Give larger buckets in dims, or other sizes. {_PASS} to choose them."
@@ -158,15 +161,15 @@ def _numbers(value: Any) -> Any:
     return array if array.dtype.kind in "fiub" else array.astype(float)
 
 
-def _computed_outputs(plan: Plan) -> Iterator[str]:
+def _computed_outputs(case: AnalysedCase) -> Iterator[str]:
     """The outputs that are neither constant nor made of sizes alone."""
-    for name, x in plan.analysis.outputs.items():
+    for name, x in case.analysis.outputs.items():
         if not isinstance(x, Tensor) or (x.value is None and x.uniform is None):
             yield name
 
 
 def _conditions(domain: Domain) -> Iterator[tuple[str, str]]:
-    for node in domain.plan.graph.nodes:
+    for node in domain.case.graph.nodes:
         if sum(each.HasField("g") for each in node.attribute) == 2:
             x = domain.facts.get(node.input[0])
             if x and x.value is None and node.output[0] in domain.facts:

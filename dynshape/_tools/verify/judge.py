@@ -7,18 +7,19 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from dynshape._compile.passes import Graph, Signature, Tensor
+from dynshape._compile.passes import Graph, Tensor, signature_of
 from dynshape._compile.passes.walk import origin_of
+from dynshape._compile.planning.cases import make_case
+from dynshape._config.policy import Policy
 from dynshape._errors import DynshapeError, DynshapeWarning
-from dynshape._plan import Policy, make_plan
 from dynshape._runtime import CPU
-from dynshape._serve.state.pieces import Cutter
-from dynshape._session import InferenceSession, Stats
+from dynshape._serve.prompts import Cutter
+from dynshape._session import InferenceSession, Stats, executor_of
 from dynshape._tools.oracle import REJECTIONS, Answer, Oracle
 from dynshape._tools.requests import Feeds, Sizes
-from dynshape._tools.verify.cases import Case
 from dynshape._tools.verify.evidence import Evidence
 from dynshape._tools.verify.result import Mismatch
+from dynshape._tools.verify.scenarios import Scenario
 from dynshape._tools.verify.together import Matched, Together, graph_runs
 from dynshape._trials import compared
 
@@ -37,8 +38,8 @@ class Judge:
     mismatch: Mismatch | None = None
     together: Together | None = None
 
-    def compare(self, case: Case, sizes: Sizes) -> None:
-        attempts = iter(case.attempts(sizes))
+    def compare(self, scenario: Scenario, sizes: Sizes) -> None:
+        attempts = iter(scenario.attempts(sizes))
         if not (first := [*islice(attempts, 1)]):
             return
         if not (accepted := self.oracle.first_accepted(chain(first, attempts))):
@@ -62,7 +63,7 @@ class Judge:
         if found := difference_in_stream(self.session, feeds, self.tolerance):
             self.mismatch = Mismatch(sizes, *found, None, None)
             return
-        self.evidence.add(case, sizes, padded, answer, noise)
+        self.evidence.add(scenario, sizes, padded, answer, noise)
         if self.together:
             steady = {name: noise[name] for name in noise.keys() - self.evidence.random}
             runs = graph_runs(after) - graph_runs(before)
@@ -70,7 +71,7 @@ class Judge:
 
     def _padding(self) -> int:
         """How many elements of padding the session has fed to its graphs."""
-        counts = self.session._engine.counts
+        counts = executor_of(self.session).resources.counts
         return counts.padded_elements - counts.real_elements
 
     def _differences(
@@ -91,7 +92,7 @@ class Judge:
         noise = self.oracle.noise(feeds, answer, errors)
         left = [name for name in errors if errors[name] > noise[name]]
         if left and self.session.get_providers()[0] != CPU:
-            unpadded = dict.fromkeys(Signature.of(self.graph.proto).dims, "exact")
+            unpadded = dict.fromkeys(signature_of(self.graph.proto).dims, "exact")
             with self.reopen(dims=unpadded) as own:
                 for name, result in zip(left, own.run(left, feeds), strict=True):
                     noise[name] = 2 * compared(result, answer[name], self.tolerance)[0]
@@ -123,7 +124,7 @@ def first_difference(
 
     Both the padded and the plain model run again, with every tensor as an output.
     """
-    analysis = make_plan(graph, Signature.of(graph.proto), Policy()).analysis
+    analysis = make_case(graph, Policy()).analysis
     facts = {name: x for stage in analysis.statics for name, x in stage.program.facts.items()}
     makers = {
         name: origin_of(node)
@@ -161,7 +162,7 @@ def difference_in_stream(
 
     The request's last token is sent on its own. Returns the first output that differs, and how.
     """
-    if not (state := session._engine.state):
+    if not (state := executor_of(session).plan.state):
         return None
     cutters = (Cutter(state, dim) for dim in state.token_dims)
     if not (cutter := next((each for each in cutters if each.count(feeds) > 1), None)):

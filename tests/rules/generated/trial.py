@@ -12,7 +12,7 @@ import dynshape
 from dynshape._compile.ir.dependence import Window
 from dynshape._compile.ir.inference import reads
 from dynshape._compile.ir.registry import NEWEST, OLDEST, Trait, all_rules
-from dynshape._compile.passes import Signature
+from dynshape._compile.passes import signature_of
 from dynshape._config.target import ANY_PROVIDER, Target
 from dynshape._model.traverse import all_nodes
 from dynshape._sizes import Point, all_dims
@@ -147,7 +147,7 @@ class Trial:
 
     @cached_property
     def _dims(self):
-        inputs = Signature.of(self.exposed.graph).inputs
+        inputs = signature_of(self.exposed.graph).inputs
         pairs = (p for x in self.g.inputs for p in zip(inputs[x.name].shape, x.shape, strict=True))
         return {name: size for name, size in pairs if isinstance(name, str)}
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from dynshape._compile.ir.facts import Axis, Leak, Tensor
 from dynshape._compile.ir.program import SizeTensor
+from dynshape._plan.merging import Place as Place
 from dynshape._sizes import (
     Kind,
     Scalar,
@@ -31,26 +32,6 @@ from dynshape._sizes import (
 _POSITIONS_PER_SEAT = 8
 _LEAST_SEATS, _MOST_SEATS = 16, 64
 _MOST_SEATED_POSITIONS = 1 << 18
-
-
-@dataclass(frozen=True, slots=True)
-class Place:
-    """A digit of the positions along an axis: the row, or the position in a lane.
-
-    `parts` are the real sizes of a lane, and none for the rows. A lane has several where lanes were
-    joined whole, so that each segment has a stretch in each. A step of the digit is `inner` long.
-    """
-
-    axis: int
-    inner: Size = 1
-    parts: tuple[Size, ...] = ()
-
-    @property
-    def size(self) -> Size:
-        return sum(self.parts)
-
-    def at(self, axis: int) -> "Place":
-        return replace(self, axis=axis)
 
 
 @dataclass(frozen=True, slots=True)

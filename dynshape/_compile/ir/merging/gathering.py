@@ -14,8 +14,8 @@ from dynshape._compile.ir.merging.moves import (
     viewed,
 )
 from dynshape._compile.ir.merging.site import Site
-from dynshape._compile.ir.merging.supplies import SEAT, start
 from dynshape._compile.ir.repairs import cast
+from dynshape._plan.merging import SEAT, start
 from dynshape._sizes import (
     Scalar,
     Size,

@@ -19,9 +19,9 @@ from dynshape._compile.ir.facts import (
 )
 from dynshape._compile.ir.merging.frames import Frame, Place, Value
 from dynshape._compile.ir.merging.site import Site
-from dynshape._compile.ir.merging.supplies import SEAT, start
 from dynshape._compile.ir.program import SizeTensor
 from dynshape._compile.ir.repairs import cast, is_dequantized, viewed_as, where, widened
+from dynshape._plan.merging import SEAT, start
 from dynshape._sizes import Size, at_bucket, at_least, minimum, position, product, select
 
 

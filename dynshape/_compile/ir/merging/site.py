@@ -11,10 +11,10 @@ from dynshape._compile.ir.builder import Builder
 from dynshape._compile.ir.dependence import POINTWISE
 from dynshape._compile.ir.facts import INT32, Axis, Leak, Tensor, axes_of
 from dynshape._compile.ir.merging.frames import Frame, Place, Scheme, Value
-from dynshape._compile.ir.merging.supplies import POSITION, Supply
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import SizeTensor, Step
 from dynshape._compile.ir.registry import Operator, operator
+from dynshape._plan.merging import POSITION, Supply
 from dynshape._sizes import (
     Expr,
     Point,

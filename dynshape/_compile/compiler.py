@@ -1,0 +1,167 @@
+"""Makes the plan of a model, and the ONNX graph behind each of the plan's keys."""
+
+import base64
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, Protocol
+
+from onnx import ModelProto
+
+from dynshape._compile.passes import Graph, Host, Program, Static, signature_of
+from dynshape._compile.planning.branches import Branch, branching, listed, policy_for, refuse_unused
+from dynshape._compile.planning.cases import AnalysedCase, make_case
+from dynshape._compile.planning.notices import describe_stage
+from dynshape._compile.planning.specialize import condition_model, host_model, specialize
+from dynshape._compile.planning.state import state_of, with_state_pinned
+from dynshape._compile.rules.standard.branches import Condition as TracedCondition
+from dynshape._config.policy import Policy
+from dynshape._plan import Change, Condition, Path, Plan
+from dynshape._plan.case import Measure
+from dynshape._plan.codec import CodecError, decode, encode
+
+# A static graph, and a description of how to use it.
+Built = tuple[ModelProto, dict[str, Any]]
+
+
+class Archive(Protocol):
+    """Keeps the plans and host graphs of one set of weights from one start to the next."""
+
+    def get(self, key: str) -> str | None: ...
+
+    def put(self, key: str, text: str) -> None: ...
+
+
+class Compiler:
+    """With a plan from its `archive`, it analyses the model only once a graph has to be made."""
+
+    def __init__(self, graph: Graph, policy: Policy, archive: Archive | None = None) -> None:
+        self.graph, self.policy = graph, with_state_pinned(graph, policy)
+        self._archive = archive
+        self._static: dict[str, Callable[[Mapping[str, int]], Built]] = {}
+        self._dynamic: dict[str, Callable[[], ModelProto]] = {}
+
+    @cached_property
+    def plan(self) -> Plan:
+        if self._archive is None:
+            return self._new_plan()
+        key = self._archive_key("plan")
+        with suppress(CodecError):
+            if text := self._archive.get(key):
+                return decode(text, Plan)
+        self._archive.put(key, text := encode(self._new_plan(), Plan))
+        return decode(text, Plan)  # So this start and the next work from the very same thing.
+
+    @cached_property
+    def cases(self) -> list[AnalysedCase]:
+        """Those of the plan: one for each branch that inputs are found for, or else one."""
+        return self.cases_with(Change())
+
+    def cases_with(self, change: Change) -> list[AnalysedCase]:
+        if not self._root:
+            return [self._case(None, change)]
+        found = [(self._case(branch, change), inputs) for inputs, branch in listed(self._root)]
+        cases = [replace(case, example=inputs) for case, inputs in found]
+        refuse_unused(self.graph, self.policy, cases)
+        return cases
+
+    def extend(self, when: Path, change: Change) -> AnalysedCase | Condition:
+        """A case that the plan lacks, or the condition that must be decided before it."""
+        branch = self._root
+        for _, truth in when:
+            assert branch and branch.condition
+            branch = branch.side(branch.condition, truth)
+        if branch and branch.condition:
+            return self._condition(branch, branch.condition)
+        return self._case(branch, change)
+
+    def static_graph(self, key: str, bucket: Mapping[str, int]) -> Built:
+        """The graph of a static stage in a bucket. Its large weights are stubs of the model's."""
+        self._analyse()
+        return self._static[key](bucket)
+
+    def dynamic_graph(self, key: str) -> ModelProto:
+        """A graph for the CPU: a whole branch, a condition, or a stage that is not static."""
+        if key == f"model {self.graph.proto.name}":
+            return self.graph.model.proto
+        if self._archive and (text := self._archive.get(self._archive_key(key))):
+            return ModelProto.FromString(base64.b64decode(text))
+        self._analyse()
+        proto = self._dynamic[key]()
+        if self._archive:
+            text = base64.b64encode(proto.SerializeToString()).decode()
+            self._archive.put(self._archive_key(key), text)
+        return proto
+
+    @cached_property
+    def _root(self) -> Branch | None:
+        root = branching(self.graph, self.policy)
+        return root if root and listed(root) else None
+
+    def _analyse(self) -> None:
+        """Making the cases registers the makers of their graphs."""
+        assert self.cases
+
+    def _new_plan(self) -> Plan:
+        graph, pairs = self.graph, self.policy.state.pinned
+        state = state_of(graph, pairs, [case.analysis for case in self.cases]) if pairs else None
+        return Plan(signature_of(graph.proto), tuple(graph.outputs), self.cases, state)
+
+    def _case(self, branch: Branch | None, change: Change) -> AnalysedCase:
+        graph = branch.graph if branch else self.graph
+        policy = policy_for(graph, self.graph, self.policy) if branch else self.policy
+        case = make_case(graph, Policy(allows_cpu=False) if change.is_frozen else policy, change)
+        self._dynamic[case.key] = lambda: graph.model.proto
+        for stage, own in zip(case.stages, case.analysis.stages, strict=True):
+            if isinstance(own, Host):
+                self._dynamic[stage.key] = partial(host_model, graph, own)
+                continue
+            self._static[stage.key] = partial(_built, case, own, own.program)
+            if stage.merged and case.merging and (merged := case.merging.merged):
+                self._static[stage.merged.key] = partial(_built, case, own, merged.program)
+        return replace(case, when=self._path_to(branch)) if branch else case
+
+    def _path_to(self, branch: Branch) -> Path:
+        path, here = [], self._root
+        for traced, truth in branch.path:
+            assert here
+            path.append((self._condition(here, traced), truth))
+            here = here.side(traced, truth)
+        return tuple(path)
+
+    def _condition(self, branch: Branch, traced: TracedCondition) -> Condition:
+        measures = []
+        for node in traced.measured:
+            ends = {attribute.name: attribute.i for attribute in node.attribute}
+            axes = ends.get("start"), ends.get("end")
+            measures.append(Measure(node.output[0], node.input[0], *axes, node.op_type == "Size"))
+        key = f"condition {branch.proto.graph.name}"
+        self._dynamic[key] = partial(condition_model, branch.proto, traced)
+        return Condition(key, traced.name, tuple(traced.values), tuple(measures))
+
+    def _archive_key(self, part: str) -> str:
+        return hashlib.sha256(self._question + part.encode()).hexdigest()
+
+    @cached_property
+    def _question(self) -> bytes:
+        """A digest of all that the plan depends on, but for the weights and this code."""
+        # These two only matter to the executor, so a warm-up with others shares its plan.
+        policy = replace(self.policy, max_loaded=None, while_compiling="wait")
+        asked = json.dumps([self.graph.target, policy], default=_as_data)
+        model = self.graph.model.proto.SerializeToString(deterministic=True)
+        return hashlib.sha256(model + asked.encode()).digest()
+
+
+def _built(case: AnalysedCase, stage: Static, program: Program, bucket: Mapping[str, int]) -> Built:
+    return specialize(case.graph, program, bucket), describe_stage(case.analysis, stage, bucket)
+
+
+def _as_data(value: Any) -> Any:
+    """A form of a setting that is the same in every process."""
+    if dataclasses.is_dataclass(value):
+        return [type(value).__name__, *(getattr(value, f.name) for f in dataclasses.fields(value))]
+    return sorted(value) if isinstance(value, set | frozenset) else repr(value)

@@ -1,0 +1,159 @@
+"""The stages of an analysis as the plain data of a plan."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from dynshape._compile.ir.merging.frames import Value
+from dynshape._compile.passes import Analysis, Fact, Graph, Host, Static, Tensor
+from dynshape._compile.passes.merging import Merged
+from dynshape._compile.passes.windows import chain_along
+from dynshape._compile.planning.combinations import Resolved, of_stage
+from dynshape._plan import Dims, Guard, Port, Stage
+from dynshape._plan.merging import MergedForm, MergedPort
+from dynshape._plan.stage import InPlace, Kept
+from dynshape._plan.values import Requirement
+from dynshape._plan.windows import Along, CannotTile, Independent, Whole
+from dynshape._sizes import Size, all_dims, at_bucket, product, summands
+
+_NOT_FINITE = (
+    "NaN or infinity in a request may have reached the padding, or an offset or a count "
+    "in its data lies outside what the static graph covers."
+)
+_UNEQUAL_ROWS = (
+    "The rows of a request have unequal lengths, so this model writes into the middle of its cache."
+)
+_CROSSED = "A NaN may have crossed from one segment of a row to another."
+
+
+def stages_of(
+    graph: Graph, analysis: Analysis, combinations: Sequence[Resolved], merged: Merged | None
+) -> list[Stage]:
+    along = {name: _along(analysis, name) for name in analysis.sizes}
+    stages = []
+    for number, stage in enumerate(analysis.stages):
+        key = f"{graph.proto.name} {analysis.identity} {number}"
+        inputs, outputs = ports_of(stage.inputs), ports_of(stage.outputs)
+        if isinstance(stage, Host):
+            sizes = [each for each in stage.sizes if all_dims(each.elements)]
+            stages.append(Stage(key, False, inputs, outputs, sizes, stage.node_count))
+            continue
+        dims = tuple(name for name in analysis.free if name in stage.dims)
+        stages.append(
+            Stage(
+                key,
+                True,
+                inputs,
+                outputs,
+                stage.program.size_inputs,
+                stage.node_count,
+                dims,
+                _distinct(stage),
+                stage.bucket_conditions,
+                of_stage(combinations, dims),
+                _elements(stage),
+                tuple(_guards(stage)),
+                along,
+                _in_place(stage, stage.kept) if stage.kept else None,
+                _merged(f"{key} merged", merged) if merged and merged.stage is stage else None,
+            )
+        )
+    return stages
+
+
+def ports_of(facts: Mapping[str, Fact]) -> dict[str, Port]:
+    return {
+        name: Port(x.dtype, tuple(x.shape)) if isinstance(x, Tensor) else Port()
+        for name, x in facts.items()
+    }
+
+
+def _distinct(stage: Static) -> list[Requirement]:
+    """Every layer of a model requires the same, and a bucket needs to be tested only once."""
+    return [*{(r.condition, r.real_only): r for r in reversed(stage.requirements)}.values()][::-1]
+
+
+def _along(analysis: Analysis, name: str) -> Along:
+    if analysis.is_independent(name):
+        stage = analysis.statics[0]
+        return Independent(_axes(stage.inputs, name), _axes(stage.outputs, name))
+    try:
+        return chain_along(analysis, name)
+    except CannotTile as fault:
+        return Whole(str(fault), fault.node)
+
+
+def _axes(facts: Mapping[str, Fact], dim: str) -> dict[str, int]:
+    return {
+        name: axis
+        for name, fact in facts.items()
+        if isinstance(fact, Tensor)
+        for axis, size in enumerate(fact.shape)
+        if dim in all_dims([size])
+    }
+
+
+def _elements(stage: Static) -> list[tuple[Size, int]]:
+    program = stage.program
+    made = (program.tensors.get(name) for step in program.steps for name in step.outputs)
+    shapes = Counter(x.shape for x in (*stage.inputs.values(), *made) if isinstance(x, Tensor))
+    return [(at_bucket(product(shape)), count) for shape, count in shapes.items()]
+
+
+def _guards(stage: Static) -> Iterator[Guard]:
+    if stage.kept and stage.kept.doubts:
+        # A 0 in a mask over the whole context shows before the run that the rows differ.
+        fed = {name: x for name, x in stage.inputs.items() if name not in stage.kept.inputs}
+        masks = tuple(name for name, x in fed.items() if _is_mask_of_context(x))
+        yield Guard("nonzero", masks, _UNEQUAL_ROWS, "copied")
+        yield Guard("zero", stage.kept.doubts, _UNEQUAL_ROWS, "copied")
+    if stage.screened:
+        yield Guard("finite", stage.screened, _NOT_FINITE, "unpadded")
+    if stage.program.trusting:
+        yield Guard("no_nan", tuple(stage.program.outputs), _NOT_FINITE, "unpadded")
+        if stage.checks_data:
+            yield Guard("runs", (), _NOT_FINITE, "unpadded")
+
+
+def _is_mask_of_context(x: Fact) -> bool:
+    return isinstance(x, Tensor) and not x.is_float and any(map(summands, x.shape))
+
+
+def _in_place(stage: Static, kept: Kept) -> InPlace:
+    written = {update.new for update in kept.updates.values() if update.room is not None}
+    program = stage.program
+    memory = {name: program.inputs[name] for name in kept.inputs}
+    returned = {name: y for name, y in program.outputs.items() if name not in written}
+    return InPlace(kept, ports_of(memory), ports_of(returned))
+
+
+def _merged(key: str, merged: Merged) -> MergedForm:
+    scheme, analysis = merged.scheme, merged.analysis
+    (alone,) = analysis.statics
+    crossed = Guard("no_nan", (merged.alarm,), _CROSSED, "alone", "row") if merged.alarm else None
+    return MergedForm(
+        key,
+        scheme.batch,
+        tuple(sorted(scheme.packed)),
+        scheme.rows,
+        scheme.seats,
+        merged.lanes,
+        {name: _merged_port(value) for name, value in merged.inputs.items()},
+        {name: _merged_port(value) for name, value in merged.outputs.items()},
+        merged.supplies,
+        Dims(analysis.signature, analysis.sizes, analysis.requirements),
+        [*map(at_bucket, merged.conditions), *alone.bucket_conditions],
+        [*_guards(alone), *filter(None, [crossed])],
+    )
+
+
+def _merged_port(value: Value) -> MergedPort:
+    frame = value.frame
+    packed = {lane.axis: lane.size for lane in frame.lanes}
+    return MergedPort(
+        value.tensor.dtype,
+        tuple(value.tensor.shape),
+        tuple(frame.shape),
+        "run" if value.is_shared else "segment" if value.is_seated else "row",
+        frame.rows.axis if frame.rows else None,
+        tuple(packed.get(axis) for axis in range(value.rank)),
+    )

@@ -1,0 +1,191 @@
+"""From a stage to an ONNX graph: a static one for a bucket, or a dynamic one for the CPU."""
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    TypeProto,
+    ValueInfoProto,
+    helper,
+    numpy_helper,
+)
+
+from dynshape._compile.ir.inference import reads
+from dynshape._compile.ir.program import Body, Step, Verbatim, live
+from dynshape._compile.ir.registry import operator
+from dynshape._compile.passes import Fact, Graph, Host, Opaque, Program, Tensor
+from dynshape._compile.rules.standard.branches import Condition
+from dynshape._model.traverse import all_nodes, subgraphs
+from dynshape._sizes import Expr, Point, all_dims, at_bucket
+
+
+def specialize(graph: Graph, program: Program, bucket: Mapping[str, int]) -> ModelProto:
+    """The static graph of one bucket. Its large weights are stubs of the model's."""
+    writer = _Writer(graph, program, Point(bucket))
+    model = _shell(graph, program.needed - program.inputs.keys())
+    static = model.graph
+    static.initializer.extend(program.literals)
+    static.input.extend(writer.value_info(name, fact) for name, fact in program.inputs.items())
+    for formula in program.size_tensors:
+        array = formula.evaluate(writer.point)
+        if formula.is_input:
+            kind = helper.np_dtype_to_tensor_dtype(formula.dtype)
+            static.input.append(helper.make_tensor_value_info(formula.name, kind, array.shape))
+        else:
+            static.initializer.append(numpy_helper.from_array(array, formula.name))
+    static.node.extend(map(writer.node, program.steps))
+    for name, fact in program.outputs.items():
+        if writer.name(fact.name) != name:
+            static.node.append(writer.copy(fact, name))
+        static.output.append(writer.value_info(name, fact))
+    return model
+
+
+def host_model(graph: Graph, stage: Host) -> ModelProto:
+    """The nodes of a host stage, for any size."""
+    read = {name for node in stage.nodes for name in reads(node)} | stage.outputs.keys()
+    model = _shell(graph, read - stage.inputs.keys())
+    model.graph.node.extend(stage.nodes)
+    model.graph.input.extend(_dynamic(graph, name, fact) for name, fact in stage.inputs.items())
+    model.graph.output.extend(_dynamic(graph, name, fact) for name, fact in stage.outputs.items())
+    for formula in stage.sizes:
+        if all_dims(formula.elements):
+            kind = helper.np_dtype_to_tensor_dtype(formula.dtype)
+            shape = [Point({})(size) for size in formula.shape]
+            model.graph.input.append(helper.make_tensor_value_info(formula.name, kind, shape))
+        else:
+            array = formula.evaluate(Point({}))
+            model.graph.initializer.append(numpy_helper.from_array(array, formula.name))
+    return model
+
+
+def condition_model(like: ModelProto, condition: Condition) -> ModelProto:
+    """What an If tests, from the inputs that it reads and the results of its Shape nodes."""
+    sizes = [
+        helper.make_tensor_value_info(node.output[0], TensorProto.INT64, None)
+        for node in condition.measured
+    ]
+    inputs, outputs = [*condition.values.values(), *sizes], [ValueInfoProto(name=condition.name)]
+    graph = helper.make_graph(condition.nodes, "condition", inputs, outputs, condition.constants)
+    return helper.make_model(graph, opset_imports=like.opset_import, ir_version=like.ir_version)
+
+
+def _shell(graph: Graph, stored: Collection[str]) -> ModelProto:
+    original = graph.model.proto
+    model = ModelProto(ir_version=original.ir_version, producer_name="dynshape")
+    model.opset_import.extend(helper.make_opsetid(*opset) for opset in graph.opsets.items())
+    model.functions.extend(original.functions)
+    model.graph.name = graph.proto.name or "model"
+    model.graph.initializer.extend(t for t in graph.proto.initializer if t.name in stored)
+    sparse = graph.proto.sparse_initializer
+    model.graph.sparse_initializer.extend(t for t in sparse if t.values.name in stored)
+    return model
+
+
+def _dynamic(graph: Graph, name: str, fact: Fact) -> ValueInfoProto:
+    if isinstance(fact, Tensor):
+        kind = helper.np_dtype_to_tensor_dtype(fact.dtype)
+        # ONNX takes a vector of unknown length for an empty one when it is used as a shape.
+        shape = [None] * fact.rank if fact.value is None else fact.value.shape
+        return helper.make_tensor_value_info(name, kind, shape)
+    known = fact.type if fact.type.WhichOneof("value") else graph.declared.get(name, TypeProto())
+    value = ValueInfoProto(name=name)
+    if known.WhichOneof("value"):
+        value.type.CopyFrom(known)
+        _forget_sizes(value.type)
+    return value
+
+
+def _forget_sizes(kind: TypeProto) -> None:
+    for dim in kind.tensor_type.shape.dim:
+        dim.Clear()
+    for container in ("sequence_type", "optional_type"):
+        if kind.HasField(container):
+            _forget_sizes(getattr(kind, container).elem_type)
+
+
+class _Writer:
+    """Values get their names from the user's model back, so that a dump reads like the model."""
+
+    def __init__(self, graph: Graph, program: Program, point: Point) -> None:
+        self.point = point
+        self._graph = graph
+        self._node_names: Counter[str] = Counter()
+        self._numbers = itertools.count()
+        self._names: dict[str, str] = {}
+        made = {name for step in program.steps for name in step.outputs}
+        inner = {name: x for name, x in program.facts.items() if name not in program.outputs}
+        for name, fact in (*program.outputs.items(), *inner.items()):
+            if fact.name in made:
+                self._names.setdefault(fact.name, name)
+
+    def name(self, name: str) -> str:
+        return self._names.get(name, name)
+
+    def value_info(self, name: str, fact: Fact) -> ValueInfoProto:
+        if isinstance(fact, Opaque):
+            return _dynamic(self._graph, name, fact)
+        kind = helper.np_dtype_to_tensor_dtype(fact.dtype)
+        return helper.make_tensor_value_info(name, kind, [*map(self._number, fact.shape)])
+
+    def copy(self, fact: Fact, name: str) -> NodeProto:
+        return helper.make_node("Identity", [self.name(fact.name)], [name], self._unique(name))
+
+    def node(self, step: Step) -> NodeProto:
+        label = f"{step.origin.name}/repair" if step.repair else step.origin.name
+        node = NodeProto(name=self._unique(label), op_type=step.op, domain=step.domain or None)
+        node.input.extend(map(self.name, step.inputs))
+        node.output.extend(map(self.name, step.outputs))
+        node.attribute.extend(self._attribute(step, *pair) for pair in step.attributes.items())
+        return node
+
+    def _unique(self, label: str) -> str:
+        count = self._node_names[label]
+        self._node_names[label] += 1
+        return self._unique(f"{label}~{count}") if count else label
+
+    def _attribute(self, step: Step, name: str, value: Any) -> AttributeProto:
+        if isinstance(value, AttributeProto):
+            return value
+        if isinstance(value, Body):
+            return helper.make_attribute(name, self._body(value))
+        if isinstance(value, Verbatim):
+            return helper.make_attribute(name, self._verbatim(value))
+        schema = operator(step.domain, step.op, self._graph.opsets[step.domain]).schema
+        kind: Any = int(schema.attributes[name].type) if schema else None  # type: ignore[call-overload]
+        value = [*map(self._number, value)] if isinstance(value, list) else self._number(value)
+        if kind == AttributeProto.FLOAT:
+            value = float(value)
+        return helper.make_attribute(name, value, attr_type=kind)
+
+    def _number(self, value: Any) -> Any:
+        return self.point(at_bucket(value)) if isinstance(value, Expr) else value
+
+    def _body(self, body: Body) -> GraphProto:
+        steps, _ = live(body.steps, (output.name for output in body.outputs))
+        names = [f"{output.name}~{next(self._numbers)}~result" for output in body.outputs]
+        return helper.make_graph(
+            [*map(self.node, steps), *map(self.copy, body.outputs, names)],
+            f"body~{next(self._numbers)}",
+            [self.value_info(x.name, x) for x in body.inputs],
+            [*map(self.value_info, names, body.outputs)],
+        )
+
+    def _verbatim(self, verbatim: Verbatim) -> GraphProto:
+        graph = GraphProto()
+        graph.CopyFrom(verbatim.graph)
+        names = {old: self.name(new) for old, new in verbatim.captures.items()}
+        nodes: Sequence[NodeProto] = list(all_nodes(graph.node))
+        for node in nodes:
+            node.input[:] = [names.get(name, name) for name in node.input]
+        for inner in (graph, *(each for node in nodes for each in subgraphs(node))):
+            for output in inner.output:
+                output.name = names.get(output.name, output.name)
+        return graph

@@ -1,0 +1,127 @@
+"""Describing a model's state for the plan: how it starts, where it grows, and its spare room."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from dynshape._compile.ir.registry import Trait, operator
+from dynshape._compile.passes import Analysis, Graph, Tensor
+from dynshape._compile.passes.signature import input_of, signature_of
+from dynshape._compile.passes.state import is_placeholder
+from dynshape._config.policy import Policy
+from dynshape._errors import ConfigError
+from dynshape._plan.case import SpareRoom
+from dynshape._plan.signature import Input
+from dynshape._plan.state import State, StateTensor
+from dynshape._sizes import Size, all_dims, dim, is_padded, summands
+
+
+def state_of(graph: Graph, pairs: Mapping[str, str | None], branches: Sequence[Analysis]) -> State:
+    """Of a model's branches, the one in which most state grows tells what a step does."""
+    signature = signature_of(graph.proto)
+
+    def tensors(analysis: Analysis) -> dict[str, StateTensor]:
+        return {n: _described(graph, analysis, signature.inputs[n], y) for n, y in pairs.items()}
+
+    def used(analysis: Analysis) -> tuple[int, int]:
+        read = [x for n, x in tensors(analysis).items() if n in analysis.signature.inputs]
+        return sum(x.growth is not None for x in read), len(read)
+
+    step = max(branches, key=used)
+    formulas = {name: _size(step, name) for name in signature.dims}
+    return State(signature, branches.index(step), tensors(step), formulas, tuple(step.free))
+
+
+def with_state_pinned(graph: Graph, policy: Policy) -> Policy:
+    """The policy, with the state that its names match in this model. It must fit together."""
+    inputs = signature_of(graph.proto).inputs
+    pairs = policy.state.among(inputs, graph.outputs)
+    returned = {value.name: input_of(value) for value in graph.proto.output}
+    for name, output in pairs.items():
+        x, y = inputs[name], returned[output] if output else inputs[name]
+        if x.shape is None:
+            raise ConfigError(f"state: the input {name} is not a tensor with a declared shape.")
+        if (y.dtype is not None and y.dtype != x.dtype) or len(y.shape or x.shape) != len(x.shape):
+            raise ConfigError(
+                f"state: {output} cannot be fed back as {name}. It is {y.dtype} of shape "
+                f"{y.shape}, and that input is {x.dtype} of shape {x.shape}."
+            )
+        if output and [*pairs.values()].count(output) > 1:
+            raise ConfigError(
+                f"state: {output} is the output of several inputs. Give each its own."
+            )
+    return replace(policy, state=replace(policy.state, pinned=pairs))
+
+
+def _size(analysis: Analysis, each: int | str) -> Size:
+    """A context that is never padded follows no padded dims, but is their sum all the same."""
+    if isinstance(each, int):
+        return each
+    size = analysis.sizes.get(each, dim(each))
+    if not is_padded(size):
+        equal = ((r.left, r.right) for r in analysis.requirements if r.relation == "==")
+        sums = (b for both in equal for a, b in (both, both[::-1]) if a == size and summands(b))
+        return next(sums, size)
+    return size
+
+
+def _described(graph: Graph, analysis: Analysis, x: Input, output: str | None) -> StateTensor:
+    assert x.dtype is not None and x.shape is not None
+    y = analysis.outputs.get(output or "")
+    if output is None or is_placeholder(y) or (y and y.name == x.name):
+        return StateTensor(x.name, x.dtype, x.shape, output, None, is_recurrent=False)
+    old = [_size(analysis, each) for each in x.shape]
+    if (
+        isinstance(y, Tensor)
+        and y.rank == len(old)
+        and all_dims(y.shape) <= {*analysis.signature.dims}
+    ):
+        for axis, (before, after) in enumerate(zip(old, y.shape, strict=True)):
+            if before != after and (own := all_dims([before])) & all_dims([after]):
+                is_cut = not own.isdisjoint(all_dims([after - before]))  # As by a sliding window.
+                return StateTensor(x.name, x.dtype, x.shape, output, axis, is_cut)
+        return StateTensor(x.name, x.dtype, x.shape, output, None, is_recurrent=True)
+    # No rule knows its shape. An exporter gives the axis that grows another name in the output.
+    names = [each.dim_param for each in graph.declared[output].tensor_type.shape.dim]
+    pairs = enumerate(zip(x.shape, x.declared, names, strict=False))
+    renamed = [
+        axis for axis, (own, before, after) in pairs if own == before and after not in ("", own)
+    ]
+    growth = renamed[-1] if renamed else None
+    return StateTensor(x.name, x.dtype, x.shape, output, growth, is_recurrent=growth is None)
+
+
+def spare_room(graph: Graph, analysis: Analysis) -> SpareRoom | None:
+    """Only if nothing in the model can tell such a cache from its filled part."""
+    dims = analysis.signature.dims
+    for context in dims:
+        both = [name for name in summands(analysis.sizes[context]) if name in dims]
+        for cache, tokens in (both, both[::-1]) if len(both) == 2 else ():
+            inputs = {x.name: axis for x, axis, name in analysis.signature.axes() if name == cache}
+            outputs = {
+                name: axis
+                for name, y in analysis.outputs.items()
+                if isinstance(y, Tensor)
+                for axis, size in enumerate(y.shape)
+                if size == analysis.sizes[context] and axis in inputs.values()
+            }
+            followers = {name for name in dims if cache in all_dims([analysis.sizes[name]])}
+            is_alone = followers == {context, cache} and analysis.sizes[cache] == dim(cache)
+            if is_alone and (extended := _extended(graph, inputs, outputs)):
+                return SpareRoom(context, cache, tokens, inputs, extended)
+    return None
+
+
+def _extended(
+    graph: Graph, caches: Mapping[str, int], growing: Mapping[str, int]
+) -> dict[str, int] | None:
+    """The outputs that continue the caches, if their readers all allow for spare room."""
+    found: dict[str, int] = {}
+    for node, names in zip(graph.nodes, graph.reads, strict=True):
+        if count := sum(name in caches for name in names):
+            traits = operator(node.domain, node.op_type, graph.opsets.get(node.domain, 1)).traits
+            own = {name: growing[name] for name in node.output if name in growing}
+            if Trait.SPARE_ROOM not in traits or len(own) != count:
+                return None
+            found |= own
+    is_seen = caches.keys() & graph.outputs or any(found.keys() & names for names in graph.reads)
+    return None if is_seen else found

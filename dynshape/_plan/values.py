@@ -1,0 +1,128 @@
+"""The small records of a plan: tensors, what was assumed of sizes, and checks of a request."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import ml_dtypes  # noqa: F401  It teaches numpy the names of such types as bfloat16.
+import numpy as np
+from numpy.typing import NDArray
+
+from dynshape._sizes import Point, Scalar, Size, all_dims, at_bucket, is_padded, spell, terms
+
+DType = np.dtype[Any]
+Relation = Literal["==", ">=", "<="]
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """A node of the user's model."""
+
+    name: str
+    op: str
+
+    def __str__(self) -> str:
+        return f"the {self.op} node {self.name!r}"
+
+
+@dataclass(frozen=True, slots=True)
+class Requirement:
+    """Something that the analysis assumed about sizes.
+
+    If it is `certain`, the model rejects a request that breaks it. Otherwise only the repair does.
+    """
+
+    condition: Size
+    left: Size
+    relation: Relation
+    right: Size
+    origin: Origin
+    certain: bool
+    real_only: bool  # Most must hold for the bucket as well.
+    picks_branch: bool = False  # A request that breaks it is as ordinary as one that does not.
+    excuse: Size = 0  # Where this is not 0, the model accepts a request that breaks it.
+
+    def __str__(self) -> str:
+        offset = dict(terms(self.left)).get((), 0) if all_dims([self.left]) else 0
+        left, right = self.left - offset, self.right - offset  # "n >= 3", not "n - 3 >= 0".
+        return f"{self.origin} needs {spell(left)} {self.relation} {spell(right)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Repair:
+    """Why a step was added: what it does, in the user's words, and for which dims."""
+
+    action: str
+    dims: frozenset[str]
+
+
+@dataclass(frozen=True, eq=False)
+class SizeTensor:
+    """A small tensor that is computed from sizes: its `elements`, or one formula `along` it.
+
+    If it depends on real sizes it is a *size input* of the static graph, and otherwise a constant.
+    """
+
+    name: str
+    dtype: DType
+    shape: tuple[Size, ...]
+    elements: tuple[Scalar, ...] = ()
+    along: Scalar | None = None
+    shown: frozenset[str] = frozenset()  # The dims whose sizes or positions real elements may show.
+
+    @cached_property
+    def is_input(self) -> bool:
+        return any(map(is_padded, self.elements if self.along is None else [self.along]))
+
+    def evaluate(self, point: Point) -> NDArray[Any]:
+        shape = [point(at_bucket(size)) for size in self.shape]
+        if self.along is None:
+            values = [point.scalar(element) for element in self.elements]
+        else:
+            values = point.along(self.along, int(np.prod(shape)))
+        with np.errstate(over="ignore"):
+            return np.array(values, self.dtype).reshape(shape)
+
+
+@dataclass(frozen=True, slots=True)
+class Port:
+    """An input or an output, with its real shape. A value that is no tensor has neither field."""
+
+    dtype: DType | None = None
+    shape: tuple[Size, ...] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Guard:
+    """A check of the real request, for something that the compiler could not prove.
+
+    | `test`    | Holds if                                |
+    | finite    | the inputs `names` have no NaN or infinity |
+    | nonzero   | the inputs `names` have no 0            |
+    | no_nan    | the outputs `names` have no NaN         |
+    | zero      | the outputs `names` are all 0           |
+    | runs      | no node of the graph fails              |
+
+    If it does not hold, the request is served `otherwise`: "unpadded" on the CPU, or in a graph
+    that presumes nothing; with its state "copied" in and out; or "alone" in its row. A guard of the
+    `scope` "row" reads an output that has one element for each row of a merged graph.
+    """
+
+    test: Literal["finite", "nonzero", "no_nan", "zero", "runs"]
+    names: tuple[str, ...]
+    reason: str
+    otherwise: Literal["unpadded", "copied", "alone"]
+    scope: Literal["request", "row"] = "request"
+
+    @property
+    def reads_inputs(self) -> bool:
+        return self.test in ("finite", "nonzero")
+
+
+def blank(dtype: DType) -> int | str:
+    """What inputs are padded with."""
+    return "" if dtype.kind == "O" else 0
+
+
+def dtype_named(name: str) -> DType:
+    return np.dtype(np.sctypeDict[name])

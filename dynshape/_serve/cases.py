@@ -1,0 +1,306 @@
+"""Finding the case that covers a request's sizes, and the way out when a guard fails."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dynshape._errors import DynshapeError, ProviderError, ShapeError, UnsafePaddingError
+from dynshape._plan import Case, Change, Guard, Shapes, Stage
+from dynshape._plan.case import SpareRoom
+from dynshape._runtime import RUN_ERRORS, Run, fork, quietly
+from dynshape._serve.cell import as_arrays
+from dynshape._serve.execute import Execution
+from dynshape._serve.feeds import FeedError, checked, describe, disagreement
+from dynshape._serve.guards import Detour
+from dynshape._serve.resources import Resources
+from dynshape._serve.stage import SEE_EXPLAIN, StageRouter, check_overflow
+from dynshape._serve.staged import Staged
+from dynshape._serve.stats import Counts
+from dynshape._serve.warmup import other_sides
+from dynshape._serve.work import DirectRoute, Feeds, Route, Work
+from dynshape._sizes import Point
+from dynshape._trials import varied_inputs
+
+_MOST_CASES = 32
+_REJECTIONS: tuple[type[Exception], ...] = (*RUN_ERRORS, RuntimeError)
+
+Sizes = Mapping[str, int]
+
+
+class CaseRouter:
+    """The routes of one branch of a model. Its first case serves ordinary requests.
+
+    A request that breaks an assumption of that case, but that the model accepts, gets a case for
+    requests like it or, failing that, a compile at its own size.
+    """
+
+    def __init__(self, resources: Resources, case: Case, stages: dict[str, StageRouter]) -> None:
+        """`stages` is shared by the routers of a session, so that each graph has one owner."""
+        self._resources, self._fallbacks, self._stages = resources, resources.fallbacks, stages
+        self.first = self._accepted(case)
+        self._cases = [case]
+        self._variants: dict[Change, CaseRouter] = {}
+        self._cannot_be_empty: set[frozenset[str]] = set()
+        self._lock = fork.lock()
+
+    def route(self, feeds: Feeds, shapes: Shapes) -> Route:
+        route = (
+            self._trimmed(shapes) or self._by_known_case(shapes) or self._by_new_case(feeds, shapes)
+        )
+        if any(case.drops_checks for case in self._cases):
+            self._ask_model(feeds, shapes, "a node does not take these inputs")
+        return route
+
+    def rehearsals(self) -> Iterator[Execution]:
+        """A run of each graph that warm-up makes."""
+        first = self.first
+        wanted = [(first, stage, b, b) for stage in first.statics for b in first.buckets(stage)]
+        for case, stage, real, bucket in (*wanted, *self._other_sides()):
+            yield self._stage(case, stage).rehearsal(real, bucket)
+
+    def through(self, case: Case, stage: Stage, sizes: Sizes) -> Route:
+        """The route of one stage."""
+        if stage.is_static:
+            return self._stage(case, stage).route(sizes)
+        run, point = self._resources.source.on_cpu(stage.key), Point(sizes)
+        assert run, "A source has the stages of its own plan."
+        return OnCpu(run, {each.name: each.evaluate(point) for each in stage.size_inputs})
+
+    def off_plan(self, fault: str) -> Route:
+        """For a request whose data breaks an assumption halfway through a split model."""
+        return self._to_cpu(fault, f"A request cannot be padded, as {fault}.", SEE_EXPLAIN)
+
+    def way_out(self, guard: Guard | None, feeds: Feeds) -> Route:
+        """For a request that has broken a guard or, with none, is not to wait for a compile."""
+        if guard is None:
+            return self._on_cpu("Its graph is not compiled yet.")
+        if guard.otherwise == "copied":
+            effect = "Such requests take further graphs, which copy the cache at each step."
+            change = replace(self.first.change, copies_state=True)
+        else:
+            effect = "Such requests run again, in a graph of their own."
+            change = replace(self.first.change, trusts_nothing=True)
+        prefers_cpu = guard.otherwise == "unpadded" and self._fallbacks.allows_cpu
+        if prefers_cpu or change == self.first.change or not self._resources.source.extend:
+            return self._to_cpu(guard.reason, guard.reason, "Look at the values of the inputs.")
+        self._fallbacks.note(guard.reason, f"{guard.reason} {effect}")
+        if change not in self._variants:
+            router = CaseRouter(self._resources, self._extended(change), self._stages)
+            self._variants.setdefault(change, router)
+        return self._variants[change].route(*checked(self.first.signature, feeds))
+
+    def refused(self) -> Route:
+        cause = "onnxruntime refuses a static graph at the sizes of a request."
+        return self._to_cpu("refused", cause, "Look for an axis of size 0 or 1 in its tensors.")
+
+    def _within(self, case: Case, sizes: Sizes) -> Route:
+        """The route for sizes that meet the requirements of a case."""
+        is_one_graph = len(case.stages) == len(case.statics) == 1
+        if case.unreliable or not is_one_graph:
+            check_overflow(self._resources, case.narrowed(sizes), sizes)
+        if case.unreliable:
+            remedy = "Export that node in another form, such as with explicit attributes."
+            return self._to_cpu(case.unreliable, case.unreliable, remedy)
+        route = (
+            self.through(case, case.stages[0], sizes) if is_one_graph else Staged(self, case, sizes)
+        )
+        is_usual = case is self.first and not (case.leaks and case.has_empty_tensor(sizes))
+        return Guarded(route, self, may_be_refused=not is_usual)
+
+    def _stage(self, case: Case, stage: Stage) -> StageRouter:
+        if stage.key not in self._stages:
+            self._stages.setdefault(stage.key, StageRouter(self._resources, case, stage))
+        return self._stages[stage.key]
+
+    def _other_sides(self) -> Iterator[tuple[Case, Stage, Sizes, Sizes]]:
+        """The buckets of the branches that other sizes pick, if the model runs there at all."""
+        signature = self.first.signature
+        for sizes in other_sides(self.first):
+            with suppress(DynshapeError):
+                feeds = varied_inputs(signature.layouts(sizes), np.random.default_rng(0))
+                self.route(*checked(signature, feeds))
+            fitting = (c for c in self._cases if c.signature == signature and not c.broken(sizes))
+            if case := next(fitting, None):
+                for stage in case.statics:
+                    if {*stage.dims} <= sizes.keys() and (bucket := case.bucket(stage, sizes)):
+                        yield case, stage, sizes, bucket
+
+    def _trimmed(self, shapes: Shapes) -> Route | None:
+        case = self.first
+        if not (room := case.spare_room) or (sizes := case.signature.sizes(shapes)) is None:
+            return None
+        if (used := room.used(sizes)) is None or case.broken(filled := sizes | {room.cache: used}):
+            return None
+        return Trimmed(room, used, sizes[room.cache], self._within(case, filled))
+
+    def _by_known_case(self, shapes: Shapes) -> Route | None:
+        for case in self._cases:
+            if (sizes := case.signature.sizes(shapes)) is not None:
+                if not case.broken(sizes):
+                    return self._within(case, sizes)
+                if case is self.first:  # Its ties may not hold, so no dim has another's maximum.
+                    own = {n: sizes[n] for n in sizes if n in case.maxima and case.maxima[n].is_own}
+                    check_overflow(self._resources, case, own)
+        return None
+
+    def _by_new_case(self, feeds: Feeds, shapes: Shapes) -> Route:
+        fault, signature = "its inputs are not as the model declares them", self.first.signature
+        if (sizes := signature.sizes(shapes)) is not None:
+            fault = self.first.broken(sizes) or fault
+        self._ask_model(feeds, shapes, fault)
+        if not self._resources.source.extend:
+            raise ShapeError(
+                f"No graph of this session serves the request ({describe(shapes)}): "
+                f"{disagreement(signature, shapes) or fault}."
+            )
+        with self._lock:  # Another thread may have added the case meanwhile.
+            return self._by_known_case(shapes) or self._unusual(shapes, fault)
+
+    def _ask_model(self, feeds: Feeds, shapes: Shapes, fault: str) -> None:
+        """Raise if the model itself rejects a request."""
+        try:
+            if run := self._resources.source.on_cpu(self.first.key):
+                run(list(self.first.outputs), as_arrays(feeds), quietly())
+        except _REJECTIONS as error:
+            raise FeedError(
+                f"The model rejects this request ({describe(shapes)}): "
+                f"{disagreement(self.first.signature, shapes) or fault}. onnxruntime says: {error}"
+            ) from error
+
+    def _unusual(self, shapes: Shapes, fault: str) -> Route:
+        signature = self.first.signature.fitted(shapes)
+        sizes = signature.sizes(shapes) or {}
+        empty = frozenset(name for name, size in sizes.items() if not size)
+        is_empty = bool(empty)
+        if len(self._cases) < _MOST_CASES and empty not in self._cannot_be_empty:
+            case = self._extended(replace(self.first.change, signature=signature, witness=sizes))
+            if self._has_new_leak(case, empty) and case.has_empty_tensor(sizes):
+                is_empty = True  # onnxruntime is laxer than ONNX about empty tensors.
+            elif broken := case.broken(sizes):
+                fault = broken
+            else:
+                self._cases = [*self._cases, self._accepted(case)]
+                return self._within(case, sizes)
+        cause = f"A request ({describe(shapes)}) cannot be padded exactly: {fault}."
+        if is_empty:
+            self._cannot_be_empty.update(filter(None, [empty]))
+            # With only empty arrays and scalars, there is no work for the provider to do.
+            if any(shape and all(shape) for shape in shapes.values()):
+                return self._to_cpu(fault, cause, "Only sizes that empty a tensor do this.")
+            return self._on_cpu(cause)
+        own = self._extended(Change(signature=signature.frozen(shapes), witness={}, is_frozen=True))
+        if not own.unreliable:
+            effect = "Such requests are compiled at their own size."
+            self._fallbacks.slower(fault, cause, effect, SEE_EXPLAIN)
+        # It has no dims of its own. Those of the request name its bucket in the statistics.
+        stages = [replace(stage, dims=tuple(sizes)) for stage in own.stages]
+        return self._within(replace(own, stages=stages), sizes)
+
+    def _extended(self, change: Change) -> Case:
+        extend = self._resources.source.extend
+        case = extend(self.first.when, change) if extend else None
+        assert isinstance(case, Case)
+        return case
+
+    def _has_new_leak(self, case: Case, empty: frozenset[str]) -> bool:
+        """Whether its leaks are other than the first case's, or keep an empty dim unpadded."""
+        padded = bool(empty) and all(map(case.is_padded, empty))
+        known = {leak.origin for leak in self.first.leaks if padded}
+        return any(leak.origin not in known for leak in case.leaks)
+
+    def _to_cpu(self, topic: str, cause: str, remedy: str) -> Route:
+        route = self._on_cpu(cause)
+        self._fallbacks.to_cpu(topic, cause, remedy)
+        return route
+
+    def _on_cpu(self, cause: str) -> Route:
+        if not (run := self._resources.source.on_cpu(self.first.key)):
+            raise UnsafePaddingError(
+                f"{cause} It needs the model itself, which this session lacks."
+            )
+        return OnCpu(run, {}, self._resources.counts)
+
+    def _accepted(self, case: Case) -> Case:
+        if notice := case.notice:
+            self._fallbacks.slower(notice.cause, notice.cause, notice.effect, notice.remedy)
+        return case
+
+
+@dataclass(frozen=True, slots=True)
+class Guarded(Route):
+    """`route`, or else the way out that its `router` gives.
+
+    An unusual request `may_be_refused` by onnxruntime's inference of shapes in a static graph. That
+    is stricter than the kernels, which alone judge the sizes of a dynamic one.
+    """
+
+    route: Route
+    router: CaseRouter
+    may_be_refused: bool
+
+    def run(self, names: list[str], feeds: Feeds, options: Any) -> list[Any]:
+        try:
+            return self.route.run(names, feeds, options)
+        except (Detour, ProviderError) as error:
+            if not (other := self._instead(error, feeds)):
+                raise
+        return other.run(names, feeds, options)
+
+    def work(self, names: list[str], feeds: Feeds, options: Any) -> Work[list[Any]]:
+        try:
+            return (yield from self.route.work(names, feeds, options))
+        except (Detour, ProviderError) as error:
+            if not (other := self._instead(error, feeds)):
+                raise
+        return (yield from other.work(names, feeds, options))
+
+    def _instead(self, error: Exception, feeds: Feeds) -> Route | None:
+        if isinstance(error, Detour):
+            return self.router.way_out(error.guard, feeds)
+        is_refused = self.may_be_refused and "[ShapeInferenceError]" in str(error)
+        return self.router.refused() if is_refused else None
+
+
+@dataclass(frozen=True, slots=True)
+class OnCpu(DirectRoute):
+    """A dynamic graph, at real sizes. If it serves a whole request, that is added to `counts`."""
+
+    session: Run
+    size_inputs: Feeds
+    counts: Counts | None = None
+
+    def run(self, names: list[str], feeds: Feeds, options: Any) -> list[Any]:
+        results = self.session(names, {**as_arrays(feeds), **self.size_inputs}, options)
+        if self.counts:
+            self.counts.cpu_runs += 1
+        return results
+
+
+@dataclass(frozen=True, slots=True)
+class Trimmed(Route):
+    """A request whose caches have spare room, served by the graphs for caches that grow.
+
+    `route` takes the `used` positions of each cache. Zeros bring it back to its `length`.
+    """
+
+    room: SpareRoom
+    used: int
+    length: int
+    route: Route
+
+    def work(self, names: list[str], feeds: Feeds, options: Any) -> Work[list[Any]]:
+        trimmed = {n: feeds[n][_first(self.used, axis)] for n, axis in self.room.inputs.items()}
+        results = yield from self.route.work(names, {**feeds, **trimmed}, options)
+        for index, (name, y) in enumerate(zip(names, results, strict=True)):
+            if (axis := self.room.outputs.get(name)) is not None:
+                whole = np.zeros((*y.shape[:axis], self.length, *y.shape[axis + 1 :]), y.dtype)
+                whole[_first(y.shape[axis], axis)] = y
+                results[index] = whole
+        return results
+
+
+def _first(count: int, axis: int) -> tuple[slice, ...]:
+    return (*[slice(None)] * axis, slice(count))

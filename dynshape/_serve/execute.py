@@ -1,0 +1,113 @@
+"""The request path: copy in, run, copy out. Everything else was worked out once for the shape."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dynshape._runtime import RUN_ERRORS, Compiled
+from dynshape._serve.guards import Guards, check
+from dynshape._serve.place import Layout
+from dynshape._serve.pool import Graph
+from dynshape._serve.resources import Resources
+from dynshape._serve.work import DirectRoute, Feeds
+
+
+class Buffers:
+    """The padded inputs of one graph. They serve one run at a time, and are used again."""
+
+    __slots__ = ("copies", "feeds", "layout", "repeats")
+
+    def __init__(self, layout: Layout) -> None:
+        self.feeds = {n: np.full(x.shape, x.fill, x.dtype) for n, x in layout.inputs.items()}
+        self.feeds |= {name: array.copy() for name, array in layout.size_inputs.items()}
+        self._take(layout)
+
+    def arrange(self, layout: Layout) -> None:
+        """Clear what the last run wrote, so that the padding holds its fill again."""
+        for name, view, _ in (*self.copies, *self.repeats):
+            view[...] = layout.inputs[name].fill
+        for name, array in layout.size_inputs.items():
+            self.feeds[name][...] = array
+        self._take(layout)
+
+    def _take(self, layout: Layout) -> None:
+        feeds = self.feeds
+        self.copies = [(name, feeds[name][to], piece) for name, to, piece in layout.copies]
+        self.repeats: list[tuple[str, NDArray[Any], Any]] = [
+            (name, feeds[name][to], feeds[name][source]) for name, to, source in layout.repeats
+        ]
+        self.layout = layout
+
+
+@dataclass(slots=True, eq=False)
+class Execution(DirectRoute):
+    """Runs of one graph, with pieces where `layout` puts them. As a route, it serves one piece."""
+
+    resources: Resources
+    graph: Graph
+    layout: Layout
+    guards: Guards
+    keeps_buffers: bool = True
+
+    @property
+    def can_rehearse(self) -> bool:
+        """Whether inputs for it can be made up."""
+        return not self.layout.unpadded
+
+    def run(self, names: list[str], feeds: Feeds, options: Any) -> list[Any]:
+        guards = self.guards
+        if guards.before:
+            check(guards.before, feeds)
+        asked = [*names, *guards.fetched] if guards.fetched else names
+        try:
+            results = self.launch(asked, (feeds,), options)
+        except RUN_ERRORS as error:
+            if guards.on_failure:
+                raise guards.failure(error) from error
+            raise
+        regions = self.layout.results[0]
+        for index, name in enumerate(asked):
+            if (region := regions[name]) is not None:
+                results[index] = results[index][region].copy()
+        self.count()
+        if guards.after:
+            check(guards.after, dict(zip(asked, results, strict=True)))
+            del results[len(names) :]
+        return results
+
+    def launch(self, names: list[str], pieces: Sequence[Feeds], options: Any) -> list[Any]:
+        """The outputs of the graph, with their padding."""
+        graph, layout, pool = self.graph, self.layout, self.resources.pool
+        compiled = graph.compiled or pool.load(graph)
+        graph.used = next(pool.clock)
+        try:
+            buffers: Buffers = compiled.buffers.pop()
+        except IndexError:
+            buffers = Buffers(layout)
+        if buffers.layout is not layout:
+            buffers.arrange(layout)
+        try:
+            for name, view, piece in buffers.copies:
+                view[...] = pieces[piece][name]
+            for _, view, source in buffers.repeats:
+                view[...] = source
+            fed: Mapping[str, Any] = buffers.feeds
+            if layout.unpadded:
+                fed = {**fed, **{n: pieces[0][n] for n in layout.unpadded if n in pieces[0]}}
+            return self._call(compiled, names, fed, options)
+        finally:
+            if self.keeps_buffers:
+                compiled.buffers.append(buffers)
+
+    def count(self) -> None:
+        """Add a run that served requests to the statistics."""
+        counts, layout = self.resources.counts, self.layout
+        self.graph.runs += 1
+        counts.real_elements += layout.real_elements
+        counts.padded_elements += layout.padded_elements
+
+    def _call(self, compiled: Compiled, names: list[str], fed: Any, options: Any) -> list[Any]:
+        return compiled.run(names, fed, options)

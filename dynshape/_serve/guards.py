@@ -1,0 +1,55 @@
+"""Testing a plan's guards on a real request."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from dynshape._plan import Guard
+from dynshape._serve.cell import Cell
+
+
+class Detour(Exception):
+    """The request needs another route: it broke a `guard`, or else its graph is not ready yet."""
+
+    def __init__(self, guard: Guard | None = None) -> None:
+        self.guard = guard
+
+
+class Guards:
+    """The guards of one graph, by the moment at which they are tested."""
+
+    __slots__ = ("after", "before", "fetched", "of_rows", "on_failure")
+
+    def __init__(self, guards: Iterable[Guard]) -> None:
+        self.of_rows = [each for each in guards if each.scope == "row"]
+        own = [each for each in guards if each.scope == "request"]
+        self.before = [each for each in own if each.reads_inputs]
+        self.after = [each for each in own if each.test in ("no_nan", "zero")]
+        self.on_failure = next((each for each in own if each.test == "runs"), None)
+        # A NaN matters only in an output that the caller asks for. A flag is always needed.
+        self.fetched = [name for each in own if each.test == "zero" for name in each.names]
+
+    def failure(self, error: Exception) -> Exception:
+        """What a run that failed with this error means for its request."""
+        return Detour(self.on_failure) if self.on_failure else error
+
+
+def check(guards: Iterable[Guard], values: Mapping[str, Any]) -> None:
+    """Raise `Detour` for the first guard that some of these values break."""
+    for guard in guards:
+        if not all(holds(guard, values[name]) for name in guard.names if name in values):
+            raise Detour(guard)
+
+
+def holds(guard: Guard, x: Any) -> bool:
+    match guard.test:
+        case "finite":
+            return x.is_finite if isinstance(x, Cell) else bool(np.isfinite(x).all())
+        case "nonzero":
+            return bool(x.all())
+        case "zero":
+            return not x.any()
+        case _:
+            return not (x.size and math.isnan(x.max()))

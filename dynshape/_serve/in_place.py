@@ -1,0 +1,175 @@
+"""Runs of a graph that reads its state in place, and returns only what is new."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dynshape._plan import Stage
+from dynshape._plan.stage import InPlace, Update
+from dynshape._runtime import Compiled
+from dynshape._serve.cell import Cell, Memory, Zeros
+from dynshape._serve.copying import Recycler
+from dynshape._serve.execute import Execution
+from dynshape._serve.guards import Guards, check
+from dynshape._serve.place import Allocation, in_corner
+from dynshape._serve.pool import Graph
+from dynshape._serve.resources import Resources
+from dynshape._serve.work import Feeds
+from dynshape._sizes import Point, Size, at_bucket
+
+_WORTH_THREADS = 4 << 20  # Bytes.
+
+
+class InPlaceState:
+    """What all the runs of such a stage share. Each token has a shape of its own, so as much as
+    can be is worked out here.
+    """
+
+    def __init__(self, resources: Resources, stage: Stage, ports: InPlace) -> None:
+        self.kept = kept = ports.kept
+        self._resources, self._stage, self._ports = resources, stage, ports
+        self.spares: list[dict[str, Memory]] = []  # For state that comes as arrays.
+        self.recyclers = {name: Recycler() for name in kept.updates}
+        self.written = {u.new: u.source for u in kept.updates.values() if u.room is not None}
+        self.overwritten = frozenset(self.written.values())
+        # `Appending` tests the inputs itself, while they are still cells that know their values.
+        self.on_inputs = [each for each in stage.guards if each.reads_inputs]
+        self.finite = {n for each in self.on_inputs if each.test == "finite" for n in each.names}
+        self._guards = Guards([each for each in stage.guards if not each.reads_inputs])
+        self._fed = {name: x for name, x in stage.inputs.items() if name not in ports.memory}
+        self._by_length: dict[Size, list[str]] = {}
+        for name, update in kept.updates.items():
+            if update.axis is not None and (shape := stage.outputs[name].shape):
+                self._by_length.setdefault(shape[update.axis], []).append(update.source)
+        self._memory: dict[Graph, dict[str, Allocation]] = {}
+
+    def place(self, point: Point, graph: Graph) -> Execution:
+        layout = in_corner(self._fed, self._ports.returned, self._stage.size_inputs, point, {})
+        layout = replace(layout, unpadded=layout.unpadded + self.kept.inputs)
+        if graph not in self._memory:
+            self._memory[graph] = {
+                name: Allocation(x.dtype, tuple(point(at_bucket(n)) for n in x.shape or ()), 0)
+                for name, x in self._ports.memory.items()
+                if x.dtype is not None
+            }
+        lengths: dict[str, int] = {}
+        for size, names in self._by_length.items():
+            lengths |= dict.fromkeys(names, point(size))
+        memory = self._memory[graph]
+        return Appending(
+            self._resources, graph, layout, self._guards, state=self, memory=memory, lengths=lengths
+        )
+
+
+@dataclass(eq=False)
+class Appending(Execution):
+    """State that is fed as a `Cell` comes back as one. An array is copied in once, and out once."""
+
+    state: InPlaceState = field(kw_only=True)
+    memory: Mapping[str, Allocation] = field(kw_only=True)  # What the graph takes for each input.
+    lengths: Mapping[str, int] = field(kw_only=True)  # Of each input that grows, after the step.
+
+    @property
+    def can_rehearse(self) -> bool:
+        return len(self.layout.unpadded) == len(self.memory)
+
+    def run(self, names: list[str], feeds: Feeds, options: Any) -> list[Any]:
+        try:
+            spare = self.state.spares.pop()
+        except IndexError:
+            spare = {}
+        try:
+            return self._step(names, feeds, options, spare)
+        finally:
+            self.state.spares.append(spare)
+
+    def launch(self, names: list[str], pieces: Sequence[Feeds], options: Any) -> list[Any]:
+        (feeds,), zeros = pieces, self.resources.source.zeros
+        if missing := self.memory.keys() - feeds.keys():  # As in a warm-up.
+            made = {
+                name: zeros(self.memory[name].shape, self.memory[name].dtype) for name in missing
+            }
+            feeds = {**feeds, **made}
+        return super().launch(names, [feeds], options)
+
+    def _step(
+        self, names: list[str], feeds: Feeds, options: Any, spare: dict[str, Memory]
+    ) -> list[Any]:
+        state, updates, counts = self.state, self.state.kept.updates, self.resources.counts
+        wanted = {updates[name].source: name for name in names if name in updates}
+        cells = {name: Cell.of(feeds[name]) for name in self.memory}
+        fed, begun = dict(feeds), {}
+
+        def take(name: str) -> None:
+            """Scan and copy one array in one go, while it is still in the core's cache."""
+            if name in state.finite and not cells[name].is_finite:
+                return
+            fed[name] = self._placed(name, cells[name], np.zeros, spare.get(name))
+            spare[name] = cells[name].memory
+            if name in wanted:
+                begun[name] = self._begun(wanted[name], feeds[name])
+
+        arrays = [name for name, cell in cells.items() if cell is not feeds[name]]
+        if sum(feeds[name].nbytes for name in arrays) >= _WORTH_THREADS:
+            self.resources.copiers.share(take, arrays)
+        else:
+            for name in arrays:
+                take(name)
+        check(state.on_inputs, {**feeds, **cells})
+        for name, cell in cells.items():
+            if cell is feeds[name]:
+                fed[name] = self._placed(name, cell, self.resources.source.zeros, None)
+        counts.real_elements += sum(math.prod(x.shape) for x in cells.values())
+        counts.padded_elements += sum(math.prod(x.shape) for x in self.memory.values())
+        found = self._run_graph(names, fed, options)
+        for source, name in wanted.items():
+            found[name] = self._updated(updates[name], found, cells[source], begun.get(source))
+        return [found[name] for name in names]
+
+    def _placed(self, name: str, cell: Cell, zeros: Zeros, spare: Memory | None) -> Any:
+        """What the graph is fed for a kept input."""
+        memory = cell.placed(shape := self.memory[name].shape, zeros, spare)
+        if name in self.state.overwritten:
+            memory.used = shape  # Its operator writes past the real rows, and never reads there.
+            return memory.bindable
+        memory.clear_beyond(cell.shape)
+        return memory.array
+
+    def _begun(self, name: str, old: NDArray[Any]) -> NDArray[Any]:
+        """The array for a state output, still without the new positions."""
+        update, shape = self.state.kept.updates[name], [*old.shape]
+        if update.axis is not None:
+            shape[update.axis] = self.lengths[update.source]
+        array = self.state.recyclers[name].empty(tuple(shape), old.dtype)
+        array[tuple(map(slice, old.shape))] = old
+        return array
+
+    def _run_graph(self, names: list[str], feeds: Feeds, options: Any) -> dict[str, Any]:
+        """The outputs of the graph that these of the model need."""
+        updates, outputs = self.state.kept.updates, self.layout.results[0]
+        needed = [updates[name].new if name in updates else name for name in names]
+        asked = [name for name in needed if name in outputs]
+        asked = asked if asked or self.guards.fetched else [*outputs][:1]
+        return dict(zip(asked, super().run(asked, feeds, options), strict=True))
+
+    def _call(self, compiled: Compiled, names: list[str], fed: Any, options: Any) -> list[Any]:
+        if not (written := self.state.written):
+            return compiled.run(names, fed, options)
+        return [*compiled.run_in_place(names, fed, options, written)]
+
+    def _updated(self, update: Update, found: Feeds, old: Cell, begun: NDArray[Any] | None) -> Any:
+        """A state output: the array that was `begun` for it, or else a cell."""
+        if (axis := update.axis) is None:
+            return old if begun is None else begun
+        length, is_written = self.lengths[update.source], update.room is not None
+        if begun is None:
+            return (
+                old.resized(axis, length) if is_written else old.appended(found[update.new], axis)
+            )
+        new = old.following(axis, length)
+        begun[new] = old.memory.array[new] if is_written else found[update.new]
+        return begun

@@ -1,0 +1,309 @@
+"""The policy of "adaptive" dims: compile only when it pays.
+
+It is the ski-rental rule. Padding is the rent, a compile is the price, and a tighter graph is
+bought once the rent that it would have saved so far reaches its price. This module only takes sizes
+and measured times, so it can be simulated with no model.
+
+A *need* is the tightest bucket for a request. A *way* serves one, in one part or in several.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dynshape._plan.tiles import MOST_PIECES
+
+Sizes = tuple[int, ...]
+
+MOST_LOADED = 16
+
+_MOST_NEEDS = 256
+_GROWTHS = (math.inf, 4, 2, 1.5, 1.25)  # Of a dim that is outgrown. Infinite is up to its maximum.
+_FEW_PARTS = 64
+_FEW_GRAPHS = 3  # Each holds memory and threads, so past this many their price rises in step.
+_LEAST_HORIZON = 32  # Requests that a new graph is expected to serve.
+_WORTH_A_SWAP = 0.1  # Of all run time. Less would let chance turn a full pool over and over.
+_LEAST_OVERHEAD = 10e-6  # Seconds that any run takes.
+_LEAST_SHARE = 0.1  # Of a run's time, for its work and for its overhead, whatever noise suggests.
+
+
+class Part(NamedTuple):
+    """So many runs of one graph, each on `size` positions of the dim that can be cut."""
+
+    bucket: Sizes
+    size: int
+    runs: int
+
+
+@dataclass(frozen=True)
+class Space:
+    """The dims of one stage. One that is not adaptive has its bucket chosen already."""
+
+    adaptive: Sequence[bool]
+    maxima: Sequence[float]
+    cut: int | None  # A dim along which requests can be cut.
+    work: Callable[[Any], Any]  # Of a bucket, whose sizes may be arrays.
+
+
+class Timings:
+    """Seconds as a straight line over work, through the fastest run of each graph."""
+
+    def __init__(self) -> None:
+        self.fastest: dict[float, float] = {}  # By work.
+        self.compiles: list[float] = []
+        self.loads: list[float] = []
+        self._ran_once: set[float] = set()
+
+    def improve(self, work: float, seconds: float) -> None:
+        """Some providers compile in a graph's first run, so its excess is part of the price."""
+        if work in self._ran_once and self.compiles:
+            self._ran_once.remove(work)
+            self.compiles[-1] += self.fastest[work] - seconds
+        elif work not in self.fastest:
+            self._ran_once.add(work)
+        self.fastest[work] = seconds
+
+    @property
+    def compile_seconds(self) -> float:
+        return fmean(self.compiles or self.loads or [0.0])
+
+    @property
+    def load_seconds(self) -> float:
+        return fmean(self.loads) if self.loads else self.compile_seconds / 10
+
+    def line(self) -> tuple[float, float]:
+        """The seconds that any run takes, and those for each unit of work."""
+        return _fitted(tuple(self.fastest.items()))
+
+
+@lru_cache(maxsize=64)
+def _fitted(points: tuple[tuple[float, float], ...]) -> tuple[float, float]:
+    if not points:
+        return _LEAST_OVERHEAD, 1e-10
+    work, seconds = np.array(points).T
+    rate = (seconds / work).min()
+    overhead = 0.0
+    if work.max() > 1.5 * work.min():
+        # Each error counts relative to its run, or the largest graph would decide alone.
+        slope, overhead = np.polyfit(work, seconds, 1, w=1 / seconds)
+        rate = np.clip(slope, _LEAST_SHARE * rate, rate / (1 - _LEAST_SHARE))
+    return max(overhead, _LEAST_SHARE * seconds.min(), _LEAST_OVERHEAD), float(rate)
+
+
+class Learner:
+    def __init__(self, space: Space, capacity: int = MOST_LOADED) -> None:
+        self.space, self.capacity = space, capacity
+        self.timings = Timings()
+        self.stored: set[Sizes] = set()  # Buckets that only have to be loaded.
+        self._seen: dict[Sizes, int] = {}
+        self._works: dict[Sizes, float] = {}
+        self._elapsed = self._next_review = 0.0
+
+    def work(self, bucket: Sizes) -> float:
+        if bucket not in self._works:
+            self._works[bucket] = float(self.space.work(bucket))
+        return self._works[bucket]
+
+    def expect(self, need: Sizes) -> None:
+        """From now on, some graph should serve this need."""
+        if need not in self._seen:
+            if len(self._seen) >= _MOST_NEEDS:
+                self._thin()
+            self._seen[need] = 0
+
+    def forget(self, work: float) -> None:
+        """Plan no graph for the needs of this much work or more, which cannot be served."""
+        self._seen = {need: n for need, n in self._seen.copy().items() if self.work(need) < work}
+
+    def served(self, need: Sizes, seconds: float, work: float | None, runs: int) -> bool:
+        """Count a request, which took `runs` runs of a graph of this work. Returns `is_due`."""
+        self._seen[need] = self._seen.get(need, 0) + 1
+        self._elapsed += seconds
+        if work and seconds < runs * self.timings.fastest.get(work, math.inf):
+            self.timings.improve(work, seconds / runs)
+        return self._elapsed >= self._next_review
+
+    @property
+    def is_due(self) -> bool:
+        """Whether it is time to ask for `tighter`."""
+        return self._elapsed >= self._next_review
+
+    def way(self, need: Sizes, graphs: Collection[Sizes]) -> tuple[float, list[Part]]:
+        """The cheapest way through these graphs and its seconds, which are infinite if none is."""
+        (overhead, rate), cut = self.timings.line(), self.space.cut
+        usable = [(g, overhead + rate * self.work(g)) for g in graphs if self._holds(g, need)]
+        known: dict[int, tuple[float, list[Part]]] = {0: (0.0, [])}
+
+        def cheapest(size: int) -> tuple[float, list[Part]]:
+            if size not in known:
+                ways = [(math.inf, list[Part]())]
+                for graph, seconds in usable:
+                    most = size if cut is None else min(graph[cut], size)
+                    rest, parts = cheapest(size % most)
+                    count = size // most
+                    ways.append((count * seconds + rest, [Part(graph, most, count), *parts]))
+                known[size] = min(ways, key=lambda way: way[0])
+            return known[size]
+
+        return cheapest(1 if cut is None else need[cut])
+
+    def stored_for(self, need: Sizes) -> list[Sizes]:
+        """Other settings may have left buckets past a maximum. Only a need past it takes those."""
+        limits = np.where(np.greater(need, self.space.maxima), math.inf, self.space.maxima)
+        return [bucket for bucket in self.stored if (limits >= bucket).all()]
+
+    def is_worth_cutting(self, parts: Sequence[Part]) -> bool:
+        """False for so many parts that starting their runs would take longer than a compile."""
+        runs, (overhead, _) = sum(part.runs for part in parts), self.timings.line()
+        return runs <= _FEW_PARTS or runs <= min(
+            self.timings.compile_seconds / overhead, MOST_PIECES
+        )
+
+    def covers(self, need: Sizes, can_cut: bool = True) -> Iterator[Sizes]:
+        """Buckets for a need that no graph serves, best first. The model may refuse some.
+
+        They hold the sizes seen so far, with as much room to grow as a compile's price is worth.
+        None makes this one request lose more than that price, so tall and wide requests of a slow
+        model get a graph each, and not one that is both tall and wide.
+        """
+        self.expect(need)
+        needs, counts = self._history()
+        alike = ((needs == need) | self.space.adaptive).all(axis=1)
+        (_, rate), price = self.timings.line(), self.timings.compile_seconds
+        shape = need
+        if (cut := self.space.cut) is not None:
+            sizes = {need[cut], int(needs[:, cut].min()), 1} if can_cut else {need[cut]}
+            whole = self._grown(needs, 1, need)
+
+            def run_time(size: int) -> float:
+                bucket = np.array([_with(whole, cut, size)])
+                return float((counts[alike] + 1) @ self._seconds(needs[alike], bucket)[:, 0])
+
+            shape = _with(need, cut, min(sizes, key=run_time))
+        runs = 1 if cut is None else -(-need[cut] // shape[cut])
+        most = self.work(shape) + price / (rate * runs)
+        near = self._near(needs, shape, most)
+        buckets = [self._grown(near, growth, need) for growth in (*_GROWTHS, 1)]
+        buckets = buckets if cut is None else [_with(b, cut, shape[cut]) for b in buckets]
+        horizon = max(counts[alike].sum(), _LEAST_HORIZON)
+        most = min(most, self.work(buckets[-2]) + price / (rate * horizon))
+        yield from (bucket for bucket in dict.fromkeys(buckets) if self.work(bucket) <= most)
+        yield need
+
+    def tighter(self, graphs: Collection[Sizes]) -> Iterator[tuple[Sizes, Sizes | None]]:
+        """Buckets that would have paid by now, best first, each with a graph to drop for it."""
+        needs, counts = self._history()
+        now = np.array([self.way(tuple(need), graphs)[0] for need in needs.tolist()])
+        counts = counts * np.isfinite(now)  # The others get a graph when they come again.
+        now = np.nan_to_num(now, posinf=0)
+        price = self.timings.compile_seconds * max(len(graphs) / _FEW_GRAPHS, 1)
+        victim, kept, margin = None, now, 0.0
+        if len(graphs) >= self.capacity:
+            victim, margin = self.spare(graphs), _WORTH_A_SWAP * counts @ now
+            rest = [graph for graph in graphs if graph != victim]
+            kept = np.nan_to_num([self.way(tuple(n), rest)[0] for n in needs.tolist()], posinf=0)
+        buckets = [b for b in self._candidates(needs, counts * now) if b not in graphs]
+        shortfall = price
+        if buckets and (victim or len(graphs) < self.capacity):
+            then = np.minimum(self._seconds(needs, np.array(buckets)), kept[:, None])
+            prices = [self.timings.load_seconds if b in self.stored else price for b in buckets]
+            savings = (now[:, None] - then) * (counts > 0)[:, None]
+            # The request that a bucket was cut to measure for says nothing of those to come.
+            profits = counts @ savings - savings.max(axis=0) - np.maximum(prices, margin)
+            shortfall = -profits.max()
+        # No graph can have paid sooner. A review also takes time, so they grow rarer.
+        self._next_review = self._elapsed + max(shortfall, min(self._elapsed / 16, 60.0))
+        if shortfall < 0:
+            for index in np.argsort(-profits)[: (profits > 0).sum()]:
+                yield buckets[index], victim
+
+    def spare(self, graphs: Collection[Sizes], keep: Sizes | None = None) -> Sizes | None:
+        """The graph that is missed least, among those that no need has to have."""
+        needs, counts = self._history()
+        listed = list(graphs)
+        seconds = self._seconds(needs, np.array(listed))
+        served = np.isfinite(seconds).any(axis=1)
+        seconds, counts = seconds[served], counts[served]
+        losses = {}
+        for index, graph in enumerate(listed):
+            without = np.delete(seconds, index, axis=1).min(axis=1, initial=math.inf)
+            if graph != keep and np.isfinite(without).all():
+                losses[graph] = counts @ without
+        return min(losses, key=losses.__getitem__, default=None)
+
+    def _history(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        seen = self._seen.copy()
+        needs = np.array([*seen], np.int64).reshape(len(seen), len(self.space.adaptive))
+        return needs, np.array([*seen.values()], float)
+
+    def _holds(self, bucket: Sizes, need: Sizes) -> bool:
+        sizes = enumerate(zip(bucket, need, self.space.adaptive, strict=True))
+        return all(a == b or (free and (a > b or i == self.space.cut)) for i, (a, b, free) in sizes)
+
+    def _seconds(self, needs: NDArray[np.int64], buckets: NDArray[np.int64]) -> Any:
+        """[need, bucket]: the time that it takes in that bucket alone."""
+        (overhead, rate), cut = self.timings.line(), self.space.cut
+        a, b = buckets[None], needs[:, None]
+        holds = (a == b) | ((a > b) & self.space.adaptive)
+        runs: Any = 1
+        if cut is not None:
+            holds[..., cut], runs = True, -(-b[..., cut] // a[..., cut])
+        seconds = runs * (overhead + rate * self.space.work(buckets.T))
+        return np.where(holds.all(axis=2), seconds, math.inf)
+
+    def _near(self, needs: NDArray[np.int64], bucket: Sizes, most: float) -> NDArray[np.int64]:
+        """`bucket`, widened for each of the nearest needs that this much work can hold together."""
+        grows = [free and dim != self.space.cut for dim, free in enumerate(self.space.adaptive)]
+        wider = np.where(grows, np.maximum(needs, bucket), bucket)
+        wider = wider[np.argsort([self.work(tuple(each)) for each in wider.tolist()])]
+        together = np.maximum.accumulate(wider).tolist()
+        return wider[[self.work(tuple(each)) <= most for each in together]]
+
+    def _grown(self, held: NDArray[np.int64], growth: float, need: Sizes) -> Sizes:
+        needs, _ = self._history()
+        sizes = list(need)
+        for dim in np.flatnonzero(self.space.adaptive).tolist():
+            largest, most = int(held[:, dim].max()), self.space.maxima[dim]
+            # What the sizes have in common, such as being multiples of 32, the model may require.
+            step = int(np.gcd.reduce(needs[:, dim] - largest))
+            factor = min(growth, _GROWTHS[1]) if most == math.inf else growth
+            if not step or need[dim] * _GROWTHS[1] <= largest:  # Such as new tokens after a prompt.
+                sizes[dim] = largest
+            elif largest * factor >= most:
+                sizes[dim] = max(int(most), largest)
+            else:
+                sizes[dim] = largest + int(largest * (factor - 1)) // step * step
+        return tuple(sizes)
+
+    def _candidates(self, needs: NDArray[np.int64], weights: NDArray[np.float64]) -> list[Sizes]:
+        """The needs, what holds two costly ones or all of them, and what is stored."""
+        costly = needs[np.argsort(-weights)[:16]]
+        pairs = np.maximum(costly[:, None], needs[:: -(-len(needs) // 32)]).reshape(
+            -1, needs.shape[1]
+        )
+        buckets = np.concatenate([needs, pairs, needs.max(axis=0, keepdims=True)])
+        if (cut := self.space.cut) is not None:  # One row at a time wastes nothing along it.
+            single = buckets.copy()
+            single[:, cut] = 1
+            buckets = np.concatenate([buckets, single])
+        return list(dict.fromkeys([*self.stored, *map(tuple, buckets.tolist())]))
+
+    def _thin(self) -> None:
+        """Of the rarer needs, every other one stands in for its neighbour."""
+        seen = self._seen.copy()
+        rare = sorted(sorted(seen, key=seen.__getitem__)[: len(seen) * 3 // 4])
+        largest = set(map(tuple, np.array([*seen])[np.argmax([*seen], axis=0)].tolist()))
+        for first, second in zip(rare[::2], rare[1::2], strict=False):
+            if first not in largest:
+                seen[second] += seen.pop(first)
+        self._seen = seen
+
+
+def _with(sizes: Sizes, dim: int, size: int) -> Sizes:
+    return (*sizes[:dim], size, *sizes[dim + 1 :])

@@ -1,1 +1,0 @@
-"""Several requests in one run of a graph."""

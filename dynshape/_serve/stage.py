@@ -1,0 +1,126 @@
+"""The route through one static stage, for a request of known sizes."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from dynshape._plan import Case, Stage
+from dynshape._plan.windows import Chain, Independent, Whole
+from dynshape._serve.alone import Alone, Form
+from dynshape._serve.choose import Chooser
+from dynshape._serve.cut import in_parts, in_tiles
+from dynshape._serve.execute import Execution
+from dynshape._serve.guards import Guards
+from dynshape._serve.in_place import InPlaceState
+from dynshape._serve.place import in_corner
+from dynshape._serve.pool import Graph
+from dynshape._serve.resources import Resources
+from dynshape._serve.sharing import Sharing
+from dynshape._serve.work import Route
+from dynshape._sizes import Point
+
+SEE_EXPLAIN = "`dynshape explain` lists what the model needs of its sizes."
+
+_PIECES_AT_ONCE = 256  # Enough to fill shared runs well, and few enough to hold their results.
+
+Sizes = Mapping[str, int]
+
+
+class StageRouter:
+    def __init__(self, resources: Resources, case: Case, stage: Stage) -> None:
+        self._resources, self._case, self._stage = resources, case, stage
+        self._guards = Guards(stage.guards)
+        self._state = InPlaceState(resources, stage, stage.in_place) if stage.in_place else None
+        self.sharing = Sharing(resources, case, stage, stage.merged) if stage.merged else None
+        self._at_once = _PIECES_AT_ONCE if stage.merged else 1
+
+    def route(self, real: Sizes) -> Route:
+        return self._shared(real) or self._cut(real) or self._alone(real)
+
+    def rehearsal(self, real: Sizes, bucket: Sizes) -> Execution:
+        """A run of a bucket's graph, for a warm-up."""
+        if self.sharing and (filled := self.sharing.rehearsal(bucket)):
+            return filled
+        return self._place(real, self._form.chooser.expect(bucket))
+
+    def close(self) -> None:
+        """Routers refer to each other, and large arrays should not wait for the cycle collector."""
+        if self._state:
+            self._state.spares.clear()
+            self._state.recyclers.clear()
+
+    @cached_property
+    def _form(self) -> Form:
+        case, stage = self._case, self._stage
+        chooser = Chooser(self._resources, case, stage, stage.key)
+        return Form(case, stage, chooser, stage.fits, self._place)
+
+    def _shared(self, real: Sizes) -> Route | None:
+        """Each row of the request as a piece of a merged graph, if one holds it."""
+        if not self.sharing:
+            return None
+        batch, overflow = self.sharing.merged.batch, self._resources.policy.overflow
+        row, count = (self._case.sizes_with(real, batch, 1), real[batch]) if batch else (real, 1)
+        checked = real if overflow == "error" else row
+        check_overflow(self._resources, case := self._case.narrowed(checked), checked)
+        if not count or (overflow == "split" and self._excess(case, row)):
+            return None
+        if not (shared := self.sharing.route(row)) or count == 1:
+            return shared
+        along = self._stage.along[batch or ""]
+        assert isinstance(along, Independent)
+        return in_parts(along, [(1, count, shared)], self._at_once)
+
+    def _cut(self, real: Sizes) -> Route | None:
+        """Pieces along the first dim that is over its maximum, if one is."""
+        check_overflow(self._resources, case := self._case.narrowed(real), real)
+        if self._resources.policy.overflow != "split" or not (name := self._excess(case, real)):
+            return None
+        if isinstance(along := self._stage.along[name], Chain):
+            return in_tiles(case, along, real, name, self.route, self._at_once)
+        assert isinstance(along, Independent)
+        most, parts = case.maxima[name].size, []
+        for size, count in ((most, real[name] // most), (real[name] % most, 1)):
+            if size:
+                part = case.sizes_with(real, name, size)
+                if fault := case.broken(part):
+                    raise case.overflow(name, real[name], f", and in a part of it, {fault}")
+                parts.append((size, count, self.route(part)))
+        return in_parts(along, parts, self._at_once)
+
+    def _excess(self, case: Case, sizes: Sizes) -> str | None:
+        return next((name for name in case.excess(sizes) if name in self._stage.along), None)
+
+    def _alone(self, real: Sizes) -> Route:
+        if (bucket := self._case.bucket(self._stage, real)) is None:
+            bucket = {name: real[name] for name in self._stage.dims}
+            cause = f"The model cannot run at any bucket that holds {bucket}."
+            effect = "Such requests are compiled at their own size."
+            self._resources.fallbacks.slower("no bucket", cause, effect, SEE_EXPLAIN)
+        return Alone(self._form, real, bucket)
+
+    def _place(self, real: Sizes, graph: Graph) -> Execution:
+        stage, point = self._stage, Point(real, graph.job.sizes)
+        if self._state:
+            return self._state.place(point, graph)
+        fills = self._resources.policy.pad_values
+        layout = in_corner(stage.inputs, stage.outputs, stage.size_inputs, point, fills)
+        # What passes between stages can be far larger than a request, so it is not kept.
+        is_first = stage.inputs.keys() <= self._case.signature.inputs.keys()
+        return Execution(self._resources, graph, layout, self._guards, keeps_buffers=is_first)
+
+
+def check_overflow(resources: Resources, case: Case, sizes: Sizes) -> None:
+    """Raise if a dim is over its maximum, unless the request can be cut along it or may grow."""
+    overflow = resources.policy.overflow
+    for name in case.excess(sizes):
+        if overflow == "grow":
+            most = case.maxima[name].size
+            message = f"{name} is {sizes[name]}, over its largest bucket, {most}, so it grows."
+            resources.fallbacks.note(("grow", name), message)
+        elif overflow == "error":
+            raise case.overflow(name, sizes[name])
+        else:
+            for stage in case.statics:
+                if isinstance(along := stage.along.get(name), Whole):
+                    why = f", and it cannot be split: {along.reason}"
+                    raise case.overflow(name, sizes[name], why)

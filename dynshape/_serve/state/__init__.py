@@ -1,1 +1,0 @@
-"""State that stays in place from one request to the next."""
