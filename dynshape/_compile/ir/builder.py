@@ -154,6 +154,10 @@ class Builder:
         self.extents.update(dict.fromkeys(shape))
         return Tensor(self._formula(dtype, shape, (), formula, dims), dtype, tuple(axes))
 
+    def shown_by(self, names: Collection[str]) -> set[str]:
+        """The dims whose sizes or positions are shown by the size tensors among these names."""
+        return {dim for x in self._size_tensors.values() if x.name in names for dim in x.shown}
+
     def literal(self, proto: TensorProto) -> Tensor:
         """A constant of a subgraph or a function, moved to the main graph."""
         copy = TensorProto()

@@ -24,6 +24,7 @@ from dynshape._compile.ir.facts import (
     BOOL,
     FLOAT32,
     INT64,
+    Axis,
     DType,
     Leak,
     Shape,
@@ -75,6 +76,8 @@ class Node:
     is_part: bool = False  # Whether another rule emits it.
     unread: frozenset[int] = frozenset()  # Outputs that have a name, but surely no reader.
     is_fused: bool = False  # Whether onnxruntime's optimiser may join it with its reader.
+    # By size, the axes with factors that its rule is being tried on: see `factored`.
+    factored: Mapping[Size, Axis] = field(default_factory=dict)
 
     @property
     def type(self) -> str:
@@ -105,7 +108,9 @@ class Node:
             raise Leak(f"its repair needs a form of {self.type} that opset {self.opset} lacks")
         names = [self.builder.name(self.origin.name) for _ in shapes]
         outputs = [
-            Tensor(name, self._output_type(index, slots), tuple(a.bare for a in axes_of(shape)))
+            Tensor(
+                name, self._output_type(index, slots), tuple(map(self._laid_out, axes_of(shape)))
+            )
             for index, (name, shape) in enumerate(zip(names, shapes, strict=True))
         ]
         step = Step(
@@ -302,6 +307,9 @@ class Node:
         else:
             self.require(a, "<=", b - 1, real_only=real_only)
         return margin >= 0
+
+    def _laid_out(self, axis: Axis) -> Axis:
+        return axis.bare if axis.factors else self.factored.get(axis.size, axis.bare)
 
     def _child(self, op: str, parameters: dict[str, Any], outputs: int) -> Node:
         other = operator("", op, self.opset)

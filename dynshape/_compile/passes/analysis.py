@@ -13,7 +13,7 @@ from dynshape._compile.passes.naming import DataDims
 from dynshape._compile.passes.stages import Stage, Static
 from dynshape._compile.passes.staging import Stager
 from dynshape._compile.passes.survey import Graph, Survey, fed
-from dynshape._compile.passes.ties import solve
+from dynshape._compile.passes.ties import solve, tied_as_a_whole
 from dynshape._compile.passes.trust import can_be_checked
 from dynshape._compile.passes.walk import LeakingNode
 from dynshape._errors import ConfigError
@@ -170,6 +170,7 @@ def _settled(
         sized = constraints.strength.keys()
         return bool(constraints.state) or (name in sized and not sized.isdisjoint(terms))
 
+    renamed: set[Size] = set()
     while True:
         builder = graph.builder(constraints.witness, constraints.trusts_nothing)
         builder.caches = Caches(
@@ -179,13 +180,17 @@ def _settled(
         inputs = _inputs(graph, signature, sizes, constraints.zeroed)
         survey = Survey(graph, builder, inputs, offsets or (), data_dims=data_dims.by_place)
         if past_leaks:
-            survey.visit_all(new_dim)
+            survey.visit_all(new_dim, renamed)
         else:
             survey.visit(range(len(graph.nodes)))
         ties = [actual(tie) for tie in builder.ties if not is_measured(tie)]
-        if not solve(ties, sizes, weakness, may_follow, is_context):
-            used = all_dims(size for fact in survey.facts.values() for size in scalars(fact))
+        if solve(ties, sizes, weakness, may_follow, is_context):
+            continue
+        met = {size for fact in survey.facts.values() for size in scalars(fact)}
+        if constraints.plain or not (more := tied_as_a_whole(ties, met, signature.dims) - renamed):
+            used = all_dims(met)
             return survey, {n: s for n, s in sizes.items() if n in used or n in signature.dims}
+        renamed |= more
 
 
 def _constrained(signature: Signature, constraints: Constraints) -> dict[str, Size]:
@@ -223,8 +228,9 @@ def _split(
     if not any(stage.extents for stage in statics):
         return None  # No padded stage is left, so splitting saves no compile.
     new_buckets = any(not stage.dims <= {*signature.dims} for stage in statics)
-    if not new_buckets and not any(f.dims & {*signature.dims} for f in survey.leaks):
-        return None  # No padding reaches those nodes, so one graph can hold them as they are.
+    is_reached = new_buckets or any(leak.dims & {*signature.dims} for leak in survey.leaks)
+    if not is_reached and not _settled(survey.graph, signature, constraints)[0].leaks:
+        return None  # No padding meets those nodes or their results, so one graph can hold them.
     outputs = {name: survey.facts[name] for name in survey.graph.outputs}
     requirements = [*stager.requirements(), *(r for stage in statics for r in stage.requirements)]
     repairs = [repair for stage in statics for repair in stage.program.repairs]

@@ -30,6 +30,8 @@ class Stager:
         # A new dim that no heavy node has is not worth buckets.
         self._light = set(new_dims).difference(*map(self._dims, self._heavy))
         self._hosts = survey.hosts | {i for i in range(len(nodes)) if self._dims(i) & self._light}
+        self._early = self._ahead_of_the_graphs()
+        self._hosts |= self._early
         self._fused: set[str] = set()  # Results that only a quantiser on the host reads.
         for index in survey.hosts:
             self._take_quantizers(index)
@@ -41,11 +43,9 @@ class Stager:
         }
         self._copied: set[int] = set()
         for index, node in enumerate(nodes):
-            free = index not in self._hosts and set(node.output).isdisjoint(self._graph.outputs)
             derived = all(map(self._is_everywhere, self._graph.reads[index]))
-            repeatable = self._has(index, Trait.NONE) and not self._has(index, Trait.RANDOM)
             known = all(name in self._known for name in node.output)
-            if free and (known or (derived and repeatable and index not in self._heavy)):
+            if known or (derived and self._is_repeatable(index)):
                 self._copied.add(index)
 
     def stages(self) -> list[Stage]:
@@ -73,6 +73,43 @@ class Stager:
             if (each.relation, each.right) != (">=", 1) or not all_dims([each.left]) & self._light
         ]
 
+    def _ahead_of_the_graphs(self) -> set[int]:
+        """The host's nodes that follow from inputs of integers, with the light nodes before them.
+
+        They make positions or masks, say from a grid. Running them first saves a static stage.
+        """
+        graph, facts, given = self._graph, self._survey.facts, self._input_dims()
+
+        def is_stored(name: str) -> bool:
+            """Whether any stage can compute it from the weights, or from the inputs' sizes."""
+            if name not in self._makers:
+                return name not in self._survey.inputs
+            x, is_free = facts[name], self._makers[name] not in self._hosts
+            is_known = (
+                isinstance(x, Tensor) and x.value is not None and all_dims(scalars(x)) <= given
+            )
+            return (
+                is_free and name not in graph.outputs and (is_known or self._makers[name] in copied)
+            )
+
+        def is_whole(name: str) -> bool:
+            x = self._survey.inputs.get(name)
+            return isinstance(x, Tensor) and x.dtype.kind in "iub"
+
+        copied: set[int] = set()
+        sources: dict[int, list[int]] = {}  # Of each node that could run first.
+        for index, names in enumerate(graph.reads):
+            others = [name for name in names if not is_stored(name)]
+            if not others and self._is_repeatable(index):
+                copied.add(index)
+            makers = [self._makers.get(name, -1) for name in others if not is_whole(name)]
+            if index not in self._heavy and all(maker in sources for maker in makers):
+                sources[index] = makers
+        early = self._hosts & sources.keys()
+        for index in reversed(sources):
+            early.update(sources[index] if index in early else ())
+        return early
+
     def _take_quantizers(self, host: int) -> None:
         """onnxruntime fuses a node with the quantisers around it, which may change its answer."""
         graph = self._graph
@@ -91,6 +128,13 @@ class Stager:
         target, nodes = self._graph.target, self._graph.nodes
         taken = sum(target.runs(nodes[index].op_type) for index in group)
         return target.is_npu and bool(self._heavy) and taken >= _LEAST_LIGHT_NODES
+
+    def _is_repeatable(self, index: int) -> bool:
+        """Whether each stage that needs the results of a node may compute them for itself."""
+        is_returned = not set(self._graph.nodes[index].output).isdisjoint(self._graph.outputs)
+        is_light = index not in self._hosts and index not in self._heavy
+        is_plain = self._has(index, Trait.NONE) and not self._has(index, Trait.RANDOM)
+        return is_light and is_plain and not is_returned
 
     def _has(self, index: int, trait: Trait) -> bool:
         rule = operator_of(self._graph.nodes[index], self._graph.opsets).rule
@@ -118,7 +162,8 @@ class Stager:
             level = max((levels[maker] for maker in makers if maker in levels), default=0)
             level = max([level, *(sized[dim] for dim in supplied)])
             level += (level + (index in self._hosts)) % 2
-            levels[index] = level = level + 2 * self._must_wait(index, level, levels)
+            level += 2 * self._must_wait(index, level, levels)
+            levels[index] = level = -1 if index in self._early else level
             for dim in self._dims(index):
                 sized.setdefault(dim, level + 1)
         return [[i for i in levels if levels[i] == level] for level in sorted({*levels.values()})]

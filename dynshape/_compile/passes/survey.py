@@ -145,8 +145,13 @@ class Survey:
             self._measure(self.graph.nodes[index].output)
         return None
 
-    def visit_all(self, new_dim: Callable[[str, str, int], Size]) -> None:
-        """Walk on past leaks. Each size that then cannot be inferred becomes a new dim."""
+    def visit_all(
+        self, new_dim: Callable[[str, str, int], Size], renamed: Collection[Size] = ()
+    ) -> None:
+        """Walk on past leaks. Each size that then cannot be inferred becomes a new dim.
+
+        So does each size in `renamed`, and the node that makes it runs on the host.
+        """
         for index, node in enumerate(self.graph.nodes):
             leaks = self.visit([index]) is not None
             names = [*self.graph.reads[index], *filter(None, node.output)]
@@ -156,6 +161,14 @@ class Survey:
                 if not leaks and not any(isinstance(self.facts[n], Opaque) for n in names):
                     reason = "the size of its result depends on the data"
                     self.leaks.append(LeakingNode(origin_of(node), reason, frozenset()))
+            for name in node.output if renamed else ():
+                if isinstance(y := self.facts.get(name), Tensor) and set(y.shape) & {*renamed}:
+                    self.hosts.add(index)
+                    sizes = [
+                        new_dim(node.op_type, name, axis) if size in renamed else size
+                        for axis, size in enumerate(y.shape)
+                    ]
+                    self.facts[name] = Tensor(y.name, y.dtype, axes_of(sizes))
 
     def requirements(self) -> list[Requirement]:
         """In the order of the graph, each condition once, in its strongest form."""

@@ -1,19 +1,22 @@
 """Dims that the graph forces to follow from others, such as a mask of length past + new."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import reduce
 from operator import and_
 from typing import Any
 
 from dynshape._sizes import (
     Kind,
+    Scalar,
     Size,
     Variable,
     all_dims,
+    atom_of,
     exact_quotient,
     is_padded,
     of,
+    polynomial,
     product,
     substitute,
     summands,
@@ -48,6 +51,25 @@ def solve(
     for name, size in sizes.items():
         sizes[name] = substitute(size, solved)
     return bool(solved)
+
+
+def tied_as_a_whole(
+    differences: Iterable[Size], sizes: Iterable[Scalar], given: Collection[str]
+) -> set[Size]:
+    """Those `sizes` that the data decides, and that equal a size of the `given` dims.
+
+    The height and the width of a grid of patches follow from no input's shape, but their product
+    does. Once that is a dim of its own, it can be tied.
+    """
+    parts: set[Size] = set()
+    for difference in differences:
+        own = polynomial(
+            {m: c for m, c in terms(difference) if m and all_dims(map(of, m)).isdisjoint(given)}
+        )
+        rest = all_dims([difference - own])
+        if all_dims([own]) and rest and rest <= {*given}:
+            parts |= {own, -own}
+    return {size for size in parts.intersection(sizes) if not isinstance(atom_of(size), Variable)}
 
 
 def _solutions(difference: Size) -> dict[Variable, Size]:

@@ -7,18 +7,19 @@ import math
 from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from onnx import GraphProto, NodeProto, TypeProto, helper
 
 from dynshape._compile.ir.builder import Builder
 from dynshape._compile.ir.dependence import GLOBAL, POINTWISE, Claims
+from dynshape._compile.ir.factored import with_factors_settled
 from dynshape._compile.ir.facts import Fact, Items, Leak, Opaque, Tensor, UnreliableShape, scalars
 from dynshape._compile.ir.inference import SizeNames, captures, function_body, infer, reads
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import Origin, Step, Verbatim
-from dynshape._compile.ir.registry import Operator, Trait, operator
-from dynshape._compile.ir.repairs import compact
+from dynshape._compile.ir.registry import Operator, Rule, Trait, operator
 from dynshape._compile.passes.state import in_parts
 from dynshape._compile.rules.bands import follow_band
 from dynshape._model.traverse import all_nodes
@@ -159,8 +160,13 @@ class Walk:
             raise Leak(f"no rule covers {node.type}")
         if Trait.SEQUENCES not in rule.traits and any(isinstance(x, Items) for x in inputs):
             raise Leak("its rule takes no sequence")
-        if Trait.FACTORED not in rule.traits:
-            inputs = [x and compact(node, x) for x in inputs]
+        if Trait.FACTORED in rule.traits:
+            return self._applied(rule, node, inputs)
+        return with_factors_settled(node, inputs, partial(self._applied, rule, node))
+
+    def _applied(
+        self, rule: Rule, node: Node, inputs: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
         bounded = [] if Trait.EMPTY in rule.traits else _require_elements(node, inputs)
         try:
             rule.signature.bind(node, *inputs, **node.parameters)

@@ -107,4 +107,18 @@ _TYPES = [
     ),
 ]
 
-CASES = [*_NEGATIVE_SIZES, *_ARITHMETIC, *_ONNXRUNTIME_QUIRKS, *_TYPES]
+# Rows that lie apart in the bucket, as batch * sequence does, under rules that take no factors.
+_FLAT = "f = Reshape(x, [-1,2,3])"
+_FACTORED = [
+    Case("float[k,n,2,3] x", f"{_FLAT}; {nodes}", empty=False)
+    for nodes in (
+        "c = Conv<pads=[1,1]>(f, float[2,2,3]); y = ReduceSum(c)",
+        "c = Concat<axis=1>(f, f); d = Concat<axis=0>(f, f); y = Add(d, 1.0)",
+        "y, places = MaxPool<kernel_shape=[2]>(f)",
+        "t = Transpose<perm=[1,0,2]>(f); y, h = GRU<hidden_size=2>(t, float[1,6,3], float[1,6,2])",
+        "y, h = GRU<hidden_size=2>(f, float[1,6,3], float[1,6,2])",
+        "a = Pad(f, [1,0,0,0,0,0]); b = Pad(f, [0,0,1,0,0,0]); v, i = TopK<axis=0>(f, [1])",
+    )
+]
+
+CASES = [*_FACTORED, *_NEGATIVE_SIZES, *_ARITHMETIC, *_ONNXRUNTIME_QUIRKS, *_TYPES]

@@ -40,19 +40,14 @@ def in_range(node: Node, indices: Tensor, sizes: Sequence[Size]) -> Tensor:
     """Indices into axes of these sizes. With several, the last axis of `indices` has one each."""
     if len(sizes) == 1 and (checked := _checked_by_size(node, indices, sizes[0])):
         return checked
+    if any(map(is_bounded, sizes)):  # The real axis may be empty, and then even 0 is out of range.
+        return filled(node, from_the_front(node, indices, sizes), 0)
     if any(map(is_padded, sizes)):
         return from_the_front(node, filled(node, indices, 0), sizes)
     span = indices.span
     if span and all(surely_natural(n + int(min(span[0], -span[1] - 1))) for n in sizes):
         return indices
     return filled(node, indices, 0)
-
-
-def require_gatherable(node: Node, x: Tensor, indices: Tensor) -> None:
-    """No real index may be left, but those of the padding need an element to point at."""
-    require_elements(node, [*x.shape, *indices.shape])
-    for size in filter(is_bounded, x.shape):
-        node.require(size, ">=", 1)
 
 
 def require_whole_rows(x: Tensor) -> None:
@@ -161,7 +156,7 @@ def _may_differ_as_slice(node: Node, x: Tensor, indices: Tensor, axis: int) -> b
 def gather(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     if _may_differ_as_slice(node, x, indices, x.axis(axis)):
         node.builder.unreliable = node.origin
-    require_gatherable(node, x, indices)
+    require_elements(node, [*x.shape, *indices.shape])
     axis, picked = x.axis(axis), plain_values(indices)
     if _has_rows_of_strings(x, axis):
         node.across(x, range(axis + 1, x.rank))
@@ -266,7 +261,7 @@ def require_within(node: Node, indices: Tensor, x: Tensor, axis: int) -> None:
 
 @rule("GatherND", traits=Trait.POINTWISE | Trait.EMPTY)
 def gather_nd(node: Node, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    require_gatherable(node, x, indices)
+    require_elements(node, [*x.shape, *indices.shape])
     end = batch_dims + tuple_length(indices)
     for pair in zip(x.shape[:batch_dims], indices.shape, strict=False):
         node.equal(*pair)

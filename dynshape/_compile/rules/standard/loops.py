@@ -1,10 +1,11 @@
 """Scan and Loop. ONNX infers no shape for the results of a Loop, so most become a Scan."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property, reduce
 
 import numpy as np
-from onnx import GraphProto, numpy_helper
+from onnx import GraphProto, ValueInfoProto, numpy_helper
 
 from dynshape._compile.ir.allocation import allocated
 from dynshape._compile.ir.dependence import GLOBAL
@@ -28,7 +29,6 @@ from dynshape._compile.rules.standard.layout import moved_axis
 from dynshape._compile.rules.standard.sequences import items
 from dynshape._sizes import (
     Size,
-    all_dims,
     arguments,
     at_bucket,
     at_least,
@@ -36,6 +36,7 @@ from dynshape._sizes import (
     dim,
     exact_quotient,
     is_bounded,
+    is_measured,
     is_padded,
     maximum,
     minimum,
@@ -47,6 +48,7 @@ from dynshape._sizes import (
 _MOST_COUNTED_TRIPS = 1 << 16  # A Scan needs a stored vector of this length.
 _MOST_UNROLLED_TRIPS = 32
 _ENDLESS = 2**31 - 1  # Exporters write this many trips, or more, for a while loop.
+_STEP = dim("\0step", padded=False)  # The number of any step, in a trial of the body.
 
 
 @rule("Scan", since=9, traits=Trait.POINTWISE)
@@ -182,7 +184,7 @@ class _Loop:
         node, most = self.node, known(trips) if trips else _ENDLESS
         starts = known(condition) if condition else 1
         if most is None or starts is None:
-            return self._as_loop(trips, condition)
+            return self._open_ended(trips, condition)
         if self.collects and (starts == 0 or at_least(0, most) == 1):
             raise UnreliableShape("with no step, its shapes are those that onnxruntime inferred")
         leaks = []
@@ -195,7 +197,7 @@ class _Loop:
             except Leak as leak:
                 leaks.append(leak)
         with suppress(Leak), node.builder.attempt():
-            return self._as_loop(trips, condition)
+            return self._open_ended(trips, condition)
         raise leaks[0]
 
     def _counter(self, value: Size) -> Tensor:
@@ -209,9 +211,25 @@ class _Loop:
         return results
 
     def _measured(self, most: Size) -> list[Tensor]:
-        if not self.node.builder.all_or_nothing:
+        with self._measuring():
+            return self._counted(most, measures=True)
+
+    @contextmanager
+    def _measuring(self) -> Iterator[None]:
+        """For a body that sees its step as a size. The first walk can only take it as an offset."""
+        builder = self.node.builder
+        assumed, noted = len(builder.requirements), len(builder.extents)
+        yield
+        conditions = (each.condition for each in builder.requirements[assumed:])
+        sizes = (*conditions, *[*builder.extents][noted:])
+        if not builder.all_or_nothing and any(map(is_measured, sizes)):
             raise Leak("a size in its body depends on the step")
-        return self._counted(most, measures=True)
+
+    def _at_step(self, step: Size, counter: Tensor, carried: Sequence[Tensor]) -> list[Tensor]:
+        """The counter and the states, with the values that those which count have at this step."""
+        values = {index: start + rise * step for index, (start, rise) in self._counting.items()}
+        states = [_holding(x, values[i]) if i in values else x for i, x in enumerate(carried)]
+        return [_holding(counter, step), *states]
 
     def _counted(self, most: Size, measures: bool = False) -> list[Tensor]:
         """A Scan over the counter. A sequence that gains an item in each step is collected."""
@@ -221,9 +239,8 @@ class _Loop:
             raise Leak("its sequence does not start empty")
         tensors = [i for i in range(len(states)) if i not in lists]
         grown = {i: items(node, [], after=x.name) for i, x in lists.items()}
-        until = self._steps_until_stop(grown)
-        endless = isinstance(most, int) and most >= _ENDLESS
-        count = most if until is None else until if endless else minimum(most, until)
+        until = self._steps_until_stop(self.body.output[0].name)
+        count = _fewest(most, until)
         if isinstance(count, int) and count > _MOST_COUNTED_TRIPS:
             raise Leak("it takes too many steps to count them")
         count = allocated(node, max(count, 0) if isinstance(count, int) else count)
@@ -233,11 +250,12 @@ class _Loop:
         node.require(needed, ">=", 1, because="it takes no step")
 
         def step(*given: Tensor) -> list[Tensor]:
-            counter, carried = given[-1], dict(zip(tensors, given, strict=False)) | grown
+            counter, by_index = given[-1], dict(zip(tensors, given, strict=False)) | grown
+            carried = [by_index[i] for i in sorted(by_index)]
             if measures:
-                value = counted(measured(node, counter)[0], count - 1)
-                counter = counter.but(value=np.full(self.ones[0], value, object))
-            going, *made = self._step(counter, self.yes, *(carried[i] for i in sorted(carried)))
+                now = counted(measured(node, counter)[0], count - 1)
+                counter, *carried = self._at_step(now, counter, carried)
+            going, *made = self._step(counter, self.yes, *carried)
             if until is None and known(going) != 1:
                 raise Leak("it may stop early")
             added = [_one_more(made[i], lists[i].name) for i in lists]
@@ -249,53 +267,56 @@ class _Loop:
         final |= {i: items(node, [final[i]], stacked=True) for i in lists}
         return [*(final[i] for i in sorted(final)), *scanned[len(states) :]]
 
-    def _steps_until_stop(self, grown: Mapping[int, Tensor]) -> Size | None:
-        """The steps of a while loop that counts up to a size. None for any other."""
-        node, step = self.node, dim("\0step", padded=False)
-        starts = {
-            index: start
-            for index, x in enumerate(self.states)
-            if x.dtype in (INT32, INT64) and (start := known(x)) is not None
-        }
-        gains = {index: dim(f"\0gain{index}", padded=False) for index in starts}
-        given = [grown.get(i) or node.argument(x) for i, x in enumerate(self.states)]
-        for index, x in ((index, given[index]) for index in starts):
-            given[index] = x.but(value=np.full([1] * x.rank, starts[index] + gains[index], object))
-        wanted = [0, *(1 + index for index in starts)]
-        if not (values := self._trial([self._counter(step), self.yes, *given], wanted)):
+    def _any_states(self) -> list[Tensor]:
+        node = self.node
+        return [
+            items(node, [], after=x.name) if isinstance(x, Items) else node.argument(x)
+            for x in self.states
+        ]
+
+    @cached_property
+    def _counting(self) -> dict[int, tuple[Size, int]]:
+        """The states that count: where each starts, and what it gains in every step."""
+        found, step, gain = {}, self._counter(_STEP), dim("\0gain", padded=False)
+        for index, x in enumerate(self.states):
+            if x.dtype in (INT32, INT64) and (start := known(x)) is not None:
+                given = self._any_states()
+                given[index] = _holding(given[index], start + gain)
+                new = self._trial([step, self.yes, *given], self.body.output[1 + index].name)
+                if new is not None and isinstance(rise := new - start - gain, int) and rise >= 0:
+                    found[index] = start, rise
+        return found
+
+    def _steps_until_stop(self, condition: str) -> Size | None:
+        """The steps until this value of the body is false, if it counts up to a size."""
+        node = self.node
+        counter, *states = self._at_step(_STEP, self._counter(_STEP), self._any_states())
+        truth = self._trial([counter, self.yes, *states], condition)
+        if truth is None or not (margin := arguments(truth, "is_natural")):
             return None
-        margin = arguments(values[0], "is_natural") if values[0] is not None else None
-        for index, gain in gains.items() if margin else ():
-            new = values[1 + index]
-            rise = None if new is None else new - starts[index] - gain
-            if margin and isinstance(rise, int) and rise >= 0:
-                margin = [substitute(margin[0], dict.fromkeys(variables(gain), rise * step))]
-        if not margin:
-            return None
-        first = substitute(margin[0], dict.fromkeys(variables(step), 0))
-        fall = exact_quotient(first - margin[0], step)
-        if not isinstance(fall, int) or fall < 1 or all_dims([first]) & all_dims(gains.values()):
+        first = substitute(margin[0], dict.fromkeys(variables(_STEP), 0))
+        fall = exact_quotient(first - margin[0], _STEP)
+        if not isinstance(fall, int) or fall < 1:
             return None
         count: Size = first // fall + 2  # The step after which the margin is negative is the last.
         return count if node.assumes(count, 1) else maximum(count, 1)
 
-    def _trial(self, given: Sequence[Tensor], wanted: Sequence[int]) -> dict[int, Size | None]:
-        """These results of the body in general, where they follow from sizes. It leaves no trace.
+    def _trial(self, given: Sequence[Tensor], name: str) -> Size | None:
+        """This value of the body in general, if it follows from sizes. It leaves no trace.
 
-        Only the nodes that they need are walked, or each nested loop would double the work.
+        Only the nodes that it needs are walked, or each nested loop would double the work.
         """
-        outputs = [self.body.output[index] for index in wanted]
-        nodes, needed = needed_nodes(self.body.node, (each.name for each in outputs))
+        outputs = [ValueInfoProto(name=name)]
+        nodes, needed = needed_nodes(self.body.node, [name])
         stored = [tensor for tensor in self.body.initializer if tensor.name in needed]
         part = GraphProto(node=nodes, input=self.body.input, output=outputs, initializer=stored)
-        builder, values = self.node.builder, {}
+        builder, value = self.node.builder, None
         with suppress(Leak), builder.attempt(), self.node.body():
             builder.decided = frozenset()
-            results = self.node.inline(part, given)
-            if not builder.decided:
-                values = dict(zip(wanted, map(known, results), strict=True))
+            (result,) = self.node.inline(part, given)
+            value = None if builder.decided else known(result)
             raise Leak("it was a trial")
-        return values
+        return value
 
     def _unrolled(self, most: Size) -> list[Tensor]:
         """A few steps, one after the other, so that the state may change its shape."""
@@ -314,7 +335,29 @@ class _Loop:
                 raise Leak("it may stop early")
         return [*states, *(node.op("Concat", *ys, axis=0) for ys in zip(*rows, strict=True))]
 
-    def _as_loop(self, trips: Tensor | None, condition: Tensor | None) -> list[Tensor]:
+    def _open_ended(self, trips: Tensor | None, condition: Tensor | None) -> list[Tensor]:
+        """The data may stop it, as it stops a decoder. Its body may still need to know the step."""
+        node = self.node
+        try:
+            with node.builder.attempt():
+                return self._as_loop(trips, condition, self._step)
+        except Leak:
+            limits = map(self._steps_until_stop, _conjuncts(self.body, self.body.output[0].name))
+            if (most := _fewest(known(trips), *limits)) == _ENDLESS:
+                raise
+
+        def step(counter: Tensor, going: Tensor, *carried: Tensor) -> list[Tensor]:
+            now = counted(measured(node, counter)[0], most - 1)
+            counter, *states = self._at_step(now, counter, carried)
+            return self._step(counter, going, *states)
+
+        node.require(most, ">=", 1, because="it takes no step")
+        with self._measuring():
+            return self._as_loop(trips, condition, step)
+
+    def _as_loop(
+        self, trips: Tensor | None, condition: Tensor | None, step: Emitter
+    ) -> list[Tensor]:
         node, states = self.node, self.states
         if self.collects or any(isinstance(x, Items) for x in states):
             raise Leak("the number of its steps is only known at run time")
@@ -326,10 +369,31 @@ class _Loop:
             trips,
             condition,
             *states,
-            body=subgraph(node, formals, self._step),
+            body=subgraph(node, formals, step),
         )
         pairs = zip(results, states, strict=True)
         return [viewed_as(node, y.but(dtype=x.dtype), x.shape) for y, x in pairs]
+
+
+def _holding(x: Tensor, value: Size) -> Tensor:
+    return x.but(value=np.full([1] * x.rank, value, object))
+
+
+def _fewest(*limits: Size | None) -> Size:
+    """The least of these limits on the steps. None, or a huge number, is no limit."""
+    real = [n for n in limits if n is not None and not (isinstance(n, int) and n >= _ENDLESS)]
+    return reduce(minimum, real) if real else _ENDLESS
+
+
+def _conjuncts(body: GraphProto, name: str) -> list[str]:
+    """The values of `body` that must all be true for the one of this name to be."""
+    joins = {
+        n.output[0]: n.input for n in body.node if n.op_type in ("And", "Identity") and not n.domain
+    }
+    names = [name]
+    for each in names:
+        names += [part for part in joins.get(each, ()) if part not in names]
+    return [each for each in names if each not in joins]
 
 
 def _one_more(sequence: Tensor, name: str) -> Tensor:

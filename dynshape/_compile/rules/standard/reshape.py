@@ -29,6 +29,7 @@ from dynshape._sizes import (
     product,
     shrinks,
     surely_at_least,
+    surely_natural,
     terms,
     typical,
 )
@@ -146,8 +147,14 @@ def _keeping_facts(x: Tensor, y: Tensor) -> Tensor:
 @rule("Reshape", since=5, traits=_VIEW)
 def reshape(node: Node, x: Tensor, *, shape: list[Size], allowzero: int = 0) -> Tensor:
     require_elements(node, x.shape)
-    for size in shape:
-        if isinstance(size, Expr):  # Or it would mean "as it is", or "the rest".
+    for index, size in enumerate(shape):
+        # A size of 0 would mean "as it is", and one of -1 "the rest".
+        is_as_it_is = index < x.rank and actual(x.shape[index]) == size
+        if (
+            isinstance(size, Expr)
+            and not is_as_it_is
+            and not (allowzero and surely_natural(size) and is_bounded(size))
+        ):
             node.require(size, ">=", 1, real_only=node.builder.all_or_nothing and shrinks(size))
     sizes = [size if isinstance(size, int) else allocated(node, size) for size in shape]
     sizes = [x.shape[i] if size == 0 and not allowzero else size for i, size in enumerate(sizes)]

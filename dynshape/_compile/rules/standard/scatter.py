@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dynshape._compile.ir.allocation import refitted
+from dynshape._compile.ir.allocation import refitted, require_elements
 from dynshape._compile.ir.arithmetic import bounds, place, plain_values
 from dynshape._compile.ir.dependence import GLOBAL
 from dynshape._compile.ir.facts import Leak, Span, Tensor, finite, hull
@@ -19,7 +19,6 @@ from dynshape._compile.rules.standard.index import (
     from_the_front,
     in_range,
     not_negative,
-    require_gatherable,
     require_within,
     tuple_length,
 )
@@ -39,7 +38,7 @@ def scatter_elements(
     axis: int = 0,
     reduction: str = "none",
 ) -> Tensor:
-    require_gatherable(node, x, indices)
+    require_elements(node, [*x.shape, *indices.shape])
     require_within(node, indices, x, x.axis(axis))
     node.across(indices, [axis])
     updates = _shaped(node, updates, indices.shape)
@@ -74,7 +73,7 @@ def merge_scatter_elements(
 def scatter_nd(
     node: Node, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
 ) -> Tensor:
-    require_gatherable(node, x, indices)
+    require_elements(node, [*x.shape, *indices.shape])
     sizes = x.shape[: tuple_length(indices)]
     updates = _shaped(node, updates, [*indices.shape[:-1], *x.shape[len(sizes) :]])
     if reduction == "none" and len(sizes) == 1 and (known := _known(node, x, indices, updates)):
