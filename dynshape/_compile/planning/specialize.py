@@ -18,9 +18,10 @@ from onnx import (
 )
 
 from dynshape._compile.ir.inference import reads
-from dynshape._compile.ir.program import Body, Step, Verbatim, live
-from dynshape._compile.ir.registry import operator
+from dynshape._compile.ir.program import Body, Step, Verbatim, live, nested
+from dynshape._compile.ir.registry import MICROSOFT, operator
 from dynshape._compile.passes import Fact, Graph, Host, Opaque, Program, Tensor
+from dynshape._compile.rules.qdq import regrouped
 from dynshape._compile.rules.standard.branches import Condition
 from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._sizes import Expr, Point, all_dims, at_bucket
@@ -28,8 +29,11 @@ from dynshape._sizes import Expr, Point, all_dims, at_bucket
 
 def specialize(graph: Graph, program: Program, bucket: Mapping[str, int]) -> ModelProto:
     """The static graph of one bucket. Its large weights are stubs of the model's."""
+    program = regrouped(program, graph.target, graph.opsets[""], bucket)
     writer = _Writer(graph, program, Point(bucket))
     model = _shell(graph, program.needed - program.inputs.keys())
+    if MICROSOFT not in graph.opsets and any(s.domain == MICROSOFT for s in nested(program.steps)):
+        model.opset_import.append(helper.make_opsetid(MICROSOFT, 1))
     static = model.graph
     static.initializer.extend(program.literals)
     static.input.extend(writer.value_info(name, fact) for name, fact in program.inputs.items())

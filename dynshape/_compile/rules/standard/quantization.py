@@ -1,6 +1,5 @@
 """Quantised operators. Their zero is the zero point."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ from dynshape._compile.ir.facts import (
 )
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import MICROSOFT, Trait, rule
-from dynshape._compile.ir.repairs import compact, filled, filled_with, mask, viewed_as, where
+from dynshape._compile.ir.repairs import compact, filled, filled_with
 from dynshape._compile.rules.standard.contraction import CONTRACTION, inner_axis, matrix_product
 from dynshape._compile.rules.standard.window import convolved
 from dynshape._sizes import ceil_divide, product
@@ -90,25 +89,6 @@ def dequantize(
         node.parameters.pop("output_dtype", None)
     y = node.emit((inputs[0] or x).axes, *inputs)
     y = y.but(dtype=dtype, span=_span(x, scale, zero) if dtype == FLOAT32 else finite(x, scale))
-
-    def before_it(reader: Node, fill: Fill, axes: Sequence[int]) -> Tensor | None:
-        """Providers fuse this node with its reader, so the reader must still follow one."""
-        if fill != 0 or x.dtype.kind not in "iu" or product(scale.shape) != 1 or x is not inputs[0]:
-            return None
-        source = filled_with(reader, x, zero, axes)
-        reversible = x.dtype.itemsize <= 2 and dtype == FLOAT32 and (scale.uniform or 0) > 1e-30
-        if reversible and zero and not node.operator.domain and node.builder.target.runs("Where"):
-            # An NPU knows integers as quantised only where they come from a QuantizeLinear.
-            # OpenVINO fails if one tensor is both the data and the zero point.
-            point = viewed_as(reader, zero, [1] * y.rank)
-            nothing = reader.raw("DequantizeLinear", point.axes, point, scale, zero).but(
-                dtype=dtype
-            )
-            cleared = where(reader, mask(reader, y.axes, axes), y, nothing)
-            source = reader.raw("QuantizeLinear", y.axes, cleared, scale, zero).but(dtype=x.dtype)
-        return node.emit(y.axes, source, scale, zero).but(dtype=dtype, span=y.span)
-
-    y = y.but(refill=before_it)
     # The weights of attention keep their zeros, which spares the product after them a repair.
     is_weights = y.span is not None and y.span[0] >= 0 and y.span[1] <= 1
     return _with_fill(y, inputs[0], _zero_point(zero), Special.ZERO_OR_NAN if is_weights else None)
