@@ -18,6 +18,7 @@ from dynshape._model import Model
 from dynshape._model.files import digest_of_json
 from dynshape._runtime.cache.cache import DEFAULT_MAX_BYTES, Cache
 from dynshape._runtime.compiling import dump, saving
+from dynshape._runtime.compiling.blame import blame
 from dynshape._runtime.compiling.caching import Caching
 from dynshape._runtime.compiling.compilation import Compilation
 from dynshape._runtime.compiling.inspection import (
@@ -92,7 +93,8 @@ class Backend(Loader):
         except ProviderError as error:
             message = (
                 f"The bucket {job.label} failed to compile on {self._factory.first.name}: "
-                f"{str(error).strip()}\nOther buckets are not affected. "
+                f"{str(error).strip()}\n{blame(compilation, str(error))}"
+                "Other buckets are not affected. "
                 + (
                     f"Its graph is in {compilation.dump_folder}."
                     if compilation.dump_folder
