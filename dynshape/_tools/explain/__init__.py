@@ -9,20 +9,23 @@ from contextlib import closing
 from typing import Any, TypeVar
 
 from dynshape._compile.compiler import Compiler
-from dynshape._compile.passes import Graph, Tensor, signature_of
+from dynshape._compile.passes import Graph, Tensor, analyse, signature_of
 from dynshape._compile.passes import Host as Host
 from dynshape._compile.passes.analysis import VERDICTS
 from dynshape._compile.passes.merging import merging_of
 from dynshape._compile.planning.cases import AnalysedCase
+from dynshape._compile.rules.qdq import is_quantized, left_in_floats
 from dynshape._config.policy import Policy
 from dynshape._config.settings import Environment, from_argument, from_combinations
 from dynshape._model import load_model
 from dynshape._plan import Signature as Signature
+from dynshape._runtime.providers.catalog import BUILT_IN
 from dynshape._session.compiling import graph_of
 from dynshape._sizes import spell
 from dynshape._tools.explain.explanation import (
     Explanation,
     MergingSummary,
+    NodeGroup,
     StageSummary,
     axes_of,
     grouped,
@@ -32,6 +35,8 @@ from dynshape._tools.explain.splitting import splitting
 from dynshape._tools.requests import Domain, spell_values
 
 Value = TypeVar("Value")
+
+_ANY_BUCKET = 4096  # Stands for the sizes of a dim that has no largest bucket.
 
 
 def analyze(
@@ -84,6 +89,25 @@ def explain(case: AnalysedCase, policy: Policy) -> Explanation:
         fallbacks=fallbacks_of(case, policy),
         splitting={name: splitting(case, name) for name in dims if name in analysis.free},
         merging=_merging(case),
+        in_floats=_in_floats(case),
+    )
+
+
+def _in_floats(case: AnalysedCase) -> list[NodeGroup]:
+    """For QNN, which keeps the most in integers, and at the largest buckets, where it is fewest."""
+    if not case.repairs or not any(is_quantized(each.program) for each in case.analysis.statics):
+        return []
+    graph = graph_of(case.graph.model, BUILT_IN["QNNExecutionProvider"].target)
+    analysis = analyse(graph, case.analysis.signature, case.constraints)
+    listed = {name: case.listed(name) for name in case.ladders}
+    bucket = {name: (listed.get(name) or [_ANY_BUCKET])[-1] for name in analysis.sizes}
+    left = {
+        origin
+        for stage in analysis.statics
+        for origin in left_in_floats(stage.program, graph.target, graph.opsets[""], bucket)
+    }
+    return grouped(
+        (node, each.action, each.dims) for node, each in analysis.repairs if node in left
     )
 
 
@@ -138,6 +162,7 @@ def combined(
         },
         requirements=[r for r in first.requirements if all(r in p.requirements for p in parts)],
         repairs=joined(lambda part: part.repairs),
+        in_floats=joined(lambda part: part.in_floats),
         leaks=joined(lambda part: part.leaks),
         stages=[stage for part in parts for stage in part.stages],
         axes=axes_of(whole),

@@ -91,6 +91,7 @@ class Explanation:
     merging: MergingSummary | None = None  # A model with branches has one in each.
     splitting: dict[str, Splitting] = field(default_factory=dict)
     branches: dict[str, "Explanation"] = field(default_factory=dict)
+    in_floats: list[NodeGroup] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """The same as plain data, ready for JSON."""
@@ -112,6 +113,7 @@ class Explanation:
             "Outputs": _shortened(shapes),
             "Requirements": _shortened(self.requirements),
             "Repairs": self.repairs,
+            "Quantised nodes whose repair computes on floats on an NPU": self.in_floats,
             "Leaks that have no repair": _shortened(self.leaks),
             "Stages": stages if len(stages) > 1 else [],
             "With merge=True": self.merging.lines() if self.merging and self.buckets else [],

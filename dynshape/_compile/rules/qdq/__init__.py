@@ -23,7 +23,7 @@ from dynshape._sizes import Point
 
 def regrouped(program: Program, target: Target, opset: int, bucket: Mapping[str, int]) -> Program:
     """`program` with its groups mended. It has the same inputs and outputs."""
-    if not _is_quantized(program):
+    if not is_quantized(program):
         return program
     writer = Writer(program, target, opset, Point(bucket))
     returned = [y.name for y in program.outputs.values()]
@@ -35,7 +35,7 @@ def left_in_floats(
     program: Program, target: Target, opset: int, bucket: Mapping[str, int]
 ) -> list[Origin]:
     """The nodes that the model has between quantisers, but whose repair computes on floats."""
-    if not _is_quantized(program):
+    if not is_quantized(program):
         return []
     steps = list(nested(regrouped(program, target, opset, bucket).steps))
     dequantized = {s.outputs[0] for s in steps if Trait.DEQUANTIZES in s.traits}
@@ -48,5 +48,5 @@ def left_in_floats(
     return list(dict.fromkeys(s.origin for s in ends if not floats.isdisjoint(s.inputs)))
 
 
-def _is_quantized(program: Program) -> bool:
+def is_quantized(program: Program) -> bool:
     return any(Trait.DEQUANTIZES in step.traits for step in nested(program.steps))

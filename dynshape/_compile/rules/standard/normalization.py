@@ -70,13 +70,19 @@ def statistics(
     if node.builder.target.saturates:
         # In half precision, squares overflow from 256 on. So the largest deviation sets a unit.
         least = max(math.sqrt(max(epsilon, 0)) / _MOST_UNITS, _LEAST_HALF)
-        peak = node.op("ReduceMax", node.op("Abs", deviation), axes=axes)
+        peak = node.op("ReduceMax", _magnitude(node, deviation), axes=axes)
         unit = node.op("Max", node.op("Mul", peak, 1 / _MOST_UNITS), least)
         deviation, share = node.op("Div", deviation, unit), node.op("Div", least, unit)
         offset = node.op("Mul", node.op("Mul", share, epsilon / least**2), share)
     squares = node.op("Mul", deviation, deviation).but(span=deviation.span and (0, math.inf))
     variance = node.op("ReduceMean", squares, axes=axes)
     return Statistics(deviation, node.op("Sqrt", node.op("Add", variance, offset)), mean, unit)
+
+
+def _magnitude(node: Node, x: Tensor) -> Tensor:
+    if node.builder.target.runs("Abs"):
+        return node.op("Abs", x)
+    return node.op("Max", x, node.op("Mul", x, -1))
 
 
 @rule("LayerNormalization", "RMSNormalization", traits=Trait.FACTORED | Trait.KEEPS_NAN)

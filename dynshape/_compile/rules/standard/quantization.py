@@ -22,8 +22,10 @@ from dynshape._compile.ir.facts import (
     require_fixed,
     span_of,
 )
+from dynshape._compile.ir.merging.frames import Value
+from dynshape._compile.ir.merging.site import Site
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.registry import MICROSOFT, Trait, rule
+from dynshape._compile.ir.registry import MICROSOFT, Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import compact, filled, filled_with
 from dynshape._compile.rules.standard.contraction import CONTRACTION, inner_axis, matrix_product
 from dynshape._compile.rules.standard.window import convolved
@@ -101,6 +103,19 @@ def _span(x: Tensor, scale: Tensor, zero: Tensor | None) -> Span | None:
     ends = np.array([lowest(x.dtype) - point, highest(x.dtype) - point], FLOAT32)
     with np.errstate(over="ignore"):
         return span_of(ends * FLOAT32.type(step))
+
+
+@merging_rule("QuantizeLinear", "DequantizeLinear")
+@merging_rule("QuantizeLinear", "DequantizeLinear", domain=MICROSOFT)
+def merge_quantizer(site: Site, x: Value, *parameters: Value | None) -> list[Value]:
+    """With one scale for all elements, it takes any layout."""
+    given = [each for each in parameters if each]
+    is_single = all(each.is_shared and product(each.frame.shape) == 1 for each in given)
+    if not is_single or site.parameter("block_size"):
+        return site.pointwise()
+    if site.is_plain:
+        return site.unchanged(site.frame(x.frame))
+    return site.again([each.tensor for each in (x, *given)], [site.frame(x.frame)], x.lifted)
 
 
 @rule("DynamicQuantizeLinear", traits=Trait.FACTORED | Trait.ROUNDS_TOGETHER)
