@@ -20,10 +20,13 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from dynshape._plan.values import dtype_named
+from dynshape._signals import unless_signalled
 from dynshape._sizes import Atom, Call, Expr, Kind, Variable, polynomial
 from dynshape._sizes.functions import FUNCTIONS
 
 VERSION = 1
+
+_DAMAGE = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
 
 Record = TypeVar("Record")
 
@@ -46,7 +49,7 @@ def decode(text: str | bytes, kind: type[Record]) -> Record:
         if (version := document["version"]) != VERSION:
             raise ValueError(f"it has version {version!r}, and this dynshape reads {VERSION}")
         record: Record = _Reader(document["atoms"]).read(document["data"], kind)
-    except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
+    except unless_signalled(*_DAMAGE) as error:
         raise CodecError(f"The plan cannot be read: {error}") from error
     return record
 

@@ -2,12 +2,12 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 from dynshape._errors import DynshapeError, warn
 from dynshape._runtime import fork
 from dynshape._serve.pool import Graph
+from dynshape._signals import ignoring
 
 
 class Background:
@@ -44,7 +44,7 @@ class Background:
         return thread
 
     def load(self, graph: Graph) -> None:
-        with self._lock, suppress(RuntimeError):  # With no thread to be had, a later call tries.
+        with self._lock, ignoring(RuntimeError):  # With no thread to be had, a later call tries.
             if not graph.loading.locked():
                 self._queue[graph] = None
             if self._queue and not self._is_loading:

@@ -6,7 +6,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from dynshape._runtime.fork import Threads
 from dynshape._serve.cell import Shape
+from dynshape._signals import ignoring
 
 _SMALL = 1 << 16  # Bytes. The system's allocator recycles these by itself.
 _MOST_KEPT = 2
@@ -72,7 +72,7 @@ class Copiers:
                 work(name)
 
         try:
-            with suppress(RuntimeError):  # No thread can be started.
+            with ignoring(RuntimeError):  # No thread can be started.
                 helping.extend(self._threads.submit(take) for _ in range(self._helpers))
             take()
         finally:

@@ -10,6 +10,7 @@ from dynshape._plan.signature import Input, Shapes, Signature
 from dynshape._runtime import onnxruntime_module, to_numpy
 from dynshape._runtime.values import DTYPES
 from dynshape._serve.cell import Cell
+from dynshape._signals import unless_signalled
 
 _InvalidArgument: Any = onnxruntime_module().capi.onnxruntime_pybind11_state.InvalidArgument
 
@@ -44,7 +45,7 @@ def _array(expected: Input, value: Any) -> Any:
         value = to_numpy(value)
     try:
         array = np.asarray(value, dtype if isinstance(value, list | tuple) else None)
-    except (TypeError, ValueError, OverflowError) as error:
+    except unless_signalled(TypeError, ValueError, OverflowError) as error:
         raise FeedError(f"The input {name} is not an array of {dtype}: {error}") from None
     if dtype == object and array.dtype.kind in "US":  # noqa: E721
         array = (

@@ -53,8 +53,8 @@ def test_a_handlers_error_is_told_from_an_ordinary_one(handler):
         signal.signal(signal.SIGINT, earlier)
 
 
-def interrupted(work, error, seen):
-    """Raise `error`, as a handler would, at the first place in the runtime that is not in `seen`.
+def interrupted(work, error, seen, within=RUNTIME):
+    """Raise `error`, as a handler would, at the first place `within` some code and not in `seen`.
 
     Python runs handlers when a function starts and when a call returns. Returns whether it fell.
     """
@@ -62,7 +62,7 @@ def interrupted(work, error, seen):
 
     def handler(frame, event, _):
         code, caller = frame.f_code, frame.f_back
-        ours = code.co_filename.startswith(RUNTIME) and code.co_name != "__del__"
+        ours = code.co_filename.startswith(within) and code.co_name != "__del__"
         place = code, frame.f_lasti, event, caller.f_code
         # An error from a profile function cannot be thrown into a generator that is being closed.
         if ours and event in ("call", "c_return") and place not in seen and "<" not in code.co_name:
