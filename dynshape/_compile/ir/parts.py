@@ -90,12 +90,17 @@ class Caches:
     writable: frozenset[str] = frozenset()  # The inputs that their one reader may write into.
     largest: Mapping[str, int] = field(default_factory=dict)  # The last bucket of some dims.
     parts: dict[str, Parts] = field(default_factory=dict)
+    dequantized: dict[str, Tensor] = field(default_factory=dict)  # The state that each was made of.
     written: dict[str, Written] = field(default_factory=dict)
     # The graph is only right for a request that leaves these scalars zero.
     doubts: dict[str, Tensor] = field(default_factory=dict)
 
     def is_state(self, x: Tensor | None) -> bool:
         return x is not None and self.state.get(x.name) is not None
+
+    def is_cache(self, x: Tensor | None) -> bool:
+        """Whether `x` is state, as it was given or dequantised."""
+        return x is not None and (self.is_state(x) or x.name in self.dequantized)
 
     def parts_of(self, x: Tensor | None) -> Parts | None:
         """A rule may give a tensor other axes under the same name. Such a one has no parts."""

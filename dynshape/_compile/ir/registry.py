@@ -135,8 +135,8 @@ def merging_rule(*ops: str, domain: str = "") -> Callable[[Function], Function]:
     return enrol
 
 
-def parts_rule(*ops: str) -> Callable[[Function], Function]:
-    """Enrol what these standard operators make of a cache that is kept apart from its new rows.
+def parts_rule(*ops: str, domain: str = "") -> Callable[[Function], Function]:
+    """Enrol what these operators make of a cache that is kept apart from its new rows.
 
     `function(node, y, *inputs)` runs after the operator's rule has made `y`. It returns the parts
     of `y`, a tensor that takes the place of `y`, or None to leave it as it is.
@@ -144,7 +144,7 @@ def parts_rule(*ops: str) -> Callable[[Function], Function]:
 
     def enrol(function: Function) -> Function:
         for op in ops:
-            entry = _entries.setdefault(("", op), _Entry())
+            entry = _entries.setdefault((domain, op), _Entry())
             assert not entry.parts, f"{op} has two rules for parts"
             entry.parts = function
         return function

@@ -16,7 +16,7 @@ def in_parts(node: Node, inputs: Sequence[Tensor | None], y: Tensor) -> Tensor:
     builder, caches = node.builder, node.builder.caches
     rule = node.operator.parts if caches.state else None
     found = [parts for x in inputs if (parts := caches.parts_of(x))]
-    if not rule or caches.parts_of(y) or not (found or any(map(caches.is_state, inputs))):
+    if not rule or caches.parts_of(y) or not (found or any(map(caches.is_cache, inputs))):
         return y
     result, start = None, len(builder.requirements)
     with suppress(Leak), builder.attempt():

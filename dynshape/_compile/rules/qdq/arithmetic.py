@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from dynshape._compile.ir.facts import Tensor
 from dynshape._compile.ir.program import Step
-from dynshape._compile.rules.qdq.grids import UINT16, Grid
+from dynshape._compile.rules.qdq.grids import UINT16, Grid, attribute
 from dynshape._compile.rules.qdq.groups import Grouper
-from dynshape._compile.rules.qdq.writer import Writer, attribute
+from dynshape._compile.rules.qdq.writer import Writer
 
 _SOFTMAXES = ("Softmax", "LogSoftmax")
 _MEANS = ("ReduceMean", "GlobalAveragePool", "AveragePool")

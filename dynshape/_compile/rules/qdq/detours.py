@@ -7,7 +7,8 @@ from onnx import TensorProto
 from dynshape._compile.ir.facts import FLOAT32, INT32, Tensor
 from dynshape._compile.ir.program import Step
 from dynshape._compile.ir.registry import Trait
-from dynshape._compile.rules.qdq.writer import Writer, attribute
+from dynshape._compile.rules.qdq.grids import attribute
+from dynshape._compile.rules.qdq.writer import Writer
 
 
 def detoured(writer: Writer, steps: Sequence[Step]) -> list[Step]:

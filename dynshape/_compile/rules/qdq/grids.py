@@ -1,12 +1,16 @@
 """The values that a quantised tensor can hold."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
+from onnx import AttributeProto
 
-from dynshape._compile.ir.facts import DType
+from dynshape._compile.ir.facts import DType, Tensor, is_native
+from dynshape._compile.ir.program import Step
+from dynshape._compile.ir.registry import Trait
 
 UINT16 = np.dtype(np.uint16)
 _MOST_UINT16 = 65535
@@ -62,3 +66,27 @@ class Grid:
             above = math.ceil((high - self.zero) * self.scale / scale)
         scale, zero = float(self.real.type(scale)), _MOST_UINT16 - above
         return type(self)(scale, zero, UINT16, self.real, has_room=room_below > 0)
+
+
+def grid_of(step: Step, number: Callable[[str], float | None]) -> Grid | None:
+    """The grid of a quantiser, if it has one constant scale, and loses nothing on that grid."""
+    quantizes, given = Trait.QUANTIZES in step.traits, [*filter(None, step.inputs)]
+    types = [x.dtype for x in step.facts[: len(given)] if isinstance(x, Tensor)]
+    form = {name for name in step.attributes if attribute(step, name, 0)}
+    if quantizes and len(given) == 3:
+        form.discard("output_dtype")  # It can only repeat the type of the zero point.
+    if len(types) < len(given) or form - {"axis", "saturate"}:
+        return None
+    stored = types[2] if len(types) == 3 else np.dtype(np.uint8) if quantizes else types[0]
+    scale, zero = number(given[1]), number(given[2]) if len(given) == 3 else 0
+    if scale is None or zero is None or (quantizes and types[0] != types[1]):
+        return None
+    if stored.kind not in "iu" or stored.itemsize > 2 or not is_native(types[1]):
+        return None
+    grid = Grid(scale, int(zero), stored, types[1], step.domain)
+    return grid if types[1].kind == "f" and grid.is_reversible else None
+
+
+def attribute(step: Step, name: str, default: int) -> int:
+    value = step.attributes.get(name, default)
+    return value.i if isinstance(value, AttributeProto) else int(value)

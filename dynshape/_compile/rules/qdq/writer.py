@@ -7,14 +7,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-from onnx import AttributeProto
-
 from dynshape._compile.ir.dependence import Claims
-from dynshape._compile.ir.facts import INT64, DType, Tensor, is_native
+from dynshape._compile.ir.facts import INT64, DType, Tensor
 from dynshape._compile.ir.program import Program, SizeTensor, Step, live, nested
 from dynshape._compile.ir.registry import MICROSOFT, Trait
-from dynshape._compile.rules.qdq.grids import Grid
+from dynshape._compile.rules.qdq.grids import Grid, grid_of
 from dynshape._config.target import Target
 from dynshape._sizes import Point, Size, at_bucket, product
 
@@ -64,22 +61,7 @@ class Writer:
         return self._point(at_bucket(product(shape)))
 
     def grid_of(self, step: Step) -> Grid | None:
-        """The grid of a quantiser, if it has one constant scale, and loses nothing on that grid."""
-        quantizes, given = Trait.QUANTIZES in step.traits, [*filter(None, step.inputs)]
-        types = [x.dtype for x in step.facts[: len(given)] if isinstance(x, Tensor)]
-        form = {name for name in step.attributes if attribute(step, name, 0)}
-        if quantizes and len(given) == 3:
-            form.discard("output_dtype")  # It can only repeat the type of the zero point.
-        if len(types) < len(given) or form - {"axis", "saturate"}:
-            return None
-        stored = types[2] if len(types) == 3 else np.dtype(np.uint8) if quantizes else types[0]
-        scale, zero = self.number(given[1]), self.number(given[2]) if len(given) == 3 else 0
-        if scale is None or zero is None or (quantizes and types[0] != types[1]):
-            return None
-        if stored.kind not in "iu" or stored.itemsize > 2 or not is_native(types[1]):
-            return None
-        grid = Grid(scale, int(zero), stored, types[1], step.domain)
-        return grid if types[1].kind == "f" and grid.is_reversible else None
+        return grid_of(step, self.number)
 
     @property
     def rescales(self) -> bool:
@@ -149,8 +131,3 @@ class Writer:
     def _domain(self, grid: Grid) -> str:
         is_too_wide = grid.stored.itemsize > 1 and self.opset < _HAS_16_BITS
         return MICROSOFT if is_too_wide or self.opset < 10 else grid.domain
-
-
-def attribute(step: Step, name: str, default: int) -> int:
-    value = step.attributes.get(name, default)
-    return value.i if isinstance(value, AttributeProto) else int(value)

@@ -10,7 +10,8 @@ from dataclasses import replace
 from dynshape._compile.ir.facts import Axis, Leak, Special, Tensor
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.parts import Arrangement, Parts, Repeat
-from dynshape._compile.ir.registry import parts_rule
+from dynshape._compile.ir.registry import MICROSOFT, parts_rule
+from dynshape._compile.rules.qdq.grids import Grid, grid_of
 from dynshape._compile.rules.standard.slices import sliced
 from dynshape._compile.rules.standard.softmax import hidden
 from dynshape._sizes import Size, at_bucket, is_padded, product
@@ -21,9 +22,37 @@ _ELEMENTWISE = ("Add", "Sub", "Where", "Max", "Min", "Cast", "Tanh", "IsNaN", "N
 @parts_rule("Concat")
 def appended(node: Node, y: Tensor, old: Tensor, *rest: Tensor) -> Parts | None:
     axis = y.axis(node.parameters["axis"])
-    if not node.builder.caches.is_state(old) or len(rest) != 1 or not is_padded(old.shape[axis]):
+    if not node.builder.caches.is_cache(old) or len(rest) != 1 or not is_padded(old.shape[axis]):
         return None
     return Parts.of(old, rest[0], axis)
+
+
+@parts_rule("DequantizeLinear")
+@parts_rule("DequantizeLinear", domain=MICROSOFT)
+def dequantized(node: Node, y: Tensor, x: Tensor, *parameters: Tensor | None) -> None:
+    """Parts end here: two products and their sum could not run on integers, as one product does."""
+    if node.builder.caches.is_state(x):
+        node.builder.caches.dequantized[y.name] = x
+
+
+@parts_rule("QuantizeLinear")
+@parts_rule("QuantizeLinear", domain=MICROSOFT)
+def quantized(node: Node, y: Tensor, x: Tensor, *parameters: Tensor | None) -> Parts | None:
+    """A cache of integers comes back as it was if it is quantised as it was dequantised."""
+    caches = node.builder.caches
+    parts = caches.parts_of(x)
+    if not (parts and parts.is_plain and (cache := caches.dequantized.get(parts.old.name))):
+        return None
+    grid = _grid(node, y)
+    if not grid or grid != _grid(node, parts.old):
+        return None
+    new = node.emit(parts.new.axes, parts.new, *parameters).but(dtype=y.dtype)
+    return Parts.of(cache, new, parts.axis)
+
+
+def _grid(node: Node, result: Tensor) -> Grid | None:
+    step = node.builder.makers[result.name]
+    return grid_of(step, {x.name: x.uniform for x in step.facts if isinstance(x, Tensor)}.get)
 
 
 @parts_rule("Transpose")

@@ -225,7 +225,7 @@ def _mean(node: Node, x: Tensor, axes: list[int], keepdims: int = 1) -> Tensor:
         by = node.constant([divisor] if y.rank else divisor, y.dtype)
         by = by if y.is_float else by.but(span=(1, highest(INT64)))
         mean = node.op("Div", y, by)
-        if x.is_float and target.portable:
+        if x.is_float and target.portable and target.runs("Abs", "Less", "Where"):
             # That rounds twice. Take the plain quotient wherever it agrees, so did not overflow.
             plain = node.op("Div", total(widened(node, x)), count)
             gap, room = node.op("Sub", plain, mean), node.op("Mul", mean, _LAST_BITS)
