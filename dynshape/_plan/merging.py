@@ -180,5 +180,13 @@ class MergedForm:
     bucket_conditions: Sequence[Size]  # Of a piece and its bucket.
     guards: Sequence[Guard]
 
+    @cached_property
+    def alike_outputs(self) -> dict[MergedPort, list[str]]:
+        """The outputs that lie alike, as the new rows of all the layers of a decoder do."""
+        alike: dict[MergedPort, list[str]] = {}
+        for name, port in self.outputs.items():
+            alike.setdefault(port, []).append(name)
+        return alike
+
     def fits(self, piece: Mapping[str, int], bucket: Mapping[str, int]) -> bool:
         return all(map(Point(piece, bucket), self.bucket_conditions))

@@ -25,6 +25,10 @@ _KEPT_TYPES = ("float16", "float32")
 _INDEXED_BY = {"ScatterND": ["indices"], "Slice": ["starts", "ends"]}
 
 
+class _BoundRunError(native.Fail, RuntimeError):  # type: ignore[misc]
+    """A run with a binding fails with a bare RuntimeError, which is not known as a run's error."""
+
+
 class Device:
     """`open_plain` makes a session that computes in this memory, on graphs of any shape."""
 
@@ -126,6 +130,16 @@ class DeviceArray(FreedInTurn):
                 device.apply("ScatterND", self.dtype, feeds, result)
                 self.value = result
 
+    def part(self, corner: Corner) -> Any:
+        """A copy of some of it, which stays on the device."""
+        spans = self._spans(corner)
+        part = object.__new__(DeviceArray)
+        vars(part).update(vars(self), shape=tuple(map(len, spans)))
+        with self._device.turn:
+            part.value = self._device.allocate(part.shape, self.dtype)
+        self._slice(spans, part.value)
+        return part
+
     def copy_to(self, value: Any) -> None:
         self._slice(self._spans(()), value)
 
@@ -156,7 +170,10 @@ def bind(session: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) ->
 
 def run_bound(session: Any, binding: Any, options: Any) -> None:
     binding.synchronize_inputs()
-    session._sess.run_with_iobinding(binding, options)
+    try:
+        session._sess.run_with_iobinding(binding, options)
+    except unless_signalled(RuntimeError) as error:
+        raise _BoundRunError(str(error)) from None
     binding.synchronize_outputs()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,13 +19,18 @@ Shape = tuple[int, ...]
 Zeros = Callable[[Shape, np.dtype[Any]], Any]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Memory:
-    """`array` is zero outside the corner that is `used`. Without `zeros`, it is only read."""
+    """`array` is zero outside the corner that is `used`.
+
+    Without `zeros`, a graph is never given it as its own. If it `is_lent`, it is a slot of a shared
+    cache, which another thread may `detach` it from at any time.
+    """
 
     array: Any
     used: Shape
     zeros: Zeros | None = None
+    is_lent: bool = False
     _value: Any = None
 
     @property
@@ -35,12 +41,27 @@ class Memory:
             self._value = to_ort_value(self.array) if on_host else self.array
         return self._value
 
+    def read(self, shape: Shape) -> NDArray[Any]:
+        """The leading corner. From a slot it is a copy, taken again if the slot changed hands."""
+        corner = tuple(map(slice, shape))
+        while self.is_lent:
+            values = np.array((array := self.array)[corner], order="C")
+            if array is self.array:
+                return values
+        return np.asarray(self.array[corner])
+
+    def detach(self) -> None:
+        """Move from a slot into an array of its own."""
+        self.array = self.read(self.used)
+        self.is_lent = False
+
     def write(self, corner: tuple[slice, ...], values: Any, end: Shape) -> None:
         self.use(end)
         self.array[corner] = values
 
     def use(self, shape: Shape) -> None:
-        self.used = tuple(map(max, self.used, shape))
+        is_larger = all(map(operator.ge, shape, self.used))  # As for each token, and quicker.
+        self.used = shape if is_larger else tuple(map(max, self.used, shape))
 
     def clear_beyond(self, shape: Shape) -> None:
         for axis, size in enumerate(shape):
@@ -78,11 +99,11 @@ class Cell:
     def is_finite(self) -> bool:
         """The whole is scanned once. From then on, only what is appended is."""
         if self._finite is None:
-            self._finite = _is_finite(np.asarray(self))
+            self._finite = is_finite(np.asarray(self))
         return self._finite
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        real = self.memory.array[tuple(map(slice, self.shape))]
+        real = self.memory.read(self.shape)
         return np.array(real, dtype, order="C") if copy else np.asarray(real, dtype)
 
     def __getitem__(self, index: Any) -> Any:
@@ -97,13 +118,16 @@ class Cell:
             spare, self._spare = spare or self._spare, None
             if spare is None or spare.array.shape != shape:
                 spare = Memory(zeros(shape, self.dtype), (0,) * len(shape), zeros)
-            spare.write(tuple(map(slice, self.shape)), np.asarray(self), self.shape)
-            self.memory = spare
+            self.move_to(spare)
         return self.memory
 
-    def appended(self, rows: NDArray[Any], axis: int) -> Cell:
+    def move_to(self, memory: Memory) -> None:
+        memory.write(tuple(map(slice, self.shape)), np.asarray(self), self.shape)
+        self.memory = memory
+
+    def appended(self, rows: NDArray[Any], axis: int, are_finite: bool = False) -> Cell:
         shape = _resized(self.shape, axis, self.shape[axis] + rows.shape[axis])
-        finite = self._finite and _is_finite(rows)
+        finite = self._finite and (are_finite or is_finite(rows))
         if shape[axis] > self.memory.array.shape[axis]:  # The next step takes a larger bucket.
             return Cell(Cell.of(np.concatenate([self, rows], axis)).memory, shape, finite)
         self.memory.write(self.following(axis, shape[axis]), rows, shape)
@@ -114,7 +138,7 @@ class Cell:
         shape = _resized(self.shape, axis, size)
         finite: bool | None = self._finite or None  # What is cut off may have been the NaN.
         if finite and size > self.shape[axis]:
-            finite = _is_finite(self.memory.array[self.following(axis, size)])
+            finite = is_finite(self.memory.array[self.following(axis, size)])
         return Cell(self.memory, shape, finite)
 
     def taken(self, indices: NDArray[Any], axis: int) -> Cell:
@@ -140,7 +164,7 @@ def _resized(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def _is_finite(array: NDArray[Any]) -> bool:
+def is_finite(array: NDArray[Any]) -> bool:
     """A sum is twice as quick as a test of each value, and a finite one has only finite terms."""
     if array.dtype == np.float32 and math.isfinite(np.einsum(array, range(array.ndim), ())):
         return True

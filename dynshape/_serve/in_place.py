@@ -15,7 +15,7 @@ from dynshape._serve.cell import Cell, Memory, Zeros
 from dynshape._serve.copying import Recycler
 from dynshape._serve.execute import Execution
 from dynshape._serve.guards import Guards, check
-from dynshape._serve.place import Allocation, in_corner
+from dynshape._serve.place import Allocation, Layout, in_corner
 from dynshape._serve.pool import Graph
 from dynshape._serve.resources import Resources
 from dynshape._serve.work import Feeds
@@ -45,24 +45,69 @@ class InPlaceState:
         for name, update in kept.updates.items():
             if update.axis is not None and (shape := stage.outputs[name].shape):
                 self._by_length.setdefault(shape[update.axis], []).append(update.source)
-        self._memory: dict[Graph, dict[str, Allocation]] = {}
+        self._memory: dict[tuple[int, ...], dict[str, Allocation]] = {}
+
+    @property
+    def new_lengths(self) -> list[Size]:
+        """What the inputs that grow have grown to after a run."""
+        return list(self._by_length)
 
     def place(self, point: Point, graph: Graph) -> Execution:
         layout = in_corner(self._fed, self._ports.returned, self._stage.size_inputs, point, {})
+        return self.execution(layout, graph, self.lengths(point))
+
+    def execution(self, layout: Layout, graph: Graph, lengths: Mapping[str, int]) -> Execution:
+        """`layout` places the inputs that are not kept."""
         layout = replace(layout, unpadded=layout.unpadded + self.kept.inputs)
-        if graph not in self._memory:
-            self._memory[graph] = {
+        memory = self.memory(graph.job.sizes)
+        return Appending(
+            self._resources, graph, layout, self._guards, state=self, memory=memory, lengths=lengths
+        )
+
+    def memory(self, bucket: Mapping[str, int]) -> Mapping[str, Allocation]:
+        """What the graph of a bucket takes for each kept input."""
+        if (key := tuple(bucket[name] for name in self._stage.dims)) not in self._memory:
+            point = Point(bucket)
+            self._memory[key] = {
                 name: Allocation(x.dtype, tuple(point(at_bucket(n)) for n in x.shape or ()), 0)
                 for name, x in self._ports.memory.items()
                 if x.dtype is not None
             }
+        return self._memory[key]
+
+    def lengths(self, point: Point) -> dict[str, int]:
+        """Of each input that grows, after a run."""
         lengths: dict[str, int] = {}
         for size, names in self._by_length.items():
             lengths |= dict.fromkeys(names, point(size))
-        memory = self._memory[graph]
-        return Appending(
-            self._resources, graph, layout, self._guards, state=self, memory=memory, lengths=lengths
-        )
+        return lengths
+
+    def needed(self, names: Sequence[str]) -> list[str]:
+        """The outputs of the graph that these of the model need."""
+        updates = self.kept.updates
+        needed = (updates[name].new if name in updates else name for name in names)
+        return [name for name in needed if name in self._ports.returned]
+
+    def updated(
+        self,
+        update: Update,
+        found: Feeds,
+        old: Cell,
+        lengths: Mapping[str, int],
+        finite: bool = False,
+    ) -> Cell:
+        """A state output, in the memory of its input. `found` holds the outputs of the graph."""
+        if update.axis is None:
+            return old
+        if update.room is None:
+            return old.appended(found[update.new], update.axis, finite)
+        return old.resized(update.axis, lengths[update.source])
+
+    def copied_out(self, name: str, cell: Cell) -> NDArray[Any]:
+        """A state output as an array."""
+        array = self.recyclers[name].empty(cell.shape, cell.dtype)
+        array[...] = cell.memory.array[tuple(map(slice, cell.shape))]
+        return array
 
 
 @dataclass(eq=False)
@@ -88,13 +133,13 @@ class Appending(Execution):
             self.state.spares.append(spare)
 
     def launch(self, names: list[str], pieces: Sequence[Feeds], options: Any) -> list[Any]:
-        (feeds,), zeros = pieces, self.resources.source.zeros
+        (feeds, *others), zeros = pieces, self.resources.source.zeros
         if missing := self.memory.keys() - feeds.keys():  # As in a warm-up.
             made = {
                 name: zeros(self.memory[name].shape, self.memory[name].dtype) for name in missing
             }
             feeds = {**feeds, **made}
-        return super().launch(names, [feeds], options)
+        return super().launch(names, [feeds, *others], options)
 
     def _step(
         self, names: list[str], feeds: Feeds, options: Any, spare: dict[str, Memory]
@@ -149,11 +194,8 @@ class Appending(Execution):
         return array
 
     def _run_graph(self, names: list[str], feeds: Feeds, options: Any) -> dict[str, Any]:
-        """The outputs of the graph that these of the model need."""
-        updates, outputs = self.state.kept.updates, self.layout.results[0]
-        needed = [updates[name].new if name in updates else name for name in names]
-        asked = [name for name in needed if name in outputs]
-        asked = asked if asked or self.guards.fetched else [*outputs][:1]
+        asked = self.state.needed(names)
+        asked = asked if asked or self.guards.fetched else [*self.layout.results[0]][:1]
         return dict(zip(asked, super().run(asked, feeds, options), strict=True))
 
     def _call(self, compiled: Compiled, names: list[str], fed: Any, options: Any) -> list[Any]:
@@ -163,13 +205,9 @@ class Appending(Execution):
 
     def _updated(self, update: Update, found: Feeds, old: Cell, begun: NDArray[Any] | None) -> Any:
         """A state output: the array that was `begun` for it, or else a cell."""
-        if (axis := update.axis) is None:
-            return old if begun is None else begun
-        length, is_written = self.lengths[update.source], update.room is not None
         if begun is None:
-            return (
-                old.resized(axis, length) if is_written else old.appended(found[update.new], axis)
-            )
-        new = old.following(axis, length)
-        begun[new] = old.memory.array[new] if is_written else found[update.new]
+            return self.state.updated(update, found, old, self.lengths)
+        if update.axis is not None:
+            new = old.following(update.axis, self.lengths[update.source])
+            begun[new] = found[update.new] if update.room is None else old.memory.array[new]
         return begun

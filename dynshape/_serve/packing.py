@@ -162,7 +162,7 @@ class Packer:
     def _row_for(self, piece: Footprint, widths: Mapping[str, int]) -> Bucket:
         """The bucket of a row that this piece opens."""
         wished = {n: max(piece.sizes[n], min(width, self._most(n))) for n, width in widths.items()}
-        wide = self._listed(*(wished.get(name, piece.sizes[name]) for name in self._dims))
+        wide = self.listed(*(wished.get(name, piece.sizes[name]) for name in self._dims))
         return wide if wide and self._fits(piece, wide) else piece.alone
 
     def _with_rows(self, bucket: Bucket, count: float) -> Bucket:
@@ -174,7 +174,7 @@ class Packer:
         rows = min(count, self._most(batch))
         while rows > bucket.rows:
             sizes = (int(rows) if name == batch else bucket.sizes[name] for name in self._dims)
-            if larger := self._listed(*sizes):
+            if larger := self.listed(*sizes):
                 return larger
             rows //= 2
         return bucket
@@ -182,7 +182,7 @@ class Packer:
     def _most(self, name: str) -> int:
         return max(self._case.listed(name), default=_BEST_WIDTH)
 
-    def _listed(self, *sizes: int) -> Bucket | None:
+    def listed(self, *sizes: int) -> Bucket | None:
         """A bucket that is only wished for is never one that `buckets=` leaves out."""
         bucket = self._holding(*sizes)
         return bucket if bucket and self._case.narrowed(bucket.sizes) is self._case else None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,13 +84,21 @@ def in_corner(
     )
 
 
-def in_rows(merged: MergedForm, bucket: Sizes, rows: Sequence[Sequence[Sizes]]) -> Layout:
-    """Pieces of these sizes, in the rows of a merged graph.
+def in_rows(
+    merged: MergedForm,
+    bucket: Sizes,
+    rows: Sequence[Sequence[Sizes]],
+    idle: Mapping[int, Sizes] | None = None,
+) -> Layout:
+    """Pieces of these sizes, in the rows of a merged graph. Any row may be empty.
 
-    A row or a segment that is left over repeats the first, so it can fail only if that one does.
+    A row or a segment that is left over repeats the first piece's, so it can fail only if that one
+    does. `idle` gives some empty rows sizes of their own.
     """
     point = Point(bucket)
-    seating = Seating(merged, bucket, [*rows, *[rows[0]] * (point(merged.rows) - len(rows))])
+    rows = [*rows, *[()] * (point(merged.rows) - len(rows))]
+    first, others = next(filter(None, rows)), {n: [sizes] for n, sizes in (idle or {}).items()}
+    seating = Seating(merged, bucket, [row or others.get(n, first) for n, row in enumerate(rows)])
     starts = {size: seating.starts(size).tolist() for size in merged.packed_sizes}
     copies: list[tuple[str, Region, int]] = []
     results: list[dict[str, Region | None]] = []
@@ -101,8 +110,9 @@ def in_rows(merged: MergedForm, bucket: Sizes, rows: Sequence[Sequence[Sizes]]) 
             for name, x in merged.inputs.items():
                 copies.append((name, _region(x, entries[x.per], own, real), len(results)))
                 elements += math.prod(map(real, x.shape))
-            outputs = merged.outputs.items()
-            results.append({n: _region(y, entries[y.per], own, real) for n, y in outputs})
+            results.append({})
+            for y, names in merged.alike_outputs.items():
+                results[-1] |= dict.fromkeys(names, _region(y, entries[y.per], own, real))
     allocations = {
         name: Allocation(x.dtype, tuple(map(point, x.allocated)), blank(x.dtype))
         for name, x in merged.inputs.items()
@@ -138,12 +148,16 @@ def _repeats(
         return
     each = seating.seats if x.per == "segment" else 1
     for row, count in enumerate(taken):
-        if count < each:
+        if 0 < count < each:
             yield entries(row * each + count, (row + 1) * each), entries(row * each, row * each + 1)
-    if each == 1 and len(taken) < seating.rows:  # One copy fills them all.
-        yield entries(len(taken), seating.rows), entries(0, 1)
-    for row in range(len(taken), seating.rows) if each > 1 else ():
-        yield entries(row * each, (row + 1) * each), entries(0, each)
+    first = next(row for row, count in enumerate(taken) if count)
+    source = entries(first * each, (first + 1) * each)
+    for is_taken, group in groupby(range(len(taken)), key=lambda row: taken[row] > 0):
+        empty = [] if is_taken else list(group)
+        if empty and each == 1:  # One copy fills them all.
+            yield entries(empty[0], empty[-1] + 1), source
+        for row in empty if each > 1 else ():
+            yield entries(row * each, (row + 1) * each), source
 
 
 def check_fills(signature: Signature, pad_values: Mapping[str, Any]) -> None:

@@ -20,6 +20,7 @@ from dynshape._serve.work import Piece
 _FULL = 1 + 1e-9  # Shares that fill a run exactly may add up to a little more than 1.
 _MOST_SKIPPED = 16  # Of calls that do not fit a run, in the search for one that does.
 _LOOK_AGAIN = 0.05  # Seconds. The thread that should have woken a call may have been interrupted.
+_PATIENCE = 0.15  # How long to wait for the next stream to come back, as a share of the last run.
 
 
 @dataclass(slots=True, eq=False)
@@ -44,11 +45,19 @@ class Queue:
 
     A call waits only while a run is in progress and the next is not full. Every batch starts with
     the oldest call, so none starves, and no more runs are in progress than there are processors.
+
+    Streams share one cache, so `for_streams` it serves one batch at a time. It also waits briefly
+    for the callers of the last batch to come back. Otherwise eight threads would settle into two
+    groups that take turns, and each step would cost two runs.
     """
 
-    def __init__(self, serve: Callable[[Sequence[Piece]], None], counts: Counts) -> None:
-        self._serve, self._counts = serve, counts
-        self._most_running = os.cpu_count() or 1
+    def __init__(
+        self, serve: Callable[[Sequence[Piece]], None], counts: Counts, for_streams: bool = False
+    ) -> None:
+        self._serve, self._counts, self._for_streams = serve, counts, for_streams
+        self._most_running = 1 if for_streams else os.cpu_count() or 1
+        # A batch of fewer calls than expected waits until the deadline. Each new call extends it.
+        self._expected, self._patience, self._deadline = 0, 0.0, 0.0
         self.calls: list[_Call]  # Oldest first.
         self._reset()
         fork.in_child(self._reset)  # The threads that were waiting are not in a child.
@@ -59,17 +68,20 @@ class Queue:
 
     def run(self, pieces: Sequence[Piece]) -> None:
         call, began = _Call(pieces, sum(piece.shape.share for piece in pieces)), perf_counter()
-        if call.share >= 1:  # It fills runs by itself, and would only hold others up.
+        # A call that fills runs by itself would only hold others up.
+        if call.share >= 1 and not self._for_streams:
             self._serve(pieces)
             return
         try:
             self._join(call)
             while not call.is_done:
                 if not self._serve_a_batch():
-                    with suppress(Empty):
-                        call.bell.get(timeout=_LOOK_AGAIN)
+                    self._wait(call)
             self._counts.wait_seconds += call.taken_at - began
         finally:
+            for piece in pieces:
+                if not piece.is_done:  # A late run of it would overwrite its stream's next step.
+                    piece.error = InterruptedError()
             with self._lock:
                 self.calls = [each for each in self.calls if not (each is call or each.is_done)]
             self.wake_oldest()
@@ -81,6 +93,15 @@ class Queue:
     def _join(self, call: _Call) -> None:
         with self._lock:
             self.calls.append(call)
+            if (now := perf_counter()) < self._deadline:
+                self._deadline = now + self._patience
+
+    def _wait(self, call: _Call) -> None:
+        left, timeout = self._deadline - perf_counter(), _LOOK_AGAIN
+        if self._for_streams and not any(each.is_running for each in self.calls.copy()):
+            timeout = min(max(left, 0), timeout)
+        with suppress(Empty):
+            call.bell.get(timeout=timeout)
 
     def _serve_a_batch(self) -> bool:
         """Returns whether there was one to serve."""
@@ -92,6 +113,10 @@ class Queue:
             if batch:
                 self.wake_oldest()  # Another batch may be full already.
                 self._serve([x for call in batch for x in call.pieces if not x.is_done])
+            if batch and self._for_streams:
+                self._expected, now = len(batch) + len(self.waiting), perf_counter()
+                self._patience = min(_PATIENCE * (now - batch[0].taken_at), _LOOK_AGAIN)
+                self._deadline = now + self._patience
         for call in batch:
             call.bell.put(None)
         return bool(batch)
@@ -104,12 +129,13 @@ class Queue:
         batch: list[_Call] = []
         share, skipped, options = 0.0, 0, waiting[0].pieces[0].options
         for call in waiting:
-            if call.pieces[0].options is options and share + call.share <= _FULL:
+            if not batch or (call.pieces[0].options is options and share + call.share <= _FULL):
                 batch.append(call)
                 share += call.share
             elif (skipped := skipped + 1) == _MOST_SKIPPED:
                 break
-        return batch if not running or skipped or share >= 1 else []
+        is_early = len(batch) < self._expected and perf_counter() < self._deadline
+        return batch if not (running or is_early) or skipped or share >= 1 else []
 
     def _reset(self) -> None:
         self._lock = threading.Lock()

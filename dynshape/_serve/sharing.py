@@ -25,7 +25,7 @@ from dynshape._serve.work import REQUEST_ERRORS, Feeds, Piece, Route, Work
 Sizes = Mapping[str, int]
 Rows = Sequence[Sequence[Piece]]
 
-_OUTCOMES: tuple[type[Exception], ...] = (Detour, *REQUEST_ERRORS)
+OUTCOMES: tuple[type[Exception], ...] = (Detour, *REQUEST_ERRORS)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -36,11 +36,11 @@ class Shared(Route):
     guards: Guards
     footprint: Footprint
     share: float  # How much of a full run one takes.
-    alone: Alone
+    alone: Alone | None  # The quick way for a piece that finds no other, if there is one.
 
     def run(self, names: list[str], feeds: Feeds, options: Any) -> list[Any]:
         queue = self.queue
-        if queue.calls or queue.lone_run.locked():
+        if not self.alone or queue.calls or queue.lone_run.locked():
             return Route.run(self, names, feeds, options)
         try:
             with queue.lone_run:
@@ -89,7 +89,7 @@ class Sharing:
             (piece,) = pieces
             try:
                 piece.results = piece.shape.alone.run(piece.names, piece.feeds, piece.options)
-            except _OUTCOMES as error:
+            except OUTCOMES as error:
                 piece.error = error
             return
         for best, numbers in self._packer.runs([piece.shape.footprint for piece in pieces]):
@@ -100,6 +100,9 @@ class Sharing:
             left = [piece for piece in chain(*rows) if not piece.is_done]
             for half in filter(None, (left[: len(left) // 2], left[len(left) // 2 :])):
                 self.serve(half)
+
+    def close(self) -> None:
+        """Free the memory that it keeps from run to run."""
 
     def _serve_rows(self, best: Bucket, rows: Rows) -> None:
         chooser, need = self._chooser, self._need(best, rows)

@@ -22,6 +22,7 @@ class _Task:
     start: Callable[[], Work[list[Any]]]
     sequence: object
     lease: Lease | None
+    order: int  # Whoever locks several streams does so in this order, so that none deadlocks.
     future: Future[list[Any]] = field(default_factory=Future)
     submitted: float = field(default_factory=perf_counter)
 
@@ -50,7 +51,7 @@ class Workers:
         when_done: Callable[[Future[list[Any]]], object] | None = None,
     ) -> Future[list[Any]]:
         """`when_done` is called on the thread that has done the work."""
-        task = _Task(start, sequence or object(), self._executor.lease())
+        task = _Task(start, sequence or object(), self._executor.lease(), id(sequence))
         if when_done:
             task.future.add_done_callback(when_done)
         with self._lock:
@@ -69,7 +70,7 @@ class Workers:
         tasks: list[_Task] = []
         while tasks := self._next(done=tasks):
             try:
-                drive(together(map(self._work, tasks)))
+                drive(together(map(self._work, sorted(tasks, key=lambda task: task.order))))
             except BaseException as error:  # It belongs to no one request, and none may hang.
                 for task in tasks:
                     if not task.future.done():

@@ -179,8 +179,12 @@ class Chat:
 
     def say(self, count, hidden=0):
         feeds = self.request(count, hidden)
+        return self.follow(feeds, self.stream.run(None, feeds))
+
+    def follow(self, feeds, results=None):
+        """Take the step that the stream has taken, and compare the results."""
         logits, *presents = self.oracle.run(None, feeds | self.state)
-        assert_same(self.stream.run(None, feeds), [logits], self.tolerance)
+        assert_same([logits] if results is None else results, [logits], self.tolerance)
         self.state, self.mask = (
             dict(zip(self.state, presents, strict=True)),
             feeds["attention_mask"],

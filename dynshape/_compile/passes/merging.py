@@ -117,11 +117,15 @@ def _merging_of_streams(graph: Graph, analysis: Analysis, padded: Sequence[str])
     """State that stays in place takes a whole row, its slot, so such a model is only stacked."""
     (stage,), not_packed = analysis.statics, Obstacle("each stream keeps its state in a row")
     assert stage.kept
-    shapes = [x.shape for n in stage.kept.inputs if isinstance(x := stage.inputs[n], Tensor)]
-    everywhere = [name for name in padded if all(dim(name) in shape for shape in shapes)]
+    shapes = {n: x.shape for n in stage.kept.inputs if isinstance(x := stage.inputs[n], Tensor)}
+    everywhere = [name for name in padded if all(dim(name) in shape for shape in shapes.values())]
     if not (batch := next(filter(analysis.is_independent, everywhere), None)):
         no_batch = Obstacle("its state has no padded dim for the batch")
         return Merging(None, _coupling(stage, everywhere) if everywhere else no_batch, not_packed)
+    written = (each for each in stage.kept.updates.values() if each.room is not None)
+    for each in written:  # The host must be able to say where the state of an idle row ends.
+        if shapes[each.source][each.axis or 0] not in [dim(name) for name in padded]:
+            return Merging(None, Obstacle(f"the length of {each.source!r} is no dim"), not_packed)
     try:
         return Merging(_merge(graph, analysis, Scheme(batch)), None, not_packed)
     except _Refused as refused:
