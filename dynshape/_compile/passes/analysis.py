@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from dynshape._compile.ir.facts import Fact, Opaque, scalars
+from dynshape._compile.ir.arithmetic import small_shape
+from dynshape._compile.ir.facts import Fact, Opaque, Tensor, scalars
 from dynshape._compile.ir.parts import Caches
 from dynshape._compile.ir.program import Origin, Repair
 from dynshape._compile.passes.bounding import bounded_stage, falls_short, offsets_of
 from dynshape._compile.passes.naming import DataDims
-from dynshape._compile.passes.stages import Stage, Static
+from dynshape._compile.passes.stages import Host, Stage, Static
 from dynshape._compile.passes.staging import Stager
 from dynshape._compile.passes.survey import Graph, Survey, fed
 from dynshape._compile.passes.ties import solve, tied_as_a_whole
@@ -60,6 +61,7 @@ class Analysis(Dims):
     repairs: Sequence[tuple[Origin, Repair]]
     plain: bool = False
     data_dims: Mapping[str, str] = field(default_factory=dict)  # By `tensor:axis`.
+    is_split: bool = False  # Whether the host has more to do than `_is_housekeeping` allows.
 
     def dim_named(self, key: str | int) -> str:
         """A dim that the data decides may also be named by its tensor and axis."""
@@ -86,7 +88,7 @@ class Analysis(Dims):
         def rank(name: str) -> int:
             if not self.is_padded(name):
                 return 3
-            return 2 if len(self.stages) > 1 else int(name in repaired)
+            return 2 if self.is_split else int(name in repaired)
 
         return {
             dim_name: VERDICTS[max(map(rank, all_dims([self.sizes[dim_name]])), default=0)]
@@ -107,7 +109,22 @@ class Analysis(Dims):
 
 
 def analyse(graph: Graph, signature: Signature, constraints: Constraints) -> Analysis:
-    """Pad every dim if that is exact; else split the model; else leave some dims unpadded."""
+    """Pad every dim if that is exact; else split the model; else leave some dims unpadded.
+
+    A dim whose only bucket is 1 needs no padding. If it reaches a leak, it is taken to be 1.
+    """
+    analysis = _analysed(graph, signature, constraints)
+    reached = {name for leak in analysis.leaks for name in leak.dims if name in signature.dims}
+    ones = {name: ("1", name) for name in sorted(reached) if constraints.largest.get(name) == 1}
+    if not ones or constraints.witness is not None:
+        return analysis
+    fixed = _analysed(
+        graph, signature, replace(constraints, follows={**constraints.follows, **ones})
+    )
+    return fixed if len(fixed.leaks) < len(analysis.leaks) else analysis
+
+
+def _analysed(graph: Graph, signature: Signature, constraints: Constraints) -> Analysis:
     survey, sizes = _settled(graph, signature, constraints, past_leaks=True)
     if constraints.plain:
         return _unrepaired(survey, signature, sizes)
@@ -127,7 +144,7 @@ def analyse(graph: Graph, signature: Signature, constraints: Constraints) -> Ana
             survey, sizes = _settled(graph, signature, constraints)
     stage = survey.stage(graph.outputs)
     if not can_be_checked(stage.program):  # Without that trust, another node may leak.
-        return analyse(graph, signature, replace(given, trusts_nothing=True))
+        return _analysed(graph, signature, replace(given, trusts_nothing=True))
     repairs = stage.program.repairs
     return Analysis(signature, sizes, stage.requirements, [stage], stage.outputs, leaks, repairs)
 
@@ -234,8 +251,33 @@ def _split(
     outputs = {name: survey.facts[name] for name in survey.graph.outputs}
     requirements = [*stager.requirements(), *(r for stage in statics for r in stage.requirements)]
     repairs = [repair for stage in statics for repair in stage.program.repairs]
-    analysis = Analysis(signature, sizes, requirements, stages, outputs, survey.leaks, repairs)
-    return replace(analysis, data_dims=survey.data_dims)
+    is_split = (
+        new_buckets
+        or len(statics) > 1
+        or not all(
+            _is_housekeeping(stage, survey, stage is stages[0])
+            for stage in stages
+            if isinstance(stage, Host)
+        )
+    )
+    leaks = survey.leaks if is_split else []
+    analysis = Analysis(signature, sizes, requirements, stages, outputs, leaks, repairs)
+    return replace(analysis, data_dims=survey.data_dims, is_split=is_split)
+
+
+def _is_housekeeping(stage: Host, survey: Survey, is_first: bool) -> bool:
+    """Whether the host does only what it does around any graph, so that nothing falls back.
+
+    It may make positions from a few integers, such as the height and the width of a grid. And it
+    may trim the results, as to the number of steps that a decoder took.
+    """
+    if not is_first:
+        return all(node.op_type == "Slice" and not node.domain for node in stage.nodes)
+    given = (survey.inputs[name] for name in stage.inputs)
+    return all(
+        isinstance(x, Tensor) and x.dtype.kind in "iu" and small_shape(x.shape) is not None
+        for x in given
+    )
 
 
 def _unrepaired(survey: Survey, signature: Signature, sizes: Mapping[str, Size]) -> Analysis:

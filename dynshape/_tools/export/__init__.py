@@ -178,6 +178,11 @@ def only_stage(case: AnalysedCase) -> Static:
         raise UnsafePaddingError(f"{cause} Such a model cannot be exported as one graph.{advice}")
     if fault := case.unreliable:
         raise UnsafePaddingError(f"{fault} Such a model cannot be exported.")
+    if len(case.stages) > 1:
+        raise UnsafePaddingError(
+            "The data decides a size in this model, so some of its nodes run on the host. Such a "
+            "model cannot be exported as one graph."
+        )
     (stage,) = case.analysis.statics
     for name, fact in stage.inputs.items():
         if not isinstance(fact, Tensor):

@@ -67,10 +67,12 @@ def scan(g):
 def loop(g):
     """It counts, or runs while a counter is below a size, or while the data says so."""
     x = g.tensor([g.size(), *(g.size() for _ in range(g.integer(0, 1)))], "f")
-    stop = g.choice("never", "never", "counter", "step", "data") if g.opset >= 9 else "never"
+    stop = (
+        g.choice("never", "never", "counter", "step", "data", "data") if g.opset >= 9 else "never"
+    )
     limit, rise, collects = g.choice(x.shape[0], formula(g)), g.integer(1, 2), g.chance()
     trips = g.choice(x.shape[0], 3, formula(g), *[None, 2**63 - 1] * (stop in ("counter", "step")))
-    work = g.choice("same", "same", "grow", *["row", "prefix"] * (g.opset >= 11))
+    work = g.choice("same", "same", "grow", *["row", "prefix", "window"] * (g.opset >= 11))
 
     def body(step, going, counter, old):
         counter, new = g.add("Add", counter, rise), _changed(g, old)
@@ -81,8 +83,12 @@ def loop(g):
         elif work == "prefix":
             first = g.add("Slice", x, [0], g.add("Add", step, [1]), [0])
             new = g.add("Max", new, g.add("ReduceSum", first, axes=[0]))
+        elif work == "window":  # At the counter, in a table that may be too short for it.
+            table, end = g.weights([g.choice(9, 4, 40)], "f"), g.add("Add", counter, [1])
+            new = g.add("Max", new, g.add("Slice", table, g.add("Add", counter, [0]), end, [0]))
         if stop == "data":
             going = g.add("Less", g.add("ReduceMax", new, keepdims=0), 1.5)
+            going = g.add("And", going, g.add("Less", step, 2)) if g.chance(0.3) else going
         elif stop != "never":
             going = g.add("Less", counter if stop == "counter" else step, g.constant(limit))
         return [going, counter, new, *[g.add("ReduceMin", new)] * collects]

@@ -171,9 +171,19 @@ elementwise("Or", since=7, known=on_sizes(lambda a, b: a + b - a * b))
 elementwise("Xor", since=7, known=on_sizes(lambda a, b: a + b - 2 * a * b))
 elementwise("IsNaN", "IsInf", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot")
 elementwise("StringConcat", "RegexFullMatch")
-elementwise(
-    "Gelu", "FastGelu", "BiasGelu", "QuickGelu", domain=MICROSOFT, span=any_finite, keeps_nan=True
-)
+elementwise("Gelu", "QuickGelu", domain=MICROSOFT, span=any_finite, keeps_nan=True)
+
+
+@rule("FastGelu", "BiasGelu", domain=MICROSOFT, traits=_ARITHMETIC)
+def biased_gelu(node: Node, *inputs: Tensor) -> Tensor:
+    return pointwise(node, inputs, span=any_finite)
+
+
+@merging_rule("FastGelu", "BiasGelu", domain=MICROSOFT)
+def merge_biased_gelu(site: Site, x: Value, *bias: Value) -> list[Value]:
+    if not all(each.is_shared for each in bias):
+        raise Leak("its kernel takes one bias for all requests")
+    return merge_elementwise(site, x, *bias)
 
 
 @rule("Add", since=7, traits=_ARITHMETIC)

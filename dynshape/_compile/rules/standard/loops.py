@@ -26,6 +26,7 @@ from dynshape._compile.ir.registry import Trait, rule
 from dynshape._compile.ir.repairs import compact, mask, take, viewed_as
 from dynshape._compile.rules.standard.control import Emitter, either, known, subgraph
 from dynshape._compile.rules.standard.layout import moved_axis
+from dynshape._compile.rules.standard.reshape import reshaped
 from dynshape._compile.rules.standard.sequences import items
 from dynshape._sizes import (
     Size,
@@ -178,6 +179,7 @@ class _Loop:
         # onnxruntime gives the body its counter and its condition in the rank that it declares.
         self.ones = [[1] * len(value.type.tensor_type.shape.dim) for value in body.input[:2]]
         self.collects = len(body.output) > len(states) + 1
+        self._gathers = self.collects or any(isinstance(x, Items) for x in states)
         self.yes = node.constant(np.ones(self.ones[1]), BOOL)
 
     def results(self, trips: Tensor | None, condition: Tensor | None) -> list[Tensor]:
@@ -202,6 +204,9 @@ class _Loop:
 
     def _counter(self, value: Size) -> Tensor:
         return self.node.constant(np.full(self.ones[0], value, object), INT64)
+
+    def _counters(self, count: Size) -> Tensor:
+        return self.node.builder.vector(position(), [*map(Axis, (count, *self.ones[0]))], INT64)
 
     def _step(self, counter: Tensor, going: Tensor, *carried: Tensor) -> list[Tensor]:
         counter = counter.but(span=(0, np.iinfo(INT64).max))
@@ -261,8 +266,7 @@ class _Loop:
             added = [_one_more(made[i], lists[i].name) for i in lists]
             return [*(made[i] for i in tensors), *added, *made[len(states) :]]
 
-        counters = node.builder.vector(position(), [*map(Axis, (count, *self.ones[0]))], INT64)
-        scanned = _scanned(node, [states[i] for i in tensors], [counters], step)
+        scanned = _scanned(node, [states[i] for i in tensors], [self._counters(count)], step)
         final = dict(zip([*tensors, *lists], scanned, strict=False))
         final |= {i: items(node, [final[i]], stacked=True) for i in lists}
         return [*(final[i] for i in sorted(final)), *scanned[len(states) :]]
@@ -337,29 +341,43 @@ class _Loop:
 
     def _open_ended(self, trips: Tensor | None, condition: Tensor | None) -> list[Tensor]:
         """The data may stop it, as it stops a decoder. Its body may still need to know the step."""
-        node = self.node
         try:
-            with node.builder.attempt():
-                return self._as_loop(trips, condition, self._step)
+            with self.node.builder.attempt():
+                return self._as_loop(trips, condition)
         except Leak:
-            limits = map(self._steps_until_stop, _conjuncts(self.body, self.body.output[0].name))
-            if (most := _fewest(known(trips), *limits)) == _ENDLESS:
+            if self._gathers or (trips and known(trips) is None):
                 raise
-
-        def step(counter: Tensor, going: Tensor, *carried: Tensor) -> list[Tensor]:
-            now = counted(measured(node, counter)[0], most - 1)
-            counter, *states = self._at_step(now, counter, carried)
-            return self._step(counter, going, *states)
-
-        node.require(most, ">=", 1, because="it takes no step")
+            limits = map(self._steps_until_stop, _conjuncts(self.body, self.body.output[0].name))
+            most = _fewest(known(trips), *limits)
+            if isinstance(most, int) and not 0 < most <= _MOST_COUNTED_TRIPS:
+                raise
         with self._measuring():
-            return self._as_loop(trips, condition, step)
+            return self._until_stopped(most, condition or self.yes)
 
-    def _as_loop(
-        self, trips: Tensor | None, condition: Tensor | None, step: Emitter
-    ) -> list[Tensor]:
+    def _until_stopped(self, most: Size, condition: Tensor) -> list[Tensor]:
+        """A Scan over the most steps that it can take, which skips those after it has stopped."""
+        node = self.node
+        count = allocated(node, most)
+        node.require(count, ">=", 1, because="it takes no step")
+
+        def step(going: Tensor, *given: Tensor) -> list[Tensor]:
+            *carried, counter = given
+
+            def run() -> list[Tensor]:
+                now = counted(measured(node, counter)[0], count - 1)
+                valued, *states = self._at_step(now, counter, carried)
+                more, *made = self._step(valued, self.yes, *states)
+                return [reshaped(node, more, []), *made]
+
+            skip = subgraph(node, [], lambda: [going, *carried])
+            return either(node, going, subgraph(node, [], run), skip)
+
+        states = [reshaped(node, condition, []), *self.states]
+        return _scanned(node, states, [self._counters(count)], step)[1:]
+
+    def _as_loop(self, trips: Tensor | None, condition: Tensor | None) -> list[Tensor]:
         node, states = self.node, self.states
-        if self.collects or any(isinstance(x, Items) for x in states):
+        if self._gathers:
             raise Leak("the number of its steps is only known at run time")
         for size in (size for each in (trips, condition) if each for size in each.shape):
             node.equal(size, 1)
@@ -369,7 +387,7 @@ class _Loop:
             trips,
             condition,
             *states,
-            body=subgraph(node, formals, step),
+            body=subgraph(node, formals, self._step),
         )
         pairs = zip(results, states, strict=True)
         return [viewed_as(node, y.but(dtype=x.dtype), x.shape) for y, x in pairs]
