@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import dynshape
 from tests.models import floats
 from tests.rules.cases import Case
 from tests.rules.harness import assert_same, check_session, plain, session_for
@@ -70,7 +71,7 @@ GRID = Case(
 def test_patches_with_any_grid_share_one_graph():
     grids = (4, 4), (2, 3), (3, 2), (1, 7), (1, 1)
     requests = [{"x": floats(h * w, 2), "grid": np.array([h, w])} for h, w in grids]
-    stats = served(GRID.model, requests, dims={"patches": 16})
+    stats = served(GRID.model, requests, dims={"patches": 16}, padding="strict")
     assert (stats.compiles, stats.cpu_runs) == (1, 0)
 
 
@@ -81,18 +82,19 @@ def test_a_grid_that_disagrees_with_the_patches_gets_onnxruntimes_outcome():
         check_session(session, feeds, oracle(feeds))
 
 
-def decoder(trips, going, last="y = Identity(filled)"):
+def decoder(trips, going):
     """It writes step i into a buffer of six rows, and stops once its state has grown."""
     return Case(
         "float[batch,frames,2] x, float[batch,6,2] buffer",
-        f"""start = ReduceMean(x, [1]);
+        f"""mean = ReduceMean(x, [1]); start = MatMul(mean, float[2,2]);
         state, filled, count = Loop({trips}, bool{{1}}, start, buffer, [0]) <
         body = step (int64 i, bool go, float[?,1,2] h, float[?,6,2] old, int64[1] at)
             => (more, h2, new, next) {{
             k = Transpose<perm=[0,2,1]>(x); s = MatMul(h, k); p = Softmax(s); a = MatMul(p, x);
             h2 = Add(h, a); next = Add(at, [1]); row = Slice(old, at, next, [1]); z = Shape(row);
             places = Expand(at, z); new = ScatterElements<axis=1>(old, places, h2);
-            top = ReduceMax<keepdims=0>(h2); small = Less(top, 4.0); {going} }}>; {last}""",
+            top = ReduceMax<keepdims=0>(h2); small = Less(top, 4.0); {going} }}>;
+        y = Slice(filled, [0], count, [1])""",
         outputs="y",
     ).model
 
@@ -109,7 +111,23 @@ def decoder_requests():
     [(6, "more = Identity(small)"), ('""', "room = Less(i, 5); more = And(room, small)")],
     ids=["for", "while"],
 )
-def test_a_decoder_loop_writes_into_a_buffer(trips, going):
+def test_a_decoder_loop_writes_into_a_buffer(trips, going, tmp_path):
     dims = {"batch": 2, "frames": 8}
     stats = served(decoder(trips, going), decoder_requests(), dims=dims, padding="strict")
     assert (stats.compiles, stats.cpu_runs) == (1, 0)
+    with pytest.raises(dynshape.UnsafePaddingError, match="run on the host"):
+        dynshape.export(decoder(trips, going).SerializeToString(), tmp_path / "y.onnx", dims=dims)
+
+
+def test_a_dim_whose_only_bucket_is_one_splits_nothing():
+    nodes = """e = MatMul(x, float[2,2]); t = Transpose<perm=[1,0,2]>(e);
+        h = com.microsoft.DynamicQuantizeLSTM<hidden_size=1>(
+            t, int8[1,2,4], int8[1,1,4], "", "", "", "", "", [0.1], int8[1]{0}, [0.1], int8[1]{0});
+        y = MatMul(h, float[1,2])"""
+    model, dims = Case("float[batch,frames,2] x", nodes).model, {"batch": 1, "frames": 8}
+    requests = [{"x": floats(1, frames, 2)} for frames in (3, 1, 8)]
+    stats = served(model, requests, dims=dims, padding="strict")
+    assert (stats.compiles, stats.cpu_runs) == (1, 0)
+    with pytest.raises(dynshape.ShapeError, match="batch is 3, over its largest bucket"):
+        served(model, [{"x": floats(3, 4, 2)}], dims=dims)
+    served(model, [{"x": floats(3, 4, 2)}], dims=dims, overflow="grow")

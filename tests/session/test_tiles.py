@@ -194,10 +194,10 @@ def test_the_maximum_of_a_dim_that_follows_bounds_the_tiles():
             f"{LENGTH}; s = Squeeze(n); r = Range(0, s, 1); i = Sub(r, 1);y = Gather<axis=2>(c, i)",
             "y",
         ),
-        (  # Only the shape of the Slice is read, but the Concat shares its repair.
+        (  # Only the shape of the Slice is read, and the result has time on a merged axis.
             "f = Reshape(c, [-1,1]); d = Slice(f, [1], [9999999999]); s = Shape(d);"
             "z = ConstantOfShape(s); y = Concat<axis=1>(f, f)",
-            "d",
+            "y",
         ),
         (
             f"""y = Loop(40, "", c) <body = b (int64 i, bool on, float[1,2,?] v)

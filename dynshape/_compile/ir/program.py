@@ -61,6 +61,10 @@ class Step:
     @property
     def dependence(self) -> dict[str, Dependence]:
         dims = all_dims(size for fact in self.facts for size in scalars(fact))
+        # A dim that reaches the node only as a number may be in none of a step's own tensors.
+        given = [x for x in self.claims.inputs if isinstance(x, Tensor)]
+        numbers = all_dims(size for x in given if x.value is not None for size in scalars(x))
+        dims |= numbers and numbers - all_dims(size for x in given for size in x.shape)
         return {dim: self.claims.along(dim) for dim in dims}
 
     @property

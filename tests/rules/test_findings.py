@@ -1,0 +1,29 @@
+"""Small graphs on which generated tests found a fault."""
+
+import numpy as np
+import pytest
+
+import dynshape
+from tests.rules.cases import Case
+from tests.rules.harness import check_session, plain, session_for
+
+
+def test_a_dim_that_only_gives_a_position_is_not_cut():
+    """No tensor of the attention has the dim, whose size says where the new token is written."""
+    nodes = """n = Shape(seen); last = Cast<to=6>(n); more = Add(last, int32{1});
+        total = Squeeze(more);
+        y, keys, values = com.microsoft.GroupQueryAttention<num_heads=1, kv_num_heads=1>(
+            x, "", "", k, k, last, total)"""
+    case = Case("float[1,1,24] x, float[1,1,16,8] k, float[m] seen", nodes)
+    session, rng = session_for(case.model, dims={"m": 4}), np.random.default_rng(0)
+    check_session(session, feeds := case.feeds({"m": 3}, rng), plain(case.model)(feeds))
+    with pytest.raises(dynshape.ShapeError, match="cannot be split"):
+        session.run(None, case.feeds({"m": 6}, rng))
+
+
+def test_a_bias_that_differs_between_requests_is_not_merged():
+    case = Case("float[n,m] x, float[m] bias", "com.microsoft.BiasGelu(x, bias)")
+    session = session_for(case.model, dims={"n": 8, "m": 8}, merge=True)
+    requests = [case.feeds({"n": 2, "m": m}, np.random.default_rng(m)) for m in (2, 3)]
+    for feeds, (y,) in zip(requests, session.run_many(None, requests), strict=True):
+        np.testing.assert_allclose(y, plain(case.model)(feeds)["y"], atol=1e-5)
