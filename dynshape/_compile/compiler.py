@@ -18,11 +18,14 @@ from dynshape._compile.planning.cases import AnalysedCase, make_case
 from dynshape._compile.planning.notices import describe_stage
 from dynshape._compile.planning.specialize import condition_model, host_model, specialize
 from dynshape._compile.planning.state import state_of, with_state_pinned
+from dynshape._compile.proofs import Flow, prove, proven_axes
 from dynshape._compile.rules.standard.branches import Condition as TracedCondition
 from dynshape._config.policy import Policy
+from dynshape._model.model import copy_of
 from dynshape._plan import Change, Condition, Path, Plan
 from dynshape._plan.case import Measure
 from dynshape._plan.codec import CodecError, decode, encode
+from dynshape._plan.state import State
 
 # A static graph, and a description of how to use it.
 Built = tuple[ModelProto, dict[str, Any]]
@@ -43,6 +46,7 @@ class Compiler:
         self.graph, self.policy = graph, with_state_pinned(graph, policy)
         self._archive = archive
         self._static: dict[str, Callable[[Mapping[str, int]], Built]] = {}
+        self._flows: dict[str, Flow] = {}
         self._dynamic: dict[str, Callable[[], ModelProto]] = {}
 
     @cached_property
@@ -59,7 +63,18 @@ class Compiler:
     @cached_property
     def cases(self) -> list[AnalysedCase]:
         """Those of the plan: one for each branch that inputs are found for, or else one."""
-        return self.cases_with(Change())
+        return [self._with_proofs(case) for case in self._unproven]
+
+    @cached_property
+    def state(self) -> State | None:
+        if not (pairs := self.policy.state.pinned):
+            return None
+        cases = self._unproven
+        # A branch that no inputs were found for might do anything to the state.
+        sides = {(own.key, truth) for case in cases for own, truth in case.when}
+        is_complete = all((key, not truth) in sides for key, truth in sides)
+        axes = proven_axes([self._flow(case) for case in cases], is_complete)
+        return state_of(self.graph, pairs, [case.analysis for case in cases], axes)
 
     def cases_with(self, change: Change) -> list[AnalysedCase]:
         if not self._root:
@@ -77,7 +92,10 @@ class Compiler:
             branch = branch.side(branch.condition, truth)
         if branch and branch.condition:
             return self._condition(branch, branch.condition)
-        return self._case(branch, change)
+        case = self._case(branch, change)
+        # Of the variants, only those for the other side of a choice by size take long prompts.
+        is_other_side = change.witness and any(each.picks_branch for each in case.requirements)
+        return self._with_proofs(case) if change == Change() or is_other_side else case
 
     def static_graph(self, key: str, bucket: Mapping[str, int]) -> Built:
         """The graph of a static stage in a bucket. Its large weights are stubs of the model's."""
@@ -107,9 +125,29 @@ class Compiler:
         assert self.cases
 
     def _new_plan(self) -> Plan:
-        graph, pairs = self.graph, self.policy.state.pinned
-        state = state_of(graph, pairs, [case.analysis for case in self.cases]) if pairs else None
-        return Plan(signature_of(graph.proto), tuple(graph.outputs), self.cases, state)
+        graph = self.graph
+        return Plan(signature_of(graph.proto), tuple(graph.outputs), self.cases, self.state)
+
+    @cached_property
+    def _unproven(self) -> list[AnalysedCase]:
+        return self.cases_with(Change())
+
+    def _flow(self, case: AnalysedCase) -> Flow:
+        if (key := case.stages[0].key) not in self._flows:
+            self._flows[key] = Flow(case.graph, self.policy.state.pinned or {}, case.change.witness)
+        return self._flows[key]
+
+    def _with_proofs(self, case: AnalysedCase) -> AnalysedCase:
+        """For each dim along which a prompt may have to be cut."""
+        if not self.policy.state.pinned or self.policy.overflow != "split" or not self.state:
+            return case
+        step, proofs = self._flow(self._unproven[self.state.case]), {}
+        for name in self.state.token_dims:
+            if name in case.maxima and not case.is_independent(name):
+                key = f"{case.stages[0].key} pieces {name}"
+                proofs[name], graphs = prove(self._flow(case), step, case.analysis, name, key)
+                self._dynamic |= {own: partial(copy_of, model) for own, model in graphs.items()}
+        return replace(case, proofs=proofs)
 
     def _case(self, branch: Branch | None, change: Change) -> AnalysedCase:
         graph = branch.graph if branch else self.graph

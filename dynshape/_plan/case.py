@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from dynshape._errors import ConfigError, ShapeError
 from dynshape._plan.buckets import MOST_BUCKETS, OPEN_LADDER, Ladder, Maximum, nearest_first
+from dynshape._plan.pieces import Proof, Refusal
 from dynshape._plan.signature import Dims, Signature
 from dynshape._plan.stage import Stage
 from dynshape._plan.values import Origin, Port, Repair
@@ -113,6 +114,8 @@ class Case(Dims):
     unreliable: str | None = None  # Why no static graph can be trusted, even at a request's size.
     drops_checks: bool = False  # An unused node was dropped, and it may reject some sizes.
     spare_room: SpareRoom | None = None
+    # For each dim of new tokens that has a maximum: whether a longer prompt can run in pieces.
+    proofs: Mapping[str, Proof | Refusal] = field(default_factory=dict)
 
     @cached_property
     def statics(self) -> list[Stage]:

@@ -1,14 +1,13 @@
 """The shapes of a model's state: how it starts, where it grows, and where its rows are."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from dynshape._config.state import CACHE_SWITCH
 from dynshape._plan.signature import Input, Shapes, Signature
 from dynshape._plan.values import DType
-from dynshape._sizes import Point, Size, Variable, all_dims, atom_of, terms
+from dynshape._sizes import Point, Size, Variable, all_dims, atom_of
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,17 @@ class StateTensor:
     is_recurrent: bool
 
 
+@dataclass(frozen=True)
+class Axes:
+    """For some state tensors, an axis, and how many entries along it make one row or position.
+
+    With a `fault`, no such axes could be proven.
+    """
+
+    found: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    fault: str = ""
+
+
 @dataclass(frozen=True, eq=False)
 class State:
     """What a step does to the state, as the branch in which most of it grows tells."""
@@ -32,6 +42,8 @@ class State:
     tensors: Mapping[str, StateTensor]
     formulas: Mapping[str, Size]  # Each dim, in terms of those that follow no other.
     free: tuple[str, ...]  # The dims that follow no other.
+    rows: Axes
+    positions: Axes
 
     @cached_property
     def fed(self) -> dict[str, Input]:
@@ -95,25 +107,3 @@ class State:
         x = self.tensors[name]
         is_constant = CACHE_SWITCH in self.fed or (x.growth is None and not x.is_recurrent)
         return is_constant and tuple(after[:1]) == (0,) != tuple(before[:1])
-
-    def row_axes(self) -> dict[str, tuple[int, int]] | None:
-        """For each tensor, the axis of the batch, and how many entries along it make one row."""
-        shapes = [x.shape or () for x in self.signature.inputs.values()]
-        uses = Counter(name for shape in shapes for name in all_dims(map(self.size, shape)))
-
-        def dynamic(x: StateTensor) -> tuple[int, int] | None:
-            """Of several dims, the batch is the one that most inputs have."""
-            sizes = {axis: self.size(n) for axis, n in enumerate(x.shape) if axis != x.growth}
-            shared = {axis: uses[name] for axis, n in sizes.items() for name in all_dims([n])}
-            axis = max(shared, key=shared.__getitem__, default=None)
-            return None if axis is None else (axis, terms(sizes[axis])[0][1])
-
-        found = {name: place for name, x in self.tensors.items() if (place := dynamic(x))}
-        if len(found) == len(self.tensors):
-            return found
-        fixed = (n for x in self.fed.values() for n in (x.shape or ())[:2] if isinstance(n, int))
-        batch = next(fixed, 1)
-        counts = {x.shape.count(batch) for x in self.tensors.values()}
-        if 0 in counts or (batch > 1 and counts != {1}):
-            return None
-        return {name: (x.shape.index(batch), 1) for name, x in self.tensors.items()}

@@ -57,6 +57,10 @@ class Branches:
             else:
                 pending[:0] = list(node.sides.values())
 
+    def router_of(self, case: Case) -> CaseRouter:
+        """For one of the plan's cases."""
+        return next(router for router in self.routers() if router.first is case)
+
     def taken_by(self, feeds: Feeds) -> CaseRouter:
         node = self._root
         while isinstance(node, _Decision):

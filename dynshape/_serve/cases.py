@@ -10,6 +10,7 @@ import numpy as np
 from dynshape._errors import DynshapeError, ProviderError, ShapeError, UnsafePaddingError
 from dynshape._plan import Case, Change, Guard, Shapes, Stage
 from dynshape._plan.case import SpareRoom
+from dynshape._plan.signature import Dims
 from dynshape._runtime import RUN_ERRORS, Run, fork, quietly
 from dynshape._serve.cell import as_arrays
 from dynshape._serve.execute import Execution
@@ -51,7 +52,7 @@ class CaseRouter:
             self._trimmed(shapes) or self._by_known_case(shapes) or self._by_new_case(feeds, shapes)
         )
         if any(case.drops_checks for case in self._cases):
-            self._ask_model(feeds, shapes, "a node does not take these inputs")
+            self.ask_model(feeds, shapes, "a node does not take these inputs")
         return route
 
     def rehearsals(self) -> Iterator[Execution]:
@@ -59,19 +60,38 @@ class CaseRouter:
         first = self.first
         wanted = [(first, stage, b, b) for stage in first.statics for b in first.buckets(stage)]
         for case, stage, real, bucket in (*wanted, *self._other_sides()):
-            yield self._stage(case, stage).rehearsal(real, bucket)
+            yield self.stage(case, stage).rehearsal(real, bucket)
 
     def through(self, case: Case, stage: Stage, sizes: Sizes) -> Route:
         """The route of one stage."""
         if stage.is_static:
-            return self._stage(case, stage).route(sizes)
+            return self.stage(case, stage).route(sizes)
         run, point = self._resources.source.on_cpu(stage.key), Point(sizes)
         assert run, "A source has the stages of its own plan."
         return OnCpu(run, {each.name: each.evaluate(point) for each in stage.size_inputs})
 
+    def case_of_prompt(self, shapes: Shapes) -> Case:
+        """For a request that is to be cut: the first case, unless its sizes pick another branch."""
+        first = self.first
+        sizes = first.signature.sizes(shapes)
+        assumed = [each for each in first.requirements if not each.picks_branch]
+        if not sizes or Dims(first.signature, first.sizes, assumed).broken(sizes):
+            return first
+        with self._lock:
+            for case in self._cases:
+                if case.signature == first.signature and not case.broken(sizes):
+                    return case
+            if not self._resources.source.extend or len(self._cases) >= _MOST_CASES:
+                return first
+            case = self._extended(replace(first.change, signature=first.signature, witness=sizes))
+            if case.broken(sizes) or self._has_new_leak(case, frozenset()):
+                return first
+            self._cases = [*self._cases, self._accepted(case)]
+            return case
+
     def off_plan(self, fault: str) -> Route:
         """For a request whose data breaks an assumption halfway through a split model."""
-        return self._to_cpu(fault, f"A request cannot be padded, as {fault}.", SEE_EXPLAIN)
+        return self.to_cpu(fault, f"A request cannot be padded, as {fault}.", SEE_EXPLAIN)
 
     def way_out(self, guard: Guard | None, feeds: Feeds) -> Route:
         """For a request that has broken a guard or, with none, is not to wait for a compile."""
@@ -85,7 +105,7 @@ class CaseRouter:
             change = replace(self.first.change, trusts_nothing=True)
         prefers_cpu = guard.otherwise == "unpadded" and self._fallbacks.allows_cpu
         if prefers_cpu or change == self.first.change or not self._resources.source.extend:
-            return self._to_cpu(guard.reason, guard.reason, "Look at the values of the inputs.")
+            return self.to_cpu(guard.reason, guard.reason, "Look at the values of the inputs.")
         self._fallbacks.note(guard.reason, f"{guard.reason} {effect}")
         if change not in self._variants:
             router = CaseRouter(self._resources, self._extended(change), self._stages)
@@ -94,7 +114,7 @@ class CaseRouter:
 
     def refused(self) -> Route:
         cause = "onnxruntime refuses a static graph at the sizes of a request."
-        return self._to_cpu("refused", cause, "Look for an axis of size 0 or 1 in its tensors.")
+        return self.to_cpu("refused", cause, "Look for an axis of size 0 or 1 in its tensors.")
 
     def _within(self, case: Case, sizes: Sizes) -> Route:
         """The route for sizes that meet the requirements of a case."""
@@ -103,14 +123,14 @@ class CaseRouter:
             check_overflow(self._resources, case.narrowed(sizes), sizes)
         if case.unreliable:
             remedy = "Export that node in another form, such as with explicit attributes."
-            return self._to_cpu(case.unreliable, case.unreliable, remedy)
+            return self.to_cpu(case.unreliable, case.unreliable, remedy)
         route = (
             self.through(case, case.stages[0], sizes) if is_one_graph else Staged(self, case, sizes)
         )
         is_usual = case is self.first and not (case.leaks and case.has_empty_tensor(sizes))
         return Guarded(route, self, may_be_refused=not is_usual)
 
-    def _stage(self, case: Case, stage: Stage) -> StageRouter:
+    def stage(self, case: Case, stage: Stage) -> StageRouter:
         if stage.key not in self._stages:
             self._stages.setdefault(stage.key, StageRouter(self._resources, case, stage))
         return self._stages[stage.key]
@@ -150,7 +170,7 @@ class CaseRouter:
         fault, signature = "its inputs are not as the model declares them", self.first.signature
         if (sizes := signature.sizes(shapes)) is not None:
             fault = self.first.broken(sizes) or fault
-        self._ask_model(feeds, shapes, fault)
+        self.ask_model(feeds, shapes, fault)
         if not self._resources.source.extend:
             raise ShapeError(
                 f"No graph of this session serves the request ({describe(shapes)}): "
@@ -159,7 +179,7 @@ class CaseRouter:
         with self._lock:  # Another thread may have added the case meanwhile.
             return self._by_known_case(shapes) or self._unusual(shapes, fault)
 
-    def _ask_model(self, feeds: Feeds, shapes: Shapes, fault: str) -> None:
+    def ask_model(self, feeds: Feeds, shapes: Shapes, fault: str) -> None:
         """Raise if the model itself rejects a request."""
         try:
             if run := self._resources.source.on_cpu(self.first.key):
@@ -189,7 +209,7 @@ class CaseRouter:
             self._cannot_be_empty.update(filter(None, [empty]))
             # With only empty arrays and scalars, there is no work for the provider to do.
             if any(shape and all(shape) for shape in shapes.values()):
-                return self._to_cpu(fault, cause, "Only sizes that empty a tensor do this.")
+                return self.to_cpu(fault, cause, "Only sizes that empty a tensor do this.")
             return self._on_cpu(cause)
         own = self._extended(Change(signature=signature.frozen(shapes), witness={}, is_frozen=True))
         if not own.unreliable:
@@ -211,7 +231,7 @@ class CaseRouter:
         known = {leak.origin for leak in self.first.leaks if padded}
         return any(leak.origin not in known for leak in case.leaks)
 
-    def _to_cpu(self, topic: str, cause: str, remedy: str) -> Route:
+    def to_cpu(self, topic: str, cause: str, remedy: str) -> Route:
         route = self._on_cpu(cause)
         self._fallbacks.to_cpu(topic, cause, remedy)
         return route

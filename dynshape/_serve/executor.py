@@ -48,7 +48,7 @@ class Executor:
         self.resources = Resources(source, policy)
         self._counts = self.resources.counts
         self._branches = Branches(self.resources, plan.cases)
-        self._prompts = Prompts(self.resources, plan, self._branches.route)
+        self._prompts = Prompts(self.resources, plan, self._branches)
         self._outputs, self._known_outputs = list(plan.outputs), frozenset(plan.outputs)
         self._routes: dict[Any, _Found] = {}
         grows, dims = plan.state and plan.state.growing, plan.signature.dims

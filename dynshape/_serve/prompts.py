@@ -1,147 +1,207 @@
-"""A request with more new tokens than the largest bucket, run as several steps of its model."""
+"""A prompt above the largest bucket. It runs in pieces if that is exact, and else whole."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from dynshape._config.state import CACHE_SWITCH
 from dynshape._plan import Case, Plan, Shapes
+from dynshape._plan.pieces import Choices, Objection, Proof, Refusal, checked_pieces
+from dynshape._plan.signature import Dims
 from dynshape._plan.state import State
-from dynshape._runtime import Run
+from dynshape._runtime import RUN_ERRORS, quietly
+from dynshape._serve.branches import Branches
+from dynshape._serve.cases import CaseRouter, Trimmed
 from dynshape._serve.cell import Cell
-from dynshape._serve.feeds import FeedError, checked
+from dynshape._serve.feeds import checked
+from dynshape._serve.guards import Detour
 from dynshape._serve.resources import Resources
-from dynshape._serve.work import DirectRoute, Feeds, Route
-from dynshape._sizes import all_dims
-
-
-class Cutter:
-    """Feeds a model its tokens along `dim` a few at a time, and its state from piece to piece."""
-
-    def __init__(self, state: State, dim: str) -> None:
-        self.state, self.dim = state, dim
-        # Of each input, the axes that hold the new tokens, and those that end with them.
-        self.axes: dict[str, dict[int, bool]] = {}
-        for each, axis, name in state.signature.axes():
-            if dim in all_dims([state.size(name)]):
-                self.axes.setdefault(each.name, {})[axis] = state.size(name) == state.size(dim)
-
-    def count(self, feeds: Feeds) -> int:
-        """The number of new tokens in a request."""
-        name, axis = self.state.token_dims[self.dim]
-        return int(feeds[name].shape[axis])
-
-    def steps(
-        self, run: Run, names: list[str], feeds: Feeds, lengths: Sequence[int], options: Any
-    ) -> Iterator[dict[str, Any]]:
-        """The results of each piece: the outputs of these names, and the state so far."""
-        outputs = self.state.outputs
-        asked, carried, start = list(dict.fromkeys([*names, *outputs])), dict(feeds), 0
-        for length in lengths:
-            piece = carried | self.cut(feeds, start, start + length, sum(lengths))
-            results = dict(zip(asked, run(asked, piece, options), strict=True))
-            for output, name in outputs.items():
-                if not self.state.is_left_be(name, carried[name].shape, results[output].shape):
-                    carried[name] = Cell.of(results[output])
-                elif carried[name] is not feeds[name]:
-                    results[output] = carried[name]  # An earlier piece has computed it.
-            if CACHE_SWITCH in carried:
-                carried[CACHE_SWITCH] = np.ones_like(feeds[CACHE_SWITCH])
-            start += length
-            yield results
-
-    def cut(self, feeds: Feeds, start: int, end: int, count: int) -> dict[str, Any]:
-        """The inputs that have tokens, for those from `start` to `end` of `count` new ones."""
-        pieces = {}
-        for name, axes in self.axes.items():
-            corner = [slice(None)] * feeds[name].ndim
-            for axis, only_new in axes.items():
-                last = feeds[name].shape[axis] - (count - end)
-                corner[axis] = slice(start if only_new else 0, last)
-            pieces[name] = feeds[name][tuple(corner)]
-        return pieces
+from dynshape._serve.work import DirectRoute, Feeds, Route, Work
+from dynshape._signals import unless_signalled
+from dynshape._sizes import Point
 
 
 class Prompts:
-    """Cuts a long prompt. It stands above the branches, since its pieces may take several."""
+    """Finds the long prompts. It stands above the branches, since their pieces may take two."""
 
-    def __init__(
-        self, resources: Resources, plan: Plan, route_of: Callable[[Feeds, Shapes], Route]
-    ) -> None:
-        self._signature, self._route_of = plan.signature, route_of
-        self._cutters: list[Cutter] = []
-        if (state := plan.state) and resources.policy.overflow == "split":
-            self._case = case = plan.cases[state.case]
-            limited = (name for name in state.token_dims if name in case.maxima)
-            self._cutters = [Cutter(state, n) for n in limited if not case.is_independent(n)]
+    def __init__(self, resources: Resources, plan: Plan, branches: Branches) -> None:
+        self.resources, self.plan, self.branches = resources, plan, branches
+        self._dims = list(plan.cases[plan.state.case].proofs) if plan.state else []
 
     def route(self, feeds: Feeds, shapes: Shapes) -> Route | None:
         """None unless the request has more new tokens than one graph takes."""
-        for cutter in self._cutters:
-            case = self._case
-            if cutter.count(feeds) > 1 and len(lengths := _lengths(case, cutter, shapes)) > 1:
-                _refuse_misfit(case, cutter, shapes)
-                return InPieces(cutter, lengths, self._piece, _joints(case, cutter))
+        state = self.plan.state
+        for dim in self._dims:
+            assert state
+            name, axis = state.token_dims[dim]
+            if feeds[name].shape[axis] > 1:
+                case = self.plan.cases[state.case]
+                if len(_lengths(case, state, dim, state.sizes(shapes))) > 1:
+                    return LongPrompt(self, state, dim)
         return None
 
-    def _piece(self, names: list[str], feeds: dict[str, Any], options: Any) -> list[Any]:
-        return self._route_of(*checked(self._signature, feeds)).run(names, feeds, options)
+
+@dataclass(frozen=True, slots=True)
+class LongPrompt(Route):
+    """Finds the branch that the whole prompt takes, and the case that covers it."""
+
+    prompts: Prompts
+    state: State
+    dim: str
+
+    def work(self, names: list[str], feeds: Feeds, options: Any) -> Work[list[Any]]:
+        router = self.prompts.branches.taken_by(feeds)
+        read, shapes = _read_by(router, feeds)
+        first = router.first
+        if self.dim not in first.proofs:  # This branch has no such limit.
+            return (yield from router.route(read, shapes).work(names, read, options))
+        route: Route = InPieces(self.prompts, self.state, self.dim, router)
+        sizes = first.signature.sizes(shapes)
+        if sizes and (room := first.spare_room) and (used := room.used(sizes)) is not None:
+            route = Trimmed(room, used, sizes[room.cache], route)
+        return (yield from route.work(names, feeds, options))
 
 
 @dataclass(frozen=True, slots=True)
 class InPieces(DirectRoute):
-    """`joints` gives the axis along which the pieces of an output are joined, if it has tokens."""
+    """A long prompt that takes the branch of `router`."""
 
-    cutter: Cutter
-    lengths: Sequence[int]
-    serve: Run
-    joints: Mapping[str, int]
+    prompts: Prompts
+    state: State
+    dim: str
+    router: CaseRouter
 
     def run(self, names: list[str], feeds: Feeds, options: Any) -> list[Any]:
-        joints, state = self.joints, self.cutter.state
-        cells = {**feeds, **{name: Cell.of(feeds[name]) for name in state.tensors}}
-        joined: dict[str, list[Any]] = {name: [] for name in names if name in joints}
-        for results in self.cutter.steps(self.serve, names, cells, self.lengths, options):
-            for name, pieces in joined.items():
-                pieces.append(results[name])
-        results |= {name: np.concatenate(pieces, joints[name]) for name, pieces in joined.items()}
+        state, router, first = self.state, self.router, self.router.first
+        read, shapes = _read_by(router, feeds)
+        sizes = state.sizes({name: getattr(x, "shape", None) for name, x in feeds.items()})
+        for name in first.excess(sizes):
+            if name not in first.free:  # The pieces would find a full context only at their end.
+                raise first.overflow(name, sizes[name])
+        try:
+            return self._in_pieces(router.case_of_prompt(shapes), names, feeds, sizes, options)
+        except Objection as objection:
+            reason, has_failed = str(objection), objection.__cause__ is not None
+        count, most = sizes[self.dim], first.maxima[self.dim].size
+        if has_failed or first.broken(sizes | (first.signature.sizes(shapes) or {})):
+            router.ask_model(read, shapes, self._misfit(sizes) or reason)
+        cause = (
+            f"{self.dim} is {count}, over its largest bucket, {most}, and in pieces the answer "
+            f"might differ: {reason}."
+        )
+        remedy = "Add a bucket that holds the whole prompt, or pass overflow='grow'."
+        return router.to_cpu(reason, cause, remedy).run(names, read, options)
+
+    def _in_pieces(
+        self, case: Case, names: list[str], feeds: Feeds, sizes: Mapping[str, int], options: Any
+    ) -> list[Any]:
+        """Raises `Objection`, before the run or after it."""
+        state, plan = self.state, self.prompts.plan
+        proof = case.proofs.get(self.dim, Refusal("its sizes take a branch that has no proof"))
+        if isinstance(proof, Refusal):
+            raise Objection(proof.reason)
+        if not feeds.keys() <= plan.signature.inputs.keys():
+            raise Objection("the request replaces an initializer")
+        step = plan.cases[state.case] if proof.opening else case
+        asked = list(dict.fromkeys([*names, *state.outputs]))
+        lengths = _lengths(step, state, self.dim, sizes)
+        pieces = checked_pieces(proof, asked, feeds, lengths, self._on_host)
+        later = self.prompts.branches.router_of(step) if proof.opening else self.router
+        carried = {**feeds, **{name: Cell.of(feeds[name]) for name in state.tensors}}
+        given = dict(carried)
+        joined: dict[str, list[Any]] = {n: [] for n in names if proof.joins[n].axis is not None}
+        for piece in pieces:
+            router = later if piece.start else self.router
+            read, shapes = _read_by(router, carried | piece.cut(feeds))
+            if proof.choices:
+                outputs = _with_choices(router, case, proof.choices, sizes, asked, read, options)
+            else:
+                outputs = router.route(read, shapes).run(asked, read, options)
+            results = dict(zip(asked, outputs, strict=True))
+            for output, name in state.outputs.items():
+                if not state.is_left_be(name, carried[name].shape, results[output].shape):
+                    carried[name] = Cell.of(results[output])
+                elif carried[name] is not given[name]:
+                    results[output] = carried[name]  # An earlier piece has computed it.
+            for name, parts in joined.items():
+                parts.append(results[name])
+        results |= {n: np.concatenate(parts, proof.joins[n].axis) for n, parts in joined.items()}
+        _require_finite(proof, carried, [results[name] for name in names])
         for output, name in state.outputs.items():
             if isinstance(results[output], Cell) and not isinstance(feeds[name], Cell):
                 results[output] = results[output].copy() if output in names else None
         return [results[name] for name in names]
 
+    def _on_host(self, key: str, names: list[str], feeds: dict[str, Any]) -> list[Any]:
+        run = self.prompts.resources.source.on_cpu(key)
+        assert run, "A source has the host graphs of its own plan."
+        try:
+            return run(names, feeds, quietly())
+        except unless_signalled(*RUN_ERRORS) as error:
+            raise Objection("its masks or positions cannot be computed for a piece") from error
 
-def _joints(case: Case, cutter: Cutter) -> dict[str, int]:
-    tokens = cutter.state.size(cutter.dim)
-    shapes = {n: y.shape or () for n, y in case.outputs.items() if n not in cutter.state.outputs}
-    return {name: shape.index(tokens) for name, shape in shapes.items() if tokens in shape}
+    def _misfit(self, sizes: Mapping[str, int]) -> str | None:
+        """The likeliest mistake: a mask that leaves out the cache, or the new tokens."""
+        count, state = sizes[self.dim], self.state
+        for each, _, name in state.signature.axes():
+            is_context = name not in state.free and state.size(name) != state.size(self.dim)
+            if is_context and each.name in state.fed and sizes[name] < count:
+                return f"{each.name} is too short for {count} new positions"
+        return None
 
 
-def _lengths(case: Case, cutter: Cutter, shapes: Shapes) -> list[int]:
+def _with_choices(
+    router: CaseRouter,
+    case: Case,
+    choices: Choices,
+    whole: Mapping[str, int],
+    names: list[str],
+    feeds: Feeds,
+    options: Any,
+) -> list[Any]:
+    """A piece, with the tables that the `whole` prompt's sizes choose.
+
+    It takes that case's graph or nothing, since any other route would let the model choose anew.
+    """
+    (stage,), point = case.stages, Point(whole)
+    chosen = {x.name: x.evaluate(point) for x in stage.size_inputs if x.name in choices.size_inputs}
+    sizes = case.signature.sizes({name: x.shape for name, x in feeds.items()})
+    assumed = [each for each in case.requirements if each.condition not in choices.decided]
+    if not sizes or case.excess(sizes) or Dims(case.signature, case.sizes, assumed).broken(sizes):
+        raise Objection("no graph takes a piece of it with the tables that the whole chooses")
+    try:
+        return router.stage(case, stage).with_size_inputs(sizes, chosen).run(names, feeds, options)
+    except Detour:
+        raise Objection("a piece of it would have to leave its graph") from None
+
+
+def _read_by(router: CaseRouter, feeds: Feeds) -> tuple[dict[str, Any], Shapes]:
+    """The inputs that a branch reads, and their shapes."""
+    signature = router.first.signature
+    read = [name for name in (*signature.inputs, *signature.overridable) if name in feeds]
+    return checked(signature, {name: feeds[name] for name in read})
+
+
+def _require_finite(proof: Proof, state: Feeds, results: Sequence[Any]) -> None:
+    """In the whole prompt, a later token's NaN reaches earlier ones, through its weight of 0."""
+    cells = [state[name] for name in proof.state if state[name].dtype.kind == "f"]
+    arrays = [y for y in results if isinstance(y, np.ndarray) and y.dtype.kind == "f" and y.size]
+    if proof.pasts and (
+        not all(x.is_finite for x in cells) or any(np.isnan(y.max()) for y in arrays)
+    ):
+        raise Objection("it makes a NaN or an infinity")
+
+
+def _lengths(case: Case, state: State, dim: str, sizes: Mapping[str, int]) -> list[int]:
     """Each piece is as long as a bucket allows, beside the cache that it then finds."""
-    sizes, cache_dims = cutter.state.sizes(shapes), cutter.state.cache_dims
-    combinations = [c for stage in case.statics for c in stage.combinations if cutter.dim in c]
-    left, lengths = sizes.pop(cutter.dim), []
+    combinations = [c for stage in case.statics for c in stage.combinations if dim in c]
+    sizes, lengths = dict(sizes), []
+    left = sizes.pop(dim)
     while left:
         holding = (c for c in combinations if all(sizes.get(n, 0) <= c[n] for n in c))
-        most = max((c[cutter.dim] for c in holding), default=case.maxima[cutter.dim].size)
+        most = max((c[dim] for c in holding), default=case.maxima[dim].size)
         lengths.append(length := min(left, most))
         left -= length
-        sizes |= {name: sizes[name] + length for name in cache_dims & sizes.keys()}
+        sizes |= {name: sizes[name] + length for name in state.cache_dims & sizes.keys()}
     return lengths
-
-
-def _refuse_misfit(case: Case, cutter: Cutter, shapes: Shapes) -> None:
-    """Cutting could hide that the inputs disagree, and would find a full context late."""
-    sizes = cutter.state.sizes(shapes)
-    for each, axis, name in cutter.state.signature.axes():
-        size = (shapes[each.name] or ())[axis]
-        if axis in cutter.axes.get(each.name, ()) and size != sizes[name]:
-            raise FeedError(f"{name} is {size} in {each.name}, and {sizes[name]} elsewhere.")
-        if axis in cutter.axes.get(each.name, ()) and size < sizes[cutter.dim]:
-            raise FeedError(f"{each.name} is too short for {sizes[cutter.dim]} new positions.")
-    for name in case.excess(sizes):
-        if name not in case.free:
-            raise case.overflow(name, sizes[name])

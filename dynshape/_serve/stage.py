@@ -1,7 +1,11 @@
 """The route through one static stage, for a request of known sizes."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
+
+from numpy.typing import NDArray
 
 from dynshape._plan import Case, Stage
 from dynshape._plan.windows import Chain, Independent, Whole
@@ -35,6 +39,16 @@ class StageRouter:
 
     def route(self, real: Sizes) -> Route:
         return self._shared(real) or self._cut(real) or self._alone(real)
+
+    def with_size_inputs(self, real: Sizes, chosen: Mapping[str, NDArray[Any]]) -> Route:
+        """One run of the plain graph, in which some size inputs have these values."""
+
+        def place(real: Sizes, graph: Graph) -> Execution:
+            run = self._place(real, graph)
+            size_inputs = {**run.layout.size_inputs, **chosen}
+            return replace(run, layout=replace(run.layout, size_inputs=size_inputs))
+
+        return self._alone(real, self._form._replace(place=place))
 
     def rehearsal(self, real: Sizes, bucket: Sizes) -> Execution:
         """A run of a bucket's graph, for a warm-up."""
@@ -90,13 +104,13 @@ class StageRouter:
     def _excess(self, case: Case, sizes: Sizes) -> str | None:
         return next((name for name in case.excess(sizes) if name in self._stage.along), None)
 
-    def _alone(self, real: Sizes) -> Route:
+    def _alone(self, real: Sizes, form: Form | None = None) -> Route:
         if (bucket := self._case.bucket(self._stage, real)) is None:
             bucket = {name: real[name] for name in self._stage.dims}
             cause = f"The model cannot run at any bucket that holds {bucket}."
             effect = "Such requests are compiled at their own size."
             self._resources.fallbacks.slower("no bucket", cause, effect, SEE_EXPLAIN)
-        return Alone(self._form, real, bucket)
+        return Alone(form or self._form, real, bucket)
 
     def _place(self, real: Sizes, graph: Graph) -> Execution:
         stage, point = self._stage, Point(real, graph.job.sizes)

@@ -80,18 +80,17 @@ class Stream:
     def truncate(self, length: int) -> None:
         """Keep the first `length` positions of the state that grows."""
         length, shapes = _whole(length, "truncate"), self._shapes
-        if fixed := [x.name for x in shapes.tensors.values() if x.is_recurrent]:
+        if fault := shapes.positions.fault:
             raise ShapeError(
-                f"The state {fixed[0]} does not keep each position, so it cannot be truncated. "
-                "Fork the stream at the point that you may want to return to."
+                f"truncate: {fault}. Fork the stream at the point that you may want to return to."
             )
+        growing = {name: axis for name, (axis, _) in shapes.positions.found.items()}
         with self._lock:
             cells = self._open_cells()
-            lengths = [cells[n].shape[i] if n in cells else 0 for n, i in shapes.growing.items()]
+            lengths = [cells[n].shape[i] if n in cells else 0 for n, i in growing.items()]
             held = min(lengths, default=0)
             if not 0 <= length <= held:
                 raise ShapeError(f"truncate: the state has {held} positions; got {length}.")
-            growing = shapes.growing
             self._cells = {
                 name: cell.resized(growing[name], length) if name in growing else cell
                 for name, cell in cells.items()
@@ -101,22 +100,23 @@ class Stream:
         """Make these rows of the batch its new rows, in this order. They may repeat."""
         if not isinstance(rows, Iterable) or not (chosen := [_whole(n, "select") for n in rows]):
             raise ShapeError(f"select takes a list of rows, such as [2, 0, 0]; got {rows!r}.")
-        if (axes := self._shapes.row_axes()) is None:
+        if fault := self._shapes.rows.fault:
             raise ShapeError(
-                "select: the model does not show which axis of its state is the batch. Export it "
-                "with a dynamic batch, or start a stream from the rows of `state` that you want."
+                f"select: {fault}. Start a stream from the rows of `state` that you want."
             )
+        axes = self._shapes.rows.found
         with self._lock:
             cells, indices = self._open_cells(), {}
-            for name, cell in cells.items():
+            for name in axes.keys() & cells.keys():
                 axis, width = axes[name]
-                count = cell.shape[axis] // width
+                count = cells[name].shape[axis] // width
                 if not all(0 <= row < count for row in chosen):
                     raise ShapeError(f"select: the state has {count} rows; got {chosen}.")
                 if isinstance(self._shapes.tensors[name].shape[axis], int) and len(chosen) != count:
                     raise ShapeError(f"select: the model always has {count} rows; got {chosen}.")
                 indices[name] = np.add.outer(np.multiply(chosen, width), range(width)).ravel()
-            self._cells = {n: cells[n].taken(own, axes[n][0]) for n, own in indices.items()}
+            taken = {name: cells[name].taken(own, axes[name][0]) for name, own in indices.items()}
+            self._cells = {**cells, **taken}
 
     def fork(self) -> Self:
         """A new stream with a copy of this state."""

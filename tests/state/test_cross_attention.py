@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from dynshape import ShapeError
+from dynshape import DynshapeWarning, ShapeError
 from tests.models import assert_same, floats, model, plain
 from tests.state.decoders import session_for
 
@@ -39,7 +39,7 @@ def with_past(own, suffix=""):
     return joined + attending(own, f'"{CROSS}"', suffix)
 
 
-def merged(unchanged):
+def merged(unchanged, change=("", "")):
     return model(
         f"""g (float[batch,seq,4] x, float[batch,source,4] encoded, {PASTS},
                bool[1] use_cache_branch)
@@ -49,8 +49,9 @@ def merged(unchanged):
                     {{ {with_past("own1", "1")}  cross1 = {unchanged} }},
                 else_branch = first () => (float[?,?,4] y0, float[?,?,4] own0, float[?,?,4] cross0)
                     {{ own0 = MatMul(x, w)  cross0 = MatMul(encoded, w)
-                       {attending("own0", "cross0", "0")} }}> }}""",
+                       {attending("own0", "cross0", "0")} }}> }}""".replace(*change),
         **WEIGHTS,
+        other=(4, 4),
     )
 
 
@@ -109,3 +110,16 @@ def test_a_separate_decoder_starts_from_the_first_ones_state():
     assert_same(list(keeping.state.values()), list(state.values()))
     with pytest.raises(ShapeError, match=f"{CROSS}.*missing"):
         fed.run(None, {"x": feeds["x"]})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [("own0 = MatMul(x, w)", "own0 = MatMul(x, other)"), ("MatMul(encoded, w)", "MatMul(x, w)")],
+    ids=["other weights", "a constant that is made from the tokens"],
+)
+def test_a_prompt_runs_whole_if_the_branches_differ(change):
+    source = merged("Constant<value = float[0,1,4] {}>()", change)
+    session, encoded = session_for(source, DIMS | {"source": 16}), floats(2, 9, 4)
+    ((feeds, y, _),) = steps(plain(source), [9], encoded)
+    with pytest.warns(DynshapeWarning, match="in pieces the answer might differ"):
+        assert_same(session.stream().run(None, feeds), [y])

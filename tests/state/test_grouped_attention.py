@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 import pytest
 
-from dynshape import DynshapeWarning, ShapeError, verify
+from dynshape import DynshapeWarning, verify
 from dynshape._session import compiling
-from tests.models import check, floats, model, plain
+from tests.models import assert_same, check, floats, model, plain
 from tests.state.decoders import DIMS, VOCABULARY, Chat, caches, session_for
 
 pytestmark = pytest.mark.filterwarnings("error::dynshape.DynshapeWarning")
@@ -108,8 +108,9 @@ def test_a_prompt_with_a_short_row_is_not_cut():
     feeds = chat.request(12)
     chat.fork().say(12)
     feeds["attention_mask"][1, 10:] = 0
-    with pytest.warns(DynshapeWarning), pytest.raises(ShapeError, match="sum of a mask"):
-        chat.stream.run(None, feeds)
+    with pytest.warns(DynshapeWarning, match="rows that are shorter than the cache"):
+        (logits,) = chat.stream.run(None, feeds)
+    assert_same([logits], chat.oracle.run(["logits"], feeds | chat.state))
 
 
 def test_the_graph_reports_lengths_that_no_mask_shows(kernel):

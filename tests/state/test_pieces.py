@@ -1,26 +1,41 @@
-"""A prompt above the largest bucket runs in pieces, if the model gives the same that way."""
+"""A prompt above the largest bucket runs in pieces where that is proven, and else whole."""
 
 from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
-from dynshape import ShapeError
+from dynshape import DynshapeWarning, ShapeError, UnsafePaddingError
 from tests.models import assert_same, check, floats, model, plain
 from tests.state.decoders import DIMS, Chat, decoder, session_for
 
 pytestmark = pytest.mark.filterwarnings("error::dynshape.DynshapeWarning")
 
 
+def runs_whole(reason="in pieces the answer might differ"):
+    return pytest.warns(DynshapeWarning, match=reason)
+
+
 @pytest.mark.parametrize("buckets", [[1, 8], 1])
-def test_a_model_that_attends_both_ways_is_refused(buckets):
-    _, chat = Chat.on(decoder(causal=False), dims=DIMS | {"seq": buckets})
+def test_a_model_that_attends_both_ways_is_checked_for_each_request(buckets):
+    session, chat = Chat.on(decoder(causal=False), dims=DIMS | {"seq": buckets})
     chat.say(1)
-    for _ in range(2):
-        # Tokens that are all alike and hidden would not show it.
-        feeds = {"input_ids": np.zeros((1, 9), int), "attention_mask": np.eye(1, 10, dtype=int)}
-        with pytest.raises(ShapeError, match=r"seq is 9.*in pieces the model gives another"):
-            chat.stream.run(None, feeds)
+    # With all of its own tokens hidden, this prompt does not look ahead.
+    feeds = {"input_ids": np.zeros((1, 9), int), "attention_mask": np.eye(1, 10, dtype=int)}
+    check(session, chat.oracle, feeds | chat.state)
+    assert session.stats().cpu_runs == 0
+    with runs_whole(r"seq is 9.*does not surely hide later tokens"):
+        chat.say(9)
+    chat.say(1)
+    chat.check_state()
+    assert session.stats().cpu_runs == 1
+
+
+def test_strict_refuses_a_prompt_that_cannot_be_cut_and_keeps_the_state():
+    _, chat = Chat.on(decoder(causal=False), padding="strict")
+    chat.say(3)
+    with pytest.raises(UnsafePaddingError, match=r"seq is 9.*Add a bucket"):
+        chat.stream.run(None, chat.request(9))
     chat.say(1)
 
 
@@ -30,12 +45,10 @@ def test_one_graph_for_single_tokens_takes_a_prompt():
     assert (session.stats().compiles, session.stats().cpu_runs) == (1, 0)
 
 
-def test_the_model_is_tried_once():
+def test_a_prompt_takes_no_runs_but_its_own():
     session, chat = Chat.on(decoder())
-    chat.say(9)
-    before = sum(bucket.runs for bucket in session.stats().buckets)
     chat.say(20)
-    assert sum(bucket.runs for bucket in session.stats().buckets) == before + 3
+    assert sum(bucket.runs for bucket in session.stats().buckets) == 3
 
 
 @pytest.mark.parametrize("keywords", [{"state": None}, {"overflow": "error"}])
@@ -54,7 +67,7 @@ def test_a_mask_of_the_wrong_length_is_not_cut_to_fit():
             chat.stream.run(None, chat.request(20) | {"attention_mask": np.ones((1, length), int)})
 
 
-def test_each_output_is_joined_or_refused_in_its_own_way():
+def test_each_output_is_joined_in_its_own_way_or_needs_the_whole():
     source = model(
         """g (float[1,n] x, float[1,p] old)
             => (float[1,n] sums, float[1,1] total, float[1,1] own, float[1,q] new) {
@@ -66,8 +79,8 @@ def test_each_output_is_joined_or_refused_in_its_own_way():
     session, oracle = session_for(source, {"n": 4, "p": 16}, {"old": "new"}), plain(source)
     feeds, names = {"x": floats(1, 11), "old": floats(1, 3)}, ["total", "new", "sums"]
     assert_same(session.run(names, feeds), oracle.run(names, feeds))
-    with pytest.raises(ShapeError, match="another own"):
-        session.run(None, feeds)
+    with runs_whole("'own' would not be"):
+        check(session, oracle, feeds)
 
 
 def test_a_mask_for_each_query_is_cut_along_both_axes_unless_it_looks_ahead():
@@ -82,8 +95,8 @@ def test_a_mask_for_each_query_is_cut_along_both_axes_unless_it_looks_ahead():
     feeds = {"x": floats(10, 4), "bias": bias, "old": floats(5, 4)}
     check(session, plain(source), feeds)
     bias[7, 13] = 0
-    with pytest.raises(ShapeError, match="another y"):
-        session.run(None, feeds)
+    with runs_whole():
+        check(session, plain(source), feeds)
 
 
 def summing(ending, **constants):
@@ -112,45 +125,24 @@ def summing(ending, **constants):
 )
 def test_a_slight_look_ahead_is_found(source):
     feeds = {"x": floats(20, 2) - 0.5, "h": floats(1, 2)}
-    with pytest.raises(ShapeError, match="another y"):
-        session_for(source, {"n": 8}, {"h": "hn"}).run(None, feeds)
+    with runs_whole():
+        check(session_for(source, {"n": 8}, {"h": "hn"}), plain(source), feeds)
 
 
 @pytest.mark.parametrize(
-    ("ending", "tolerance"),
+    ("ending", "is_cut"),
     [
-        ("w = Cast<to=1>(weights)  y = Mul(sums, w)", 1e-4),
-        ("root = Sqrt(x)  y = Add(sums, root)", 1e-4),
-        ("q, s, z = DynamicQuantizeLinear(sums)  y = DequantizeLinear(q, s, z)", 0.2),
+        ("w = Cast<to=1>(weights)  y = Mul(sums, w)", True),
+        ("root = Sqrt(x)  y = Add(sums, root)", True),
+        ("q, s, z = DynamicQuantizeLinear(sums)  y = DequantizeLinear(q, s, z)", False),
     ],
     ids=["quantised weights", "positive inputs", "a scale that spans positions"],
 )
-def test_a_model_that_only_looks_back_is_not_refused(ending, tolerance):
+def test_a_running_sum_is_cut_unless_a_scale_spans_it(ending, is_cut):
     source = summing(ending, weights=np.array([1, 2], np.int8))
     feeds = {"x": np.abs(floats(20, 2)), "h": floats(1, 2)}
-    results = session_for(source, {"n": 8}, {"h": "hn"}).run(None, feeds)
-    assert_same(results, plain(source).run(None, feeds), tolerance)
-
-
-@pytest.mark.parametrize("ahead", [0, 0.05])
-def test_a_look_ahead_is_told_from_the_scale_of_a_dynamic_quantiser(ahead):
-    source = model(
-        """g (int64[b,n] ids, float[b,1] h) => (float[b,n] y, float[b,1] hn) {
-            x = Gather(table, ids)
-            run = CumSum(x, axis)  sums = Add(run, h)  all = ReduceSum(x, one)  hn = Add(h, all)
-            little = Mul(hn, ahead)  mixed = Add(sums, little)
-            q, s, z = DynamicQuantizeLinear(mixed)  r = DequantizeLinear(q, s, z)
-            w = Cast<to=1>(weights)  unit = ReduceMax(w)  y = Mul(r, unit) }""",
-        axis=np.array(1),
-        one=np.array([1]),
-        ahead=np.array(ahead, np.float32),
-        weights=np.array([0, 1], np.int8),
-        table=floats(40) - 0.5,
-    )
-    session = session_for(source, {"n": 8}, {"h": "hn"})
-    feeds = {"ids": np.arange(10, 30)[None], "h": floats(1, 1)}  # They could pass for positions.
-    with pytest.raises(ShapeError, match="another y") if ahead else nullcontext():
-        assert_same(session.run(None, feeds), plain(source).run(None, feeds), 0.2)
+    with nullcontext() if is_cut else runs_whole("DynamicQuantizeLinear"):
+        check(session_for(source, {"n": 8}, {"h": "hn"}), plain(source), feeds)
 
 
 def test_pieces_are_as_long_as_a_listed_combination_allows():

@@ -11,11 +11,16 @@ from dynshape._config.policy import Policy
 from dynshape._errors import ConfigError
 from dynshape._plan.case import SpareRoom
 from dynshape._plan.signature import Input
-from dynshape._plan.state import State, StateTensor
+from dynshape._plan.state import Axes, State, StateTensor
 from dynshape._sizes import Size, all_dims, dim, is_padded, summands
 
 
-def state_of(graph: Graph, pairs: Mapping[str, str | None], branches: Sequence[Analysis]) -> State:
+def state_of(
+    graph: Graph,
+    pairs: Mapping[str, str | None],
+    branches: Sequence[Analysis],
+    axes: tuple[Axes, Axes],
+) -> State:
     """Of a model's branches, the one in which most state grows tells what a step does."""
     signature = signature_of(graph.proto)
 
@@ -28,7 +33,7 @@ def state_of(graph: Graph, pairs: Mapping[str, str | None], branches: Sequence[A
 
     step = max(branches, key=used)
     formulas = {name: _size(step, name) for name in signature.dims}
-    return State(signature, branches.index(step), tensors(step), formulas, tuple(step.free))
+    return State(signature, branches.index(step), tensors(step), formulas, tuple(step.free), *axes)
 
 
 def with_state_pinned(graph: Graph, policy: Policy) -> Policy:

@@ -7,14 +7,18 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+
 from dynshape._compile.passes import Graph, Tensor, signature_of
 from dynshape._compile.passes.walk import origin_of
 from dynshape._compile.planning.cases import make_case
 from dynshape._config.policy import Policy
+from dynshape._config.state import CACHE_SWITCH
 from dynshape._errors import DynshapeError, DynshapeWarning
+from dynshape._plan.state import State
 from dynshape._runtime import CPU
-from dynshape._serve.prompts import Cutter
 from dynshape._session import InferenceSession, Stats, executor_of
+from dynshape._sizes import all_dims
 from dynshape._tools.oracle import REJECTIONS, Answer, Oracle
 from dynshape._tools.requests import Feeds, Sizes
 from dynshape._tools.verify.evidence import Evidence
@@ -164,24 +168,38 @@ def difference_in_stream(
     """
     if not (state := executor_of(session).plan.state):
         return None
-    cutters = (Cutter(state, dim) for dim in state.token_dims)
-    if not (cutter := next((each for each in cutters if each.count(feeds) > 1), None)):
+    counts = {dim: feeds[name].shape[axis] for dim, (name, axis) in state.token_dims.items()}
+    if not (dim := next((dim for dim, count in counts.items() if count > 1), None)):
         return None
-    names, lengths = [each.name for each in session.get_outputs()], (cutter.count(feeds) - 1, 1)
-
-    def handed(names: list[str], piece: dict[str, Any], options: Any) -> list[Any]:
-        return session.run(names, piece | {name: piece[name].copy() for name in state.tensors})
-
-    def streamed(names: list[str], piece: dict[str, Any], options: Any) -> list[Any]:
-        return stream.run(names, {name: piece[name] for name in state.fed})
-
+    names, steps = [each.name for each in session.get_outputs()], _two_steps(state, dim, feeds)
+    held = initial = {name: feeds[name] for name in state.tensors}
     try:
-        *_, expected = cutter.steps(handed, names, feeds, lengths, None)
+        for step in steps:
+            expected = dict(zip(names, session.run(names, step | held), strict=True))
+            held = held | {
+                name: expected[output]
+                for output, name in state.outputs.items()
+                if not state.is_left_be(name, held[name].shape, expected[output].shape)
+            }
     except REJECTIONS:  # Not every model takes its tokens one at a time.
         return None
-    with session.stream({name: feeds[name] for name in state.tensors}) as stream:
-        *_, results = cutter.steps(streamed, names, feeds, lengths, None)
+    with session.stream(initial) as stream:
+        for step in steps:
+            results = dict(zip(names, stream.run(names, step), strict=True))
     for name in names:
-        if difference := compared(results[name].copy(), expected[name].copy(), tolerance)[1]:
+        if difference := compared(results[name], expected[name], tolerance)[1]:
             return name, f"{difference} in a stream"
     return None
+
+
+def _two_steps(state: State, dim: str, feeds: Feeds) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The inputs that are not state, for all tokens but the last, and then for that one."""
+    first, last = ({name: feeds[name] for name in state.fed} for _ in range(2))
+    for each, axis, name in state.signature.axes():
+        if each.name in state.fed and dim in all_dims([state.size(name)]):
+            first[each.name] = np.delete(first[each.name], -1, axis)
+            if state.size(name) == state.size(dim):
+                last[each.name] = last[each.name].take([-1], axis)
+    if CACHE_SWITCH in last:
+        last[CACHE_SWITCH] = np.ones_like(last[CACHE_SWITCH])
+    return first, last
