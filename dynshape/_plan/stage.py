@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dynshape._plan.merging import MergedForm
+from dynshape._plan.statistics import Statistic
 from dynshape._plan.values import Guard, Port, Requirement, SizeTensor
 from dynshape._plan.windows import Along, Independent
 from dynshape._sizes import Point, Size, at_bucket
@@ -64,6 +65,7 @@ class Stage:
     along: Mapping[str, Along] = field(default_factory=dict)
     in_place: InPlace | None = None
     merged: MergedForm | None = None
+    statistics: Sequence[Statistic] = ()  # Of its inputs or outputs, for the stages after it.
 
     def fits(self, real: Mapping[str, int], bucket: Mapping[str, int]) -> bool:
         return all(map(Point(real, bucket), self.bucket_conditions))

@@ -85,9 +85,9 @@ class Tiling:
         }
         self.step = math.lcm(*(rate.denominator for rate in self._rates.values()))
         self._windows = [self._window(link) for link in chain.links]
-        self._requirements = [
-            each for each in dims.requirements if chain.dim in all_dims([each.condition])
-        ]
+        # A dim that the data decides in a later stage has no size yet.
+        read = ((each, all_dims([each.condition])) for each in dims.requirements)
+        self._requirements = [r for r, own in read if chain.dim in own and own <= sizes.keys()]
 
     def lengths(self) -> dict[str, int]:
         """The length of each output that has the dim."""

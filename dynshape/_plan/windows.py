@@ -88,6 +88,7 @@ class Whole:
 
     reason: str
     node: Origin | None = None
+    has_statistics: bool = False  # Tiles may still serve it, in the variant that shares those.
 
 
 Along: TypeAlias = Independent | Chain | Whole

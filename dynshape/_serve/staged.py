@@ -1,10 +1,12 @@
-"""A split model. Sizes that the data decides are learnt, and checked, stage by stage."""
+"""A model in stages. Sizes that the data decides are learnt, and checked, stage by stage."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from dynshape._plan import Case, Stage
+from dynshape._plan import Case, Port, Stage
+from dynshape._plan.statistics import Statistic, Tally
+from dynshape._serve.cut import Cut, join
 from dynshape._serve.work import Feeds, Route, Work
 from dynshape._sizes import Point, Variable, all_dims, atom_of
 
@@ -31,6 +33,7 @@ class Staged(Route):
     def __init__(self, routes: StageRoutes, case: Case, sizes: Mapping[str, int]) -> None:
         self._routes, self._case, self._stages = routes, case, case.stages
         self._last_use = {n: i for i, stage in enumerate(self._stages) for n in stage.inputs}
+        self._passed = [*map(self._passed_on, self._stages)]
         self._first = self._step(0, sizes)
 
     def work(self, names: list[str], feeds: Feeds, options: Any) -> Work[list[Any]]:
@@ -45,13 +48,13 @@ class Staged(Route):
     def _take(
         self, step: _Step, values: dict[str, Any], wanted: list[str], options: Any
     ) -> Work[_Step | str | None]:
-        stage = self._stages[step.number]
+        stage, passed = self._stages[step.number], self._passed[step.number]
         given = {name: values[name] for name in stage.inputs if name in values}
-        results = yield from step.route.work(list(stage.outputs), given, options)
+        results = yield from step.route.work(list(passed), given, options)
         for name in given:
             if self._last_use[name] == step.number and name not in wanted:
                 del values[name]
-        values.update(zip(stage.outputs, results, strict=True))
+        values.update(zip(passed, results, strict=True))
         shapes = tuple(getattr(result, "shape", None) for result in results)
         try:
             return step.after[shapes]
@@ -62,7 +65,7 @@ class Staged(Route):
 
     def _following(self, step: _Step, shapes: tuple[Any, ...]) -> _Step | str | None:
         """The next step, or the assumption that these results break, or None at the end."""
-        sizes, outputs = dict(step.sizes), self._stages[step.number].outputs
+        sizes, outputs = dict(step.sizes), self._passed[step.number]
         tensors = [
             (name, y.shape, shape)
             for (name, y), shape in zip(outputs.items(), shapes, strict=True)
@@ -83,4 +86,59 @@ class Staged(Route):
         return self._step(step.number + 1, sizes) if step.number + 1 < len(self._stages) else None
 
     def _step(self, number: int, sizes: Mapping[str, int]) -> _Step:
-        return _Step(number, sizes, self._routes.through(self._case, self._stages[number], sizes))
+        stage = self._stages[number]
+        route = self._routes.through(self._case, stage, sizes) if stage.outputs else None
+        if route and not stage.statistics:
+            return _Step(number, sizes, route)
+        return _Step(number, sizes, Gathering(route, stage.statistics, Point(sizes)))
+
+    def _passed_on(self, stage: Stage) -> dict[str, Port]:
+        """The results of a stage. A tensor that only a statistic reads is never put together."""
+        unread = {each.source for each in stage.statistics}
+        unread -= {*self._last_use, *self._case.outputs}
+        ports = {name: port for name, port in stage.outputs.items() if name not in unread}
+        for each in stage.statistics:
+            ports |= dict.fromkeys(each.results, Port(each.dtype, each.shape))
+        return ports
+
+
+@dataclass(frozen=True, slots=True)
+class Gathering(Route):
+    """A stage that also returns statistics of the whole request. It may have no graph to run."""
+
+    route: Route | None
+    statistics: Sequence[Statistic]
+    sizes: Point
+
+    def work(self, names: list[str], feeds: Feeds, options: Any) -> Work[list[Any]]:
+        results: dict[str, Any] = {}
+        tallies: dict[int, Tally] = {}
+
+        def add(name: str, part: Any, starts: Sequence[int], shape: Sequence[int]) -> None:
+            for number, each in enumerate(self.statistics):
+                if each.source == name:
+                    if number not in tallies:
+                        tallies[number] = Tally(each, shape)
+                    tallies[number].add(part, starts)
+
+        def take(name: str, part: Any, starts: Sequence[int], shape: Sequence[int]) -> None:
+            add(name, part, starts, shape)
+            if name in names:
+                join(results, name, part, starts, shape)
+
+        sources = dict.fromkeys(each.source for each in self.statistics)
+        gathered = {name for each in self.statistics for name in each.results}
+        asked = [n for n in dict.fromkeys(names) | sources if n not in gathered]
+        asked = [name for name in asked if name in names or name not in feeds]
+        if isinstance(self.route, Cut):
+            yield from self.route.deliver(asked, feeds, options, take)
+        else:
+            if self.route:
+                outputs = yield from self.route.work(asked, feeds, options)
+                results = dict(zip(asked, outputs, strict=True))
+            for name in sources:
+                whole = results[name] if name in results else feeds[name]
+                add(name, whole, [0] * whole.ndim, whole.shape)
+        for tally in tallies.values():
+            results |= tally.results(self.sizes)
+        return [results[name] for name in names]

@@ -1,9 +1,11 @@
 """Attention under a band mask, above the largest bucket."""
 
+import numpy as np
 import pytest
 
 import dynshape
 from tests.rules.cases import Case
+from tests.rules.harness import check_session, plain, session_for
 from tests.session.test_tiles import serve
 
 FRAMES = "float[1,2,n,4] x"
@@ -91,3 +93,13 @@ def test_a_band_is_a_window(case, window):
 def test_a_refusal_names_the_node_that_is_global(case, culprit):
     with pytest.raises(dynshape.ShapeError, match=f"cannot be split: the \\w+ node '{culprit}'"):
         serve(case, {"n": 40}, dims={"n": 16})
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+def test_a_nan_reaches_every_query_as_in_the_whole_request():
+    case = attention(CAUSAL, ADDED.format(INF))
+    x = np.ones((1, 2, 60, 4), np.float32)
+    x[0, 0, 50] = np.nan
+    expected = plain(case.model)({"x": x})
+    assert np.isnan(expected["y"][0, 0, 0]).all()
+    check_session(session_for(case.model, dims={"n": 16}), {"x": x}, expected, "with a NaN")

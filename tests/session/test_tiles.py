@@ -202,7 +202,7 @@ def test_the_maximum_of_a_dim_that_follows_bounds_the_tiles():
         (
             f"""y = Loop(40, "", c) <body = b (int64 i, bool on, float[1,2,?] v)
             => (bool go, float[1,2,?] u) {{go = Identity(on); {IN_BLOCKS.format("t", "v", 2)};
-            {IN_BLOCKS.format("u", "t", 4)}}}>""",
+            {IN_BLOCKS.format("w", "t", 4)}; s = Shape(v); u = Reshape(w, s)}}>""",
             "y",
         ),
         ("s = Shape<start=2>(c); half = Div(s, 2); y = Slice(c, half, s, [2])", "y"),

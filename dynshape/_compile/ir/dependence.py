@@ -9,6 +9,7 @@ from functools import reduce
 from typing import Literal, TypeAlias
 
 from dynshape._compile.ir.facts import Fact, Tensor
+from dynshape._plan.statistics import StatisticKind as StatisticKind
 from dynshape._plan.windows import Window as Window
 from dynshape._sizes import Point, Scalar, Size, all_dims, is_measured
 
@@ -47,7 +48,6 @@ class Edge:
 
 
 Local: TypeAlias = Window | Edge
-StatisticKind: TypeAlias = Literal["sum", "mean", "max", "min", "spread", "rms"]
 
 
 @dataclass(frozen=True, slots=True, eq=False)

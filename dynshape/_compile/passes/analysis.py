@@ -125,7 +125,7 @@ def analyse(graph: Graph, signature: Signature, constraints: Constraints) -> Ana
 
 
 def _analysed(graph: Graph, signature: Signature, constraints: Constraints) -> Analysis:
-    survey, sizes = _settled(graph, signature, constraints, past_leaks=True)
+    survey, sizes = settled(graph, signature, constraints, past_leaks=True)
     if constraints.plain:
         return _unrepaired(survey, signature, sizes)
     if falls_short(survey) and (
@@ -137,11 +137,11 @@ def _analysed(graph: Graph, signature: Signature, constraints: Constraints) -> A
     if survey.hosts:
         if constraints.allows_cpu and (split := _split(survey, signature, sizes, constraints)):
             return split
-        survey, sizes = _settled(graph, signature, constraints)
+        survey, sizes = settled(graph, signature, constraints)
         while survey.leaks:
             leaks += survey.leaks
             constraints = replace(constraints, unpadded=constraints.unpadded | survey.leaks[0].dims)
-            survey, sizes = _settled(graph, signature, constraints)
+            survey, sizes = settled(graph, signature, constraints)
     stage = survey.stage(graph.outputs)
     if not can_be_checked(stage.program):  # Without that trust, another node may leak.
         return _analysed(graph, signature, replace(given, trusts_nothing=True))
@@ -153,7 +153,7 @@ def _bounded(
     graph: Graph, signature: Signature, constraints: Constraints, offsets: frozenset[str]
 ) -> Analysis | None:
     """One static stage by the means of `bounding`, if they give one."""
-    survey, sizes = _settled(graph, signature, constraints, offsets=offsets)
+    survey, sizes = settled(graph, signature, constraints, offsets=offsets)
     if not (stage := bounded_stage(survey, graph.outputs)):
         return None
     if not can_be_checked(stage.program):
@@ -162,7 +162,7 @@ def _bounded(
     return Analysis(signature, sizes, stage.requirements, [stage], stage.outputs, [], repairs)
 
 
-def _settled(
+def settled(
     graph: Graph,
     signature: Signature,
     constraints: Constraints,
@@ -246,7 +246,7 @@ def _split(
         return None  # No padded stage is left, so splitting saves no compile.
     new_buckets = any(not stage.dims <= {*signature.dims} for stage in statics)
     is_reached = new_buckets or any(leak.dims & {*signature.dims} for leak in survey.leaks)
-    if not is_reached and not _settled(survey.graph, signature, constraints)[0].leaks:
+    if not is_reached and not settled(survey.graph, signature, constraints)[0].leaks:
         return None  # No padding meets those nodes or their results, so one graph can hold them.
     outputs = {name: survey.facts[name] for name in survey.graph.outputs}
     requirements = [*stager.requirements(), *(r for stage in statics for r in stage.requirements)]

@@ -11,6 +11,7 @@ from dynshape._compile.ir.facts import Fact, Tensor
 from dynshape._compile.ir.program import Program, Requirement, SizeTensor, nested
 from dynshape._compile.passes.trust import inputs_to_screen
 from dynshape._plan.stage import Kept
+from dynshape._plan.statistics import Statistic
 from dynshape._sizes import (
     Kind,
     Point,
@@ -38,6 +39,7 @@ class Static:
     repaired: Program | None = None  # If `program` is not. Only this one follows the positions.
     kept: Kept | None = None  # With it, `program` has other outputs than the model.
     checks_data: bool = False  # Data that fails a check gives NaN, or may make a node fail.
+    statistics: Sequence[Statistic] = ()  # Of its outputs.
 
     @property
     def dependence(self) -> Mapping[str, set[Dependence]]:
@@ -90,6 +92,7 @@ class Host:
     inputs: Mapping[str, Fact]
     outputs: Mapping[str, Fact]
     sizes: Sequence[SizeTensor]  # Inputs that are computed from sizes.
+    statistics: Sequence[Statistic] = ()  # Of its inputs.
 
     @property
     def node_count(self) -> int:

@@ -7,30 +7,12 @@ from dynshape._compile.ir.dependence import POINTWISE, Band, Edge, Window, grows
 from dynshape._compile.ir.facts import Fact, Tensor
 from dynshape._compile.ir.program import Origin, Program, Step, nested
 from dynshape._compile.ir.registry import Trait
-from dynshape._compile.passes.analysis import Analysis
 from dynshape._plan.windows import CannotTile, Chain, Link, TiledAxis
-from dynshape._sizes import Size, all_dims, is_measured, spell
+from dynshape._sizes import Size, all_dims, is_measured
 from dynshape._sizes import dim as of_dim
 
 _WHOLE = "depends on its whole length"
 _PLACES = "depends on its length, or on where a position lies"
-
-
-def chain_along(analysis: Analysis, name: str) -> Chain:
-    """Along this dim, or the one it follows. Every node must be pointwise, or have a window."""
-    if len(analysis.stages) > 1 or analysis.plain_leaks:
-        leaking = analysis.leaks[0].origin if analysis.leaks else None
-        raise CannotTile("runs outside the static graph" if leaking else "it has stages", leaking)
-    if len(followed := all_dims([analysis.sizes[name]])) != 1:
-        raise CannotTile(f"it is {spell(analysis.sizes[name])}")
-    (dim,) = followed
-    if not analysis.is_padded(dim):
-        leaking = next((leak.origin for leak in analysis.leaks if dim in leak.dims), None)
-        raise CannotTile("needs its real size" if leaking else "it is not padded", leaking)
-    (stage,) = analysis.statics
-    if stage.kept:
-        raise CannotTile("its graph keeps state in place")
-    return chain_of(stage.repaired or stage.program, dim)
 
 
 def chain_of(program: Program, dim: str) -> Chain:

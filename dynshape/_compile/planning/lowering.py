@@ -2,18 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from dynshape._compile.ir.merging.frames import Value
 from dynshape._compile.passes import Analysis, Fact, Graph, Host, Static, Tensor
 from dynshape._compile.passes.merging import Merged
-from dynshape._compile.passes.windows import chain_along
+from dynshape._compile.passes.windows import chain_of
 from dynshape._compile.planning.combinations import Resolved, of_stage
 from dynshape._plan import Dims, Guard, Port, Stage
 from dynshape._plan.merging import MergedForm, MergedPort
 from dynshape._plan.stage import InPlace, Kept
 from dynshape._plan.values import Requirement
 from dynshape._plan.windows import Along, CannotTile, Independent, Whole
-from dynshape._sizes import Size, all_dims, at_bucket, product, summands
+from dynshape._sizes import Size, all_dims, at_bucket, product, spell, summands
 
 _NOT_FINITE = (
     "NaN or infinity in a request may have reached the padding, or an offset or a count "
@@ -26,18 +27,29 @@ _CROSSED = "A NaN may have crossed from one segment of a row to another."
 
 
 def stages_of(
-    graph: Graph, analysis: Analysis, combinations: Sequence[Resolved], merged: Merged | None
+    graph: Graph,
+    analysis: Analysis,
+    combinations: Sequence[Resolved],
+    merged: Merged | None,
+    variant: str = "",
 ) -> list[Stage]:
-    along = {name: _along(analysis, name) for name in analysis.sizes}
+    """`variant` tells their keys from those of other stages that have the same analysis."""
     stages = []
     for number, stage in enumerate(analysis.stages):
-        key = f"{graph.proto.name} {analysis.identity} {number}"
+        key = f"{graph.proto.name} {analysis.identity} {number}{variant}"
         inputs, outputs = ports_of(stage.inputs), ports_of(stage.outputs)
         if isinstance(stage, Host):
             sizes = [each for each in stage.sizes if all_dims(each.elements)]
-            stages.append(Stage(key, False, inputs, outputs, sizes, stage.node_count))
+            count, statistics = stage.node_count, stage.statistics
+            stages.append(Stage(key, False, inputs, outputs, sizes, count, statistics=statistics))
             continue
         dims = tuple(name for name in analysis.free if name in stage.dims)
+        alone = replace(analysis, stages=[stage])
+        along = {
+            name: _along(alone, name)
+            for name, size in analysis.sizes.items()
+            if len(analysis.stages) == 1 or not stage.dims.isdisjoint(all_dims([size]))
+        }
         stages.append(
             Stage(
                 key,
@@ -55,6 +67,7 @@ def stages_of(
                 along,
                 _in_place(stage, stage.kept) if stage.kept else None,
                 _merged(f"{key} merged", merged) if merged and merged.stage is stage else None,
+                stage.statistics,
             )
         )
     return stages
@@ -73,13 +86,32 @@ def _distinct(stage: Static) -> list[Requirement]:
 
 
 def _along(analysis: Analysis, name: str) -> Along:
+    """How the one stage of this analysis can be cut along a dim, or the one that it follows."""
+    (stage,), followed = analysis.statics, all_dims([analysis.sizes[name]])
     if analysis.is_independent(name):
-        stage = analysis.statics[0]
         return Independent(_axes(stage.inputs, name), _axes(stage.outputs, name))
     try:
-        return chain_along(analysis, name)
+        return chain_of(stage.repaired or stage.program, _tiled_dim(analysis, name))
     except CannotTile as fault:
-        return Whole(str(fault), fault.node)
+        summaries = filter(None, (step.claims.summary for step in stage.program.steps))
+        summed = all_dims(each.x.shape[axis] for each in summaries for axis in each.axes)
+        may_share = not (analysis.plain or stage.kept) and len(followed) == 1
+        return Whole(str(fault), fault.node, may_share and followed <= summed)
+
+
+def _tiled_dim(analysis: Analysis, name: str) -> str:
+    """The dim that tiles along `name` are cut along. Raises `CannotTile` if there is none."""
+    if analysis.plain_leaks:
+        raise CannotTile("runs outside the static graph", analysis.leaks[0].origin)
+    if len(followed := all_dims([analysis.sizes[name]])) != 1:
+        raise CannotTile(f"it is {spell(analysis.sizes[name])}")
+    (dim,) = followed
+    if not analysis.is_padded(dim):
+        leaking = next((leak.origin for leak in analysis.leaks if dim in leak.dims), None)
+        raise CannotTile("needs its real size" if leaking else "it is not padded", leaking)
+    if analysis.statics[0].kept:
+        raise CannotTile("its graph keeps state in place")
+    return dim
 
 
 def _axes(facts: Mapping[str, Fact], dim: str) -> dict[str, int]:

@@ -16,7 +16,7 @@ from dynshape._compile.ir.inference import captures, reads
 from dynshape._compile.ir.program import Origin, Step, nested
 from dynshape._compile.ir.registry import Trait
 from dynshape._compile.passes import Constraints, Graph, signature_of
-from dynshape._compile.passes.analysis import _settled as settled
+from dynshape._compile.passes.analysis import settled as settled
 from dynshape._compile.passes.state import is_placeholder
 from dynshape._compile.passes.walk import operator_of, origin_of
 from dynshape._errors import ConfigError

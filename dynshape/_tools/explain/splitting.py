@@ -1,10 +1,14 @@
 """The part of an explanation that says what becomes of a request above its largest bucket."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
-from dynshape._plan import Case
-from dynshape._plan.tiles import overlap_along
+from dynshape._plan import Case, Stage
+from dynshape._plan.statistics import Statistic
+from dynshape._plan.tiles import Overlap, overlap_along
 from dynshape._plan.windows import CannotTile, Chain, Whole
+from dynshape._sizes import all_dims
 
 
 @dataclass(frozen=True)
@@ -19,28 +23,66 @@ class Splitting:
     cost: float | None = None
     node: str | None = None
     reason: str | None = None
+    passes: int = 1
+    statistics: int = 0
 
     def __str__(self) -> str:
         if self.way == "parts":
             return "cut into parts: its positions are independent"
         if self.way == "none":
             return f"cannot be split: {self.reason}"
+        shared = f"{self.statistics} shared statistic{'s' * (self.statistics > 1)}"
+        passes = f"{self.passes} pass{'es' * (self.passes != 1)}"
+        start = (
+            f"{passes} with {shared}; " if self.statistics else f"{passes}; " * (self.passes > 1)
+        )
         steps = f" and start at multiples of {self.step}" if self.step != 1 else ""
         cost = f"{self.cost:.2f} times the work in the largest bucket" if self.cost else ""
         room = cost or f"give it a bucket of {self.least_bucket} or more"
-        return f"a window of {self.window}; tiles overlap by {self.overlap}{steps}; {room}"
+        return f"{start}a window of {self.window}; tiles overlap by {self.overlap}{steps}; {room}"
 
 
 def splitting(case: Case, dim: str) -> Splitting:
-    if case.is_independent(dim):
+    """Of several stages, this gives the widest window, and their costs weighted by their work."""
+    stages = [stage for stage in case.statics if dim in stage.along]
+    statistics = sum(
+        _is_along(each, stage, dim) for stage in case.stages for each in stage.statistics
+    )
+    if not statistics and all(stage.is_independent(dim) for stage in stages):
         return Splitting("parts")
-    along = next(stage.along[dim] for stage in case.statics)
-    if not isinstance(along, Chain):
-        assert isinstance(along, Whole)
-        return Splitting("none", node=along.node.name if along.node else None, reason=along.reason)
     try:
-        found = overlap_along(case, along)
+        found = [_overlap(case, stage, dim) for stage in stages] or [Overlap(dim, 1, 0, 1)]
     except CannotTile as fault:
         return Splitting("none", node=fault.node.name if fault.node else None, reason=str(fault))
-    cost = found.cost(case.maxima[dim].size) if dim in case.maxima else None
-    return Splitting("tiles", found.window, found.positions, found.step, found.least_bucket, cost)
+    return Splitting(
+        "tiles",
+        max(each.window for each in found),
+        max(each.positions for each in found),
+        max(each.step for each in found),
+        max(each.least_bucket for each in found),
+        _cost(case, stages, found, dim) if dim in case.maxima else None,
+        passes=len(stages),
+        statistics=statistics,
+    )
+
+
+def _is_along(statistic: Statistic, stage: Stage, dim: str) -> bool:
+    shape = {**stage.inputs, **stage.outputs}[statistic.source].shape or ()
+    return dim in all_dims(shape[axis] for axis in statistic.axes)
+
+
+def _overlap(case: Case, stage: Stage, dim: str) -> Overlap:
+    if isinstance(along := stage.along[dim], Whole):
+        fault = CannotTile(along.reason)
+        fault.node = along.node
+        raise fault
+    return overlap_along(case, along) if isinstance(along, Chain) else Overlap(dim, 1, 0, 1)
+
+
+def _cost(case: Case, stages: Sequence[Stage], found: Sequence[Overlap], dim: str) -> float | None:
+    sizes = {n: case.maxima[n].size if n in case.maxima else 1 for n in case.free}
+    costs = [each.cost(case.maxima[dim].size) or 0.0 for each in found]
+    if not all(costs):
+        return None
+    weights = [float(stage.work(sizes)) for stage in stages]
+    return costs[0] if len(costs) == 1 else fmean(costs, weights)
