@@ -7,7 +7,9 @@ from typing import Self
 
 from dynshape._errors import ConfigError
 
-_FORMS = "Give 'auto', or map inputs to outputs, such as {'past_key_values.*': 'present.*'}"
+_FORMS = (
+    "Give 'auto' or False, or map inputs to outputs, such as {'past_key_values.*': 'present.*'}"
+)
 
 # The names that Optimum and onnxruntime-genai export.
 _USUAL = (
@@ -19,6 +21,8 @@ _USUAL = (
 
 # Optimum's merged decoders must be told whether their cache holds anything yet.
 CACHE_SWITCH = "use_cache_branch"
+# A stream supplies these two as well, to a step that leaves them out.
+MASK, POSITIONS = "attention_mask", "position_ids"
 
 
 @dataclass(frozen=True)
@@ -28,16 +32,17 @@ class StateNames:
     patterns: tuple[tuple[str, str], ...] = ()
     optional: bool = False  # Whether a model without such names simply has no state.
     pinned: Mapping[str, str | None] | None = None  # What they matched in the whole model.
+    is_auto: bool = False  # The names are only hints, and the graph decides.
 
     @classmethod
     def of(cls, value: object) -> Self:
-        """Read 'auto', a mapping, or text such as `past.*=present.*;state=stateN`."""
+        """Read 'auto', False, a mapping, or text such as `past.*=present.*;state=stateN`."""
         if isinstance(value, cls):
             return value
-        if value is None:
+        if value is None or value is False:
             return cls()
-        if isinstance(value, str) and value.strip().lower() == "auto":
-            return cls(_USUAL, optional=True)
+        if isinstance(value, str) and value.strip().lower() in ("auto", "off"):
+            return cls(_USUAL, True, is_auto=True) if "auto" in value.lower() else cls()
         if isinstance(value, str) and "=" in value:
             entries = (entry.partition("=") for entry in value.split(";") if entry.strip())
             value = {source.strip(): result.strip() for source, _, result in entries}

@@ -3,8 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
-from dynshape._config.state import CACHE_SWITCH
+import numpy as np
+from numpy.typing import NDArray
+
+from dynshape._config.state import CACHE_SWITCH, MASK, POSITIONS
 from dynshape._plan.signature import Input, Shapes, Signature
 from dynshape._plan.values import DType
 from dynshape._sizes import Point, Size, Variable, all_dims, atom_of
@@ -86,12 +90,7 @@ class State:
 
     def first_shape(self, x: StateTensor, given: Mapping[str, Sequence[int]]) -> tuple[int, ...]:
         """The shape that a state tensor starts with, beside inputs of the `given` shapes."""
-        known: dict[str, int] = {}
-        for each, axis, name in self.signature.axes():
-            if len(shape := given.get(each.name, ())) > axis:
-                known.setdefault(name, shape[axis])
-                if isinstance(same := atom_of(self.size(name)), Variable):
-                    known.setdefault(same.name, shape[axis])
+        known = self._known(given)
         batch = next((given[name][0] for name in self.fed if given.get(name)), 1)
 
         def start(each: int | str) -> int:
@@ -102,8 +101,45 @@ class State:
 
         return tuple(0 if axis == x.growth else start(n) for axis, n in enumerate(x.shape))
 
+    def usual_inputs(self, given: Mapping[str, Sequence[int]]) -> dict[str, NDArray[Any]]:
+        """For a step that leaves them out: a mask of ones, and the positions after the cache's.
+
+        Neither is made up where the `given` shapes, which include the state's, leave it in doubt.
+        """
+        known, made = self._known(given), {}
+        point = Point(known)
+        for name in self.fed.keys() & {MASK, POSITIONS} - given.keys():
+            x = self.fed[name]
+            sizes = [self.size(each) for each in x.shape or ()]
+            if not sizes or not all_dims(sizes) <= known.keys():
+                continue
+            shape, is_context = [*map(point, sizes)], bool(all_dims(sizes[-1:]) & self.cache_dims)
+            if name == MASK and is_context and len(shape) <= 2:
+                made[name] = np.ones(shape, x.dtype)
+            # A cache that drops positions does not tell how many came before.
+            elif name == POSITIONS and self.positions.found and not is_context:
+                first = self.length(given)
+                steps = np.arange(first, first + shape[-1], dtype=x.dtype)
+                made[name] = np.broadcast_to(steps, shape).copy()
+        return made
+
+    def length(self, shapes: Mapping[str, Sequence[int]]) -> int:
+        """How many positions a state of these shapes holds."""
+        held = (shapes[name][axis] if name in shapes else 0 for name, axis in self.growing.items())
+        return min(held, default=0)
+
     def is_left_be(self, name: str, before: Sequence[int], after: Sequence[int]) -> bool:
         """Whether a step gave no rows for a constant that has some, as a merged decoder does."""
         x = self.tensors[name]
         is_constant = CACHE_SWITCH in self.fed or (x.growth is None and not x.is_recurrent)
         return is_constant and tuple(after[:1]) == (0,) != tuple(before[:1])
+
+    def _known(self, given: Mapping[str, Sequence[int]]) -> dict[str, int]:
+        """The sizes of the dims that inputs of these shapes show."""
+        known: dict[str, int] = {}
+        for each, axis, name in self.signature.axes():
+            if name not in known and len(shape := given.get(each.name, ())) > axis:
+                known[name] = shape[axis]
+                if isinstance(same := atom_of(self.size(name)), Variable):
+                    known.setdefault(same.name, shape[axis])
+        return known

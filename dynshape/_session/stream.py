@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dynshape._config.state import CACHE_SWITCH
+from dynshape._config.state import CACHE_SWITCH, MASK, POSITIONS
 from dynshape._errors import ConfigError, ShapeError
 from dynshape._plan.state import State
 from dynshape._plan.values import blank
@@ -47,7 +47,10 @@ class Stream:
     def run(
         self, output_names: Iterable[str] | None, input_feed: Feeds, run_options: Any = None
     ) -> list[Any]:
-        """One step, for every input but the state. None asks for the outputs that are not state."""
+        """One step, for every input but the state. None asks for the outputs that are not state.
+
+        If it leaves out `attention_mask` or `position_ids`, it gets ones and the next positions.
+        """
         names, asked = self._names(output_names)
         with self._lock:
             feeds = self._completed(input_feed, self._open_cells())
@@ -76,6 +79,11 @@ class Stream:
             cells = self._open_cells()
             cells = {**self._starting(cells, {}), **cells}
             return {name: cells[name].copy() for name in self._shapes.tensors if name in cells}
+
+    @property
+    def length(self) -> int:
+        """The number of positions that the state holds. It is 0 if no state grows."""
+        return self._shapes.length({name: x.shape for name, x in self._open_cells().items()})
 
     def truncate(self, length: int) -> None:
         """Keep the first `length` positions of the state that grows."""
@@ -189,6 +197,13 @@ class Stream:
         feeds = {**given, **cells}
         if len(cells) < len(shapes.tensors):
             feeds |= self._starting(cells, given)
+        if any(name in shapes.fed and name not in feeds for name in (MASK, POSITIONS)):
+            held = {
+                name: feeds[name].shape
+                for name in shapes.tensors
+                if name not in given and name in feeds
+            }
+            feeds |= shapes.usual_inputs(held | _shapes_of(shapes, given))
         if CACHE_SWITCH in shapes.fed and CACHE_SWITCH not in feeds:
             switch = shapes.fed[CACHE_SWITCH]
             is_on = any(feeds[name].shape[axis] for name, axis in shapes.growing.items())

@@ -345,7 +345,7 @@ def test_misuse_is_refused_and_keeps_the_state(session, chat):
         (lambda: stream.select([]), "list of rows"),
         (lambda: stream.select(0), "list of rows"),
         (lambda: stream.run(None, feeds | chat.state), "is state, which the stream feeds"),
-        (lambda: stream.run(None, {"input_ids": feeds["input_ids"]}), "attention_mask"),
+        (lambda: stream.run(None, {"attention_mask": feeds["attention_mask"]}), "input_ids"),
         (lambda: stream.run(["logit"], feeds), "Invalid output name"),
         (lambda: stream.run(None, [feeds]), "maps input names"),
         (lambda: session.stream({"past": chat.state[key]}), "no state input is 'past'"),

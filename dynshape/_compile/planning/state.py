@@ -7,6 +7,7 @@ from dynshape._compile.ir.registry import Trait, operator
 from dynshape._compile.passes import Analysis, Graph, Tensor
 from dynshape._compile.passes.signature import input_of, signature_of
 from dynshape._compile.passes.state import is_placeholder
+from dynshape._compile.proofs.caches import caches_in
 from dynshape._config.policy import Policy
 from dynshape._errors import ConfigError
 from dynshape._plan.case import SpareRoom
@@ -40,6 +41,8 @@ def with_state_pinned(graph: Graph, policy: Policy) -> Policy:
     """The policy, with the state that its names match in this model. It must fit together."""
     inputs = signature_of(graph.proto).inputs
     pairs = policy.state.among(inputs, graph.outputs)
+    if policy.state.is_auto and policy.state.pinned is None:
+        pairs = caches_in(graph.proto, pairs)
     returned = {value.name: input_of(value) for value in graph.proto.output}
     for name, output in pairs.items():
         x, y = inputs[name], returned[output] if output else inputs[name]

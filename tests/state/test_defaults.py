@@ -1,0 +1,102 @@
+"""A decoder needs no settings: its cache is found, and a step needs only its tokens."""
+
+import numpy as np
+import onnx
+import pytest
+
+from dynshape import ConfigError, ShapeError
+from tests.models import assert_same, floats, model, plain
+from tests.state.decoders import Chat, decoder, empty_cache, session_for
+
+pytestmark = pytest.mark.filterwarnings("error::dynshape.DynshapeWarning")
+
+
+def renamed(source, change):
+    proto = onnx.load_from_string(source)
+    for value in (*proto.graph.input, *proto.graph.output):
+        value.name = change(value.name)
+    for names in (each for node in proto.graph.node for each in (node.input, node.output)):
+        names[:] = map(change, list(names))
+    return proto.SerializeToString()
+
+
+def test_a_cache_is_found_whatever_it_is_called():
+    def change(name):
+        return name.replace("past_key_values", "before").replace("present", "after")
+
+    source = renamed(decoder(), change)
+    stream, chat = session_for(source).stream(), Chat(None, plain(decoder()))
+    feeds = chat.request(11)
+    logits, *presents = chat.oracle.run(None, feeds | chat.state)
+    assert_same(stream.run(None, feeds), [logits])
+    assert list(stream.state) == [*map(change, chat.state)]
+    assert_same([*stream.state.values()], presents)
+
+
+@pytest.mark.parametrize(
+    ("result", "nodes"),
+    [
+        ("float[1,n]", "all = Concat<axis=1>(PAST, x)  y = ReduceSum(all)  PRESENT = Neg(x)"),
+        (
+            "double[1,?]",
+            "all = Concat<axis=1>(PAST, x)  y = ReduceSum(x)  PRESENT = Cast<to=11>(all)",
+        ),
+    ],
+    ids=["only the new positions", "another type"],
+)
+def test_the_usual_names_alone_make_no_state(result, nodes):
+    text = f"g (float[1,n] x, float[1,p] PAST) => (float[1,1] y, {result} PRESENT) {{ {nodes} }}"
+    source = model(text.replace("PAST", '"past_key_values.0"').replace("PRESENT", '"present.0"'))
+    session, feeds = (
+        session_for(source, None),
+        {"x": floats(1, 3), "past_key_values.0": floats(1, 2)},
+    )
+    assert_same(session.run(None, feeds), plain(source).run(None, feeds))
+    with pytest.raises(ConfigError, match="no state to stream"):
+        session.stream()
+
+
+def test_joining_two_inputs_makes_no_state():
+    text = """g (float[n,4] a, float[m,4] b) => (float[?,4] both, float[?,4] y)
+        { both = Concat<axis=0>(a, b)  y = MatMul(both, w) }"""
+    with pytest.raises(ConfigError, match="no state to stream"):
+        session_for(model(text, w=(4, 4)), None).stream()
+
+
+def with_positions():
+    proto = onnx.load_from_string(decoder())
+    ids = onnx.helper.make_tensor_value_info("position_ids", 7, ["batch", "seq"])
+    proto.graph.input.insert(2, ids)
+    index, node = next(pair for pair in enumerate(proto.graph.node) if pair[1].output[0] == "turn")
+    node.input[0] = "column"
+    column = onnx.helper.make_node("Unsqueeze", ["position_ids", "two"], ["column"])
+    proto.graph.node.insert(index, column)
+    return proto.SerializeToString()
+
+
+def test_a_step_may_leave_out_its_mask_and_positions():
+    source, rng = with_positions(), np.random.default_rng(0)
+    stream, oracle = session_for(source, {"seq": [1, 8], "total": 48}).stream(), plain(source)
+    cache = empty_cache(oracle, batch=2)
+    for count, kept in ((11, 11), (1, 12), (3, 5), (1, 6)):
+        held = stream.length
+        feeds = {"input_ids": rng.integers(0, 20, (2, count)).tolist()}
+        usual = {"attention_mask": np.ones((2, held + count), np.int64)}
+        usual["position_ids"] = np.tile(np.arange(held, held + count), (2, 1))
+        logits, *presents = oracle.run(None, feeds | usual | cache)
+        assert_same(stream.run(None, feeds), [logits])
+        assert stream.length == held + count
+        stream.truncate(kept)
+        cache = {name: x[:, :, :kept] for name, x in zip(cache, presents, strict=True)}
+    assert stream.fork().length == 6
+
+
+def test_the_mask_of_an_encoder_is_never_made_up():
+    source = model(
+        """g (float[1,n] x, float[1,m] attention_mask, float[1,m] memory, float[1,p] old)
+            => (float[1,1] y, float[1,q] new)
+            { new = Concat<axis=1>(old, x)  z = Mul(memory, attention_mask)  y = ReduceSum(z) }"""
+    )
+    stream = session_for(source, None, {"old": "new"}).stream()
+    with pytest.raises(ShapeError, match="attention_mask"):
+        stream.run(None, {"x": floats(1, 2), "memory": floats(1, 3)})
