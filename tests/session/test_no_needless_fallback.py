@@ -75,6 +75,11 @@ def test_patches_with_any_grid_share_one_graph():
     assert (stats.compiles, stats.cpu_runs) == (1, 0)
 
 
+def test_positions_from_the_host_are_not_exported(tmp_path):
+    with pytest.raises(dynshape.UnsafePaddingError, match="cannot be exported"):
+        dynshape.export(GRID.model.SerializeToString(), tmp_path / "y.onnx", dims={"patches": 4})
+
+
 def test_a_grid_that_disagrees_with_the_patches_gets_onnxruntimes_outcome():
     session, oracle = session_for(GRID.model, dims={"patches": 16}), plain(GRID.model)
     for grid in ([1, 1], [2, 2]):  # The first broadcasts, and the second is rejected.
@@ -111,12 +116,10 @@ def decoder_requests():
     [(6, "more = Identity(small)"), ('""', "room = Less(i, 5); more = And(room, small)")],
     ids=["for", "while"],
 )
-def test_a_decoder_loop_writes_into_a_buffer(trips, going, tmp_path):
+def test_a_decoder_loop_writes_into_a_buffer(trips, going):
     dims = {"batch": 2, "frames": 8}
     stats = served(decoder(trips, going), decoder_requests(), dims=dims, padding="strict")
     assert (stats.compiles, stats.cpu_runs) == (1, 0)
-    with pytest.raises(dynshape.UnsafePaddingError, match="run on the host"):
-        dynshape.export(decoder(trips, going).SerializeToString(), tmp_path / "y.onnx", dims=dims)
 
 
 def test_a_dim_whose_only_bucket_is_one_splits_nothing():
