@@ -26,6 +26,9 @@ class Ladder:
         own = self.sizes[bisect_left(self.sizes, real) :]
         return own or OPEN_LADDER[bisect_left(OPEN_LADDER, real) :] or (real,)
 
+    def up_to(self, last: int) -> "Ladder":
+        return Ladder((*self.sizes[: bisect_left(self.sizes, last)], last), self.automatic)
+
     def candidates(self, real: int) -> list[int]:
         larger = self.above(real)
         flexible = self.automatic or real > self.last

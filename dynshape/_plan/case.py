@@ -15,6 +15,7 @@ from dynshape._plan.pieces import Proof, Refusal
 from dynshape._plan.signature import Dims, Signature
 from dynshape._plan.stage import Stage
 from dynshape._plan.values import Origin, Port, Repair
+from dynshape._plan.windows import Whole
 from dynshape._sizes import Point, Size, all_dims, summands
 
 _MOST_TRIES = 4096
@@ -51,6 +52,7 @@ class Change:
 
     trusts_nothing: bool = False  # It does not presume that padding is finite.
     copies_state: bool = False  # It leaves no state in place.
+    shares_statistics: bool = False  # It has a stage for each statistic, so that it can be tiled.
     signature: Signature | None = None  # With other ranks or overrides than the model declares.
     witness: Mapping[str, int] | None = None  # A request that each of its assumptions must fit.
     is_frozen: bool = False  # `signature` has no dims, so nothing is padded.
@@ -142,6 +144,26 @@ class Case(Dims):
     def excess(self, sizes: Mapping[str, int]) -> list[str]:
         """The dims that are over their maxima."""
         return [name for name, most in self.maxima.items() if sizes.get(name, 0) > most.size]
+
+    def has_statistics(self, name: str) -> bool:
+        """Whether a dim cannot be tiled here, but may be in the variant that shares statistics."""
+        ways = (stage.along.get(name) for stage in self.statics)
+        found = any(isinstance(way, Whole) and way.has_statistics for way in ways)
+        return found and not self.change.shares_statistics
+
+    def for_stage(self, stage: Stage) -> Self:
+        """This case as one stage sees it. Its pieces need only suit it, and may have own sizes."""
+        if len(self.stages) == 1 and not stage.tile_sizes:
+            return self
+        tiles = stage.tile_sizes
+        maxima = {name: replace(self.maxima[name], size=size) for name, size in tiles.items()}
+        ladders = {name: self.ladders[name].up_to(size) for name, size in tiles.items()}
+        return replace(
+            self,
+            requirements=stage.requirements,
+            maxima={**self.maxima, **maxima},
+            ladders={**self.ladders, **ladders},
+        )
 
     def overflow(self, name: str, size: int, why: str = "") -> ShapeError:
         most = self.maxima[name]

@@ -66,6 +66,7 @@ class Stage:
     in_place: InPlace | None = None
     merged: MergedForm | None = None
     statistics: Sequence[Statistic] = ()  # Of its inputs or outputs, for the stages after it.
+    tile_sizes: Mapping[str, int] = field(default_factory=dict)  # If less than a dim's maximum.
 
     def fits(self, real: Mapping[str, int], bucket: Mapping[str, int]) -> bool:
         return all(map(Point(real, bucket), self.bucket_conditions))

@@ -41,7 +41,9 @@ def analyse_for_tiles(
     survey, sizes = settled(graph, signature, constraints, past_leaks=True)
     point = Point(dict.fromkeys(sizes, _LONG))
     largest: dict[str, int] = {}
-    for name in sizes.keys() & maxima.keys():
+    # With no maximum nothing is tiled, but `explain` still says how it would be.
+    maxima = maxima or dict.fromkeys(sizes, _LONG)
+    for name in sorted(sizes.keys() & maxima.keys()):
         for dim in padded_dims([sizes[name]]):
             most = maxima[name] * _LONG // max(point(sizes[name]), 1)
             largest[dim] = min(largest.get(dim, most), most)
@@ -258,6 +260,7 @@ class TileStager(Stager):
         for name in outputs:
             if (passed := self._passed(name, y := self._survey.facts[name])) is not y:
                 _view(survey, name, passed)
+        survey.facts.update(survey.inputs)  # The views of the inputs must not take their names.
         return None
 
 

@@ -76,12 +76,17 @@ def _overlap(case: Case, stage: Stage, dim: str) -> Overlap:
         fault = CannotTile(along.reason)
         fault.node = along.node
         raise fault
-    return overlap_along(case, along) if isinstance(along, Chain) else Overlap(dim, 1, 0, 1)
+    return (
+        overlap_along(case.for_stage(stage), along)
+        if isinstance(along, Chain)
+        else Overlap(dim, 1, 0, 1)
+    )
 
 
 def _cost(case: Case, stages: Sequence[Stage], found: Sequence[Overlap], dim: str) -> float | None:
     sizes = {n: case.maxima[n].size if n in case.maxima else 1 for n in case.free}
-    costs = [each.cost(case.maxima[dim].size) or 0.0 for each in found]
+    tiles = (case.for_stage(stage).maxima[dim].size for stage in stages)
+    costs = [each.cost(tile) or 0.0 for each, tile in zip(found, tiles, strict=True)]
     if not all(costs):
         return None
     weights = [float(stage.work(sizes)) for stage in stages]
