@@ -107,3 +107,9 @@ def together(
         if pieces:
             yield pieces
     return [results[number] for number in range(len(results))]
+
+
+def numbered(error: Exception, number: int) -> Exception:
+    """The same error, which now says which request of a list it belongs to."""
+    error.args = (f"Request {number}: {error}",)
+    return error

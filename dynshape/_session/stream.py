@@ -2,10 +2,13 @@
 
 import operator
 import threading
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
+from itertools import repeat
 from typing import Any, NoReturn, Protocol, Self
 
 import numpy as np
@@ -18,7 +21,7 @@ from dynshape._plan.values import blank
 from dynshape._serve.cell import Cell
 from dynshape._serve.executor import Executor
 from dynshape._serve.feeds import FeedError, checked
-from dynshape._serve.work import Feeds, Work
+from dynshape._serve.work import REQUEST_ERRORS, Feeds, Work, numbered
 from dynshape._session.workers import Workers
 
 
@@ -163,7 +166,13 @@ class Stream:
         return names, list(dict.fromkeys([*names, *self._shapes.outputs]))
 
     def _commit(self, names: list[str], feeds: Feeds, results: Feeds) -> list[Any]:
-        """Take the new state from the results of a step, and return the caller's outputs."""
+        returned, self._cells = self._outcome(names, feeds, results)
+        return returned
+
+    def _outcome(
+        self, names: list[str], feeds: Feeds, results: Feeds
+    ) -> tuple[list[Any], dict[str, Cell]]:
+        """From the results of a step: the caller's outputs, and the new state."""
         shapes = self._shapes
         new = {
             name: Cell.of(results[output])
@@ -174,8 +183,7 @@ class Stream:
             result.copy() if name in shapes.outputs or isinstance(result, Cell) else result
             for name, result in zip(names, map(results.__getitem__, names), strict=True)
         ]
-        self._cells = {**self._open_cells(), **new}
-        return returned
+        return returned, {**self._open_cells(), **new}
 
     def _open_cells(self) -> Mapping[str, Cell]:
         if self._cells is None:
@@ -219,6 +227,72 @@ class Stream:
             for name, x in shapes.tensors.items()
             if x.output and name not in cells
         }
+
+
+def step_together(
+    session: Owner,
+    streams: Iterable[Stream],
+    output_names: Iterable[str] | None,
+    input_feeds: Iterable[Feeds],
+    run_options: Any,
+) -> list[list[Any]]:
+    """One step of each stream. If any of them fails, every stream keeps the state that it had.
+
+    The locks are taken and freed, and the states assigned, each by one call that runs no Python
+    code. So no signal handler can raise halfway through.
+    """
+    if not (streams := _own_streams(session, streams)):
+        return session._executor.run_many(output_names, _one_for_each(input_feeds, 0), run_options)
+    given, (names, asked) = (
+        _one_for_each(input_feeds, len(streams)),
+        streams[0]._names(output_names),
+    )
+    locks = [stream._lock for stream in sorted(streams, key=id)]
+    held: list[threading.Lock] = []
+    releases = map(operator.methodcaller("release"), held)
+    try:
+        held.extend(filter(operator.methodcaller("acquire"), locks))
+        requests: list[Feeds] = []
+        for stream, feeds in zip(streams, given, strict=True):
+            try:
+                requests.append(stream._completed(feeds, stream._open_cells()))
+            except REQUEST_ERRORS as error:
+                raise numbered(error, len(requests)) from error.__cause__
+        results = session._executor.run_many(asked, requests, run_options)
+        outcomes = [
+            stream._outcome(names, feeds, dict(zip(asked, own, strict=True)))
+            for stream, feeds, own in zip(streams, requests, results, strict=True)
+        ]
+        returned = [outputs for outputs, _ in outcomes]
+        deque(map(setattr, streams, repeat("_cells"), [cells for _, cells in outcomes]), 0)
+        return returned
+    finally:
+        deque(releases, 0)
+
+
+def _own_streams(session: Owner, given: Iterable[Stream]) -> list[Stream]:
+    if not isinstance(given, Iterable):
+        raise ConfigError(f"streams is a list of streams; got {type(given).__name__}.")
+    numbers: dict[Stream, int] = {}
+    for number, stream in enumerate(given):
+        if not isinstance(stream, Stream) or stream._session._executor is not session._executor:
+            raise ConfigError(f"streams[{number}] is not a stream of this session.")
+        if numbers.setdefault(stream, number) != number:
+            raise ConfigError(
+                f"streams[{numbers[stream]}] and streams[{number}] are the same stream. "
+                "A call takes one step of each."
+            )
+    return list(numbers)
+
+
+def _one_for_each(input_feeds: Iterable[Feeds], count: int) -> list[Feeds]:
+    if isinstance(input_feeds, Mapping):
+        raise FeedError("run_many takes a list of input feeds; got one. Use `run` for it.")
+    # A generator may refill the same arrays.
+    given = list(input_feeds if isinstance(input_feeds, Sequence) else map(deepcopy, input_feeds))
+    if len(given) != count:
+        raise ConfigError(f"run_many got {len(given)} input feeds for {count} streams.")
+    return given
 
 
 def _initial(shapes: State, initial: Feeds) -> dict[str, Cell]:
