@@ -12,6 +12,7 @@ import numpy as np
 Layouts = Mapping[str, tuple[Sequence[int], np.dtype[Any]]]  # The shape and type of each input.
 
 ACCELERATOR_TOLERANCE = 2e-2  # Accelerators compute in half precision.
+NOISE_MARGIN = 4  # Two samples of one rounding noise can be this far apart.
 _TOLERANCE = 1e-4
 _HALF_TOLERANCE = 4e-3
 _MASKED = 1e4  # Models mask scores and ban tokens with values of this size or more.
@@ -50,9 +51,9 @@ def zero_inputs(layouts: Layouts) -> dict[str, Any]:
     return {name: _as_type(np.zeros(shape, int), t) for name, (shape, t) in layouts.items()}
 
 
-def attempts(layouts: Layouts, ids: int = 50) -> Iterator[dict[str, Any]]:
+def attempts(layouts: Layouts, ids: int = 50, seed: int = 0) -> Iterator[dict[str, Any]]:
     """Inputs to try until a graph accepts some. Those most likely to show a fault come first."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     yield varied_inputs(layouts, rng, ids)
     yield varied_inputs(layouts, rng)
     yield positive_inputs(layouts)

@@ -61,6 +61,15 @@ def merge(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def check(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-check",
+        dest="check",
+        action="store_false",
+        help="do not compare each new graph's first padded answer with the CPU's",
+    )
+
+
 def while_compiling(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--while-compiling",
@@ -137,7 +146,7 @@ def as_json(parser: argparse.ArgumentParser) -> None:
 
 
 SESSION = (dims, buckets, providers, padding, merge)
-SERVING = (*SESSION, state, folders, overflow)
+SERVING = (*SESSION, state, folders, overflow, check)
 
 
 def resolve(args: argparse.Namespace) -> None:
@@ -163,6 +172,7 @@ def session_keywords(args: argparse.Namespace) -> dict[str, Any]:
         "state",
         "buckets",
         "merge",
+        "check",
         "while_compiling",
         "padding",
         "overflow",

@@ -47,6 +47,7 @@ class Compiler:
         self._archive = archive
         self._static: dict[str, Callable[[Mapping[str, int]], Built]] = {}
         self._flows: dict[str, Flow] = {}
+        self._analysed: dict[str, tuple[AnalysedCase, Static]] = {}
         self._dynamic: dict[str, Callable[[], ModelProto]] = {}
 
     @cached_property
@@ -101,6 +102,11 @@ class Compiler:
         """The graph of a static stage in a bucket. Its large weights are stubs of the model's."""
         self._analyse()
         return self._static[key](bucket)
+
+    def analysed(self, key: str) -> tuple[AnalysedCase, Static]:
+        """What a static stage was made from."""
+        self._analyse()
+        return self._analysed[key]
 
     def dynamic_graph(self, key: str) -> ModelProto:
         """A graph for the CPU: a whole branch, a condition, or a stage that is not static."""
@@ -158,6 +164,7 @@ class Compiler:
             if isinstance(own, Host):
                 self._dynamic[stage.key] = partial(host_model, graph, own)
                 continue
+            self._analysed[stage.key] = case, own
             self._static[stage.key] = partial(_built, case, own, own.program)
             if stage.merged and case.merging and (merged := case.merging.merged):
                 self._static[stage.merged.key] = partial(_built, case, own, merged.program)
@@ -187,8 +194,8 @@ class Compiler:
     @cached_property
     def _question(self) -> bytes:
         """A digest of all that the plan depends on, but for the weights and this code."""
-        # These two only matter to the executor, so a warm-up with others shares its plan.
-        policy = replace(self.policy, max_loaded=None, while_compiling="wait")
+        # These only matter to the executor, so a warm-up with others shares its plan.
+        policy = replace(self.policy, max_loaded=None, while_compiling="wait", check=True)
         asked = json.dumps([self.graph.target, policy], default=_as_data)
         model = self.graph.model.proto.SerializeToString(deterministic=True)
         return hashlib.sha256(model + asked.encode()).digest()

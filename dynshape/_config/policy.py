@@ -26,6 +26,7 @@ class Policy:
     combinations: tuple[Combination, ...] = ()
     while_compiling: str = "wait"
     merge: bool = False
+    check: bool = True  # Each graph checks itself on its device.
     allows_cpu: bool = True
     adapts: bool = True  # If not, adaptive dims take the ladder of "auto".
     state: StateNames = field(default_factory=StateNames)
@@ -36,8 +37,9 @@ class Policy:
                 raise ConfigError(
                     f"{name} is one of {', '.join(map(repr, choices))}; got {value!r}."
                 )
-        if not isinstance(self.merge, bool):
-            raise ConfigError(f"merge is True or False; got {self.merge!r}.")
+        for name in ("merge", "check"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise ConfigError(f"{name} is True or False; got {value!r}.")
         if self.max_loaded is not None:
             object.__setattr__(self, "max_loaded", parse_size(self.max_loaded, "max_loaded"))
         if not isinstance(self.pad_values, Mapping):

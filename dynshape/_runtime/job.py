@@ -25,6 +25,7 @@ class Opened(NamedTuple):
     session: Any
     placement: Placement
     cached: bool = False
+    verdict: "Verdict | None" = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +44,29 @@ class Job:
     sizes: Mapping[str, int] = field(default_factory=dict)
 
 
+# How much of a graph a run exercises: one request that fills it, one that is padded, or several.
+FULL, PADDED, SHARED = range(3)
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """What the check of a graph on its device found.
+
+    `error` is the largest difference from the CPU's unpadded answer. It is infinite if integers or
+    shapes differ, and None if the CPU has no answer. If it is more than rounding, `message` says
+    so, and `is_faulty` whether the graph is to blame, and not the provider. A graph is checked
+    again by the first run that has a greater `coverage`.
+    """
+
+    error: float | None
+    message: str = ""
+    is_faulty: bool = False
+    coverage: int = SHARED
+
+
 @dataclass(frozen=True, slots=True)
 class Saved:
-    """A graph that `Backend.save` has put into a folder. Its fields are all that JSON can hold.
+    """A graph that `Backend.save` has put into a folder. Its fields are plain data.
 
     `graph` is its file and `home` the folder of its providers' own caches, or "". Both are
     relative, with forward slashes. `key` is a hash of the static graph and of its configuration.
@@ -58,6 +79,7 @@ class Saved:
     home: str = ""
     operators: Sequence[str] = ()
     placement: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    verdict: Verdict | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -71,4 +93,6 @@ class Compiled:
     session: Any = None  # onnxruntime's.
     # Takes `run`'s arguments, and {output: the input whose memory it is written to}.
     run_in_place: Any = None
+    key: str = ""  # Of its compiled code.
+    verdict: Verdict | None = None  # From an earlier start.
     buffers: list[Any] = field(default_factory=list)

@@ -3,7 +3,7 @@
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -36,6 +36,7 @@ class Loader:
         settings = {provider.name: provider.settings for provider in factory.providers}
         self.provider_options = {name: settings.get(name, {}) for name in self.providers}
         self.allows_cpu = factory.allows_cpu
+        self.is_cpu = first.name == CPU
         open_plain = partial(factory.open_plain, first)
         self._device = Device(first, open_plain, factory.exclusive) if first.spec.memory else None
         self.runs_in_place = first.spec.runs_in_place and not factory.captures
@@ -56,7 +57,7 @@ class Loader:
             opener = opening.opener(home if saved.home else None, {*saved.operators})
             session = loaded(lambda: opener(graph, {}, **fields))
             placement = {provider: tuple(nodes) for provider, nodes in saved.placement.items()}
-            return Opened(session, placement or placement_of(session), cached=True)
+            return Opened(session, placement or placement_of(session), True, saved.verdict)
 
         return self.ready(opening, open_)
 
@@ -67,23 +68,29 @@ class Loader:
         with ONE_GROUP:
             sessions = loaded(lambda: open_group(opening.opener(), graphs))
         return [
-            self.ready(opening, partial(Opened, each, placement_of(each), cached=True))
-            for each in sessions
+            self.ready(opening, partial(Opened, each, placement_of(each), True, saved.verdict))
+            for each, saved in zip(sessions, group, strict=True)
         ]
 
-    def load_on_cpu(self, graph: bytes | Path, **entries: object) -> Run:
+    def load_on_cpu(
+        self, graph: bytes | Path, entries: Mapping[str, object] | None = None, **fields: object
+    ) -> Run:
         """A graph that is no bucket, and may be dynamic. Raises ProviderError."""
         context = "onnxruntime cannot load the graph on the CPU: "
-        return run_of(loaded(lambda: self._factory.open_on_cpu(graph, entries), context))
+        return run_of(
+            loaded(lambda: self._factory.open_on_cpu(graph, entries or {}, **fields), context)
+        )
 
     def ready(self, opening: Opening, open_: Callable[[], Opened]) -> Compiled:
         """Call `open_`, and prepare its session to run. If capture fails, it is called again."""
         factory, spec, started = self._factory, self._factory.first.spec, time.perf_counter()
 
         def compiled(opened: Opened, run: Run, run_in_place: Any = None) -> Compiled:
-            session, placement, cached = opened
+            session, placement, cached, verdict = opened
             seconds = time.perf_counter() - started
-            return Compiled(run, cached, seconds, placement, session, run_in_place)
+            return Compiled(
+                run, cached, seconds, placement, session, run_in_place, opening.key, verdict
+            )
 
         if opening.captures and self._device:
             try:

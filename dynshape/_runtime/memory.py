@@ -1,8 +1,12 @@
-"""OrtValues in the caller's memory, on the host or on a device."""
+"""OrtValues in the caller's memory, on the host or on a device, and how much the host has."""
 
 import ctypes
+import math
+import re
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +17,30 @@ from dynshape._runtime.options import idle_session
 from dynshape._runtime.ort import TURN, native
 from dynshape._runtime.values import ELEMENT_TYPES, to_numpy, to_ort_value
 from dynshape._runtime.values import dtype_of as dtype_of
+from dynshape._signals import ignoring
+
+
+def available() -> float:
+    """The bytes that this process can still take, within its container. Infinite but on Linux."""
+
+    def number(path: str, pattern: str = r"^(\d+)$", unit: int = 1) -> float | None:
+        with ignoring(OSError):
+            if found := re.search(pattern, Path(path).read_text(), re.MULTILINE):
+                return int(found[1]) * unit
+        return None
+
+    room = number("/proc/meminfo", r"^MemAvailable: +(\d+) kB", 1024)
+    room = math.inf if room is None else room
+    if limit := number("/sys/fs/cgroup/memory.max"):
+        # Cached files count against the limit too, but they make way.
+        room = min(room, limit - (number("/sys/fs/cgroup/memory.stat", r"^anon (\d+)") or 0))
+    return room
+
+
+def return_free() -> None:
+    """Give the system what glibc would keep for itself after copies of the weights are freed."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def value_at(

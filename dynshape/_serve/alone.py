@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from dynshape._plan import Case, Stage
 from dynshape._plan.windows import Independent
+from dynshape._serve.checks import checked_route
 from dynshape._serve.choose import Choice, Chooser, Need
 from dynshape._serve.cut import in_parts
 from dynshape._serve.execute import Execution
@@ -24,6 +25,8 @@ class Form(NamedTuple):
     chooser: Chooser
     fits: Callable[[Sizes, Sizes], bool]  # Takes real sizes, and a bucket.
     place: Callable[[Sizes, Graph], Execution]
+    # Makes a run that is not the model's own for its piece. A check takes the run before this.
+    altered: Callable[[Execution], Execution] = lambda run: run
 
 
 class Alone(DirectRoute):
@@ -63,7 +66,12 @@ class Alone(DirectRoute):
         return chosen
 
     def _route_of(self, choice: Choice) -> Route:
-        (case, stage, chooser, _, place), real = self._form, self._real
+        (case, stage, chooser, _, place_in, altered), real = self._form, self._real
+
+        def place(sizes: Sizes, graph: Graph) -> Route:
+            own = place_in(sizes, graph)
+            return checked_route(altered(own), own, case, stage, sizes)
+
         if chooser.is_whole(choice.parts[0], self._need):
             return place(real, chooser.graph(choice.parts[0].bucket))
         name = chooser.cut_dim or ""

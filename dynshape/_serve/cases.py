@@ -16,6 +16,7 @@ from dynshape._serve.cell import as_arrays
 from dynshape._serve.execute import Execution
 from dynshape._serve.feeds import FeedError, checked, describe, disagreement
 from dynshape._serve.guards import Detour
+from dynshape._serve.pool import FaultyGraph
 from dynshape._serve.resources import Resources
 from dynshape._serve.stage import SEE_EXPLAIN, StageRouter, check_overflow
 from dynshape._serve.staged import Staged
@@ -45,6 +46,7 @@ class CaseRouter:
         self._cases = [case]
         self._variants: dict[Change, CaseRouter] = {}
         self._cannot_be_empty: set[frozenset[str]] = set()
+        self._own_size: dict[tuple[Any, ...], Route] = {}  # By shapes, around faulty graphs.
         self._lock = fork.lock()
 
     def route(self, feeds: Feeds, shapes: Shapes) -> Route:
@@ -111,6 +113,21 @@ class CaseRouter:
             router = CaseRouter(self._resources, self._extended(change), self._stages)
             self._variants.setdefault(change, router)
         return self._variants[change].route(*checked(self.first.signature, feeds))
+
+    def around(self, fault: FaultyGraph, feeds: Feeds) -> Route:
+        """For a request whose graph has failed its check on the device."""
+        cause, fallbacks = str(fault), self._fallbacks
+        if fallbacks.allows_cpu:
+            route = self._on_cpu(cause)
+            fallbacks.around(cause)
+            return route
+        if not self._resources.source.extend:
+            raise UnsafePaddingError(f"{cause} This session has no other graph for its requests.")
+        fallbacks.around(cause)
+        _, shapes = checked(self.first.signature, feeds)
+        if (key := tuple(shapes.items())) not in self._own_size:
+            self._own_size[key] = self._within(*self._frozen(shapes))
+        return self._own_size[key]
 
     def refused(self) -> Route:
         cause = "onnxruntime refuses a static graph at the sizes of a request."
@@ -211,13 +228,20 @@ class CaseRouter:
             if any(shape and all(shape) for shape in shapes.values()):
                 return self.to_cpu(fault, cause, "Only sizes that empty a tensor do this.")
             return self._on_cpu(cause)
-        own = self._extended(Change(signature=signature.frozen(shapes), witness={}, is_frozen=True))
+        own, sizes = self._frozen(shapes)
         if not own.unreliable:
             effect = "Such requests are compiled at their own size."
             self._fallbacks.slower(fault, cause, effect, SEE_EXPLAIN)
+        return self._within(own, sizes)
+
+    def _frozen(self, shapes: Shapes) -> tuple[Case, dict[str, int]]:
+        """A case for these very shapes, and their sizes."""
+        signature = self.first.signature.fitted(shapes)
+        sizes = signature.sizes(shapes) or {}
+        own = self._extended(Change(signature=signature.frozen(shapes), witness={}, is_frozen=True))
         # It has no dims of its own. Those of the request name its bucket in the statistics.
         stages = [replace(stage, dims=tuple(sizes)) for stage in own.stages]
-        return self._within(replace(own, stages=stages), sizes)
+        return replace(own, stages=stages), sizes
 
     def _extended(self, change: Change) -> Case:
         extend = self._resources.source.extend
@@ -280,6 +304,8 @@ class Guarded(Route):
     def _instead(self, error: Exception, feeds: Feeds) -> Route | None:
         if isinstance(error, Detour):
             return self.router.way_out(error.guard, feeds)
+        if isinstance(error, FaultyGraph):
+            return self.router.around(error, feeds)
         is_refused = self.may_be_refused and "[ShapeInferenceError]" in str(error)
         return self.router.refused() if is_refused else None
 

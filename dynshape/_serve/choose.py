@@ -1,12 +1,11 @@
 """Which graph serves a run: one that is loaded, one to wait for, or none yet."""
 
-import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from dynshape._errors import ProviderError, ShapeError
+from dynshape._errors import ProviderError, ShapeError, logger
 from dynshape._plan import Case, Stage
 from dynshape._runtime import fork
 from dynshape._serve.guards import Detour
@@ -14,7 +13,7 @@ from dynshape._serve.learner import MOST_LOADED, Learner, Part, Sizes, Space
 from dynshape._serve.pool import Graph, is_shortage
 from dynshape._serve.resources import Resources
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _NEVER = -1  # A version that the pool never has.
 
@@ -134,7 +133,7 @@ class Chooser:
             if self._background.busy or not self.learner.is_due:
                 return
             for bucket, victim in self.learner.tighter(self._loaded()):
-                if self._is_worth_making(bucket):
+                if self._is_worth_making(bucket) and not self.graph(bucket).is_faulty:
                     log.info("The bucket %s would have paid for itself", self.named(bucket))
                     if victim is not None:
                         self._drop(victim)
@@ -185,7 +184,9 @@ class Chooser:
     def _without_waiting(self, need: Need, missing: list[Graph]) -> list[Part] | None:
         """During a warm-up, or with while_compiling="cpu", a loaded graph that is larger."""
         waits = self._resources.policy.while_compiling == "wait"
-        if (waits and not self._background.warming) or any(graph.failure for graph in missing):
+        if (waits and not self._background.warming) or any(
+            x.failure or x.is_faulty for x in missing
+        ):
             return None
         for graph in () if waits else missing:
             self._background.load(graph)

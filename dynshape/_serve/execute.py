@@ -1,17 +1,19 @@
 """The request path: copy in, run, copy out. Everything else was worked out once for the shape."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dynshape._runtime import RUN_ERRORS, Compiled
+from dynshape._runtime import RUN_ERRORS, Compiled, quietly
 from dynshape._serve.guards import Guards, check
 from dynshape._serve.place import Layout
 from dynshape._serve.pool import Graph
 from dynshape._serve.resources import Resources
+from dynshape._serve.stats import Counts
 from dynshape._serve.work import DirectRoute, Feeds
 
 
@@ -51,6 +53,9 @@ class Execution(DirectRoute):
     layout: Layout
     guards: Guards
     keeps_buffers: bool = True
+    is_counted: bool = True
+    # In a rehearsal: checks the graph on a made-up request, and returns whether the graph ran.
+    check_itself: Callable[[], bool] | None = None
 
     @property
     def can_rehearse(self) -> bool:
@@ -77,6 +82,21 @@ class Execution(DirectRoute):
             check(guards.after, dict(zip(asked, results, strict=True)))
             del results[len(names) :]
         return results
+
+    def trial(self, names: list[str], pieces: Sequence[Feeds]) -> list[list[Any]]:
+        """The outputs of each piece, from a run that no statistic counts. It may raise `Detour`."""
+        quiet = copy(self)
+        quiet.is_counted, quiet.resources = False, copy(self.resources)
+        quiet.resources.counts = Counts()
+        if len(pieces) == 1:
+            return [quiet.run(names, pieces[0], quietly())]
+        guards = self.guards
+        for feeds in pieces:
+            check(guards.before, feeds)
+        asked = [*names, *guards.fetched, *(name for each in guards.of_rows for name in each.names)]
+        outputs = dict(zip(asked, quiet.launch(asked, pieces, quietly()), strict=True))
+        check((*guards.after, *guards.of_rows), outputs)
+        return [[outputs[name][own[name]] for name in names] for own in self.layout.results]
 
     def launch(self, names: list[str], pieces: Sequence[Feeds], options: Any) -> list[Any]:
         """The outputs of the graph, with their padding."""
@@ -105,7 +125,7 @@ class Execution(DirectRoute):
     def count(self) -> None:
         """Add a run that served requests to the statistics."""
         counts, layout = self.resources.counts, self.layout
-        self.graph.runs += 1
+        self.graph.runs += self.is_counted
         counts.real_elements += layout.real_elements
         counts.padded_elements += layout.padded_elements
 

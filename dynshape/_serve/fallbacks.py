@@ -32,6 +32,12 @@ class Fallbacks:
             )
         self.note(topic, f"{cause} Such requests run unpadded on the CPU. {remedy}")
 
+    def around(self, fault: str) -> None:
+        """A graph has failed its check on the device, and its requests need another route."""
+        place = "on the CPU" if self.allows_cpu else "in graphs of their own size"
+        effect = f"That graph serves nothing, and its requests run unpadded {place}."
+        self.slower(fault, fault, effect, "Please report this, with the model if you can.")
+
     def note(self, topic: Hashable, message: str) -> None:
         """Something that the user has allowed, but may not expect."""
         if self._warned.setdefault(topic, mine := object()) is mine:  # One step, for threads.

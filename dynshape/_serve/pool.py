@@ -5,7 +5,6 @@ lock that a `with` statement holds, which the interpreter always releases.
 """
 
 import itertools
-import logging
 import math
 import re
 import threading
@@ -14,10 +13,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
-from dynshape._errors import ConfigError, ProviderError
-from dynshape._runtime import Compiled, Job, fork
+from dynshape._errors import ConfigError, ProviderError, logger, warn
+from dynshape._runtime import Compiled, Job, Verdict, fork
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 # How systems and drivers say that they have run out of threads, memory or files.
 _SHORTAGE = re.compile(
@@ -57,6 +56,10 @@ def is_shortage(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(_SHORTAGE.search(str(error)))
 
 
+class FaultyGraph(ProviderError):
+    """A graph failed its check on the device, so its requests need another route."""
+
+
 class Compiles(Protocol):
     def compile(self, job: Job) -> Compiled:
         """Compile a graph, or load its compiled form. Raises ProviderError if that fails."""
@@ -82,6 +85,9 @@ class Graph:
     seconds: float = 0.0
     placement: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     failed: Failure | None = None
+    verdict: Verdict | None = None  # Of its check on the device.
+    unanswered: int = 0  # How often the CPU has rejected the request that was to check it.
+    checking: threading.Lock = field(default_factory=fork.lock, repr=False)
     loading: threading.Lock = field(default_factory=fork.lock, repr=False)
 
     @property
@@ -89,6 +95,14 @@ class Graph:
         """Why it cannot be loaded now."""
         failed = self.failed
         return failed.message if failed and failed.stands else None
+
+    @property
+    def is_faulty(self) -> bool:
+        return self.verdict is not None and self.verdict.is_faulty
+
+    def refuse_if_faulty(self) -> None:
+        if (verdict := self.verdict) and verdict.is_faulty:
+            raise FaultyGraph(verdict.message)
 
 
 class Pool:
@@ -101,6 +115,7 @@ class Pool:
         self._actions: list[Callable[[Any], object]] = []
         self._lock = fork.lock()
         self._closed = False
+        self._warned: dict[str, Verdict] = {}
         # A graph takes memory from the start of its compile, so it holds one of these locks.
         self._places: dict[threading.Lock, Graph] = {}
 
@@ -120,12 +135,25 @@ class Pool:
                 raise ConfigError("The session is closed. Create a new one.")
             if failure := graph.failure:
                 raise ProviderError(failure)
+            graph.refuse_if_faulty()
             with self._place_for(graph):
                 self._make_room(graph)
                 compiled = self._compile(graph)
+                graph.verdict = graph.verdict or compiled.verdict
                 self._admit(graph, compiled)
+        if compiled.verdict and graph.verdict is compiled.verdict:
+            self.settle(graph, compiled.verdict)
         self._source.warn_of_cpu_nodes(graph.job, compiled)
         return compiled
+
+    def settle(self, graph: Graph, verdict: Verdict) -> None:
+        """Act on the check of a graph. Raises `FaultyGraph` if it must serve nothing."""
+        graph.verdict = verdict
+        if verdict.is_faulty:
+            self.drop(graph)
+            graph.refuse_if_faulty()
+        elif verdict.message and self._warned.setdefault("provider", verdict) is verdict:
+            warn(verdict.message)
 
     def drop(self, graph: Graph) -> None:
         """Free a graph once its runs are over. It may be loaded again."""
@@ -191,6 +219,6 @@ class Pool:
             graph.placement = compiled.placement
             for action in self._actions:
                 action(compiled.session)
-            if not self._closed:
+            if not self._closed and not graph.is_faulty:
                 graph.compiled = compiled
             graph.used = self.version = next(self.clock)

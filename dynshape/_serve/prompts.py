@@ -16,6 +16,7 @@ from dynshape._serve.cases import CaseRouter, Trimmed
 from dynshape._serve.cell import Cell
 from dynshape._serve.feeds import checked
 from dynshape._serve.guards import Detour
+from dynshape._serve.pool import FaultyGraph
 from dynshape._serve.resources import Resources
 from dynshape._serve.work import DirectRoute, Feeds, Route, Work
 from dynshape._signals import unless_signalled
@@ -172,7 +173,7 @@ def _with_choices(
         raise Objection("no graph takes a piece of it with the tables that the whole chooses")
     try:
         return router.stage(case, stage).with_size_inputs(sizes, chosen).run(names, feeds, options)
-    except Detour:
+    except (Detour, FaultyGraph):
         raise Objection("a piece of it would have to leave its graph") from None
 
 

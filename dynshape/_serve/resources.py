@@ -1,19 +1,37 @@
 """What the executor needs from outside, and what all its routes share."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from dynshape._config.policy import Policy
 from dynshape._errors import ConfigError
 from dynshape._plan import Case, Change, Condition, Path, Plan
-from dynshape._runtime import Job, Run
+from dynshape._runtime import Compiled, Job, Run, Verdict
 from dynshape._serve.background import Background
 from dynshape._serve.copying import Copiers
 from dynshape._serve.fallbacks import Fallbacks
 from dynshape._serve.pool import Compiles, Graph, Pool
 from dynshape._serve.stats import Counts
+
+
+class Sample(NamedTuple):
+    """One piece of a request, with its real sizes, and what a graph returned for it."""
+
+    real: Mapping[str, int]
+    feeds: Mapping[str, Any]
+    results: Mapping[str, Any]
+
+
+class Examiner(Protocol):
+    def examine(
+        self, key: str, job: Job, compiled: Compiled, samples: Sequence[Sample], coverage: int
+    ) -> Verdict | None:
+        """Judge a graph of the stage `key` by one run. None if the CPU rejects those pieces."""
+
+    def held(self) -> object:
+        """Its session on the CPU stays, from one graph to the next, while this result lives."""
 
 
 class Source(Compiles, Protocol):
@@ -25,6 +43,10 @@ class Source(Compiles, Protocol):
     @property
     def extend(self) -> Callable[[Path, Change], Case | Condition] | None:
         """Makes a case that the plan lacks, or gives the condition that comes before it."""
+
+    @property
+    def examiner(self) -> Examiner | None:
+        """None unless new graphs are to be checked on their device."""
 
     @property
     def allows_cpu(self) -> bool: ...

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from dynshape._plan import Case, Stage
 from dynshape._plan.windows import Chain, Independent, Whole
 from dynshape._serve.alone import Alone, Form
+from dynshape._serve.checks import Trial, check_made_up
 from dynshape._serve.choose import Chooser
 from dynshape._serve.cut import in_parts, in_tiles
 from dynshape._serve.execute import Execution
@@ -19,6 +20,7 @@ from dynshape._serve.place import in_corner
 from dynshape._serve.pool import Graph
 from dynshape._serve.resources import Resources
 from dynshape._serve.sharing import Sharing
+from dynshape._serve.streams import SharingInPlace
 from dynshape._serve.work import Route
 from dynshape._sizes import Point
 
@@ -34,7 +36,11 @@ class StageRouter:
         self._resources, self._case, self._stage = resources, case, stage
         self._guards = Guards(stage.guards)
         self._state = InPlaceState(resources, stage, stage.in_place) if stage.in_place else None
-        self.sharing = Sharing(resources, case, stage, stage.merged) if stage.merged else None
+        self.sharing: Sharing | None = None
+        if stage.merged and self._state:
+            self.sharing = SharingInPlace(resources, case, stage, stage.merged, self._state)
+        elif stage.merged:
+            self.sharing = Sharing(resources, case, stage, stage.merged)
         self._at_once = _PIECES_AT_ONCE if stage.merged else 1
 
     def route(self, real: Sizes) -> Route:
@@ -43,21 +49,31 @@ class StageRouter:
     def with_size_inputs(self, real: Sizes, chosen: Mapping[str, NDArray[Any]]) -> Route:
         """One run of the plain graph, in which some size inputs have these values."""
 
-        def place(real: Sizes, graph: Graph) -> Execution:
-            run = self._place(real, graph)
+        def altered(run: Execution) -> Execution:
             size_inputs = {**run.layout.size_inputs, **chosen}
             return replace(run, layout=replace(run.layout, size_inputs=size_inputs))
 
-        return self._alone(real, self._form._replace(place=place))
+        return self._alone(real, self._form._replace(altered=altered))
 
     def rehearsal(self, real: Sizes, bucket: Sizes) -> Execution:
         """A run of a bucket's graph, for a warm-up."""
         if self.sharing and (filled := self.sharing.rehearsal(bucket)):
             return filled
-        return self._place(real, self._form.chooser.expect(bucket))
+        rehearsal = self._place(real, graph := self._form.chooser.expect(bucket))
+
+        def place(sizes: Sizes) -> tuple[Trial, int] | None:
+            return (self._place(sizes, graph).trial, 1) if self._stage.fits(sizes, bucket) else None
+
+        most = {name: real[name] for name in bucket}
+        rehearsal.check_itself = partial(
+            check_made_up, self._resources, self._case, self._stage, graph, place, most
+        )
+        return rehearsal
 
     def close(self) -> None:
         """Routers refer to each other, and large arrays should not wait for the cycle collector."""
+        if self.sharing:
+            self.sharing.close()
         if self._state:
             self._state.spares.clear()
             self._state.recyclers.clear()

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
+from dynshape._runtime.job import FULL
 from dynshape._serve.pool import Graph
 
 
@@ -21,7 +22,12 @@ class Counts:
 
 @dataclass(frozen=True)
 class BucketStats:
-    """One static graph. `placement` holds the names of the nodes that each provider took."""
+    """One static graph. `placement` holds the names of the nodes that each provider took.
+
+    `error` is the largest difference from the CPU's unpadded answer that the graph's check on its
+    device measured. It is None before its first padded request, with no check, and where the
+    CPU has no answer.
+    """
 
     sizes: Mapping[str, int]
     stage: int
@@ -31,12 +37,15 @@ class BucketStats:
     compile_seconds: float
     loaded: bool
     placement: Mapping[str, tuple[str, ...]]
+    error: float | None = None
 
     @classmethod
     def _of(cls, graph: Graph) -> Self:
         counts = graph.runs, graph.compiles, graph.cache_hits, graph.seconds
         loaded = graph.compiled is not None
-        return cls(dict(graph.job.sizes), graph.stage, *counts, loaded, graph.placement)
+        verdict = graph.verdict
+        error = verdict.error if verdict and (verdict.coverage > FULL or verdict.message) else None
+        return cls(dict(graph.job.sizes), graph.stage, *counts, loaded, graph.placement, error)
 
     def __repr__(self) -> str:
         nodes = {provider: len(names) for provider, names in self.placement.items()}

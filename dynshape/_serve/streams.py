@@ -3,13 +3,15 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
 from dynshape._plan import Case, Stage
 from dynshape._plan.merging import MergedForm
-from dynshape._runtime import RUN_ERRORS, fork
+from dynshape._runtime import RUN_ERRORS, fork, quietly
 from dynshape._serve.cell import Cell, is_finite
+from dynshape._serve.checks import Trial, check_first
 from dynshape._serve.choose import Need
 from dynshape._serve.execute import Execution
 from dynshape._serve.guards import Detour, check
@@ -20,7 +22,7 @@ from dynshape._serve.queue import Queue
 from dynshape._serve.resources import Resources
 from dynshape._serve.sharing import OUTCOMES, Shared, Sharing
 from dynshape._serve.slots import Cells, SharedCache, Slot
-from dynshape._serve.work import Piece
+from dynshape._serve.work import Feeds, Piece
 from dynshape._sizes import Point, all_dims
 
 Sizes = Mapping[str, int]
@@ -97,7 +99,11 @@ class SharingInPlace(Sharing):
         """If a run fails, halve it until the failure is one piece's own."""
         try:
             if bucket := self._bucket(pieces):
-                self._run_in_slots(pieces, self._loaded(bucket))
+                graph, shapes = self._loaded(bucket), [piece.shape for piece in pieces]
+                sizes, feeds = [x.footprint.sizes for x in shapes], [x.feeds for x in pieces]
+                trial = partial(self._trial, graph, shapes)
+                check_first(self._resources, self._stage, graph, trial, sizes, feeds)
+                self._count(*self._run_in_slots(pieces, graph, self._cache_for(bucket)))
         except OUTCOMES as error:
             if len(pieces) == 1:
                 is_of_run = isinstance(error, RUN_ERRORS) and not is_shortage(error)
@@ -105,6 +111,29 @@ class SharingInPlace(Sharing):
         left = [piece for piece in pieces if not piece.is_done]
         for half in filter(None, (left[: len(left) // 2], left[len(left) // 2 :])):
             self._serve_together(half)
+
+    def _trial(
+        self, graph: Graph, shapes: Sequence[Shared], names: list[str], feeds: Sequence[Feeds]
+    ) -> list[list[Any]]:
+        """A run for the graph's check. It has a cache of its own, so no stream loses its slot."""
+        options, zeros = quietly(), self._resources.source.zeros
+        pieces = [
+            Piece(self.queue, x, names, own, options) for x, own in zip(shapes, feeds, strict=True)
+        ]
+        for own in feeds:
+            check(self._guards.before, own)
+        cache = SharedCache(self._state.memory(graph.job.sizes), self._axes, zeros)
+        self._run_in_slots(pieces, graph, cache)
+        if error := next((piece.error for piece in pieces if piece.error), None):
+            raise error
+        return [piece.results or [] for piece in pieces]
+
+    def _crowded(self, graph: Graph, sizes: Sizes) -> tuple[Trial, int] | None:
+        shape, bucket = self.route(sizes), self._packer.bucket(graph.job.sizes)
+        if not shape or not self._packer.holds(bucket, [shape.footprint]):
+            return None
+        count = min(bucket.rows, 2)
+        return partial(self._trial, graph, [shape] * count), count
 
     def _is_step(self, sizes: Sizes) -> bool:
         return all(sizes[name] <= most for name, most in self._step_sizes.items())
@@ -153,8 +182,11 @@ class SharingInPlace(Sharing):
             self._cache = SharedCache(allocations, self._axes, self._resources.source.zeros)
         return self._cache
 
-    def _run_in_slots(self, pieces: Sequence[Piece], graph: Graph) -> None:
-        state, bucket, cache = self._state, graph.job.sizes, self._cache_for(graph.job.sizes)
+    def _run_in_slots(
+        self, pieces: Sequence[Piece], graph: Graph, cache: SharedCache
+    ) -> tuple[Execution, list[dict[str, Cell]]]:
+        """Give each piece its outcome. Returns the run, and the state that each piece brought."""
+        state, bucket = self._state, graph.job.sizes
         cells = [{name: Cell.of(piece.feeds[name]) for name in self._axes} for piece in pieces]
         rows, slots = cache.gather(cells, bucket[self._batch])
         placed = sorted(zip(slots, pieces, cells, strict=True), key=lambda each: each[0].row)
@@ -172,11 +204,11 @@ class SharingInPlace(Sharing):
         needed = [[*state.needed(x.names), *self._guards.fetched] for _, x, _ in placed]
         names = list(dict.fromkeys(chain(*needed))) or [*self._copied.outputs][:1]
         outputs = dict(zip(names, execution.launch(names, feeds, pieces[0].options), strict=True))
-        self._count(execution, cells)
         # One scan of an output costs less than one for each row, and it is almost always finite.
         finite = {n for n in self._new_rows if n in outputs and is_finite(outputs[n])}
         for each, wanted, regions in zip(placed, needed, execution.layout.results, strict=True):
             self._finish(*each, {name: outputs[name][regions[name]] for name in wanted}, finite)
+        return execution, cells
 
     def _prepare(self, slot: Slot, piece: Piece, cells: Cells) -> None:
         """Clear what lies past the state: a truncated end, a failed step, or an earlier stream."""

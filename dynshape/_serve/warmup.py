@@ -1,23 +1,22 @@
 """Compiling and running graphs ahead of the requests."""
 
 import itertools
-import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from dynshape._errors import ProviderError
+from dynshape._errors import ProviderError, logger
 from dynshape._plan import Case
 from dynshape._runtime import RUN_ERRORS, fork, quietly
 from dynshape._serve.execute import Execution
-from dynshape._serve.pool import Graph, Pool
+from dynshape._serve.pool import FaultyGraph, Graph, Pool
+from dynshape._signals import ignoring
 from dynshape._sizes import Point, all_dims
 from dynshape._trials import positive_inputs, zero_inputs
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _LOADERS = 4
 _MOST_SCANNED = 1 << 16
@@ -27,15 +26,21 @@ def warm(
     rehearsals: Iterable[Execution], run: bool, is_wanted: Callable[[], bool] = lambda: True
 ) -> None:
     """A graph that fails does not stop the others. The first failure is raised at the end."""
-    failures = []
+    failures, cpu_sessions = [], None
     for each in rehearsals:
         if not is_wanted():
             return
+        if examiner := each.resources.source.examiner:
+            cpu_sessions = cpu_sessions or examiner.held()
         try:
             each.resources.pool.load(each.graph)
-            if run and each.can_rehearse:
+            if not run or (examiner and each.check_itself and each.check_itself()):
+                continue
+            if each.can_rehearse:
                 with fork.postponed():  # A run takes the lock of an arena that children share.
                     _rehearse(each)
+        except FaultyGraph as fault:
+            each.resources.fallbacks.around(str(fault))
         except ProviderError as error:
             failures.append(error)
     if failures:
@@ -49,7 +54,7 @@ def load_together(pool: Pool, graphs: Sequence[Graph]) -> None:
     """
     if len(graphs) > 1:
         # RuntimeError means that no thread can start.
-        with suppress(RuntimeError), ThreadPoolExecutor(_LOADERS, "dynshape-load") as threads:
+        with ignoring(RuntimeError), ThreadPoolExecutor(_LOADERS, "dynshape-load") as threads:
             for graph in graphs:
                 threads.submit(pool.load, graph)
 

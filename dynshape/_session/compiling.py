@@ -16,6 +16,7 @@ from dynshape._model import Model
 from dynshape._runtime import VERSION, Compiled, Job, Run, fork
 from dynshape._runtime.compiling import Backend, evaluate, lora
 from dynshape._runtime.values import ELEMENT_TYPES
+from dynshape._session.examiner import Examiner
 
 _ADAPTERS = "adapters"  # The key of the graph that shows the weights of LoRA adapters.
 
@@ -39,6 +40,9 @@ class ModelSource:
         policy, archive = replace(self.policy, allows_cpu=backend.allows_cpu), backend.archive
         self.compiler = Compiler(graph_of(model, backend.target), policy, archive)
         self.plan, self.extend = self.compiler.plan, self.compiler.extend
+        # Plain padding is not meant to give the model's answer.
+        checks = policy.check and policy.padding != "plain" and not backend.is_cpu
+        self.examiner = Examiner(self.compiler, backend) if checks else None
         self._on_cpu: dict[str, Run] = {}
         self._lock = fork.lock()
 
@@ -47,7 +51,8 @@ class ModelSource:
         return Job(label, f"{key} {list(bucket.values())}", build, key, bucket)
 
     def compile(self, job: Job) -> Compiled:
-        return self.backend.compile(job)
+        compiled = self.backend.compile(job)
+        return compiled if self.examiner else replace(compiled, verdict=None)
 
     def warn_of_cpu_nodes(self, job: Job, compiled: Compiled) -> None:
         self.backend.warn_of_cpu_nodes(job, compiled)

@@ -20,7 +20,7 @@ from dynshape._serve.stats import Stats
 from dynshape._serve.work import Feeds
 from dynshape._session.compiling import ModelSource
 from dynshape._session.source import SessionSource
-from dynshape._session.stream import Stream
+from dynshape._session.stream import Stream, step_together
 from dynshape._session.surface import Surface, divert_bindings
 from dynshape._session.workers import Workers
 
@@ -51,6 +51,7 @@ class InferenceSession(Surface):
         merge: bool = False,
         state: Mapping[str, str] | str | None = None,
         while_compiling: str = "wait",
+        check: bool = True,
         disabled_optimizers: Iterable[str] | None = None,
         enable_fallback: object = None,
         read_config_from_model: object = None,
@@ -65,6 +66,7 @@ class InferenceSession(Surface):
             combinations=from_combinations(buckets),
             while_compiling=while_compiling,
             merge=merge,
+            check=check,
             state=StateNames.of(state),
         )
         self._begin(
@@ -90,8 +92,15 @@ class InferenceSession(Surface):
         output_names: Iterable[str] | None,
         input_feeds: Iterable[Feeds],
         run_options: Any = None,
+        *,
+        streams: Iterable[Stream] | None = None,
     ) -> list[list[Any]]:
-        """What `run` returns for each request, in order. An error names its request's index."""
+        """What `run` returns for each request, in order. An error names its request's index.
+
+        With `streams`, each request is one step of its stream. If any fails, no stream advances.
+        """
+        if streams is not None:
+            return step_together(self, streams, output_names, input_feeds, run_options)
         return self._executor.run_many(output_names, input_feeds, run_options)
 
     def submit(

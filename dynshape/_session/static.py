@@ -27,7 +27,7 @@ class _StaticCase(Case):
 class StaticSource:
     """`axes` names, as `tensor:axis`, each input and output axis that a request may shorten."""
 
-    extend = None
+    extend = examiner = None
     allows_cpu = keeps_graphs = False
     threads = 1
 

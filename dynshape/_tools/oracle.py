@@ -1,32 +1,29 @@
 """Plain onnxruntime on the CPU, on unpadded requests, and how much its own answers vary."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, helper
 
-from dynshape._compile.ir.registry import Trait
 from dynshape._compile.passes import Tensor
 from dynshape._compile.passes.walk import operator_of
+from dynshape._compile.planning.reference import rounding_factors, with_other_rounding
 from dynshape._errors import ProviderError
 from dynshape._model import Model
 from dynshape._model.model import copy_of
-from dynshape._model.traverse import all_nodes, subgraphs
+from dynshape._model.traverse import all_nodes
 from dynshape._runtime import RUN_ERRORS, Run, onnxruntime_module, quietly
 from dynshape._runtime.compiling import Backend
 from dynshape._tools.requests import Feeds
-from dynshape._trials import compared
+from dynshape._trials import NOISE_MARGIN, compared
 
 Answer = dict[str, Any]
 
 REJECTIONS: tuple[type[Exception], ...] = (*RUN_ERRORS, RuntimeError, ProviderError)
-_NOISE_MARGIN = 4  # Two samples of one rounding noise can be this far apart.
 _REPEATS, _MOST_ROUNDINGS = 3, 8
 
 _NEGLIGIBLE = 1e-30  # A deviation of 0 aborts the process.
-_FACTORS = ("dynshape/k", "dynshape/1-k")
 
 
 class Oracle:
@@ -78,7 +75,7 @@ class Oracle:
     def noise(self, feeds: Feeds, answer: Answer, errors: Mapping[str, float]) -> dict[str, float]:
         """For each output in `errors`, how far onnxruntime is from itself under other rounding."""
         noise = dict.fromkeys(errors, 0.0)
-        for factors in _rounding_factors(_MOST_ROUNDINGS):
+        for factors in rounding_factors(_MOST_ROUNDINGS):
             if all(errors[name] <= noise[name] for name in errors):
                 break
             try:
@@ -86,7 +83,7 @@ class Oracle:
             except REJECTIONS:
                 break
             for name, result in zip(errors, results, strict=True):
-                own = _NOISE_MARGIN * compared(result, answer[name], None)[0]
+                own = NOISE_MARGIN * compared(result, answer[name], None)[0]
                 noise[name] = max(noise[name], own)
         return noise
 
@@ -96,7 +93,9 @@ class Oracle:
         options = runtime.SessionOptions()
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.intra_op_num_threads = 1
-        return Backend(self._model, options).on_cpu(with_other_rounding(self._model, self._facts))
+        return Backend(self._model, options).on_cpu(
+            with_other_rounding(self._model.proto, self._facts)
+        )
 
 
 def without_randomness(model: Model) -> ModelProto | None:
@@ -115,42 +114,6 @@ def without_randomness(model: Model) -> ModelProto | None:
             continue
         changed = True
     return proto if changed else None
-
-
-def with_other_rounding(model: Model, facts: Mapping[str, Tensor]) -> ModelProto:
-    """The graph with other last bits in each heavy node's result, as if summed in another order.
-
-    `y` becomes `y * k + y * (1 - k)`, which rounds in another way for each `k` that is fed.
-    """
-    proto = copy_of(model.proto)
-    opsets = {each.domain: each.version for each in proto.opset_import}
-
-    def reround(graph: GraphProto) -> None:
-        nodes = []
-        for node in graph.node:
-            nodes.append(node)
-            for body in subgraphs(node):
-                reround(body)
-            y = facts.get(name := node.output[0])
-            if y and y.dtype == np.float32 and Trait.HEAVY in operator_of(node, opsets).traits:
-                node.output[0] = plain = f"dynshape/plain/{name}"
-                parts = {factor: f"{factor}/{name}" for factor in _FACTORS}
-                nodes += [helper.make_node("Mul", [plain, k], [part]) for k, part in parts.items()]
-                nodes.append(helper.make_node("Add", [*parts.values()], [name]))
-        del graph.node[:]
-        graph.node.extend(nodes)
-
-    reround(proto.graph)
-    proto.graph.input.extend(
-        helper.make_tensor_value_info(factor, TensorProto.FLOAT, []) for factor in _FACTORS
-    )
-    return proto
-
-
-def _rounding_factors(count: int) -> Iterator[dict[str, Any]]:
-    """The extra inputs of a graph from `with_other_rounding`, for this many runs."""
-    for k in np.random.default_rng(0).uniform(16, 64, count).astype(np.float32):
-        yield dict(zip(_FACTORS, map(np.asarray, (k, np.float32(1) - k)), strict=True))
 
 
 def _set(node: NodeProto, **values: float) -> None:

@@ -25,7 +25,7 @@ class Note:
     code: str | None  # The version of the code that turned `job` into the graph of `key`.
     sizes: dict[str, int] = field(default_factory=dict)
     seconds: float = 0.0  # Of its compile.
-    text: str = ""  # An analysis or a configuration, in a note that is of no bucket.
+    text: str = ""  # A plan, a verdict or a configuration, in a note that is of no bucket.
 
 
 class Notes:

@@ -31,7 +31,7 @@ from dynshape._runtime.compiling.inspection import (
 from dynshape._runtime.compiling.sharing import Sharing
 from dynshape._runtime.compiling.weights import linked
 from dynshape._runtime.factory import Factory
-from dynshape._runtime.job import Compiled, Job, Opened, Placement, Run, Saved
+from dynshape._runtime.job import Compiled, Job, Opened, Placement, Run, Saved, Verdict
 from dynshape._runtime.loading import Loader, loaded
 from dynshape._runtime.ort import CPU, placement_of
 from dynshape._runtime.providers.spec import Form
@@ -121,12 +121,12 @@ class Backend(Loader):
         compilation.build()
         if not caching.cache.find(compilation.key):
             self.compile(job)
-        return saving.save(caching.cache, self._model, compilation, folder)
+        return saving.save(caching, self._model, compilation, folder)
 
     def save_linked(self, jobs: Iterable[Job], folder: Path) -> list[Saved]:
         """Put these buckets into `folder` as one binary, for `Loader.load_linked`."""
         caching, group = self._linking_cache(), [*map(self._compilation, jobs)]
-        return saving.save_linked(caching.cache, caching.link(group), group, folder)
+        return saving.save_linked(caching, group, folder)
 
     def is_stored(self, job: Job) -> bool:
         return self._caching is not None and self._caching.is_stored(job)
@@ -141,11 +141,27 @@ class Backend(Loader):
             self.overrides = overridden_axes(self._model.proto, session)
         return session
 
-    def on_cpu(self, proto: ModelProto) -> Run:
-        """A graph that is no bucket, and may be dynamic. It is neither cached nor dumped."""
+    def on_cpu(self, proto: ModelProto, *, briefly: bool = False) -> Run:
+        """A graph that is no bucket, and may be dynamic. It is neither cached nor dumped.
+
+        One that is needed only `briefly` has no arena, which would keep its working memory.
+        """
         proto = with_free_dims(proto) if self.overrides else proto
         graph, entries = linked(self._model, proto)
-        return self.load_on_cpu(graph, **entries)
+        fields = {"enable_cpu_mem_arena": False, "enable_profiling": False} if briefly else {}
+        return self.load_on_cpu(graph, entries, **fields)
+
+    def for_trial(self, proto: ModelProto, label: str) -> Run:
+        """A static graph on the provider, for a run or two. It is neither cached nor dumped."""
+        proto = with_free_dims(proto) if self.overrides else proto
+        compilation = self._compilation(Job(label, label, lambda: (proto, {})))
+        compilation.captures = False
+        return self.ready(compilation, partial(self._open, compilation)).run
+
+    def keep(self, compiled: Compiled, verdict: Verdict) -> None:
+        """Put the verdict of a bucket's check into the cache, if there is one."""
+        if self._caching:
+            self._caching.keep(compiled.key, verdict)
 
     def close(self) -> None:
         """Buckets that are loaded keep working."""

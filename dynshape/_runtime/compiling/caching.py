@@ -1,7 +1,9 @@
 """Compiling through the cache, in whichever form the provider can be restored from."""
 
+import json
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from dynshape._runtime.compiling.linking import Links
 from dynshape._runtime.compiling.sharing import Optimizer, is_shared_already
 from dynshape._runtime.compiling.weights import FILE_ERRORS, context_entries, is_precompiled
 from dynshape._runtime.factory import differences
-from dynshape._runtime.job import Job, Opened
+from dynshape._runtime.job import Job, Opened, Verdict
 from dynshape._runtime.ort import placement_of
 from dynshape._runtime.providers.choice import Provider
 from dynshape._runtime.providers.spec import Form
@@ -27,6 +29,7 @@ from dynshape._signals import unless_signalled
 log = logger(__name__)
 
 GRAPH = "graph.onnx"
+_VERDICTS = "verdicts"  # The family of their notes.
 
 
 class Caching:
@@ -89,7 +92,15 @@ class Caching:
                 f"the cache {self.cache.folder} may hold, so some will be compiled again on the "
                 "next start. Raise cache_max_bytes, or use fewer buckets.",
             )
-        return opened
+        return opened._replace(verdict=self.verdict(key)) if opened.cached else opened
+
+    def verdict(self, key: str) -> Verdict | None:
+        note = self._notes.of(_VERDICTS).get(key)
+        return Verdict(*json.loads(note.text)) if note else None
+
+    def keep(self, key: str, verdict: Verdict) -> None:
+        """It belongs to the compiled code, and so outlives an upgrade of dynshape."""
+        self._notes.write(_VERDICTS, Note(key, key, None, text=json.dumps(astuple(verdict))))
 
     def link(self, compilations: Sequence[Compilation]) -> str:
         for each in compilations:

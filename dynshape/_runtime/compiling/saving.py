@@ -16,7 +16,7 @@ from dynshape._model import Model
 from dynshape._runtime.cache.cache import Cache
 from dynshape._runtime.cache.entry import Entry
 from dynshape._runtime.cache.store import SMALLEST, Store
-from dynshape._runtime.compiling.caching import GRAPH
+from dynshape._runtime.compiling.caching import GRAPH, Caching
 from dynshape._runtime.compiling.compilation import Compilation
 from dynshape._runtime.compiling.linking import graph_in_group
 from dynshape._runtime.job import Saved
@@ -25,7 +25,8 @@ from dynshape._runtime.providers.spec import Form
 _NAME_LENGTH = 16  # Of a key. Paths on Windows must be short.
 
 
-def save(cache: Cache, model: Model, compilation: Compilation, folder: Path) -> Saved:
+def save(caching: Caching, model: Model, compilation: Compilation, folder: Path) -> Saved:
+    cache = caching.cache
     entry, name = _entry(cache, compilation.key), compilation.key[:_NAME_LENGTH]
     source, store = cache.root / entry.folder, Store(folder)
     graph, home, operators = f"{name}.onnx", "", []
@@ -49,17 +50,26 @@ def save(cache: Cache, model: Model, compilation: Compilation, folder: Path) -> 
         if entry.files.keys() - {GRAPH}:
             home, others = name, shutil.ignore_patterns(GRAPH)
             shutil.copytree(source, folder / home, ignore=others, dirs_exist_ok=True)
-    return Saved(compilation.label, entry.key, entry.form, graph, home, operators, entry.placement)
+    return Saved(
+        compilation.label,
+        entry.key,
+        entry.form,
+        graph,
+        home,
+        operators,
+        entry.placement,
+        caching.verdict(entry.key),
+    )
 
 
-def save_linked(
-    cache: Cache, key: str, members: Sequence[Compilation], folder: Path
-) -> list[Saved]:
-    name = Path(key[:_NAME_LENGTH])
-    shutil.copytree(cache.root / _entry(cache, key).folder, folder / name, dirs_exist_ok=True)
+def save_linked(caching: Caching, members: Sequence[Compilation], folder: Path) -> list[Saved]:
+    entry = _entry(caching.cache, caching.link(members))
+    name = Path(entry.key[:_NAME_LENGTH])
+    shutil.copytree(caching.cache.root / entry.folder, folder / name, dirs_exist_ok=True)
+    files = [graph_in_group(name, each.key).as_posix() for each in members]
     return [
-        Saved(each.label, each.key, Form.LINKED.value, graph_in_group(name, each.key).as_posix())
-        for each in members
+        Saved(each.label, each.key, entry.form, file, verdict=caching.verdict(each.key))
+        for each, file in zip(members, files, strict=True)
     ]
 
 

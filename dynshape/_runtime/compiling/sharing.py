@@ -5,8 +5,6 @@ little. But onnxruntime can export an optimised graph with its packed weights, a
 where it would have kept its own.
 """
 
-import ctypes
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,7 @@ from dynshape._errors import logger
 from dynshape._model import Model
 from dynshape._model.external import is_external
 from dynshape._model.traverse import all_nodes, subgraphs
-from dynshape._runtime import fork
+from dynshape._runtime import fork, memory
 from dynshape._runtime.cache.scratch import Scratch
 from dynshape._runtime.cache.store import SMALLEST, Store, file_of
 from dynshape._runtime.compiling.weights import FILE_ERRORS, linked
@@ -90,7 +88,7 @@ class Optimizer:
         if not shortcut:
             self._remember(proto, optimized)
             if self._model.weight_bytes(proto) >= _WORTH_SHARING:
-                _return_free_memory()
+                memory.return_free()
         return optimized, placement
 
     def open(self, optimized: bytes, open_: Open) -> Any:
@@ -170,9 +168,3 @@ def _drop_repeats(exported: ModelProto) -> None:
             for index in reversed(range(len(body.initializer))):
                 if last[body.initializer[index].name] != index:
                     del body.initializer[index]
-
-
-def _return_free_memory() -> None:
-    """An export frees several copies of the weights, which glibc would keep for itself."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

@@ -90,6 +90,7 @@ def tune(
                 provider_options=provider_options,
                 dims={**untuned, **knots},
                 max_loaded=1,
+                check=False,
             )
 
         problem = replace(problem, cost=measure_latency(problem, open_session, progress))

@@ -90,6 +90,7 @@ def verify(
         overflow=overflow,
         state=state,
         max_loaded=4,
+        check=False,  # A graph that failed its check would be passed over, and hide its fault.
         merge=merge,
     )
     loaded, configured = load_as_configured(model, sess_options)
