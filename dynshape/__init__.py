@@ -1,5 +1,8 @@
 """Run variable-shape ONNX models on back ends that want static shapes, with the same answers."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from dynshape._errors import (
     ConfigError,
     DynshapeError,
@@ -9,14 +12,16 @@ from dynshape._errors import (
     UnsafePaddingError,
 )
 from dynshape._session import BucketStats, InferenceSession, Stats, Stream, wrap
-from dynshape._tools.explain import analyze
-from dynshape._tools.explain.explanation import Explanation
-from dynshape._tools.export import export
-from dynshape._tools.patch import install, patch, uninstall
-from dynshape._tools.tune import tune
-from dynshape._tools.tune.tuning import Tuning
-from dynshape._tools.verify import verify
-from dynshape._tools.verify.result import Verification
+
+if TYPE_CHECKING:
+    from dynshape._tools.explain import analyze
+    from dynshape._tools.explain.explanation import Explanation
+    from dynshape._tools.export import export
+    from dynshape._tools.patch import install, patch, uninstall
+    from dynshape._tools.tune import tune
+    from dynshape._tools.tune.tuning import Tuning
+    from dynshape._tools.verify import verify
+    from dynshape._tools.verify.result import Verification
 
 __version__ = "0.2.0"
 
@@ -43,3 +48,27 @@ __all__ = [
     "verify",
     "wrap",
 ]
+
+# The tools are imported on first use. A device that only runs a bundle may lack the onnx package.
+_TOOLS = {
+    "Explanation": "_tools.explain.explanation",
+    "Tuning": "_tools.tune.tuning",
+    "Verification": "_tools.verify.result",
+    "analyze": "_tools.explain",
+    "export": "_tools.export",
+    "install": "_tools.patch",
+    "patch": "_tools.patch",
+    "tune": "_tools.tune",
+    "uninstall": "_tools.patch",
+    "verify": "_tools.verify",
+}
+
+if not TYPE_CHECKING:  # Type checkers would take any misspelt name for a tool.
+
+    def __getattr__(name):
+        if name not in _TOOLS:
+            raise AttributeError(f"module 'dynshape' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"dynshape.{_TOOLS[name]}"), name)
+
+    def __dir__():
+        return sorted({*globals(), *_TOOLS})

@@ -1,4 +1,7 @@
-"""The command line. Each verb is a function, whose docstring is its help."""
+"""The command line. Each verb is a function, whose docstring is its help.
+
+A verb imports the compiler only once it runs, since a device that runs bundles may lack `onnx`.
+"""
 
 import argparse
 import sys
@@ -12,7 +15,13 @@ from dynshape._errors import DynshapeError, DynshapeWarning, printable
 from dynshape._runtime import RUN_ERRORS
 from dynshape._tools.patch.program import log_everything
 
-_EXPECTED: tuple[type[Exception], ...] = (DynshapeError, UnicodeError, OSError, *RUN_ERRORS)
+_EXPECTED: tuple[type[Exception], ...] = (
+    DynshapeError,
+    UnicodeError,
+    OSError,
+    ModuleNotFoundError,
+    *RUN_ERRORS,
+)
 
 _VERBS = (
     demo.demo_verb,

@@ -5,11 +5,14 @@ import re
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dynshape._cli import options
 from dynshape._config.settings import Environment
 from dynshape._errors import ConfigError
-from dynshape._runtime.cache import CacheContents, CacheEntry, list_cache, prune_cache
+
+if TYPE_CHECKING:
+    from dynshape._runtime.cache import CacheContents, CacheEntry
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -56,6 +59,8 @@ def _cache_arguments(parser: argparse.ArgumentParser) -> None:
 @options.verb("cache", _cache_arguments)
 def cache_verb(args: argparse.Namespace) -> int:
     """List the compiled buckets in a cache, or remove some."""
+    from dynshape._runtime.cache import list_cache, prune_cache
+
     folder = args.cache_dir or Environment.read().cache_dir
     if not folder:
         raise ConfigError("name the cache with --cache-dir or DYNSHAPE_CACHE_DIR")
@@ -76,7 +81,7 @@ def cache_verb(args: argparse.Namespace) -> int:
     return int(args.action == "list" and any(entry.damaged for entry in contents.entries))
 
 
-def _text(contents: CacheContents, verb: str) -> str:
+def _text(contents: "CacheContents", verb: str) -> str:
     rows = [("MODEL", "BUCKET", "PROVIDER", "FORM", "OWN", "SHARED", "LAST USED")]
     rows += map(_row, contents.entries)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -86,7 +91,7 @@ def _text(contents: CacheContents, verb: str) -> str:
     return "\n".join([*table, total]) if count else total
 
 
-def _row(entry: CacheEntry) -> tuple[str, str, str, str, str, str, str]:
+def _row(entry: "CacheEntry") -> tuple[str, str, str, str, str, str, str]:
     return (
         entry.model or entry.key[:12],
         entry.bucket,

@@ -4,13 +4,12 @@ import argparse
 import warnings
 
 import numpy as np
-from onnx import numpy_helper, parser
 
+import dynshape
 from dynshape._cli import options
 from dynshape._errors import DynshapeWarning
 from dynshape._runtime import CPU, onnxruntime_module
 from dynshape._session import InferenceSession
-from dynshape._tools.explain import analyze
 
 _WIDTH, _WORDS, _LONGEST = 32, 100, 64
 
@@ -47,7 +46,7 @@ def demo_verb(args: argparse.Namespace) -> int:
         feeds = {"ids": rng.integers(1, _WORDS, (1, length))}
         (expected,) = unpadded.run(None, feeds)
         errors[length] = [np.abs(s.run(None, feeds)[0] - expected).max() for s in (plain, exact)]
-    print(f"An attention encoder, as dynshape sees it:\n\n{analyze(model, dims)}\n")
+    print(f"An attention encoder, as dynshape sees it:\n\n{dynshape.analyze(model, dims)}\n")
     print("Largest error against the unpadded model:\n\n  tokens  zero padding  dynshape")
     for length in (1, 7, 16, 17, 40, 63):
         print("  {:6}  {:12.1e}  {:8.1e}".format(length, *errors[length]))
@@ -59,6 +58,8 @@ def demo_verb(args: argparse.Namespace) -> int:
 
 
 def _model(rng: np.random.Generator) -> bytes:
+    from onnx import numpy_helper, parser
+
     model = parser.parse_model(_ENCODER)
     for name, rows, spread in (("words", _WORDS, 1.0), ("query", _WIDTH, 1 / _WIDTH)):
         weights = rng.normal(0, spread, (rows, _WIDTH)).astype(np.float32)

@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import dynshape
 from dynshape._cli import options
 from dynshape._errors import ConfigError, printable
 from dynshape._serve.warmup import warm
 from dynshape._session import InferenceSession, executor_of
 from dynshape._tools.arrays import read_npz, write_npz
-from dynshape._tools.explain import analyze
-from dynshape._tools.verify import verify
 
 
 def _run_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +53,7 @@ def explain_verb(args: argparse.Namespace) -> int:
 
     With --provider, the largest bucket is compiled, to show which provider takes which nodes.
     """
-    explanation = analyze(args.model, args.dims, buckets=args.buckets)
+    explanation = dynshape.analyze(args.model, args.dims, buckets=args.buckets)
     placement = _placement(args) if args.providers else {}
     text = f"{explanation}\n\nProviders" if placement else str(explanation)
     for provider, nodes in placement.items():
@@ -111,6 +110,6 @@ def verify_verb(args: argparse.Namespace) -> int:
     a fault, it says that the check is inconclusive. Both end with status 1.
     """
     own = {name: getattr(args, name) for name in ("inputs", "samples", "tolerance", "seed")}
-    verification = verify(args.model, **options.session_keywords(args), **own)
+    verification = dynshape.verify(args.model, **options.session_keywords(args), **own)
     options.report(args, verification.to_dict(), verification)
     return int(not verification.ok)

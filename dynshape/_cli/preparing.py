@@ -1,15 +1,13 @@
-"""The verbs that prepare a model ahead of time: `warmup` and `export`."""
+"""The verbs that prepare a model ahead of time: `warmup`, `build` and `export`."""
 
 import argparse
 from pathlib import Path
 
+import dynshape
 from dynshape._cli import options
 from dynshape._config.settings import Environment
 from dynshape._errors import ConfigError, warn
 from dynshape._session import InferenceSession, executor_of, source_of
-from dynshape._tools.export import export
-from dynshape._tools.requests import spell_sizes
-from dynshape._tools.warmup import not_stored, open_ended, rejected_buckets
 
 
 def _warmup_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +37,9 @@ def warmup_verb(args: argparse.Namespace) -> int:
 
     It ends with status 1 if a bucket was not kept, or if the model rejects a bucket's sizes.
     """
+    from dynshape._tools.requests import spell_sizes
+    from dynshape._tools.warmup import not_stored, open_ended, rejected_buckets
+
     environment = Environment.read()
     if not (args.cache_dir or environment.cache_dir or args.dump_dir or environment.dump_dir):
         raise ConfigError("Nothing would be kept. Give --cache-dir, or set DYNSHAPE_CACHE_DIR.")
@@ -101,11 +102,12 @@ def export_verb(args: argparse.Namespace) -> int:
     --state, it writes the graph of each bucket. Without --provider, the graph is right on every
     known provider, and may be slower.
     """
-    description = export(args.model, args.output, core=args.core, **options.session_keywords(args))
+    description = dynshape.export(
+        args.model, args.output, core=args.core, **options.session_keywords(args)
+    )
     path, lines = Path(args.output), list[str]()
-    for graph in {
-        each.get("file"): each for each in description.get("graphs", [description])
-    }.values():
+    by_file = {each.get("file"): each for each in description.get("graphs", [description])}
+    for graph in by_file.values():
         file = path.with_name(graph["file"]) if "file" in graph else args.output
         beside = f" and {path.with_suffix('.json')}" if args.core and not lines else ""
         sizes = ", ".join(f"{name} up to {size}" for name, size in graph["sizes"].items())

@@ -2,10 +2,9 @@
 
 import argparse
 
+import dynshape
 from dynshape._cli import options
 from dynshape._errors import ConfigError
-from dynshape._tools.tune import tune
-from dynshape._tools.tune.tuning import Plot, as_json
 
 
 def _tune_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,13 +69,15 @@ def _tune_arguments(parser: argparse.ArgumentParser) -> None:
 )
 def tune_verb(args: argparse.Namespace) -> int:
     """Choose the buckets that serve recorded traffic at the least cost."""
+    from dynshape._tools.tune.tuning import Plot, as_json
+
     if args.buckets is None and args.max_waste is None:
         raise ConfigError("say what to tune for: --buckets N, --max-waste RATIO, or both")
     multiples = dict(args.multiple_of)
     if None in multiples and len(multiples) > 1:
         raise ConfigError("--multiple-of takes one N for all dims, or NAME=N for each, not both")
     plot = Plot(args.plot) if args.plot else None
-    tuning = tune(
+    tuning = dynshape.tune(
         args.sizes,
         buckets=args.buckets,
         max_waste=args.max_waste,

@@ -3,6 +3,28 @@
 from dataclasses import dataclass
 
 
+class Release(tuple[int, ...]):
+    """A version of onnxruntime that remembers which others the rules have compared it with.
+
+    A bundle may meet another version, and its graphs are right wherever each comparison agrees.
+    """
+
+    def __init__(self, _: object = ()) -> None:
+        self._compared: set[tuple[int, ...]] = set()
+
+    def __lt__(self, other: tuple[int, ...]) -> bool:
+        self._compared.add(other)
+        return tuple(self) < other
+
+    def __ge__(self, other: tuple[int, ...]) -> bool:
+        return not self < other
+
+    def alike(self) -> tuple[tuple[int, ...] | None, tuple[int, ...] | None]:
+        """The first version that is known to compute alike, and the first that no longer does."""
+        passed = {each for each in self._compared if each <= tuple(self)}
+        return max(passed, default=None), min(self._compared - passed, default=None)
+
+
 @dataclass(frozen=True)
 class Target:
     """The defaults describe a provider that runs every operator as ONNX defines it."""

@@ -4,25 +4,12 @@ Going through protobuf would copy every weight two or three times. Both directio
 property of the format: two messages, one after the other, parse as their merge.
 """
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable
 
-from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto
 
 from dynshape._model.storage import Extent
-
-_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
-
-
-class _Field(NamedTuple):
-    tag: int
-    start: int
-    payload: int
-    end: int
-
-    def is_delimited(self, number: int) -> bool:
-        return self.tag == number << 3 | _DELIMITED
+from dynshape._wire import DELIMITED, Field, fields
 
 
 def skim(file: Extent, limit: int) -> tuple[ModelProto, dict[int, Extent]]:
@@ -64,7 +51,7 @@ def join(model: ModelProto, initializers: Iterable[tuple[TensorProto, memoryview
 
 
 def _delimited(number: int, parts: list[bytes | memoryview]) -> list[bytes | memoryview]:
-    header = bytearray([number << 3 | _DELIMITED])
+    header = bytearray([number << 3 | DELIMITED])
     length = sum(map(len, parts))
     while length >= 0x80:
         header.append(length & 0x7F | 0x80)
@@ -78,38 +65,10 @@ def _merge_except(
     start: int,
     end: int,
     number: int,
-) -> list[_Field]:
+) -> list[Field]:
     """Parse `data[start:end]` into `message`, and return the fields with `number` unparsed."""
-    left_out = [field for field in _fields(data, start, end) if field.is_delimited(number)]
+    left_out = [field for field in fields(data, start, end) if field.is_delimited(number)]
     starts = [start, *(field.end for field in left_out)]
     ends = [*(field.start for field in left_out), end]
     message.MergeFromString(b"".join(data[a:b] for a, b in zip(starts, ends, strict=True)))
     return left_out
-
-
-def _fields(data: memoryview, position: int, end: int) -> Iterator[_Field]:
-    while position < end:
-        start = position
-        tag, payload = _varint(data, position, end)
-        kind = tag & 7
-        if kind == _VARINT:
-            _, position = _varint(data, payload, end)
-        elif kind == _DELIMITED:
-            length, payload = _varint(data, payload, end)
-            position = payload + length
-        elif kind in (_FIXED32, _FIXED64):
-            position = payload + (4 if kind == _FIXED32 else 8)
-        else:
-            raise DecodeError(f"byte {start} does not start a field")
-        if position > end:
-            raise DecodeError(f"the field at byte {start} is cut short")
-        yield _Field(tag, start, payload, position)
-
-
-def _varint(data: memoryview, start: int, end: int) -> tuple[int, int]:
-    value = 0
-    for position in range(start, min(end, start + 10)):
-        value |= (data[position] & 0x7F) << 7 * (position - start)
-        if data[position] < 0x80:
-            return value, position + 1
-    raise DecodeError(f"the number at byte {start} does not end")

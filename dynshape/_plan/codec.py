@@ -54,6 +54,19 @@ def decode(text: str | bytes, kind: type[Record]) -> Record:
     return record
 
 
+def to_data(record: object, kind: type) -> Any:
+    """A record that holds no sizes, as the lists and dicts of JSON."""
+    return _Writer().write(record, kind)
+
+
+def from_data(data: Any, kind: type[Record]) -> Record:
+    try:
+        record: Record = _Reader([]).read(data, kind)
+    except unless_signalled(*_DAMAGE) as error:
+        raise CodecError(f"Its {kind.__name__} cannot be read: {error}") from error
+    return record
+
+
 @cache
 def _fields(kind: type) -> dict[str, Any]:
     hints = typing.get_type_hints(kind)
@@ -78,7 +91,7 @@ class _Writer:
 
     def write(self, value: Any, kind: Any) -> Any:
         origin, arguments = _parts(kind)
-        if value is None or isinstance(value, str):
+        if value is None or kind is Any or isinstance(value, str):
             return value
         if isinstance(value, Expr | Fraction | int | float | np.generic):
             return self._number(value, origin)
@@ -134,6 +147,8 @@ class _Reader:
 
     def read(self, data: Any, kind: Any) -> Any:
         origin, arguments = _parts(kind)
+        if kind is Any:
+            return data
         if origin is UnionType:
             return self._either(data, arguments)
         if origin is Literal:

@@ -1,6 +1,6 @@
 """The user's SessionOptions, which onnxruntime can neither copy, list nor pickle."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -112,6 +112,20 @@ class Snapshot:
             {name: getattr(options, name) for name in fields if hasattr(options, name)},
             {key: value for key, value in entries.items() if value is not None},
         )
+
+    @classmethod
+    def with_identity(cls, identity: Mapping[str, str]) -> "Snapshot | None":
+        """Options with this `identity`, less any that names a file. None for the default ones."""
+        default = cls.of(native.SessionOptions())
+        if identity == default.identity():
+            return None
+        fields = dict(default.fields)
+        for name in _COMPILE_FIELDS:  # Each is a boolean or an enumeration.
+            kind = type(default.fields[name])
+            choices = (False, True) if kind is bool else kind.__members__.values()
+            fields[name] = {str(each): each for each in choices}[identity[name]]
+        keys = (key for key in _COMPILE_ENTRIES if key in identity and not key.endswith("_file"))
+        return cls(fields, {key: identity[key] for key in keys})
 
     def __call__(self) -> Any:
         options = native.SessionOptions()

@@ -7,10 +7,7 @@ from typing import Any
 from dynshape._config.policy import Policy
 from dynshape._config.settings import Environment
 from dynshape._errors import ConfigError
-from dynshape._model import load_model
-from dynshape._runtime.compiling import adopt
 from dynshape._session.session import InferenceSession, session_on
-from dynshape._session.static import StaticSource
 
 
 def wrap(
@@ -21,6 +18,11 @@ def wrap(
     It takes the same keywords. A session that is already static is reused as it is, with no
     compile: pass `padding="plain"`, and name in `axes` each axis that a request may shorten.
     """
+    # These need the onnx package, which `import dynshape` does not.
+    from dynshape._model import load_model
+    from dynshape._runtime.compiling import adopt
+    from dynshape._session.static import StaticSource
+
     if isinstance(session, InferenceSession):
         raise ConfigError("This is a dynshape session already. Wrap onnxruntime's own.")
     adopted = adopt(session)

@@ -102,7 +102,7 @@ def test_every_hazard_that_is_padded_exports_exactly(path, tmp_path):
         feeds = {
             n: x + 1 if x.dtype.kind == "i" and "mask" not in n else x for n, x in feeds.items()
         }
-        check(session, plain(source), feeds)
+        check(session, plain(source), {name: np.asarray(x) for name, x in feeds.items()})
 
 
 def test_the_core_can_be_driven_from_its_description(tmp_path):
@@ -185,6 +185,17 @@ def test_an_export_for_one_provider_has_only_its_repairs(tmp_path, capsys):
         dynshape.export(source, output, dims=DIMS, providers=["QNN"])
 
 
+@pytest.mark.parametrize("first", ["Tanh", "Identity"])
+def test_an_int8_export_loads_with_the_optimiser_on(tmp_path, first):
+    source = model(
+        f"""g (float[n,2] x) => (float[n,2] y) <float s = {{0.05}}, int8 z = {{-3}}> {{
+            r = {first}(x)  q = QuantizeLinear(r, s, z)  y = DequantizeLinear(q, s, z) }}""",
+        opset=21,
+    )
+    dynshape.export(source, path := tmp_path / "out.onnx", dims={"n": 8})
+    check(plain(path), plain(source), {"x": floats(3, 2)})
+
+
 LONG = "  ".join(f"t{i + 1} = Softsign(t{i})" for i in range(20))
 BRANCHES_ON_A_SIZE = model(
     """g (float[1,n] x, bool[1] cached, float[1,p] old) => (float[1,n] y, float[1,t] new)
@@ -219,9 +230,9 @@ def test_a_decoders_core_that_answers_wrongly_is_not_written(tmp_path, monkeypat
     """Here the trial's last core gets its new positions wrong."""
     run_core = trial._run_core
 
-    def faulty(core, *others):
-        results = run_core(core, *others)
-        is_last = any(node.op_type == "Softsign" for node in core.proto.graph.node)
+    def faulty(core, stage, *others):
+        results = run_core(core, stage, *others)
+        is_last = any(step.op == "Softsign" for step in stage.program.steps)
         return results | {"new": results["new"] + is_last}
 
     monkeypatch.setattr(trial, "_run_core", faulty)

@@ -11,11 +11,8 @@ from onnx import ModelProto
 
 from dynshape._compile.compiler import Compiler
 from dynshape._compile.passes import Graph, Static, Tensor, analyse
-from dynshape._compile.passes import signature_of as signature_of
 from dynshape._compile.planning.cases import AnalysedCase, make_case
 from dynshape._compile.planning.notices import describe_stage
-from dynshape._compile.planning.notices import dispute as dispute
-from dynshape._compile.planning.notices import fallback_notice as fallback_notice
 from dynshape._compile.planning.specialize import specialize
 from dynshape._compile.planning.state import with_state_pinned
 from dynshape._config.policy import Policy
@@ -25,10 +22,9 @@ from dynshape._config.target import Target
 from dynshape._errors import ConfigError, ShapeError, UnsafePaddingError
 from dynshape._model import Model, load_model
 from dynshape._plan import Change
-from dynshape._plan import Signature as Signature
 from dynshape._runtime import CPU
 from dynshape._runtime.providers.catalog import BUILT_IN, PLUGINS
-from dynshape._runtime.providers.choice import parse
+from dynshape._runtime.providers.choice import Provider, parse
 from dynshape._session.compiling import graph_of
 from dynshape._sizes import Point, Size, at_bucket, at_least, shrinks, spell_with_buckets
 from dynshape._tools.export.branches import ways_into
@@ -62,8 +58,8 @@ def export(
     is right on every provider that dynshape knows, and may be slower.
     """
     path, settings = Path(output), (*from_argument(dims), *Environment.read().settings)
-    provider = next(iter(parse(providers, provider_options)), None)
-    target = _target_for(provider)
+    provider, options = next(iter(parse(providers, provider_options).items()), (None, {}))
+    target = _target_for(provider, {str(key): str(value) for key, value in options.items()})
     loaded = load_model(model)
     try:
         _refuse_overwriting(loaded, path)
@@ -88,7 +84,7 @@ def export(
         loaded.close()
 
 
-def _target_for(provider: str | None) -> Target:
+def _target_for(provider: str | None, settings: dict[str, str]) -> Target:
     """All that a provider needs, built in or as a plugin. For None, all that any provider needs."""
     specs = [*BUILT_IN.values(), *PLUGINS.values()]
     if provider is None:  # The CPU provider has no faults to work around, only abilities.
@@ -99,7 +95,8 @@ def _target_for(provider: str | None) -> Target:
             f"provider, or choose one of {', '.join(sorted({spec.name for spec in specs}))}."
         )
     usual = asdict(Target())
-    needs = {k: v for spec in chosen for k, v in asdict(spec.target).items() if v != usual[k]}
+    targets = (Provider(spec.name, settings, spec, []).target for spec in chosen)
+    needs = {k: v for target in targets for k, v in asdict(target).items() if v != usual[k]}
     return Target(**needs) if provider else replace(Target(**needs), operators=None, portable=True)
 
 
@@ -109,7 +106,7 @@ def _one_graph(graph: Graph, policy: Policy, path: Path, core: bool) -> dict[str
     if not core and graph.opsets[""] < OLDEST_OPSET:
         raise ConfigError(f"Export needs opset {OLDEST_OPSET} or later. Convert the model.")
     proto = specialize(graph, stage.program, bucket)
-    proto = proto if core else wrapped(graph, case.analysis, proto, bucket)
+    proto = proto if core else wrapped(graph, case, proto, bucket)
     trial = Trial(graph.model, case, bucket)
     trial.refuse_gaps()
     trial.compare(proto, is_core=core)

@@ -1,6 +1,6 @@
 """Trying an export before it is written. It has no fallback, so what a session survives, fails."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -12,6 +12,9 @@ from dynshape._compile.passes import Static, Tensor, blank, signature_of
 from dynshape._compile.planning.cases import AnalysedCase
 from dynshape._errors import ProviderError, UnsafePaddingError, warn
 from dynshape._model import Model
+from dynshape._runtime import quietly
+from dynshape._runtime.compiling import reference
+from dynshape._runtime.loading import loaded
 from dynshape._sizes import Point, at_bucket
 from dynshape._tools.export.branches import Way
 from dynshape._tools.oracle import REJECTIONS, Answer, Oracle
@@ -56,12 +59,12 @@ class Trial:
         """Raise if `exported` fails a request that it should serve, or answers it otherwise."""
         if not (oracle := self._oracle):
             return
-        theirs, (stage,) = Oracle(self._model.derived(exported)), self._case.analysis.statics
+        theirs, (stage,) = self._opened(exported), self._case.analysis.statics
         served = (each for way in ways for each in islice(self._served(way), _RUNS))
         for sizes, feeds, answer in served:
             run = partial(_run_core, theirs, stage, Point(sizes, self._bucket))
             try:
-                results = run(feeds) if is_core else theirs.answer(feeds)
+                results = run(feeds) if is_core else theirs(feeds)
             except REJECTIONS as error:
                 raise _refusal(sizes, f"would fail ({str(error).strip()})") from error
             for name in filter(results.__contains__, answer):
@@ -69,6 +72,21 @@ class Trial:
                 steady = difference and not oracle.random(feeds, answer, [name])
                 if steady and error_size > oracle.noise(feeds, answer, {name: error_size})[name]:
                     raise _refusal(sizes, f"would be wrong: {name} {difference}")
+
+    def _opened(self, exported: ModelProto) -> Callable[[Feeds], Answer]:
+        """With onnxruntime's default options, as a program has, if the model loads with those."""
+        names = [value.name for value in exported.graph.output]
+        try:
+            run = loaded(partial(reference, self._model, exported))
+        except ProviderError as error:
+            try:
+                loaded(partial(reference, self._model, self._model.proto))
+            except ProviderError:
+                return Oracle(self._model.derived(exported)).answer
+            raise UnsafePaddingError(
+                f"onnxruntime loads the model, and not its export: {error} Nothing was written."
+            ) from error
+        return lambda feeds: dict(zip(names, run(names, feeds, quietly()), strict=True))
 
     def _served(self, way: Way) -> Iterator[tuple[Sizes, Feeds, Answer]]:
         for own in self._domain.ordinary():
@@ -92,7 +110,7 @@ class Trial:
         return None if fits else "a tensor inside the model does not fit this bucket"
 
 
-def _run_core(core: Oracle, stage: Static, point: Point, feeds: Feeds) -> Answer:
+def _run_core(core: Callable[[Feeds], Answer], stage: Static, point: Point, feeds: Feeds) -> Answer:
     """Use a core as docs/export.md tells a program to: pad, run, slice and append."""
     padded = {each.name: each.evaluate(point) for each in stage.program.size_inputs}
     for name, x in stage.program.inputs.items():
@@ -100,7 +118,7 @@ def _run_core(core: Oracle, stage: Static, point: Point, feeds: Feeds) -> Answer
         if isinstance(x, Tensor):
             padded[name] = np.full([point(at_bucket(n)) for n in x.shape], blank(x.dtype), x.dtype)
             padded[name][tuple(map(slice, feeds[name].shape))] = feeds[name]
-    results = core.answer(padded)
+    results = core(padded)
     for name, y in stage.program.outputs.items():
         if isinstance(y, Tensor) and y.padded_axes:
             results[name] = results[name][tuple(slice(point(size)) for size in y.shape)]

@@ -10,13 +10,14 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, ValueInfoProto, helper, numpy_helper
 
-from dynshape._compile.ir.facts import INT64, DType
+from dynshape._compile.ir.facts import FLOAT32, FLOAT64, INT64, DType, is_float
 from dynshape._compile.ir.lowering import Lowering
 from dynshape._compile.ir.program import SizeTensor
-from dynshape._compile.passes import Analysis, Graph, Tensor, blank
+from dynshape._compile.passes import Graph, blank
 from dynshape._model.traverse import all_nodes, subgraphs
+from dynshape._plan import Case, Port, Stage
 from dynshape._sizes import (
     Atom,
     Call,
@@ -31,11 +32,22 @@ from dynshape._sizes import (
     dim,
     equal,
     has_positions,
+    is_padded,
     of,
+    spell,
 )
 
 OLDEST_OPSET = 11  # Pad takes its widths as an input from here on.
 
+PADDED, SIZES = "padded/", "dynshape/sizes"  # Both are a part of the format of bundles.
+
+_TESTED = (
+    "finite",
+    "numbers",
+    "no_nan",
+    "no_alarm",
+    "runs",
+)  # A run that fails is an error anyway.
 _PADDABLE = {"float32", "float64", "int32", "int64", "uint8", "int8"}
 
 
@@ -124,83 +136,181 @@ class SizeGraph(Lowering[str]):
         return [Point(self.bucket)(at_bucket(size)) for size in shape]
 
 
-def wrapped(
-    graph: Graph, analysis: Analysis, core: ModelProto, bucket: Mapping[str, int]
-) -> ModelProto:
+def can_be_wrapped(case: Case) -> bool:
+    """Whether nodes alone can do all that the executor does for a request that fits a bucket."""
+    stage = case.stages[0]
+    ports = (*stage.inputs.values(), *stage.outputs.values())
+    return (
+        case.stages == case.statics == [stage]
+        and not stage.in_place
+        and all(port.shape is not None for port in ports)
+        and all(guard.test in _TESTED for guard in stage.guards)
+    )
+
+
+def wrapped(graph: Graph, case: Case, core: ModelProto, bucket: Mapping[str, int]) -> ModelProto:
     """A model with the original's inputs and outputs. It takes `core` apart."""
-    (stage,) = analysis.statics
-    outer = GraphProto(name=core.graph.name)
+    (stage,), outer = case.stages, GraphProto(name=core.graph.name)
     sizes = SizeGraph(outer, graph.names, bucket, off_the_npu=graph.target.rounds_integers)
-    refused = _guards(sizes, analysis)
-    dynamic = {each.name for each, _, _ in analysis.signature.axes()}
-    inner: dict[str, str] = {}
-    for name, x in stage.inputs.items():
-        if isinstance(x, Tensor) and name in dynamic:
-            inner[name] = _padded(sizes, x, refused)
-    for formula in stage.program.size_inputs:
-        inner[formula.name] = _computed(sizes, formula)
-    results = {
-        n: x for n, x in stage.outputs.items() if isinstance(x, Tensor) and n not in stage.inputs
-    }
-    inner |= {name: sizes.name("padded_result") for name, x in results.items() if x.padded_axes}
-    _rename(core.graph, inner)
+    inner = _before(sizes, case)
+    made = (value.name for value in core.graph.output if value.name not in stage.inputs)
+    results = {name: sizes.name("padded_result") for name in made}
+    is_quantized = any(node.op_type == "DequantizeLinear" for node in core.graph.node)
+    _rename(core.graph, inner | results)
     outer.node.extend(core.graph.node)
     outer.initializer.extend(core.graph.initializer)
     outer.sparse_initializer.extend(core.graph.sparse_initializer)
-    for name, x in results.items():
-        if x.padded_axes:
-            starts, ends = sizes.constant([0] * x.rank), sizes.vector(x.shape)
-            sizes.op("Slice", inner[name], starts, ends, output=name)
+    for name, y in stage.outputs.items():
+        if is_quantized and name in results and any(map(is_padded, y.shape or ())):
+            # onnxruntime would copy a quantiser past the Slice, and then get its int8 type wrong.
+            one = sizes.op("Less", sizes.integer(-1), next(iter(sizes.real.values())))
+            results[name] = sizes.op("Expand", results[name], sizes.cast(one, INT64))
+    _after(sizes, stage, results)
     outer.input.extend(value for value in graph.proto.input if value.name in stage.inputs)
     outer.output.extend(graph.proto.output)
     core.graph.CopyFrom(outer)
     return core
 
 
-def _guards(sizes: SizeGraph, analysis: Analysis) -> str:
-    """Measure the dims. Returns a value that is 0 if the request can run, and otherwise 1.
+def pad_graph(
+    case: Case, bucket: Mapping[str, int], vector_scalars: bool
+) -> tuple[ModelProto, dict[str, list[int]]]:
+    """From a request to the core's inputs and `SIZES`, each with `PADDED` before its name.
 
-    On the CPU such a request fails here already, in a Gather whose name says why. OpenVINO and
-    QNN let a Gather out of range pass, so `_padded` makes it fail again.
+    It also returns the largest shape of each input. Some providers take a scalar as a vector.
     """
-    (stage,), agreeing = analysis.statics, []
-    for each, axis, dim_name in analysis.signature.axes():
+    (stage,), graph = case.stages, GraphProto(name="pad")
+    sizes = SizeGraph(graph, stage.inputs, bucket)
+    values = _before(sizes, case)
+    for name, x in case.signature.inputs.items():
+        graph.input.append(_value_info(name, x.dtype, x.shape))
+    ports = {**stage.inputs, **{x.name: Port(x.dtype, x.shape) for x in stage.size_inputs}}
+    shapes = {name: sizes.allocated(port.shape or ()) for name, port in ports.items()}
+    for name, port in ports.items():
+        value, shape = values.get(name, name), shapes[name]
+        if vector_scalars and not shape:
+            value = sizes.op("Reshape", value, sizes.constant(shape := [1]))
+        sizes.op("Identity", value, output=PADDED + name)
+        graph.output.append(_value_info(PADDED + name, port.dtype, shape))
+    if dims := case.signature.dims:
+        sizes.op("Concat", *(sizes.real[name] for name in dims), axis=0, output=PADDED + SIZES)
+        graph.output.append(_value_info(PADDED + SIZES, INT64, [len(dims)]))
+    return _model(graph), {name: shapes[name] for name in stage.inputs}
+
+
+def slice_graph(case: Case, bucket: Mapping[str, int]) -> ModelProto:
+    """From the core's outputs and `SIZES`, each with `PADDED` before its name, to the results."""
+    (stage,), graph = case.stages, GraphProto(name="slice")
+    sizes = SizeGraph(graph, stage.outputs, bucket)
+    if dims := case.signature.dims:
+        graph.input.append(_value_info(PADDED + SIZES, INT64, [len(dims)]))
+        sizes.real = {name: sizes.part(PADDED + SIZES, i, i + 1) for i, name in enumerate(dims)}
+    flags = (name for guard in stage.guards if not guard.reads_inputs for name in guard.names)
+    results = {**dict.fromkeys(flags, Port(FLOAT32)), **stage.outputs}
+    # A provider may return a scalar as a vector, so these have no declared shape.
+    graph.input.extend(_value_info(PADDED + name, y.dtype, None) for name, y in results.items())
+    values = {name: PADDED + name for name in results}
+    for name, y in stage.outputs.items():
+        if not y.shape:
+            values[name] = sizes.op("Reshape", values[name], sizes.constant([]))
+        shape = [size if isinstance(size, int) else spell(size) for size in y.shape or ()]
+        graph.output.append(_value_info(name, y.dtype, shape))
+    _after(sizes, stage, values)
+    return _model(graph)
+
+
+def _before(sizes: SizeGraph, case: Case) -> dict[str, str]:
+    """Check and pad a request. Returns the value of each input of the core that is not as given."""
+    (stage,), agreeing = case.stages, []
+    for each, axis, name in case.signature.axes():
         place = f"{each.name}:{axis}"
         sizes.real[place] = sizes.part(sizes.op("Shape", each.name), axis, axis + 1)
-        sizes.real.setdefault(dim_name, sizes.real[place])
-        agreeing.append(equal(dim(place), analysis.sizes[dim_name]))
+        sizes.real.setdefault(name, sizes.real[place])
+        agreeing.append(equal(dim(place), case.sizes[name]))
     groups: dict[str, list[Size]] = {
         f"{name}_is_over_its_maximum_of_{size}": [at_least(size, dim(name))]
         for name, size in sizes.bucket.items()
     }
     groups["the_sizes_of_the_inputs_disagree"] = agreeing
-    needs = [requirement.condition for requirement in stage.requirements]
+    needs = [requirement.condition for requirement in case.requirements]
     groups["the_model_cannot_be_padded_at_these_sizes"] = [*needs, *stage.bucket_conditions]
+    tests = {
+        label: [sizes.integer(each) for each in dict.fromkeys(conditions) if each != 1]
+        for label, conditions in groups.items()
+    }
+    given = {name: name for name in stage.inputs}
+    tests["an_input_holds_NaN_or_infinity"] = _guarded(sizes, stage, given, on_inputs=True)
+    refused = _refused(sizes, tests)
+    dynamic = dict.fromkeys(each.name for each, _, _ in case.signature.axes())
+    values = {name: _padded(sizes, name, stage.inputs[name], refused) for name in dynamic}
+    return values | {each.name: _computed(sizes, each) for each in stage.size_inputs}
+
+
+def _after(sizes: SizeGraph, stage: Stage, results: Mapping[str, str]) -> None:
+    """Slice and check the core's `results`, and give them the names of the stage's outputs."""
+    values = dict(results)
+    for name, y in stage.outputs.items():
+        if name in values and y.shape and any(map(is_padded, y.shape)):
+            starts, ends = sizes.constant([0] * len(y.shape)), sizes.vector(y.shape)
+            values[name] = sizes.op("Slice", values[name], starts, ends)
+    tests = _guarded(sizes, stage, values, on_inputs=False)
+    refused = _refused(sizes, {"NaN_may_have_reached_the_padding": tests}) if tests else None
+    for name in filter(values.__contains__, stage.outputs):
+        if refused:
+            shape = sizes.op("Add", sizes.op("Shape", values[name]), refused)
+            sizes.op("Reshape", values[name], shape, output=name)
+        else:
+            sizes.op("Identity", values[name], output=name)
+
+
+def _guarded(
+    sizes: SizeGraph, stage: Stage, values: Mapping[str, str], on_inputs: bool
+) -> list[str]:
+    """For each tensor that a guard of the stage tests, 1 if it passes and otherwise 0."""
+    ports, passing = {**stage.outputs, **stage.inputs}, []
+    for guard in (each for each in stage.guards if each.reads_inputs == on_inputs):
+        for name in filter(values.__contains__, guard.names):
+            dtype = ports.get(name, Port(FLOAT32)).dtype
+            if dtype is not None and is_float(dtype):
+                x = values[name] if dtype == FLOAT64 else sizes.cast(values[name], FLOAT32)
+                x = sizes.op("Sub", x, x) if guard.test == "finite" else x
+                count = sizes.op("ReduceSum", sizes.cast(sizes.op("IsNaN", x), FLOAT32), keepdims=0)
+                passing.append(sizes.cast(sizes.op("Less", count, sizes.given(1, FLOAT32)), INT64))
+    return passing
+
+
+def _refused(sizes: SizeGraph, tests: Mapping[str, Sequence[str]]) -> str:
+    """A value that is 0 if all the tests give 1, and otherwise 1.
+
+    On the CPU a request that breaks one fails here already, in a Gather that has its label.
+    OpenVINO and QNN let a Gather out of range pass, so the caller must make it fail again.
+    """
     one = all_hold = sizes.integer(1)
-    for label, conditions in groups.items():
-        if values := [sizes.integer(each) for each in dict.fromkeys(conditions) if each != 1]:
+    for label, values in tests.items():
+        if values:
             holds = reduce(partial(sizes.op, "Mul"), values)
             checked = sizes.op("Gather", all_hold, sizes.op("Sub", one, holds), label=label)
             all_hold = sizes.op("Mul", checked, holds)
     return sizes.op("Sub", one, all_hold)
 
 
-def _padded(sizes: SizeGraph, x: Tensor, refused: str) -> str:
-    """`x` at its bucket's shape. A request that is `refused` is made too large for that shape.
+def _padded(sizes: SizeGraph, name: str, x: Port, refused: str) -> str:
+    """An input at its bucket's shape. A request that is `refused` is made too large for that shape.
 
     No width is negative, so nothing is ever cropped, and no provider can let the Reshape pass.
     """
-    allocated = sizes.constant(sizes.allocated(x.shape))
-    real = sizes.part(sizes.op("Shape", x.name), 0, x.rank)
-    gap = sizes.op("Sub", sizes.part(allocated, 0, x.rank), real)
+    assert x.shape and x.dtype is not None
+    allocated, rank = sizes.constant(sizes.allocated(x.shape)), len(x.shape)
+    real = sizes.part(sizes.op("Shape", name), 0, rank)
+    gap = sizes.op("Sub", sizes.part(allocated, 0, rank), real)
     missing = sizes.op("Add", sizes.op("Abs", gap), refused)
     if x.dtype.name in _PADDABLE:
-        widths = sizes.op("Concat", sizes.constant([0] * x.rank), missing, axis=0)
-        value = sizes.op("Pad", x.name, widths)
+        widths = sizes.op("Concat", sizes.constant([0] * rank), missing, axis=0)
+        value = sizes.op("Pad", name, widths)
     else:
-        value = x.name
-        for axis in x.padded_axes or [0]:
-            here = sizes.constant(np.arange(x.rank) == axis, bool)
+        value = name
+        for axis in [axis for axis, size in enumerate(x.shape) if is_padded(size)] or [0]:
+            here = sizes.constant(np.arange(rank) == axis, bool)
             shape = sizes.op("Where", here, missing, sizes.op("Shape", value))
             filler = sizes.op("Expand", sizes.constant(blank(x.dtype), x.dtype), shape)
             value = sizes.op("Concat", value, filler, axis=axis)
@@ -224,3 +334,15 @@ def _rename(graph: GraphProto, names: Mapping[str, str]) -> None:
         node.output[:] = [names.get(name, name) for name in node.output]
         for output in (value for body in subgraphs(node) for value in body.output):
             output.name = names.get(output.name, output.name)
+
+
+def _value_info(
+    name: str, dtype: DType | None, shape: Sequence[int | str] | None
+) -> ValueInfoProto:
+    assert dtype is not None
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
+
+
+def _model(graph: GraphProto) -> ModelProto:
+    """Its versions are old ones, which any onnxruntime on a device reads."""
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7)
