@@ -71,4 +71,4 @@ if not TYPE_CHECKING:  # Type checkers would take any misspelt name for a tool.
         return getattr(importlib.import_module(f"dynshape.{_TOOLS[name]}"), name)
 
     def __dir__():
-        return sorted({*globals(), *_TOOLS})
+        return [*__all__, *(name for name in globals() if name.startswith("_"))]

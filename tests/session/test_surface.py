@@ -18,7 +18,8 @@ def described(arguments):
 
 
 def test_the_public_names():
-    public = {name for name in vars(dynshape) if not name.startswith("_")}
+    public = {name for name in dir(dynshape) if not name.startswith("_")}
+    assert all(getattr(dynshape, name).__name__ == name for name in public)
     assert (
         public
         == set(dynshape.__all__)
