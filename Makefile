@@ -51,7 +51,7 @@ test-oldest: .venv-oldest/.ready
 # Vendors' wheels, as published. OpenVINO runs on any x86 processor, and TensorRT judges options.
 ifdef LINUX_X86
 test-vendors: .venv-openvino/.ready
-	REQUIRE_PROVIDER=OpenVINOExecutionProvider $(OPENVINO)/pytest -q -n 2 tests/runtime tests/session -k openvino
+	REQUIRE_PROVIDER=OpenVINOExecutionProvider $(OPENVINO)/pytest -q -n 2 tests/runtime tests/session tests/quantized -k openvino
 	REQUIRE_PROVIDER=TensorrtExecutionProvider PYTHONPATH=.venv-openvino/gpu $(OPENVINO)/pytest -q tests/runtime/test_vendors.py -k parser
 else
 test-vendors:

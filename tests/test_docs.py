@@ -13,6 +13,7 @@ from tests.conftest import download
 from tests.docs import PAGES, ROOT, code_blocks
 from tests.models import encoder, tokens
 from tests.operator_table import page as operator_page
+from tests.runtime.kit import QNN, need
 
 
 def script(page):
@@ -32,6 +33,8 @@ def script(page):
 def test_the_examples_run(page, tmp_path):
     if "hf_hub_download" in script(page):
         download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    if QNN in script(page):
+        need(QNN)
     (tmp_path / "model.onnx").write_bytes(encoder())
     np.savez(tmp_path / "in.npz", **tokens(1, 9))
     (tmp_path / "example.py").write_text(script(page), encoding="utf-8")

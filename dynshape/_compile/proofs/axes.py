@@ -12,6 +12,7 @@ from dynshape._compile.passes.state import is_placeholder
 from dynshape._compile.passes.walk import origin_of
 from dynshape._compile.proofs.flow import (
     FAILURES,
+    QUANTIZERS,
     Flow,
     Unproven,
     attributes_of,
@@ -78,7 +79,7 @@ def _positions(flow: Flow, flows: Sequence[Flow]) -> _Found:
             raise fault
         old = reader.tensor(name).shape
         changed = [i for i, pair in enumerate(zip(old, new.shape, strict=False)) if ne(*pair)]
-        if len(changed) != 1 or not _is_extended(reader, reader.unviewed(output), old[changed[0]]):
+        if len(changed) != 1 or not _is_extended(reader, output, old[changed[0]]):
             raise fault
         axis = changed[0]
         # A branch that starts the cache anew must put all of its tokens there.
@@ -98,13 +99,21 @@ def _reader_of(name: str, flows: Sequence[Flow]) -> Flow | None:
 
 def _is_extended(flow: Flow, name: str, length: Size) -> bool:
     """Whether a tensor is the state that it will become plus more, or a stack of such."""
+    name = _unrounded(flow, name)
     if (node := flow.makers.get(name)) is None or not (found := extended_by(node, name)):
         return False
     before, axis = found
-    if flow.tensor(before).shape[axis] == length and flow.next_value(before) == name:
+    after = flow.next_value(_unrounded(flow, before))
+    if flow.tensor(before).shape[axis] == length and after and _unrounded(flow, after) == name:
         return True
     is_stack = kind_of(node) == "Concat" and isinstance(flow.tensor(name).shape[axis], int)
-    return is_stack and all(_is_extended(flow, flow.unviewed(n), length) for n in node.input)
+    return is_stack and all(_is_extended(flow, n, length) for n in node.input)
+
+
+def _unrounded(flow: Flow, name: str) -> str:
+    """The tensor before any views and quantisers, which leave each position in its place."""
+    node = flow.makers.get(name := flow.unviewed(name))
+    return _unrounded(flow, node.input[0]) if node and kind_of(node) in QUANTIZERS else name
 
 
 def _rows(flow: Flow) -> _Found:

@@ -9,13 +9,13 @@ from dynshape._compile.ir.inference import reads
 from dynshape._compile.passes.signature import input_of as declared
 from dynshape._compile.passes.signature import signature_of
 from dynshape._compile.proofs.axes import CACHING, extended_by
-from dynshape._compile.proofs.flow import VIEWS, kind_of
+from dynshape._compile.proofs.flow import QUANTIZERS, VIEWS, kind_of
 from dynshape._model.traverse import all_nodes, subgraphs
 
 # Each keeps the elements of its first input, or a part of them.
 _MOVES = (
     *(*VIEWS, "Identity", "Cast", "Transpose", "Expand", "Tile", "Slice", "Split", "Gather", "Pad"),
-    *("ScatterND", "ScatterElements", "TensorScatter", "QuantizeLinear", "DequantizeLinear"),
+    *("ScatterND", "ScatterElements", "TensorScatter", *QUANTIZERS),
 )
 _PRODUCTS = ("MatMul", "Einsum", *CACHING)
 
@@ -121,7 +121,8 @@ class _Scope:
 
     def _source(self, name: str) -> str:
         node = self.makers.get(name)
-        return self._source(node.input[0]) if node and kind_of(node) == "Identity" else name
+        is_same = node and kind_of(node) in ("Identity", *QUANTIZERS)
+        return self._source(node.input[0]) if node and is_same else name
 
     def _sides(self, node: NodeProto, name: str) -> Collection[tuple["_Scope", str]]:
         """What a result of an If is in each of its branches."""

@@ -14,7 +14,7 @@ from dynshape._compile.ir.dependence import POINTWISE
 from dynshape._compile.ir.facts import Tensor, scalars
 from dynshape._compile.ir.inference import captures, reads
 from dynshape._compile.ir.program import Origin, Step, nested
-from dynshape._compile.ir.registry import Trait
+from dynshape._compile.ir.registry import MICROSOFT, Trait
 from dynshape._compile.passes import Constraints, Graph, signature_of
 from dynshape._compile.passes.analysis import settled as settled
 from dynshape._compile.passes.state import is_placeholder
@@ -24,6 +24,7 @@ from dynshape._model.traverse import all_nodes
 from dynshape._plan.values import Requirement
 from dynshape._sizes import Scalar, Size, all_dims, dim, product, summands
 
+QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 VIEWS = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
@@ -48,9 +49,11 @@ FAILURES = (Unproven, LookupError, ValueError, TypeError, ArithmeticError, Recur
 
 
 def kind_of(node: NodeProto | None) -> str:
-    """The operator, with its domain unless that is the default one."""
+    """The operator, with its domain unless that is the default one or has the same quantiser."""
     if node is None:
         return ""
+    if node.domain == MICROSOFT and node.op_type in QUANTIZERS:
+        return node.op_type
     return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
 
 

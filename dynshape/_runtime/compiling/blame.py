@@ -26,6 +26,10 @@ def blame(compilation: Compilation, error: str) -> str:
     else:
         failed = [node for node in nodes if _is_named(node, error)]
     sentences = {}
+    if nodes and not failed and _LEFT_ON_CPU not in error:
+        kinds = (f"{each['op']}: {each['repair']}" for each in description.get("repairs", ()))
+        if listed := "; ".join([*dict.fromkeys(kinds)][:_MOST_NAMED]):
+            return f"That names no node of a repair. The graph's repairs include {listed}.\n"
     for node in failed:
         origin = node.name.rpartition("/repair")[0]
         repairs = [each for each in description.get("repairs", ()) if each["node"] == origin]

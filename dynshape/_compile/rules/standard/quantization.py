@@ -32,7 +32,7 @@ from dynshape._compile.rules.standard.window import convolved
 from dynshape._sizes import ceil_divide, product
 
 _UINT8 = np.dtype(np.uint8)
-_POINTWISE = Trait.POINTWISE | Trait.FACTORED
+_POINTWISE = Trait.POINTWISE | Trait.FACTORED | Trait.EMPTY
 
 
 def _aligned(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None) -> list[Tensor | None]:
