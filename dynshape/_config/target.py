@@ -42,12 +42,14 @@ class Target:
     portable: bool = False  # The graph must also be right with infinities and single precision.
     is_npu: bool = False  # Its users want even light nodes kept off the CPU.
     integer_groups: bool = False  # It runs any operator between quantisers in 8 or 16 bits.
-    optimized: bool = True  # onnxruntime rewrites the graph first, as it does by default.
     writes_in_place: bool = False  # An output may be bound to the memory of an input.
     scatters_in_place: bool = False  # Writing a few elements of a tensor does not copy the rest.
     attends_as_cpu: bool = False  # Its GroupQueryAttention kernel is the CPU provider's.
+    keeps_signed_zeros: bool = False  # Repairs must leave -0.0 as it is, for a later division.
     release: tuple[int, ...] = ()  # Of onnxruntime, whose kernels define the answers.
     operators: frozenset[str] | None = None  # Those that it runs, if it is known to lack some.
+    # If it runs most float16 nodes in float32: the domain, name and opsets of the others.
+    half_kernels: frozenset[tuple[str, str, int, int]] | None = None
 
     def runs(self, *operators: str) -> bool:
         return self.operators is None or self.operators.issuperset(operators)

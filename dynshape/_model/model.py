@@ -37,6 +37,7 @@ class Model:
 
     def __init__(self, proto: ModelProto, weights: dict[str, Extent], source: str | bytes) -> None:
         self.proto = proto
+        self.original = proto  # The graph that was loaded, if this one is derived from it.
         self.source = source
         self._weights = {stub_location(name): extent for name, extent in weights.items()}
         self._initializers = {tensor.name: tensor for tensor in proto.graph.initializer}
@@ -44,7 +45,9 @@ class Model:
     def derived(self, proto: ModelProto) -> "Model":
         """A model of another graph, whose stubs are this one's."""
         weights = {tensor.name: extent for tensor, extent in self.stubs(proto)}
-        return Model(proto, weights, self.source)
+        model = Model(proto, weights, self.source)
+        model.original = self.original
+        return model
 
     def array(self, name: str) -> NDArray[Any]:
         """The value of an initializer of the main graph. It may be read-only."""

@@ -98,8 +98,10 @@ class Guard:
 
     | `test`    | Holds if                                |
     | finite    | the inputs `names` have no NaN or infinity |
+    | numbers   | the inputs `names` have no NaN          |
     | nonzero   | the inputs `names` have no 0            |
     | no_nan    | the outputs `names` have no NaN         |
+    | no_alarm  | one more output of the graph is not NaN |
     | zero      | the outputs `names` are all 0           |
     | runs      | no node of the graph fails              |
 
@@ -108,7 +110,7 @@ class Guard:
     `scope` "row" reads an output that has one element for each row of a merged graph.
     """
 
-    test: Literal["finite", "nonzero", "no_nan", "zero", "runs"]
+    test: Literal["finite", "numbers", "nonzero", "no_nan", "no_alarm", "zero", "runs"]
     names: tuple[str, ...]
     reason: str
     otherwise: Literal["unpadded", "copied", "alone"]
@@ -116,7 +118,7 @@ class Guard:
 
     @property
     def reads_inputs(self) -> bool:
-        return self.test in ("finite", "nonzero")
+        return self.test in ("finite", "numbers", "nonzero")
 
 
 def blank(dtype: DType) -> int | str:

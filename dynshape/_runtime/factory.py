@@ -84,13 +84,6 @@ class Factory:
         return list(dict.fromkeys([*(provider.name for provider in self.providers), CPU]))
 
     @property
-    def optimizes(self) -> bool:
-        """Whether onnxruntime makes the rewrites that can change a size."""
-        none = native.GraphOptimizationLevel.ORT_DISABLE_ALL
-        off = self._optimizers_off.union((entry(self.options, NO_OPTIMIZERS) or "").split(","))
-        return self.options.graph_optimization_level != none and "DivMulFusion" not in off
-
-    @property
     def why_not_cached(self) -> str | None:
         if self._devices_unknown:
             return (

@@ -19,7 +19,15 @@ from dynshape._runtime.factory import Factory
 from dynshape._runtime.job import Compiled, Job, Opened, Run, Saved
 from dynshape._runtime.opening import ONE_GROUP, Opening, open_group
 from dynshape._runtime.options import NO_CPU
-from dynshape._runtime.ort import CPU, LOAD_ERRORS, assigned_nodes, native, placement_of, run_of
+from dynshape._runtime.ort import (
+    CPU,
+    LOAD_ERRORS,
+    assigned_nodes,
+    half_kernels,
+    native,
+    placement_of,
+    run_of,
+)
 from dynshape._runtime.providers.spec import Form
 from dynshape._runtime.runner import Runner
 from dynshape._signals import unless_signalled
@@ -42,7 +50,8 @@ class Loader:
         self.runs_in_place = first.spec.runs_in_place and not factory.captures
         # Only the CPU's attention kernel is known to be right on a cache that it writes into.
         in_place = self.runs_in_place and not first.spec.memory
-        self.target = replace(first.target, optimized=factory.optimizes, writes_in_place=in_place)
+        halves = half_kernels() if first.name == CPU else None
+        self.target = replace(first.target, writes_in_place=in_place, half_kernels=halves)
         self._release = weakref.finalize(self, arena.release)
         self._release.atexit = False
 

@@ -1,7 +1,7 @@
 """onnxruntime's classes, and the small things that are done with them."""
 
 import copy
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -55,6 +55,18 @@ class InferenceSession(FreedInTurn, onnxruntime.InferenceSession):  # type: igno
 def onnxruntime_module() -> ModuleType:
     module: ModuleType = onnxruntime
     return module
+
+
+@cache
+def half_kernels() -> frozenset[tuple[str, str, int, int]]:
+    """The domain, name, and first and last opset of each CPU kernel for float16 data."""
+    return frozenset(
+        (kernel.domain, kernel.op_name, *kernel.version_range)
+        for kernel in native.get_all_opkernel_def()
+        if kernel.provider == CPU
+        for name, types in kernel.type_constraints.items()
+        if "tensor(float16)" in types and (name == "T" or "T" not in kernel.type_constraints)
+    )
 
 
 def run_of(session: Any) -> Run:

@@ -75,7 +75,7 @@ class Execution(DirectRoute):
             raise
         regions = self.layout.results[0]
         for index, name in enumerate(asked):
-            if (region := regions[name]) is not None:
+            if (region := regions.get(name)) is not None:
                 results[index] = results[index][region].copy()
         self.count()
         if guards.after:

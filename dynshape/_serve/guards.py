@@ -9,6 +9,8 @@ import numpy as np
 from dynshape._plan import Guard
 from dynshape._serve.cell import Cell
 
+_FLAGS = ("no_alarm", "zero")  # These test outputs that the model does not have.
+
 
 class Detour(Exception):
     """The request needs another route: it broke a `guard`, or else its graph is not ready yet."""
@@ -20,16 +22,21 @@ class Detour(Exception):
 class Guards:
     """The guards of one graph, by the moment at which they are tested."""
 
-    __slots__ = ("after", "before", "fetched", "of_rows", "on_failure")
+    __slots__ = ("_alarm", "after", "before", "fetched", "of_rows", "on_failure")
 
     def __init__(self, guards: Iterable[Guard]) -> None:
         self.of_rows = [each for each in guards if each.scope == "row"]
         own = [each for each in guards if each.scope == "request"]
         self.before = [each for each in own if each.reads_inputs]
-        self.after = [each for each in own if each.test in ("no_nan", "zero")]
+        self.after = [each for each in own if each.test in ("no_nan", *_FLAGS)]
+        self._alarm = next((each for each in own if each.test == "no_alarm"), None)
         self.on_failure = next((each for each in own if each.test == "runs"), None)
         # A NaN matters only in an output that the caller asks for. A flag is always needed.
-        self.fetched = [name for each in own if each.test == "zero" for name in each.names]
+        self.fetched = [name for each in own if each.test in _FLAGS for name in each.names]
+
+    def is_alarmed(self, outputs: Mapping[str, Any]) -> bool:
+        """Whether a run has raised the alarm, which does not say for which of its pieces."""
+        return bool(self._alarm and not holds(self._alarm, outputs[self._alarm.names[0]]))
 
     def failure(self, error: Exception) -> Exception:
         """What a run that failed with this error means for its request."""
@@ -47,6 +54,8 @@ def holds(guard: Guard, x: Any) -> bool:
     match guard.test:
         case "finite":
             return x.is_finite if isinstance(x, Cell) else bool(np.isfinite(x).all())
+        case "numbers" if isinstance(x, Cell):
+            return x.is_finite
         case "nonzero":
             return bool(x.all())
         case "zero":

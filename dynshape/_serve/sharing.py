@@ -170,6 +170,8 @@ class Sharing:
         arrays = execution.launch(names, [piece.feeds for piece in pieces], pieces[0].options)
         execution.count()
         outputs, regions = dict(zip(names, arrays, strict=True)), iter(execution.layout.results)
+        if len(pieces) > 1 and guards.is_alarmed(outputs):
+            return [rows]
         doubtful: list[Rows] = []
         for number, row in enumerate(rows):
             own = [next(regions) for _ in row]
@@ -181,7 +183,9 @@ class Sharing:
                 continue
             for piece, region in zip(row, own, strict=True):
                 wanted = (*piece.names, *guards.fetched)
-                self._deliver(piece, {name: outputs[name][region[name]].copy() for name in wanted})
+                self._deliver(
+                    piece, {name: outputs[name][region.get(name, ...)].copy() for name in wanted}
+                )
         return doubtful
 
     def _deliver(self, piece: Piece, results: Mapping[str, Any]) -> None:

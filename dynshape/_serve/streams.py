@@ -204,10 +204,13 @@ class SharingInPlace(Sharing):
         needed = [[*state.needed(x.names), *self._guards.fetched] for _, x, _ in placed]
         names = list(dict.fromkeys(chain(*needed))) or [*self._copied.outputs][:1]
         outputs = dict(zip(names, execution.launch(names, feeds, pieces[0].options), strict=True))
+        if len(pieces) > 1 and self._guards.is_alarmed(outputs):
+            return execution, cells  # No piece is done, so they run again in halves.
         # One scan of an output costs less than one for each row, and it is almost always finite.
         finite = {n for n in self._new_rows if n in outputs and is_finite(outputs[n])}
         for each, wanted, regions in zip(placed, needed, execution.layout.results, strict=True):
-            self._finish(*each, {name: outputs[name][regions[name]] for name in wanted}, finite)
+            found = {name: outputs[name][regions.get(name, ...)] for name in wanted}
+            self._finish(*each, found, finite)
         return execution, cells
 
     def _prepare(self, slot: Slot, piece: Piece, cells: Cells) -> None:

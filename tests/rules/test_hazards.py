@@ -25,6 +25,9 @@ NOT_ONE_GRAPH = {
     "shadow__loop_input_hides_capture",
 }
 
+# onnxruntime's optimiser changes the answer of these, and dynshape gives the unoptimised one.
+MISOPTIMIZED = {"quant__qdq_avgpool_ceil", "shape__reciprocal_times_length"}
+
 ON_QNN = [
     "attention__additive_mask",
     "attention__fully_masked_rows",
@@ -71,7 +74,7 @@ def array_for(value, sizes, rng):
 @pytest.mark.parametrize("name", NAMES)
 def test_hazard(name):
     model, dims = load(name)
-    session, oracle = session_for(model, dims=dims), plain(model)
+    session, oracle = session_for(model, dims=dims), plain(model, name not in MISOPTIMIZED)
     for feeds in requests(model, dims):
         expected = oracle(feeds)
         assert expected is not None

@@ -5,8 +5,6 @@ import pytest
 
 import dynshape
 from dynshape._config.target import Target
-from tests.models import check, floats, model
-from tests.models import plain as plain_session
 from tests.rules.cases import Case
 from tests.rules.harness import Padded, check_case, check_session, plain, session_for
 
@@ -55,45 +53,6 @@ def test_an_empty_part_of_a_concatenation_may_have_any_shape():
 def test_a_shape_that_onnx_infers_wrongly(window):
     nodes = f"p = MaxPool<{window}>(x); s = Shape(p); y = ConstantOfShape(s)"
     serve(Case("float[1,1,n] x", nodes), {"n": 8}, n=6)
-
-
-@pytest.mark.parametrize(
-    ("ends", "n", "on_cpu"),
-    [
-        ("last, -1, -1", 4, 1),
-        ("-2, last, 1", 4, 1),
-        ("0, n, 1", 7, 1),
-        ("0, n, 1", 300, 1),
-        ("5, n, 1", 7, 1),
-        ("n, 0, -1", 5, 1),
-        ("n, 0, -1", 4, 0),
-        ("0, n, 1", 4, 0),
-        ("0, less, 1", 2, 1),
-        ("0, less, 1", 5, 0),
-        ("3, -1, -1", 4, 0),
-        ("2, minus, 1", 1, 1),
-        ("-1, n, -1", 1, 1),
-    ],
-)
-def test_a_gather_by_a_range_that_the_optimiser_makes_a_slice_of(ends, n, on_cpu):
-    sizes = "s = Shape(x); n = Gather(s, 0); last = Sub(n, 1); less = Sub(n, 3); minus = Neg(n)"
-    case = Case("float[n] x", f"{sizes}; r = Range({ends}); y = Gather(float[5], r)")
-    assert serve(case, {}, n=n).stats().cpu_runs == on_cpu
-
-
-@pytest.mark.parametrize(
-    "readers",
-    [
-        "q = Add(r, 0); y = Gather(x, q)",
-        "q = Mul(r, 1); y = Gather(x, q)",
-        "q = Add(r, n); y = Gather(x, q)",
-        "p = Gather(x, r); q = Gather(x, r); y = Add(p, q)",
-        "q = Identity(r); y = Gather(x, r)",
-    ],
-)
-def test_a_range_may_become_a_slice_after_other_rewrites(readers):
-    nodes = f"s = Shape(x); n = Gather(s, 0); m = Neg(n); r = Range(m, 0, 1); {readers}"
-    serve(Case("float[n] x", nodes), {"n": 8}, n=3)
 
 
 @pytest.mark.parametrize("n", [7, 8])
@@ -149,19 +108,6 @@ def test_a_one_sided_transform_of_complex_numbers():
 def test_an_unusual_request_sets_no_limit():
     nodes = "s = Shape(x); i = Sub(s, [2]); y = Gather(x, i)"
     serve(Case("float[n] x", nodes), {"n": 8}, n=1)
-
-
-def test_a_split_keeps_a_node_with_its_quantisers():
-    """onnxruntime fuses the three, and the fused kernel divides the last window otherwise."""
-    window = "kernel_shape=[3,3], pads=[1,1,1,1], strides=[2,2], ceil_mode=1, count_include_pad=1"
-    step = "0.05, uint8{100}"
-    nodes = (
-        f"a = Conv(x, float[2,2,1,1]); q = QuantizeLinear(a, {step}); "
-        f"d = DequantizeLinear(q, {step}); p = AveragePool<{window}>(d); "
-        f"o = QuantizeLinear(p, {step}); e = DequantizeLinear(o, {step}); "
-        "y = Conv(e, float[2,2,1,1])"
-    )
-    serve(Case("float[1,2,h,w] x", nodes, 19), {"h": 8, "w": 8}, h=6, w=6)
 
 
 def test_independent_rows_are_cut_into_parts():
@@ -257,34 +203,6 @@ def test_a_stage_that_only_lends_its_shapes_is_left_out():
         'y = Resize<coordinate_transformation_mode="tf_crop_and_resize">(z, [0.,0.,.5,1.], "", s)'
     )
     serve(Case("float[n,2] x, float[m,2] z", nodes), {"n": 4, "m": 4}, n=3, m=2)
-
-
-@pytest.mark.parametrize("length", ["n", 5])
-@pytest.mark.parametrize("between", ["Relu", "Identity"])
-@pytest.mark.parametrize(
-    ("reader", "outputs"),
-    [
-        ("", "y"),
-        ("", "y, c"),
-        ("", "y, r"),
-        ("z = Shape(c)", "y, z"),
-        ("z = Shape(r)", "y, z"),
-        ("z = Neg(r)", "y, z"),
-        ("z = Neg(r)", "y"),
-        ("z = Identity(r)", "y, z"),
-        ("z = QuantizeLinear(r, step, zero)", "y, z"),
-    ],
-)
-def test_float_weights_are_quantised_only_where_onnxruntime_does(reader, outputs, between, length):
-    source = model(
-        f"g (float[1, 2, {length}] x) => ({outputs}) <float step = {{0.01}}, uint8 zero = {{0}}> {{"
-        "p = QuantizeLinear(x, step, zero) d = DequantizeLinear(p, step, zero) c = Conv(d, w) "
-        f"r = {between}(c) q = QuantizeLinear(r, step, zero) y = DequantizeLinear(q, step, zero) "
-        f"{reader} }}",
-        w=np.float32([[[0.31], [0.43]], [[-50], [0]]]),
-    )
-    session = dynshape.InferenceSession(source, dims={"n": 8} if length == "n" else {})
-    check(session, plain_session(source), {"x": abs(floats(1, 2, 5))})
 
 
 def test_a_dim_that_is_squeezed_away_after_the_batch():

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+import dynshape
 from dynshape._compile.ir.registry import Trait, all_rules
 from tests.rules.cases import Case
-from tests.rules.harness import Padded, check_session, plain, session_for
+from tests.rules.harness import Padded, assert_same, check_session, plain, session_for
 
 
 def attention(ending, kind="float"):
@@ -49,11 +50,160 @@ def test_infinity_in_a_request_reaches_the_padding(ending):
         check_session(session, feeds, plain(model)(feeds))
 
 
-def test_a_mask_may_hold_infinity():
-    layer = "s{0} = Add(x, mask); p{0} = Softmax(s{0}); o{0} = MatMul(p{0}, {1})"
-    nodes = f"{layer.format(1, 'v')}; {layer.format(2, 'o1')}; y = Max(o2, 0.0)"
-    case = Case("float[2,n,n2] x, float[1,1,n2] mask, float[2,n2,3] v", nodes)
-    assert Padded(case.model, poisoned=False).stage.screened == ("x", "v")
+def padded(model, **settings):
+    return session_for(model, dims={"n": 8}, **settings)
+
+
+HIDING = [
+    "y = Relu(o)",
+    "c = Greater(o, 0.0); y = Where(c, o, 0.0)",
+    "c = IsNaN(o); y = Where(c, 0.0, o)",
+    "d, s, z = DynamicQuantizeLinear(o); y = DequantizeLinear(d, s, z)",
+]
+# In each, a real x of 1 gives small numbers, and the padding's 0 gives one that is not finite.
+_HUGE = "e = Sub(1.0, x); f = Mul(e, big); v = Mul(f, big)"
+_WEIGHTS = "k = Transpose<perm=[0,1,3,2]>({}); t = MatMul(x, k); p = Softmax(t)"
+OVERFLOWS = {
+    "scores": f"{_HUGE}; g = Add(v, x); {_WEIGHTS.format('g')}; o = MatMul(p, x)",
+    "values": f"{_HUGE}; {_WEIGHTS.format('x')}; m = MatMul(p, v); o = Add(m, x)",
+    "fused": f"{_HUGE}; m = Attention(x, x, v); o = Add(m, x)",
+}
+
+
+@pytest.mark.parametrize("settings", [{}, {"padding": "strict"}, {"merge": True}], ids=str)
+@pytest.mark.parametrize("ending", HIDING)
+@pytest.mark.parametrize("cause", OVERFLOWS)
+def test_single_precision_overflows_in_the_padding_alone(cause, ending, settings):
+    model = Case("float[1,1,n,2] x, float big", f"{OVERFLOWS[cause]}; {ending}", 23).model
+    session = padded(model, **settings)
+    for big in (1, 1e30):
+        feeds = {"x": np.ones((1, 1, 3, 2), "f"), "big": np.array(big, "f")}
+        check_session(session, feeds, plain(model)(feeds))
+        if big == 1:
+            assert (session.stats().compiles, session.stats().cpu_runs) == (1, 0)
+
+
+def test_two_masks_overflow_in_a_row_of_the_padding():
+    layer = (
+        "k{0} = Transpose<perm=[0,2,1]>({1}); s{0} = MatMul({1}, k{0}); t{0} = Add(s{0}, hide); "
+        "m{0} = Add(t{0}, hide); p{0} = Softmax(m{0}); a{0} = MatMul(p{0}, {1}); "
+    )
+    nodes = (
+        "r = Unsqueeze(mask, [2]); c = Unsqueeze(mask, [1]); pair = And(r, c); "
+        f"hide = Where(pair, 0.0, -3.4e38); {layer.format(1, 'x')}{layer.format(2, 'a1')}"
+        "over = Greater(a2, 0.0); y = Where(over, a2, 0.0)"
+    )
+    model = Case("float[1,n,2] x, bool[1,n] mask", nodes).model
+    feeds = {"x": np.ones((1, 3, 2), "f"), "mask": np.ones((1, 3), bool)}
+    check_session(padded(model), feeds, {"y": feeds["x"]})
+
+
+@pytest.mark.parametrize("merge", [False, True])
+def test_a_row_that_the_model_masks_and_clears_raises_no_alarm(merge):
+    """PyTorch exports attention like this, and a batch that is padded on the left has such rows."""
+    nodes = (
+        "k = Transpose<perm=[0,2,1]>(x); s = MatMul(x, k); m = Add(s, mask); p = Softmax(m); "
+        "c = IsNaN(p); w = Where(c, 0.0, p); y = MatMul(w, x)"
+    )
+    model = Case("float[1,n,4] x, float[1,1,n] mask", nodes).model
+    assert Padded(model, poisoned=False).stage.program.watched
+    session = padded(model, merge=merge)
+    feeds = {"x": np.ones((1, 3, 4), "f"), "mask": np.full((1, 1, 3), -np.inf, "f")}
+    check_session(session, feeds, plain(model)(feeds))
+    assert (session.stats().compiles, session.stats().cpu_runs) == (1, 0)
+
+
+@pytest.mark.parametrize("merge", [False, True])
+def test_nor_does_a_row_of_the_padding_that_the_model_masks(merge):
+    nodes = (
+        "k = Transpose<perm=[0,2,1]>(x); s = MatMul(x, k); never = Log(0.0); "
+        "m = Where(mask, s, never); p = Softmax(m); o = MatMul(p, x); y = Relu(o)"
+    )
+    model = Case("float[b,n,4] x, bool[b,1,n] mask", nodes).model
+    session = session_for(model, dims={"b": 2, "n": 8}, merge=merge)
+    feeds = {"x": np.ones((1, 3, 4), "f"), "mask": np.ones((1, 1, 3), bool)}
+    check_session(session, feeds, plain(model)(feeds))
+    assert (session.stats().compiles, session.stats().cpu_runs) == (1, 0)
+
+
+def test_only_the_last_result_before_a_nan_is_hidden_is_watched():
+    def watched(ending):
+        nodes = f"{OVERFLOWS['scores']}; {ending}"
+        return Padded(Case("float[1,1,n,2] x, float big", nodes).model, False).stage.program.watched
+
+    assert (len(watched("y = Relu(o)")), len(watched("y = Neg(o)"))) == (1, 0)
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+def test_an_alarm_in_a_shared_run_sends_only_its_own_request_to_the_cpu():
+    model = Case(
+        "float[b,1,n,2] x", f"{OVERFLOWS['values']}; y = Relu(o)".replace("big", "2.0")
+    ).model
+    session = session_for(model, dims={"b": 4, "n": 8}, merge=True)
+    requests = [{"x": np.full((1, 1, 8, 2), value, "f")} for value in (1, 2, np.nan, 3)]
+    for feeds, (y,) in zip(requests, session.run_many(None, requests), strict=True):
+        assert_same(y, plain(model)(feeds)["y"])
+    assert session.stats().cpu_runs == 1
+
+
+SPECIAL = [
+    ("ReduceMax(x, [2])", np.nan),
+    ("ReduceMin(x, [2])", np.nan),
+    ("GlobalMaxPool(x)", np.nan),
+    ("ArgMax<axis=2>(x)", np.nan),
+    ("y, s, z = DynamicQuantizeLinear(x)", np.nan),
+    ('Resize<mode="linear">(x, , [1.0,1.0,1.5,1.0])', np.inf),
+    ('Resize<mode="cubic">(x, , [1.0,1.0,2.0,2.0])', -np.inf),
+    ("Attention<is_causal=1>(x, x, x)", -np.inf),
+]
+
+
+@pytest.mark.parametrize(("nodes", "value"), SPECIAL)
+def test_nan_and_infinity_in_real_data_get_the_unpadded_answer(nodes, value):
+    case = Case("float[1,1,n,2] x", nodes, 23)
+    session, oracle = padded(case.model), plain(case.model)
+    feeds = case.feeds({"n": 5}, np.random.default_rng(0))
+    check_session(session, feeds, oracle(feeds))
+    assert session.stats().cpu_runs == 0
+    for place in range(10):
+        odd = {"x": feeds["x"].copy()}
+        odd["x"].flat[place] = value
+        check_session(session, odd, oracle(odd))
+    with pytest.raises(dynshape.UnsafePaddingError, match="NaN or infinity"):
+        padded(case.model, padding="strict").run(None, odd)
+
+
+def test_they_do_in_a_split_model_too():
+    nodes = "t = MatMul(x, float[2,2]); m = ReduceMax(t, [0]); y = NonZero(x)"
+    model = Case("float[n,2] x", nodes).model
+    for place in range(10):
+        feeds = {"x": np.ones((5, 2), "f")}
+        feeds["x"].flat[place] = np.nan
+        check_session(padded(model), feeds, plain(model)(feeds))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "s = Add(x, mask); y = ReduceMax(s, [3])",
+        "y = Attention(x, x, x, mask)",
+        's = Add(x, mask); y = Resize<mode="nearest">(s, , [1.0,1.0,1.5,1.5])',
+    ],
+)
+def test_a_mask_may_hold_infinity(nodes):
+    model = Case("float[1,1,n,n] x, float[n,n] mask", nodes, 23).model
+    feeds = {"x": np.ones((1, 1, 3, 3), "f"), "mask": np.triu(np.full((3, 3), -np.inf, "f"), 1)}
+    check_session(padded(model, padding="strict"), feeds, plain(model)(feeds))
+
+
+@pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.parametrize("repaired", ["ReduceMax(z, [1])", "Pad(z, [0,0,0,1], 1.0)"])
+def test_a_division_by_a_negative_zero(repaired, merge):
+    model = Case("float[1,n] x", f"z = Neg(x); m = {repaired}; y = Div(1.0, m)").model
+    feeds = {"x": np.float32([[1, 0, 2]])}
+    expected = plain(model)(feeds)
+    assert -np.inf in expected["y"]
+    check_session(padded(model, padding="strict", merge=merge), feeds, expected)
 
 
 def test_a_zero_factor_does_not_make_a_constant():

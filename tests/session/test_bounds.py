@@ -197,7 +197,8 @@ def test_features_are_placed_at_flags_in_one_graph():
 
 
 @pytest.mark.parametrize("level", ["ORT_DISABLE_ALL", "ORT_ENABLE_ALL"])
-def test_a_size_is_rounded_as_at_the_optimisation_level_of_the_session(level):
+def test_a_size_is_rounded_as_the_model_says_at_every_optimisation_level(level):
+    """The optimiser would compute 45 / 15, and get 3."""
     source = model(
         """g (float[n] x) => (float[1] y) <float one = {1}, float three = {3}> {
             shape = Shape(x)
@@ -211,8 +212,9 @@ def test_a_size_is_rounded_as_at_the_optimisation_level_of_the_session(level):
     options = ort.SessionOptions()
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
     session = dynshape.InferenceSession(source, options, dims={"n": 16})
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     (y,) = check(session, ort.InferenceSession(source, options, CPU), {"x": floats(15)})
-    assert y == (4 if level == "ORT_DISABLE_ALL" else 3)
+    assert y == 4
 
 
 @pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")

@@ -57,7 +57,8 @@ class Builder:
         self.conditional = False
         self.trusts_nothing = trusts_nothing
         self.target = target
-        self.trusted: dict[str, DType] = {}
+        self.presumed: list[str] = []  # The tensors that rules have presumed finite.
+        self.trusted: dict[str, bool] = {}  # As `Program.trusted`.
         self.witness = witness
         self.caches = Caches()
         self.pairs: dict[str, Pairs] = {}
@@ -90,13 +91,33 @@ class Builder:
     def trust(self, tensor: Tensor) -> bool:
         """Rely on `tensor` being finite, if its span says so.
 
-        Spans overlook overflow and NaN in a request, so the session checks such a run: see `trust`.
+        Spans overlook overflow and NaN, so each run is checked: see `passes.trust`. If the trust
+        was misplaced, the result of the present rule must hold a NaN.
         """
         if tensor.is_float and (self.trusts_nothing or not tensor.span):
             return False
-        if tensor.is_float:
-            self.trusted[tensor.name] = tensor.dtype
+        if tensor.is_float and not self._is_dequantized(tensor):
+            self.presumed.append(tensor.name)
         return True
+
+    def shown_in(self, result: Tensor, trusted: Tensor) -> Tensor:
+        """Check this step for the trust just placed in a tensor, instead of the rule's result.
+
+        A softmax needs that, since its own result is also NaN for a row that is all masked.
+        """
+        if trusted.name in self.presumed:
+            self.presumed.remove(trusted.name)
+            self.trusted[result.name] = True
+        return result
+
+    def _is_dequantized(self, tensor: Tensor) -> bool:
+        """Integers times a stored scale are finite for certain."""
+        maker = self.makers.get(tensor.name)
+        if not maker or Trait.DEQUANTIZES not in maker.traits:
+            return False
+        x, scale = maker.facts[:2]
+        is_whole = isinstance(x, Tensor) and x.dtype.kind in "iu"
+        return is_whole and isinstance(scale, Tensor) and scale.value is not None
 
     def witnessed(self, size: Size) -> int | None:
         if self.witness is None or not all_dims([size]) <= self.witness.keys():
@@ -178,7 +199,7 @@ class Builder:
             [formula for formula in self._size_tensors.values() if formula.name in needed],
             [literal for literal in self._literals if literal.name in needed],
             frozenset(needed),
-            {name: dtype for name, dtype in self.trusted.items() if name in needed},
+            {name: only for name, only in self.trusted.items() if name in needed},
             self.decided,
             self.unreliable,
             self._drops_checks(outputs),

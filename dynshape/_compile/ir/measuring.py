@@ -60,7 +60,7 @@ def guarded(
         factor = _cast(
             node, factor if y.rank else node.raw("Reshape", [], factor, shape=[]), y.dtype
         )
-        node.builder.trusted[factor.name] = y.dtype
+        node.builder.trusted[factor.name] = True
         marked[name] = node.raw("Mul", y.axes, y, factor)
     return marked
 

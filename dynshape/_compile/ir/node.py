@@ -75,7 +75,6 @@ class Node:
     mentioned: set[str] = field(default_factory=set)  # The tensors that its rule made a claim of.
     is_part: bool = False  # Whether another rule emits it.
     unread: frozenset[int] = frozenset()  # Outputs that have a name, but surely no reader.
-    is_fused: bool = False  # Whether onnxruntime's optimiser may join it with its reader.
     # By size, the axes with factors that its rule is being tried on: see `factored`.
     factored: Mapping[Size, Axis] = field(default_factory=dict)
 

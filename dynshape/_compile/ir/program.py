@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +17,7 @@ from dynshape._compile.ir.dependence import (
     Claims,
     Dependence,
 )
-from dynshape._compile.ir.facts import DType, Fact, Tensor, scalars
+from dynshape._compile.ir.facts import Fact, Tensor, scalars
 from dynshape._compile.ir.registry import Trait
 from dynshape._plan.values import Origin as Origin
 from dynshape._plan.values import Relation as Relation
@@ -119,10 +120,19 @@ class Program:
     size_tensors: Sequence[SizeTensor]
     literals: Sequence[TensorProto]
     needed: frozenset[str]
-    trusted: Mapping[str, DType]  # Tensors left unrepaired, as their padding is presumed finite.
+    # Results that hold NaN if padding that was presumed finite was not, and whether only then.
+    trusted: Mapping[str, bool]
     decided: frozenset[str]  # A part of a request might fall on the other side of a decision.
     unreliable: Origin | None  # With static sizes, onnxruntime may give this node another result.
     drops_checks: bool  # A node that no rule covers was dropped, and it may reject some sizes.
+    watched: Sequence[str] = ()  # Those of `trusted` whose NaN a later step could hide.
+
+    @cached_property
+    def alarm(self) -> str | None:
+        """The name of one more output of the static graph: NaN if a watched tensor holds one."""
+        names = (f"alarm~{number}~" for number in itertools.count())
+        taken = {*self.needed, *self.facts, *self.outputs}
+        return next(name for name in names if name not in taken) if self.watched else None
 
     @property
     def trusting(self) -> bool:

@@ -178,6 +178,10 @@ def where(node: Node, condition: Tensor, x: Tensor, other: Fill | Tensor) -> Ten
         other = node.constant([other] if x.rank else other, x.dtype)
     if x.dtype == BOOL and other.uniform == 0:
         chosen = node.raw("And", x.axes, condition, x)
+    elif x.is_float and x.dtype.name in _SELECTABLE and node.builder.target.keeps_signed_zeros:
+        # onnxruntime's Where turns -0.0 into 0.0 in its first choice only. It would fuse a Not.
+        opposite = node.raw("Xor", condition.axes, condition, node.constant(True, BOOL))
+        chosen = node.raw("Where", x.axes, opposite, other, x)
     elif x.dtype.name in _SELECTABLE:
         chosen = node.raw("Where", x.axes, unfused(node, condition, x.dtype), x, other)
     else:

@@ -262,13 +262,17 @@ class _Merger:
             for name, fact in self._program.facts.items()
             if fact.name in draft.values
         }
-        program = draft.builder.program({n: x.tensor for n, x in inputs.items()}, results, named)
+        fed = {name: x.tensor for name, x in inputs.items()}
+        watched = {x.name: x for x in (draft.values[name].tensor for name in self._program.watched)}
+        program = draft.builder.program(fed, watched | results, named | watched)
         supplies = {
             x.name: supply for supply, x in draft.supplies.items() if x.name in program.needed
         }
         constants = [draft.for_entries(f, self._scheme.rows) for f in self._formulas.values()]
         program = replace(
             program,
+            outputs=results,
+            watched=list(watched),
             inputs={**program.inputs, **{n: draft.supplies[s] for n, s in supplies.items()}},
             size_tensors=[
                 *program.size_tensors,

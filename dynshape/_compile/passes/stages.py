@@ -75,8 +75,8 @@ class Static:
         return fits and dim not in self.dependence
 
     @cached_property
-    def screened(self) -> tuple[str, ...]:
-        """Inputs that this stage cannot serve unless they are finite."""
+    def screened(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The inputs that this stage cannot serve if they hold NaN, or unless they are finite."""
         return inputs_to_screen(self.program)
 
     @property

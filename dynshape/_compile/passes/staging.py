@@ -32,9 +32,6 @@ class Stager:
         self._hosts = survey.hosts | {i for i in range(len(nodes)) if self._dims(i) & self._light}
         self._early = self._ahead_of_the_graphs()
         self._hosts |= self._early
-        self._fused: set[str] = set()  # Results that only a quantiser on the host reads.
-        for index in survey.hosts:
-            self._take_quantizers(index)
         self._known = {
             name: fact
             for name, fact in survey.facts.items()
@@ -109,17 +106,6 @@ class Stager:
         for index in reversed(sources):
             early.update(sources[index] if index in early else ())
         return early
-
-    def _take_quantizers(self, host: int) -> None:
-        """onnxruntime fuses a node with the quantisers around it, which may change its answer."""
-        graph = self._graph
-        makers = {self._makers[name] for name in graph.reads[host] if name in self._makers}
-        before = {i for i in makers if self._has(i, Trait.DEQUANTIZES) and self._dims(i)}
-        for name in graph.nodes[host].output if before else ():
-            after = {i for i, names in enumerate(graph.reads) if name in names}
-            if after and all(self._has(i, Trait.QUANTIZES) for i in after):
-                self._hosts |= before | after
-                self._fused.add(name)
 
     def _is_worth_a_graph(self, group: Sequence[int]) -> bool:
         """On an NPU, a long run of light nodes is too: at a fixed shape it would run there."""
@@ -197,8 +183,7 @@ class Stager:
         made = {name for index in indices for name in graph.nodes[index].output}
         wanted = {*graph.outputs}
         wanted.update(n for other in groups if other is not group for n in self._reads(other))
-        checked = {n for index in self._survey.hosts for n in graph.nodes[index].output}
-        wanted.update(checked - self._fused)
+        wanted.update(n for index in self._survey.hosts for n in graph.nodes[index].output)
         outputs = [n for i in group for n in graph.nodes[i].output if n and n in wanted]
         read = [name for index in indices for name in graph.reads[index] if name not in made]
         if group is groups[0]:

@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -27,8 +27,10 @@ from dynshape._compile.ir.repairs import compact
 from dynshape._compile.passes.folding import ConstantFolder, Evaluate
 from dynshape._compile.passes.stages import Static
 from dynshape._compile.passes.state import with_state_in_place
+from dynshape._compile.passes.trust import to_watch
 from dynshape._compile.passes.walk import LeakingNode, Walk, origin_of
-from dynshape._compile.rules.rewrites import fused_with_readers, rewritten
+from dynshape._compile.rules.rewrites import rewritten
+from dynshape._compile.rules.special_values import may_divide_by_repaired_zero
 from dynshape._config.target import ANY_PROVIDER, Target
 from dynshape._errors import ConfigError
 from dynshape._model import Model
@@ -65,8 +67,9 @@ class Graph:
         self.opsets = {"": _OPSET_FOR_REPAIRS}
         for opset in model.proto.opset_import:
             self.opsets["" if opset.domain == "ai.onnx" else opset.domain] = opset.version
-        self.nodes, self.opsets[""] = rewritten(graph, self.opsets[""], target)
-        self.fused = fused_with_readers(graph, self.nodes) if target.optimized else set()
+        self.nodes, self.opsets[""] = rewritten(graph, self.opsets, target)
+        if may_divide_by_repaired_zero(self.nodes) and not target.is_npu:
+            self.target = replace(target, keeps_signed_zeros=True)
         self.folder = ConstantFolder(evaluate, self.opsets)
         self.constants: dict[str, Fact] = {
             tensor.name: stored(tensor, partial(model.array, tensor.name))
@@ -131,7 +134,6 @@ class Survey:
         self.facts = self.graph.constants | dict(self.inputs)
         self._walk = Walk(self.builder, self.facts)
         self._walk.unread = self.graph.names.difference(*self.graph.reads, self.graph.outputs)
-        self._walk.fused = self.graph.fused
         self.builder.note(x for x in self.inputs.values() if isinstance(x, Tensor))
         self._measure(self.inputs)
 
@@ -181,6 +183,7 @@ class Survey:
         results = {name: self._compacted(name) for name in outputs}
         inputs, returned, kept = with_state_in_place(self.builder.caches, self.inputs, results)
         program = self.builder.program(inputs, returned, self.facts)
+        program = replace(program, watched=to_watch(program))
         extents = [size for size in self.builder.extents if is_padded(size)]
         return Static(program, self.inputs, results, self.requirements(), extents, kept=kept)
 

@@ -1,47 +1,79 @@
-"""Making sure that misplaced trust shows.
+"""What must be checked on each request, where a repair relies on its numbers being finite.
 
-Attention skips costly repairs where its padding is presumed finite. If that is false, real elements
-turn to NaN, and the session sees those in the results and repeats the run without padding. But a
-comparison or a Max can turn a NaN back into a number. Then the causes are ruled out instead: values
-in the request that are not finite, and overflow in half precision.
+Attention skips costly repairs by presuming that its padding is finite. If that is false, real
+elements of its result turn to NaN, and the request runs again. The NaN usually reaches an output.
+But a comparison, a Relu or a quantiser can turn it back into a number. Then the graph *watches* the
+result itself, and reports its mean in one more output, the alarm.
 """
 
-from dynshape._compile.ir.facts import FLOAT32, FLOAT64, Tensor
-from dynshape._compile.ir.program import Program
+from collections.abc import Iterable
+
+from dynshape._compile.ir.facts import FLOAT32, FLOAT64, Fact, Tensor
+from dynshape._compile.ir.program import Program, Step, nested
 from dynshape._compile.ir.registry import Trait
+from dynshape._compile.rules.special_values import mixes_infinity, orders_nan
 
 
 def can_be_checked(program: Program) -> bool:
-    """Whether the session can tell that a run trusted its padding wrongly."""
+    """Whether a run would show that it trusted its padding wrongly."""
     if not program.trusted:
         return True
-    if not all(isinstance(x, Tensor) and x.is_float for x in program.outputs.values()):
+    if not all(map(_is_float, program.outputs.values())):
         return False
-    return {*program.trusted.values()} <= {FLOAT32, FLOAT64} or not _may_hide_nan(program)
+    made = {name for step in program.steps for name in step.outputs}
+    is_in_reach = made.issuperset(program.trusted)  # Nothing can be watched inside a subgraph.
+    return is_in_reach and not any(_may_alarm_falsely(program, name) for name in program.watched)
 
 
-def inputs_to_screen(program: Program) -> tuple[str, ...]:
-    """The inputs that must be finite, since the results would not show that they were not."""
-    if not program.trusted or not _may_hide_nan(program):
-        return ()
-    sources = set(program.trusted)
-    for step in reversed(program.steps):
-        # A mask may hold -inf, which ends at the softmax.
-        feeding = not sources.isdisjoint(step.outputs) and Trait.TAKES_MASK not in step.traits
-        if feeding or (step.bodies and not sources.isdisjoint(step.reads())):
-            sources.update(step.reads())
-    floats = (name for name, x in program.inputs.items() if isinstance(x, Tensor) and x.is_float)
-    return tuple(name for name in floats if name in sources)
+def to_watch(program: Program) -> tuple[str, ...]:
+    """The trusting results whose NaN a later step may hide, before it reaches another of them."""
+    exposed: set[str] = set()
+    watched = []
+    for step in reversed(program.steps if program.trusted else ()):
+        reached = [name for name in step.outputs if name in exposed]
+        watched += [name for name in reached if name in program.trusted]
+        if _may_hide_nan(program, step) or any(name not in program.trusted for name in reached):
+            exposed.update(filter(None, step.reads()))
+    return tuple(reversed(watched))
 
 
-def _may_hide_nan(program: Program) -> bool:
-    tainted = set(program.trusted)
-    for step in program.steps:
-        if not tainted.isdisjoint(step.reads()):
-            results = [program.tensors[name] for name in step.outputs if name]
-            # Integers have no NaN, and neither have some of the narrowest floats.
-            wide = (isinstance(y, Tensor) and y.is_float and y.dtype.itemsize > 1 for y in results)
-            if Trait.KEEPS_NAN not in step.traits or not all(wide):
-                return True
-            tainted.update(y.name for y in results)
-    return False
+def inputs_to_screen(program: Program) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The inputs that must hold no NaN, and those that must be finite.
+
+    They reach a node whose answer for such a number changes with the padding.
+    """
+    mixing = {origin for origin, _, _ in program.claimed}
+    steps = [step for step in nested(program.steps) if step.origin in mixing]
+    ordered = _sources(program, filter(orders_nan, steps))
+    finite = _sources(program, filter(mixes_infinity, steps))
+    return tuple(name for name in ordered if name not in finite), finite
+
+
+def _sources(program: Program, steps: Iterable[Step]) -> tuple[str, ...]:
+    """The float inputs that reach these steps. A mask may hold -inf, which ends at its softmax."""
+    own = set(steps)
+    # Attention's mask and cache come after its queries, keys and values.
+    names = {x.name for step in own for x in step.claims.inputs[:3] if x}
+    for step in reversed(program.steps if names else ()):
+        passes_on = step not in own and Trait.TAKES_MASK not in step.traits
+        feeding = passes_on and not names.isdisjoint(step.outputs)
+        if feeding or (step.bodies and not names.isdisjoint(step.reads())):
+            names.update(step.reads())
+    return tuple(name for name, x in program.inputs.items() if name in names and _is_float(x))
+
+
+def _may_alarm_falsely(program: Program, name: str) -> bool:
+    """A mask of -inf can leave NaN in rows of the padding, and a mean of halves can overflow."""
+    x = program.tensors[name]
+    return not (program.trusted[name] and isinstance(x, Tensor) and x.dtype in (FLOAT32, FLOAT64))
+
+
+def _may_hide_nan(program: Program, step: Step) -> bool:
+    results = [program.tensors[name] for name in step.outputs if name]
+    # Integers have no NaN, and neither have some of the narrowest floats.
+    wide = all(isinstance(y, Tensor) and y.is_float and y.dtype.itemsize > 1 for y in results)
+    return Trait.KEEPS_NAN not in step.traits or not wide
+
+
+def _is_float(x: Fact) -> bool:
+    return isinstance(x, Tensor) and x.is_float

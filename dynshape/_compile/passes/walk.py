@@ -80,7 +80,6 @@ class Walk:
         self._outermost = self
         self._visits_left = 0.0  # In the subgraphs of the node that the outermost walk is at.
         self.unread: Collection[str] = ()
-        self.fused: Collection[str] = ()
 
     def visit(self, proto: NodeProto) -> LeakingNode | None:
         """Emit the steps of one node and record the facts of its outputs, or say why not."""
@@ -174,6 +173,7 @@ class Walk:
             raise Leak(f"its rule does not cover this form of it: {error}") from None
         if Trait.POINTWISE in rule.traits:
             node.pointwise(*inputs)
+        presumed = len(self.builder.presumed)
         results = rule.function(node, *inputs, **node.parameters)
         for x in inputs:
             if x and x.name not in node.mentioned:
@@ -182,7 +182,10 @@ class Walk:
             may_vanish = Trait.BOUNDED_EMPTY in rule.traits or _passes_through(node, size, results)
             is_settled = may_vanish or at_least(actual(size), 1) == 1
             node.require(at_bucket(size) if is_settled else size, ">=", 1)
-        return [in_parts(node, inputs, results)] if isinstance(results, Tensor) else list(results)
+        made = [in_parts(node, inputs, results)] if isinstance(results, Tensor) else list(results)
+        if len(self.builder.presumed) > presumed and (first := made[0]) and first.is_float:
+            self.builder.trusted[first.name] = first.span is not None
+        return made
 
     def inline(self, node: Node, graph: GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:
         self._outermost._visits_left -= len(graph.node)
@@ -216,7 +219,6 @@ class Walk:
         node = Node(self.builder, self, op, self._origin(proto), {})
         node.wanted = [bool(name) for name in proto.output]
         node.unread = frozenset(i for i, name in enumerate(proto.output) if name in self.unread)
-        node.is_fused = any(name in self.fused for name in proto.output)
         node.repair = self._parent.repair if self._parent else None
         try:
             with self.builder.attempt():

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from dynshape._compile.ir.merging.frames import Value
-from dynshape._compile.passes import Analysis, Fact, Graph, Host, Static, Tensor
+from dynshape._compile.passes import Analysis, Fact, Graph, Host, Program, Static, Tensor
 from dynshape._compile.passes.merging import Merged
 from dynshape._compile.passes.windows import chain_of
 from dynshape._compile.planning.combinations import Resolved, of_stage
@@ -19,6 +19,9 @@ from dynshape._sizes import Size, all_dims, at_bucket, product, spell, summands
 _NOT_FINITE = (
     "NaN or infinity in a request may have reached the padding, or an offset or a count "
     "in its data lies outside what the static graph covers."
+)
+_SPECIAL_VALUES = (
+    "A request holds NaN or infinity, and padding would change what a node makes of that."
 )
 _UNEQUAL_ROWS = (
     "The rows of a request have unequal lengths, so this model writes into the middle of its cache."
@@ -63,7 +66,7 @@ def stages_of(
                 stage.bucket_conditions,
                 of_stage(combinations, dims),
                 _elements(stage),
-                tuple(_guards(stage)),
+                tuple(_guards(stage, stage.program)),
                 along,
                 _in_place(stage, stage.kept) if stage.kept else None,
                 _merged(f"{key} merged", merged) if merged and merged.stage is stage else None,
@@ -131,15 +134,21 @@ def _elements(stage: Static) -> list[tuple[Size, int]]:
     return [(at_bucket(product(shape)), count) for shape, count in shapes.items()]
 
 
-def _guards(stage: Static) -> Iterator[Guard]:
+def _guards(stage: Static, program: Program) -> Iterator[Guard]:
+    """`program` is the stage's own, or its merged form."""
     if stage.kept and stage.kept.doubts:
         # A 0 in a mask over the whole context shows before the run that the rows differ.
         fed = {name: x for name, x in stage.inputs.items() if name not in stage.kept.inputs}
         masks = tuple(name for name, x in fed.items() if _is_mask_of_context(x))
         yield Guard("nonzero", masks, _UNEQUAL_ROWS, "copied")
         yield Guard("zero", stage.kept.doubts, _UNEQUAL_ROWS, "copied")
-    if stage.screened:
-        yield Guard("finite", stage.screened, _NOT_FINITE, "unpadded")
+    numbers, finite = stage.screened
+    if numbers:
+        yield Guard("numbers", numbers, _SPECIAL_VALUES, "unpadded")
+    if finite:
+        yield Guard("finite", finite, _SPECIAL_VALUES, "unpadded")
+    if program.alarm:
+        yield Guard("no_alarm", (program.alarm,), _NOT_FINITE, "unpadded")
     if stage.program.trusting:
         yield Guard("no_nan", tuple(stage.program.outputs), _NOT_FINITE, "unpadded")
         if stage.checks_data:
@@ -174,7 +183,7 @@ def _merged(key: str, merged: Merged) -> MergedForm:
         merged.supplies,
         Dims(analysis.signature, analysis.sizes, analysis.requirements),
         [*map(at_bucket, merged.conditions), *alone.bucket_conditions],
-        [*_guards(alone), *filter(None, [crossed])],
+        [*_guards(alone, merged.program), *filter(None, [crossed])],
     )
 
 

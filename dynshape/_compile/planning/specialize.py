@@ -3,8 +3,10 @@
 import itertools
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any
 
+import numpy as np
 from onnx import (
     AttributeProto,
     GraphProto,
@@ -17,10 +19,12 @@ from onnx import (
     numpy_helper,
 )
 
+from dynshape._compile.ir.facts import FLOAT32
 from dynshape._compile.ir.inference import reads
 from dynshape._compile.ir.program import Body, Step, Verbatim, live, nested
 from dynshape._compile.ir.registry import MICROSOFT, operator
 from dynshape._compile.passes import Fact, Graph, Host, Opaque, Program, Tensor
+from dynshape._compile.rules.fusions import keep_from_lossy_fusions
 from dynshape._compile.rules.qdq import regrouped
 from dynshape._compile.rules.standard.branches import Condition
 from dynshape._model.traverse import all_nodes, subgraphs
@@ -49,6 +53,9 @@ def specialize(graph: Graph, program: Program, bucket: Mapping[str, int]) -> Mod
         if writer.name(fact.name) != name:
             static.node.append(writer.copy(fact, name))
         static.output.append(writer.value_info(name, fact))
+    if program.alarm:
+        writer.add_alarm(static, program, program.alarm)
+    keep_from_lossy_fusions(model, graph.model.original)
     return model
 
 
@@ -67,6 +74,7 @@ def host_model(graph: Graph, stage: Host) -> ModelProto:
         else:
             array = formula.evaluate(Point({}))
             model.graph.initializer.append(numpy_helper.from_array(array, formula.name))
+    keep_from_lossy_fusions(model, graph.model.original)
     return model
 
 
@@ -149,6 +157,27 @@ class _Writer:
         node.output.extend(map(self.name, step.outputs))
         node.attribute.extend(self._attribute(step, *pair) for pair in step.attributes.items())
         return node
+
+    def add_alarm(self, static: GraphProto, program: Program, alarm: str) -> None:
+        """The sum of the means of the watched tensors. A sum of their elements could overflow."""
+
+        def emit(op: str, *inputs: str, **attributes: Any) -> str:
+            name = f"{alarm}{next(self._numbers)}"
+            static.node.append(helper.make_node(op, inputs, [name], name, **attributes))
+            return name
+
+        means = []
+        for x in map(program.tensors.__getitem__, program.watched):
+            if isinstance(x, Tensor) and all(map(self._number, x.shape)):  # Or its mean is NaN.
+                mean = emit("Flatten", emit("ReduceMean", self.name(x.name)), axis=0)
+                means.append(
+                    mean if x.dtype == FLOAT32 else emit("Cast", mean, to=TensorProto.FLOAT)
+                )
+        if not means:
+            means = [emit("Constant", value=numpy_helper.from_array(np.zeros((1, 1), FLOAT32)))]
+        reduce(partial(emit, "Add"), means)
+        static.node[-1].output[0] = alarm
+        static.output.append(helper.make_tensor_value_info(alarm, TensorProto.FLOAT, [1, 1]))
 
     def _unique(self, label: str) -> str:
         count = self._node_names[label]

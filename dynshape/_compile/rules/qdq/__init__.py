@@ -26,7 +26,7 @@ def regrouped(program: Program, target: Target, opset: int, bucket: Mapping[str,
     if not is_quantized(program):
         return program
     writer = Writer(program, target, opset, Point(bucket))
-    returned = [y.name for y in program.outputs.values()]
+    returned = [*(y.name for y in program.outputs.values()), *program.watched]
     grouper = RescalingGrouper if writer.rescales else Grouper
     return writer.program(grouper(writer, program.steps, returned).mended())
 

@@ -35,7 +35,8 @@ class Writer:
         self._numbers = itertools.count()
 
     def program(self, steps: Sequence[Step]) -> Program:
-        steps, needed = live(steps, (y.name for y in self._program.outputs.values()))
+        returned = [y.name for y in self._program.outputs.values()]
+        steps, needed = live(steps, [*returned, *self._program.watched])
         constants = [c for c in self._constants.values() if c.name in needed or c.is_input]
         return replace(self._program, steps=steps, size_tensors=constants, needed=frozenset(needed))
 

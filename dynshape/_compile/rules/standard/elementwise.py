@@ -200,7 +200,8 @@ def add(node: Node, a: Tensor, b: Tensor) -> Tensor:
         if not for_softmax or not spanned or not reader.builder.trust(scores):
             return None
         mask = above_padding(reader, mask)
-        return reader.raw("Add", y.axes, scores, filled(reader, mask, fill, back))
+        masked = reader.raw("Add", y.axes, scores, filled(reader, mask, fill, back))
+        return reader.builder.shown_in(masked, scores)
 
     return y.but(refill=through_mask) if y.is_float and y.rank > 2 else y
 

@@ -19,7 +19,6 @@ from dynshape._compile.ir.repairs import cast, compact, filled, linear, viewed_a
 from dynshape._compile.rules.standard.reshape import merged, reshaped
 from dynshape._sizes import (
     Size,
-    actual,
     all_dims,
     at_bucket,
     at_least,
@@ -135,27 +134,8 @@ def _has_rows_of_strings(x: Tensor, axis: int) -> bool:
     return x.dtype == STRING and product(x.shape[axis + 1 :]) != 1
 
 
-def _may_differ_as_slice(node: Node, x: Tensor, indices: Tensor, axis: int) -> bool:
-    """For a Range that onnxruntime fuses. A Slice neither wraps nor fails at an end."""
-    ends = node.builder.memo.get(("as a slice", indices.formula, indices.shape))
-    if not ends or ends.value is None or node.is_part:
-        return False
-    start, limit, least, most = ends.value
-    natural, size = node.decide(start, 0, real_only=True), actual(x.shape[axis])
-    if natural != node.decide(limit, 0, real_only=True) or _has_rows_of_strings(x, axis):
-        return True
-    farthest = most if natural else -least - 1
-    fits = at_least(size - 1, farthest)
-    if fits == 0 or node.builder.witnessed(fits) == 0:
-        return True
-    node.require(farthest, "<=", size - 1, certain=True, real_only=True)
-    return False
-
-
 @rule("Gather", traits=Trait.POINTWISE | Trait.FACTORED | Trait.KEEPS_NAN | Trait.EMPTY)
 def gather(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    if _may_differ_as_slice(node, x, indices, x.axis(axis)):
-        node.builder.unreliable = node.origin
     require_elements(node, [*x.shape, *indices.shape])
     axis, picked = x.axis(axis), plain_values(indices)
     if _has_rows_of_strings(x, axis):

@@ -94,9 +94,8 @@ def average_pool(node: Node, x: Tensor, window: Sequence[Sweep], shape: list[Siz
     if all(sweep.is_plain for sweep in window):
         return node.emit(shape, x).but(span=finite(x))
     overhangs = node.parameters.get("ceil_mode") and any(s.overhang != s.after for s in window)
-    # Between quantisers, onnxruntime's optimiser brings in a kernel that divides otherwise.
     unsettled = node.opset < 19 and node.builder.target.release < _ONE_DIVISOR
-    if with_border and overhangs and (unsettled or node.made_by(x, "DequantizeLinear")):
+    if with_border and overhangs and unsettled:
         raise Leak("onnxruntime's kernels differ on the divisor of its last window")
     counts = [_counted(sweep, bool(with_border)) for sweep in window]
     inside = all(s.overhang == 0 for s in window) and not needs_shift(node, window)

@@ -53,7 +53,6 @@ from dynshape._sizes import (
     position,
     product,
     surely_at_least,
-    surely_natural,
 )
 
 _ANY_LAYOUT = Trait.POINTWISE | Trait.FACTORED | Trait.EMPTY
@@ -140,13 +139,11 @@ def counting(node: Node, *, start: Scalar, limit: Scalar, delta: Scalar, **_: An
     first, last, step = map(whole, given)
     if first is None or last is None or step is None:
         return _fractional_range(node, dtype, *given)
-    if rises := node.decide(step, 1):
+    if node.decide(step, 1):
         count = ceil_divide(last - first, step)
     else:
         node.require(step, "<=", -1, certain=True)
         count = ceil_divide(first - last, -step)
-    if node.is_fused and not is_measured(count) and surely_natural(-count):
-        node.builder.unreliable = node.origin  # A Slice with these ends need not be empty.
     count = _length(node, count)
     formula = first + step * position()
     if sizes := small_shape([count]):
@@ -154,10 +151,6 @@ def counting(node: Node, *, start: Scalar, limit: Scalar, delta: Scalar, **_: An
     else:
         y = node.builder.vector(formula, [Axis(count)], dtype)
         y = y.but(span=FINITE if y.is_float else None)
-    if node.is_fused and not any(map(is_measured, (first, last, step))):
-        extremes = [first, first + step * (actual(count) - 1)][:: 1 if rises else -1]
-        ends = node.constant([first, last, *extremes], INT64)
-        node.builder.memo["as a slice", formula, y.shape] = ends
     # A formula would have the graph check what a kernel checks anyway.
     return y.but(formula=formula) if dtype in (INT32, INT64) and not is_measured(formula) else y
 

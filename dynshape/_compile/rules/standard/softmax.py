@@ -75,7 +75,8 @@ def hidden(node: Node, scores: Tensor, axes: Sequence[int]) -> Tensor:
         zero = node.constant([0], scores.dtype).but(axes=real.axes)
         if (key := ("additive", real.name, scores.dtype)) not in node.builder.memo:
             node.builder.memo[key] = where(node, real, zero, -math.inf)
-        return node.raw("Add", scores.axes, scores, node.builder.memo[key])
+        masked = node.raw("Add", scores.axes, scores, node.builder.memo[key])
+        return node.builder.shown_in(masked, scores)
 
 
 @merging_rule("Softmax", "LogSoftmax", "Hardmax")

@@ -1,0 +1,171 @@
+"""Writes out the precision in which onnxruntime's CPU provider runs each float16 node.
+
+It has few float16 kernels. It runs every other node in float32, and does not round between two
+such nodes, nor around a lone node between them that has a kernel. So `Log(Concat(x * x, y))` is
+finite even where `x * x` is above 65504. Which nodes are neighbours changes with each repair, so
+this is settled on the model's own graph, by explicit casts. Repairs then work in the same type.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper
+
+from dynshape._compile.ir.facts import Opaque
+from dynshape._compile.ir.inference import SizeNames, infer, reads
+from dynshape._compile.ir.registry import Operator, Trait, operator
+from dynshape._model.traverse import all_nodes, defined, inner_names, subgraphs
+
+_HALF, _SINGLE = TensorProto.FLOAT16, TensorProto.FLOAT
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+_COPYING = ("Identity", "Cast")
+_CONVERTING = ("Cast", "DequantizeLinear")
+
+Kernels = Collection[tuple[str, str, int, int]]  # A domain, an operator, and a range of opsets.
+
+
+def with_explicit_precision(
+    graph: GraphProto, opsets: Mapping[str, int], kernels: Kernels
+) -> list[NodeProto]:
+    """The nodes of `graph`, each in the type that a provider with these kernels runs it in."""
+    if not _mentions_halves(graph):
+        return list(graph.node)
+    return _Rewriter(graph, opsets, kernels).rewritten(graph, {})
+
+
+def _mentions_halves(graph: GraphProto) -> bool:
+    nodes = list(all_nodes(graph.node))
+    graphs = [graph, *(body for node in nodes for body in subgraphs(node))]
+    attributes = [each for node in nodes for each in node.attribute]
+    return _HALF in {
+        *(value.type.tensor_type.elem_type for value in graph.input),
+        *(tensor.data_type for each in graphs for tensor in each.initializer),
+        *(each.i if each.name in _TYPE_ATTRIBUTES else each.t.data_type for each in attributes),
+    }
+
+
+class _Rewriter:
+    def __init__(self, graph: GraphProto, opsets: Mapping[str, int], kernels: Kernels) -> None:
+        self._opsets = opsets
+        self._with_kernel = {
+            (domain, op)
+            for domain, op, first, last in kernels
+            if first <= opsets.get(domain, 0) <= last
+        }
+        self._with_kernel.add(("", "AffineGrid"))  # The nodes that stand in for it use float16.
+        self._taken = defined(graph) | inner_names(graph.node)
+
+    def rewritten(self, graph: GraphProto, outer: Mapping[str, int]) -> list[NodeProto]:
+        """A value keeps its name in float16, and has a second one in float32."""
+        nodes, types = graph.node, self._types(graph, outer)
+        halves = {name for name, kind in types.items() if kind == _HALF}
+        wide = self._in_single_precision(graph, types, halves)
+        rounded = {value.name for value in graph.output}
+        rounded.update(
+            name for i, node in enumerate(nodes) if i not in wide for name in reads(node)
+        )
+        singles: dict[str, str] = {}
+        result = []
+        for index, original in enumerate(nodes):
+            node = NodeProto()
+            node.CopyFrom(original)
+            for body in subgraphs(node):
+                inner = self.rewritten(body, types)
+                del body.node[:]
+                body.node.extend(inner)
+            if index not in wide:
+                result.append(node)
+                continue
+            for name in node.input:
+                if name in halves and name not in singles:
+                    singles[name] = self._name(name)
+                    result.append(helper.make_node("Cast", [name], [singles[name]], to=_SINGLE))
+            made = [name for name in node.output if name in halves]
+            singles.update({name: self._name(name) for name in made})
+            node.name = node.name or next(filter(None, node.output))
+            for names in (node.input, node.output):
+                names[:] = [singles.get(name, name) for name in names]
+            for attribute in node.attribute:
+                if attribute.name in _TYPE_ATTRIBUTES and attribute.i == _HALF:
+                    attribute.i = _SINGLE
+            result.append(node)
+            for name in filter(rounded.__contains__, made):
+                label = f"{name}~rounded"
+                result.append(helper.make_node("Cast", [singles[name]], [name], label, to=_HALF))
+        return result
+
+    def _in_single_precision(
+        self, graph: GraphProto, types: Mapping[str, int], halves: set[str]
+    ) -> set[int]:
+        """The indices of those nodes. One whose types are not all known is left to onnxruntime."""
+        makers: dict[str, int] = {}
+        readers: defaultdict[int | None, set[int]] = defaultdict(
+            set
+        )  # Of a node's float16 results.
+        copies, lacking = set(), set()
+        for index, node in enumerate(graph.node):
+            if node.op_type in _COPYING and halves.issuperset([*node.input, *node.output]):
+                copies.add(index)  # The optimiser drops it, so its neighbours meet.
+                if node.input[0] in makers:
+                    makers[node.output[0]] = makers[node.input[0]]
+                continue
+            for name in halves.intersection(reads(node)):
+                readers[makers.get(name)].add(index)
+            makers |= dict.fromkeys(filter(None, node.output), index)
+            if not halves.isdisjoint(node.input) and self._lacks_kernel(node):
+                lacking.add(index)
+        returning, wide = {makers.get(value.name) for value in graph.output}, set[int]()
+        for index, node in enumerate(graph.node):
+            names = [*filter(None, node.input), *filter(None, node.output)]
+            if halves.isdisjoint(names) or any(subgraphs(node)) or not all(map(types.get, names)):
+                continue
+            before = {makers[name] for name in node.input if name in halves and name in makers}
+            if index in copies or (node.op_type == "Cast" and node.input[0] in halves):
+                is_wide = bool(before & wide)  # It takes the unrounded value.
+            else:
+                converts = node.op_type in _CONVERTING and not makers.keys().isdisjoint(node.input)
+                is_lone = before | readers[index] <= lacking and index not in returning
+                has_rule = self._operator(node).rule is not None
+                is_wide = index in lacking or (is_lone and has_rule and bool(before or converts))
+            if is_wide:
+                wide.add(index)
+        return wide
+
+    def _lacks_kernel(self, node: NodeProto) -> bool:
+        """A custom operator may have any kernel."""
+        op = self._operator(node)
+        return bool(op.schema or op.rule) and (op.domain, op.op) not in self._with_kernel
+
+    def _types(self, graph: GraphProto, outer: Mapping[str, int]) -> dict[str, int]:
+        """The element type of each tensor that `graph` can read, or 0 where it is not known."""
+        declared = (*graph.value_info, *graph.output, *graph.input)
+        types = {value.name: value.type.tensor_type.elem_type for value in declared}
+        types |= outer
+        types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+        for node in graph.node:
+            op = self._operator(node)
+            given = {name: types.get(name, 0) for name in reads(node)}
+            facts = {name: Opaque(name, _tensor_type(kind)) for name, kind in given.items()}
+            inferred = infer(op, node, facts, SizeNames(), self._opsets)
+            found = {name: kind.tensor_type.elem_type for name, kind in inferred.items()}
+            # ONNX does not know onnxruntime's own operators, which mostly keep the type.
+            keeps_type = op.rule and not op.schema and Trait.QUANTIZES not in op.traits
+            if keeps_type and node.input and given.get(node.input[0]) == _HALF:
+                found[node.output[0]] = _HALF
+            types |= {name: kind for name, kind in found.items() if name and kind}
+        return types
+
+    def _operator(self, node: NodeProto) -> Operator:
+        domain = "" if node.domain == "ai.onnx" else node.domain
+        return operator(domain, node.op_type, self._opsets.get(domain, 1))
+
+    def _name(self, name: str) -> str:
+        name += "~single"
+        while name in self._taken:
+            name += "~"
+        self._taken.add(name)
+        return name
+
+
+def _tensor_type(kind: int) -> TypeProto:
+    return helper.make_tensor_type_proto(kind, None) if kind else TypeProto()

@@ -1,0 +1,190 @@
+"""A session answers as onnxruntime does with its optimiser or without, never in a third way."""
+
+import numpy as np
+import onnx
+import pytest
+
+import dynshape
+from tests.rules.cases import Case
+from tests.rules.harness import agree, check_session, plain, session_for
+
+
+def serve(case, model=None, **sizes):
+    """Returns the session, and the settings of the optimiser whose answer it gave."""
+    model = model or case.model
+    session = session_for(model, dims=dict.fromkeys(sizes, 8))
+    feeds = case.feeds(sizes, np.random.default_rng(0))
+    names = [output.name for output in model.graph.output]
+    got = dict(zip(names, session.run(None, feeds), strict=True))
+    matches = {on for on in (True, False) if agree(got, plain(model, on)(feeds))}
+    assert matches
+    return session, matches
+
+
+def rounded(x, y, scale):
+    step = f"{scale}, uint8{{128}}"
+    return f"{y}q = QuantizeLinear({x}, {step}); {y} = DequantizeLinear({y}q, {step})"
+
+
+def norm(centred="Sub(x, m)", power=2.0, quotient="Div(d, q)"):
+    before = f"m = ReduceMean(x, [-1]); d = {centred}; p = Pow(d, {power}); v = ReduceMean(p, [-1])"
+    return f"{before}; e = Add(v, 0.1); q = Sqrt(e); t = {quotient}", (
+        "k = Mul(u, float[6]); y = Add(k, float[6])"
+    )
+
+
+WEIGHTS = "float[2,2,1]{0.31, 0.43, -50.0, 0.0}"
+POOL = "kernel_shape=[3], strides=[2], ceil_mode=1, count_include_pad=1"
+# The optimiser fuses the nodes that make `t` with those that read `u`, if the two are one.
+PATTERNS = {
+    "two quantisers": (rounded("x", "t", 0.5), rounded("u", "y", 0.02)),
+    "float weights": (
+        f"{rounded('x', 'd', 0.05)}; t = Conv(d, {WEIGHTS})",
+        rounded("u", "y", 0.01),
+    ),
+    "float weights and a norm": (
+        f"{rounded('x', 'd', 0.05)}; c = Conv(d, {WEIGHTS}); t = Mul(c, float[2,1]{{2.0, 1.0}})",
+        rounded("u", "y", 0.01),
+    ),
+    "a pool": (f"{rounded('x', 'd', 0.05)}; t = AveragePool<{POOL}>(d)", rounded("u", "y", 0.03)),
+    "an inverse": (
+        "a = Cast<to=7>(x); b = Mul(a, a); c = Add(b, 2); t = Div(1, c)",
+        "h = Mul(c, 7); y = Mul(u, h)",
+    ),
+    "a fourth power": norm(power=4.0),
+    "a negated norm": norm(centred="Sub(m, x)"),
+    "an inverted norm": norm(quotient="Div(q, d)"),
+    "a norm of two axes": (
+        "r = Tanh(x); t = Add(x, r)",
+        "y = LayerNormalization<axis=1>(u, float[6], float[6])",
+    ),
+}
+# Each blocks a fusion in the model, and is gone from the static graph.
+BLOCKS = {
+    "a Reshape": "s = Shape(t); u = Reshape(t, s)",
+    "an Expand": "s = Shape(t); u = Expand(t, s)",
+    "a Slice": "s = Shape<end=1>(t); u = Slice(t, [0], s, [0])",
+    "a Shape": "z = Shape(t); u = Identity(t)",
+    "a branch": "s = Shape<start=1, end=2>(x); two = Equal(s, [2]); u = If(two) <"
+    "then_branch = a () => (same) { same = Identity(t) }, "
+    "else_branch = b () => (other) { other = Neg(t) }>",
+}
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_a_fusion_that_the_model_blocks(pattern, block):
+    before, after = PATTERNS[pattern]
+    case = Case("float[n,2,6] x", f"{before}; {BLOCKS[block]}; {after}")
+    session, matches = serve(case, n=3)
+    assert False in matches
+    assert (session.stats().compiles, session.stats().cpu_runs) == (1, 0)
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_each_pattern_is_one_that_the_optimiser_gets_wrong(pattern):
+    before, after = PATTERNS[pattern]
+    case = Case("float[3,2,6] x", f"{before}; u = Identity(t); {after}")
+    feeds = case.feeds({}, np.random.default_rng(0))
+    if agree(plain(case.model)(feeds), plain(case.model, optimized=False)(feeds)):
+        pytest.skip("this onnxruntime does not make the fusion")
+    assert len(serve(case)[1]) == 1
+
+
+BLOCKED_WEIGHTS = "{0} = DequantizeLinear<axis=0, block_size=16>(int8[16,16], float[1,16])"
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("float[n,16] x", f"{BLOCKED_WEIGHTS.format('w')}; y = MatMul(x, w)", 21),
+        *(
+            Case("float[n,2,6] x", "; u = Identity(t); ".join(PATTERNS[name]))
+            for name in ("two quantisers", "float weights")
+        ),
+    ],
+    ids=str,
+)
+def test_the_fusions_of_the_model_itself_stay(case):
+    """They are how a quantised model gets its speed."""
+    assert True in serve(case, n=3)[1]
+
+
+def test_one_new_fusion_keeps_all_apart():
+    """The first is the model's own. To make only that one, or both, could give a third answer."""
+    nodes = (
+        f"{BLOCKED_WEIGHTS.format('w')}; t = MatMul(x, w); {BLOCKED_WEIGHTS.format('v')}; "
+        "s = Shape<start=1>(t); f = Concat<axis=0>(s, s); k = Reshape(v, f); y = MatMul(t, k)"
+    )
+    assert False in serve(Case("float[n,16] x", nodes, 21), n=3)[1]
+
+
+def test_scales_that_are_also_inputs_are_no_constants():
+    case = Case("float[n,2,6] x", "; u = Identity(t); ".join(PATTERNS["two quantisers"]))
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    for tensor in model.graph.initializer:
+        model.graph.input.append(
+            onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, [])
+        )
+    assert serve(case, model, n=3)[1] == {True, False}
+
+
+def test_weights_outside_a_branch_that_an_input_picks():
+    nodes = (
+        f"{BLOCKED_WEIGHTS.format('w')}; y = If(flag) <then_branch = a () => (t) "
+        "{ t = MatMul(x, w) }, else_branch = b () => (e) "
+        "{ g = Concat<axis=0>(x, x) e = MatMul(g, w) }>"
+    )
+    assert False in serve(Case("float[n,16] x, bool flag", nodes, 21), n=3)[1]
+
+
+def test_an_export_has_the_barriers_too(tmp_path):
+    before, after = PATTERNS["two quantisers"]
+    case = Case("float[n,2,6] x", f"{before}; {BLOCKS['a Reshape']}; {after}")
+    dynshape.export(case.model.SerializeToString(), tmp_path / "out.onnx", dims={"n": 8})
+    feeds = case.feeds({"n": 3}, np.random.default_rng(0))
+    assert agree(plain(onnx.load(tmp_path / "out.onnx"))(feeds), plain(case.model, False)(feeds))
+
+
+@pytest.mark.parametrize(
+    ("reader", "outputs"),
+    [
+        ("", "y, c"),
+        ("", "y, r"),
+        ("; z = Shape(r)", "y, z"),
+        ("; z = Neg(r)", "y"),
+        ("; z = Identity(r)", "y, z"),
+        ("; z = QuantizeLinear(r, 0.01, uint8{128})", "y, z"),
+    ],
+)
+@pytest.mark.parametrize("between", ["Relu", "Identity"])
+def test_other_readers_of_a_layer_with_float_weights(reader, outputs, between):
+    layer = f"{rounded('x', 'd', 0.05)}; c = Conv(d, {WEIGHTS}); r = {between}(c)"
+    nodes = f"{layer}; {rounded('r', 'y', 0.01)}{reader}"
+    serve(Case("float[1,2,n] x", nodes, outputs=outputs), n=5)
+
+
+@pytest.mark.parametrize(
+    ("ends", "n"),
+    [
+        ("last, -1, -1", 4),
+        ("-2, last, 1", 4),
+        ("n, 0, -1", 4),
+        ("0, less, 1", 5),
+        ("3, -1, -1", 4),
+        ("minus, 0, 1", 3),
+    ],
+)
+def test_a_gather_by_a_range_is_padded_and_never_becomes_a_slice(ends, n):
+    sizes = "s = Shape(x); n = Gather(s, 0); last = Sub(n, 1); less = Sub(n, 3); minus = Neg(n)"
+    case = Case("float[n] x", f"{sizes}; r = Range({ends}); y = Gather(float[9], r)")
+    session, matches = serve(case, n=n)
+    assert False in matches
+    assert session.stats().cpu_runs == 0
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+def test_nor_does_one_whose_range_the_data_decides(opset):
+    case = Case("float[n] x, int64 last", "r = Range(last, -1, -1); y = Gather(x, r)", opset)
+    feeds = {"x": np.arange(5, dtype="f"), "last": np.array(3)}
+    check_session(session_for(case.model), feeds, {"y": np.float32([3, 2, 1, 0])})

@@ -1,0 +1,61 @@
+"""A float16 value overflows where it does in onnxruntime, whatever repairs come between."""
+
+import numpy as np
+import pytest
+
+from tests.rules.cases import Case
+from tests.rules.harness import agree, plain, session_for
+
+BETWEEN = [
+    "u = Concat<axis=1>(t, x)",
+    "u = Slice(t, [-1], [-100], [1], [-1])",
+    'u = Pad<mode="edge">(t, [0,1,0,0,1,0])',
+    "u = ReduceMax(t, [1])",
+    "u = ReduceMean(t, [1])",
+    "u = Gather<axis=1>(t, [-1])",
+    "u = Tile(t, [1,2,1])",
+    "i = Identity(t); u = Concat<axis=1>(i, x)",
+    "c = Cast<to=1>(t); u = Concat<axis=1>(c, c)",
+    "g = com.microsoft.Gelu(t); u = Concat<axis=1>(g, x)",
+]
+# onnxruntime runs two neighbours that have float16 kernels in float16.
+OVERFLOWING = [
+    "c = Concat<axis=1>(t, x); u = Transpose(c)",
+    "u = Concat<axis=1>(t, x); z = Shape(u)",
+]
+
+
+@pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.parametrize("between", BETWEEN + OVERFLOWING)
+def test_a_square_above_the_largest_half(between, merge):
+    case = Case(
+        "float16[b,n,2] x", f"t = Mul(x, x); {between}; y = Log(u)", values={"x": (260, 400)}
+    )
+    requests = [case.feeds({"b": 1, "n": n}, np.random.default_rng(n)) for n in (3, 5)]
+    session = session_for(case.model, dims={"b": 2, "n": 16}, merge=merge, padding="strict")
+    for feeds, results in zip(requests, session.run_many(None, requests), strict=True):
+        expected = plain(case.model)(feeds)
+        assert np.isinf(expected["y"]).any() == (between in OVERFLOWING)
+        assert agree(dict(zip(expected, results, strict=True)), expected)
+
+
+def test_in_a_subgraph():
+    body = "t = Mul(x, x) u = Concat<axis=1>(t, x) l = Log(u) o = ReduceMax(l)"
+    nodes = (
+        f"s = ReduceMin(x); c = Less(s, s); y = If(c) <else_branch = a () => (float16[1,1] o) "
+        f"{{ {body} }}, then_branch = b () => (float16[1,1] e) {{ e = Neg(s) }}>"
+    )
+    case = Case("float16[1,n] x", nodes, values={"x": (260, 400)})
+    feeds = case.feeds({"n": 3}, np.random.default_rng(0))
+    (y,) = session_for(case.model, dims={"n": 8}, padding="strict").run(None, feeds)
+    assert np.isfinite(y).all()
+    assert agree({"y": y}, plain(case.model)(feeds))
+
+
+def test_between_the_stages_of_a_split_model():
+    nodes = "t = MatMul(x, float16[2,2]{23552, 0, 0, 23552}); k = TopK(t, at); y = Log(k)"
+    case = Case("float16[n,2] x, int64[1] at", nodes.replace("k =", "k, i ="), outputs="y")
+    feeds = {"x": np.full((3, 2), 300, np.float16), "at": np.array([1])}
+    (y,) = session_for(case.model, dims={"n": 8}).run(None, feeds)
+    assert np.isfinite(y).all()
+    assert agree({"y": y}, plain(case.model)(feeds))
