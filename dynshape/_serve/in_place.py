@@ -103,6 +103,13 @@ class InPlaceState:
             return old.appended(found[update.new], update.axis, finite)
         return old.resized(update.axis, lengths[update.source])
 
+    def plain_result(self, name: str, found: Feeds) -> Any:
+        """One of the outputs that were `found`, or an empty one that the graph leaves out."""
+        if name not in self.kept.empty:
+            return found[name]
+        port = self._stage.outputs[name]
+        return np.empty([*map(Point({}), port.shape or ())], port.dtype)
+
     def copied_out(self, name: str, cell: Cell) -> NDArray[Any]:
         """A state output as an array."""
         array = self.recyclers[name].empty(cell.shape, cell.dtype)
@@ -173,7 +180,7 @@ class Appending(Execution):
         found = self._run_graph(names, fed, options)
         for source, name in wanted.items():
             found[name] = self._updated(updates[name], found, cells[source], begun.get(source))
-        return [found[name] for name in names]
+        return [state.plain_result(name, found) for name in names]
 
     def _placed(self, name: str, cell: Cell, zeros: Zeros, spare: Memory | None) -> Any:
         """What the graph is fed for a kept input."""

@@ -48,6 +48,16 @@ class Slot:
         for memory in filter(None, map(self.memory, self.lent)):
             memory.detach()
 
+    def clear(self) -> bool:
+        """Vacate it, and set it to zero. Returns whether it held anything."""
+        self.vacate()
+        dirty, held = self.dirty, False
+        for name, view in self.views.items():
+            if all(corner := dirty.get(name, view.shape)):
+                view[tuple(map(slice, corner))], held = 0, True
+        self.dirty = {name: (0,) * len(view.shape) for name, view in self.views.items()}
+        return held
+
     def admit(self, cells: Cells) -> None:
         self.vacate()
         dirty, self.dirty = self.dirty, {}

@@ -28,6 +28,7 @@ from dynshape._sizes import Point, all_dims
 Sizes = Mapping[str, int]
 
 _SLOTS = 8  # If the settings give the batch no size.
+_ROOMY = (64, 256, 1024)  # The buckets of a dim that has no setting. From there on, they double.
 
 
 class SharingInPlace(Sharing):
@@ -66,7 +67,8 @@ class SharingInPlace(Sharing):
             for update in state.kept.updates.values()
             if update.axis is not None and update.room is not None
         }
-        self._new_rows = [x.new for x in state.kept.updates.values() if x.source in state.finite]
+        scanned = {name for guard in state.on_inputs for name in guard.names}
+        self._new_rows = [x.new for x in state.kept.updates.values() if x.source in scanned]
         self._most_rows = max(case.listed(self._batch), default=_SLOTS)
         self._cache: SharedCache | None = None
         self._lock = fork.lock()
@@ -146,10 +148,14 @@ class SharingInPlace(Sharing):
         """One that holds them all and, if it can, the idle streams too, which then stay put."""
         footprints = [piece.shape.footprint for piece in pieces]
         own = [each.alone.sizes for each in footprints]
+        roomy, is_step = (
+            [self._roomy(x.sizes) for x in footprints],
+            self._is_step(footprints[0].sizes),
+        )
         idle = [x.bucket for x in self._cache.slots if not x.is_free] if self._cache else []
         is_open = self._batch in self._case.adaptive and len(pieces) > 1
         rows = {self._batch: self._most_rows if is_open else len(pieces)}
-        for wanted in ([*own, *idle], own):
+        for wanted in ([*own, *roomy, *idle], [*own, *idle], own):
             least = {n: max(each.get(n, 0) for each in wanted) for n in self._stage.dims} | rows
             bucket = self._packer.listed(*least.values())
             if bucket and all(self._packer.holds(bucket, [each]) for each in footprints):
@@ -158,7 +164,17 @@ class SharingInPlace(Sharing):
             if len(pieces) > 1:
                 return None
             bucket = footprints[0].alone
-        return bucket.sizes if self._is_step(own[0]) else self._for_prompt(bucket.sizes)
+        return bucket.sizes if is_step else self._for_prompt(bucket.sizes)
+
+    def _roomy(self, sizes: Sizes) -> Sizes:
+        """Along adaptive dims, a few large buckets: the one that warm-up makes, if there is one."""
+        tight = {self._batch, *(self._step_sizes if self._is_step(sizes) else ())}
+        roomy = {}
+        for name in self._case.adaptive.intersection(self._stage.dims) - tight:
+            doubled = 1 << (sizes[name] - 1).bit_length()
+            rung = next((each for each in _ROOMY if each >= sizes[name]), doubled)
+            roomy[name] = max(self._case.listed(name), default=rung)
+        return roomy
 
     def _for_prompt(self, bucket: Sizes) -> Sizes:
         """The same bucket with one row, unless `buckets=` spells out its batch."""
@@ -204,8 +220,12 @@ class SharingInPlace(Sharing):
         needed = [[*state.needed(x.names), *self._guards.fetched] for _, x, _ in placed]
         names = list(dict.fromkeys(chain(*needed))) or [*self._copied.outputs][:1]
         outputs = dict(zip(names, execution.launch(names, feeds, pieces[0].options), strict=True))
-        if len(pieces) > 1 and self._guards.is_alarmed(outputs):
-            return execution, cells  # No piece is done, so they run again in halves.
+        if self._guards.is_alarmed(outputs):
+            # The alarm is for the whole run, so what lies in an idle row may have raised it.
+            if sum(cache.slots[row].clear() for row in rows if row not in sizes):
+                return self._run_in_slots(pieces, graph, cache)
+            if len(pieces) > 1:
+                return execution, cells  # No piece is done, so they run again in halves.
         # One scan of an output costs less than one for each row, and it is almost always finite.
         finite = {n for n in self._new_rows if n in outputs and is_finite(outputs[n])}
         for each, wanted, regions in zip(placed, needed, execution.layout.results, strict=True):
@@ -215,7 +235,8 @@ class SharingInPlace(Sharing):
 
     def _prepare(self, slot: Slot, piece: Piece, cells: Cells) -> None:
         """Clear what lies past the state: a truncated end, a failed step, or an earlier stream."""
-        needed = piece.shape.footprint.alone.sizes
+        footprint = piece.shape.footprint
+        needed = {**footprint.alone.sizes, **self._roomy(footprint.sizes)}
         slot.dirty, slot.bucket = {}, {name: needed[name] for name in self._cache_dims}
         for name, cell in cells.items():
             if name in self._written:  # Its operator never reads past the real positions.
@@ -224,14 +245,18 @@ class SharingInPlace(Sharing):
                 cell.memory.clear_beyond(cell.shape)
 
     def _idle_sizes(self, slot: Slot, like: Sizes, bucket: Sizes) -> Sizes:
-        """An operator that writes in place does so in every row. An idle row must say where its
-        state ends, or the write would land inside it.
+        """An operator that writes in place does so in every row, idle ones too.
+
+        So an idle row says where its state ends. A state that ends past the bucket has to leave.
         """
-        sizes = {**like, **{dim: 0 for _, dim in self._written.values()}}
+        ends = {dim: 0 for _, dim in self._written.values()}
         for name, (axis, dim) in self._written.items():
             if memory := slot.memory(name):
-                sizes[dim] = max(sizes[dim], min(memory.used[axis], bucket[dim]))
-        return sizes
+                ends[dim] = max(ends[dim], memory.used[axis])
+        if any(end > bucket[dim] for dim, end in ends.items()):
+            slot.vacate()
+            ends = dict.fromkeys(ends, 0)
+        return {**like, **ends}
 
     def _finish(
         self, slot: Slot, piece: Piece, cells: Cells, found: dict[str, Any], finite: set[str]
@@ -246,21 +271,15 @@ class SharingInPlace(Sharing):
         lengths, results = state.lengths(Point(piece.shape.footprint.sizes)), []
         for name in piece.names:
             if not (update := updates.get(name)):
-                results.append(found[name].copy())
+                results.append(state.plain_result(name, found).copy())
                 continue
             cell = state.updated(update, found, cells[update.source], lengths, update.new in finite)
             if update.source in self._written:
-                cell = self._after_writing(update.source, cell, slot)
+                cell.memory.used = cell.shape
             is_stream = isinstance(piece.feeds[update.source], Cell)
             results.append(cell if is_stream else state.copied_out(name, cell))
         slot.dirty = {name: cell.memory.used for name, cell in cells.items()}
         piece.results = results
-
-    def _after_writing(self, name: str, cell: Cell, slot: Slot) -> Cell:
-        """One that has outgrown its bucket leaves, since an idle row may be written there."""
-        axis, dim = self._written[name]
-        cell.memory.used = cell.shape
-        return Cell.of(cell.copy()) if cell.shape[axis] > slot.bucket[dim] else cell
 
     def _count(self, execution: Execution, streams: Sequence[Cells]) -> None:
         counts, memory = self._resources.counts, self._state.memory(execution.graph.job.sizes)
@@ -269,6 +288,6 @@ class SharingInPlace(Sharing):
         counts.padded_elements += sum(math.prod(x.shape) for x in memory.values())
 
     def _place(
-        self, rows: Sequence[Sequence[Sizes]], graph: Graph, idle: Mapping[int, Sizes] = {}
+        self, rows: Sequence[Sequence[Sizes]], graph: Graph, idle: Mapping[int, Sizes] | None = None
     ) -> Execution:
         return self._state.execution(in_rows(self._copied, graph.job.sizes, rows, idle), graph, {})

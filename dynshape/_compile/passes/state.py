@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from dynshape._compile.ir.facts import Fact, Leak, Tensor, is_native
+from dynshape._compile.ir.facts import Fact, Leak, Tensor, is_native, scalars
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.parts import Caches, Parts
 from dynshape._plan.stage import Kept, Update
@@ -35,12 +35,17 @@ def with_state_in_place(
 ) -> tuple[Mapping[str, Fact], Mapping[str, Fact], Kept | None]:
     """The inputs and outputs of the static graph, for those of the model."""
     fed, returned, kept, updates = dict(inputs), dict(outputs), [], {}
+    empty: list[str] = []
     for source, output in caches.state.items():
         x, y = inputs.get(source), outputs.get(output or "")
         if not isinstance(x, Tensor) or not is_native(x.dtype):
             continue
         if output is None or is_placeholder(y):
             kept.append(source)
+            # OpenVINO cannot compile a graph that has a constant as an output.
+            if output and y and not scalars(y) and len(returned) > 1:
+                del returned[output]
+                empty.append(output)
         elif isinstance(y, Tensor) and (found := _update(caches, x, y)):
             update, new = found
             if new is None and len(returned) == 1:
@@ -53,7 +58,7 @@ def with_state_in_place(
             kept.append(source)
             updates[output] = update
     doubts = {_unused(f"doubt{i}", returned): x for i, x in enumerate(caches.doubts.values())}
-    keeps = Kept(tuple(kept), updates, tuple(doubts)) if kept or doubts else None
+    keeps = Kept(tuple(kept), updates, tuple(doubts), tuple(empty)) if kept or doubts else None
     return fed, returned | doubts, keeps
 
 

@@ -125,6 +125,10 @@ def _run_core(core: Callable[[Feeds], Answer], stage: Static, point: Point, feed
     if kept := stage.kept:
         if any(results[name].any() for name in kept.doubts):
             return {}  # The core says itself that it does not serve this request.
+        for name in kept.empty:
+            y = stage.outputs[name]
+            assert isinstance(y, Tensor)
+            results[name] = np.empty([*map(point, y.shape)], y.dtype)
         for name, update in kept.updates.items():
             results[name] = feeds[update.source]
             if update.axis is not None:
