@@ -11,7 +11,7 @@ from typing import Any
 
 from dynshape._errors import logger
 from dynshape._plan import Case, Stage
-from dynshape._runtime import Verdict
+from dynshape._runtime import Verdict, fork
 from dynshape._runtime.job import FULL, PADDED, SHARED
 from dynshape._serve.cell import as_arrays
 from dynshape._serve.execute import Execution
@@ -63,6 +63,7 @@ class _Checked(DirectRoute):
     def run(self, names: list[str], feeds: Feeds, options: Any) -> list[Any]:
         if _awaits((own := self.own).graph, self.coverage):
             check_first(own.resources, self.stage, own.graph, own.trial, [self.real], [feeds])
+        own.graph.refuse_if_faulty()  # Another thread may be about to drop it.
         return self.route.run(names, feeds, options)
 
 
@@ -96,6 +97,7 @@ def check_first(
     """
     coverage = _coverage(graph, sizes)
     if not (examiner := resources.source.examiner) or not _awaits(graph, coverage):
+        graph.refuse_if_faulty()
         return True
     with graph.checking:
         compiled = resources.pool.load(graph)  # The cache may hold its verdict.
@@ -103,7 +105,8 @@ def check_first(
             return True
         names, arrays = [*stage.outputs], [as_arrays(feeds) for feeds in pieces]
         try:
-            results = trial(names, arrays)
+            with fork.postponed():  # A run takes the lock of an arena that children share.
+                results = trial(names, arrays)
         except _NO_RESULTS:
             return False
         samples = [

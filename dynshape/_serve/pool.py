@@ -143,6 +143,7 @@ class Pool:
                 self._admit(graph, compiled)
         if compiled.verdict and graph.verdict is compiled.verdict:
             self.settle(graph, compiled.verdict)
+        graph.refuse_if_faulty()
         self._source.warn_of_cpu_nodes(graph.job, compiled)
         return compiled
 

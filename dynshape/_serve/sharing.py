@@ -12,6 +12,7 @@ from dynshape._plan import Case, Stage
 from dynshape._plan.merging import MergedForm
 from dynshape._runtime import RUN_ERRORS
 from dynshape._serve.alone import Alone, Form
+from dynshape._serve.checks import Trial, check_first, check_made_up
 from dynshape._serve.choose import Chooser, Need
 from dynshape._serve.execute import Execution
 from dynshape._serve.guards import Detour, Guards, check, holds
@@ -81,7 +82,12 @@ class Sharing:
         if not self.merged.fits(bucket, bucket):
             return None
         piece = {**bucket, self.merged.batch: 1} if self.merged.batch else bucket
-        return self._place_one(piece, self._chooser.expect(bucket))
+        rehearsal = self._place_one(piece, graph := self._chooser.expect(bucket))
+        crowded, (case, stage, *_) = partial(self._crowded, graph), self._form
+        rehearsal.check_itself = partial(
+            check_made_up, self._resources, case, stage, graph, crowded, piece
+        )
+        return rehearsal
 
     def serve(self, pieces: Sequence[Piece]) -> None:
         """Give each piece its outcome. They all have the same run options."""
@@ -164,10 +170,13 @@ class Sharing:
         """Deliver the results, but for the rows that break a guard. Those are returned."""
         pieces, guards = list(chain(*rows)), self._guards
         execution = self._place([[x.shape.footprint.sizes for x in row] for row in rows], graph)
+        sizes = [piece.shape.footprint.sizes for piece in pieces]
+        feeds = [piece.feeds for piece in pieces]
+        check_first(self._resources, self._form.stage, graph, execution.trial, sizes, feeds)
         of_rows = guards.of_rows if len(pieces) > len(rows) else []
         flags = [*guards.fetched, *(name for guard in of_rows for name in guard.names)]
         names = list(dict.fromkeys(chain(*(piece.names for piece in pieces), flags)))
-        arrays = execution.launch(names, [piece.feeds for piece in pieces], pieces[0].options)
+        arrays = execution.launch(names, feeds, pieces[0].options)
         execution.count()
         outputs, regions = dict(zip(names, arrays, strict=True)), iter(execution.layout.results)
         if len(pieces) > 1 and guards.is_alarmed(outputs):
@@ -195,6 +204,15 @@ class Sharing:
             piece.error = detour
         else:
             piece.results = [results[name] for name in piece.names]
+
+    def _crowded(self, graph: Graph, sizes: Sizes) -> tuple[Trial, int] | None:
+        """A run in which pieces of these sizes have neighbours, and how many it holds."""
+        bucket, footprint = self._packer.bucket(graph.job.sizes), self._packer.footprint(sizes)
+        for count in (2, 1) if footprint and not self.merged.piece.broken(sizes) else ():
+            if footprint and self._packer.holds(bucket, [footprint] * count):
+                rows = [[sizes] * count] * min(bucket.rows, 2)
+                return self._place(rows, graph).trial, count * len(rows)
+        return None
 
     def _place_one(self, sizes: Sizes, graph: Graph) -> Execution:
         return self._place([[sizes]], graph)

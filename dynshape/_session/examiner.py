@@ -4,11 +4,9 @@ import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto
 
 from dynshape._compile.compiler import Compiler
 from dynshape._compile.passes.walk import origin_of
@@ -136,6 +134,7 @@ class _Unpadded:
     def __init__(self, compiler: Compiler, backend: Backend, key: str) -> None:
         self._compiler, self._backend, self._key = compiler, backend, key
         self._case, self._stage = case, stage = compiler.analysed(key)
+        self._sessions: dict[bool, Run] = {}
         self._proto, self._sizes = case.graph.model.proto, []
         if len(case.stages) > 1:
             host = reference.unpadded_stage(case.graph, stage)
@@ -143,11 +142,11 @@ class _Unpadded:
             self._sizes = [each for each in host.sizes if all_dims(each.elements)]
 
     def answer(self, sample: Sample) -> Answer:
-        return _ask(self._plain, [*sample.results], self._feeds(sample))
+        return _ask(self._on_cpu(), [*sample.results], self._feeds(sample))
 
     def random(self, sample: Sample, wanted: Answer, names: list[str]) -> set[str]:
         """Those of `names` that come out otherwise when the request is repeated."""
-        again = _ask(self._plain, names, self._feeds(sample))
+        again = _ask(self._on_cpu(), names, self._feeds(sample))
         return {name for name in names if compared(again[name], wanted[name])[1]}
 
     def beyond_noise(self, sample: Sample, wanted: Answer, names: list[str]) -> list[str]:
@@ -158,7 +157,7 @@ class _Unpadded:
         """
         with ignoring(*_FAILURES):
             for feeds in self._perturbed(sample) if names else ():
-                other = _ask(self._rounding_otherwise, names, feeds)
+                other = _ask(self._on_cpu(rounds_otherwise=True), names, feeds)
                 noise = {n: NOISE_MARGIN * _distance(other[n], wanted[n]) for n in names}
                 names = [n for n in names if _distance(sample.results[n], wanted[n]) > noise[n]]
         return names
@@ -189,20 +188,18 @@ class _Unpadded:
         makers = (origin_of(node) for node in self._proto.graph.node if name in node.output)
         return next((f"{each.name!r} ({each.op})" for each in makers), f"the input {name!r}")
 
-    @cached_property
-    def _plain(self) -> Run:
-        return self._on_cpu(self._proto)
-
-    @cached_property
-    def _rounding_otherwise(self) -> Run:
-        return self._on_cpu(reference.with_other_rounding(self._proto, self._stage.program.facts))
-
-    def _on_cpu(self, proto: ModelProto) -> Run:
-        """Linux would end the process rather than refuse it memory."""
-        needed = _COPIES * self._case.graph.model.weight_bytes(proto)
-        if needed > memory.available():
-            raise MemoryError(f"it would take {needed >> 20} MiB")
-        return self._backend.on_cpu(proto, briefly=True)
+    def _on_cpu(self, rounds_otherwise: bool = False) -> Run:
+        if rounds_otherwise not in self._sessions:
+            proto = self._proto
+            # Linux would end the process rather than refuse it memory.
+            if (
+                needed := _COPIES * self._case.graph.model.weight_bytes(proto)
+            ) > memory.available():
+                raise MemoryError(f"it would take {needed >> 20} MiB")
+            if rounds_otherwise:
+                proto = reference.with_other_rounding(proto, self._stage.program.facts)
+            self._sessions[rounds_otherwise] = self._backend.on_cpu(proto, briefly=True)
+        return self._sessions[rounds_otherwise]
 
     def _feeds(self, sample: Sample) -> dict[str, Any]:
         point = Point(sample.real)
@@ -216,7 +213,7 @@ class _Unpadded:
         return feeds
 
     def _perturbed(self, sample: Sample) -> Iterator[dict[str, Any]]:
-        """Feeds for `_rounding_otherwise`, whose floats have moved in their last bits too."""
+        """Feeds for the graph that rounds otherwise. Their floats move in the last bits too."""
         rng, feeds = np.random.default_rng(0), self._feeds(sample)
         floats = [
             n for n, x in sample.feeds.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f"

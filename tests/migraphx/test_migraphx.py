@@ -37,9 +37,12 @@ def provider(halves):
 
 
 def padded(model, axes, most, halves, monkeypatch):
+    """With no check on the device, which would pass over a wrong graph."""
     monkeypatch.setenv("ORT_MIGRAPHX_DYNAMIC_DIMENSIONS_INDEX", ",".join(map(str, axes)))
     monkeypatch.setenv("ORT_MIGRAPHX_MAX_DYNAMIC_DIM_SIZE", ",".join(map(str, most)))
-    return dynshape.InferenceSession(model.SerializeToString(), options(), provider(halves))
+    return dynshape.InferenceSession(
+        model.SerializeToString(), options(), provider(halves), check=False
+    )
 
 
 def frozen(model, feeds, halves, migraphx):

@@ -241,9 +241,36 @@ def test_a_fault_is_caught_with_adaptive_dims_background_compiles_and_cuts(devic
     assert session.stats().compiles <= 3
 
 
+@pytest.mark.parametrize("how", ["warmup", "lone, then shared"])
+@pytest.mark.parametrize("lies", [False, True])
+def test_a_merged_graph_is_checked_where_requests_meet(device, how, lies):
+    def mixing(graph):  # A lone request is repeated in each row, so it cannot show this.
+        if (
+            lies
+            and is_repaired(graph)
+            and graph.input[0].type.tensor_type.shape.dim[0].dim_value > 1
+        ):
+            name = graph.input[0].name
+            for node in graph.node:
+                node.input[:] = ["mixed" if each == name else each for each in node.input]
+            graph.node.insert(0, helper.make_node("Gather", [name, "rows"], ["mixed"]))
+            graph.node.insert(0, helper.make_node("Constant", [], ["rows"], value_ints=[0, 0]))
+
+    device.lie, session = mixing, opened(merge=True)
+    requests = [{"x": floats(1, 7, seed=seed)} for seed in range(2)]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        session.warmup() if how == "warmup" else serve(session, 1, 7)
+        assert len(caught) == (lies and how == "warmup")
+        for feeds, results in zip(requests, session.run_many(None, requests), strict=True):
+            assert_same(results, plain(layered()).run(None, feeds))
+    (bucket,) = (stats := session.stats()).buckets
+    assert (len(caught), stats.cpu_runs, bucket.error > 0.02) == (lies, 2 * lies, lies)
+    assert bucket.runs == (how != "warmup") + (not lies)
+
+
 @pytest.mark.parametrize("warms", [False, True])
 @pytest.mark.parametrize("lies", [False, True])
-@pytest.mark.parametrize("merge", [False])
+@pytest.mark.parametrize("merge", [False, True])
 def test_a_graph_with_state_is_checked_and_leaves_the_stream_right(device, merge, warms, lies):
     device.lie = scaling("Softmax", 3.0 if lies else 1.0)
     session = opened(
