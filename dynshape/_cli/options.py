@@ -87,7 +87,7 @@ def state(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="INPUT=OUTPUT",
         help="an input that takes the last value of an output, such as 'past.*=present.*' "
-        "(repeatable); or auto, for the caches that Optimum and onnxruntime-genai export",
+        "(repeatable); or auto, which finds a decoder's cache; or off",
     )
 
 

@@ -15,6 +15,7 @@ from onnx import ModelProto
 from dynshape._compile.passes import Graph, Host, Program, Static, signature_of
 from dynshape._compile.planning.branches import Branch, branching, listed, policy_for, refuse_unused
 from dynshape._compile.planning.cases import AnalysedCase, make_case
+from dynshape._compile.planning.decoders import for_a_decoder
 from dynshape._compile.planning.notices import describe_stage
 from dynshape._compile.planning.specialize import condition_model, host_model, specialize
 from dynshape._compile.planning.state import state_of, with_state_pinned
@@ -46,7 +47,7 @@ class Compiler:
         self.graph, self.policy = graph, with_state_pinned(graph, policy)
         self._archive = archive
         self._static: dict[str, Callable[[Mapping[str, int]], Built]] = {}
-        self._flows: dict[str, Flow] = {}
+        self._flows: dict[Graph, Flow] = {}
         self._analysed: dict[str, tuple[AnalysedCase, Static]] = {}
         self._dynamic: dict[str, Callable[[], ModelProto]] = {}
 
@@ -74,7 +75,7 @@ class Compiler:
         # A branch that no inputs were found for might do anything to the state.
         sides = {(own.key, truth) for case in cases for own, truth in case.when}
         is_complete = all((key, not truth) in sides for key, truth in sides)
-        axes = proven_axes([self._flow(case) for case in cases], is_complete)
+        axes = proven_axes([self._flow(case.graph) for case in cases], is_complete)
         return state_of(self.graph, pairs, [case.analysis for case in cases], axes)
 
     def cases_with(self, change: Change) -> list[AnalysedCase]:
@@ -138,26 +139,38 @@ class Compiler:
     def _unproven(self) -> list[AnalysedCase]:
         return self.cases_with(Change())
 
-    def _flow(self, case: AnalysedCase) -> Flow:
-        if (key := case.stages[0].key) not in self._flows:
-            self._flows[key] = Flow(case.graph, self.policy.state.pinned or {}, case.change.witness)
-        return self._flows[key]
+    @cached_property
+    def _with_defaults(self) -> Policy:
+        """The policy that cases are made for."""
+        if not self.policy.state.pinned:
+            return self.policy
+        graphs = [branch.graph for _, branch in listed(self._root)] if self._root else [self.graph]
+        flows = [self._flow(graph) for graph in graphs]
+        return for_a_decoder(self.policy, signature_of(self.graph.proto), flows)
+
+    def _flow(self, graph: Graph, witness: Mapping[str, int] | None = None) -> Flow:
+        if witness is not None or graph not in self._flows:
+            flow = Flow(graph, self.policy.state.pinned or {}, witness)
+            return flow if witness is not None else self._flows.setdefault(graph, flow)
+        return self._flows[graph]
 
     def _with_proofs(self, case: AnalysedCase) -> AnalysedCase:
         """For each dim along which a prompt may have to be cut."""
         if not self.policy.state.pinned or self.policy.overflow != "split" or not self.state:
             return case
-        step, proofs = self._flow(self._unproven[self.state.case]), {}
+        step, proofs = self._flow(self._unproven[self.state.case].graph), {}
         for name in self.state.token_dims:
             if name in case.maxima and not case.is_independent(name):
                 key = f"{case.stages[0].key} pieces {name}"
-                proofs[name], graphs = prove(self._flow(case), step, case.analysis, name, key)
+                flow = self._flow(case.graph, case.change.witness)
+                proofs[name], graphs = prove(flow, step, case.analysis, name, key)
                 self._dynamic |= {own: partial(copy_of, model) for own, model in graphs.items()}
         return replace(case, proofs=proofs)
 
     def _case(self, branch: Branch | None, change: Change) -> AnalysedCase:
         graph = branch.graph if branch else self.graph
-        policy = policy_for(graph, self.graph, self.policy) if branch else self.policy
+        policy = self._with_defaults
+        policy = policy_for(graph, self.graph, policy) if branch else policy
         case = make_case(graph, Policy(allows_cpu=False) if change.is_frozen else policy, change)
         self._dynamic[case.key] = lambda: graph.model.proto
         for stage, own in zip(case.stages, case.analysis.stages, strict=True):

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from dynshape._config.buckets import (
     MOST_BUCKETS_PER_DIM,
@@ -40,6 +40,12 @@ class Source(IntEnum):
     DYNSHAPE_DIMS = 1
     MIGRAPHX = 2
     SESSION_OPTIONS = 3
+    DEFAULT = 4
+
+
+# What else a setting means. A "maximum" is one of the two ORT_MIGRAPHX_ variables'. Past a "first"
+# bucket the open ladder goes on. Along "tokens", a size of 1 has graphs of its own.
+Role = Literal["", "maximum", "first", "tokens"]
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,7 @@ class Setting:
     source: Source
     where: str  # How errors name it.
     optional: bool = False  # Whether a model without such an axis simply ignores it.
+    role: Role = ""
 
 
 Combination = tuple[Setting, ...]  # An entry of `buckets`: one size for each of its dims.
@@ -201,7 +208,8 @@ def _maxima() -> Iterator[Setting]:
             "Give one size for all, or one for each."
         )
     for axis, size in zip(axes, sizes * len(axes), strict=False):
-        yield Setting(axis, Fixed((size,)), Source.MIGRAPHX, f"{_INDEX} with {_MAXIMUM}")
+        where = f"{_INDEX} with {_MAXIMUM}"
+        yield Setting(axis, Fixed((size,)), Source.MIGRAPHX, where, role="maximum")
 
 
 def _batches() -> Iterator[Setting]:

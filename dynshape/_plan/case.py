@@ -109,6 +109,7 @@ class Case(Dims):
     unpadded_sizes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # If listed.
     maxima: Mapping[str, Maximum] = field(default_factory=dict)
     adaptive: frozenset[str] = frozenset()
+    tokens: str | None = None  # Along this adaptive dim, a size of 1 is never padded.
     lengths: Sequence[Size] = ()  # Of every axis of every tensor in the static stages.
     repairs: Sequence[tuple[Origin, Repair]] = ()
     leaks: Sequence[Leak] = ()

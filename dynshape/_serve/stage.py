@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from numpy.typing import NDArray
@@ -41,6 +41,7 @@ class StageRouter:
             self.sharing = SharingInPlace(resources, case, stage, stage.merged, self._state)
         elif stage.merged:
             self.sharing = Sharing(resources, case, stage, stage.merged)
+        self._forms: dict[bool, Form] = {}  # By whether it is that of single tokens.
         self._at_once = _PIECES_AT_ONCE if stage.merged else 1
 
     def route(self, real: Sizes) -> Route:
@@ -53,13 +54,13 @@ class StageRouter:
             size_inputs = {**run.layout.size_inputs, **chosen}
             return replace(run, layout=replace(run.layout, size_inputs=size_inputs))
 
-        return self._alone(real, self._form._replace(altered=altered))
+        return self._alone(real, self._form_for(real)._replace(altered=altered))
 
     def rehearsal(self, real: Sizes, bucket: Sizes) -> Execution:
         """A run of a bucket's graph, for a warm-up."""
         if self.sharing and (filled := self.sharing.rehearsal(bucket)):
             return filled
-        rehearsal = self._place(real, graph := self._form.chooser.expect(bucket))
+        rehearsal = self._place(real, graph := self._form_for(bucket).chooser.expect(bucket))
 
         def place(sizes: Sizes) -> tuple[Trial, int] | None:
             return (self._place(sizes, graph).trial, 1) if self._stage.fits(sizes, bucket) else None
@@ -78,11 +79,15 @@ class StageRouter:
             self._state.spares.clear()
             self._state.recyclers.clear()
 
-    @cached_property
-    def _form(self) -> Form:
+    def _form_for(self, sizes: Sizes) -> Form:
+        """A single token comes far too often to be padded, so it has a chooser of its own."""
         case, stage = self._case, self._stage
-        chooser = Chooser(self._resources, case, stage, stage.key)
-        return Form(case, stage, chooser, stage.fits, self._place)
+        is_token = case.tokens is not None and sizes.get(case.tokens) == 1
+        if is_token not in self._forms:
+            own = replace(case, adaptive=case.adaptive - {case.tokens}) if is_token else case
+            chooser = Chooser(self._resources, own, stage, stage.key)
+            self._forms.setdefault(is_token, Form(case, stage, chooser, stage.fits, self._place))
+        return self._forms[is_token]
 
     def _shared(self, real: Sizes) -> Route | None:
         """Each row of the request as a piece of a merged graph, if one holds it."""
@@ -126,7 +131,7 @@ class StageRouter:
             cause = f"The model cannot run at any bucket that holds {bucket}."
             effect = "Such requests are compiled at their own size."
             self._resources.fallbacks.slower("no bucket", cause, effect, SEE_EXPLAIN)
-        return Alone(form or self._form, real, bucket)
+        return Alone(form or self._form_for(real), real, bucket)
 
     def _place(self, real: Sizes, graph: Graph) -> Execution:
         stage, point = self._stage, Point(real, graph.job.sizes)

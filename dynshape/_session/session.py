@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from dynshape._config.policy import Policy
 from dynshape._config.settings import Environment, from_argument, from_combinations
@@ -49,7 +49,7 @@ class InferenceSession(Surface):
         dump_dir: str | os.PathLike[str] | None = None,
         max_loaded: int | None = None,
         merge: bool = False,
-        state: Mapping[str, str] | str | None = None,
+        state: Mapping[str, str] | str | Literal[False] | None = "auto",
         while_compiling: str = "wait",
         check: bool = True,
         disabled_optimizers: Iterable[str] | None = None,
@@ -143,7 +143,7 @@ class InferenceSession(Surface):
         if (state := self._executor.plan.state) is None:
             raise ConfigError(
                 "This session has no state to stream. Name it when you create the session, as in "
-                "state={'past_key_values.*': 'present.*'}. 'auto' knows only the usual names."
+                "state={'past_key_values.*': 'present.*'}. 'auto' finds only a cache."
             )
         return Stream(self, state, initial)
 

@@ -194,8 +194,8 @@ def counted_plans(monkeypatch):
 def test_threads_that_meet_an_unusual_shape_share_one_plan(monkeypatch):
     source = model("g (float[a] x, float[b] y) => (z) { s = Add(x, y) z = ReduceMean(s) }")
     session, start = dynshape.InferenceSession(source, dims={"a": 8, "b": 8}), threading.Barrier(6)
-    made, ask = counted_plans(monkeypatch), CaseRouter._ask_model
-    monkeypatch.setattr(CaseRouter, "_ask_model", lambda *a: (ask(*a), start.wait(60)))
+    made, ask = counted_plans(monkeypatch), CaseRouter.ask_model
+    monkeypatch.setattr(CaseRouter, "ask_model", lambda *a: (ask(*a), start.wait(60)))
     requests = [{"x": floats(1), "y": floats(size)} for size in range(2, 8)]
     threads = [threading.Thread(target=session.run, args=(None, feeds)) for feeds in requests]
     for action in ("start", "join"):

@@ -4,9 +4,21 @@ import numpy as np
 import onnx
 import pytest
 
+import dynshape
 from dynshape import ConfigError, ShapeError
-from tests.models import assert_same, floats, model, plain
-from tests.state.decoders import Chat, decoder, empty_cache, session_for
+from tests.models import assert_same, check, floats, model, plain
+from tests.state.decoders import (
+    Chat,
+    caches,
+    constants,
+    decoder,
+    empty_cache,
+    layers,
+    one_thread,
+    session_for,
+)
+from tests.state.test_cross_attention import merged, steps
+from tests.state.test_grouped_attention import grouped
 
 pytestmark = pytest.mark.filterwarnings("error::dynshape.DynshapeWarning")
 
@@ -100,3 +112,88 @@ def test_the_mask_of_an_encoder_is_never_made_up():
     stream = session_for(source, None, {"old": "new"}).stream()
     with pytest.raises(ShapeError, match="attention_mask"):
         stream.run(None, {"x": floats(1, 2), "memory": floats(1, 3)})
+
+
+@pytest.fixture
+def variables(monkeypatch):
+    monkeypatch.setenv("ORT_MIGRAPHX_DYNAMIC_DIMENSIONS_INDEX", "1")
+    monkeypatch.setenv("ORT_MIGRAPHX_MAX_DYNAMIC_DIM_SIZE", "40")
+
+
+def generate(session, chat, counts):
+    """As Optimum does: `run` is handed the whole cache at each step."""
+    for count in counts:
+        feeds = chat.request(count)
+        _, *presents = check(session, chat.oracle, feeds | chat.state)
+        chat.state, chat.mask = (
+            dict(zip(chat.state, presents, strict=True)),
+            feeds["attention_mask"],
+        )
+
+
+def graphs_of(session, *dims):
+    assert session.stats().cpu_runs == 0
+    return sorted(tuple(each.sizes.get(name) for name in dims) for each in session.stats().buckets)
+
+
+def with_a_sliced_mask():
+    """As Optimum exports OPT, GPT-J and BLOOM: nothing ties the mask's length to the cache."""
+    text = layers().replace("total = Shape<start=1>(attention_mask)", "total = Add(held, count)")
+    text = text.replace("count = Shape<start=1>(input_ids)", "")
+    text = text.replace("Cast<to=9>(attention_mask)", "Cast<to=9>(cut)")
+    lead = """count = Shape<start=1>(input_ids)
+        held = Shape<start=2, end=3>("past_key_values.0.key")
+        whole = Add(held, count)  start = Sub(one, one)
+        cut = Slice(attention_mask, start, whole, one)"""
+    return model(
+        f"""g (int64[batch,seq] input_ids, int64[batch,total] attention_mask,
+               {caches("past_key_values", "past")})
+            => (float[batch,seq,20] logits, {caches("present", "total")}) {{ {lead} {text} }}""",
+        **constants(),
+    )
+
+
+DECODERS = {"concat": decoder, "grouped": grouped, "a sliced mask": with_a_sliced_mask}
+
+
+@pytest.mark.parametrize("make", DECODERS.values(), ids=DECODERS)
+def test_the_two_variables_give_a_graph_for_one_token_and_one_context(variables, make):
+    session = dynshape.InferenceSession(source := make(), one_thread())
+    session.warmup()
+    generate(session, Chat(None, plain(source)), (7, 1, 1, 20, *[1] * 11))
+    assert graphs_of(session, "seq", "past") == [(1, 40), (40, 40)]
+
+
+def test_the_two_variables_give_a_merged_decoder_two_graphs(variables):
+    source = merged("Constant<value = float[0,1,4] {}>()")
+    session = dynshape.InferenceSession(source, one_thread())
+    stream = session.stream()
+    for feeds, y, _ in steps(plain(source), [1] * 30, floats(2, 5, 4)):
+        assert_same(stream.run(None, feeds), [y])
+    assert (session.stats().compiles, session.stats().cpu_runs) == (2, 0)
+
+
+def test_listed_sizes_and_state_false_stand(variables):
+    source = decoder()
+    for keywords, graphs in (({"dims": {"seq": 8}}, [(8, 40)]), ({"state": False}, [(40, 40)])):
+        session = dynshape.InferenceSession(source, one_thread(), **keywords)
+        generate(session, Chat(None, plain(source)), (7, 1))
+        assert graphs_of(session, "seq", "past") == graphs
+    with pytest.raises(ConfigError, match="no state to stream"):
+        session.stream()
+
+
+def test_a_maximum_for_the_batch_is_no_context(variables, monkeypatch):
+    monkeypatch.setenv("ORT_MIGRAPHX_DYNAMIC_DIMENSIONS_INDEX", "0")
+    monkeypatch.setenv("ORT_MIGRAPHX_MAX_DYNAMIC_DIM_SIZE", "2")
+    session = dynshape.InferenceSession(source := decoder(), one_thread())
+    generate(session, Chat(None, plain(source)), (7, 1))
+    assert graphs_of(session, "batch", "past") == [(2, 512)] * 2
+
+
+@pytest.mark.parametrize(("prompt", "contexts"), [(9, [512]), (400, [512, 768])])
+def test_with_no_settings_200_tokens_take_at_most_three_graphs(prompt, contexts):
+    session = dynshape.InferenceSession(source := decoder(), one_thread())
+    generate(session, Chat(None, plain(source)), (prompt, *[1] * 199))
+    *tokens, (_, first) = graphs_of(session, "seq", "past")
+    assert (tokens, first) == ([(1, context) for context in contexts], 512)

@@ -41,8 +41,8 @@ class AnalysedCase(Case):
 def make_case(graph: Graph, policy: Policy, change: Change = _ORDINARY) -> AnalysedCase:
     signature = change.signature or signature_of(graph.proto)
     constraints, analysis, settings, combinations = _analysed(graph, signature, policy, change)
-    # State that stays in place belongs to one stream, and a witness stands for a rare request.
-    merges = policy.merge and change.witness is None and not policy.state.pinned
+    # A witness stands for a rare request.
+    merges = policy.merge and change.witness is None
     merging = merging_of(graph, analysis, constraints) if merges else None
     ladders, statics = _ladders(analysis, settings), analysis.statics
     facts = (fact for stage in statics for fact in stage.program.facts.values())
@@ -68,6 +68,7 @@ def make_case(graph: Graph, policy: Policy, change: Change = _ORDINARY) -> Analy
         },
         maxima=_maxima(analysis, settings),
         adaptive=frozenset(adaptive),
+        tokens=next((n for n in ladders if n in settings and settings[n].role == "tokens"), None),
         lengths=tuple(dict.fromkeys(lengths)),
         repairs=analysis.repairs,
         leaks=[Leak(each.origin, each.reason, each.dims) for each in analysis.leaks],
@@ -91,7 +92,7 @@ def make_case(graph: Graph, policy: Policy, change: Change = _ORDINARY) -> Analy
 def largest_bucket(setting: Setting) -> int | None:
     buckets = setting.buckets
     if isinstance(buckets, Fixed):
-        return buckets.sizes[-1]
+        return None if setting.role == "first" else buckets.sizes[-1]
     return buckets.maximum if isinstance(buckets, Auto) else None
 
 
@@ -113,7 +114,7 @@ def _analysed(
         plain=policy.padding == "plain",
         allows_cpu=policy.allows_cpu,
         trusts_nothing=change.trusts_nothing,
-        state={} if policy.padding == "plain" else state,
+        state={} if policy.padding == "plain" or policy.state.is_copied else state,
         largest={name: most for name, each in chosen.items() if (most := largest_bucket(each))},
     )
     analysis = analyse(graph, signature, constraints)

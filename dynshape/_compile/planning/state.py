@@ -40,9 +40,9 @@ def state_of(
 def with_state_pinned(graph: Graph, policy: Policy) -> Policy:
     """The policy, with the state that its names match in this model. It must fit together."""
     inputs = signature_of(graph.proto).inputs
-    pairs = policy.state.among(inputs, graph.outputs)
+    pairs = named = policy.state.among(inputs, graph.outputs)
     if policy.state.is_auto and policy.state.pinned is None:
-        pairs = caches_in(graph.proto, pairs)
+        pairs = caches_in(graph.proto, named)
     returned = {value.name: input_of(value) for value in graph.proto.output}
     for name, output in pairs.items():
         x, y = inputs[name], returned[output] if output else inputs[name]
@@ -57,7 +57,9 @@ def with_state_pinned(graph: Graph, policy: Policy) -> Policy:
             raise ConfigError(
                 f"state: {output} is the output of several inputs. Give each its own."
             )
-    return replace(policy, state=replace(policy.state, pinned=pairs))
+    # State in place rules out packing, and needs rows of one length. So only names ask for it.
+    is_copied = policy.state.is_copied or pairs != named
+    return replace(policy, state=replace(policy.state, pinned=pairs, is_copied=is_copied))
 
 
 def _size(analysis: Analysis, each: int | str) -> Size:

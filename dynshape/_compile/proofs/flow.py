@@ -16,7 +16,7 @@ from dynshape._compile.ir.inference import captures, reads
 from dynshape._compile.ir.program import Origin, Step, nested
 from dynshape._compile.ir.registry import MICROSOFT, Trait
 from dynshape._compile.passes import Constraints, Graph, signature_of
-from dynshape._compile.passes.analysis import settled as settled
+from dynshape._compile.passes.analysis import settled
 from dynshape._compile.passes.state import is_placeholder
 from dynshape._compile.passes.walk import operator_of, origin_of
 from dynshape._errors import ConfigError
@@ -82,10 +82,12 @@ class Flow:
         survey, self.sizes = settled(graph, self.signature, constraints, past_leaks=True)
         # Some exporters slice their mask to the context, so it need only be long enough. It is
         # taken to fit exactly, which is checked for each request like all else about its shapes.
+        self.loose_contexts: list[str] = []
         if follows := dict(_contexts(survey.requirements(), self.signature.dims)):
             constraints = replace(constraints, follows=follows)
             with suppress(ConfigError):  # No formula can spell some names.
                 survey, self.sizes = settled(graph, self.signature, constraints, past_leaks=True)
+                self.loose_contexts = list(follows)
         self.facts, self._survey = survey.facts, survey
         self.makers = {name: node for node in graph.nodes for name in node.output if name}
         program = survey.builder.program(survey.inputs, survey.facts, survey.facts)

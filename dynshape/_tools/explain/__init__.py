@@ -17,6 +17,7 @@ from dynshape._compile.planning.cases import AnalysedCase
 from dynshape._compile.rules.qdq import is_quantized, left_in_floats
 from dynshape._config.policy import Policy
 from dynshape._config.settings import Environment, from_argument, from_combinations
+from dynshape._config.state import StateNames
 from dynshape._model import load_model
 from dynshape._plan import Signature as Signature
 from dynshape._runtime.providers.catalog import BUILT_IN
@@ -47,7 +48,7 @@ def analyze(
 ) -> Explanation:
     """Say how each dim of a model would be padded. Nothing is compiled or run."""
     settings = (*from_argument(dims), *Environment.read().settings)
-    policy = Policy(settings, combinations=from_combinations(buckets))
+    policy = Policy(settings, combinations=from_combinations(buckets), state=StateNames.of("auto"))
     with closing(load_model(model)) as loaded:
         graph = graph_of(loaded)
         cases = Compiler(graph, policy).cases

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, islice, repeat, starmap, zip_longest
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -56,7 +56,7 @@ def verify(
     pad_values: Mapping[str, Any] | None = None,
     overflow: str = "split",
     merge: bool = False,
-    state: Mapping[str, str] | str | None = None,
+    state: Mapping[str, str] | str | Literal[False] | None = "auto",
     inputs: Mapping[str, Any] | str | os.PathLike[str] | None = None,
     samples: int = 16,
     tolerance: float | None = None,
