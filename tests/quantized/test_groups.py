@@ -48,6 +48,15 @@ def test_a_models_own_infinity_is_not_rounded():
     check(dynshape.InferenceSession(source, dims={"n": 8}), plain(source), {"x": floats(1, 1, 3)})
 
 
+def test_the_indices_of_a_max_pool_never_point_at_the_border():
+    form = 'kernel_shape = [3], strides = [2], auto_pad = "SAME_LOWER"'
+    source = model(
+        f"g (float[1, 1, n] x) => (y, i) <{STEP}> {{ {pair('x', 'd')} y, i = MaxPool<{form}>(d) }}"
+    )
+    feeds = {"x": np.full((1, 1, 5), -100, np.float32)}  # The lowest value of its grid.
+    check(dynshape.InferenceSession(source, dims={"n": 8}), plain(source), feeds)
+
+
 def test_requests_are_packed_in_groups(tmp_path):
     source = model(
         f"g (float[b, n, 4] x) => (y) <{STEP}, int64[1] start = {{0}}> {{"

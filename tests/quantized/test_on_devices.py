@@ -7,7 +7,7 @@ import pytest
 
 import dynshape
 from tests.models import check, floats, model, plain
-from tests.quantized.kit import dims, qdq, requests, share_of_error
+from tests.quantized.kit import dims, qdq, quantised, requests, share_of_error
 from tests.runtime.kit import NO_CPU, OPENVINO, QNN, need, options
 
 _FLOAT_TYPES = (0x0216, 0x0232)  # QNN's codes for half and single precision.
@@ -57,6 +57,18 @@ def check_all(name, bits, providers, entries=None, dump=None):
 def test_qnn_takes_the_whole_graph(name, bits, counts, tmp_path):
     check_all(name, bits, [need(QNN)], NO_CPU, tmp_path)
     assert len(float_nodes(tmp_path)) in counts, float_nodes(tmp_path)
+
+
+@pytest.mark.parametrize(("bits", "width"), [(8, 32), (16, 4)])
+def test_qnn_joins_many_short_rows(bits, width):
+    source = model(
+        f"g (float[2, n, {width}] x) => (float[2, m, {width}] y) "
+        "{ t = Tanh(x) y = Concat<axis = 1>(x, t) }"
+    )
+    source = quantised(source, [feeds := {"x": floats(2, 19, width)}], bits)
+    session = dynshape.InferenceSession(source, options(NO_CPU), [need(QNN)], dims={"n": 24})
+    assert share_of_error(session.run(None, feeds), plain(source).run(None, feeds)) < 0.01
+    assert not session.stats().cpu_runs
 
 
 @pytest.mark.filterwarnings("ignore:.*nodes of the bucket:dynshape.DynshapeWarning")

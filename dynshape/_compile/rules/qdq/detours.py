@@ -1,4 +1,4 @@
-"""Other forms for two kinds of repair step, which providers cannot compile in a quantised graph."""
+"""Other forms for some steps that providers get wrong, or cannot compile, in a quantised graph."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,10 @@ from dynshape._compile.ir.registry import Trait
 from dynshape._compile.rules.qdq.grids import attribute
 from dynshape._compile.rules.qdq.writer import Writer
 
+# QNN gathers rows of 8, 16 or 32 bytes of integers wrongly, once there are 32 indices or more.
+_MISGATHERED_ROWS = (4, 8, 16, 32)
+_MOST_SAFE_INDICES = 16
+
 
 def detoured(writer: Writer, steps: Sequence[Step]) -> list[Step]:
     read_by_nodes = {name for step in steps if step.op == step.origin.op for name in step.inputs}
@@ -17,8 +21,10 @@ def detoured(writer: Writer, steps: Sequence[Step]) -> list[Step]:
         for step in steps:
             if _is_bias(writer, step) and step.outputs[0] not in read_by_nodes:
                 _multiply(writer, step)
-            elif _gathers_channels(writer, step) and not writer.rescales:
-                _gather_behind_new_axis(writer, step)
+            elif _has_risky_rows(writer, step):
+                _gather_longer_rows(writer, step)
+            elif _gathers_channels(writer, step):
+                _gather(writer, step, step.inputs[0], step.outputs[0])
             else:
                 result.append(step)
     return result
@@ -43,18 +49,46 @@ def _multiply(writer: Writer, step: Step) -> None:
     writer.add(step, "Cast", product, result=step.outputs[0], to=TensorProto.FLOAT)
 
 
-def _gathers_channels(writer: Writer, step: Step) -> bool:
+def _gathered(step: Step) -> Tensor | None:
+    """The data of a Gather of floats."""
     x = step.facts[0] if (step.domain, step.op) == ("", "Gather") and step.facts else None
-    if not (isinstance(x, Tensor) and x.is_float) or (
-        step.origin.op == step.op and not step.repair
-    ):
+    return x if isinstance(x, Tensor) and x.is_float else None
+
+
+def _has_risky_rows(writer: Writer, step: Step) -> bool:
+    if not (writer.target.integer_groups and (x := _gathered(step))) or writer.opset < 11:
+        return False
+    if writer.is_stored(step.inputs[0]):
+        return False
+    row, indices = x.shape[x.axis(attribute(step, "axis", 0)) + 1 :], step.facts[1]
+    is_many = not isinstance(indices, Tensor) or writer.count(indices.shape) > _MOST_SAFE_INDICES
+    return is_many and writer.count(row) in _MISGATHERED_ROWS
+
+
+def _gather_longer_rows(writer: Writer, step: Step) -> None:
+    """With an odd length of 3 or more for the last axis, no row has such a size."""
+    x, data = step.inputs[0], _gathered(step)
+    assert data
+    extra = [writer.add_slice(step, x, end=1)] * (1 + writer.count(data.shape[-1:]) % 2)
+    longer = _gather(writer, step, writer.add(step, "Concat", x, *extra, axis=-1))
+    writer.add_slice(step, longer, end=-len(extra), result=step.outputs[0])
+
+
+def _gathers_channels(writer: Writer, step: Step) -> bool:
+    is_ours = step.origin.op != step.op or step.repair
+    if not (x := _gathered(step)) or not is_ours or writer.rescales:
         return False
     return x.axis(attribute(step, "axis", 0)) == min(x.rank - 1, 1)
 
 
-def _gather_behind_new_axis(writer: Writer, step: Step) -> None:
-    """OpenVINO crashes if indices that are not constant gather what a Concat of channels made."""
-    (x, indices), axis = step.inputs, attribute(step, "axis", 0)
+def _gather(writer: Writer, step: Step, x: str, result: str = "") -> str:
+    """OpenVINO crashes if indices that are not constant gather what a Concat of channels made.
+
+    With one more axis in front, it does not.
+    """
+    indices, axis = step.inputs[1], attribute(step, "axis", 0)
+    if not _gathers_channels(writer, step):
+        return writer.add(step, "Gather", x, indices, result=result, axis=axis)
     lifted = writer.add_with_axes(step, "Unsqueeze", x, 0, since=13)
     gathered = writer.add(step, "Gather", lifted, indices, axis=axis + (axis >= 0))
-    writer.add_with_axes(step, "Squeeze", gathered, 0, since=13, result=step.outputs[0])
+    return writer.add_with_axes(step, "Squeeze", gathered, 0, since=13, result=result)

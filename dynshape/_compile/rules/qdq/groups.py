@@ -27,11 +27,10 @@ _DATA_SLOTS: dict[str, tuple[int, ...]] = {
 _RESCALING = ("Concat", "Pad", "Where")  # On QNN, the others copy integers whatever their scales.
 _WITH_SUBGRAPHS = ("If", "Loop", "Scan")
 # To these operators, the end of a grid is as good as the infinity that their repair puts in the
-# padding. A tie goes to the first position, which is real.
-_IGNORING = {
-    -math.inf: ("ArgMax", "GlobalMaxPool", "MaxPool", "ReduceMax"),
-    math.inf: ("ArgMin", "ReduceMin"),
-}
+# padding.
+_IGNORING = {-math.inf: ("GlobalMaxPool", "MaxPool", "ReduceMax"), math.inf: ("ReduceMin",)}
+# To these too, if a tie goes to the first position, as it does on QNN.
+_IGNORING_TIES = {-math.inf: ("ArgMax",), math.inf: ("ArgMin",)}
 
 
 def data_slots(step: Step) -> list[int]:
@@ -111,7 +110,7 @@ class Grouper:
         for reader in (each for name in step.outputs for each in self.readers.get(name, ())):
             if not reader or not {step.origin.op, reader.origin.op} <= {*operators}:
                 return []
-            if reader.op in operators:
+            if reader.op in operators and not any(reader.outputs[1:]):  # Indices would show a tie.
                 found.append(reader)
             elif further := data_slots(reader) and self.hidden_from(reader, operators):
                 found += further
@@ -121,7 +120,8 @@ class Grouper:
 
     def grid_with(self, step: Step, grid: Grid, fill: float) -> Grid | None:
         """The grid for the result of a step that mixes `fill` into a tensor on `grid`."""
-        is_ignored = self.hidden_from(step, _IGNORING.get(fill, ()))
+        ties = _IGNORING_TIES.get(fill, ()) if self.writer.rescales else ()
+        is_ignored = self.hidden_from(step, _IGNORING.get(fill, ()) + ties)
         return grid if is_ignored or (math.isfinite(fill) and grid.nearest(fill) == fill) else None
 
     def _move(self, step: Step) -> None:

@@ -30,8 +30,8 @@ class Writer:
         self.in_model = {fact.name for fact in program.facts.values()}
         self._program, self._point = program, point
         self._constants = {each.name: each for each in program.size_tensors}
-        self._taken = {*program.needed, *program.facts}
-        self._taken.update(name for step in nested(program.steps) for name in step.outputs)
+        self._makers = {name: step for step in nested(program.steps) for name in step.outputs}
+        self._taken = {*program.needed, *program.facts, *self._makers}
         self._numbers = itertools.count()
 
     def program(self, steps: Sequence[Step]) -> Program:
@@ -51,6 +51,13 @@ class Writer:
             values = set(x.value.flat)
         value = values.pop() if len(values) == 1 else None
         return value if isinstance(value, int | float) and not math.isnan(value) else None
+
+    def is_stored(self, name: str) -> bool:
+        """Whether a tensor is a weight, as it is stored or dequantised."""
+        maker = self._makers.get(name)
+        if maker and Trait.DEQUANTIZES in maker.traits:
+            return self.is_stored(maker.inputs[0])
+        return not maker and name not in self._program.inputs
 
     def shape(self, name: str) -> tuple[Size, ...]:
         found = self._constants.get(name) or self._program.tensors[name]
@@ -99,6 +106,11 @@ class Writer:
         if self.opset < since:
             return self.add(like, op, x, result=result, axes=[axis])
         return self.add(like, op, x, self.constant(axis, INT64, (1,)), result=result)
+
+    def add_slice(self, like: Step, x: str, end: int, result: str = "") -> str:
+        """The last axis of `x`, up to `end`."""
+        bounds = (self.constant(each, INT64, (1,)) for each in (0, end, -1))
+        return self.add(like, "Slice", x, *bounds, result=result)
 
     def constant(self, value: float, dtype: DType, shape: tuple[Size, ...] = ()) -> str:
         name = self.name("constant")
