@@ -42,6 +42,7 @@ class Target:
     portable: bool = False  # The graph must also be right with infinities and single precision.
     is_npu: bool = False  # Its users want even light nodes kept off the CPU.
     integer_groups: bool = False  # It runs any operator between quantisers in 8 or 16 bits.
+    calibrated: bool = False  # The graph may be quantised later, by the ranges of its tensors.
     writes_in_place: bool = False  # An output may be bound to the memory of an input.
     scatters_in_place: bool = False  # Writing a few elements of a tensor does not copy the rest.
     attends_as_cpu: bool = False  # Its GroupQueryAttention kernel is the CPU provider's.

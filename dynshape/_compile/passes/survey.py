@@ -9,6 +9,7 @@ import numpy as np
 from onnx import NodeProto, TypeProto, helper
 
 from dynshape._compile.ir.builder import Builder, stored
+from dynshape._compile.ir.calibration import like_its_start
 from dynshape._compile.ir.facts import (
     FINITE,
     Fact,
@@ -136,6 +137,8 @@ class Survey:
         self._walk.unread = self.graph.names.difference(*self.graph.reads, self.graph.outputs)
         self.builder.note(x for x in self.inputs.values() if isinstance(x, Tensor))
         self._measure(self.inputs)
+        if self.graph.target.calibrated and not self.builder.caches.state:
+            self._extend_masks()
 
     def visit(self, indices: Iterable[int]) -> int | None:
         """Walk these nodes up to the first that leaks, and return that one."""
@@ -182,7 +185,8 @@ class Survey:
     def stage(self, outputs: Iterable[str]) -> Static:
         results = {name: self._compacted(name) for name in outputs}
         inputs, returned, kept = with_state_in_place(self.builder.caches, self.inputs, results)
-        program = self.builder.program(inputs, returned, self.facts)
+        replaced = {name: x for name, x in self.inputs.items() if self.facts[name].name != x.name}
+        program = self.builder.program(inputs, returned, self.facts | replaced)
         program = replace(program, watched=to_watch(program))
         extents = [size for size in self.builder.extents if is_padded(size)]
         return Static(program, self.inputs, results, self.requirements(), extents, kept=kept)
@@ -230,6 +234,11 @@ class Survey:
             for name, shape in shapes.items()
             if not any(map(shrinks, shape))
         }
+
+    def _extend_masks(self) -> None:
+        for name, x in self.inputs.items():
+            if isinstance(x, Tensor) and x.padded_axes and name not in self.graph.outputs:
+                self.facts[name] = like_its_start(self.node_for(Origin(name, "input")), x)
 
     def _measure(self, names: Iterable[str]) -> None:
         for name in names:

@@ -65,7 +65,8 @@ def export(
         _refuse_overwriting(loaded, path)
         if path.suffix == ".json":
             raise ConfigError(f"{path} is not a name for a model. End it with .onnx.")
-        graph = graph_of(loaded, target)
+        is_float = all(node.op_type != "DequantizeLinear" for node in loaded.proto.graph.node)
+        graph = graph_of(loaded, replace(target, calibrated=is_float))
         policy = Policy(settings, allows_cpu=False, state=StateNames.of(state))
         if not (policy := with_state_pinned(graph, policy)).state.pinned:
             description = _one_graph(graph, policy, path, core)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
+from dynshape._compile.ir.calibration import is_calibrated, least_of
 from dynshape._compile.ir.facts import Leak, Tensor, UnreliableShape, finite, lowest
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import rule
@@ -48,6 +49,8 @@ def max_pool(node: Node, x: Tensor, window: Sequence[Sweep], shape: list[Size]) 
     # Values of a known sign spare the border an infinity, unless a tie with it would show.
     natural = x.span and x.span[0] >= 0 and x.is_float and not node.wants(1)
     fill = node.constant(0 if natural else lowest(x.dtype), x.dtype)
+    if is_calibrated(node, x) and not (natural or node.wants(1)):
+        fill = least_of(node, x)
     source, changes = bordered(node, x, window, fill)
     y, indices = node.emit_all([shape, shape], source, **changes)
     if node.wants(1):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dynshape._compile.ir.calibration import NO_TIE, NO_WEIGHT, outweighed
 from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE, StatisticKind
 from dynshape._compile.ir.facts import (
     FLOAT64,
@@ -100,6 +101,7 @@ def reduction(
     span: Callable[[Tensor], Span | None] = lambda x: None,
     on_sizes: Callable[[Size, Size], Size] | None = None,
     traits: Trait = ACROSS,
+    margin: float = 0,
 ) -> None:
     @rule(*ops, traits=traits)
     def apply(
@@ -115,7 +117,8 @@ def reduction(
         if on_sizes and x.value is not None and is_whole:
             total = reduce(on_sizes, x.value.flat)
             return node.constant(np.full([1] * x.rank * keepdims, total, object), x.dtype)
-        y = node.emit(reduced(x, chosen, keepdims), filled(node, x, fill(x.dtype), chosen))
+        source = outweighed(node, x, fill(x.dtype), chosen, margin)
+        y = node.emit(reduced(x, chosen, keepdims), source)
         return y if 0 in x.shape else y.but(span=span(x))
 
     _merge_reduction(*ops, fill=fill)
@@ -173,7 +176,7 @@ reduction("ReduceLogSum", fill=lambda _: 0)
 reduction("ReduceProd", fill=lambda _: 1, on_sizes=lambda a, b: a * b, traits=_TOTAL)
 reduction("ReduceMax", fill=lowest, span=lambda x: x.span, on_sizes=maximum)
 reduction("ReduceMin", fill=highest, span=lambda x: x.span, on_sizes=minimum)
-reduction("ReduceLogSumExp", fill=lowest)
+reduction("ReduceLogSumExp", fill=lowest, margin=NO_WEIGHT)
 
 
 @rule("ReduceMean", traits=ACROSS | Trait.KEEPS_NAN)
@@ -241,7 +244,7 @@ def global_pool(node: Node, x: Tensor, *, p: int = 2) -> Tensor:
     if node.type == "GlobalAveragePool":
         return _mean(node, x, space)
     fill = lowest(x.dtype) if node.type == "GlobalMaxPool" else 0
-    return node.emit(reduced(x, space), filled(node, x, fill, space)).but(span=finite(x))
+    return node.emit(reduced(x, space), outweighed(node, x, fill, space)).but(span=finite(x))
 
 
 @merging_rule("GlobalAveragePool", "GlobalMaxPool")
@@ -260,7 +263,8 @@ def extreme_index(
 ) -> Tensor:
     size, fill = x.shape[axis], (lowest if node.type == "ArgMax" else highest)(x.dtype)
     node.across(x, [axis], SEGMENTABLE)
-    y = node.emit(reduced(x, [x.axis(axis)], keepdims), filled(node, x, fill, [axis]))
+    source = outweighed(node, x, fill, [axis], NO_TIE * select_last_index)
+    y = node.emit(reduced(x, [x.axis(axis)], keepdims), source)
     if not (select_last_index and is_padded(size)):
         return y.but(span=(0, size - 1) if isinstance(size, int) else None)
     with node.repairing("keep a tie out of the padding", size):
@@ -288,7 +292,7 @@ def top_k(
     node.depends(GLOBAL, count)
     node.require(count, ">=", 0, certain=True)
     node.require(count, "<=", size, certain=True)
-    source = filled(node, x, (lowest if largest else highest)(x.dtype), [axis])
+    source = outweighed(node, x, (lowest if largest else highest)(x.dtype), [axis], NO_TIE)
     values, indices = node.emit_all([x.resized(axis, count)] * 2, source)
     return [values.but(span=source.span), indices]
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from dynshape._compile.ir.calibration import NO_WEIGHT, is_calibrated, outweighed
 from dynshape._compile.ir.dependence import SEGMENTABLE
 from dynshape._compile.ir.facts import Special, Tensor
 from dynshape._compile.ir.merging.frames import Place, Value
@@ -44,9 +45,16 @@ def flattening_softmax(node: Node, x: Tensor, *, axis: int = 1) -> Tensor:
 def _softmax_over(node: Node, x: Tensor, axes: Sequence[int]) -> Tensor:
     node.across(x, axes, SEGMENTABLE)
     padded = [axis for axis in axes if x.axes[axis].padded]
-    y = node.emit(x.axes, hidden(node, x, padded) if padded else x)
+    is_soft = bool(padded) and is_calibrated(node, x)  # The padding then keeps a tiny weight.
+    if is_soft:
+        scores = outweighed(node, above_padding(node, x), -math.inf, padded, NO_WEIGHT)
+    else:
+        scores = hidden(node, x, padded) if padded else x
+    y = node.emit(x.axes, scores)
     if node.type != "Softmax":
         return y
+    if is_soft:
+        y = filled(node, y, 0, padded)
     if padded and node.builder.target.portable and may_tie_with_padding(node, x):
         with node.repairing("take back any weight of the padding", *(x.shape[i] for i in padded)):
             y = filled(node, y, 0, padded)
