@@ -29,6 +29,7 @@ _MOVES = {"Cast", "Dropout", "Expand", "Identity", "Reshape", "Slice", "Transpos
 _MOVES |= {"Squeeze", "Unsqueeze"}
 # It may also fold these into a layer before them, or into a quantiser after them.
 _AFTER_A_LAYER = _MOVES | {"Add", "BatchNormalization", "Clip", "MaxPool", "Mul", "Relu"}
+_OF_16_BITS = (TensorProto.UINT16, TensorProto.INT16)
 _MAX_TAKES_INTEGERS, _WITH_WHERE = 12, 9  # Opsets.
 
 
@@ -193,11 +194,16 @@ def _attribute(node: NodeProto, name: str, default: int = 0) -> int:
 
 
 def _second_quantizer(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
-    """Two roundings in a row become one, to a scale that neither of them has."""
+    """Two roundings in a row become one, to a scale that neither of them has.
+
+    Those of a conversion between 8 and 16 bits are left alone, and an NPU runs them on integers.
+    """
     if before := wiring.chain(node.input[0], [_DEQUANTIZE]):
         first = wiring.chain(before[-1].input[0], [_QUANTIZE])
         steps = [[*map(wiring.value, each.input[1:])] for each in (node, before[-1])]
-        if first and steps[0] != steps[1]:
+        zeros = [wiring.tensor(name) for each in (node, before[-1]) for name in each.input[2:]]
+        widths = {each.data_type in _OF_16_BITS for each in zeros if each is not None}
+        if first and steps[0] != steps[1] and len(widths) < 2:
             yield _Place(node, 0, (*before, *first))
 
 
