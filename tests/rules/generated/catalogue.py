@@ -14,6 +14,10 @@ from dynshape._compile.ir.registry import NEWEST, all_rules, operator
 
 GENERATORS = defaultdict(list)
 
+# OpenVINO's wheel crashes when it is asked for its kernels.
+_LISTS_KERNELS = "OpenVINOExecutionProvider" not in runtime.get_available_providers()
+_COMMON_TYPES = {f"tensor({name})" for name in ("float", "int64", "int32", "uint8", "bool")}
+
 
 def generates(*ops, domain=""):
     """Enrol `function(g)`, which adds one node of `g.op` to the draft `g`."""
@@ -80,7 +84,9 @@ def dtypes(domain, op, opset, index):
         return [np.dtype(np.float32)]
     formal, names = own.inputs[index], set()
     variable = getattr(formal, "type_str", None) or formal.typeStr
-    for kernel in _kernels()[domain, op]:
+    if not _LISTS_KERNELS:
+        names = _COMMON_TYPES & {*formal.types}
+    for kernel in _kernels()[domain, op] if _LISTS_KERNELS else ():
         if kernel.version_range[0] <= own.since_version <= kernel.version_range[1]:
             names.update(kernel.type_constraints.get(variable, formal.types))
     if "tensor(float)" in names:

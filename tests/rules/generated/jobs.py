@@ -82,8 +82,8 @@ class ModelJob:
     def check(self, draft):
         ways = [Ways.padded, Ways.merged, Ways.tiled, Ways.exported]
         if self.subject == "decoder":
-            ways = [Ways.streamed]
-        elif self.provider != CPU:  # Each way takes a compile, so they take turns.
+            ways = [Ways.streamed, Ways.streamed_together]
+        if self.provider != CPU:  # Each way takes a compile, so they take turns.
             ways = [ways[self.seed % len(ways)]]
         return Ways(Trial(draft), Device(self.provider)).check(*ways)
 

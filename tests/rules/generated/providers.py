@@ -1,6 +1,5 @@
 """A repair must not break a provider: what it gets right at a fixed shape, it gets right padded."""
 
-import inspect
 import json
 from dataclasses import dataclass
 
@@ -43,10 +42,8 @@ class Device:
     def session(self, model, **keywords):
         """With no check on the device, which would hide a fault behind a fallback."""
         providers = [(self.provider, self._settings())]
-        if "check" in inspect.signature(dynshape.InferenceSession).parameters:
-            keywords["check"] = False
         data = model.SerializeToString()
-        return dynshape.InferenceSession(data, self._options(), providers, **keywords)
+        return dynshape.InferenceSession(data, self._options(), providers, check=False, **keywords)
 
     def plain(self, model):
         """A session of plain onnxruntime, for a path or for bytes."""
@@ -74,6 +71,9 @@ class Device:
                 return results
         except REJECTIONS:
             return None
+
+    def runs_frozen(self, model, feeds):
+        return self.provider == CPU or self.frozen(model, feeds) is not None
 
     def is_as_wrong(self, model, feeds, name, got, expected):
         """Whether the provider is about as far off for the frozen model, or cannot run that."""

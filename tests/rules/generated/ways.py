@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import dynshape
+from tests.rules.generated.decoders import Chat
 from tests.rules.generated.providers import Device
 from tests.rules.generated.undefined import amplifies_rounding, has_memory, is_unusable
 from tests.rules.harness import REJECTIONS, Replanned, agree, assert_same, poison
@@ -30,7 +31,12 @@ class Ways:
             return {"invalid"}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", dynshape.DynshapeWarning)
-            return set().union(*(way(self) for way in ways))
+            try:
+                return set().union(*(way(self) for way in ways))
+            except (dynshape.ProviderError, *REJECTIONS):
+                if self.device.runs_frozen(trial.model, self.g.feeds(self.g.bucket, self.rng)):
+                    raise
+                return {"refused unpadded"}
 
     def padded(self):
         cases = self._cases(self.trial.request(self.g.bucket), *self._requests(3))
@@ -58,9 +64,7 @@ class Ways:
         results = session.run_many(self.names, [*(feeds for feeds, _ in cases), *neighbours])
         for (feeds, answers), got in zip(cases, results, strict=False):
             self._judge(got, feeds, answers, "merged")
-        stats = session.stats()
-        runs = stats.cpu_runs + max((bucket.runs for bucket in stats.buckets), default=0)
-        return {"merged" if runs < len(cases) else "in turn"}
+        return {"merged" if _runs(session) < len(cases) else "in turn"}
 
     def tiled(self, name=None):
         """Requests of several buckets along one dim are answered rightly, or refused."""
@@ -108,31 +112,62 @@ class Ways:
     def streamed(self):
         """A stream equals onnxruntime fed its own state, also for a prompt above the bucket."""
         g, most, seen = self.g, self.g.bucket["n"], set()
-        dims = self._dims(g.bucket) | {"n": [1, most]}
-        if not (session := self._session(dims, state=g.state)):
+        if not (session := self._chat_session()):
             return set()
-        rows = int(self.rng.integers(1, g.bucket["k"] + 1))
-        start = g.feeds({"k": rows, "n": 1, "m": 0}, self.rng)
-        state, stream = {name: np.zeros_like(start[name]) for name in g.state}, session.stream()
-        fresh = [name for name in self.names if name not in g.state.values()]
-        given = [x for x in g.inputs if x.name not in g.state]
+        chat = Chat(g, session.stream(), int(self.rng.integers(1, g.bucket["k"] + 1)), self.rng)
         for count in g.sample([most, most - 1, 1, 1, 2 * most + 1, 3 * most], 5):
-            tokens = g.feeds({"k": rows, "n": count}, self.rng, given)
-            if not (answers := self._answers(tokens | state)):
+            if not (answers := self._answers((feeds := chat.feeds(count)) | chat.state)):
                 continue
             try:
-                got = dict(zip(fresh, stream.run(fresh, tokens), strict=True))
+                results = chat.stream.run(self._fresh, feeds)
             except dynshape.ShapeError:
                 if count <= most:
                     raise
                 continue
-            got |= {g.state[name]: x for name, x in stream.state.items()}
-            self._judge([got[name] for name in self.names], tokens | state, answers, "streamed")
-            state = {name: got[output] for name, output in g.state.items()}
+            self._judge_step(chat, feeds, results, answers)
             seen.add("streamed")
             if count > most and _took_no_graph_above(session, {"n": most}):
                 seen.add("in pieces")
+            if g.chance(0.3):
+                seen |= g.choice(chat.select, chat.truncate)()
         return seen
+
+    def streamed_together(self):
+        """Streams of different lengths take their steps in one call."""
+        g, seen = self.g, set()
+        if not (session := self._chat_session(merge=True)):
+            return set()
+        chats = [Chat(g, session.stream(), 1, self.rng) for _ in range(3)]
+        for counts in ([g.integer(1, g.bucket["n"]) for _ in chats], [1, 1, 1], [1, 2, 1]):
+            feeds = [chat.feeds(count) for chat, count in zip(chats, counts, strict=True)]
+            answers = [self._answers(own | c.state) for own, c in zip(feeds, chats, strict=True)]
+            if not all(answers):
+                break
+            before = _runs(session)
+            results = session.run_many(self._fresh, feeds, streams=[c.stream for c in chats])
+            for step in zip(chats, feeds, results, answers, strict=True):
+                self._judge_step(*step)
+            seen |= {"shared steps"} if _runs(session) - before < len(chats) else set()
+        return seen
+
+    @cached_property
+    def _fresh(self):
+        """The outputs that are not state."""
+        kept = [each.output for each in self.g.state.values()]
+        return [name for name in self.names if name not in kept]
+
+    def _chat_session(self, **keywords):
+        g = self.g
+        dims = {name: g.bucket[name] for name in "mk" if name in g.dims.values()}
+        dims |= {"n": [1, g.bucket["n"]]}
+        pairs = {name: each.output for name, each in g.state.items()}
+        return self._session(dims, state=pairs, **keywords)
+
+    def _judge_step(self, chat, feeds, results, answers):
+        got, state = dict(zip(self._fresh, results, strict=True)), chat.stream.state
+        got |= {self.g.state[name].output: x for name, x in state.items()}
+        self._judge([got[name] for name in self.names], feeds | chat.state, answers, "streamed")
+        chat.state, chat.length = state, chat.length + next(iter(feeds.values())).shape[1]
 
     @cached_property
     def _oracles(self):
@@ -190,6 +225,11 @@ class Ways:
                 return True
         every = self.trial.inner(feeds)
         return bool(every) and amplifies_rounding(self.trial.exposed, feeds, every, self.device.eps)
+
+
+def _runs(session):
+    stats = session.stats()
+    return stats.cpu_runs + sum(bucket.runs for bucket in stats.buckets)
 
 
 def _took_one_graph(session):
