@@ -225,6 +225,8 @@ class Case(Dims):
         every = [{**combination, **others} for combination in joint for others in grid]
         # A limit on past + seq leaves room in buckets that together pass it.
         needed = [r for r in stage.requirements if not (r.real_only and summands(r.left))]
+        # A request above the last bucket may be cut into parts of a size that no request has.
+        needed = [each for each in needed if not each.spares_parts]
         for given in sorted(every, key=lambda each: math.prod(each.values()), reverse=True):
             for rung in OPEN_LADDER[:40]:
                 bucket = dict.fromkeys(names, rung) | given

@@ -112,20 +112,20 @@ class Dims:
         point = Point({**sizes, name: size})
         return {each: point(self.sizes[each]) for each in sizes}
 
-    def broken(self, sizes: Mapping[str, int]) -> str | None:
-        """The first assumption that a request of these sizes breaks."""
+    def broken(self, sizes: Mapping[str, int], is_part: bool = False) -> str | None:
+        """The first assumption that a request of these sizes breaks, or a part of a request."""
         point = Point(sizes)
         for name in self.signature.dims:
             if point(self.sizes[name]) != sizes[name]:
                 return f"{name} is expected to be {spell(self.sizes[name])}"
         for requirement in self._on_inputs:
-            if not point(requirement.condition):
+            if not point(requirement.condition) and not (is_part and requirement.spares_parts):
                 return str(requirement)
         return None
 
     @cached_property
     def _on_inputs(self) -> list[Requirement]:
         dims = set(self.signature.dims)
-        unique = {each.condition: each for each in reversed(self.requirements)}
-        kept = [each for each in self.requirements if unique[each.condition] is each]
+        unique = {(r.condition, r.spares_parts): r for r in reversed(self.requirements)}
+        kept = [r for r in self.requirements if unique[r.condition, r.spares_parts] is r]
         return [each for each in kept if all_dims([each.condition]) <= dims]

@@ -41,6 +41,7 @@ class Requirement:
     real_only: bool  # Most must hold for the bucket as well.
     picks_branch: bool = False  # A request that breaks it is as ordinary as one that does not.
     excuse: Size = 0  # Where this is not 0, the model accepts a request that breaks it.
+    spares_parts: bool = False  # It holds of a whole request. The parts of one may break it.
 
     def __str__(self) -> str:
         offset = dict(terms(self.left)).get((), 0) if all_dims([self.left]) else 0

@@ -72,7 +72,9 @@ class Sharing:
 
     def route(self, sizes: Sizes) -> Shared | None:
         """For a piece of one row. None if no merged graph holds it."""
-        if self.merged.piece.broken(sizes) or not (footprint := self._packer.footprint(sizes)):
+        if self.merged.piece.broken(sizes, is_part=True) or not (
+            footprint := self._packer.footprint(sizes)
+        ):
             return None
         alone = Alone(self._form, sizes, footprint.alone.sizes)
         return Shared(self.queue, self._guards, footprint, self._packer.share(footprint), alone)
@@ -208,7 +210,9 @@ class Sharing:
     def _crowded(self, graph: Graph, sizes: Sizes) -> tuple[Trial, int] | None:
         """A run in which pieces of these sizes have neighbours, and how many it holds."""
         bucket, footprint = self._packer.bucket(graph.job.sizes), self._packer.footprint(sizes)
-        for count in (2, 1) if footprint and not self.merged.piece.broken(sizes) else ():
+        for count in (
+            (2, 1) if footprint and not self.merged.piece.broken(sizes, is_part=True) else ()
+        ):
             if footprint and self._packer.holds(bucket, [footprint] * count):
                 rows = [[sizes] * count] * min(bucket.rows, 2)
                 return self._place(rows, graph).trial, count * len(rows)

@@ -94,6 +94,8 @@ class StageRouter:
         if not self.sharing:
             return None
         batch, overflow = self.sharing.merged.batch, self._resources.policy.overflow
+        if not batch and self._case.broken(real):
+            return None  # A graph that packs single rows is made for whole requests of one row.
         row, count = (self._case.sizes_with(real, batch, 1), real[batch]) if batch else (real, 1)
         checked = real if overflow == "error" else row
         check_overflow(self._resources, case := self._case.narrowed(checked), checked)
@@ -117,7 +119,7 @@ class StageRouter:
         for size, count in ((most, real[name] // most), (real[name] % most, 1)):
             if size:
                 part = case.sizes_with(real, name, size)
-                if fault := case.broken(part):
+                if fault := case.broken(part, is_part=True):
                     raise case.overflow(name, real[name], f", and in a part of it, {fault}")
                 parts.append((size, count, self.route(part)))
         return in_parts(along, parts, self._at_once)

@@ -91,7 +91,7 @@ def decoder(trips, going):
     """It writes step i into a buffer of six rows, and stops once its state has grown."""
     return Case(
         "float[batch,frames,2] x, float[batch,6,2] buffer",
-        f"""mean = ReduceMean(x, [1]); start = MatMul(mean, float[2,2]);
+        f"""start = ReduceMean(x, [1]);
         state, filled, count = Loop({trips}, bool{{1}}, start, buffer, [0]) <
         body = step (int64 i, bool go, float[?,1,2] h, float[?,6,2] old, int64[1] at)
             => (more, h2, new, next) {{
@@ -134,3 +134,16 @@ def test_a_dim_whose_only_bucket_is_one_splits_nothing():
     with pytest.raises(dynshape.ShapeError, match="batch is 3, over its largest bucket"):
         served(model, [{"x": floats(3, 4, 2)}], dims=dims)
     served(model, [{"x": floats(3, 4, 2)}], dims=dims, overflow="grow")
+
+
+@pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.parametrize("buckets", [1, [1, 2]])
+def test_a_squeeze_with_no_axes_is_warmed_and_cut(buckets, merge):
+    nodes = "m = ReduceMean<keepdims=0>(x, [1]); s = MatMul(m, float[2,1]); y = Squeeze(s)"
+    model, dims = Case("float[batch,frames,2] x", nodes).model, {"batch": buckets, "frames": 8}
+    session, oracle = session_for(model, dims=dims, merge=merge), plain(model)
+    session.warmup()
+    warmed = session.stats().compiles
+    for batch in (1, 3, 2, 5):
+        check_session(session, feeds := {"x": floats(batch, 5, 2)}, oracle(feeds))
+    assert (session.stats().compiles, session.stats().cpu_runs) == (warmed, 0)

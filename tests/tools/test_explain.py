@@ -88,8 +88,9 @@ def test_an_assumption_that_ordinary_requests_break_is_reported():
     assert fallback.sizes["batch"] == 1 and "Squeeze" in fallback.cause
     session = dynshape.InferenceSession(source, dims={"batch": 4, "n": 8})
     session.warmup()
+    warmed = session.stats().compiles
     check(session, plain(source), {"x": np.ones([*fallback.sizes.values()], "f")})
-    assert session.stats().compiles == 2 and "warm-up does not compile" in fallback.effect
+    assert session.stats().compiles == warmed and "warm-up compiles too" in fallback.effect
 
 
 def test_a_size_that_the_model_takes_below_those_that_are_padded_is_reported():

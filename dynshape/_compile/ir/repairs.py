@@ -243,6 +243,8 @@ def gathered(node: Node, x: Tensor, axis: int, source: Size, new: Axis) -> Tenso
 
 def compact(node: Node, x: Tensor, along: Iterable[int] | None = None) -> Tensor:
     """`x` with the real elements of these merged axes, or of all, moved to the front."""
+    if 0 in x.shape:  # There is nothing to move.
+        return x.but(axes=tuple(Axis(axis.size) if axis.factors else axis for axis in x.axes))
     for index in range(x.rank) if along is None else along:
         if factors := x.axes[index].factors:
             source = linear(digits(position(), factors), map(at_bucket, factors))

@@ -70,7 +70,8 @@ class Static:
                 return False
         # The last part may have any size, so one position must be as good as many.
         single = {Variable(dim, Kind.REAL): 1}
-        conditions = (r.condition for r in self.requirements if dim in all_dims([r.condition]))
+        of_parts = (each.condition for each in self.requirements if not each.spares_parts)
+        conditions = (each for each in of_parts if dim in all_dims([each]))
         fits = all(all(typical(substitute(each, single))) for each in conditions)
         return fits and dim not in self.dependence
 

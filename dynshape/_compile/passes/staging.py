@@ -9,6 +9,7 @@ from dynshape._compile.passes.bounding import bounded_stage, falls_short
 from dynshape._compile.passes.stages import Host, Stage, Static
 from dynshape._compile.passes.survey import Survey, fed
 from dynshape._compile.passes.walk import operator_of
+from dynshape._model.traverse import all_nodes
 from dynshape._sizes import all_dims, padded_dims
 
 _LEAST_LIGHT_NODES = 8
@@ -26,7 +27,7 @@ class Stager:
         self._survey, self._graph, self._witness = survey, survey.graph, witness
         nodes = self._graph.nodes
         self._makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
-        self._heavy = {i for i in range(len(nodes)) if self._has(i, Trait.HEAVY)} - survey.hosts
+        self._heavy = {i for i in range(len(nodes)) if self._is_heavy(i)} - survey.hosts
         # A new dim that no heavy node has is not worth buckets.
         self._light = set(new_dims).difference(*map(self._dims, self._heavy))
         self._hosts = survey.hosts | {i for i in range(len(nodes)) if self._dims(i) & self._light}
@@ -121,6 +122,11 @@ class Stager:
         is_light = index not in self._hosts and index not in self._heavy
         is_plain = self._has(index, Trait.NONE) and not self._has(index, Trait.RANDOM)
         return is_light and is_plain and not is_returned
+
+    def _is_heavy(self, index: int) -> bool:
+        """A loop or a branch is as heavy as the nodes in it."""
+        inner = all_nodes([self._graph.nodes[index]])
+        return any(Trait.HEAVY in operator_of(node, self._graph.opsets).traits for node in inner)
 
     def _has(self, index: int, trait: Trait) -> bool:
         rule = operator_of(self._graph.nodes[index], self._graph.opsets).rule

@@ -177,9 +177,9 @@ class Survey:
 
     def requirements(self) -> list[Requirement]:
         """In the order of the graph, each condition once, in its strongest form."""
-        kept: dict[tuple[Size, bool, bool], Requirement] = {}
+        kept: dict[tuple[Size, bool, bool, bool], Requirement] = {}
         for each in self.builder.requirements:
-            kept.setdefault((each.condition, each.real_only, each.certain), each)
+            kept.setdefault((each.condition, each.real_only, each.certain, each.spares_parts), each)
         return list(kept.values())
 
     def stage(self, outputs: Iterable[str]) -> Static:

@@ -69,6 +69,8 @@ def _effect(case: AnalysedCase, policy: Policy, sizes: Mapping[str, int]) -> str
         return _PER_SIZE
     if leaks and (notice := fallback_notice(analysis)):
         return notice.effect
+    if all(each.picks_branch for each in _broken(case, sizes)):
+        return "Such requests are padded in graphs of their own, which warm-up compiles too."
     return "Such requests are padded in graphs of their own, which warm-up does not compile."
 
 

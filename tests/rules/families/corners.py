@@ -68,6 +68,7 @@ _ONNXRUNTIME_QUIRKS = [
         "d = DequantizeLinear<output_dtype=10>(x, float16{0.25}, uint16{1}); y = ReduceSum(d)",
         opset=24,
     ),
+    Case("string[m,n] x, float[k] z", "s = Shape(z); r = Concat<axis=0>([0], s); y = Tile(x, r)"),
     Case("float[n,0,m] x", "u = Unsqueeze<axes=[-3]>(x); y = Shape(u)", 8, static=False),
     Case("string[n,m] x", f"{_POSITIONS}; y = Gather(x, r); z = Neg(r)"),
     Case(

@@ -6,6 +6,7 @@ its leading factor may be padded. Two shapes with the same runs are the same all
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from dynshape._compile.ir.allocation import allocated, require_elements
 from dynshape._compile.ir.arithmetic import moved, small_shape
@@ -19,9 +20,11 @@ from dynshape._compile.ir.repairs import digits, gathered, linear, viewed_as
 from dynshape._sizes import (
     Expr,
     Size,
+    Variable,
     actual,
     at_bucket,
     at_least,
+    atom_of,
     exact_quotient,
     is_bounded,
     is_padded,
@@ -193,11 +196,29 @@ def squeeze(node: Node, x: Tensor, *, axes: list[int] | None = None) -> Tensor:
         )
     require_elements(node, x.shape)
     if axes is None:
-        axes = [index for index, size in enumerate(x.shape) if not node.decide(size, 2)]
+        axes = [index for index, size in enumerate(x.shape) if not _stays(node, size)]
     dropped = {x.axis(axis) for axis in _listed(axes)}
     for axis in dropped:
         node.equal(x.shape[axis], 1)
     return reshaped(node, x, [size for i, size in enumerate(x.shape) if i not in dropped])
+
+
+def _stays(node: Node, size: Size) -> bool:
+    """Whether a Squeeze with no axes leaves an axis of this size.
+
+    A request with a batch of 1 is an ordinary one, which gets a graph of its own. In the graph for
+    larger batches the axis always stays, so that graph is right for a part of one row too.
+    """
+    builder = node.builder
+    before, decided = len(builder.requirements), builder.decided
+    stays = node.decide(size, 2)
+    if stays and isinstance(atom_of(size), Variable) and is_padded(size) and not is_bounded(size):
+        builder.requirements[before:] = [
+            replace(each, real_only=True, picks_branch=True, spares_parts=True)
+            for each in builder.requirements[before:]
+        ]
+        builder.decided = decided
+    return stays
 
 
 @rule("Unsqueeze", traits=_VIEW)
