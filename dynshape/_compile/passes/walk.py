@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
@@ -22,6 +21,7 @@ from dynshape._compile.ir.program import Origin, Step, Verbatim
 from dynshape._compile.ir.registry import Operator, Rule, Trait, operator
 from dynshape._compile.passes.state import in_parts
 from dynshape._compile.rules.bands import follow_band
+from dynshape._errors import logger
 from dynshape._model.traverse import all_nodes
 from dynshape._sizes import (
     Size,
@@ -34,7 +34,7 @@ from dynshape._sizes import (
     padded_dims,
 )
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 MALFORMED = "its inputs and attributes do not fit together"
 FAULTY_RULE = "dynshape's own rule for it failed, which is worth reporting"
