@@ -15,7 +15,7 @@ GENERATED := tests/rules/test_generated_nodes.py tests/rules/test_random_graphs.
 # With its telemetry on, onnxruntime 1.32 can keep a forked child from exiting.
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint docs test-generated test-install test-oldest test-vendors test-webgpu test-migraphx test-libraries
+.PHONY: demo test lint docs test-generated test-install test-oldest test-vendors test-webgpu test-migraphx test-node test-libraries
 
 demo: .venv/.base
 	$(BIN)/dynshape demo
@@ -73,6 +73,12 @@ test-migraphx: .venv/.test
 	-test -e .venv-migraphx/run || tests/migraphx/get.sh .venv-migraphx
 	SAMPLE=$(SAMPLE) $(BIN)/pytest -q -n 2 tests/migraphx
 
+# The manual's Node program, on a bundle.
+test-node: .venv/.test
+	@if $(MAKE) -s .venv-node/.ready; then \
+		NODE_MODULES=.venv-node/node_modules $(BIN)/pytest -q tests/bundles -k node_program; \
+	else echo "Skipped: Node, npm or onnxruntime-node cannot be had here."; fi
+
 # Optimum needs transformers 4 and the exports need transformers 5, which lies in its own folder.
 test-libraries: .venv-libraries/.ready
 	REQUIRE_LIBRARIES=1 $(LIBRARIES)/pytest -q tests/libraries --ignore tests/libraries/test_architectures.py
@@ -112,6 +118,12 @@ endef
 .venv-vulkan/.ready: pyproject.toml
 	micromamba create -q -y -p $(VULKAN) --override-channels -c conda-forge mesa-lavapipe libvulkan-loader
 	$(BIN)/pip install -q -e ".[webgpu]"
+	touch $@
+
+# Its install script only fetches CUDA's libraries.
+.venv-node/.ready:
+	npm install --prefix $(@D) --silent --ignore-scripts --no-audit --no-fund onnxruntime-node@1
+	cd $(@D) && node -e 'require("onnxruntime-node")'
 	touch $@
 
 .venv-libraries/.ready: pyproject.toml

@@ -14,6 +14,8 @@ from dynshape._errors import (
 from dynshape._session import BucketStats, InferenceSession, Stats, Stream, wrap
 
 if TYPE_CHECKING:
+    from dynshape._bundle.report import Bundle
+    from dynshape._tools.build import build
     from dynshape._tools.explain import analyze
     from dynshape._tools.explain.explanation import Explanation
     from dynshape._tools.export import export
@@ -27,6 +29,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "BucketStats",
+    "Bundle",
     "ConfigError",
     "DynshapeError",
     "DynshapeWarning",
@@ -40,6 +43,7 @@ __all__ = [
     "UnsafePaddingError",
     "Verification",
     "analyze",
+    "build",
     "export",
     "install",
     "patch",
@@ -51,10 +55,12 @@ __all__ = [
 
 # The tools are imported on first use. A device that only runs a bundle may lack the onnx package.
 _TOOLS = {
+    "Bundle": "_bundle.report",
     "Explanation": "_tools.explain.explanation",
     "Tuning": "_tools.tune.tuning",
     "Verification": "_tools.verify.result",
     "analyze": "_tools.explain",
+    "build": "_tools.build",
     "export": "_tools.export",
     "install": "_tools.patch",
     "patch": "_tools.patch",

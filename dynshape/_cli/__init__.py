@@ -31,6 +31,7 @@ _VERBS = (
     inspecting.verify_verb,
     preparing.warmup_verb,
     tune.tune_verb,
+    preparing.build_verb,
     preparing.export_verb,
     cache.cache_verb,
 )

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import dynshape
+from dynshape._bundle.folder import is_bundle
+from dynshape._bundle.report import describe
 from dynshape._cli import options
 from dynshape._errors import ConfigError, printable
 from dynshape._serve.warmup import warm
@@ -52,7 +54,14 @@ def explain_verb(args: argparse.Namespace) -> int:
     """Show each dim's verdict and buckets, the output sizes, and each repair, leak or fallback.
 
     With --provider, the largest bucket is compiled, to show which provider takes which nodes.
+    Given a bundle, it checks every file, and lists what the bundle holds.
     """
+    if is_bundle(args.model):
+        if args.dims or args.buckets or args.providers:
+            raise ConfigError("A bundle has its dims and its provider. Leave those options out.")
+        bundle = describe(args.model, verify=True)
+        options.report(args, bundle.to_dict(), bundle)
+        return 0
     explanation = dynshape.analyze(args.model, args.dims, buckets=args.buckets)
     placement = _placement(args) if args.providers else {}
     text = f"{explanation}\n\nProviders" if placement else str(explanation)

@@ -29,6 +29,7 @@ def _warmup_arguments(parser: argparse.ArgumentParser) -> None:
     *options.SESSION,
     options.state,
     options.folders,
+    options.check,
     options.as_json,
     _warmup_arguments,
 )
@@ -74,6 +75,33 @@ def warmup_verb(args: argparse.Namespace) -> int:
     counts = f"Buckets compiled: {stats.compiles}. Already in the cache: {stats.cache_hits}."
     options.report(args, data, " ".join(["FAILED.", *faults]) if faults else counts)
     return int(bool(faults))
+
+
+def _build_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", required=True, metavar="FOLDER", help="the bundle to write")
+    parser.add_argument(
+        "--fallback",
+        action="store_true",
+        help="put the model in too, for the requests that need to run unpadded on the CPU",
+    )
+    parser.add_argument(
+        "--link",
+        action=argparse.BooleanOptionalAction,
+        help="join the graphs into one binary that holds the weights once (QNN; by default, only "
+        "on a machine that can load it)",
+    )
+
+
+@options.verb("build", options.model, *options.SERVING, options.as_json, _build_arguments)
+def build_verb(args: argparse.Namespace) -> int:
+    """Compile every bucket into a bundle: a folder that a device runs without the model.
+
+    Every dim needs a last bucket. With --cache-dir, a build that was interrupted resumes.
+    """
+    keywords = options.session_keywords(args) | {"fallback": args.fallback, "link": args.link}
+    bundle = dynshape.build(args.model, args.output, progress=True, **keywords)
+    options.report(args, bundle.to_dict(), bundle)
+    return 0
 
 
 def _export_arguments(parser: argparse.ArgumentParser) -> None:

@@ -24,11 +24,9 @@ from dynshape._runtime.ort import (
     LOAD_ERRORS,
     assigned_nodes,
     half_kernels,
-    native,
     placement_of,
     run_of,
 )
-from dynshape._runtime.providers.spec import Form
 from dynshape._runtime.runner import Runner
 from dynshape._signals import unless_signalled
 
@@ -59,12 +57,10 @@ class Loader:
         """Load a graph that `Backend.save` wrote. It writes nothing. Raises ProviderError."""
         opening = Opening(self._factory, saved.label, saved.key)
         graph, home = _inside(folder, saved.graph), _inside(folder, saved.home or ".")
-        as_it_is = {"graph_optimization_level": native.GraphOptimizationLevel.ORT_DISABLE_ALL}
-        fields = as_it_is if saved.form == Form.OPTIMIZED else {}
 
         def open_() -> Opened:
             opener = opening.opener(home if saved.home else None, {*saved.operators})
-            session = loaded(lambda: opener(graph, {}, **fields))
+            session = loaded(lambda: opener(graph, {}))
             placement = {provider: tuple(nodes) for provider, nodes in saved.placement.items()}
             return Opened(session, placement or placement_of(session), True, saved.verdict)
 

@@ -42,7 +42,10 @@ class Branches:
                 decision = sides.setdefault(side, _Decision(case.when[:depth], condition))
                 assert isinstance(decision, _Decision)
                 sides, side = decision.sides, truth
-            sides[side] = CaseRouter(resources, case, self.stages)
+            if isinstance(router := sides.get(side), CaseRouter):
+                router.include(case)
+            else:
+                sides[side] = CaseRouter(resources, case, self.stages)
         self._root = top[True]
 
     def route(self, feeds: Feeds, shapes: Shapes) -> Route:

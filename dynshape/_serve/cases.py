@@ -44,10 +44,16 @@ class CaseRouter:
         self._resources, self._fallbacks, self._stages = resources, resources.fallbacks, stages
         self.first = self._accepted(case)
         self._cases = [case]
+        self._included: list[Case] = []
         self._variants: dict[Change, CaseRouter] = {}
         self._cannot_be_empty: set[frozenset[str]] = set()
         self._own_size: dict[tuple[Any, ...], Route] = {}  # By shapes, around faulty graphs.
         self._lock = fork.lock()
+
+    def include(self, case: Case) -> None:
+        """Add a further case of this branch that the plan holds, as a bundle's may."""
+        self._included.append(case)
+        self._cases = [*self._cases, case]
 
     def route(self, feeds: Feeds, shapes: Shapes) -> Route:
         route = (
@@ -59,8 +65,14 @@ class CaseRouter:
 
     def rehearsals(self) -> Iterator[Execution]:
         """A run of each graph that warm-up makes."""
-        first = self.first
-        wanted = [(first, stage, b, b) for stage in first.statics for b in first.buckets(stage)]
+        cases = [self.first, *self._included]
+        wanted: list[tuple[Case, Stage, Sizes, Sizes]] = [
+            (c, stage, b, b) for c in cases for stage in c.statics for b in c.buckets(stage)
+        ]
+        for case in self._included:  # It may serve only sizes that fill no bucket.
+            real: Sizes = case.change.witness or {}
+            for stage in (each for each in case.statics if {*each.dims} <= real.keys()):
+                wanted += [(case, stage, real, b) for b in [case.bucket(stage, real)] if b]
         for case, stage, real, bucket in (*wanted, *self._other_sides()):
             yield self.stage(case, stage).rehearsal(real, bucket)
 
@@ -189,6 +201,9 @@ class CaseRouter:
             fault = self.first.broken(sizes) or fault
         self.ask_model(feeds, shapes, fault)
         if not self._resources.source.extend:
+            if sizes and not all(sizes.values()):
+                cause = f"A request ({describe(shapes)}) cannot be padded exactly: {fault}."
+                return self.to_cpu(fault, cause, "Only sizes that empty a tensor do this.")
             raise ShapeError(
                 f"No graph of this session serves the request ({describe(shapes)}): "
                 f"{disagreement(signature, shapes) or fault}."
@@ -263,7 +278,8 @@ class CaseRouter:
     def _on_cpu(self, cause: str) -> Route:
         if not (run := self._resources.source.on_cpu(self.first.key)):
             raise UnsafePaddingError(
-                f"{cause} It needs the model itself, which this session lacks."
+                f"{cause} It needs the model itself, which this session lacks. A bundle has it if "
+                "it was built with fallback=True."
             )
         return OnCpu(run, {}, self._resources.counts)
 

@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from tqdm import tqdm
-
 from dynshape._config.policy import Policy
 from dynshape._errors import ConfigError
 from dynshape._plan import Shapes
@@ -224,7 +222,11 @@ def _numbered(error: Exception, number: int) -> Exception:
 
 
 def _shown(rehearsals: list[Execution], progress: bool) -> Iterable[Execution]:
-    return tqdm(rehearsals, "Compiling", unit="bucket") if progress else rehearsals
+    if not progress:
+        return rehearsals
+    from tqdm import tqdm  # Importing it would add a tenth to the start of a bundle.
+
+    return tqdm(rehearsals, "Compiling", unit="bucket")
 
 
 def _log(feeds: Feeds, seconds: float) -> None:

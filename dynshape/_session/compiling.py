@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from dynshape._compile.compiler import Compiler
 from dynshape._compile.passes import Graph
@@ -11,10 +11,10 @@ from dynshape._compile.passes.signature import interface_of
 from dynshape._config.buckets import Fixed
 from dynshape._config.policy import Policy
 from dynshape._config.settings import Setting, Source
-from dynshape._config.target import ANY_PROVIDER, Target
+from dynshape._config.target import ANY_PROVIDER, Release, Target
 from dynshape._model import Model
 from dynshape._runtime import VERSION, Compiled, Job, Run, fork
-from dynshape._runtime.compiling import Backend, evaluate, lora
+from dynshape._runtime.compiling import Backend, evaluate, load_as_configured, lora
 from dynshape._runtime.values import ELEMENT_TYPES
 from dynshape._session.examiner import Examiner
 
@@ -23,7 +23,7 @@ _ADAPTERS = "adapters"  # The key of the graph that shows the weights of LoRA ad
 
 def graph_of(model: Model, target: Target = ANY_PROVIDER) -> Graph:
     """Gives the compiler, which knows nothing of onnxruntime, a way to evaluate constants."""
-    return Graph(model, evaluate, replace(target, release=VERSION))
+    return Graph(model, evaluate, replace(target, release=Release(VERSION)))
 
 
 class ModelSource:
@@ -45,6 +45,21 @@ class ModelSource:
         self.examiner = Examiner(self.compiler, backend) if checks else None
         self._on_cpu: dict[str, Run] = {}
         self._lock = fork.lock()
+
+    @classmethod
+    def open(
+        cls,
+        path_or_bytes: Any,
+        sess_options: Any,
+        providers: Any,
+        provider_options: Any,
+        policy: Policy,
+        **storage: Any,
+    ) -> Self:
+        model, sess_options = load_as_configured(path_or_bytes, sess_options)
+        return cls(
+            model, Backend(model, sess_options, providers, provider_options, **storage), policy
+        )
 
     def job(self, key: str, label: str, bucket: Mapping[str, int]) -> Job:
         build = partial(self.compiler.static_graph, key, bucket)

@@ -7,22 +7,25 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
+from dynshape._bundle.folder import is_bundle
+from dynshape._bundle.source import BundleSource
 from dynshape._config.policy import Policy
 from dynshape._config.settings import Environment, from_argument, from_combinations
 from dynshape._config.state import StateNames
 from dynshape._errors import ConfigError
-from dynshape._runtime.compiling import Backend, load_as_configured
 from dynshape._serve.executor import Executor
 from dynshape._serve.feeds import checked
 from dynshape._serve.stats import Stats
 from dynshape._serve.work import Feeds
-from dynshape._session.compiling import ModelSource
 from dynshape._session.source import SessionSource
 from dynshape._session.stream import Stream, step_together
 from dynshape._session.surface import Surface, divert_bindings
 from dynshape._session.workers import Workers
+
+if TYPE_CHECKING:
+    from dynshape._session.compiling import ModelSource
 
 
 class InferenceSession(Surface):
@@ -30,6 +33,7 @@ class InferenceSession(Surface):
 
     The first four parameters are onnxruntime's, and so are the last three, of which
     `enable_fallback` and `read_config_from_model` do nothing. docs/settings.md explains the others.
+    The first may also be the folder of a bundle, which `build` wrote.
     """
 
     def __init__(
@@ -210,15 +214,23 @@ class InferenceSession(Surface):
         policy: Policy,
         **storage: Any,
     ) -> None:
-        model, sess_options = load_as_configured(path_or_bytes, sess_options)
-        backend = Backend(model, sess_options, providers, provider_options, **storage)
-        source = ModelSource(model, backend, policy)
-        self._attach(source, policy)
+        arguments = path_or_bytes, sess_options, providers, provider_options, policy
+        if is_bundle(path_or_bytes):
+            bundle = BundleSource(*arguments, storage.get("disabled_optimizers"))
+            self._attach(bundle, bundle.policy)
+            self._keywords = {"policy": bundle.policy, **storage}
+            origin: str | bytes = str(bundle.folder.path)
+        else:
+            from dynshape._session.compiling import ModelSource  # It needs the onnx package.
+
+            source = ModelSource.open(*arguments, **storage)
+            self._attach(source, policy)
+            folders = {"cache_dir": source.backend.cache_dir, "dump_dir": source.backend.dump_dir}
+            self._keywords = {"policy": source.policy, **storage, **folders}
+            origin = source.model.source
         # Libraries such as Optimum read these two of onnxruntime's session.
-        self._model_path = model.source if isinstance(model.source, str) else None
-        self._model_bytes = model.source if isinstance(model.source, bytes) else None
-        self._keywords = {"policy": source.policy, **storage}
-        self._keywords |= {"cache_dir": backend.cache_dir, "dump_dir": backend.dump_dir}
+        self._model_path = origin if isinstance(origin, str) else None
+        self._model_bytes = origin if isinstance(origin, bytes) else None
 
     def _attach(self, source: SessionSource, policy: Policy) -> None:
         divert_bindings()
@@ -241,6 +253,9 @@ def executor_of(session: InferenceSession) -> Executor:
     return session._executor
 
 
-def source_of(session: InferenceSession) -> ModelSource:
-    assert isinstance(session._source, ModelSource)
+def source_of(session: InferenceSession) -> "ModelSource":
+    from dynshape._session.compiling import ModelSource
+
+    if not isinstance(session._source, ModelSource):
+        raise ConfigError("This needs the model itself, and not a bundle.")
     return session._source

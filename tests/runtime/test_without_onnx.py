@@ -49,7 +49,7 @@ for size, saved in json.loads(sys.argv[3]):
 def test_saved_graphs_load_and_run(tmp_path, provider):
     rig = Rig(provider=need(provider), cache_dir=tmp_path / "cache")
     saved = [(size, asdict(rig.backend.save(rig.job(size), tmp_path / "a"))) for size in (2, 3)]
-    shutil.rmtree(tmp_path / "cache")
+    shutil.rmtree(tmp_path / "cache", ignore_errors=True)  # The CPU has put nothing there.
     folder = (tmp_path / "a").rename(tmp_path / "b")
     files = files_in(folder)
     output = subprocess.check_output(

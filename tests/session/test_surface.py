@@ -27,7 +27,7 @@ def test_the_public_names():
             *("InferenceSession", "wrap", "patch", "analyze", "verify", "tune", "export"),
             *("Stats", "Stream", "BucketStats", "Explanation", "Verification", "Tuning"),
             *("DynshapeError", "ConfigError", "ShapeError", "UnsafePaddingError", "ProviderError"),
-            *("DynshapeWarning", "install", "uninstall"),
+            *("DynshapeWarning", "install", "uninstall", "build", "Bundle"),
         }
     )
 

@@ -125,6 +125,8 @@ def plain_on(provider, path):
     options.log_severity_level = 4
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     settings = emulator() if need(provider) == QNN else {}
+    if provider == OPENVINO:  # On one thread, it hides the failure of a node.
+        settings = {"load_config": json.dumps({"CPU": {"INFERENCE_NUM_THREADS": "1"}})}
     if devices := installation.plugin_devices(provider):
         options.add_provider_for_devices(devices[:1], settings)
         return ort.InferenceSession(path, options, enable_fallback=0)

@@ -69,6 +69,11 @@ class Backend(Loader):
             harmful_on_cpu=partial(harmful_optimizers, model.proto),
         )
         super().__init__(factory)
+        self.spec = factory.first.spec
+        # An emulator writes a linked binary, but only the device itself loads one.
+        has_npu = any(each.device.type.name == "NPU" for each in factory.first.devices)
+        self.loads_linked = self.spec.links and has_npu
+        self._weights = saving.Weights(model)
         self.overrides: dict[str, int] = {}  # Known once the model is `inspected`.
         # Hashing the weights takes time, and is needless if no file is named after them.
         names_files = self.cache_dir or self.dump_dir or self.providers != [CPU]
@@ -116,12 +121,22 @@ class Backend(Loader):
             caching.link(group)
 
     def save(self, job: Job, folder: Path) -> Saved:
-        """Put a bucket into `folder`, for `Loader.load`. It is compiled unless the cache has it."""
-        caching, compilation = self._cache_for("A saved graph"), self._compilation(job)
+        """Put a bucket into `folder`, for `Loader.load`. It is compiled unless the cache has it.
+
+        The CPU's optimised graphs suit one processor, and hold each weight twice, so its graphs
+        are saved as they are.
+        """
+        caching, compilation = None, self._compilation(job)
         compilation.build()
-        if not caching.cache.find(compilation.key):
-            self.compile(job)
-        return saving.save(caching, self._model, compilation, folder)
+        if self.spec.form is not Form.OPTIMIZED:
+            caching = self._cache_for("A saved graph")
+            if not caching.cache.find(compilation.key):
+                self.compile(job)
+        return saving.save(caching, self._weights, compilation, folder)
+
+    def save_for_cpu(self, proto: ModelProto, path: Path) -> None:
+        """Save a graph that is no bucket, beside the buckets that share its weights."""
+        self._weights.save(with_free_dims(proto) if self.overrides else proto, path)
 
     def save_linked(self, jobs: Iterable[Job], folder: Path) -> list[Saved]:
         """Put these buckets into `folder` as one binary, for `Loader.load_linked`."""

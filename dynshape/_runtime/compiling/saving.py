@@ -1,18 +1,21 @@
 """Copying compiled graphs from the cache into a folder that needs neither cache nor model.
 
-KEY.onnx      a graph in the optimised or the static form
+KEY.onnx      a static graph
 KEY/          an EPContext model with its code, or a static graph's providers' own caches
 weights/      the large tensors of all the `KEY.onnx` files, each once
 """
 
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from onnx import TensorProto
+from onnx import ModelProto, TensorProto
 
 from dynshape._errors import ProviderError
 from dynshape._model import Model
+from dynshape._model.external import point, reference_of
+from dynshape._model.storage import Extent
 from dynshape._runtime.cache.cache import Cache
 from dynshape._runtime.cache.entry import Entry
 from dynshape._runtime.cache.store import SMALLEST, Store
@@ -25,41 +28,46 @@ from dynshape._runtime.providers.spec import Form
 _NAME_LENGTH = 16  # Of a key. Paths on Windows must be short.
 
 
-def save(caching: Caching, model: Model, compilation: Compilation, folder: Path) -> Saved:
-    cache = caching.cache
-    entry, name = _entry(cache, compilation.key), compilation.key[:_NAME_LENGTH]
-    source, store = cache.root / entry.folder, Store(folder)
-    graph, home, operators = f"{name}.onnx", "", []
-    folder.mkdir(parents=True, exist_ok=True)
-    if entry.form == Form.CONTEXT:
-        graph = f"{name}/{GRAPH}"
-        shutil.copytree(source, folder / name, dirs_exist_ok=True)
-    elif entry.form == Form.OPTIMIZED:
-        shutil.copyfile(source / GRAPH, folder / graph)
-        for weight in (each for each in entry.weights if not (store.folder / each).exists()):
-            store.folder.mkdir(exist_ok=True)
-            shutil.copyfile(cache.store.folder / weight, store.folder / weight)
-    else:
-        proto, stored = compilation.build()[0], {}
-        for stub, extent in model.stubs(proto):
+class Weights:
+    """Saves graphs of one model, with each of its large tensors once in the folder beside them."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._saved: dict[tuple[Path, Extent], dict[str, str]] = {}
+
+    def save(self, proto: ModelProto, path: Path) -> None:
+        elsewhere, store = {}, Store(path.parent)
+        for stub, extent in self._model.stubs(proto):
             if extent.length >= SMALLEST:
-                stored[stub.name] = TensorProto.FromString(stub.SerializeToString())
-                store.add(stored[stub.name], extent, {}, drafts=folder)
-        (folder / graph).write_bytes(model.serialize(proto, stored))
-        operators = sorted({node.op_type for node in proto.graph.node})
+                elsewhere[stub.name] = tensor = TensorProto.FromString(stub.SerializeToString())
+                if reference := self._saved.get((path.parent, extent)):
+                    point(tensor, **reference)
+                else:
+                    store.add(tensor, extent, {}, drafts=path.parent)
+                    self._saved[path.parent, extent] = reference_of(tensor)
+        path.write_bytes(self._model.serialize(proto, elsewhere))
+
+
+def save(
+    caching: Caching | None, weights: Weights, compilation: Compilation, folder: Path
+) -> Saved:
+    """A graph that the cache lacks is saved as it is, for the provider to compile as it loads."""
+    proto, key = compilation.build()[0], compilation.key
+    name, entry = key[:_NAME_LENGTH], caching.cache.find(key) if caching else None
+    saved = Saved(compilation.label, key, Form.STATIC.value, f"{name}.onnx")
+    folder.mkdir(parents=True, exist_ok=True)
+    if caching and entry:
+        source = caching.cache.root / entry.folder
+        saved = replace(saved, placement=entry.placement, verdict=caching.verdict(key))
+        if entry.form == Form.CONTEXT:
+            shutil.copytree(source, folder / name, dirs_exist_ok=True)
+            return replace(saved, form=entry.form, graph=f"{name}/{GRAPH}")
         if entry.files.keys() - {GRAPH}:
-            home, others = name, shutil.ignore_patterns(GRAPH)
-            shutil.copytree(source, folder / home, ignore=others, dirs_exist_ok=True)
-    return Saved(
-        compilation.label,
-        entry.key,
-        entry.form,
-        graph,
-        home,
-        operators,
-        entry.placement,
-        caching.verdict(entry.key),
-    )
+            others = shutil.ignore_patterns(GRAPH)
+            shutil.copytree(source, folder / name, ignore=others, dirs_exist_ok=True)
+            saved = replace(saved, home=name)
+    weights.save(proto, folder / saved.graph)
+    return replace(saved, operators=sorted({node.op_type for node in proto.graph.node}))
 
 
 def save_linked(caching: Caching, members: Sequence[Compilation], folder: Path) -> list[Saved]:

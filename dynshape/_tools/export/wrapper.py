@@ -141,7 +141,7 @@ def can_be_wrapped(case: Case) -> bool:
     stage = case.stages[0]
     ports = (*stage.inputs.values(), *stage.outputs.values())
     return (
-        case.stages == case.statics == [stage]
+        len(case.stages) == len(case.statics) == 1
         and not stage.in_place
         and all(port.shape is not None for port in ports)
         and all(guard.test in _TESTED for guard in stage.guards)
@@ -282,14 +282,19 @@ def _guarded(
 def _refused(sizes: SizeGraph, tests: Mapping[str, Sequence[str]]) -> str:
     """A value that is 0 if all the tests give 1, and otherwise 1.
 
-    On the CPU a request that breaks one fails here already, in a Gather that has its label.
-    OpenVINO and QNN let a Gather out of range pass, so the caller must make it fail again.
+    A request that breaks a test fails here already, in a SequenceAt that has its label. Providers
+    leave sequences to the CPU, and that is needed: OpenVINO and QNN let a Gather out of range pass,
+    and on one thread OpenVINO hides the failure of any node. In case one ever takes these nodes,
+    the caller must make the request fail again.
     """
     one = all_hold = sizes.integer(1)
     for label, values in tests.items():
         if values:
             holds = reduce(partial(sizes.op, "Mul"), values)
-            checked = sizes.op("Gather", all_hold, sizes.op("Sub", one, holds), label=label)
+            index = sizes.op("Reshape", sizes.op("Sub", one, holds), sizes.constant([]))
+            sequence = sizes.op("SequenceConstruct", all_hold)
+            checked = sizes.op("SequenceAt", sequence, index, label=label)
+            sizes.graph.value_info.append(_value_info(checked, INT64, [1]))
             all_hold = sizes.op("Mul", checked, holds)
     return sizes.op("Sub", one, all_hold)
 
