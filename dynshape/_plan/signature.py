@@ -33,10 +33,12 @@ class Signature:
 
     def axes(self) -> Iterator[tuple[Input, int, str]]:
         """Each dynamic axis: its input, its index and its dim."""
-        for each in self.inputs.values():
-            for axis, dim in enumerate(each.shape or ()):
-                if isinstance(dim, str):
-                    yield each, axis, dim
+        return iter(self._axes)
+
+    @cached_property
+    def _axes(self) -> list[tuple[Input, int, str]]:
+        places = ((x, *pair) for x in self.inputs.values() for pair in enumerate(x.shape or ()))
+        return [(each, axis, dim) for each, axis, dim in places if isinstance(dim, str)]
 
     @cached_property
     def dims(self) -> list[str]:
@@ -58,10 +60,14 @@ class Signature:
         if any(name not in self.inputs for name in shapes):
             return None
         sizes: dict[str, int] = {}
+        last = None
         for each in self.inputs.values():
             if each.dtype is None:
                 continue
             shape = shapes.get(each.name)
+            if (each.shape, shape) == last:  # As for the caches of all the layers of a decoder.
+                continue
+            last = each.shape, shape
             if shape is None or each.shape is None or len(shape) != len(each.shape):
                 return None
             for dim, size in zip(each.shape, shape, strict=True):

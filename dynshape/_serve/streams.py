@@ -173,7 +173,8 @@ class SharingInPlace(Sharing):
         for name in self._case.adaptive.intersection(self._stage.dims) - tight:
             doubled = 1 << (sizes[name] - 1).bit_length()
             rung = next((each for each in _ROOMY if each >= sizes[name]), doubled)
-            roomy[name] = max(self._case.listed(name), default=rung)
+            last = max(self._case.listed(name), default=rung)  # It may be the model's own limit.
+            roomy[name] = last if name in self._case.maxima else min(rung, last)
         return roomy
 
     def _for_prompt(self, bucket: Sizes) -> Sizes:

@@ -27,6 +27,8 @@ class Kind(Enum):
     POSITION = "position"  # An index along an axis of a tensor.
     DATA = "data"  # An integer that only the running graph knows. It may be negative.
 
+    __hash__ = object.__hash__  # Enum's own is Python code, and each evaluation of a size calls it.
+
 
 class Atom:
     """A factor that a polynomial cannot take apart. Equal atoms are one object."""

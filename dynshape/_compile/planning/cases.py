@@ -86,7 +86,20 @@ def make_case(graph: Graph, policy: Policy, change: Change = _ORDINARY) -> Analy
     _refuse_excess(case)
     if change.witness is None:
         _refuse_unusable(case)
+    if change == _ORDINARY and merges and _lacks_slots(case):
+        copying = make_case(graph, policy, Change(copies_state=True))
+        return copying if copying.merging and "pack" in copying.merging.ways else case
     return case
+
+
+def _lacks_slots(case: Case) -> bool:
+    """Whether state stays in place, but in graphs that have only one row.
+
+    Requests may still share a run by packing, if the cache is copied in and out.
+    """
+    if not case.statics or not (stage := case.statics[0]).in_place:
+        return False
+    return not (stage.merged and stage.merged.batch) or case.listed(stage.merged.batch) == (1,)
 
 
 def largest_bucket(setting: Setting) -> int | None:
