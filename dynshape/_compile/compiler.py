@@ -179,7 +179,7 @@ class Compiler:
                 continue
             self._analysed[stage.key] = case, own
             self._static[stage.key] = partial(_built, case, own, own.program)
-            if stage.merged and case.merging and (merged := case.merging.merged):
+            if stage.merged and (merged := case.merged.get(own)):
                 self._static[stage.merged.key] = partial(_built, case, own, merged.program)
         return replace(case, when=self._path_to(branch)) if branch else case
 

@@ -1,9 +1,11 @@
 """The stages of a split model, each on its own terms."""
 
+import numpy as np
 import pytest
 
 import dynshape
 from tests.rules.cases import Case
+from tests.rules.harness import plain, session_for
 from tests.session.test_tiles import serve
 
 pytestmark = pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
@@ -25,3 +27,18 @@ def test_a_size_that_repeats_a_dim_across_a_split_is_that_dim():
     assert [each.sizes for each in stats.buckets] == [{"b": 4, "n": 16}] * 2
     assert stats.cpu_runs == 0
     assert "from data" not in str(dynshape.analyze(QUANTIZED_LSTM.model.SerializeToString()))
+
+
+def test_each_stage_is_cut_where_its_own_nodes_allow_it():
+    stats = serve(QUANTIZED_LSTM, {"b": 9, "n": 40}, dims={"b": 4, "n": 16})
+    assert [(each.compiles, each.runs) for each in stats.buckets] == [(1, 9)] * 2
+
+
+def test_requests_share_the_runs_of_each_stage():
+    rng, oracle = np.random.default_rng(0), plain(QUANTIZED_LSTM.model)
+    session = session_for(QUANTIZED_LSTM.model, dims={"b": 4, "n": 16}, merge=True)
+    requests = [QUANTIZED_LSTM.feeds({"b": 1, "n": n}, rng) for n in (16, 11, 14, 9)]
+    for feeds, (y,) in zip(requests, session.run_many(None, requests), strict=True):
+        np.testing.assert_allclose(y, oracle(feeds)["y"], atol=1e-5)
+    assert [each.runs for each in session.stats().buckets] == [1, 1]
+    assert dynshape.analyze(QUANTIZED_LSTM.model.SerializeToString()).merging.ways

@@ -248,6 +248,13 @@ def test_two_dims_with_any_kind_of_bucket(settings):
     assert serve(case, *requests, **settings).compiles <= len(settings.get("buckets", [1]))
 
 
+def test_the_tiles_of_one_request_share_runs():
+    conv = "Conv<pads=[1,1,1,1]>({}, float[2,2,3,3], float[2])"
+    case = Case("float[b,2,h,w] x", f"c = {conv.format('x')}; y = {conv.format('c')}")
+    stats = serve(case, {"b": 1, "h": 28, "w": 52}, dims={"b": 8, "h": 16, "w": 16}, merge=True)
+    assert [each.runs for each in stats.buckets] == [1]  # Two rows of four tiles.
+
+
 def test_overflow_error_tiles_nothing():
     with pytest.raises(dynshape.ShapeError, match="over its largest bucket, 16"):
         serve(TWO_CONVS, {"n": 17}, dims={"n": 16}, overflow="error")

@@ -77,8 +77,23 @@ class _Refused(Exception):
         self.obstacle = obstacle
 
 
-def merging_of(graph: Graph, analysis: Analysis, constraints: Constraints) -> Merging:
-    """Pack and stack if the model allows both, and else whichever it allows."""
+def merging_by_stage(
+    graph: Graph, analysis: Analysis, constraints: Constraints
+) -> dict[Static, Merging]:
+    """Each static stage merges on its own terms. The host runs its nodes for each request alone."""
+    if len(analysis.stages) == 1:
+        return {stage: merging_of(graph, analysis, constraints) for stage in analysis.statics}
+    return {
+        stage: merging_of(graph, replace(analysis, stages=[stage], requirements=stage.requirements))
+        for stage in analysis.statics
+    }
+
+
+def merging_of(graph: Graph, analysis: Analysis, constraints: Constraints | None = None) -> Merging:
+    """Pack and stack if the model allows both, and else whichever it allows.
+
+    With `constraints`, the model may be analysed again for a batch of 1.
+    """
     if obstacle := _whole_model_obstacle(analysis):
         return Merging(None, obstacle, obstacle)
     stage = analysis.statics[0]
@@ -103,7 +118,8 @@ def merging_of(graph: Graph, analysis: Analysis, constraints: Constraints) -> Me
             return Merging(_merge(graph, analysis, Scheme(batch)), None, not_packed)
         except _Refused as refused:
             not_stacked = refused.obstacle
-    if not_stacked and len(padded) > 1 and _first_sizes(stage, padded[1]) <= {1, dim(padded[0])}:
+    has_rows = len(padded) > 1 and _first_sizes(stage, padded[1]) <= {1, dim(padded[0])}
+    if not_stacked and constraints and has_rows:
         try:
             merged = _merge_single_rows(graph, analysis, constraints, padded)
         except _Refused as refused:

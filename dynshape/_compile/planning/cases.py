@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dynshape._compile.ir.facts import Tensor
-from dynshape._compile.passes import Analysis, Constraints, Graph, analyse, signature_of
-from dynshape._compile.passes.merging import Merging, merging_of
+from dynshape._compile.passes import Analysis, Constraints, Graph, Static, analyse, signature_of
+from dynshape._compile.passes.merging import Merged, merging_by_stage
+from dynshape._compile.passes.tile_stages import analyse_for_tiles
 from dynshape._compile.planning.combinations import Resolved, as_settings, resolved
 from dynshape._compile.planning.context import with_context, without_remainders
 from dynshape._compile.planning.limits import limits_of, refuse_unusable
-from dynshape._compile.planning.lowering import ports_of, stages_of
+from dynshape._compile.planning.lowering import ports_of, stages_of, with_smaller_tiles
 from dynshape._compile.planning.notices import dispute, fallback_notice
 from dynshape._compile.planning.selection import select, unknown_dim
 from dynshape._compile.planning.state import spare_room
@@ -35,15 +36,20 @@ class AnalysedCase(Case):
     constraints: Constraints  # What the analysis was asked.
     settings: Mapping[str, Setting]  # The one that wins for each dim.
     limits: Mapping[str, int]  # The model's own maximum for some dims.
-    merging: Merging | None
+    merged: Mapping[Static, Merged]
 
 
 def make_case(graph: Graph, policy: Policy, change: Change = _ORDINARY) -> AnalysedCase:
     signature = change.signature or signature_of(graph.proto)
     constraints, analysis, settings, combinations = _analysed(graph, signature, policy, change)
+    maxima = _maxima(analysis, settings)
+    if change.shares_statistics:
+        largest = {name: most.size for name, most in maxima.items()}
+        analysis = analyse_for_tiles(graph, analysis, constraints, largest)
     # A witness stands for a rare request.
     merges = policy.merge and change.witness is None
-    merging = merging_of(graph, analysis, constraints) if merges else None
+    merging = merging_by_stage(graph, analysis, constraints) if merges else {}
+    merged = {stage: each.merged for stage, each in merging.items() if each.merged}
     ladders, statics = _ladders(analysis, settings), analysis.statics
     facts = (fact for stage in statics for fact in stage.program.facts.values())
     lengths = (size for fact in facts if isinstance(fact, Tensor) for size in fact.shape)
@@ -52,13 +58,14 @@ def make_case(graph: Graph, policy: Policy, change: Change = _ORDINARY) -> Analy
         for name in (analysis.free if policy.adapts else ())
         if name not in settings or isinstance(settings[name].buckets, Adaptive)
     )
+    variant = " with statistics" * change.shares_statistics
     case = AnalysedCase(
         signature,
         analysis.sizes,
         analysis.requirements,
         key=f"model {graph.proto.name}",
         outputs=ports_of(analysis.outputs),
-        stages=stages_of(graph, analysis, combinations, merging.merged if merging else None),
+        stages=stages_of(graph, analysis, combinations, merged, variant),
         change=change,
         ladders=ladders,
         unpadded_sizes={
@@ -66,7 +73,7 @@ def make_case(graph: Graph, policy: Policy, change: Change = _ORDINARY) -> Analy
             for name, each in settings.items()
             if name not in ladders and isinstance(each.buckets, Fixed)
         },
-        maxima=_maxima(analysis, settings),
+        maxima=maxima,
         adaptive=frozenset(adaptive),
         tokens=next((n for n in ladders if n in settings and settings[n].role == "tokens"), None),
         lengths=tuple(dict.fromkeys(lengths)),
@@ -81,8 +88,10 @@ def make_case(graph: Graph, policy: Policy, change: Change = _ORDINARY) -> Analy
         constraints=constraints,
         settings=settings,
         limits={name: most for name, (most, _) in limits_of(analysis.requirements).items()},
-        merging=merging,
+        merged=merged,
     )
+    if change.shares_statistics:
+        return replace(case, stages=with_smaller_tiles(case))
     _refuse_excess(case)
     if change.witness is None:
         _refuse_unusable(case)

@@ -4,17 +4,20 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from dynshape._compile.ir.merging.frames import Value
 from dynshape._compile.passes import Analysis, Fact, Graph, Host, Program, Static, Tensor
 from dynshape._compile.passes.merging import Merged
 from dynshape._compile.passes.windows import chain_of
 from dynshape._compile.planning.combinations import Resolved, of_stage
-from dynshape._plan import Dims, Guard, Port, Stage
+from dynshape._plan import Case, Dims, Guard, Port, Stage
 from dynshape._plan.merging import MergedForm, MergedPort
 from dynshape._plan.stage import InPlace, Kept
+from dynshape._plan.tiles import overlap_along
 from dynshape._plan.values import Requirement
-from dynshape._plan.windows import Along, CannotTile, Independent, Whole
-from dynshape._sizes import Size, all_dims, at_bucket, product, spell, summands
+from dynshape._plan.windows import Along, CannotTile, Chain, Independent, Whole
+from dynshape._sizes import Point, Size, all_dims, at_bucket, product, spell, summands
 
 _NOT_FINITE = (
     "NaN or infinity in a request may have reached the padding, or an offset or a count "
@@ -23,6 +26,7 @@ _NOT_FINITE = (
 _SPECIAL_VALUES = (
     "A request holds NaN or infinity, and padding would change what a node makes of that."
 )
+_LEAST_TILE = 16  # Below this, the cost of a run outweighs its work.
 _UNEQUAL_ROWS = (
     "The rows of a request have unequal lengths, so this model writes into the middle of its cache."
 )
@@ -33,7 +37,7 @@ def stages_of(
     graph: Graph,
     analysis: Analysis,
     combinations: Sequence[Resolved],
-    merged: Merged | None,
+    merged: Mapping[Static, Merged],
     variant: str = "",
 ) -> list[Stage]:
     """`variant` tells their keys from those of other stages that have the same analysis."""
@@ -69,11 +73,47 @@ def stages_of(
                 tuple(_guards(stage, stage.program)),
                 along,
                 _in_place(stage, stage.kept) if stage.kept else None,
-                _merged(f"{key} merged", merged) if merged and merged.stage is stage else None,
+                _merged(f"{key} merged", merged[stage]) if stage in merged else None,
                 stage.statistics,
             )
         )
     return stages
+
+
+def with_smaller_tiles(case: Case) -> list[Stage]:
+    """The stages of a case for tiles. One whose windows are narrow takes tiles of half a bucket.
+
+    A request seldom ends where a tile does, and the last tile is as dear as any. Four buckets of
+    128 that overlap by 4 take five tiles, or 640 positions. Tiles of 64 take nine, or 576.
+    """
+
+    def gains(stage: Stage, name: str, half: int) -> bool:
+        chain, sizes = stage.along.get(name), np.arange(half + 1, 2 * half + 2)
+        if not isinstance(chain, Chain) or chain.dim != name or half < _LEAST_TILE:
+            return False
+        # A dim that fits its bucket is then tiled too, so that must work at each of those sizes.
+        point = Point({name: sizes})
+        for window in (link.window for link in chain.links if link.window):
+            if all_dims([window.before, window.after]) or all_dims([window.provided]) - {name}:
+                return False
+            if not np.all(point.scalar(window.provided)):
+                return False
+        try:
+            found = overlap_along(case.for_stage(stage), chain)
+        except CannotTile:
+            return False
+        own = (r.condition for r in stage.requirements if all_dims([r.condition]) == {name})
+        is_valid = not half % found.step and all(map(Point({name: half}), own))
+        return is_valid and 0 < found.positions <= half // 8 and 4 * found.step <= half
+
+    if any(stage.combinations for stage in case.stages):
+        return list(case.stages)
+    refused = {n for each in case.stages for n, way in each.along.items() if isinstance(way, Whole)}
+    halves = {n: most.size // 2 for n, most in case.maxima.items() if n not in refused}
+    return [
+        replace(stage, tile_sizes={n: half for n, half in halves.items() if gains(stage, n, half)})
+        for stage in case.stages
+    ]
 
 
 def ports_of(facts: Mapping[str, Fact]) -> dict[str, Port]:

@@ -12,7 +12,7 @@ from dynshape._compile.compiler import Compiler
 from dynshape._compile.passes import Graph, Tensor, analyse, signature_of
 from dynshape._compile.passes import Host as Host
 from dynshape._compile.passes.analysis import VERDICTS
-from dynshape._compile.passes.merging import merging_of
+from dynshape._compile.passes.merging import merging_by_stage
 from dynshape._compile.planning.cases import AnalysedCase
 from dynshape._compile.rules.qdq import is_quantized, left_in_floats
 from dynshape._config.policy import Policy
@@ -113,7 +113,9 @@ def _in_floats(case: AnalysedCase) -> list[NodeGroup]:
 
 
 def _merging(case: AnalysedCase) -> MergingSummary:
-    merging = merging_of(case.graph, case.analysis, case.constraints)
+    """Of a split model, that of the largest stage that merges at all."""
+    found = merging_by_stage(case.graph, case.analysis, case.constraints)
+    merging = found[max(found, key=lambda stage: (bool(found[stage].ways), stage.node_count))]
     obstacles = (merging.not_stacked, merging.not_packed)
     return MergingSummary(merging.ways, *(str(each) if each else None for each in obstacles))
 
