@@ -95,11 +95,26 @@ def test_a_refusal_names_the_node_that_is_global(case, culprit):
         serve(case, {"n": 40}, dims={"n": 16})
 
 
+TWO_LAYERS = attention(
+    CAUSAL,
+    ADDED.format(INF).replace("y =", "first =")
+    + """; h = Relu(first); ht = Transpose<perm=[0,1,3,2]>(h); again = MatMul(h, ht);
+    near = Add(again, bias); w = Softmax(near); second = MatMul(w, h); y = Sign(second)""",
+)
+
+
+@pytest.mark.filterwarnings("error::dynshape.DynshapeWarning")
+def test_the_bands_of_several_layers_add_up():
+    stats = serve(TWO_LAYERS, {"n": 5}, {"n": 17}, {"n": 60}, dims={"n": 16})
+    assert (stats.compiles, stats.cpu_runs) == (1, 0)
+
+
 @pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
-def test_a_nan_reaches_every_query_as_in_the_whole_request():
-    case = attention(CAUSAL, ADDED.format(INF))
+@pytest.mark.parametrize("case", [attention(CAUSAL, ADDED.format(INF)), TWO_LAYERS])
+@pytest.mark.parametrize("value", [np.nan, 3e38])
+def test_a_nan_reaches_every_query_as_in_the_whole_request(case, value):
     x = np.ones((1, 2, 60, 4), np.float32)
-    x[0, 0, 50] = np.nan
-    expected = plain(case.model)({"x": x})
-    assert np.isnan(expected["y"][0, 0, 0]).all()
-    check_session(session_for(case.model, dims={"n": 16}), {"x": x}, expected, "with a NaN")
+    x[0, 0, 50] = value
+    session = session_for(case.model, dims={"n": 16})
+    check_session(session, {"x": x}, plain(case.model)({"x": x}), f"with {value}")
+    assert session.stats().cpu_runs == 1

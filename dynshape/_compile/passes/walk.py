@@ -235,7 +235,8 @@ class Walk:
                     raise Leak(
                         f"the formula for its size nests over {_DEEPEST_FORMULA} calls", *deep
                     )
-                follow_band(node, inputs, results[0] if results else None)
+                if results and results[0]:
+                    results[0] = follow_band(node, inputs, results[0])
                 return results
         except (LookupError, ValueError, TypeError, ArithmeticError) as error:
             log.debug("The rule of %s failed", node.origin, exc_info=True)

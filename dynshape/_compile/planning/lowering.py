@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -92,7 +93,7 @@ def with_smaller_tiles(case: Case) -> list[Stage]:
         if not isinstance(chain, Chain) or chain.dim != name or half < _LEAST_TILE:
             return False
         # A dim that fits its bucket is then tiled too, so that must work at each of those sizes.
-        point = Point({name: sizes})
+        point = Point(dict[str, Any]({name: sizes}))
         for window in (link.window for link in chain.links if link.window):
             if all_dims([window.before, window.after]) or all_dims([window.provided]) - {name}:
                 return False

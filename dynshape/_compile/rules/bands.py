@@ -16,6 +16,7 @@ from dynshape._compile.ir.arithmetic import place, spread
 from dynshape._compile.ir.dependence import POINTWISE, Band, Known, Pairs, Window
 from dynshape._compile.ir.facts import BOOL, Tensor, scalars
 from dynshape._compile.ir.node import Node
+from dynshape._compile.ir.repairs import filled
 from dynshape._sizes import (
     Point,
     Size,
@@ -57,28 +58,40 @@ _ON_NUMBERS: dict[str, Callable[..., float]] = {
 _ABSORBING = {"And": 0, "Or": 1, "Add": -math.inf}  # The result, whatever the other operand is.
 
 
-def follow_band(node: Node, inputs: Sequence[Tensor | None], y: Tensor | None) -> None:
-    """After a node's rule: note what is known of its pairs, or claim the window that they give."""
-    given, known = [x for x in inputs if x], node.builder.pairs
-    if not y or y.name in known or node.operator.domain:
-        return
+def follow_band(node: Node, inputs: Sequence[Tensor | None], y: Tensor) -> Tensor:
+    """After a node's rule: note what is known of its pairs, or claim the window that they give.
+
+    Returns the tensor that takes the place of the node's result `y`.
+    """
+    given, known, weights = [x for x in inputs if x], node.builder.pairs, None
+    if y.name in known or node.operator.domain:
+        return y
     if node.type == "Attention":
-        _fused(node, given[:3], inputs[3:])
+        weights = _fused(node, given[:3], inputs[3:])
     elif axes := _paired_axes(y):
         if pairs := _pairs(node, given, y, *axes):
             known[y.name] = pairs
-    elif node.type == "MatMul" and (weights := known.get(given[0].name)):
+    elif node.type == "MatMul" and given[0].name in known:
         p, v = given
-        if weights.is_weighted and _is_on_last_axes(p) and v.shape[-2:-1] == p.shape[-1:]:
-            _claim(node, weights, v)
+        if _is_on_last_axes(p) and v.shape[-2:-1] == p.shape[-1:] and not _paired_axes(v):
+            weights = known[p.name]
+    if not (weights and weights.is_weighted and weights.values[::2] == (0, 0)):
+        return y
+    return _claimed(node, weights, given[2 if node.type == "Attention" else 1], y)
 
 
-def _claim(node: Node, weights: Pairs, v: Tensor) -> None:
-    """A value that is not finite reaches every query, even at a weight of 0. So it is checked."""
-    behind, _, ahead = weights.values
-    if behind == ahead == 0 and not _paired_axes(v) and node.builder.trust(v):
-        window = Window(weights.before, weights.after)
-        node.claims.band = Band(weights.dim, window, sorted({*weights.sources, v.name}))
+def _claimed(node: Node, weights: Pairs, v: Tensor, y: Tensor) -> Tensor:
+    """A key or a value that is not finite reaches every query, even at a weight of 0.
+
+    So the window presumes that none is, and each run checks the real part of the result for NaN.
+    """
+    if node.builder.trusts_nothing or not y.is_float:
+        return y
+    y = y if y.span else filled(node, y, 0)  # A row of the padding may be all masked.
+    node.builder.trusted[y.name] = True
+    window = Window(weights.before, weights.after)
+    node.claims.band = Band(weights.dim, window, sorted({*weights.sources, v.name}))
+    return y
 
 
 def _paired_axes(x: Tensor) -> tuple[int, int] | None:
@@ -213,19 +226,19 @@ def _weighted(scores: Pairs) -> Pairs | None:
     return replace(scores, values=(0, None, 0), is_weighted=True)
 
 
-def _fused(node: Node, operands: Sequence[Tensor], others: Sequence[Tensor | None]) -> None:
-    """ONNX's Attention, whose band comes from its mask, its attributes or both."""
+def _fused(node: Node, operands: Sequence[Tensor], others: Sequence[Tensor | None]) -> Pairs | None:
+    """The weights of ONNX's Attention, whose band comes from its mask, its attributes or both."""
     q, k, v = operands
     mask, length, form = others[0] if others else None, q.shape[-2], node.parameters
     if any(others[1:]) or any(node.wanted[1:]) or len(dims := all_dims([length])) != 1:
-        return
+        return None
     (dim,) = dims
     if any(x.shape[-2] != length or not _operand(node, x, dim, length) for x in (q, k, v)):
-        return
+        return None
     scores = Pairs(dim, frozenset(), ("score",) * 3)
     if mask:
         if not (given := node.builder.pairs.get(mask.name)) or not _is_on_last_axes(mask):
-            return
+            return None
         hidden: dict[Known, Known] = {0: float(np.finfo(q.dtype).min), 1: "score"}
         behind, diagonal, ahead = (hidden.get(x) if mask.dtype == BOOL else x for x in given.values)
         scores = replace(given, values=(behind, diagonal, ahead))
@@ -239,5 +252,4 @@ def _fused(node: Node, operands: Sequence[Tensor], others: Sequence[Tensor | Non
         before=scores.before if left < 0 else left,
         after=scores.after if right < 0 else right,
     )
-    if not form.get("softcap") and (weights := _weighted(scores)):
-        _claim(node, weights, v)
+    return None if form.get("softcap") else _weighted(scores)
