@@ -175,7 +175,8 @@ class Compiler:
         self._dynamic[case.key] = lambda: graph.model.proto
         for stage, own in zip(case.stages, case.analysis.stages, strict=True):
             if isinstance(own, Host):
-                self._dynamic[stage.key] = partial(host_model, graph, own)
+                if own.outputs:  # Or it only gathers statistics.
+                    self._dynamic[stage.key] = partial(host_model, graph, own)
                 continue
             self._analysed[stage.key] = case, own
             self._static[stage.key] = partial(_built, case, own, own.program)

@@ -1,5 +1,6 @@
 """Finding the case that covers a request's sizes, and the way out when a guard fails."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -46,6 +47,7 @@ class CaseRouter:
         self._cases = [case]
         self._included: list[Case] = []
         self._variants: dict[Change, CaseRouter] = {}
+        self._sharing_statistics: list[Case] = []
         self._cannot_be_empty: set[frozenset[str]] = set()
         self._own_size: dict[tuple[Any, ...], Route] = {}  # By shapes, around faulty graphs.
         self._lock = fork.lock()
@@ -53,7 +55,10 @@ class CaseRouter:
     def include(self, case: Case) -> None:
         """Add a further case of this branch that the plan holds, as a bundle's may."""
         self._included.append(case)
-        self._cases = [*self._cases, case]
+        if case.change.shares_statistics:
+            self._sharing_statistics.append(case)
+        else:
+            self._cases = [*self._cases, case]
 
     def route(self, feeds: Feeds, shapes: Shapes) -> Route:
         route = (
@@ -67,7 +72,10 @@ class CaseRouter:
         """A run of each graph that warm-up makes."""
         cases = [self.first, *self._included]
         wanted: list[tuple[Case, Stage, Sizes, Sizes]] = [
-            (c, stage, b, b) for c in cases for stage in c.statics for b in c.buckets(stage)
+            (c, stage, b, b)
+            for c in cases
+            for stage in c.statics
+            for b in c.for_stage(stage).buckets(stage)
         ]
         for case in self._included:  # It may serve only sizes that fill no bucket.
             real: Sizes = case.change.witness or {}
@@ -106,6 +114,33 @@ class CaseRouter:
     def off_plan(self, fault: str) -> Route:
         """For a request whose data breaks an assumption halfway through a split model."""
         return self.to_cpu(fault, f"A request cannot be padded, as {fault}.", SEE_EXPLAIN)
+
+    def with_statistics(self, case: Case, sizes: Sizes, known: Sizes) -> Route | None:
+        """Tiles that share their statistics, if the sizes that are `known` so far need them."""
+        is_needed = any(map(case.has_statistics, case.narrowed(known).excess(known)))
+        if not is_needed or self._resources.policy.overflow != "split":
+            return None
+        change = replace(case.change, shares_statistics=True)
+        variant = next((each for each in self._sharing_statistics if each.change == change), None)
+        is_new = variant is None
+        if variant is None:
+            if not self._resources.source.extend:
+                return None
+            self._sharing_statistics.append(variant := self._extended(change))
+        route = None if variant.broken(sizes) else self._within(variant, sizes)
+        if route and is_new and len(variant.statics) > 1:
+            self._load_only_graph()
+        return route
+
+    def _load_only_graph(self) -> None:
+        """With one bucket, no request of any size then compiles after the first large one."""
+        pool, policy, first = self._resources.pool, self._resources.policy, self.first
+        first_two = list(itertools.islice(self.rehearsals(), 2))
+        is_listed = not first.adaptive and first.ladders.keys() <= first.maxima.keys()
+        waits = policy.while_compiling == "wait" and pool.max_loaded is None
+        if len(first_two) == 1 and is_listed and waits:
+            with suppress(ProviderError):  # The failure stays with the graph, for whoever needs it.
+                pool.load(first_two[0].graph)
 
     def way_out(self, guard: Guard | None, feeds: Feeds) -> Route:
         """For a request that has broken a guard or, with none, is not to wait for a compile."""
@@ -147,7 +182,9 @@ class CaseRouter:
 
     def _within(self, case: Case, sizes: Sizes) -> Route:
         """The route for sizes that meet the requirements of a case."""
-        is_one_graph = len(case.stages) == len(case.statics) == 1
+        if tiled := self.with_statistics(case, sizes, sizes):
+            return tiled
+        is_one_graph = len(case.stages) == len(case.statics) == 1 and not case.stages[0].statistics
         if case.unreliable or not is_one_graph:
             check_overflow(self._resources, case.narrowed(sizes), sizes)
         if case.unreliable:
@@ -161,7 +198,9 @@ class CaseRouter:
 
     def stage(self, case: Case, stage: Stage) -> StageRouter:
         if stage.key not in self._stages:
-            self._stages.setdefault(stage.key, StageRouter(self._resources, case, stage))
+            self._stages.setdefault(
+                stage.key, StageRouter(self._resources, case.for_stage(stage), stage)
+            )
         return self._stages[stage.key]
 
     def _other_sides(self) -> Iterator[tuple[Case, Stage, Sizes, Sizes]]:
@@ -192,6 +231,7 @@ class CaseRouter:
                     return self._within(case, sizes)
                 if case is self.first:  # Its ties may not hold, so no dim has another's maximum.
                     own = {n: sizes[n] for n in sizes if n in case.maxima and case.maxima[n].is_own}
+                    own = {n: size for n, size in own.items() if not case.has_statistics(n)}
                     check_overflow(self._resources, case, own)
         return None
 

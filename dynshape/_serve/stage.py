@@ -27,6 +27,7 @@ from dynshape._sizes import Point
 SEE_EXPLAIN = "`dynshape explain` lists what the model needs of its sizes."
 
 _PIECES_AT_ONCE = 256  # Enough to fill shared runs well, and few enough to hold their results.
+_TILES_AT_ONCE = 16  # If the batch has no last bucket.
 
 Sizes = Mapping[str, int]
 
@@ -113,7 +114,10 @@ class StageRouter:
         if self._resources.policy.overflow != "split" or not (name := self._excess(case, real)):
             return None
         if isinstance(along := self._stage.along[name], Chain):
-            return in_tiles(case, along, real, name, self.route, self._at_once)
+            # A tile fills a row, and its results are large. So only one run's worth is held.
+            batch = self._stage.merged.batch if self._stage.merged else None
+            rows = max(case.listed(batch), default=_TILES_AT_ONCE) if batch else 1
+            return in_tiles(case, along, real, name, self.route, rows)
         assert isinstance(along, Independent)
         most, parts = case.maxima[name].size, []
         for size, count in ((most, real[name] // most), (real[name] % most, 1)):

@@ -2,19 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
-from dynshape._plan import Case, Port, Stage
+from dynshape._plan import Case, Guard, Port, Stage
 from dynshape._plan.statistics import Statistic, Tally
 from dynshape._serve.cut import Cut, join
+from dynshape._serve.guards import check
 from dynshape._serve.work import Feeds, Route, Work
 from dynshape._sizes import Point, Variable, all_dims, atom_of
 
 _MOST_OUTCOMES = 256
+_NAN_IN_EXTREME = "A request holds NaN, and onnxruntime's maximum then depends on where it lies."
+
+Sizes = Mapping[str, int]
+# After a stage: the next, a route that starts over, the assumption that broke, or None at the end.
+_Next: TypeAlias = "_Step | Route | str | None"
 
 
 class StageRoutes(Protocol):
-    def through(self, case: Case, stage: Stage, sizes: Mapping[str, int], /) -> Route: ...
+    def through(self, case: Case, stage: Stage, sizes: Sizes, /) -> Route: ...
+
+    def with_statistics(self, case: Case, sizes: Sizes, known: Sizes, /) -> Route | None: ...
 
     def off_plan(self, fault: str, /) -> Route: ...
 
@@ -24,13 +32,13 @@ class _Step:
     """One stage at known sizes, and what follows for each shape of its results."""
 
     number: int
-    sizes: Mapping[str, int]
+    sizes: Sizes
     route: Route
-    after: dict[tuple[Any, ...], "_Step | str | None"] = field(default_factory=dict)
+    after: dict[tuple[Any, ...], _Next] = field(default_factory=dict)
 
 
 class Staged(Route):
-    def __init__(self, routes: StageRoutes, case: Case, sizes: Mapping[str, int]) -> None:
+    def __init__(self, routes: StageRoutes, case: Case, sizes: Sizes) -> None:
         self._routes, self._case, self._stages = routes, case, case.stages
         self._last_use = {n: i for i, stage in enumerate(self._stages) for n in stage.inputs}
         self._passed = [*map(self._passed_on, self._stages)]
@@ -38,16 +46,17 @@ class Staged(Route):
 
     def work(self, names: list[str], feeds: Feeds, options: Any) -> Work[list[Any]]:
         values = dict(feeds)
-        step: _Step | str | None = self._first
+        step: _Next = self._first
         while isinstance(step, _Step):
             step = yield from self._take(step, values, names, options)
         if step:
-            return (yield from self._routes.off_plan(step).work(names, feeds, options))
+            other = self._routes.off_plan(step) if isinstance(step, str) else step
+            return (yield from other.work(names, feeds, options))
         return [values[name] for name in names]
 
     def _take(
         self, step: _Step, values: dict[str, Any], wanted: list[str], options: Any
-    ) -> Work[_Step | str | None]:
+    ) -> Work[_Next]:
         stage, passed = self._stages[step.number], self._passed[step.number]
         given = {name: values[name] for name in stage.inputs if name in values}
         results = yield from step.route.work(list(passed), given, options)
@@ -63,8 +72,7 @@ class Staged(Route):
                 step.after.clear()
             return step.after.setdefault(shapes, self._following(step, shapes))
 
-    def _following(self, step: _Step, shapes: tuple[Any, ...]) -> _Step | str | None:
-        """The next step, or the assumption that these results break, or None at the end."""
+    def _following(self, step: _Step, shapes: tuple[Any, ...]) -> _Next:
         sizes, outputs = dict(step.sizes), self._passed[step.number]
         tensors = [
             (name, y.shape, shape)
@@ -83,9 +91,12 @@ class Staged(Route):
             dims = all_dims([each.condition])
             if not dims <= step.sizes.keys() and dims <= sizes.keys() and not point(each.condition):
                 return str(each)
-        return self._step(step.number + 1, sizes) if step.number + 1 < len(self._stages) else None
+        if step.number + 1 == len(self._stages):
+            return None
+        tiled = self._routes.with_statistics(self._case, self._first.sizes, sizes)
+        return tiled or self._step(step.number + 1, sizes)
 
-    def _step(self, number: int, sizes: Mapping[str, int]) -> _Step:
+    def _step(self, number: int, sizes: Sizes) -> _Step:
         stage = self._stages[number]
         route = self._routes.through(self._case, stage, sizes) if stage.outputs else None
         if route and not stage.statistics:
@@ -141,4 +152,7 @@ class Gathering(Route):
                 add(name, whole, [0] * whole.ndim, whole.shape)
         for tally in tallies.values():
             results |= tally.results(self.sizes)
+        kinds = (pair for each in self.statistics for pair in each.results.items())
+        if extremes := tuple(name for name, kind in kinds if kind in ("max", "min")):
+            check([Guard("no_nan", extremes, _NAN_IN_EXTREME, "unpadded")], results)
         return [results[name] for name in names]

@@ -27,6 +27,7 @@ from dynshape._errors import ConfigError, DynshapeWarning, ProviderError, Unsafe
 from dynshape._plan import Case, Plan
 from dynshape._plan.buckets import Ladder
 from dynshape._plan.codec import encode
+from dynshape._plan.windows import Whole
 from dynshape._runtime import Form, Saved
 from dynshape._serve.execute import Execution
 from dynshape._serve.warmup import other_sides, warm
@@ -100,7 +101,8 @@ class _ForBundle(InferenceSession):
         for case in cases:
             _refuse_open_dims(case)
         unusual = [each for case in cases for each in _unusual_cases(source, case)]
-        closed = [*map(_with_built_buckets, source.plan.cases), *unusual]
+        tiled = [each for case in cases for each in _sharing_statistics(source, case)]
+        closed = [*map(_with_built_buckets, source.plan.cases), *unusual, *tiled]
         source.plan = replace(source.plan, cases=closed)
         super()._attach(source, policy)
 
@@ -157,6 +159,19 @@ def _unusual_cases(source: ModelSource, first: AnalysedCase) -> list[Case]:
                 if not (case.broken(sizes) or is_empty or _open_dims(case)):
                     found.append(_with_built_buckets(case))
     return found
+
+
+def _sharing_statistics(source: ModelSource, first: Case) -> list[Case]:
+    """The variant for requests above the largest bucket, if those need one and it serves them."""
+    names = [name for name in first.maxima if first.has_statistics(name)]
+    if not names or source.policy.overflow != "split":
+        return []
+    case = source.compiler.extend(first.when, replace(first.change, shares_statistics=True))
+    assert isinstance(case, Case)
+    refused = {
+        n for each in case.statics for n, way in each.along.items() if isinstance(way, Whole)
+    }
+    return [] if refused.issuperset(names) else [_with_built_buckets(case)]
 
 
 def _write(

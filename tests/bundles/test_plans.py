@@ -84,6 +84,19 @@ def test_tiles(tmp_path):
     assert_only_loaded(session, 1)
 
 
+def test_tiles_that_share_their_statistics(tmp_path):
+    source = model(
+        """g (float[1,1,n] x) => (float[1,1,n] y) {
+            mean = GlobalAveragePool(x)  centred = Sub(x, mean)  a = Conv<pads = [1, 1]>(centred, k)
+            peak = GlobalMaxPool(a)  b = Mul(a, peak)  y = Conv<pads = [1, 1]>(b, k) }""",
+        k=(1, 1, 3),
+    )
+    session = shipped(source, tmp_path, dims={"n": 32})
+    for size in (99, 20):
+        check(session, plain(source), {"x": floats(1, 1, size)})
+    assert_only_loaded(session, 3)
+
+
 def test_stages(tmp_path):
     sizes = dict.fromkeys(dynshape.analyze(detector()).buckets, 16)
     session = shipped(detector(), tmp_path, dims=sizes)

@@ -1,5 +1,7 @@
 """The stages of a split model, each on its own terms."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -27,6 +29,38 @@ def test_a_size_that_repeats_a_dim_across_a_split_is_that_dim():
     assert [each.sizes for each in stats.buckets] == [{"b": 4, "n": 16}] * 2
     assert stats.cpu_runs == 0
     assert "from data" not in str(dynshape.analyze(QUANTIZED_LSTM.model.SerializeToString()))
+
+
+# Each frame is repeated as often as the data says. Then come noise, and a vocoder.
+VOICE = Case(
+    "float[b,2,n] x",
+    """a = Conv<pads=[1,1]>(x, float[2,2,3]); high = Greater(x, 0.0); c = Cast<to=7>(high);
+    total = ReduceSum<keepdims=0>(c); end = Add(total, 1); places = Range(0, end, 1);
+    s = Shape(x); length = Gather(s, 2); wrapped = Mod(places, length);
+    frames = Gather<axis=2>(a, wrapped); noise = RandomNormalLike<scale=1e-9>(frames);
+    z = Add(frames, noise); v = Conv<pads=[1,1]>(z, float[2,2,3], float[2]); m = Tanh(v);
+    y = ConvTranspose<strides=[2]>(m, float[2,2,4])""",
+)
+VOICE_BUCKETS = {"b": 1, "n": 32, "range_length": 12}
+
+
+def test_a_vocoder_takes_one_graph_for_any_sentence():
+    stats = serve(VOICE, *({"b": 1, "n": n} for n in (2, 32, 9, 20)), dims=VOICE_BUCKETS)
+    assert [each.sizes for each in stats.buckets] == [
+        {"b": 1, "n": 32},
+        {"b": 1, "range_length": 12},
+    ]
+    assert stats.buckets[1].runs > 4 and stats.cpu_runs == 0
+    found = dynshape.analyze(VOICE.model.SerializeToString(), VOICE_BUCKETS).splitting
+    assert found["range_length"].way == "tiles"
+
+
+def test_statistics_along_a_dim_that_the_data_decides():
+    norm = "m = InstanceNormalization(v, float[2], float[2]);"
+    case = replace(VOICE, nodes=VOICE.nodes.replace("m = Tanh(v);", norm))
+    stats = serve(case, *({"b": 1, "n": n} for n in (5, 32, 20)), dims=VOICE_BUCKETS)
+    assert stats.cpu_runs == 0
+    assert all(each.sizes.get("range_length", 0) <= 12 for each in stats.buckets)
 
 
 def test_each_stage_is_cut_where_its_own_nodes_allow_it():

@@ -154,9 +154,9 @@ def test_the_maximum_of_a_dim_that_follows_bounds_the_tiles():
 @pytest.mark.parametrize(
     ("nodes", "culprit"),
     [
-        ("g = GlobalAveragePool(c); y = Mul(c, g)", "g"),
+        ("g = GlobalAveragePool(c); s = Mul(c, g); y = CumSum(s, 2)", "y"),
         ("y = Softmax(c)", "y"),
-        ("y = InstanceNormalization(c, float[2], float[2])", "y"),
+        ("s = Softmax(c); y = InstanceNormalization(s, float[2], float[2])", "s"),
         ("y = CumSum(c, 2)", "y"),
         ('y = Pad<mode="wrap">(c, [0,0,1,0,0,1])', "y"),
         ("y = Slice(c, [-3], [100000], [2])", "y"),

@@ -8,7 +8,8 @@ from dynshape._compile.ir.registry import Trait
 from dynshape._compile.passes.bounding import bounded_stage, falls_short
 from dynshape._compile.passes.stages import Host, Stage, Static
 from dynshape._compile.passes.survey import Survey, fed
-from dynshape._compile.passes.walk import operator_of
+from dynshape._compile.passes.walk import operator_of, origin_of
+from dynshape._compile.passes.windows import global_nodes
 from dynshape._model.traverse import all_nodes
 from dynshape._sizes import all_dims, padded_dims
 
@@ -25,6 +26,7 @@ class Stager:
         self, survey: Survey, new_dims: Collection[str], witness: Mapping[str, int] | None
     ) -> None:
         self._survey, self._graph, self._witness = survey, survey.graph, witness
+        self._new_dims = frozenset(new_dims)
         nodes = self._graph.nodes
         self._makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
         self._heavy = {i for i in range(len(nodes)) if self._is_heavy(i)} - survey.hosts
@@ -57,6 +59,10 @@ class Stager:
             if leaking := [stage for stage in built if isinstance(stage, int)]:
                 self._hosts.update(leaking)
                 self._copied.difference_update(leaking)
+                continue
+            pairs = zip(groups, built, strict=True)
+            if moved := {i for g, s in pairs if isinstance(s, Static) for i in self._prelude(g, s)}:
+                self._hosts |= moved
                 continue
             # A static stage has no outputs if later ones only read the shapes of its results.
             return [
@@ -107,6 +113,29 @@ class Stager:
         for index in reversed(sources):
             early.update(sources[index] if index in early else ())
         return early
+
+    def _prelude(self, group: Sequence[int], stage: Static) -> set[int]:
+        """The nodes ahead of a stage's first weights, if only they keep it from being tiled.
+
+        A voice aligns its phonemes and draws its noise before the vocoder, say. That costs little
+        on the host, and one graph then serves any size of a dim that the data decides.
+        """
+        if not (dims := sorted(stage.dims & self._new_dims)):
+            return set()
+        graph = self._graph
+        heavy = self._heavy.intersection(group)
+        weighted = {i for i in heavy if any(map(self._is_everywhere, graph.reads[i]))}
+        after = set(weighted)
+        for index in group:
+            if any(self._makers.get(name) in after for name in self._reads([index])):
+                after.add(index)
+        for dim in dims if weighted else ():
+            origins = global_nodes(stage.program, dim)
+            nodes = {i: [graph.nodes[each] for each in (i, *self._closure([i]))] for i in group}
+            culprits = {i for i in group if not origins.isdisjoint(map(origin_of, nodes[i]))}
+            if culprits and culprits.isdisjoint(after):
+                return set(group) - after
+        return set()
 
     def _is_worth_a_graph(self, group: Sequence[int]) -> bool:
         """On an NPU, a long run of light nodes is too: at a fixed shape it would run there."""

@@ -161,6 +161,10 @@ class TileStager(Stager):
         """None, since a node there could not wait for a statistic."""
         return set()
 
+    def _prelude(self, group: Sequence[int], stage: Static) -> set[int]:
+        """The ordinary stages have moved it to the host already."""
+        return set()
+
     def _must_wait(self, index: int, level: int, levels: Mapping[int, int]) -> bool:
         """For a statistic of that stage, or because its tiles would overlap too much."""
         makers = (self._makers.get(name) for name in self._reads([index]))

@@ -15,6 +15,10 @@ _WHOLE = "depends on its whole length"
 _PLACES = "depends on its length, or on where a position lies"
 
 
+class NeedsStatistics(CannotTile):
+    """The node at fault takes a statistic, so tiles that share it may serve."""
+
+
 def chain_of(program: Program, dim: str) -> Chain:
     """Along a dim that follows no other. Raises `CannotTile`, which names the node at fault."""
     tracer, results = _Tracer(program, dim), {n: program.facts[n] for n in program.outputs}
@@ -22,6 +26,12 @@ def chain_of(program: Program, dim: str) -> Chain:
     inputs, outputs = _ports(program.inputs, dim), _ports(results, dim)
     tracer.lengths |= {x.tensor: tracer.length(program.inputs[n], None) for n, x in inputs.items()}
     return Chain(dim, tracer.lengths, tracer.links, inputs, outputs)
+
+
+def global_nodes(program: Program, dim: str) -> set[Origin]:
+    """Those that keep a dim from being tiled, even by tiles that share their statistics."""
+    tracer = _Tracer(program, dim)
+    return {s.origin for s in tracer.needed() if not s.claims.summary and tracer.why_global(s)}
 
 
 def _has(fact: Fact | None, dim: str) -> bool:
@@ -85,7 +95,7 @@ class _Tracer:
         self._borders: dict[str, _Border] = {}
 
     def trace(self, results: Mapping[str, Fact]) -> None:
-        steps = self._needed(y.name for y in self._program.outputs.values())
+        steps = self.needed()
         self._refuse_global(steps)
         for step in steps:
             for y in self._results(step):
@@ -121,8 +131,8 @@ class _Tracer:
             return list(band.sources)
         return [n for n in step.reads(deep=_repeats(step)) if n and n != step.claims.places]
 
-    def _needed(self, wanted: Iterable[str]) -> list[Step]:
-        needed, steps = set(wanted), []
+    def needed(self) -> list[Step]:
+        needed, steps = {y.name for y in self._program.outputs.values()}, []
         for step in reversed(self._steps):
             if not needed.isdisjoint(step.outputs):
                 steps.append(step)
@@ -130,19 +140,28 @@ class _Tracer:
         return steps[::-1]
 
     def _refuse_global(self, steps: Sequence[Step]) -> None:
-        """A node that reads the request is named first. A mask or a table may only serve it."""
+        """Name a node that mixes the request's positions if there is one, and no statistic.
+
+        A mask or a table of positions may only serve that node, and tiles can share a statistic.
+        """
         from_request, faults = {x.name for x in self._program.inputs.values()}, []
         for step in steps:
             if reads_request := not from_request.isdisjoint(self._reads(step)):
                 from_request.update(filter(None, step.outputs))
-            if not self._band(step) and (reason := self._why_global(step)):
-                if reads_request and reason == _WHOLE:
+            if reason := self.why_global(step):
+                mixes = reason == _WHOLE and any(_has(x, self._dim) for x in step.claims.inputs)
+                if reads_request and mixes and not step.claims.summary:
                     raise CannotTile(reason, step.origin)
-                faults.append(CannotTile(reason, step.origin))
+                faults.append((step, reason))
+        for step, reason in faults:
+            if step.claims.summary:
+                raise NeedsStatistics(reason, step.origin)
         if faults:
-            raise faults[0]
+            raise CannotTile(faults[0][1], faults[0][0].origin)
 
-    def _why_global(self, step: Step) -> str | None:
+    def why_global(self, step: Step) -> str | None:
+        if self._band(step):
+            return None
         dim, inner = self._dim, list(nested([step]))[1:] if _repeats(step) else []
         for each in (step, *inner):
             if Trait.RANDOM in each.traits:

@@ -10,7 +10,7 @@ import numpy as np
 from dynshape._compile.ir.merging.frames import Value
 from dynshape._compile.passes import Analysis, Fact, Graph, Host, Program, Static, Tensor
 from dynshape._compile.passes.merging import Merged
-from dynshape._compile.passes.windows import chain_of
+from dynshape._compile.passes.windows import NeedsStatistics, chain_of
 from dynshape._compile.planning.combinations import Resolved, of_stage
 from dynshape._plan import Case, Dims, Guard, Port, Stage
 from dynshape._plan.merging import MergedForm, MergedPort
@@ -131,16 +131,15 @@ def _distinct(stage: Static) -> list[Requirement]:
 
 def _along(analysis: Analysis, name: str) -> Along:
     """How the one stage of this analysis can be cut along a dim, or the one that it follows."""
-    (stage,), followed = analysis.statics, all_dims([analysis.sizes[name]])
+    (stage,) = analysis.statics
     if analysis.is_independent(name):
         return Independent(_axes(stage.inputs, name), _axes(stage.outputs, name))
     try:
         return chain_of(stage.repaired or stage.program, _tiled_dim(analysis, name))
     except CannotTile as fault:
-        summaries = filter(None, (step.claims.summary for step in stage.program.steps))
-        summed = all_dims(each.x.shape[axis] for each in summaries for axis in each.axes)
-        may_share = not (analysis.plain or stage.kept) and len(followed) == 1
-        return Whole(str(fault), fault.node, may_share and followed <= summed)
+        return Whole(
+            str(fault), fault.node, isinstance(fault, NeedsStatistics) and not analysis.plain
+        )
 
 
 def _tiled_dim(analysis: Analysis, name: str) -> str:

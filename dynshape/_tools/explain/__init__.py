@@ -6,6 +6,7 @@ Each part of the report is a field of `Explanation`, which `explain` fills in fr
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from dynshape._compile.compiler import Compiler
@@ -13,7 +14,7 @@ from dynshape._compile.passes import Graph, Tensor, analyse, signature_of
 from dynshape._compile.passes import Host as Host
 from dynshape._compile.passes.analysis import VERDICTS
 from dynshape._compile.passes.merging import merging_by_stage
-from dynshape._compile.planning.cases import AnalysedCase
+from dynshape._compile.planning.cases import AnalysedCase, make_case
 from dynshape._compile.rules.qdq import is_quantized, left_in_floats
 from dynshape._config.policy import Policy
 from dynshape._config.settings import Environment, from_argument, from_combinations
@@ -32,7 +33,7 @@ from dynshape._tools.explain.explanation import (
     grouped,
 )
 from dynshape._tools.explain.findings import fallbacks_of, worth_stating
-from dynshape._tools.explain.splitting import splitting
+from dynshape._tools.explain.splitting import Splitting, splitting
 from dynshape._tools.requests import Domain, spell_values
 
 Value = TypeVar("Value")
@@ -88,7 +89,7 @@ def explain(case: AnalysedCase, policy: Policy) -> Explanation:
         combinations=[dict(each) for stage in case.statics for each in stage.combinations],
         multiples=multiples,
         fallbacks=fallbacks_of(case, policy),
-        splitting={name: splitting(case, name) for name in dims if name in analysis.free},
+        splitting=_splitting(case, policy),
         merging=_merging(case),
         in_floats=_in_floats(case),
     )
@@ -110,6 +111,16 @@ def _in_floats(case: AnalysedCase) -> list[NodeGroup]:
     return grouped(
         (node, each.action, each.dims) for node, each in analysis.repairs if node in left
     )
+
+
+def _splitting(case: AnalysedCase, policy: Policy) -> dict[str, Splitting]:
+    """Of the dims of the inputs, and those from the data that have buckets."""
+    compiled = {name for stage in case.statics for name in stage.dims}
+    names = [name for name in case.free if name in case.signature.dims or name in compiled]
+    tiled = case
+    if any(map(case.has_statistics, names)):
+        tiled = make_case(case.graph, policy, replace(case.change, shares_statistics=True))
+    return {name: splitting(tiled if case.has_statistics(name) else case, name) for name in names}
 
 
 def _merging(case: AnalysedCase) -> MergingSummary:

@@ -1,0 +1,155 @@
+"""Tiles that share their statistics."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import dynshape
+from dynshape._plan.statistics import Statistic, Tally
+from dynshape._sizes import Point
+from tests.rules.cases import Case
+from tests.rules.harness import check_session, plain, session_for
+from tests.session.test_tiles import serve
+
+PICTURE, BUCKET = "float[b,4,h,w] x", {"b": 2, "h": 16, "w": 16}
+CONV = "Conv<pads=[1,1,1,1]>({}, float[4,4,3,3], float[4])"
+SQUEEZE_AND_EXCITE = "g = GlobalAveragePool(c); e = Conv(g, float[4,4,1,1]); s = Sigmoid(e);"
+SQUEEZE_AND_EXCITE += "m = Mul(c, s)"
+GROUP_NORM = """g = Reshape(c, [0,2,-1]); i = InstanceNormalization(g, float[2], float[2]);
+    s = Shape(c); n = Reshape(i, s); m = Add(n, c)"""
+QUANTIZED = "{0}q = QuantizeLinear({1}, 0.25, uint8{{128}});"
+QUANTIZED += "{0} = DequantizeLinear({0}q, 0.25, uint8{{128}})"
+MIDDLES = {
+    "squeeze and excite": SQUEEZE_AND_EXCITE,
+    "group norm as exported": GROUP_NORM,
+    "group norm": "m = GroupNormalization<num_groups=2>(c, float[4], float[4])",
+    "instance norm": "m = InstanceNormalization(c, float[4], float[4])",
+    "variance taken apart": """a = ReduceMean(c, [2,3]); d = Sub(c, a); q = Mul(d, d);
+        v = ReduceMean(q, [1,2,3]); e = Add(v, 0.01); r = Sqrt(e); m = Div(d, r)""",
+    "sum over its count": """t = ReduceSum(c, [2,3]); s = Shape<start=2>(c); n = ReduceProd(s);
+        f = Cast<to=1>(n); a = Div(t, f); m = Sub(c, a)""",
+    "extremes": "a = GlobalMaxPool(c); i = ReduceMin(c); r = Sub(a, i); m = Div(c, r)",
+    "one mean for each row": "r = ReduceMean(c, [3]); k = ReduceMax(r, [2]); m = Sum(c, r, k)",
+    "over the batch too": "m = MeanVarianceNormalization(c)",
+    "tokens": """f = Reshape(c, [0,4,-1]); t = Transpose<perm=[0,2,1]>(f);
+        p = MatMul(t, float[4,4]); a = ReduceMean(p, [1]); d = Sub(p, a);
+        u = Transpose<perm=[0,2,1]>(d); s = Shape(c); m = Reshape(u, s)""",
+    "a norm that only the host has": "n = ReduceL2(c, [2,3]); m = Div(c, n)",
+    "quantised": f"""{QUANTIZED.format("d", "x")}; g = ReduceMax(d, [2,3]);
+        {QUANTIZED.format("e", "g")}; p = Mul(d, e); m = Add(p, c)""",
+}
+
+
+def between_convolutions(middle):
+    nodes = f"c = {CONV.format('x')}; {middle}; y = {CONV.format('m')}"
+    return Case(PICTURE, nodes, opset=21, outputs="y")
+
+
+def sizes(*shapes):
+    return [dict(zip("bhw", shape, strict=True)) for shape in shapes]
+
+
+def compare(session, case, size):
+    feeds = case.feeds(size, np.random.default_rng(1))
+    check_session(session, feeds, plain(case.model)(feeds), f"at {size}")
+
+
+@pytest.mark.filterwarnings("error::dynshape.DynshapeWarning")
+@pytest.mark.parametrize("middle", MIDDLES.values(), ids=MIDDLES)
+def test_any_size_gets_the_whole_answer_from_a_fixed_set_of_graphs(middle):
+    case = between_convolutions(middle)
+    session = session_for(case.model, dims=BUCKET)
+    compare(session, case, {"b": 1, "h": 41, "w": 29})
+    compiles = session.stats().compiles
+    for size in sizes((2, 17, 3), (1, 5, 50), (5, 20, 33), (2, 9, 9)):
+        compare(session, case, size)
+    stats = session.stats()
+    assert (stats.compiles, stats.cpu_runs) == (compiles, 0)
+    assert all(size <= BUCKET[n] for each in stats.buckets for n, size in each.sizes.items())
+
+
+def test_a_request_that_fits_takes_one_run_of_one_graph():
+    stats = serve(between_convolutions(SQUEEZE_AND_EXCITE), *sizes((2, 16, 11)), dims=BUCKET)
+    assert [(each.compiles, each.runs) for each in stats.buckets] == [(1, 1)]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"padding": "strict"},
+        {"merge": True},
+        {"dims": {"h": "adaptive:16", "w": [8, 16]}},
+        {"dims": None, "buckets": [{"b": 1, "h": 16, "w": 24}, {"b": 1, "h": 24, "w": 16}]},
+    ],
+    ids=str,
+)
+def test_with_other_settings(settings):
+    case, settings = between_convolutions(GROUP_NORM), {"dims": BUCKET} | settings
+    assert serve(case, *sizes((1, 41, 29), (3, 30, 7)), **settings).cpu_runs == 0
+
+
+def test_overflow_error_shares_nothing():
+    with pytest.raises(dynshape.ShapeError, match="over its largest bucket, 16"):
+        serve(between_convolutions(GROUP_NORM), *sizes((1, 17, 4)), dims=BUCKET, overflow="error")
+
+
+def test_a_wide_window_between_statistics_is_cut_into_stages():
+    chain = "; ".join(
+        f"t{i + 1} = Tanh(u{i})" + f"; u{i + 1} = Conv<pads=[2,2]>(t{i + 1}, " + "float[2,2,5])"
+        for i in range(5)
+    )
+    case = Case("float[1,2,n] x", f"u0 = Neg(x); {chain}; y = GlobalAveragePool(u5)")
+    assert serve(case, {"n": 17}, {"n": 100}, dims={"n": 16}).cpu_runs == 0
+
+
+def test_a_pyramid_with_a_resize_in_its_neck():
+    case = between_convolutions(
+        """low = Conv<strides=[2,2], pads=[1,1,1,1]>(c, float[4,4,3,3]);
+        g = GlobalAveragePool(low); k = Mul(low, g); s = Shape(c); up = Resize(k, "", "", s);
+        sum = Add(up, c); a = GlobalAveragePool(sum); m = Mul(sum, a)"""
+    )
+    assert serve(case, *sizes((1, 48, 22), (1, 10, 70)), dims=BUCKET).cpu_runs == 0
+
+
+def test_narrow_windows_take_tiles_of_half_the_bucket():
+    case, dims = between_convolutions(SQUEEZE_AND_EXCITE), {"b": 1, "h": 32, "w": 32}
+    stats = serve(case, *sizes((1, 128, 128), (1, 20, 40)), dims=dims)
+    tiled = [each for each in stats.buckets if each.runs]
+    assert [each.sizes for each in tiled] == [{"b": 1, "h": 16, "w": 16}] * 2
+    assert [each.runs for each in tiled] == [9 * 9 + 2 * 3] * 2
+
+
+def test_explain_gives_the_passes_and_their_cost():
+    source = between_convolutions(SQUEEZE_AND_EXCITE).model.SerializeToString()
+    explanation = dynshape.analyze(source, BUCKET)
+    found = explanation.splitting["h"]
+    assert (found.way, found.passes, found.statistics, found.overlap) == ("tiles", 2, 1, 2)
+    assert found.cost == pytest.approx(16 / 14)
+    assert "2 passes with 1 shared statistic; a window of 3" in str(explanation)
+    assert explanation.splitting["b"].way == "parts"
+    assert dynshape.analyze(source).splitting["w"].passes == 2
+
+
+def test_a_tensor_that_is_only_pooled_is_never_put_together():
+    case = Case("float[1,1,n] x", "c = Conv(x, float[64,1,3]); r = Relu(c); y = GlobalMaxPool(r)")
+    session, x = session_for(case.model, dims={"n": 1024}), np.ones((1, 1, 100_000), np.float32)
+    session.run(None, {"x": x})
+    tracemalloc.start()
+    try:
+        session.run(None, {"x": x})
+        assert tracemalloc.get_traced_memory()[1] < 64 * x.nbytes / 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("axes", [(1,), (2,), (1, 2)])
+def test_a_large_mean_does_not_swamp_the_variance(axes):
+    x = (1e4 + np.random.default_rng(0).normal(0, 0.01, (2, 900, 200))).astype(np.float32)
+    expected = x.astype(np.float64).std(axes, keepdims=True)
+    statistic = Statistic("x", axes, {"y": "spread"}, expected.shape, x.dtype)
+    tally = Tally(statistic, x.shape)
+    for top, bottom in ((0, 1), (1, 800), (800, 900)):
+        for left, right in ((0, 193), (193, 200)):
+            tally.add(x[:, top:bottom, left:right], (0, top, left))
+    np.testing.assert_allclose(tally.results(Point({}))["y"], expected, rtol=1e-5)
