@@ -15,27 +15,27 @@ from dynshape._plan.signature import Dims
 from dynshape._plan.values import DType, Guard
 from dynshape._sizes import Expr, Kind, Point, Scalar, Size, Variable, at_bucket, dim, substitute
 
-# Besides the dims, a supply's formula may use these. No dim of a model can have such a name.
-_SEAT, _POSITION = "\0seat", "\0position"
-SEAT = dim(_SEAT)  # Counted through all rows.
+# Besides the dims, a size input's formula may use these. No model can name a dim this way.
+_SEGMENT, _POSITION = "\0segment", "\0position"
+SEGMENT = dim(_SEGMENT)  # Counted through all rows.
 POSITION = Variable("0", Kind.POSITION)
 
 
-def start(lane: Size) -> Expr:
-    """Where a segment starts in the lanes of this size."""
-    return dim(_start_name(lane))
+def start(packed: Size) -> Expr:
+    """Where a segment starts along the packed axes of this size."""
+    return dim(_start_name(packed))
 
 
-def _start_name(lane: Size) -> str:
-    return f"\0start {lane}"
+def _start_name(packed: Size) -> str:
+    return f"\0start {packed}"
 
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """A digit of the positions along an axis: the row, or the position in a lane.
+    """A digit of the positions along an axis: the row, or a position along a packed axis.
 
-    `parts` are the real sizes of a lane, and none for the rows. A lane has several where lanes were
-    joined whole, so that each segment has a stretch in each. A step of the digit is `inner` long.
+    `parts` are the real sizes of a packed axis, and none for the rows. It has several after a
+    Concat, and each segment then has a stretch in each. A step of the digit is `inner` long.
     """
 
     axis: int
@@ -50,10 +50,10 @@ class Place:
         return replace(self, axis=axis)
 
 
-class Seating:
-    """The real sizes of the piece in each seat of one run.
+class RunSizes:
+    """The real sizes of the piece in each segment of one run.
 
-    An empty seat repeats the first of its row, so that no size in the graph is made up.
+    An unused segment repeats the first of its row, so that no size in the graph is made up.
     """
 
     def __init__(
@@ -63,41 +63,43 @@ class Seating:
         rows: Sequence[Sequence[Mapping[str, int]]],
     ) -> None:
         self.bucket, self.point = bucket, Point(bucket)
-        self.rows, self.seats = len(rows), self.point(merged.segments)
-        self._taken = np.array([len(row) for row in rows])[:, None] > np.arange(self.seats)
-        firsts = np.arange(self.rows)[:, None] * self.seats
-        self.sizes: dict[str, Any] = {_SEAT: (firsts + np.arange(self.seats) * self._taken).ravel()}
+        self.rows, self.segments = len(rows), self.point(merged.segments)
+        self._taken = np.array([len(row) for row in rows])[:, None] > np.arange(self.segments)
+        firsts = np.arange(self.rows)[:, None] * self.segments
+        self.sizes: dict[str, Any] = {
+            _SEGMENT: (firsts + np.arange(self.segments) * self._taken).ravel()
+        }
         for name in rows[0][0]:
-            table = np.repeat([row[0][name] for row in rows], self.seats)
+            table = np.repeat([row[0][name] for row in rows], self.segments)
             table[self._taken.ravel()] = [piece[name] for row in rows for piece in row]
             self.sizes[name] = table
         point = Point(self.sizes, bucket)
-        for lane in merged.packed_sizes:
-            lengths = point.scalar(lane).reshape(self._taken.shape)
+        for packed in merged.packed_sizes:
+            lengths = point.scalar(packed).reshape(self._taken.shape)
             starts = (lengths.cumsum(axis=1) - lengths) * self._taken
-            self.sizes[_start_name(lane)] = starts.ravel()
+            self.sizes[_start_name(packed)] = starts.ravel()
         self._owners: dict[Size, NDArray[Any]] = {}
 
-    def starts(self, lane: Size) -> NDArray[Any]:
-        starts: NDArray[Any] = self.sizes[_start_name(lane)]
+    def starts(self, packed: Size) -> NDArray[Any]:
+        starts: NDArray[Any] = self.sizes[_start_name(packed)]
         return starts
 
-    def owners(self, lane: Size) -> NDArray[Any]:
-        """The seat of each position of each row. What is left over pads the last segment."""
-        if lane not in self._owners:
-            starts = self.starts(lane).reshape(self._taken.shape)
-            begun = np.zeros((self.rows, self.point(at_bucket(lane)) + 1), np.int64)
+    def owners(self, packed: Size) -> NDArray[Any]:
+        """The segment of each position of each row. What is left over pads the last one."""
+        if packed not in self._owners:
+            starts = self.starts(packed).reshape(self._taken.shape)
+            begun = np.zeros((self.rows, self.point(at_bucket(packed)) + 1), np.int64)
             np.add.at(begun, (np.arange(self.rows)[:, None], starts), self._taken)
-            first = np.arange(self.rows)[:, None] * self.seats
-            self._owners[lane] = first + begun[:, :-1].cumsum(axis=1) - 1
-        return self._owners[lane]
+            first = np.arange(self.rows)[:, None] * self.segments
+            self._owners[packed] = first + begun[:, :-1].cumsum(axis=1) - 1
+        return self._owners[packed]
 
 
 @dataclass(frozen=True)
-class Supply:
-    """Its `elements` for each seat, or one formula `along` its one long axis, of this `length`.
+class MergedSizeInput:
+    """Its `elements` for each segment, or one formula `along` it, which is of this `length`.
 
-    Along a `lane`, the formula sees the sizes of each position's segment, and positions restart.
+    On a `packed_axis`, the formula sees the sizes of each position's segment. Positions restart.
     The entries lie along that axis too if `rows` says where, and otherwise along a first one.
     """
 
@@ -107,19 +109,22 @@ class Supply:
     along: Scalar | None = None
     length: Size = 1
     rows: Place | None = None
-    lane: Place | None = None
+    packed_axis: Place | None = None
 
-    def evaluate(self, seating: Seating) -> NDArray[Any]:
-        at_bucket = seating.point
+    def evaluate(self, run_sizes: RunSizes) -> NDArray[Any]:
+        at_bucket = run_sizes.point
         if self.along is None:
-            point, count = Point(seating.sizes, seating.bucket), seating.rows * seating.seats
+            point, count = (
+                Point(run_sizes.sizes, run_sizes.bucket),
+                run_sizes.rows * run_sizes.segments,
+            )
             values = np.stack([np.broadcast_to(point.scalar(e), count) for e in self.elements], 1)
         else:
-            seats, positions = self._seats_and_positions(seating)
-            sizes: dict[str, Any] = {name: seating.sizes[name][seats] for name in self._dims}
+            segments, positions = self._segments_and_positions(run_sizes)
+            sizes: dict[str, Any] = {name: run_sizes.sizes[name][segments] for name in self._dims}
             sizes[_POSITION] = positions
-            point = Point(sizes, seating.bucket)
-            values = np.broadcast_arrays(point.scalar(self._formula), seats, positions)[0]
+            point = Point(sizes, run_sizes.bucket)
+            values = np.broadcast_arrays(point.scalar(self._formula), segments, positions)[0]
         with np.errstate(over="ignore"):
             return values.astype(self.dtype, order="C").reshape([*map(at_bucket, self.shape)])
 
@@ -133,17 +138,20 @@ class Supply:
         used = self.along.variables if isinstance(self.along, Expr) else ()
         return [variable.name for variable in used if variable.kind is Kind.REAL]
 
-    def _seats_and_positions(self, seating: Seating) -> tuple[NDArray[Any], NDArray[Any]]:
-        positions = np.arange(seating.point(self.length))
-        count = seating.rows if self.lane else seating.rows * seating.seats
+    def _segments_and_positions(self, run_sizes: RunSizes) -> tuple[NDArray[Any], NDArray[Any]]:
+        positions = np.arange(run_sizes.point(self.length))
+        count = run_sizes.rows if self.packed_axis else run_sizes.rows * run_sizes.segments
         entries = np.arange(count)[:, None]
         if self.rows:
-            entries = positions // seating.point(self.rows.inner) % count
-        if not self.lane:
+            entries = positions // run_sizes.point(self.rows.inner) % count
+        if not self.packed_axis:
             return entries, positions
-        owners, inner = seating.owners(self.lane.size), seating.point(self.lane.inner)
-        seats = owners[entries, positions // inner % owners.shape[1]]
-        return seats, positions - seating.starts(self.lane.size)[seats] * inner
+        owners, inner = (
+            run_sizes.owners(self.packed_axis.size),
+            run_sizes.point(self.packed_axis.inner),
+        )
+        segments = owners[entries, positions // inner % owners.shape[1]]
+        return segments, positions - run_sizes.starts(self.packed_axis.size)[segments] * inner
 
 
 @dataclass(frozen=True)
@@ -175,7 +183,7 @@ class MergedForm:
     packed_sizes: Sequence[Size]  # Along each, the segments of a row must fit together.
     inputs: Mapping[str, MergedPort]
     outputs: Mapping[str, MergedPort]
-    size_inputs: Mapping[str, Supply]
+    size_inputs: Mapping[str, MergedSizeInput]
     piece: Dims  # What each piece must satisfy, as if it were alone.
     bucket_conditions: Sequence[Size]  # Of a piece and its bucket.
     guards: Sequence[Guard]

@@ -34,7 +34,7 @@ class Kept:
 
     inputs: tuple[str, ...]
     updates: Mapping[str, Update]  # The outputs of the model that the graph does not return.
-    doubts: tuple[str, ...]  # Outputs that must be zero, or else the request needs another graph.
+    must_be_zero: tuple[str, ...]  # Outputs. If one is not, the request needs another graph.
     empty: tuple[str, ...] = ()  # Outputs of the model with no element, which the graph leaves out.
 
 

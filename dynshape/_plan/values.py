@@ -102,7 +102,7 @@ class Guard:
     | numbers   | the inputs `names` have no NaN          |
     | nonzero   | the inputs `names` have no 0            |
     | no_nan    | the outputs `names` have no NaN         |
-    | no_alarm  | one more output of the graph is not NaN |
+    | no_flag   | one more output of the graph is not NaN |
     | zero      | the outputs `names` are all 0           |
     | runs      | no node of the graph fails              |
 
@@ -111,7 +111,7 @@ class Guard:
     `scope` "row" reads an output that has one element for each row of a merged graph.
     """
 
-    test: Literal["finite", "numbers", "nonzero", "no_nan", "no_alarm", "zero", "runs"]
+    test: Literal["finite", "numbers", "nonzero", "no_nan", "no_flag", "zero", "runs"]
     names: tuple[str, ...]
     reason: str
     otherwise: Literal["unpadded", "copied", "alone"]

@@ -9,7 +9,7 @@ import numpy as np
 from dynshape._plan import Guard
 from dynshape._serve.cell import Cell
 
-_FLAGS = ("no_alarm", "zero")  # These test outputs that the model does not have.
+_FLAGS = ("no_flag", "zero")  # These test outputs that the model does not have.
 
 
 class Detour(Exception):
@@ -22,21 +22,21 @@ class Detour(Exception):
 class Guards:
     """The guards of one graph, by the moment at which they are tested."""
 
-    __slots__ = ("_alarm", "after", "before", "fetched", "of_rows", "on_failure")
+    __slots__ = ("_nan_flag", "after", "before", "fetched", "of_rows", "on_failure")
 
     def __init__(self, guards: Iterable[Guard]) -> None:
         self.of_rows = [each for each in guards if each.scope == "row"]
         own = [each for each in guards if each.scope == "request"]
         self.before = [each for each in own if each.reads_inputs]
         self.after = [each for each in own if each.test in ("no_nan", *_FLAGS)]
-        self._alarm = next((each for each in own if each.test == "no_alarm"), None)
+        self._nan_flag = next((each for each in own if each.test == "no_flag"), None)
         self.on_failure = next((each for each in own if each.test == "runs"), None)
         # A NaN matters only in an output that the caller asks for. A flag is always needed.
         self.fetched = [name for each in own if each.test in _FLAGS for name in each.names]
 
-    def is_alarmed(self, outputs: Mapping[str, Any]) -> bool:
-        """Whether a run has raised the alarm, which does not say for which of its pieces."""
-        return bool(self._alarm and not holds(self._alarm, outputs[self._alarm.names[0]]))
+    def is_flagged(self, outputs: Mapping[str, Any]) -> bool:
+        """Whether a run has set the NaN flag, which does not say for which of its pieces."""
+        return bool(self._nan_flag and not holds(self._nan_flag, outputs[self._nan_flag.names[0]]))
 
     def failure(self, error: Exception) -> Exception:
         """What a run that failed with this error means for its request."""

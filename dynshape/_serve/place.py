@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dynshape._errors import ConfigError
 from dynshape._plan import Port, Signature
-from dynshape._plan.merging import MergedForm, MergedPort, Seating
+from dynshape._plan.merging import MergedForm, MergedPort, RunSizes
 from dynshape._plan.values import SizeTensor, blank
 from dynshape._sizes import Point, Size, at_bucket
 
@@ -98,13 +98,15 @@ def in_rows(
     point = Point(bucket)
     rows = [*rows, *[()] * (point(merged.rows) - len(rows))]
     first, others = next(filter(None, rows)), {n: [sizes] for n, sizes in (idle or {}).items()}
-    seating = Seating(merged, bucket, [row or others.get(n, first) for n, row in enumerate(rows)])
-    starts = {size: seating.starts(size).tolist() for size in merged.packed_sizes}
+    run_sizes = RunSizes(
+        merged, bucket, [row or others.get(n, first) for n, row in enumerate(rows)]
+    )
+    starts = {size: run_sizes.starts(size).tolist() for size in merged.packed_sizes}
     copies: list[tuple[str, Region, int]] = []
     results: list[dict[str, Region | None]] = []
     elements = 0
     for row, pieces in enumerate(rows):
-        for segment, sizes in enumerate(pieces, row * seating.seats):
+        for segment, sizes in enumerate(pieces, row * run_sizes.segments):
             entries, real = {"run": 0, "row": row, "segment": segment}, Point(sizes)
             own = {size: each[segment] for size, each in starts.items()}
             for name, x in merged.inputs.items():
@@ -120,12 +122,12 @@ def in_rows(
     taken = [len(pieces) for pieces in rows]
     return Layout(
         allocations,
-        {name: each.evaluate(seating) for name, each in merged.size_inputs.items()},
+        {name: each.evaluate(run_sizes) for name, each in merged.size_inputs.items()},
         copies,
         results,
         elements,
         sum(math.prod(each.shape) for each in allocations.values()),
-        [(n, *pair) for n, x in merged.inputs.items() for pair in _repeats(x, seating, taken)],
+        [(n, *pair) for n, x in merged.inputs.items() for pair in _repeats(x, run_sizes, taken)],
     )
 
 
@@ -139,14 +141,14 @@ def _region(x: MergedPort, entry: int, starts: Mapping[Size, int], real: Point) 
 
 
 def _repeats(
-    x: MergedPort, seating: Seating, taken: Sequence[int]
+    x: MergedPort, run_sizes: RunSizes, taken: Sequence[int]
 ) -> Iterator[tuple[Region, Region]]:
     def entries(start: int, stop: int) -> Region:
         return *[slice(None)] * (x.batch_axis or 0), slice(start, stop)
 
     if x.per == "run":
         return
-    each = seating.seats if x.per == "segment" else 1
+    each = run_sizes.segments if x.per == "segment" else 1
     for row, count in enumerate(taken):
         if 0 < count < each:
             yield entries(row * each + count, (row + 1) * each), entries(row * each, row * each + 1)

@@ -157,15 +157,15 @@ class Sharing:
     def _run(self, graph: Graph, rows: Rows) -> None:
         """If a run fails, halve it until the failure is one piece's own."""
         try:
-            doubtful = self._run_once(graph, rows)
+            again = self._run_once(graph, rows)
         except RUN_ERRORS as error:
             if is_shortage(error):
                 raise
             if sum(map(len, rows)) == 1:
                 rows[0][0].error = self._guards.failure(error)
                 return
-            doubtful = [rows]
-        for half in chain(*map(_halves, doubtful)):
+            again = [rows]
+        for half in chain(*map(_halves, again)):
             self._run(graph, half)
 
     def _run_once(self, graph: Graph, rows: Rows) -> list[Rows]:
@@ -181,23 +181,23 @@ class Sharing:
         arrays = execution.launch(names, feeds, pieces[0].options)
         execution.count()
         outputs, regions = dict(zip(names, arrays, strict=True)), iter(execution.layout.results)
-        if len(pieces) > 1 and guards.is_alarmed(outputs):
+        if len(pieces) > 1 and guards.is_flagged(outputs):
             return [rows]
-        doubtful: list[Rows] = []
+        again: list[Rows] = []
         for number, row in enumerate(rows):
             own = [next(regions) for _ in row]
             tested = (
                 (g, outputs[n].ravel()[number : number + 1]) for g in of_rows for n in g.names
             )
             if len(row) > 1 and not all(holds(guard, flag) for guard, flag in tested):
-                doubtful.append([row])
+                again.append([row])
                 continue
             for piece, region in zip(row, own, strict=True):
                 wanted = (*piece.names, *guards.fetched)
                 self._deliver(
                     piece, {name: outputs[name][region.get(name, ...)].copy() for name in wanted}
                 )
-        return doubtful
+        return again
 
     def _deliver(self, piece: Piece, results: Mapping[str, Any]) -> None:
         try:

@@ -221,8 +221,8 @@ class SharingInPlace(Sharing):
         needed = [[*state.needed(x.names), *self._guards.fetched] for _, x, _ in placed]
         names = list(dict.fromkeys(chain(*needed))) or [*self._copied.outputs][:1]
         outputs = dict(zip(names, execution.launch(names, feeds, pieces[0].options), strict=True))
-        if self._guards.is_alarmed(outputs):
-            # The alarm is for the whole run, so what lies in an idle row may have raised it.
+        if self._guards.is_flagged(outputs):
+            # The NaN flag is for the whole run, so what lies in an idle row may have set it.
             if sum(cache.slots[row].clear() for row in rows if row not in sizes):
                 return self._run_in_slots(pieces, graph, cache)
             if len(pieces) > 1:

@@ -159,7 +159,9 @@ class MadeUp:
         self._whole, self._example, self._rng = whole, domain.case.example, rng
         self._turn = 0
         # A graph that writes its cache in place serves only masks of ones, so make those.
-        self._fills_masks = any(x.kept and x.kept.doubts for x in domain.case.analysis.statics)
+        self._fills_masks = any(
+            x.kept and x.kept.must_be_zero for x in domain.case.analysis.statics
+        )
         self._constants = {
             name: _constants_beside(name, domain)
             for name, each in whole.inputs.items()

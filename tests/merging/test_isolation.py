@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dynshape
-from dynshape._compile.ir.merging.site import Site
+from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._runtime import RUN_ERRORS
 from tests.merging.kit import attention, check_many, check_shared, graph_runs, merging, sequence
 from tests.models import assert_same, encoder, floats, model, plain, tokens
@@ -97,7 +97,7 @@ def test_an_index_past_its_own_request_never_reads_a_neighbour(index):
             session.run_many(None, [request(5), bad, request(3)])
 
 
-def test_rows_and_seats_that_are_left_over_cannot_fail():
+def test_rows_and_segments_that_are_left_over_cannot_fail():
     source = model(
         """
         g (int64[batch, seq] x, int64[batch, 1] by) => (y) <int64[1] one = {1}> {
@@ -111,6 +111,6 @@ def test_rows_and_seats_that_are_left_over_cannot_fail():
 
 
 def test_a_merging_rule_that_crashes_is_an_error(monkeypatch):
-    monkeypatch.setattr(Site, "unchanged", lambda *args: [][0])
+    monkeypatch.setattr(MergeStep, "unchanged", lambda *args: [][0])
     with pytest.raises(dynshape.DynshapeError, match=r"rule for merging the \w+ node .*IndexError"):
         merging(attention(), {"batch": 2, "seq": 32})

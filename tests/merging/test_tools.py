@@ -2,7 +2,7 @@
 
 import dynshape
 from dynshape._cli import main
-from dynshape._plan.merging import Seating
+from dynshape._plan.merging import RunSizes
 from tests.models import encoder, model
 
 DIMS = {"batch_size": 1, "sequence_length": 64}
@@ -15,8 +15,8 @@ def test_verify_checks_requests_in_shared_runs():
 
 
 def test_verify_finds_a_fault_that_only_a_neighbour_shows(monkeypatch):
-    owners = Seating.owners
-    monkeypatch.setattr(Seating, "owners", lambda self, lane: owners(self, lane) * 0)
+    owners = RunSizes.owners
+    monkeypatch.setattr(RunSizes, "owners", lambda self, packed_axis: owners(self, packed_axis) * 0)
     verification = dynshape.verify(encoder(), dims=DIMS, merge=True)
     assert not verification.ok and "only when it shares a run" in str(verification)
 

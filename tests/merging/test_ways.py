@@ -221,7 +221,7 @@ def test_an_input_without_a_batch_is_each_requests_own():
     assert graph_runs(session) == 1
 
 
-def test_a_row_takes_no_more_requests_than_it_has_seats():
+def test_a_row_takes_no_more_requests_than_it_has_segments():
     session = merging(centring(), {"batch": 1, "seq": 64})
     check_many(session, centring(), [{"x": floats(1, 1, seed=i)} for i in range(40)])
     assert graph_runs(session) == 3

@@ -93,7 +93,7 @@ class Caches:
     dequantized: dict[str, Tensor] = field(default_factory=dict)  # The state that each was made of.
     written: dict[str, Written] = field(default_factory=dict)
     # The graph is only right for a request that leaves these scalars zero.
-    doubts: dict[str, Tensor] = field(default_factory=dict)
+    must_be_zero: dict[str, Tensor] = field(default_factory=dict)
 
     def is_state(self, x: Tensor | None) -> bool:
         return x is not None and self.state.get(x.name) is not None

@@ -128,9 +128,9 @@ class Program:
     watched: Sequence[str] = ()  # Those of `trusted` whose NaN a later step could hide.
 
     @cached_property
-    def alarm(self) -> str | None:
+    def nan_flag(self) -> str | None:
         """The name of one more output of the static graph: NaN if a watched tensor holds one."""
-        names = (f"alarm~{number}~" for number in itertools.count())
+        names = (f"nan_flag~{number}~" for number in itertools.count())
         taken = {*self.needed, *self.facts, *self.outputs}
         return next(name for name in names if name not in taken) if self.watched else None
 

@@ -78,7 +78,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class MergingRule:
-    """`function(site, *inputs, **parameters)` returns the values of the step's outputs.
+    """`function(merge, *inputs, **parameters)` returns the values of the step's outputs.
 
     It gets those attributes, and the values of those inputs, that its keywords name.
     """

@@ -10,8 +10,8 @@ from typing import Any
 from dynshape._compile.ir.builder import Builder
 from dynshape._compile.ir.dependence import GLOBAL
 from dynshape._compile.ir.facts import Fact, Leak, Tensor, axes_of, scalars
-from dynshape._compile.ir.merging.frames import Frame, Scheme, Value
-from dynshape._compile.ir.merging.site import Draft, Site
+from dynshape._compile.ir.merging.layouts import Batching, TensorLayout, Value
+from dynshape._compile.ir.merging.step import MergedGraph, MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import Body, Origin, Program, Step, Verbatim
 from dynshape._compile.ir.registry import operator
@@ -20,11 +20,11 @@ from dynshape._compile.passes.stages import Static
 from dynshape._compile.passes.survey import Graph
 from dynshape._compile.passes.walk import Walk
 from dynshape._errors import DynshapeError
-from dynshape._plan.merging import Supply
+from dynshape._plan.merging import MergedSizeInput
 from dynshape._sizes import Point, Size, all_dims, dim, equal, has_positions
 
-# An input with no lane is stored, and worked on, once for every seat, whether it is taken or not.
-_MOST_SEATED_ELEMENTS = 4096
+# An input with no packed axis is stored and computed on once for each segment, even unused ones.
+_MOST_ELEMENTS_PER_SEGMENT = 4096
 
 
 @dataclass(frozen=True)
@@ -40,18 +40,18 @@ class Obstacle:
 
 @dataclass(frozen=True, eq=False)
 class Merged:
-    """A stage that holds several requests. Its program takes `supplies` as inputs."""
+    """A stage that holds several requests. Its program takes `size_inputs` as inputs."""
 
-    scheme: Scheme
+    batching: Batching
     stage: Static  # The one whose buckets it takes.
     analysis: Analysis  # Each piece must meet its assumptions, as if it were alone.
     program: Program
     inputs: Mapping[str, Value]
     outputs: Mapping[str, Value]
-    supplies: Mapping[str, Supply]
-    lanes: Sequence[Size]  # In each, the segments of a row must fit together.
+    size_inputs: Mapping[str, MergedSizeInput]
+    packed_sizes: Sequence[Size]  # In each, the segments of a row must fit together.
     conditions: Sequence[Size]  # Of a bucket, besides the stage's: no tensor may be empty.
-    alarm: str | None  # An output that is NaN for each row in which a NaN may have crossed over.
+    nan_flag: str | None  # An output that is NaN for each row in which a NaN may have crossed over.
 
     def fits(self, piece: Mapping[str, int], bucket: Mapping[str, int]) -> bool:
         is_valid = all(map(Point(bucket), self.conditions))
@@ -103,19 +103,19 @@ def merging_of(graph: Graph, analysis: Analysis, constraints: Constraints | None
         return _merging_of_streams(graph, analysis, padded)
     if batch and _first_sizes(stage, batch) <= {1}:
         with suppress(_Refused):  # Stacking would cut each request into single positions.
-            merged = _merge(graph, analysis, Scheme(None, frozenset(padded)))
+            merged = _merge(graph, analysis, Batching(None, frozenset(padded)))
             return Merging(merged, Obstacle("its batch is fixed at 1"))
     not_stacked = None if batch else _coupling(stage, padded)
     packed = frozenset(padded) - {batch}
     not_packed = Obstacle("it has no padded dim besides its batch")
     if packed:
         try:
-            return Merging(_merge(graph, analysis, Scheme(batch, packed)), not_stacked)
+            return Merging(_merge(graph, analysis, Batching(batch, packed)), not_stacked)
         except _Refused as refused:
             not_packed = refused.obstacle
     if batch:
         try:
-            return Merging(_merge(graph, analysis, Scheme(batch)), None, not_packed)
+            return Merging(_merge(graph, analysis, Batching(batch)), None, not_packed)
         except _Refused as refused:
             not_stacked = refused.obstacle
     has_rows = len(padded) > 1 and _first_sizes(stage, padded[1]) <= {1, dim(padded[0])}
@@ -143,7 +143,7 @@ def _merging_of_streams(graph: Graph, analysis: Analysis, padded: Sequence[str])
         if shapes[each.source][each.axis or 0] not in [dim(name) for name in padded]:
             return Merging(None, Obstacle(f"the length of {each.source!r} is no dim"), not_packed)
     try:
-        return Merging(_merge(graph, analysis, Scheme(batch)), None, not_packed)
+        return Merging(_merge(graph, analysis, Batching(batch)), None, not_packed)
     except _Refused as refused:
         return Merging(None, refused.obstacle, not_packed)
 
@@ -159,7 +159,7 @@ def _merge_single_rows(
         raise _Refused(obstacle)
     if [name for name in single.free if single.is_padded(name)] != packed:
         raise _Refused(Obstacle("it pads other dims for a batch of 1"))
-    merged = _merge(graph, single, Scheme(None, frozenset(packed)))
+    merged = _merge(graph, single, Batching(None, frozenset(packed)))
     conditions = [*merged.conditions, equal(dim(batch, padded=False), 1)]
     return replace(merged, stage=analysis.statics[0], conditions=conditions)
 
@@ -195,9 +195,9 @@ def _coupling(stage: Static, padded: Sequence[str]) -> Obstacle:
     return Obstacle(reason, next(iter(origins), None))
 
 
-def _merge(graph: Graph, analysis: Analysis, scheme: Scheme) -> Merged:
+def _merge(graph: Graph, analysis: Analysis, batching: Batching) -> Merged:
     (stage,) = analysis.statics
-    merger = _Merger(graph, stage.program, scheme)
+    merger = _Merger(graph, stage.program, batching)
     origin = None
     try:
         fed = stage.program.inputs.items()
@@ -219,33 +219,33 @@ def _merge(graph: Graph, analysis: Analysis, scheme: Scheme) -> Merged:
 class _Merger:
     """One pass over the steps of a repaired graph."""
 
-    def __init__(self, graph: Graph, program: Program, scheme: Scheme) -> None:
+    def __init__(self, graph: Graph, program: Program, batching: Batching) -> None:
         made = {name: step for step in program.steps for name in step.outputs}
         readers: dict[str, list[Step]] = defaultdict(list)
         for step in program.steps:
             for name in step.inputs:
                 readers[name].append(step)
         builder = Builder(graph.opsets, {*graph.names, *program.needed, *made}, graph.target)
-        self._draft = Draft(scheme, builder, made, readers)
-        self._program, self._scheme = program, scheme
+        self._graph = MergedGraph(batching, builder, made, readers)
+        self._program, self._batching = program, batching
         self._formulas = {formula.name: formula for formula in program.size_tensors}
         identity = operator("", "Identity", graph.opsets[""])
-        self._node = Node(builder, Walk(builder, {}), identity, Origin("alarm", "output"), {})
+        self._node = Node(builder, Walk(builder, {}), identity, Origin("nan_flag", "output"), {})
 
     def fed(self, x: Tensor) -> Value:
-        frame = self._scheme.frame(x.axes)
-        count = self._scheme.entries(frame)
-        if not all(frame.lane(lane.axis) for lane in frame.lanes):
+        layout = self._batching.layout(x.axes)
+        count = self._batching.entries(layout)
+        if not all(layout.packed_axis(packed.axis) for packed in layout.packed_axes):
             raise Leak(f"the input {x.name!r} has a multiple of a dim on one axis")
-        if self._scheme.batch and len({lane.parts for lane in frame.lanes}) > 1:
+        if self._batching.batch and len({packed.parts for packed in layout.packed_axes}) > 1:
             raise Leak(f"the input {x.name!r} has two packed dims, and would be mostly padding")
         own = math.prod(size for size in x.shape if isinstance(size, int))
-        if self._scheme.packed and not frame.lanes and own > _MOST_SEATED_ELEMENTS:
+        if self._batching.packed and not layout.packed_axes and own > _MOST_ELEMENTS_PER_SEGMENT:
             raise Leak(f"the input {x.name!r} is large, and has none of the packed dims")
-        lifted = not frame.rows and count != 1
-        shape = [*[count] * lifted, *self._scheme.allocated(frame, count)]
-        self._draft.values[x.name] = Value(frame, Tensor(x.name, x.dtype, axes_of(shape)), lifted)
-        return self._draft.values[x.name]
+        lifted = not layout.rows and count != 1
+        shape = [*[count] * lifted, *self._batching.allocated(layout, count)]
+        self._graph.values[x.name] = Value(layout, Tensor(x.name, x.dtype, axes_of(shape)), lifted)
+        return self._graph.values[x.name]
 
     def visit(self, step: Step) -> None:
         tensors = {fact.name: fact for fact in step.facts if isinstance(fact, Tensor)}
@@ -256,40 +256,44 @@ class _Merger:
         given = [name for name in step.inputs if name]
         results = [self._typed(y) for y in step.facts[len(given) :] if isinstance(y, Tensor)]
         inputs = [self._value(tensors[name]) if name else None for name in step.inputs]
-        site = Site(self._draft, replace(self._node, origin=step.origin), step, inputs, results)
-        values = self._apply(site)
+        merge = MergeStep(
+            self._graph, replace(self._node, origin=step.origin), step, inputs, results
+        )
+        values = self._apply(merge)
         for result, value in zip(results, values, strict=True):
-            self._draft.values[result.name] = value
+            self._graph.values[result.name] = value
 
     def finished(self, analysis: Analysis, inputs: Mapping[str, Value]) -> Merged:
-        (stage,), draft, outputs = analysis.statics, self._draft, {}
+        (stage,), graph, outputs = analysis.statics, self._graph, {}
         for name, fact in stage.program.outputs.items():
             assert isinstance(fact, Tensor)
             outputs[name] = value = self._value(fact)
-            if value.frame != self._scheme.frame(value.frame.axes) or not all(
-                value.frame.lane(lane.axis) for lane in value.frame.lanes
+            if value.layout != self._batching.layout(value.layout.axes) or not all(
+                value.layout.packed_axis(packed.axis) for packed in value.layout.packed_axes
             ):
                 raise Leak(f"the positions of the output {name!r} are interleaved")
         results = {name: value.tensor for name, value in outputs.items()}
-        alarm = self._node.op("Sum", *draft.alarms) if draft.alarms else None
-        results |= {alarm.name: alarm} if alarm else {}
+        nan_flag = self._node.op("Sum", *graph.nan_flags) if graph.nan_flags else None
+        results |= {nan_flag.name: nan_flag} if nan_flag else {}
         named = {
-            name: draft.values[fact.name].tensor
+            name: graph.values[fact.name].tensor
             for name, fact in self._program.facts.items()
-            if fact.name in draft.values
+            if fact.name in graph.values
         }
         fed = {name: x.tensor for name, x in inputs.items()}
-        watched = {x.name: x for x in (draft.values[name].tensor for name in self._program.watched)}
-        program = draft.builder.program(fed, watched | results, named | watched)
-        supplies = {
-            x.name: supply for supply, x in draft.supplies.items() if x.name in program.needed
+        watched = {x.name: x for x in (graph.values[name].tensor for name in self._program.watched)}
+        program = graph.builder.program(fed, watched | results, named | watched)
+        size_inputs = {
+            x.name: size_input
+            for size_input, x in graph.size_inputs.items()
+            if x.name in program.needed
         }
-        constants = [draft.for_entries(f, self._scheme.rows) for f in self._formulas.values()]
+        constants = [graph.for_entries(f, self._batching.rows) for f in self._formulas.values()]
         program = replace(
             program,
             outputs=results,
             watched=list(watched),
-            inputs={**program.inputs, **{n: draft.supplies[s] for n, s in supplies.items()}},
+            inputs={**program.inputs, **{n: graph.size_inputs[s] for n, s in size_inputs.items()}},
             size_tensors=[
                 *program.size_tensors,
                 *(f for f in constants if f.name in program.needed),
@@ -297,64 +301,69 @@ class _Merger:
             literals=[each for each in self._program.literals if each.name in program.needed],
         )
         return Merged(
-            self._scheme,
+            self._batching,
             stage,
             analysis,
             program,
             inputs,
             outputs,
-            supplies,
-            draft.lanes,
-            list(dict.fromkeys(each.condition for each in draft.builder.requirements)),
-            alarm.name if alarm else None,
+            size_inputs,
+            graph.packed_sizes,
+            list(dict.fromkeys(each.condition for each in graph.builder.requirements)),
+            nan_flag.name if nan_flag else None,
         )
 
-    def _apply(self, site: Site) -> Sequence[Value]:
-        step = site.step
-        if all(x.is_shared and not x.frame.places for x in site.inputs if x) and not site.is_shaped:
-            return site.unchanged()
-        rule = site.operator.merging
+    def _apply(self, merge: MergeStep) -> Sequence[Value]:
+        step = merge.step
+        if (
+            all(x.is_shared and not x.layout.places for x in merge.inputs if x)
+            and not merge.is_shaped
+        ):
+            return merge.unchanged()
+        rule = merge.operator.merging
         if not rule:
             # A rule may call a node pointwise because it knows each index to be its own position.
-            if self._scheme.packed and any(map(self._counts_positions, step.claims.inputs)):
+            if self._batching.packed and any(map(self._counts_positions, step.claims.inputs)):
                 raise Leak("it takes positions as indices, and those restart for each request")
-            return site.pointwise()
-        names = site.operator.input_names
+            return merge.pointwise()
+        names = merge.operator.input_names
         given = [
-            x for i, x in enumerate(site.inputs) if i >= len(names) or names[i] not in rule.keywords
+            x
+            for i, x in enumerate(merge.inputs)
+            if i >= len(names) or names[i] not in rule.keywords
         ]
-        parameters: dict[str, Any] = {name: site.parameter(name) for name in rule.keywords}
+        parameters: dict[str, Any] = {name: merge.parameter(name) for name in rule.keywords}
         values = rule.function(
-            site, *given, **{n: v for n, v in parameters.items() if v is not None}
+            merge, *given, **{n: v for n, v in parameters.items() if v is not None}
         )
         return [values] if isinstance(values, Value) else list(values)
 
     def _counts_positions(self, x: Fact | None) -> bool:
         counts = isinstance(x, Tensor) and x.formula is not None and has_positions(x.formula)
-        return counts and not self._scheme.packed.isdisjoint(all_dims(scalars(x)))
+        return counts and not self._batching.packed.isdisjoint(all_dims(scalars(x)))
 
     def _keep(self, step: Step) -> None:
         """A step with subgraphs, or with values that are not tensors, can only stay as it is."""
-        scheme, values = self._scheme, self._draft.values
+        batching, values = self._batching, self._graph.values
         for name in step.reads():
             formula, value = self._formulas.get(name), values.get(name)
-            if formula and self._draft.for_entries(formula, scheme.rows).is_input:
+            if formula and self._graph.for_entries(formula, batching.rows).is_input:
                 raise Leak("it has no form that takes other sizes for each request")
-            if value and (value.lifted or (scheme.packed and value.frame.places)):
+            if value and (value.lifted or (batching.packed and value.layout.places)):
                 raise Leak("it has no form that takes other sizes for each request")
         sizes = [size for fact in step.facts if isinstance(fact, Tensor) for size in fact.shape]
-        if scheme.packed and all_dims(sizes) & {scheme.batch, *scheme.packed}:
+        if batching.packed and all_dims(sizes) & {batching.batch, *batching.packed}:
             raise Leak("it has no form that takes packed requests")
         for name in dict.fromkeys(step.reads()):
-            if name in values and name in self._draft.makers and values[name].tensor.name != name:
-                self._draft.builder.add(self._alias(step, values[name].tensor, name))
-        self._draft.builder.add(step)
-        frames = [values[name].frame for name in step.reads() if name in values]
+            if name in values and name in self._graph.makers and values[name].tensor.name != name:
+                self._graph.builder.add(self._alias(step, values[name].tensor, name))
+        self._graph.builder.add(step)
+        layouts = [values[name].layout for name in step.reads() if name in values]
         for y in step.facts:
             if isinstance(y, Tensor) and y.name in step.outputs:
-                frame = scheme.frame(y.axes, *frames)
-                shape = axes_of(scheme.allocated(frame, scheme.rows))
-                values[y.name] = Value(frame, Tensor(y.name, self._typed(y).dtype, shape))
+                layout = batching.layout(y.axes, *layouts)
+                shape = axes_of(batching.allocated(layout, batching.rows))
+                values[y.name] = Value(layout, Tensor(y.name, self._typed(y).dtype, shape))
 
     def _alias(self, step: Step, x: Tensor, name: str) -> Step:
         return replace(
@@ -362,14 +371,14 @@ class _Merger:
         )
 
     def _value(self, fact: Tensor) -> Value:
-        values = self._draft.values
+        values = self._graph.values
         if formula := self._formulas.get(fact.name):
             axes = fact.axes if fact.shape == formula.shape else axes_of(formula.shape)
-            value = self._draft.sized(formula, axes)
+            value = self._graph.sized(formula, axes)
         elif fact.name in values:
             value = values[fact.name]
         else:
-            value = values[fact.name] = Value(Frame(fact.axes), fact)  # A stored constant.
+            value = values[fact.name] = Value(TensorLayout(fact.axes), fact)  # A stored constant.
         return replace(value, fact=fact)
 
     def _typed(self, y: Tensor) -> Tensor:

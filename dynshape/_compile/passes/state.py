@@ -57,9 +57,15 @@ def with_state_in_place(
                 fed[source] = x if update.room is None else x.but(axes=new.axes)
             kept.append(source)
             updates[output] = update
-    doubts = {_unused(f"doubt{i}", returned): x for i, x in enumerate(caches.doubts.values())}
-    keeps = Kept(tuple(kept), updates, tuple(doubts), tuple(empty)) if kept or doubts else None
-    return fed, returned | doubts, keeps
+    must_be_zero = {
+        _unused(f"must_be_zero{i}", returned): x for i, x in enumerate(caches.must_be_zero.values())
+    }
+    keeps = (
+        Kept(tuple(kept), updates, tuple(must_be_zero), tuple(empty))
+        if kept or must_be_zero
+        else None
+    )
+    return fed, returned | must_be_zero, keeps
 
 
 def is_placeholder(y: Fact | None) -> bool:

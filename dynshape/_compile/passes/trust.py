@@ -3,7 +3,7 @@
 Attention skips costly repairs by presuming that its padding is finite. If that is false, real
 elements of its result turn to NaN, and the request runs again. The NaN usually reaches an output.
 But a comparison, a Relu or a quantiser can turn it back into a number. Then the graph *watches* the
-result itself, and reports its mean in one more output, the alarm.
+result itself, and reports its mean in one more output, the NaN flag.
 """
 
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ def can_be_checked(program: Program) -> bool:
         return False
     made = {name for step in program.steps for name in step.outputs}
     is_in_reach = made.issuperset(program.trusted)  # Nothing can be watched inside a subgraph.
-    return is_in_reach and not any(_may_alarm_falsely(program, name) for name in program.watched)
+    return is_in_reach and not any(_may_flag_falsely(program, name) for name in program.watched)
 
 
 def to_watch(program: Program) -> tuple[str, ...]:
@@ -62,7 +62,7 @@ def _sources(program: Program, steps: Iterable[Step]) -> tuple[str, ...]:
     return tuple(name for name, x in program.inputs.items() if name in names and _is_float(x))
 
 
-def _may_alarm_falsely(program: Program, name: str) -> bool:
+def _may_flag_falsely(program: Program, name: str) -> bool:
     """A mask of -inf can leave NaN in rows of the padding, and a mean of halves can overflow."""
     x = program.tensors[name]
     return not (program.trusted[name] and isinstance(x, Tensor) and x.dtype in (FLOAT32, FLOAT64))

@@ -97,7 +97,8 @@ def make_case(graph: Graph, policy: Policy, change: Change = _ORDINARY) -> Analy
         _refuse_unusable(case)
     if change == _ORDINARY and merges and _lacks_slots(case):
         copying = make_case(graph, policy, Change(copies_state=True))
-        return copying if copying.merging and "pack" in copying.merging.ways else case
+        packs = any(stage.merged and stage.merged.packed_dims for stage in copying.statics)
+        return copying if packs else case
     return case
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._compile.ir.merging.frames import Value
+from dynshape._compile.ir.merging.layouts import Value
 from dynshape._compile.passes import Analysis, Fact, Graph, Host, Program, Static, Tensor
 from dynshape._compile.passes.merging import Merged
 from dynshape._compile.passes.windows import NeedsStatistics, chain_of
@@ -176,19 +176,19 @@ def _elements(stage: Static) -> list[tuple[Size, int]]:
 
 def _guards(stage: Static, program: Program) -> Iterator[Guard]:
     """`program` is the stage's own, or its merged form."""
-    if stage.kept and stage.kept.doubts:
+    if stage.kept and stage.kept.must_be_zero:
         # A 0 in a mask over the whole context shows before the run that the rows differ.
         fed = {name: x for name, x in stage.inputs.items() if name not in stage.kept.inputs}
         masks = tuple(name for name, x in fed.items() if _is_mask_of_context(x))
         yield Guard("nonzero", masks, _UNEQUAL_ROWS, "copied")
-        yield Guard("zero", stage.kept.doubts, _UNEQUAL_ROWS, "copied")
+        yield Guard("zero", stage.kept.must_be_zero, _UNEQUAL_ROWS, "copied")
     numbers, finite = stage.screened
     if numbers:
         yield Guard("numbers", numbers, _SPECIAL_VALUES, "unpadded")
     if finite:
         yield Guard("finite", finite, _SPECIAL_VALUES, "unpadded")
-    if program.alarm:
-        yield Guard("no_alarm", (program.alarm,), _NOT_FINITE, "unpadded")
+    if program.nan_flag:
+        yield Guard("no_flag", (program.nan_flag,), _NOT_FINITE, "unpadded")
     if stage.program.trusting:
         yield Guard("no_nan", tuple(stage.program.outputs), _NOT_FINITE, "unpadded")
         if stage.checks_data:
@@ -208,19 +208,21 @@ def _in_place(stage: Static, kept: Kept) -> InPlace:
 
 
 def _merged(key: str, merged: Merged) -> MergedForm:
-    scheme, analysis = merged.scheme, merged.analysis
+    batching, analysis = merged.batching, merged.analysis
     (alone,) = analysis.statics
-    crossed = Guard("no_nan", (merged.alarm,), _CROSSED, "alone", "row") if merged.alarm else None
+    crossed = (
+        Guard("no_nan", (merged.nan_flag,), _CROSSED, "alone", "row") if merged.nan_flag else None
+    )
     return MergedForm(
         key,
-        scheme.batch,
-        tuple(sorted(scheme.packed)),
-        scheme.rows,
-        scheme.seats,
-        merged.lanes,
+        batching.batch,
+        tuple(sorted(batching.packed)),
+        batching.rows,
+        batching.segments,
+        merged.packed_sizes,
         {name: _merged_port(value) for name, value in merged.inputs.items()},
         {name: _merged_port(value) for name, value in merged.outputs.items()},
-        merged.supplies,
+        merged.size_inputs,
         Dims(analysis.signature, analysis.sizes, analysis.requirements),
         [*map(at_bucket, merged.conditions), *alone.bucket_conditions],
         [*_guards(alone, merged.program), *filter(None, [crossed])],
@@ -228,13 +230,13 @@ def _merged(key: str, merged: Merged) -> MergedForm:
 
 
 def _merged_port(value: Value) -> MergedPort:
-    frame = value.frame
-    packed = {lane.axis: lane.size for lane in frame.lanes}
+    layout = value.layout
+    packed = {packed_axis.axis: packed_axis.size for packed_axis in layout.packed_axes}
     return MergedPort(
         value.tensor.dtype,
         tuple(value.tensor.shape),
-        tuple(frame.shape),
-        "run" if value.is_shared else "segment" if value.is_seated else "row",
-        frame.rows.axis if frame.rows else None,
+        tuple(layout.shape),
+        "run" if value.is_shared else "segment" if value.is_per_segment else "row",
+        layout.rows.axis if layout.rows else None,
         tuple(packed.get(axis) for axis in range(value.rank)),
     )

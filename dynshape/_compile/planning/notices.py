@@ -97,5 +97,5 @@ def _describe_state(kept: Kept) -> dict[str, Any]:
     return {
         "append": {each.new: {"to": name, "axis": each.axis} for name, each in grown.items()},
         "unchanged": [name for name in kept.inputs if name not in grown],
-        "must_be_zero": list(kept.doubts),
+        "must_be_zero": list(kept.must_be_zero),
     }

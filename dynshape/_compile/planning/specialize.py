@@ -53,8 +53,8 @@ def specialize(graph: Graph, program: Program, bucket: Mapping[str, int]) -> Mod
         if writer.name(fact.name) != name:
             static.node.append(writer.copy(fact, name))
         static.output.append(writer.value_info(name, fact))
-    if program.alarm:
-        writer.add_alarm(static, program, program.alarm)
+    if program.nan_flag:
+        writer.add_nan_flag(static, program, program.nan_flag)
     keep_from_lossy_fusions(model, graph.model.original)
     return model
 
@@ -158,11 +158,11 @@ class _Writer:
         node.attribute.extend(self._attribute(step, *pair) for pair in step.attributes.items())
         return node
 
-    def add_alarm(self, static: GraphProto, program: Program, alarm: str) -> None:
+    def add_nan_flag(self, static: GraphProto, program: Program, nan_flag: str) -> None:
         """The sum of the means of the watched tensors. A sum of their elements could overflow."""
 
         def emit(op: str, *inputs: str, **attributes: Any) -> str:
-            name = f"{alarm}{next(self._numbers)}"
+            name = f"{nan_flag}{next(self._numbers)}"
             static.node.append(helper.make_node(op, inputs, [name], name, **attributes))
             return name
 
@@ -176,8 +176,8 @@ class _Writer:
         if not means:
             means = [emit("Constant", value=numpy_helper.from_array(np.zeros((1, 1), FLOAT32)))]
         reduce(partial(emit, "Add"), means)
-        static.node[-1].output[0] = alarm
-        static.output.append(helper.make_tensor_value_info(alarm, TensorProto.FLOAT, [1, 1]))
+        static.node[-1].output[0] = nan_flag
+        static.output.append(helper.make_tensor_value_info(nan_flag, TensorProto.FLOAT, [1, 1]))
 
     def _unique(self, label: str) -> str:
         count = self._node_names[label]

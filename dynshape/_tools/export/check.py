@@ -123,7 +123,7 @@ def _run_core(core: Callable[[Feeds], Answer], stage: Static, point: Point, feed
         if isinstance(y, Tensor) and y.padded_axes:
             results[name] = results[name][tuple(slice(point(size)) for size in y.shape)]
     if kept := stage.kept:
-        if any(results[name].any() for name in kept.doubts):
+        if any(results[name].any() for name in kept.must_be_zero):
             return {}  # The core says itself that it does not serve this request.
         for name in kept.empty:
             y = stage.outputs[name]

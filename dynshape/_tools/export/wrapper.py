@@ -45,7 +45,7 @@ _TESTED = (
     "finite",
     "numbers",
     "no_nan",
-    "no_alarm",
+    "no_flag",
     "runs",
 )  # A run that fails is an error anyway.
 _PADDABLE = {"float32", "float64", "int32", "int64", "uint8", "int8"}

@@ -22,7 +22,7 @@ from dynshape._compile.ir.facts import (
     finite,
     require_fixed,
 )
-from dynshape._compile.ir.merging.frames import Value
+from dynshape._compile.ir.merging.layouts import Value
 from dynshape._compile.ir.merging.moves import (
     aligned,
     holding,
@@ -31,7 +31,7 @@ from dynshape._compile.ir.merging.moves import (
     restarting_positions,
     viewed,
 )
-from dynshape._compile.ir.merging.site import Site
+from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import MICROSOFT, Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import cast, filled, widened
@@ -98,10 +98,10 @@ def projected_attention(
 
 
 @merging_rule("Attention", domain=MICROSOFT)
-def merge_projected_attention(site: Site, x: Value, *rest: Value | None) -> list[Value]:
-    batch, length, _ = x.frame.axes
-    site = _with_flags(site, 3, batch, length, signed=False)
-    return merged_with_bias(site, 5, batch, length, length, causal="unidirectional")
+def merge_projected_attention(merge: MergeStep, x: Value, *rest: Value | None) -> list[Value]:
+    batch, length, _ = x.layout.axes
+    merge = _with_flags(merge, 3, batch, length, signed=False)
+    return merged_with_bias(merge, 5, batch, length, length, causal="unidirectional")
 
 
 @rule("QAttention", domain=MICROSOFT, traits=ATTENTION)
@@ -179,11 +179,13 @@ def multi_head_attention(
 
 
 @merging_rule("MultiHeadAttention", domain=MICROSOFT)
-def merge_multi_head_attention(site: Site, q: Value, k: Value, *rest: Value | None) -> list[Value]:
-    keys = k.frame.axes[2 if k.rank == 4 else 1]
-    site = _with_flags(site, 4, q.frame.axes[0], keys)
+def merge_multi_head_attention(
+    merge: MergeStep, q: Value, k: Value, *rest: Value | None
+) -> list[Value]:
+    keys = k.layout.axes[2 if k.rank == 4 else 1]
+    merge = _with_flags(merge, 4, q.layout.axes[0], keys)
     return merged_with_bias(
-        site, 5, q.frame.axes[0], q.frame.axes[1], keys, causal="unidirectional"
+        merge, 5, q.layout.axes[0], q.layout.axes[1], keys, causal="unidirectional"
     )
 
 
@@ -359,22 +361,26 @@ def _taken_apart(
     return [heads_joined(node, y), k, v, cast(node, scores, q.dtype)]
 
 
-def _with_flags(site: Site, slot: int, batch: Axis, keys: Axis, signed: bool = True) -> Site:
+def _with_flags(
+    merge: MergeStep, slot: int, batch: Axis, keys: Axis, signed: bool = True
+) -> MergeStep:
     """A mask that is a length for each request cannot describe a row of several. Flags can."""
-    given, frame = list(site.inputs), site.scheme.frame([batch, keys])
+    given, layout = list(merge.inputs), merge.batching.layout([batch, keys])
     ends = given[slot] if slot < len(given) else None
-    if not (ends and ends.rank == 1 and frame.lanes):
-        return site
-    if (key := ("flags", ends.tensor.name, keys.size, signed)) not in site.draft.memo:
-        column, front = frame.without([1]), in_front(site, ends)
+    if not (ends and ends.rank == 1 and layout.packed_axes):
+        return merge
+    if (key := ("flags", ends.tensor.name, keys.size, signed)) not in merge.graph.memo:
+        column, front = layout.without([1]), in_front(merge, ends)
         if not signed:  # Its kernel fails on a negative length, and so does this Gather.
-            op, zero = site.node.op, site.node.constant([0], INT32)
+            op, zero = merge.node.op, merge.node.constant([0], INT32)
             front = op(
-                "Add", front, op("Gather", zero, cast(site.node, op("Less", front, 0), INT32))
+                "Add", front, op("Gather", zero, cast(merge.node, op("Less", front, 0), INT32))
             )
-        limits = put_back(site, viewed(site, front, [*front.shape, 1]), column)
-        places = restarting_positions(site, keys)
-        flags = site.node.op("Less", aligned(site, places, frame), aligned(site, limits, frame))
-        site.draft.memo[key] = cast(site.node, flags, INT32)
-    given[slot] = holding(frame, site.draft.memo[key])
-    return replace(site, inputs=given)
+        limits = put_back(merge, viewed(merge, front, [*front.shape, 1]), column)
+        places = restarting_positions(merge, keys)
+        flags = merge.node.op(
+            "Less", aligned(merge, places, layout), aligned(merge, limits, layout)
+        )
+        merge.graph.memo[key] = cast(merge.node, flags, INT32)
+    given[slot] = holding(layout, merge.graph.memo[key])
+    return replace(merge, inputs=given)

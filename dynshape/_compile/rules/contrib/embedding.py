@@ -7,7 +7,7 @@ import numpy as np
 from dynshape._compile.ir.broadcasting import broadcast_size
 from dynshape._compile.ir.dependence import SEGMENTABLE
 from dynshape._compile.ir.facts import FLOAT32, INT32, Leak, Tensor, finite
-from dynshape._compile.ir.merging.frames import Value
+from dynshape._compile.ir.merging.layouts import Value
 from dynshape._compile.ir.merging.moves import (
     aligned,
     expanded,
@@ -15,7 +15,7 @@ from dynshape._compile.ir.merging.moves import (
     restarting_positions,
     unpacked,
 )
-from dynshape._compile.ir.merging.site import Site
+from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import MICROSOFT, Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import cast, filled
@@ -56,23 +56,25 @@ def embed_norm(
 
 
 @merging_rule("EmbedLayerNormalization", domain=MICROSOFT)
-def merge_embed_norm(site: Site, ids: Value, *rest: Value | None) -> list[Value]:
-    """It is given positions that restart, and the ones of its mask are counted for each seat."""
-    if not ids.frame.lanes:
-        return site.unchanged()
+def merge_embed_norm(merge: MergeStep, ids: Value, *rest: Value | None) -> list[Value]:
+    """It is given positions that restart, and the ones of its mask are counted by segment."""
+    if not ids.layout.packed_axes:
+        return merge.unchanged()
     given: list[Value | None] = [ids, *rest, *[None] * (8 - len(rest))]
     *others, mask, positions = given
-    if not ids.frame.lane(1) or any(x.lifted for x in (*others, mask) if x):
+    if not ids.layout.packed_axis(1) or any(x.lifted for x in (*others, mask) if x):
         raise Leak("this form of it cannot take other sizes for each request")
-    positions = positions or restarting_positions(site, ids.frame.axes[1])
-    places = expanded(site, aligned(site, positions, ids.frame), ids.tensor.shape)
-    frames = [site.frame(output=i) for i in range(len(site.results))]
-    results = site.again([*(x.tensor if x else None for x in others), None, places], frames)
+    positions = positions or restarting_positions(merge, ids.layout.axes[1])
+    places = expanded(merge, aligned(merge, positions, ids.layout), ids.tensor.shape)
+    layouts = [merge.layout(output=i) for i in range(len(merge.results))]
+    results = merge.again([*(x.tensor if x else None for x in others), None, places], layouts)
     if len(results) > 1:
-        ones = unpacked(site, mask or ids)
-        ones = cast(site.node, site.node.op("Equal", ones, 1), INT32)
-        counts = site.node.op("ReduceSum", ones, axes=[2], keepdims=0)
-        results[1] = put_back(site, counts if mask else site.node.op("Mul", counts, 0), frames[1])
+        ones = unpacked(merge, mask or ids)
+        ones = cast(merge.node, merge.node.op("Equal", ones, 1), INT32)
+        counts = merge.node.op("ReduceSum", ones, axes=[2], keepdims=0)
+        results[1] = put_back(
+            merge, counts if mask else merge.node.op("Mul", counts, 0), layouts[1]
+        )
     return results
 
 

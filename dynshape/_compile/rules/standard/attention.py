@@ -13,8 +13,8 @@ import numpy as np
 from dynshape._compile.ir.broadcasting import broadcast_size
 from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE
 from dynshape._compile.ir.facts import BOOL, FLOAT32, DType, Leak, Tensor, finite
-from dynshape._compile.ir.merging.frames import Value
-from dynshape._compile.ir.merging.site import Site
+from dynshape._compile.ir.merging.layouts import Value
+from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import cast, filled, take, widened
@@ -257,15 +257,15 @@ def _aligned(
 
 
 @merging_rule("Attention")
-def merge_attention(site: Site, q: Value, k: Value, *rest: Value | None) -> list[Value]:
+def merge_attention(merge: MergeStep, q: Value, k: Value, *rest: Value | None) -> list[Value]:
     if q.rank != 4:
-        return _without_lanes(site)
+        return _only_stacked(merge)
     return merged_with_bias(
-        site, 3, q.frame.axes[0], q.frame.axes[2], k.frame.axes[2], causal="is_causal"
+        merge, 3, q.layout.axes[0], q.layout.axes[2], k.layout.axes[2], causal="is_causal"
     )
 
 
-def _without_lanes(site: Site) -> list[Value]:
-    if any(x.frame.lanes for x in site.inputs if x):
+def _only_stacked(merge: MergeStep) -> list[Value]:
+    if any(x.layout.packed_axes for x in merge.inputs if x):
         raise Leak("it is not in the form that its repair gives it")
-    return site.unchanged()
+    return merge.unchanged()

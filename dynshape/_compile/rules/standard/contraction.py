@@ -9,7 +9,7 @@ from functools import partial, reduce
 from dynshape._compile.ir.broadcasting import broadcast, broadcast_size, paired
 from dynshape._compile.ir.dependence import SEGMENTABLE
 from dynshape._compile.ir.facts import Axis, Leak, Special, Tensor, UnreliableShape, finite
-from dynshape._compile.ir.merging.frames import Frame, Place, Value
+from dynshape._compile.ir.merging.layouts import Place, TensorLayout, Value
 from dynshape._compile.ir.merging.moves import (
     chosen,
     confined,
@@ -22,7 +22,7 @@ from dynshape._compile.ir.merging.moves import (
     viewed,
     watched,
 )
-from dynshape._compile.ir.merging.site import Site
+from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import filled, is_dequantized
@@ -68,28 +68,28 @@ def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
 
 
 @merging_rule("MatMul")
-def merge_matmul(site: Site, a: Value, b: Value) -> list[Value] | Value:
+def merge_matmul(merge: MergeStep, a: Value, b: Value) -> list[Value] | Value:
     i, j = a.rank - 1, max(b.rank - 2, 0)
-    frame = site.frame(a.frame.without([i]), b.frame.without([j]))
-    lane, other = a.frame.lane(i), b.frame.lane(j)
-    if not (lane or other):
-        if site.is_plain:
-            return site.unchanged(frame)
-        if frame.lanes and (a.is_seated or b.is_seated):
-            return repacked(site, _product(site, _matrices(site, a, b, True), frame), frame)
-        return put_back(site, _product(site, _matrices(site, a, b), frame), frame)
-    _require_alike(lane, other)
-    assert lane and other
-    if not frame.lanes:
-        fronts = _by_seat(site, _matrices(site, a, b), 0, -1, lane)
-        return watched(site, put_back(site, _product(site, fronts, frame, 2), frame))
-    if len(a.frame.lanes) > 1:
-        a = _zero_outside(site, a, lane)
+    layout = merge.layout(a.layout.without([i]), b.layout.without([j]))
+    packed, other = a.layout.packed_axis(i), b.layout.packed_axis(j)
+    if not (packed or other):
+        if merge.is_plain:
+            return merge.unchanged(layout)
+        if layout.packed_axes and (a.is_per_segment or b.is_per_segment):
+            return repacked(merge, _product(merge, _matrices(merge, a, b, True), layout), layout)
+        return put_back(merge, _product(merge, _matrices(merge, a, b), layout), layout)
+    _require_alike(packed, other)
+    assert packed and other
+    if not layout.packed_axes:
+        fronts = _by_segment(merge, _matrices(merge, a, b), 0, -1, packed)
+        return watched(merge, put_back(merge, _product(merge, fronts, layout, 2), layout))
+    if len(a.layout.packed_axes) > 1:
+        a = _zero_outside(merge, a, packed)
     else:
-        b = _zero_outside(site, b, other)
-    if site.is_plain and not (a.lifted or b.lifted):
-        return watched(site, site.again([a.tensor, b.tensor], [frame])[0])
-    return watched(site, put_back(site, _product(site, _matrices(site, a, b), frame), frame))
+        b = _zero_outside(merge, b, other)
+    if merge.is_plain and not (a.lifted or b.lifted):
+        return watched(merge, merge.again([a.tensor, b.tensor], [layout])[0])
+    return watched(merge, put_back(merge, _product(merge, _matrices(merge, a, b), layout), layout))
 
 
 @rule("Gemm", since=7, traits=CONTRACTION | Trait.KEEPS_NAN)
@@ -117,7 +117,7 @@ def gemm(
 
 @merging_rule("Gemm")
 def merge_gemm(
-    site: Site,
+    merge: MergeStep,
     a: Value,
     b: Value,
     c: Value | None = None,
@@ -127,19 +127,19 @@ def merge_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> list[Value] | Value:
-    if a.frame.on(int(not transA)) or b.frame.on(int(bool(transB))):
+    if a.layout.on(int(not transA)) or b.layout.on(int(bool(transB))):
         raise Leak("it sums over the positions of a request")
-    frame = site.frame()
-    if site.is_plain:
-        return site.unchanged(frame)
-    per_row = c and not (c.is_shared and product(c.frame.shape[:-1]) == 1)
-    if transA or per_row or b.frame.places or not b.is_shared:
+    layout = merge.layout()
+    if merge.is_plain:
+        return merge.unchanged(layout)
+    per_row = c and not (c.is_shared and product(c.layout.shape[:-1]) == 1)
+    if transA or per_row or b.layout.places or not b.is_shared:
         raise Leak("it has no form that takes other sizes for each request")
-    front = in_front(site, a)
-    rows = viewed(site, front, [product(front.shape[:2]), front.shape[2]])
+    front = in_front(merge, a)
+    rows = viewed(merge, front, [product(front.shape[:2]), front.shape[2]])
     given = [rows, b.tensor, *([c.tensor] if c else [])]
-    y = site.node.op("Gemm", *given, alpha=alpha, beta=beta, transB=transB)
-    return put_back(site, viewed(site, y, [*front.shape[:2], y.shape[1]]), frame)
+    y = merge.node.op("Gemm", *given, alpha=alpha, beta=beta, transB=transB)
+    return put_back(merge, viewed(merge, y, [*front.shape[:2], y.shape[1]]), layout)
 
 
 @rule("Einsum", traits=Trait.HEAVY | Trait.KEEPS_NAN)
@@ -185,38 +185,49 @@ def _labels(text: str, rank: int) -> list[str]:
 
 
 @merging_rule("Einsum")
-def merge_einsum(site: Site, *operands: Value, equation: str) -> list[Value] | Value:
+def merge_einsum(merge: MergeStep, *operands: Value, equation: str) -> list[Value] | Value:
     labels, kept = labels_of(equation, [x.rank for x in operands])
     summed = [[i for i, label in enumerate(own) if label not in kept] for own in labels]
     pairs = list(zip(operands, summed, strict=True))
-    frame = site.frame(*(x.frame.without(axes) for x, axes in pairs))
-    lanes = [
-        (n, lane) for n, (x, axes) in enumerate(pairs) for i in axes if (lane := x.frame.lane(i))
+    layout = merge.layout(*(x.layout.without(axes) for x, axes in pairs))
+    packed_axes = [
+        (n, packed)
+        for n, (x, axes) in enumerate(pairs)
+        for i in axes
+        if (packed := x.layout.packed_axis(i))
     ]
-    if not lanes and site.is_plain:
-        return site.unchanged(frame)
-    _require_alike(*(lane for _, lane in lanes))
-    seated = any(x.is_seated for x in operands) and bool(lanes or frame.lanes)
-    if seated or len({labels[n][lane.axis] for n, lane in lanes}) > 1:
+    if not packed_axes and merge.is_plain:
+        return merge.unchanged(layout)
+    _require_alike(*(packed for _, packed in packed_axes))
+    per_segment = any(x.is_per_segment for x in operands) and bool(
+        packed_axes or layout.packed_axes
+    )
+    if per_segment or len({labels[n][packed.axis] for n, packed in packed_axes}) > 1:
         raise Leak("it sums over whole segments in a way that no mask confines")
     extra, values = 1, list(operands)
-    if lanes and frame.lanes:
-        paired = [(n, lane) for n, lane in lanes if operands[n].frame.without(summed[n]).lanes]
+    if packed_axes and layout.packed_axes:
+        paired = [
+            (n, packed)
+            for n, packed in packed_axes
+            if operands[n].layout.without(summed[n]).packed_axes
+        ]
         if not paired:
             raise Leak("none of its operands pairs the positions that it sums with those it keeps")
         n, keys = paired[0]
-        values[n] = _zero_outside(site, operands[n], keys)
-    fronts = [in_front(site, x) for x in values]
-    if lanes and not frame.lanes:
-        n, lane = min(lanes, key=lambda pair: typical(product(operands[pair[0]].frame.shape)))
-        extra, fronts = 2, _by_seat(site, fronts, n, lane.axis + 2, lane)
-    y = _einsum(site, fronts, labels, kept, extra)
-    result = put_back(site, viewed(site, y, [product(y.shape[:extra]), *y.shape[extra:]]), frame)
-    return watched(site, result) if lanes else result
+        values[n] = _zero_outside(merge, operands[n], keys)
+    fronts = [in_front(merge, x) for x in values]
+    if packed_axes and not layout.packed_axes:
+        n, packed = min(
+            packed_axes, key=lambda pair: typical(product(operands[pair[0]].layout.shape))
+        )
+        extra, fronts = 2, _by_segment(merge, fronts, n, packed.axis + 2, packed)
+    y = _einsum(merge, fronts, labels, kept, extra)
+    result = put_back(merge, viewed(merge, y, [product(y.shape[:extra]), *y.shape[extra:]]), layout)
+    return watched(merge, result) if packed_axes else result
 
 
 def _einsum(
-    site: Site,
+    merge: MergeStep,
     fronts: Sequence[Tensor],
     labels: Sequence[Sequence[str]],
     kept: Sequence[str],
@@ -230,67 +241,71 @@ def _einsum(
     for x, own in zip(fronts, labels, strict=True):
         wide = [axis for axis in range(extra) if x.shape[axis] != 1]
         texts.append("".join(letters[label] for label in (*wide, *own)))
-        operands.append(viewed(site, x, [*(x.shape[axis] for axis in wide), *x.shape[extra:]]))
+        operands.append(viewed(merge, x, [*(x.shape[axis] for axis in wide), *x.shape[extra:]]))
         leading = [x.shape[axis] if axis in wide else size for axis, size in enumerate(leading)]
     wide = [axis for axis in range(extra) if leading[axis] != 1]
     result = "".join(letters[label] for label in (*wide, *kept))
-    y = site.node.op("Einsum", *operands, equation=f"{','.join(texts)}->{result}")
-    return viewed(site, y, [*leading, *y.shape[len(wide) :]])
+    y = merge.node.op("Einsum", *operands, equation=f"{','.join(texts)}->{result}")
+    return viewed(merge, y, [*leading, *y.shape[len(wide) :]])
 
 
-def _require_alike(*lanes: Place | None) -> None:
-    if not all(lanes) or any(lane and len(lane.parts) > 1 for lane in lanes):
+def _require_alike(*packed_axes: Place | None) -> None:
+    if not all(packed_axes) or any(packed and len(packed.parts) > 1 for packed in packed_axes):
         raise Leak("its operands order their positions differently")
 
 
-def _zero_outside(site: Site, x: Value, keys: Place) -> Value:
-    if x.fact and x.fact.holds(Special.ZERO_OR_NAN, [keys.axis]) and _is_confined(site, x.fact):
+def _zero_outside(merge: MergeStep, x: Value, keys: Place) -> Value:
+    if x.fact and x.fact.holds(Special.ZERO_OR_NAN, [keys.axis]) and _is_confined(merge, x.fact):
         return x
-    return holding(x.frame, confined(site, x, x.frame, keys, 0))
+    return holding(x.layout, confined(merge, x, x.layout, keys, 0))
 
 
-def _is_confined(site: Site, weights: Tensor) -> bool:
+def _is_confined(merge: MergeStep, weights: Tensor) -> bool:
     """Whether they come of a softmax that had the queries, and so hid other segments from each.
 
     One along the keys alone has weights for every segment, however it is broadcast later.
     """
-    maker = site.draft.makers.get(weights.name)
-    if not maker or len(site.draft.values[weights.name].frame.lanes) < 2:
+    maker = merge.graph.makers.get(weights.name)
+    if not maker or len(merge.graph.values[weights.name].layout.packed_axes) < 2:
         return False
     sources = [
         x
         for x in maker.facts
         if isinstance(x, Tensor) and x.name in maker.inputs and x.fill is Special.ZERO_OR_NAN
     ]
-    inherits = bool(sources) and all(_is_confined(site, x) for x in sources)
+    inherits = bool(sources) and all(_is_confined(merge, x) for x in sources)
     return maker.op == "Softmax" or inherits
 
 
-def _matrices(site: Site, a: Value, b: Value, apart: bool = False) -> list[Tensor]:
+def _matrices(merge: MergeStep, a: Value, b: Value, apart: bool = False) -> list[Tensor]:
     """Front forms of one rank, in which a vector is a matrix."""
     rank = max(a.rank, b.rank, 2)
-    left, right = (unpacked(site, x, 0, rank) if apart else in_front(site, x, rank) for x in (a, b))
+    left, right = (
+        unpacked(merge, x, 0, rank) if apart else in_front(merge, x, rank) for x in (a, b)
+    )
     if b.rank == 1:
-        right = viewed(site, right, [*right.shape[:-2], right.shape[-1], 1])
+        right = viewed(merge, right, [*right.shape[:-2], right.shape[-1], 1])
     return [left, right]
 
 
-def _product(site: Site, fronts: Sequence[Tensor], frame: Frame, extra: int = 1) -> Tensor:
+def _product(
+    merge: MergeStep, fronts: Sequence[Tensor], layout: TensorLayout, extra: int = 1
+) -> Tensor:
     """The operands have `extra` new axes in front, which become one."""
     left, right = fronts
     if product(right.shape[:-2]) == 1:  # Weights stay a matrix, which is what providers prepare.
-        right = viewed(site, right, right.shape[-2:])
-    y = site.node.op("MatMul", left, right)
-    return viewed(site, y, [product(y.shape[:extra]), *site.scheme.allocated(frame, 1)])
+        right = viewed(merge, right, right.shape[-2:])
+    y = merge.node.op("MatMul", left, right)
+    return viewed(merge, y, [product(y.shape[:extra]), *merge.batching.allocated(layout, 1)])
 
 
-def _by_seat(
-    site: Site, fronts: Sequence[Tensor], masked: int, axis: int, lane: Place
+def _by_segment(
+    merge: MergeStep, fronts: Sequence[Tensor], masked: int, axis: int, packed: Place
 ) -> list[Tensor]:
-    """Front forms with a second axis for the seats. One is zero outside each seat's segment."""
-    wider = [viewed(site, x, [x.shape[0], 1, *x.shape[1:]]) for x in fronts]
-    shape = [site.scheme.rows, site.scheme.seats, *[1] * (wider[masked].rank - 2)]
-    shape[axis] = at_bucket(lane.size)
-    own = viewed(site, membership(site, lane), shape)
-    wider[masked] = chosen(site, own, wider[masked], 0)
+    """Front forms with a second axis for the segments. One is zero outside each segment."""
+    wider = [viewed(merge, x, [x.shape[0], 1, *x.shape[1:]]) for x in fronts]
+    shape = [merge.batching.rows, merge.batching.segments, *[1] * (wider[masked].rank - 2)]
+    shape[axis] = at_bucket(packed.size)
+    own = viewed(merge, membership(merge, packed), shape)
+    wider[masked] = chosen(merge, own, wider[masked], 0)
     return wider

@@ -21,9 +21,9 @@ from dynshape._compile.ir.facts import (
     require_fixed,
     scalars,
 )
-from dynshape._compile.ir.merging.frames import Frame, Value
+from dynshape._compile.ir.merging.layouts import TensorLayout, Value
 from dynshape._compile.ir.merging.moves import aligned, chosen, front_for, holding, put_back
-from dynshape._compile.ir.merging.site import Site
+from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import MICROSOFT, Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import above_padding, filled, unfused
@@ -69,21 +69,21 @@ def _require_one_shape(node: Node, inputs: Sequence[Tensor]) -> None:
         reduce(node.equal, sizes)
 
 
-def merge_elementwise(site: Site, *inputs: Value) -> list[Value]:
-    frame = _broadcast_frame(site, inputs)
-    if site.is_plain:
-        return site.unchanged(frame)
-    if len(inputs) > 1 and refuses_to_broadcast(site.step.op, site.node.opset):
-        raise Leak(f"it does not broadcast at opset {site.node.opset}")
-    operands = [aligned(site, x, frame) for x in inputs]
-    return site.again(operands, [frame], lifted=max(x.rank for x in operands) > frame.rank)
+def merge_elementwise(merge: MergeStep, *inputs: Value) -> list[Value]:
+    layout = _broadcast_layout(merge, inputs)
+    if merge.is_plain:
+        return merge.unchanged(layout)
+    if len(inputs) > 1 and refuses_to_broadcast(merge.step.op, merge.node.opset):
+        raise Leak(f"it does not broadcast at opset {merge.node.opset}")
+    operands = [aligned(merge, x, layout) for x in inputs]
+    return merge.again(operands, [layout], lifted=max(x.rank for x in operands) > layout.rank)
 
 
-def _broadcast_frame(site: Site, inputs: Sequence[Value]) -> Frame:
+def _broadcast_layout(merge: MergeStep, inputs: Sequence[Value]) -> TensorLayout:
     """A repair may state the shape that a result will be broadcast to, so look at the operands."""
-    frame = site.frame()
-    wide = {i - x.rank for x in inputs for i, size in enumerate(x.frame.shape) if size != 1}
-    return frame.without([axis for axis in range(frame.rank) if axis - frame.rank not in wide])
+    layout = merge.layout()
+    wide = {i - x.rank for x in inputs for i, size in enumerate(x.layout.shape) if size != 1}
+    return layout.without([axis for axis in range(layout.rank) if axis - layout.rank not in wide])
 
 
 def elementwise(
@@ -180,10 +180,10 @@ def biased_gelu(node: Node, *inputs: Tensor) -> Tensor:
 
 
 @merging_rule("FastGelu", "BiasGelu", domain=MICROSOFT)
-def merge_biased_gelu(site: Site, x: Value, *bias: Value) -> list[Value]:
+def merge_biased_gelu(merge: MergeStep, x: Value, *bias: Value) -> list[Value]:
     if not all(each.is_shared for each in bias):
         raise Leak("its kernel takes one bias for all requests")
-    return merge_elementwise(site, x, *bias)
+    return merge_elementwise(merge, x, *bias)
 
 
 @rule("Add", since=7, traits=_ARITHMETIC)
@@ -331,20 +331,20 @@ def _short_of_infinity(known: Arithmetic, end: Any) -> Arithmetic:
 
 
 @merging_rule("Clip")
-def merge_clip(site: Site, x: Value, *limits: Value | None) -> list[Value] | Value:
+def merge_clip(merge: MergeStep, x: Value, *limits: Value | None) -> list[Value] | Value:
     if all(limit.is_shared for limit in limits if limit):
         tensors = [each.tensor if each else None for each in (x, *limits)]
-        return site.again(tensors, [x.frame], x.lifted)
+        return merge.again(tensors, [x.layout], x.lifted)
     if any(limit.rank > x.rank for limit in limits if limit):
         raise Leak("its limits differ between requests, and have more axes than its input")
-    y = aligned(site, x, x.frame)
+    y = aligned(merge, x, x.layout)
     for passes, sign, limit in zip_longest(("Less", "Greater"), (-1, 1), limits):
         if limit:
-            bound = put_back(site, front_for(site, limit, x.frame), x.frame).tensor
+            bound = put_back(merge, front_for(merge, limit, x.layout), x.layout).tensor
         elif y.is_float:  # The kernel stops short of infinity.
-            bound = site.node.constant(sign * float(np.finfo(y.dtype).max), y.dtype)
+            bound = merge.node.constant(sign * float(np.finfo(y.dtype).max), y.dtype)
         else:
             continue
         # Max and Min would pass on a limit that is NaN, which Clip ignores.
-        y = chosen(site, site.node.op(passes, y, bound), bound, y)
-    return holding(x.frame, y)
+        y = chosen(merge, merge.node.op(passes, y, bound), bound, y)
+    return holding(x.layout, y)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable, Sequence
 
 from dynshape._compile.ir.broadcasting import broadcast_size
 from dynshape._compile.ir.facts import FLOAT32, INT32, Axis, DType, Leak, Tensor, axes_of
-from dynshape._compile.ir.merging.frames import Frame, Value
+from dynshape._compile.ir.merging.layouts import TensorLayout, Value
 from dynshape._compile.ir.merging.moves import aligned, confined, expanded, holding, watched
-from dynshape._compile.ir.merging.site import Site
+from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait
 from dynshape._compile.ir.repairs import above_padding, cast, filled, mask, widened
@@ -144,37 +144,42 @@ def fits_scores(node: Node, bias: Tensor, scores: Sequence[Size]) -> None:
 
 
 def merged_with_bias(
-    site: Site, slot: int, batch: Axis, queries: Axis, keys: Axis, causal: str
+    merge: MergeStep, slot: int, batch: Axis, queries: Axis, keys: Axis, causal: str
 ) -> list[Value]:
     """The operator takes a bias of [batch, heads, queries, keys] as its input number `slot`."""
-    given = [*site.inputs, *[None] * (slot + 1 - len(site.inputs))]
+    given = [*merge.inputs, *[None] * (slot + 1 - len(merge.inputs))]
     bias, others = given[slot], [x for index, x in enumerate(given) if x and index != slot]
-    heads = bias.frame.axes[-3] if bias and bias.rank > 2 else Axis(1)
-    scores = site.scheme.frame([batch, heads, queries, keys])
-    if not scores.lanes and site.is_plain:
-        return site.unchanged()
-    if any(x.lifted or (scores.lanes and x.is_seated) for x in others) or not site.step.outputs[0]:
+    heads = bias.layout.axes[-3] if bias and bias.rank > 2 else Axis(1)
+    scores = merge.batching.layout([batch, heads, queries, keys])
+    if not scores.packed_axes and merge.is_plain:
+        return merge.unchanged()
+    if (
+        any(x.lifted or (scores.packed_axes and x.is_per_segment) for x in others)
+        or not merge.step.outputs[0]
+    ):
         raise Leak("this form of it cannot take other sizes for each request")
-    if scores.lanes:
-        lane = scores.lane(3)
-        if not lane or any(len(each.parts) > 1 for x in others for each in x.frame.lanes):
+    if scores.packed_axes:
+        packed = scores.packed_axis(3)
+        if not packed or any(len(each.parts) > 1 for x in others for each in x.layout.packed_axes):
             raise Leak("its queries and its keys are not packed alike")
-        if queries != keys and site.parameter(causal):
+        if queries != keys and merge.parameter(causal):
             raise Leak("its causal order counts from the start of the row")
-        if site.node.builder.target.saturates:
+        if merge.node.builder.target.saturates:
             raise Leak("on this provider, a large score of one request could outweigh its mask")
-        bias = holding(scores, confined(site, bias or _zero(site), scores, lane, -math.inf))
+        bias = holding(scores, confined(merge, bias or _zero(merge), scores, packed, -math.inf))
     assert bias
-    full = aligned(site, bias, scores)
+    full = aligned(merge, bias, scores)
     if full.rank > scores.rank:
         raise Leak("its bias differs between requests, but it has no batch")
-    shape = [*[1] * (4 - full.rank), *full.shape[:-2], *site.scheme.allocated(scores, 1)[2:]]
+    shape = [*[1] * (4 - full.rank), *full.shape[:-2], *merge.batching.allocated(scores, 1)[2:]]
     tensors = [x.tensor if x else None for x in given]
-    tensors[slot] = expanded(site, full, shape)
-    frames = [site.frame(*(x.frame for x in others), output=i) for i in range(len(site.results))]
-    y, *rest = site.again(tensors, frames)
-    return [watched(site, y) if scores.lanes else y, *rest]
+    tensors[slot] = expanded(merge, full, shape)
+    layouts = [
+        merge.layout(*(x.layout for x in others), output=i) for i in range(len(merge.results))
+    ]
+    y, *rest = merge.again(tensors, layouts)
+    return [watched(merge, y) if scores.packed_axes else y, *rest]
 
 
-def _zero(site: Site) -> Value:
-    return Value(Frame(axes_of([1])), site.node.constant([0], site.results[0].dtype))
+def _zero(merge: MergeStep) -> Value:
+    return Value(TensorLayout(axes_of([1])), merge.node.constant([0], merge.results[0].dtype))

@@ -9,10 +9,10 @@ from dynshape._compile.ir.allocation import allocated, require_elements
 from dynshape._compile.ir.arithmetic import bounds, formula, place, plain_values, whole
 from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE, Edge, Local, Window
 from dynshape._compile.ir.facts import INT64, STRING, Leak, Tensor, scalars
-from dynshape._compile.ir.merging.frames import Frame, Value
 from dynshape._compile.ir.merging.gathering import gathered_per_request
+from dynshape._compile.ir.merging.layouts import TensorLayout, Value
 from dynshape._compile.ir.merging.moves import in_front, put_back, repacked, unpacked, with_entries
-from dynshape._compile.ir.merging.site import Site
+from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import cast, compact, filled, linear, viewed_as
@@ -197,12 +197,14 @@ def _frames(node: Node, indices: Tensor, axis: int) -> tuple[int, int, int] | No
 
 
 @merging_rule("Gather")
-def merge_gather(site: Site, x: Value, indices: Value, *, axis: int = 0) -> list[Value] | Value:
+def merge_gather(
+    merge: MergeStep, x: Value, indices: Value, *, axis: int = 0
+) -> list[Value] | Value:
     axis = x.axis(axis)
-    frame = site.frame(x.frame.without([axis]), indices.frame)
-    if site.is_plain and not x.frame.on(axis):
-        return site.unchanged(frame)
-    return gathered_per_request(site, x, indices, axis, frame)
+    layout = merge.layout(x.layout.without([axis]), indices.layout)
+    if merge.is_plain and not x.layout.on(axis):
+        return merge.unchanged(layout)
+    return gathered_per_request(merge, x, indices, axis, layout)
 
 
 @rule("GatherElements", traits=Trait.POINTWISE)
@@ -215,19 +217,19 @@ def gather_elements(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) ->
 
 @merging_rule("GatherElements")
 def merge_gather_elements(
-    site: Site, x: Value, indices: Value, *, axis: int = 0
+    merge: MergeStep, x: Value, indices: Value, *, axis: int = 0
 ) -> list[Value] | Value:
-    axis, frame = x.axis(axis), indices.frame
-    lane = x.frame.lane(axis)
-    if x.frame.without([axis]).lanes != frame.without([axis]).lanes:
+    axis, layout = x.axis(axis), indices.layout
+    packed = x.layout.packed_axis(axis)
+    if x.layout.without([axis]).packed_axes != layout.without([axis]).packed_axes:
         raise Leak("it reads other positions than its indices have")
-    apart = bool(lane or (x.is_seated and frame.lanes))
-    if site.is_plain and not apart:
-        return site.unchanged(frame)
-    fronts = [unpacked(site, each) if apart else in_front(site, each) for each in (x, indices)]
-    count = site.scheme.entries(Frame(()) if apart else frame)
-    y = site.node.op("GatherElements", *with_entries(site, count, fronts), axis=axis + 1)
-    return repacked(site, y, frame) if apart else put_back(site, y, frame)
+    apart = bool(packed or (x.is_per_segment and layout.packed_axes))
+    if merge.is_plain and not apart:
+        return merge.unchanged(layout)
+    fronts = [unpacked(merge, each) if apart else in_front(merge, each) for each in (x, indices)]
+    count = merge.batching.entries(TensorLayout(()) if apart else layout)
+    y = merge.node.op("GatherElements", *with_entries(merge, count, fronts), axis=axis + 1)
+    return repacked(merge, y, layout) if apart else put_back(merge, y, layout)
 
 
 def require_within(node: Node, indices: Tensor, x: Tensor, axis: int) -> None:

@@ -11,9 +11,9 @@ from dynshape._compile.ir.allocation import allocated, refitted
 from dynshape._compile.ir.arithmetic import formula, moved, place, small_shape
 from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE, Dependence, Window, grows
 from dynshape._compile.ir.facts import Axis, Leak, Tensor, hull
-from dynshape._compile.ir.merging.frames import Frame, Place, Value
+from dynshape._compile.ir.merging.layouts import Place, TensorLayout, Value
 from dynshape._compile.ir.merging.moves import broadcast_to_result, in_front, put_back, with_entries
-from dynshape._compile.ir.merging.site import Site
+from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import take
@@ -48,14 +48,18 @@ def transpose(node: Node, x: Tensor, *, perm: list[int] | None = None) -> Tensor
 
 
 @merging_rule("Transpose")
-def merge_transpose(site: Site, x: Value, *, perm: list[int] | None = None) -> list[Value] | Value:
+def merge_transpose(
+    merge: MergeStep, x: Value, *, perm: list[int] | None = None
+) -> list[Value] | Value:
     order = perm or list(reversed(range(x.rank)))
-    places = tuple(place.at(order.index(place.axis)) for place in x.frame.places)
-    frame = Frame(site.results[0].axes, tuple(sorted(places, key=lambda place: place.axis)))
+    places = tuple(place.at(order.index(place.axis)) for place in x.layout.places)
+    layout = TensorLayout(
+        merge.results[0].axes, tuple(sorted(places, key=lambda place: place.axis))
+    )
     if not x.lifted:
-        return site.unchanged(frame)
+        return merge.unchanged(layout)
     return Value(
-        frame, site.node.op("Transpose", x.tensor, perm=[0, *(i + 1 for i in order)]), True
+        layout, merge.node.op("Transpose", x.tensor, perm=[0, *(i + 1 for i in order)]), True
     )
 
 
@@ -123,20 +127,28 @@ def _joined_formula(parts: Sequence[Tensor], starts: Sequence[Size], axis: int) 
 
 
 @merging_rule("Concat")
-def merge_concat(site: Site, *parts: Value, axis: int) -> list[Value] | Value:
+def merge_concat(merge: MergeStep, *parts: Value, axis: int) -> list[Value] | Value:
     axis = parts[0].axis(axis)
-    lanes = [x.frame.lane(axis) for x in parts]
-    frame = site.frame(*(x.frame.without([axis]) for x in parts))
-    if any(lanes):
-        if not all(lanes):
+    packed_axes = [x.layout.packed_axis(axis) for x in parts]
+    layout = merge.layout(*(x.layout.without([axis]) for x in parts))
+    if any(packed_axes):
+        if not all(packed_axes):
             raise Leak("it adds positions of its own to each request")
-        joined = Place(axis, 1, tuple(size for lane in lanes if lane for size in lane.parts))
-        others = [place for place in frame.places if place.axis != axis]
-        frame = Frame(frame.axes, tuple(sorted([*others, joined], key=lambda place: place.axis)))
-    if site.is_plain:
-        return site.unchanged(frame)
-    fronts = with_entries(site, site.scheme.entries(frame), [in_front(site, x) for x in parts])
-    return put_back(site, site.node.op("Concat", *fronts, axis=axis + 1), frame)
+        joined = Place(
+            axis,
+            1,
+            tuple(size for packed in packed_axes if packed for size in packed.parts),
+        )
+        others = [place for place in layout.places if place.axis != axis]
+        layout = TensorLayout(
+            layout.axes, tuple(sorted([*others, joined], key=lambda place: place.axis))
+        )
+    if merge.is_plain:
+        return merge.unchanged(layout)
+    fronts = with_entries(
+        merge, merge.batching.entries(layout), [in_front(merge, x) for x in parts]
+    )
+    return put_back(merge, merge.node.op("Concat", *fronts, axis=axis + 1), layout)
 
 
 @rule("Tile", since=6, traits=MOVE | Trait.FACTORED)
@@ -156,17 +168,17 @@ def tile(node: Node, x: Tensor, *, repeats: list[Size]) -> Tensor:
 
 
 @merging_rule("Tile")
-def merge_tile(site: Site, x: Value, *, repeats: list[Size]) -> list[Value] | Value:
+def merge_tile(merge: MergeStep, x: Value, *, repeats: list[Size]) -> list[Value] | Value:
     repeated = [axis for axis, count in enumerate(repeats) if count != 1]
-    if all(x.frame.shape[axis] == 1 for axis in repeated):
-        return broadcast_to_result(site, x)
-    frame = site.frame(x.frame)
-    if any(map(x.frame.on, repeated)):
+    if all(x.layout.shape[axis] == 1 for axis in repeated):
+        return broadcast_to_result(merge, x)
+    layout = merge.layout(x.layout)
+    if any(map(x.layout.on, repeated)):
         raise Leak("it repeats the positions of a request")
-    if site.is_plain or any(map(frame.on, repeated)):
-        return site.unchanged(frame)
+    if merge.is_plain or any(map(layout.on, repeated)):
+        return merge.unchanged(layout)
     counts = [1, *map(at_bucket, repeats)]
-    return put_back(site, site.node.op("Tile", in_front(site, x), repeats=counts), frame)
+    return put_back(merge, merge.node.op("Tile", in_front(merge, x), repeats=counts), layout)
 
 
 @rule("DepthToSpace")

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from dynshape._compile.ir.broadcasting import broadcast
 from dynshape._compile.ir.dependence import POINTWISE, SEGMENTABLE, StatisticKind
 from dynshape._compile.ir.facts import FLOAT32, Leak, Tensor, finite
-from dynshape._compile.ir.merging.frames import Value
-from dynshape._compile.ir.merging.site import Site
+from dynshape._compile.ir.merging.layouts import Value
+from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import cast, filled, widened
@@ -113,14 +113,14 @@ def layer_norm(
 
 
 @merging_rule("LayerNormalization", "RMSNormalization")
-def merge_layer_norm(site: Site, x: Value, *weights: Value, axis: int = -1) -> list[Value]:
+def merge_layer_norm(merge: MergeStep, x: Value, *weights: Value, axis: int = -1) -> list[Value]:
     """One that spans a padded axis was taken apart by its repair."""
-    if site.is_plain:
-        return site.unchanged()
+    if merge.is_plain:
+        return merge.unchanged()
     if axis >= 0 or not all(each.is_shared for each in weights):
         raise Leak("it has no form that takes other sizes for each request")
-    frames = [site.frame(output=index) for index in range(len(site.results))]
-    return site.again([each.tensor for each in (x, *weights)], frames, x.lifted)
+    layouts = [merge.layout(output=index) for index in range(len(merge.results))]
+    return merge.again([each.tensor for each in (x, *weights)], layouts, x.lifted)
 
 
 @rule("InstanceNormalization", since=6, traits=Trait.FACTORED)
@@ -236,8 +236,8 @@ def lp_norm(node: Node, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 
 
 @merging_rule("LpNormalization")
-def merge_lp_norm(site: Site, x: Value, *, axis: int = -1, p: int = 2) -> list[Value]:
-    return merged_across(site, x, [x.axis(axis)], 0, axis=x.axis(axis) + 1, p=p)
+def merge_lp_norm(merge: MergeStep, x: Value, *, axis: int = -1, p: int = 2) -> list[Value]:
+    return merged_across(merge, x, [x.axis(axis)], 0, axis=x.axis(axis) + 1, p=p)
 
 
 @rule("LRN")

@@ -8,9 +8,9 @@ from dynshape._compile.ir.allocation import allocated
 from dynshape._compile.ir.arithmetic import small_shape
 from dynshape._compile.ir.dependence import GLOBAL, Dependence, Window
 from dynshape._compile.ir.facts import BOOL, Leak, Tensor, blank, hull, require_fixed
-from dynshape._compile.ir.merging.frames import Value
+from dynshape._compile.ir.merging.layouts import Value
 from dynshape._compile.ir.merging.moves import in_front, put_back
-from dynshape._compile.ir.merging.site import Site
+from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import along, filled_with, take, where
@@ -143,7 +143,7 @@ def _border(mode: str, kept: Size, before: Size, after: Size) -> Size:
 
 @merging_rule("Pad")
 def merge_pad(
-    site: Site,
+    merge: MergeStep,
     x: Value,
     fill: Value | None = None,
     *,
@@ -152,14 +152,14 @@ def merge_pad(
     mode: str = "constant",
     value: float | None = None,
 ) -> list[Value] | Value:
-    frame, chosen_axes = site.frame(), [x.axis(axis) for axis in axes or range(x.rank)]
+    layout, chosen_axes = merge.layout(), [x.axis(axis) for axis in axes or range(x.rank)]
     widths = dict(zip(chosen_axes, zip(pads, pads[len(pads) // 2 :], strict=False), strict=True))
     changed = [axis for axis, width in widths.items() if width != (0, 0)]
-    if any(each.on(axis) for each in (x.frame, frame) for axis in changed):
+    if any(each.on(axis) for each in (x.layout, layout) for axis in changed):
         raise Leak("it adds positions of its own to each request")
-    if site.is_plain or (fill and not fill.is_shared):
-        return site.unchanged(frame)
+    if merge.is_plain or (fill and not fill.is_shared):
+        return merge.unchanged(layout)
     flat = [widths.get(axis, (0, 0))[side] for side in (0, 1) for axis in range(-1, x.rank)]
-    given = [in_front(site, x), *([fill.tensor] if fill else [])]
+    given = [in_front(merge, x), *([fill.tensor] if fill else [])]
     form = {"value": value} if value else {}
-    return put_back(site, site.node.op("Pad", *given, pads=flat, mode=mode, **form), frame)
+    return put_back(merge, merge.node.op("Pad", *given, pads=flat, mode=mode, **form), layout)

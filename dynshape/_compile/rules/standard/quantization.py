@@ -22,8 +22,8 @@ from dynshape._compile.ir.facts import (
     require_fixed,
     span_of,
 )
-from dynshape._compile.ir.merging.frames import Value
-from dynshape._compile.ir.merging.site import Site
+from dynshape._compile.ir.merging.layouts import Value
+from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import MICROSOFT, Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import compact, filled, filled_with
@@ -107,15 +107,15 @@ def _span(x: Tensor, scale: Tensor, zero: Tensor | None) -> Span | None:
 
 @merging_rule("QuantizeLinear", "DequantizeLinear")
 @merging_rule("QuantizeLinear", "DequantizeLinear", domain=MICROSOFT)
-def merge_quantizer(site: Site, x: Value, *parameters: Value | None) -> list[Value]:
+def merge_quantizer(merge: MergeStep, x: Value, *parameters: Value | None) -> list[Value]:
     """With one scale for all elements, it takes any layout."""
     given = [each for each in parameters if each]
-    is_single = all(each.is_shared and product(each.frame.shape) == 1 for each in given)
-    if not is_single or site.parameter("block_size"):
-        return site.pointwise()
-    if site.is_plain:
-        return site.unchanged(site.frame(x.frame))
-    return site.again([each.tensor for each in (x, *given)], [site.frame(x.frame)], x.lifted)
+    is_single = all(each.is_shared and product(each.layout.shape) == 1 for each in given)
+    if not is_single or merge.parameter("block_size"):
+        return merge.pointwise()
+    if merge.is_plain:
+        return merge.unchanged(merge.layout(x.layout))
+    return merge.again([each.tensor for each in (x, *given)], [merge.layout(x.layout)], x.lifted)
 
 
 @rule("DynamicQuantizeLinear", traits=Trait.FACTORED | Trait.ROUNDS_TOGETHER)

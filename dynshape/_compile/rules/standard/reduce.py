@@ -26,7 +26,7 @@ from dynshape._compile.ir.facts import (
     highest,
     lowest,
 )
-from dynshape._compile.ir.merging.frames import Frame, Place, Value
+from dynshape._compile.ir.merging.layouts import Place, TensorLayout, Value
 from dynshape._compile.ir.merging.moves import (
     chosen,
     confined,
@@ -40,7 +40,7 @@ from dynshape._compile.ir.merging.moves import (
     viewed,
     watched,
 )
-from dynshape._compile.ir.merging.site import Site
+from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import cast, filled, widened
@@ -127,7 +127,7 @@ def reduction(
 def _merge_reduction(*ops: str, fill: Callable[[DType], float]) -> None:
     @merging_rule(*ops)
     def apply(
-        site: Site,
+        merge: MergeStep,
         x: Value,
         *,
         axes: list[int] | None = None,
@@ -136,37 +136,41 @@ def _merge_reduction(*ops: str, fill: Callable[[DType], float]) -> None:
     ) -> list[Value]:
         over = [] if axes is None else [x.axis(axis) for axis in np.ravel(axes)]
         if not over and noop_with_empty_axes:
-            return site.unchanged()
+            return merge.unchanged()
         if not x.rank and x.lifted:  # With no axis to name, it would reduce over the requests.
-            column = viewed(site, x.tensor, [*x.tensor.shape, 1])
-            return [Value(x.frame, site.node.op(site.step.op, column, axes=[1], keepdims=0), True)]
+            column = viewed(merge, x.tensor, [*x.tensor.shape, 1])
+            return [
+                Value(x.layout, merge.node.op(merge.step.op, column, axes=[1], keepdims=0), True)
+            ]
         over = over or list(range(x.rank))
-        lane = lane_among(x.frame, over)
-        summing = site.step.op in ("ReduceSum", "ReduceMean") and x.tensor.is_float
-        if lane and summing and len(x.frame.lanes) == 1:
-            return [_pooled(site, x, lane, over, keepdims)]
+        packed = packed_among(x.layout, over)
+        summing = merge.step.op in ("ReduceSum", "ReduceMean") and x.tensor.is_float
+        if packed and summing and len(x.layout.packed_axes) == 1:
+            return [_pooled(merge, x, packed, over, keepdims)]
         shifted = [axis + 1 for axis in over]
-        return merged_across(site, x, over, fill(x.tensor.dtype), axes=shifted, keepdims=keepdims)
+        return merged_across(merge, x, over, fill(x.tensor.dtype), axes=shifted, keepdims=keepdims)
 
 
-def _pooled(site: Site, x: Value, lane: Place, over: Sequence[int], keepdims: int) -> Value:
+def _pooled(merge: MergeStep, x: Value, packed: Place, over: Sequence[int], keepdims: int) -> Value:
     """The sums of all segments are one small matrix product."""
-    op, front, room = site.node.op, in_front(site, x), at_bucket(lane.size)
-    rows, seats, own = site.scheme.rows, site.scheme.seats, list(front.shape[1:])
-    before, after = product(own[: lane.axis]), product(own[lane.axis + 1 :])
+    op, front, room = merge.node.op, in_front(merge, x), at_bucket(packed.size)
+    rows, segments, own = merge.batching.rows, merge.batching.segments, list(front.shape[1:])
+    before, after = product(own[: packed.axis]), product(own[packed.axis + 1 :])
     # A provider that needs a mean could not hold the sum.
-    weight = site.node.constant(
-        [call("divide", 1, room) if "Mean" in site.step.op else 1], front.dtype
+    weight = merge.node.constant(
+        [call("divide", 1, room) if "Mean" in merge.step.op else 1], front.dtype
     )
-    weights = viewed(site, chosen(site, membership(site, lane), weight, 0), [rows, 1, seats, room])
-    y = op("MatMul", weights, viewed(site, front, [front.shape[0], before, room, after]))
-    own[lane.axis] = 1
-    y = swapped(site, y, rows, before, seats, [rows * seats, *own])
-    frame = site.frame(x.frame.without(over))
+    weights = viewed(
+        merge, chosen(merge, membership(merge, packed), weight, 0), [rows, 1, segments, room]
+    )
+    y = op("MatMul", weights, viewed(merge, front, [front.shape[0], before, room, after]))
+    own[packed.axis] = 1
+    y = swapped(merge, y, rows, before, segments, [rows * segments, *own])
+    layout = merge.layout(x.layout.without(over))
     if len(over) > 1:
-        y = op(site.step.op, y, axes=[axis + 1 for axis in over], keepdims=1)
-    y = viewed(site, y, [rows * seats, *site.scheme.allocated(frame, 1)])
-    return watched(site, put_back(site, y, frame))
+        y = op(merge.step.op, y, axes=[axis + 1 for axis in over], keepdims=1)
+    y = viewed(merge, y, [rows * segments, *merge.batching.allocated(layout, 1)])
+    return watched(merge, put_back(merge, y, layout))
 
 
 summation = partial(reduction, fill=lambda _: 0, span=_sum_span, traits=_TOTAL | Trait.KEEPS_NAN)
@@ -248,13 +252,13 @@ def global_pool(node: Node, x: Tensor, *, p: int = 2) -> Tensor:
 
 
 @merging_rule("GlobalAveragePool", "GlobalMaxPool")
-def merge_global_pool(site: Site, x: Value) -> list[Value] | Value:
+def merge_global_pool(merge: MergeStep, x: Value) -> list[Value] | Value:
     over = range(2, x.rank)
-    if not lane_among(x.frame, over):
-        return site.unchanged()
-    op, fill = ("ReduceMax", -math.inf) if "Max" in site.step.op else ("ReduceMean", 0)
-    y = site.node.op(op, unpacked(site, x, fill), axes=[axis + 1 for axis in over], keepdims=1)
-    return repacked(site, y, site.frame(x.frame.without(over)))
+    if not packed_among(x.layout, over):
+        return merge.unchanged()
+    op, fill = ("ReduceMax", -math.inf) if "Max" in merge.step.op else ("ReduceMean", 0)
+    y = merge.node.op(op, unpacked(merge, x, fill), axes=[axis + 1 for axis in over], keepdims=1)
+    return repacked(merge, y, merge.layout(x.layout.without(over)))
 
 
 @rule("ArgMax", "ArgMin")
@@ -273,12 +277,12 @@ def extreme_index(
 
 @merging_rule("ArgMax", "ArgMin")
 def merge_extreme_index(
-    site: Site, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    merge: MergeStep, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> list[Value]:
-    axis, fill = x.axis(axis), (lowest if site.step.op == "ArgMax" else highest)(x.tensor.dtype)
+    axis, fill = x.axis(axis), (lowest if merge.step.op == "ArgMax" else highest)(x.tensor.dtype)
     require_own_positions(x, axis)
     form = {"select_last_index": 1} if select_last_index else {}
-    return merged_across(site, x, [axis], fill, axis=axis + 1, keepdims=keepdims, **form)
+    return merged_across(merge, x, [axis], fill, axis=axis + 1, keepdims=keepdims, **form)
 
 
 @rule("TopK")
@@ -299,12 +303,12 @@ def top_k(
 
 @merging_rule("TopK")
 def merge_top_k(
-    site: Site, x: Value, *, k: Any, axis: int = -1, largest: int = 1, sorted: int = 1
+    merge: MergeStep, x: Value, *, k: Any, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Value]:
     axis, fill = x.axis(axis), (lowest if largest else highest)(x.tensor.dtype)
     require_own_positions(x, axis)
     form = {} if largest and sorted else {"largest": largest, "sorted": sorted}
-    return merged_across(site, x, [axis], fill, k=k, axis=axis + 1, **form)
+    return merged_across(merge, x, [axis], fill, k=k, axis=axis + 1, **form)
 
 
 @rule("CumSum", "CumProd")
@@ -322,39 +326,41 @@ def cumulative(node: Node, x: Tensor, *, axis: Any, exclusive: int = 0, reverse:
 
 @merging_rule("CumSum", "CumProd")
 def merge_cumulative(
-    site: Site, x: Value, *, axis: Any, exclusive: int = 0, reverse: int = 0
+    merge: MergeStep, x: Value, *, axis: Any, exclusive: int = 0, reverse: int = 0
 ) -> list[Value]:
-    index, fill = x.axis(np.ravel(axis)[0]), int(site.step.op == "CumProd")
+    index, fill = x.axis(np.ravel(axis)[0]), int(merge.step.op == "CumProd")
     return merged_across(
-        site, x, [index], fill, axis=index + 1, exclusive=exclusive, reverse=reverse
+        merge, x, [index], fill, axis=index + 1, exclusive=exclusive, reverse=reverse
     )
 
 
-def lane_among(frame: Frame, axes: Sequence[int]) -> Place | None:
-    lanes = [lane for axis in axes if (lane := frame.lane(axis))]
-    if len(lanes) > 1:
+def packed_among(layout: TensorLayout, axes: Sequence[int]) -> Place | None:
+    packed_axes = [packed for axis in axes if (packed := layout.packed_axis(axis))]
+    if len(packed_axes) > 1:
         raise Leak("it combines the positions along two packed dims")
-    return next(iter(lanes), None)
+    return next(iter(packed_axes), None)
 
 
 def merged_across(
-    site: Site, x: Value, over: Sequence[int], fill: Fill, /, **parameters: Any
+    merge: MergeStep, x: Value, over: Sequence[int], fill: Fill, /, **parameters: Any
 ) -> list[Value]:
     """The operator along these axes, where it ignores `fill`. `parameters` are for a front form."""
-    lane, source = lane_among(x.frame, over), x.frame.without(over)
-    frames = [site.frame(source, output=index) for index in range(len(site.results))]
-    if not lane and site.is_plain:
-        return site.unchanged(*frames)
-    if lane and not source.lanes:
-        results = site.node.ops(site.step.op, len(frames), unpacked(site, x, fill), **parameters)
-        return [repacked(site, y, frame) for y, frame in zip(results, frames, strict=True)]
-    if lane:
-        x = holding(x.frame, confined(site, x, x.frame, lane, fill))
-    results = site.node.ops(site.step.op, len(frames), in_front(site, x), **parameters)
-    return [put_back(site, y, frame) for y, frame in zip(results, frames, strict=True)]
+    packed, source = packed_among(x.layout, over), x.layout.without(over)
+    layouts = [merge.layout(source, output=index) for index in range(len(merge.results))]
+    if not packed and merge.is_plain:
+        return merge.unchanged(*layouts)
+    if packed and not source.packed_axes:
+        results = merge.node.ops(
+            merge.step.op, len(layouts), unpacked(merge, x, fill), **parameters
+        )
+        return [repacked(merge, y, layout) for y, layout in zip(results, layouts, strict=True)]
+    if packed:
+        x = holding(x.layout, confined(merge, x, x.layout, packed, fill))
+    results = merge.node.ops(merge.step.op, len(layouts), in_front(merge, x), **parameters)
+    return [put_back(merge, y, layout) for y, layout in zip(results, layouts, strict=True)]
 
 
 def require_own_positions(x: Value, axis: int) -> None:
     """A mask confines a search to a segment, but what it finds is then a position in the row."""
-    if x.frame.lane(axis) and len(x.frame.lanes) > 1:
+    if x.layout.packed_axis(axis) and len(x.layout.packed_axes) > 1:
         raise Leak("it gives a position along one of two packed axes")

@@ -11,9 +11,9 @@ from dataclasses import replace
 from dynshape._compile.ir.allocation import allocated, require_elements
 from dynshape._compile.ir.arithmetic import moved, small_shape
 from dynshape._compile.ir.facts import Axis, Leak, Tensor, UnreliableShape
-from dynshape._compile.ir.merging.frames import Frame, Place, Value
+from dynshape._compile.ir.merging.layouts import Place, TensorLayout, Value
 from dynshape._compile.ir.merging.moves import viewed
-from dynshape._compile.ir.merging.site import Site
+from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import digits, gathered, linear, viewed_as
@@ -238,25 +238,27 @@ def _listed(axes: list[int] | int) -> list[int]:
 
 
 @merging_rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-def merge_reshape(site: Site, x: Value, *shape: Value) -> list[Value] | Value:
-    axes = site.results[0].axes
+def merge_reshape(merge: MergeStep, x: Value, *shape: Value) -> list[Value] | Value:
+    axes = merge.results[0].axes
     places = sorted(
-        (_relocated(site, x.frame, place, axes) for place in x.frame.places),
+        (_relocated(merge, x.layout, place, axes) for place in x.layout.places),
         key=lambda place: (place.axis, -typical(place.inner)[0]),
     )
-    frame = Frame(axes, tuple(places))
+    layout = TensorLayout(axes, tuple(places))
     if not x.lifted:
-        return site.unchanged(frame)
+        return merge.unchanged(layout)
     return Value(
-        frame, viewed(site, x.tensor, [x.tensor.shape[0], *site.scheme.allocated(frame, 1)]), True
+        layout,
+        viewed(merge, x.tensor, [x.tensor.shape[0], *merge.batching.allocated(layout, 1)]),
+        True,
     )
 
 
-def _relocated(site: Site, old: Frame, place: Place, axes: Sequence[Axis]) -> Place:
+def _relocated(merge: MergeStep, old: TensorLayout, place: Place, axes: Sequence[Axis]) -> Place:
     """A view keeps each element's offset, so the digit is the one with the same stride."""
     sizes = [at_bucket(axis.size) for axis in axes]
     stride = place.inner * at_bucket(product(old.shape[place.axis + 1 :]))
-    extent = at_bucket(place.size) if place.parts else site.scheme.rows
+    extent = at_bucket(place.size) if place.parts else merge.batching.rows
     for axis in range(len(sizes)):
         after = product(sizes[axis + 1 :])
         inner = exact_quotient(stride, after)

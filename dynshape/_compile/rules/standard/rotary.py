@@ -6,8 +6,8 @@ from onnx import AttributeProto, helper
 
 from dynshape._compile.ir.facts import Leak, Tensor, finite
 from dynshape._compile.ir.inference import function_body
-from dynshape._compile.ir.merging.frames import Value
-from dynshape._compile.ir.merging.site import Site
+from dynshape._compile.ir.merging.layouts import Value
+from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.rules.standard.index import table_rows
@@ -32,9 +32,9 @@ def rotary(
 
 
 @merging_rule("RotaryEmbedding")
-def merge_rotary(site: Site, *inputs: Value | None) -> list[Value]:
+def merge_rotary(merge: MergeStep, *inputs: Value | None) -> list[Value]:
     """Its positions only choose rows of a table, so they may restart."""
-    return site.pointwise()
+    return merge.pointwise()
 
 
 def _as_onnx_defines_it(node: Node, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -6,9 +6,9 @@ from dynshape._compile.ir.allocation import refitted, require_elements
 from dynshape._compile.ir.arithmetic import bounds, place, plain_values
 from dynshape._compile.ir.dependence import GLOBAL
 from dynshape._compile.ir.facts import Leak, Span, Tensor, finite, hull
-from dynshape._compile.ir.merging.frames import Value
+from dynshape._compile.ir.merging.layouts import Value
 from dynshape._compile.ir.merging.moves import in_front, put_back, with_entries
-from dynshape._compile.ir.merging.site import Site
+from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import mask, where
@@ -56,17 +56,27 @@ def scatter_elements(
 
 @merging_rule("ScatterElements")
 def merge_scatter_elements(
-    site: Site, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+    merge: MergeStep,
+    x: Value,
+    indices: Value,
+    updates: Value,
+    *,
+    axis: int = 0,
+    reduction: str = "none",
 ) -> list[Value] | Value:
     axis, operands = x.axis(axis), (x, indices, updates)
-    if any(each.frame.on(axis) or each.frame.lanes != x.frame.lanes for each in operands):
+    if any(
+        each.layout.on(axis) or each.layout.packed_axes != x.layout.packed_axes for each in operands
+    ):
         raise Leak("it moves elements between the positions of a request")
-    if site.is_plain:
-        return site.unchanged(x.frame)
-    count = site.scheme.entries(x.frame)
-    fronts = with_entries(site, count, [in_front(site, each) for each in operands])
+    if merge.is_plain:
+        return merge.unchanged(x.layout)
+    count = merge.batching.entries(x.layout)
+    fronts = with_entries(merge, count, [in_front(merge, each) for each in operands])
     form = {} if reduction == "none" else {"reduction": reduction}
-    return put_back(site, site.node.op("ScatterElements", *fronts, axis=axis + 1, **form), x.frame)
+    return put_back(
+        merge, merge.node.op("ScatterElements", *fronts, axis=axis + 1, **form), x.layout
+    )
 
 
 @rule("ScatterND", traits=Trait.EMPTY)

@@ -26,7 +26,7 @@ from dynshape._compile.ir.facts import (
     require_fixed,
     span_of,
 )
-from dynshape._compile.ir.merging.frames import Value
+from dynshape._compile.ir.merging.layouts import Value
 from dynshape._compile.ir.merging.moves import (
     broadcast_to_result,
     chosen,
@@ -34,7 +34,7 @@ from dynshape._compile.ir.merging.moves import (
     in_front,
     put_back,
 )
-from dynshape._compile.ir.merging.site import Site
+from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import SizeTensor
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
@@ -110,8 +110,8 @@ def expand(node: Node, x: Tensor, *, shape: list[Size]) -> Tensor:
 
 
 @merging_rule("Expand")
-def merge_expand(site: Site, x: Value, shape: Value) -> list[Value] | Value:
-    return broadcast_to_result(site, x)
+def merge_expand(merge: MergeStep, x: Value, shape: Value) -> list[Value] | Value:
+    return broadcast_to_result(merge, x)
 
 
 def _emptied(node: Node, x: Tensor, target: list[Size]) -> Tensor:
@@ -212,22 +212,22 @@ def _masked_triangle(node: Node, x: Tensor, k: Tensor, upper: int) -> Tensor:
 
 @merging_rule("Trilu")
 def merge_triangle(
-    site: Site, x: Value, k: Value | None = None, *, upper: int = 1
+    merge: MergeStep, x: Value, k: Value | None = None, *, upper: int = 1
 ) -> list[Value] | Value:
-    lanes = [x.frame.lane(axis) for axis in (x.rank - 2, x.rank - 1)]
-    if site.is_plain and not any(lanes):
-        return site.unchanged(x.frame)
-    rows, columns = (front_for(site, _positions(site, x, back), x.frame) for back in (2, 1))
-    offset = site.node.op("Sub", columns, rows)
+    packed_axes = [x.layout.packed_axis(axis) for axis in (x.rank - 2, x.rank - 1)]
+    if merge.is_plain and not any(packed_axes):
+        return merge.unchanged(x.layout)
+    rows, columns = (front_for(merge, _positions(merge, x, back), x.layout) for back in (2, 1))
+    offset = merge.node.op("Sub", columns, rows)
     limit: Tensor | int = 0
     if k:
-        offset, limit = cast(site.node, offset, k.tensor.dtype), front_for(site, k, x.frame)
-    dropped = site.node.op("Less" if upper else "Greater", offset, limit)
-    kept = chosen(site, site.node.op("Not", dropped), in_front(site, x), 0)
-    return put_back(site, kept, x.frame)
+        offset, limit = cast(merge.node, offset, k.tensor.dtype), front_for(merge, k, x.layout)
+    dropped = merge.node.op("Less" if upper else "Greater", offset, limit)
+    kept = chosen(merge, merge.node.op("Not", dropped), in_front(merge, x), 0)
+    return put_back(merge, kept, x.layout)
 
 
-def _positions(site: Site, x: Value, back: int) -> Value:
-    axes = [x.frame.axes[-back], *[Axis(1)] * (back - 1)]
+def _positions(merge: MergeStep, x: Value, back: int) -> Value:
+    axes = [x.layout.axes[-back], *[Axis(1)] * (back - 1)]
     formula = SizeTensor("positions", INT32, tuple(axis.size for axis in axes), along=position())
-    return site.draft.sized(formula, axes)
+    return merge.graph.sized(formula, axes)

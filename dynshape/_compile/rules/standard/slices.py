@@ -8,10 +8,10 @@ from dynshape._compile.ir.allocation import allocated, require_elements
 from dynshape._compile.ir.arithmetic import place
 from dynshape._compile.ir.dependence import SEGMENTABLE, Edge, Local, Reach, Window, grows
 from dynshape._compile.ir.facts import INT32, Axis, Leak, Tensor, UnreliableShape
-from dynshape._compile.ir.merging.frames import Value
 from dynshape._compile.ir.merging.gathering import gathered_per_request
+from dynshape._compile.ir.merging.layouts import Value
 from dynshape._compile.ir.merging.moves import in_front, put_back
-from dynshape._compile.ir.merging.site import Site
+from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import SizeTensor
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
@@ -197,7 +197,7 @@ def _cut(node: Node, x: Tensor, axis: int, first: Size, count: Size, step: Size)
 
 @merging_rule("Slice")
 def merge_slice(
-    site: Site,
+    merge: MergeStep,
     x: Value,
     *,
     starts: list[Size],
@@ -206,24 +206,24 @@ def merge_slice(
     steps: list[int] | None = None,
 ) -> list[Value] | Value:
     cut = [x.axis(axis) for axis in axes or range(len(starts))]
-    frame = site.frame(x.frame.without(cut))
-    if not any(each.on(axis) for each in (x.frame, frame) for axis in cut):
-        if site.is_plain:
-            return site.unchanged(frame)
+    layout = merge.layout(x.layout.without(cut))
+    if not any(each.on(axis) for each in (x.layout, layout) for axis in cut):
+        if merge.is_plain:
+            return merge.unchanged(layout)
         bounds = {
             "starts": starts,
             "ends": ends,
             "axes": [axis + 1 for axis in cut],
             "steps": steps,
         }
-        front = in_front(site, x)
-        shape = [front.shape[0], *site.scheme.allocated(frame, 1)]
-        return put_back(site, site.node.raw("Slice", shape, front, **bounds), frame)
+        front = in_front(merge, x)
+        shape = [front.shape[0], *merge.batching.allocated(layout, 1)]
+        return put_back(merge, merge.node.raw("Slice", shape, front, **bounds), layout)
     if len(cut) > 1 or at_least(starts[0], 0) != 1:
         raise Leak("it is not in the form that its repair gives it")
-    count, along = frame.shape[cut[0]], starts[0] + (steps or [1])[0] * position()
-    indices = site.draft.sized(SizeTensor("slice", INT32, (count,), along=along), [Axis(count)])
-    return gathered_per_request(site, x, indices, cut[0], frame)
+    count, along = layout.shape[cut[0]], starts[0] + (steps or [1])[0] * position()
+    indices = merge.graph.sized(SizeTensor("slice", INT32, (count,), along=along), [Axis(count)])
+    return gathered_per_request(merge, x, indices, cut[0], layout)
 
 
 @rule("Split", since=2, traits=MOVE | Trait.FACTORED)
@@ -248,13 +248,13 @@ def split_up(
 
 
 @merging_rule("Split")
-def merge_split(site: Site, x: Value, *sizes: Value, axis: int = 0) -> list[Value]:
+def merge_split(merge: MergeStep, x: Value, *sizes: Value, axis: int = 0) -> list[Value]:
     axis = x.axis(axis)
-    if x.frame.on(axis):
+    if x.layout.on(axis):
         raise Leak("it cuts the positions of a request into parts")
-    frames = [site.frame(x.frame, output=i) for i in range(len(site.results))]
+    layouts = [merge.layout(x.layout, output=i) for i in range(len(merge.results))]
     if not x.lifted:
-        return site.unchanged(*frames)
-    lengths: list[Size] = [at_bucket(y.shape[axis]) for y in site.results]
-    parts = site.node.ops("Split", len(frames), x.tensor, axis=axis + 1, split=lengths)
-    return [Value(frame, part, True) for frame, part in zip(frames, parts, strict=True)]
+        return merge.unchanged(*layouts)
+    lengths: list[Size] = [at_bucket(y.shape[axis]) for y in merge.results]
+    parts = merge.node.ops("Split", len(layouts), x.tensor, axis=axis + 1, split=lengths)
+    return [Value(layout, part, True) for layout, part in zip(layouts, parts, strict=True)]

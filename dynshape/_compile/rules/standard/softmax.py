@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dynshape._compile.ir.calibration import NO_WEIGHT, is_calibrated, outweighed
 from dynshape._compile.ir.dependence import SEGMENTABLE
 from dynshape._compile.ir.facts import Special, Tensor
-from dynshape._compile.ir.merging.frames import Place, Value
+from dynshape._compile.ir.merging.layouts import Place, Value
 from dynshape._compile.ir.merging.moves import aligned, confined, watched
-from dynshape._compile.ir.merging.site import Site
+from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import (
@@ -21,8 +21,8 @@ from dynshape._compile.ir.repairs import (
 )
 from dynshape._compile.rules.standard.reduce import (
     ACROSS,
-    lane_among,
     merged_across,
+    packed_among,
     require_own_positions,
 )
 from dynshape._sizes import product, typical
@@ -88,39 +88,39 @@ def hidden(node: Node, scores: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 @merging_rule("Softmax", "LogSoftmax", "Hardmax")
-def merge_softmax(site: Site, x: Value, *, axis: int | None = None) -> list[Value]:
-    flattens = site.node.opset < 13
+def merge_softmax(merge: MergeStep, x: Value, *, axis: int | None = None) -> list[Value]:
+    flattens = merge.node.opset < 13
     first = x.axis((1 if flattens else -1) if axis is None else axis)
     over = range(first, x.rank if flattens else first + 1)
-    keys = lane_among(x.frame, over)
-    if site.step.op == "Hardmax" and keys:
+    keys = packed_among(x.layout, over)
+    if merge.step.op == "Hardmax" and keys:
         require_own_positions(x, keys.axis)
-    if site.step.op != "Softmax" or not keys or not (scores := _through_mask(site, x, keys)):
-        return merged_across(site, x, over, -math.inf, axis=first + 1)
-    (y,) = site.again([scores], [x.frame])
-    readers = site.draft.readers.get(site.step.outputs[0], ())
+    if merge.step.op != "Softmax" or not keys or not (scores := _through_mask(merge, x, keys)):
+        return merged_across(merge, x, over, -math.inf, axis=first + 1)
+    (y,) = merge.again([scores], [x.layout])
+    readers = merge.graph.readers.get(merge.step.outputs[0], ())
     weighs = any(each.op == "MatMul" and each.inputs[0] == y.tensor.name for each in readers)
     if not (weighs and keys.axis == x.rank - 1):  # That product is watched, and shows a NaN too.
         # One weight of a query is NaN only if all are.
         bounds = {"starts": [0], "ends": [1], "axes": [keys.axis]}
         watched(
-            site, Value(x.frame.without([keys.axis]), site.node.op("Slice", y.tensor, **bounds))
+            merge, Value(x.layout.without([keys.axis]), merge.node.op("Slice", y.tensor, **bounds))
         )
     return [y]
 
 
-def _through_mask(site: Site, x: Value, keys: Place) -> Tensor | None:
+def _through_mask(merge: MergeStep, x: Value, keys: Place) -> Tensor | None:
     """Scores plus a mask: confine the mask, which every layer shares. A Where costs far more.
 
     Without an infinity no mask can outweigh the scores of a neighbour.
     """
-    maker = site.draft.makers.get(site.step.inputs[0])
-    if len(x.frame.lanes) < 2 or site.node.builder.target.saturates:
+    maker = merge.graph.makers.get(merge.step.inputs[0])
+    if len(x.layout.packed_axes) < 2 or merge.node.builder.target.saturates:
         return None
     if not maker or (maker.domain, maker.op) != ("", "Add"):
         return None
-    terms = [site.draft.values[name] for name in maker.inputs]
-    scores, mask = sorted(terms, key=lambda each: -typical(product(each.frame.shape))[0])
-    hidden = confined(site, mask, x.frame, keys, -math.inf)
-    y = site.node.op("Add", aligned(site, scores, x.frame), hidden)
+    terms = [merge.graph.values[name] for name in maker.inputs]
+    scores, mask = sorted(terms, key=lambda each: -typical(product(each.layout.shape))[0])
+    hidden = confined(merge, mask, x.layout, keys, -math.inf)
+    y = merge.node.op("Add", aligned(merge, scores, x.layout), hidden)
     return y if y.rank == x.rank else None

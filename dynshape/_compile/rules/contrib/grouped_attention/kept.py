@@ -27,8 +27,8 @@ def at_the_end(node: Node, given: Inputs, rows: Rows) -> Rows:
         def shortfall() -> Tensor:
             return cast(node, node.op("Sub", given.lasts, rows.total - 1), FLOAT32)
 
-        doubt = shared(node, ("shortfall", given.lasts.name, rows.total), shortfall)
-        node.builder.caches.doubts[doubt.name] = doubt
+        missing = shared(node, ("shortfall", given.lasts.name, rows.total), shortfall)
+        node.builder.caches.must_be_zero[missing.name] = missing
     return replace(rows, start=rows.past, lasts=None)
 
 

@@ -28,14 +28,14 @@ from dynshape._sizes import (
     terms,
 )
 
-# A seat costs a run of whatever follows the pooling, and a pass over its row, taken or not.
-_POSITIONS_PER_SEAT = 8
-_LEAST_SEATS, _MOST_SEATS = 16, 64
-_MOST_SEATED_POSITIONS = 1 << 18
+# Room for a segment costs a pass over its row and a run of whatever follows, even if it is unused.
+_POSITIONS_PER_SEGMENT = 8
+_LEAST_SEGMENTS, _MOST_SEGMENTS = 16, 64
+_MOST_SEGMENTS_TIMES_POSITIONS = 1 << 18
 
 
 @dataclass(frozen=True, slots=True)
-class Frame:
+class TensorLayout:
     """The axes of a value in the repaired graph, and the places of the pieces in them."""
 
     axes: tuple[Axis, ...]
@@ -54,14 +54,14 @@ class Frame:
         return next((place for place in self.places if not place.parts), None)
 
     @property
-    def lanes(self) -> list[Place]:
+    def packed_axes(self) -> list[Place]:
         return [place for place in self.places if place.parts]
 
     def on(self, axis: int) -> list[Place]:
         return [place for place in self.places if place.axis == axis]
 
-    def lane(self, axis: int) -> Place | None:
-        """The lane that an axis consists of, if any."""
+    def packed_axis(self, axis: int) -> Place | None:
+        """The packed axis that an axis consists of, if any."""
         match self.on(axis):
             case []:
                 return None
@@ -69,42 +69,42 @@ class Frame:
                 return place
         raise Leak("it works along an axis in which positions are interleaved")
 
-    def without(self, axes: Collection[int]) -> "Frame":
-        """This frame, with these axes reduced to one position."""
+    def without(self, axes: Collection[int]) -> "TensorLayout":
+        """This layout, with these axes reduced to one position."""
         kept = tuple(Axis(1) if i in axes else axis for i, axis in enumerate(self.axes))
-        return Frame(kept, tuple(place for place in self.places if place.axis not in axes))
+        return TensorLayout(kept, tuple(place for place in self.places if place.axis not in axes))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Value:
     """A value of the repaired graph, as the merged graph holds it."""
 
-    frame: Frame
+    layout: TensorLayout
     tensor: Tensor
-    lifted: bool = False  # Whether `tensor` has a new first axis for its rows or seats.
+    lifted: bool = False  # Whether `tensor` has a new first axis for its rows or segments.
     fact: Tensor | None = None  # What the step that reads it knew of it.
     formula: SizeTensor | None = None  # If it follows from sizes alone.
 
     @property
     def rank(self) -> int:
-        return self.frame.rank
+        return self.layout.rank
 
     @property
     def is_shared(self) -> bool:
         """Whether one tensor serves every row."""
-        return not (self.lifted or self.frame.rows)
+        return not (self.lifted or self.layout.rows)
 
     @property
-    def is_seated(self) -> bool:
-        """Whether it has an entry for each seat."""
-        return not (self.is_shared or self.frame.lanes)
+    def is_per_segment(self) -> bool:
+        """Whether it has an entry for each segment."""
+        return not (self.is_shared or self.layout.packed_axes)
 
     def axis(self, index: int) -> int:
         return range(self.rank)[index]
 
 
 @dataclass(frozen=True)
-class Scheme:
+class Batching:
     """How requests share a graph: the dim of its rows, and the dims that are packed."""
 
     batch: str | None
@@ -115,27 +115,29 @@ class Scheme:
         return dim(self.batch, padded=False) if self.batch else 1
 
     @cached_property
-    def seats(self) -> Size:
-        """For each row."""
+    def segments(self) -> Size:
+        """How many a row has room for."""
         if not self.packed:
             return 1
         room = sum(dim(name, padded=False) for name in self.packed)
-        wanted = minimum(clamp(room // _POSITIONS_PER_SEAT, _LEAST_SEATS, _MOST_SEATS), room)
-        return maximum(minimum(wanted, _MOST_SEATED_POSITIONS // room), 1)
+        wanted = minimum(
+            clamp(room // _POSITIONS_PER_SEGMENT, _LEAST_SEGMENTS, _MOST_SEGMENTS), room
+        )
+        return maximum(minimum(wanted, _MOST_SEGMENTS_TIMES_POSITIONS // room), 1)
 
-    def entries(self, frame: Frame) -> Size:
-        return self.rows if frame.lanes else self.rows * self.seats
+    def entries(self, layout: TensorLayout) -> Size:
+        return self.rows if layout.packed_axes else self.rows * self.segments
 
     def with_batch(self, size: Scalar, count: Size) -> Any:
         """`size`, where every one of `count` rows is real."""
         kinds = (Kind.REAL, Kind.BUCKET) if self.batch else ()
         return substitute(size, {Variable(self.batch or "", kind): count for kind in kinds})
 
-    def allocated(self, frame: Frame, count: Size) -> list[Size]:
-        return [self.with_batch(at_bucket(size), count) for size in frame.shape]
+    def allocated(self, layout: TensorLayout, count: Size) -> list[Size]:
+        return [self.with_batch(at_bucket(size), count) for size in layout.shape]
 
-    def frame(self, axes: Sequence[Axis], *sources: Frame) -> Frame:
-        """The frame of a result. An axis is laid out as those of its size in `sources` are."""
+    def layout(self, axes: Sequence[Axis], *sources: TensorLayout) -> TensorLayout:
+        """The layout of a result. An axis is laid out as those of its size in `sources` are."""
         irregular = {
             (axis.size, tuple(place.at(0) for place in source.on(index)))
             for source in sources
@@ -154,7 +156,7 @@ class Scheme:
             raise Leak("it changes an axis in which positions are interleaved")
         if sum(not place.parts for place in places) > 1:
             raise Leak("its result has the batch on two axes")
-        return Frame(tuple(axes), tuple(places))
+        return TensorLayout(tuple(axes), tuple(places))
 
     def _regular(self, axis: Axis, index: int) -> list[Place] | None:
         """The places in an axis that is laid out as its factors say."""
@@ -182,7 +184,7 @@ class Scheme:
         return places
 
 
-def _inherited(size: Size, sources: Iterable[Frame]) -> tuple[Place, ...]:
+def _inherited(size: Size, sources: Iterable[TensorLayout]) -> tuple[Place, ...]:
     found = {
         tuple(place.at(0) for place in source.on(index))
         for source in sources
