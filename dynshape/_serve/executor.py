@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import Any
 
 from dynshape._config.policy import Policy
-from dynshape._errors import ConfigError
+from dynshape._errors import ConfigError, logger
 from dynshape._plan import Shapes
 from dynshape._serve.branches import Branches
 from dynshape._serve.execute import Execution
@@ -23,7 +23,7 @@ from dynshape._serve.stats import Stats
 from dynshape._serve.warmup import load_together, warm
 from dynshape._serve.work import REQUEST_ERRORS, Feeds, Route, Work, drive, together
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _MOST_ROUTES = 2048
 _MOST_GROWING_ROUTES = 64  # Where a cache grows, each token has a shape of its own.

@@ -27,3 +27,17 @@ def test_a_bias_that_differs_between_requests_is_not_merged():
     requests = [case.feeds({"n": 2, "m": m}, np.random.default_rng(m)) for m in (2, 3)]
     for feeds, (y,) in zip(requests, session.run_many(None, requests), strict=True):
         np.testing.assert_allclose(y, plain(case.model)(feeds)["y"], atol=1e-5)
+
+
+@pytest.mark.parametrize("opset", [13, 17])
+@pytest.mark.parametrize(
+    "centred", ["m = ReduceMean<axes=[-1]>(x); d = Sub(x, m)", "d = Identity(x)"]
+)
+def test_a_norm_by_hand_in_half_precision_compiles(centred, opset):
+    """onnxruntime's optimiser would fuse it with the Cast that puts its nodes in float32."""
+    nodes = f"""{centred}; p = Pow(d, float16{{2}}); v = ReduceMean<axes=[-1]>(p);
+        e = Add(v, float16{{0.5}}); q = Sqrt(e); n = Div(d, q); k = Mul(n, float16[2]);
+        y = Add(k, float16[2])"""
+    case = Case("float16[n,3,2] x", nodes, opset)
+    feeds = case.feeds({"n": 3}, np.random.default_rng(0))
+    check_session(session_for(case.model, dims={"n": 4}), feeds, plain(case.model)(feeds))

@@ -1,5 +1,7 @@
 """A name in a model may hold an escape sequence, which no terminal must get to obey."""
 
+import logging
+
 import numpy as np
 import pytest
 from onnx import load_from_string
@@ -35,13 +37,15 @@ def assert_spelt_out(text):
     assert SPELT in text and not set(text) & set(RED.replace("[31m", ""))
 
 
-def test_reports_warnings_and_errors():
+def test_reports_warnings_errors_and_logs(caplog):
+    caplog.set_level(logging.DEBUG, "dynshape")
     assert_spelt_out(str(explanation := dynshape.analyze(coloured())))
     assert f"n{RED}" in explanation.verdicts  # Data keeps the model's own names.
     with pytest.warns(dynshape.DynshapeWarning) as caught:
         session = dynshape.InferenceSession(coloured(), dims={0: 4})
         session.run(None, {f"x{RED}": floats(3, 3)})
     assert_spelt_out("".join(str(each.message) for each in caught))
+    assert_spelt_out("".join(caplog.messages))
     with pytest.raises(dynshape.ConfigError) as error:
         dynshape.InferenceSession(coloured(), dims={"absent": 4})
     assert_spelt_out(str(error.value))

@@ -268,6 +268,13 @@ def _near_layer_norm(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
                 yield _Place(node, operand, None)
 
 
+def _norm_after_cast(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
+    """A norm's nodes become one, with the Cast before them. Its scale then has the wrong type."""
+    centred = wiring.maker(node.input[0], "Sub")
+    if centred and wiring.maker(node.input[1], "Sqrt") and wiring.maker(centred.input[0], "Cast"):
+        yield _Place(node, 1, None, last_bit=True)
+
+
 def _residual_norm(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
     """A sum of rank 3 and its norm become one node, which normalises only the last axis."""
     scale = wiring.tensor(node.input[1])
@@ -287,7 +294,7 @@ _FINDERS: Mapping[str, tuple[Callable[[_Wiring, NodeProto], Iterator[_Place]], .
     "MatMul": (_quantized_weights,),
     "Gemm": (_quantized_weights,),
     "Mul": (_inverse,),
-    "Div": (_near_layer_norm,),
+    "Div": (_near_layer_norm, _norm_after_cast),
     "LayerNormalization": (_residual_norm,),
     "Gather": (_gather_by_range,),
 }

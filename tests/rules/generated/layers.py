@@ -183,7 +183,7 @@ def layer_norm(g, x):
     x = g.add("Add", x, g.add("Tanh", unchanged(g, x))) if g.chance(0.3) else x
     if g.chance():
         return _turned(g, g.add("LayerNormalization", x, weights(g, 2), weights(g, 2), epsilon=0.5))
-    centred = g.add("Sub", x, g.add("ReduceMean", x, axes=[-1]))
+    centred = g.add("Sub", x, g.add("ReduceMean", x, axes=[-1])) if g.chance(0.7) else x
     spread = g.add("ReduceMean", g.add("Pow", centred, number(g, g.choice(2, 4))), axes=[-1])
     y = g.add("Div", centred, g.add("Sqrt", g.add("Add", spread, number(g, 0.5))))
     y = unchanged(g, y) if g.chance() else y
