@@ -280,5 +280,5 @@ def _are_equal(a: NDArray[Any], b: NDArray[Any]) -> bool:
         return True
     if a.dtype.kind != "f":
         return False
-    bits = 4 * float(np.finfo(a.dtype).eps)
+    bits = (4 if a.itemsize > 2 else 1) * float(np.finfo(a.dtype).eps)
     return np.allclose(a, b, rtol=bits, atol=bits * min(float(np.abs(b).max()), 1))

@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 from dynshape import DynshapeWarning, ShapeError
+from dynshape._runtime import VERSION
 from tests.models import assert_same, floats, model, plain
 from tests.state.decoders import session_for
 
@@ -293,6 +294,21 @@ def test_recurrences(nodes, in_pieces):
     assert served(source, {"n": 4}, {"h": "hn"}, *requests) == [in_pieces] * 2
 
 
+@pytest.mark.skipif(VERSION < (1, 32), reason="older versions lack these operators")
+def test_the_recurrences_of_a_hybrid_model():
+    source = build(
+        """g (float[1,n,2] x, float[1,2,2] c, float[1,1,2,2] h)
+            => (float[1,n,2] y, float[1,2,2] cn, float[1,1,2,2] hn) {
+        t = Transpose<perm=[0,2,1]>(x)  u, cn = com.microsoft.CausalConvWithState(t, kernel, , c)
+        q = Transpose<perm=[0,2,1]>(u)
+        y, hn = com.microsoft.LinearAttention<q_num_heads=1, kv_num_heads=1, update_rule="linear">
+            (q, q, q, h) }""",
+        kernel=(2, 1, 3),
+    )
+    requests = ({"x": floats(1, count, 2) / 2} for count in (9, 6))
+    assert served(source, {"n": 4}, {"c": "cn", "h": "hn"}, *requests) == [True, True]
+
+
 NOT_ROWS = {
     "layers along the batch": ("rows,2", "n = Neg(x)  m = Concat<axis=0>(x, n)  hn = Add(h, m)"),
     "rows in reverse": ("b,2", "s = Neg(far)  m = Slice(x, back, s, v0, back)  hn = Add(h, m)"),
@@ -323,6 +339,20 @@ def test_select_moves_the_heads_of_a_row_together_and_leaves_what_has_no_rows():
     stream.run(["hn"], {"x": floats(3, 2)})
     stream.select([2, 0])
     assert_same([*stream.state.values()], [floats(3, 2)[[2, 0]].ravel(), np.ones(1, np.float32)])
+
+
+def test_select_does_not_take_the_length_of_a_source_for_the_batch():
+    source = build(
+        """g (float[1,n] x, float[1,m] mask, float[1,m] memory, float[1,p] old)
+            => (float[1,m] y, float[1,m] same, float[1,q] new)
+            { y = Mul(mask, memory)  same = Identity(memory)  new = Concat<axis=1>(old, x) }"""
+    )
+    session = session_for(source, None, {"memory": "same", "old": "new"})
+    stream = session.stream({"memory": floats(1, 3)})
+    stream.select([0])
+    assert_same([stream.state["memory"]], [floats(1, 3)])
+    with pytest.raises(ShapeError, match="has 1 rows"):
+        stream.select([1, 0])
 
 
 NOT_POSITIONS = {

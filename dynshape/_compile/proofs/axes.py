@@ -130,7 +130,9 @@ def _rows(flow: Flow) -> _Found:
     growing = all_dims(
         n for pair in shapes for both in zip(*pair, strict=False) if ne(*both) for n in both
     )
-    shared = all_dims(size for _, x in held for size in x.shape) - growing
+    # A state of a fixed shape, such as a counter, may be shared by all rows. Any other has them.
+    dynamic = [*filter(None, (all_dims(x.shape) for _, x in held))]
+    shared = frozenset.intersection(*dynamic) - growing if dynamic else frozenset()
     # Of the dims that the state shares with a request, the batch is the one nearest the front.
     places = sorted((i, name) for own in fed for i, n in enumerate(own) for name in all_dims([n]))
     if not (batch := next((name for axis, name in places if name in shared and axis < 2), None)):

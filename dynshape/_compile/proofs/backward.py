@@ -335,6 +335,16 @@ def recurrent(prover: Prover, node: NodeProto) -> list[Relation]:
     return [SLICE, LAST, LAST]
 
 
+@_rule("com.microsoft.LinearAttention", "com.microsoft.CausalConvWithState")
+def contrib_recurrent(prover: Prover, node: NodeProto) -> list[Relation]:
+    is_conv = node.op_type == "CausalConvWithState"
+    for name in filter(None, node.input[:1] if is_conv else (*node.input[:3], *node.input[4:])):
+        _need_tokens(prover, name, 2 if is_conv else 1)
+    prover.need_same(*(node.input[1:3] if is_conv else ()))
+    prover.carry(input_of(node, 3), output_of(node, 1))
+    return [SLICE, LAST]
+
+
 @_rule("Scan")
 def scan(prover: Prover, node: NodeProto) -> list[Relation]:
     form = attributes_of(node)

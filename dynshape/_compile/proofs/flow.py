@@ -11,7 +11,7 @@ from typing import Any
 from onnx import NodeProto, helper
 
 from dynshape._compile.ir.dependence import POINTWISE
-from dynshape._compile.ir.facts import Tensor, scalars
+from dynshape._compile.ir.facts import Leak, Tensor, scalars
 from dynshape._compile.ir.inference import captures, reads
 from dynshape._compile.ir.program import Origin, Step, nested
 from dynshape._compile.ir.registry import MICROSOFT, Trait
@@ -45,7 +45,7 @@ def reason_of(error: Exception) -> str:
     return f"dynshape's own proof failed, which is worth reporting: {error!r}"
 
 
-FAILURES = (Unproven, LookupError, ValueError, TypeError, ArithmeticError, RecursionError)
+FAILURES = (Unproven, Leak, LookupError, ValueError, TypeError, ArithmeticError, RecursionError)
 
 
 def kind_of(node: NodeProto | None) -> str:
@@ -123,6 +123,11 @@ class Flow:
                 found |= dict.fromkeys(node.output, is_cheap)
             found |= {name: True for name in node.output if self.value(name) is not None}
         return found
+
+    @property
+    def guesses_sizes(self) -> bool:
+        """Whether a size that the data decides was taken to equal those of the inputs."""
+        return not self.sizes.keys() >= {*self._survey.data_dims.values()}
 
     def only_required_by(self, origins: Collection[Origin]) -> set[Size]:
         """The conditions that no other nodes assume."""

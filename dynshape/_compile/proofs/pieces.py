@@ -82,6 +82,8 @@ def _proof(
 def _prover(flow: Flow, along: str, told: Collection[str] = ()) -> Prover:
     if not isinstance(tokens := atom_of(flow.sizes.get(along, 0)), Variable):
         raise Unproven(f"the model ties {along} to other sizes")
+    if flow.guesses_sizes:
+        raise Unproven("the data decides a size that its nodes rely on")
     return Prover(flow, tokens.name, RULES, told)
 
 
