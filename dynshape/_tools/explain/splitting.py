@@ -60,7 +60,7 @@ def splitting(case: Case, dim: str) -> Splitting:
         max(each.positions for each in found),
         max(each.step for each in found),
         max(each.least_bucket for each in found),
-        _cost(case, stages, found, dim) if dim in case.maxima else None,
+        _cost(case, stages, found, dim) if stages and dim in case.maxima else None,
         passes=len(stages),
         statistics=statistics,
     )
