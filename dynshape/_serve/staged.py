@@ -1,18 +1,16 @@
 """A model in stages. Sizes that the data decides are learnt, and checked, stage by stage."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
-from dynshape._plan import Case, Guard, Port, Stage
-from dynshape._plan.statistics import Statistic, Tally
-from dynshape._serve.cut import Cut, join
-from dynshape._serve.guards import check
+from dynshape._plan import Case, Port, Stage
+from dynshape._serve.cut import Cut
+from dynshape._serve.gathering import Gathering
 from dynshape._serve.work import Feeds, Route, Work
 from dynshape._sizes import Point, Variable, all_dims, atom_of
 
 _MOST_OUTCOMES = 256
-_NAN_IN_EXTREME = "A request holds NaN, and onnxruntime's maximum then depends on where it lies."
 
 Sizes = Mapping[str, int]
 # After a stage: the next, a route that starts over, the assumption that broke, or None at the end.
@@ -33,7 +31,7 @@ class _Step:
 
     number: int
     sizes: Sizes
-    route: Route
+    stage: Gathering
     after: dict[tuple[Any, ...], _Next] = field(default_factory=dict)
 
 
@@ -45,24 +43,27 @@ class Staged(Route):
         self._first = self._step(0, sizes)
 
     def work(self, names: list[str], feeds: Feeds, options: Any) -> Work[list[Any]]:
-        values = dict(feeds)
+        values, joined = dict(feeds), set[str]()
         step: _Next = self._first
         while isinstance(step, _Step):
-            step = yield from self._take(step, values, names, options)
+            step = yield from self._take(step, values, joined, names, options)
         if step:
             other = self._routes.off_plan(step) if isinstance(step, str) else step
             return (yield from other.work(names, feeds, options))
         return [values[name] for name in names]
 
     def _take(
-        self, step: _Step, values: dict[str, Any], wanted: list[str], options: Any
+        self, step: _Step, values: dict[str, Any], joined: set[str], wanted: list[str], options: Any
     ) -> Work[_Next]:
+        """Run a stage. The values that were `joined` from pieces are in memory of their own."""
         stage, passed = self._stages[step.number], self._passed[step.number]
         given = {name: values[name] for name in stage.inputs if name in values}
-        results = yield from step.route.work(list(passed), given, options)
-        for name in given:
-            if self._last_use[name] == step.number and name not in wanted:
-                del values[name]
+        done = [n for n in given if self._last_use[n] == step.number and n not in wanted]
+        spare = [name for name in done if name in joined]
+        results = yield from step.stage.work(list(passed), given, options, spare)
+        for name in done:
+            del values[name]
+        joined.update(passed if isinstance(step.stage.route, Cut) else ())
         values.update(zip(passed, results, strict=True))
         shapes = tuple(getattr(result, "shape", None) for result in results)
         try:
@@ -99,8 +100,6 @@ class Staged(Route):
     def _step(self, number: int, sizes: Sizes) -> _Step:
         stage = self._stages[number]
         route = self._routes.through(self._case, stage, sizes) if stage.outputs else None
-        if route and not stage.statistics:
-            return _Step(number, sizes, route)
         return _Step(number, sizes, Gathering(route, stage.statistics, Point(sizes)))
 
     def _passed_on(self, stage: Stage) -> dict[str, Port]:
@@ -111,48 +110,3 @@ class Staged(Route):
         for each in stage.statistics:
             ports |= dict.fromkeys(each.results, Port(each.dtype, each.shape))
         return ports
-
-
-@dataclass(frozen=True, slots=True)
-class Gathering(Route):
-    """A stage that also returns statistics of the whole request. It may have no graph to run."""
-
-    route: Route | None
-    statistics: Sequence[Statistic]
-    sizes: Point
-
-    def work(self, names: list[str], feeds: Feeds, options: Any) -> Work[list[Any]]:
-        results: dict[str, Any] = {}
-        tallies: dict[int, Tally] = {}
-
-        def add(name: str, part: Any, starts: Sequence[int], shape: Sequence[int]) -> None:
-            for number, each in enumerate(self.statistics):
-                if each.source == name:
-                    if number not in tallies:
-                        tallies[number] = Tally(each, shape)
-                    tallies[number].add(part, starts)
-
-        def take(name: str, part: Any, starts: Sequence[int], shape: Sequence[int]) -> None:
-            add(name, part, starts, shape)
-            if name in names:
-                join(results, name, part, starts, shape)
-
-        sources = dict.fromkeys(each.source for each in self.statistics)
-        gathered = {name for each in self.statistics for name in each.results}
-        asked = [n for n in dict.fromkeys(names) | sources if n not in gathered]
-        asked = [name for name in asked if name in names or name not in feeds]
-        if isinstance(self.route, Cut):
-            yield from self.route.deliver(asked, feeds, options, take)
-        else:
-            if self.route:
-                outputs = yield from self.route.work(asked, feeds, options)
-                results = dict(zip(asked, outputs, strict=True))
-            for name in sources:
-                whole = results[name] if name in results else feeds[name]
-                add(name, whole, [0] * whole.ndim, whole.shape)
-        for tally in tallies.values():
-            results |= tally.results(self.sizes)
-        kinds = (pair for each in self.statistics for pair in each.results.items())
-        if extremes := tuple(name for name, kind in kinds if kind in ("max", "min")):
-            check([Guard("no_nan", extremes, _NAN_IN_EXTREME, "unpadded")], results)
-        return [results[name] for name in names]

@@ -143,6 +143,35 @@ def test_a_tensor_that_is_only_pooled_is_never_put_together():
         tracemalloc.stop()
 
 
+def test_a_stage_writes_its_result_over_the_tensor_that_it_was_passed():
+    wide = "Conv<pads=[3,1]>({}, float[16,16,5])"
+    case = Case(
+        "float[1,1,n] x",
+        f"""a = Conv(x, float[16,1,1]); g = GlobalAveragePool(a); b = Sub(a, g);
+        c = {wide.format("b")}; h = GlobalMaxPool(c); d = Div(c, h); y = {wide.format("d")}""",
+    )
+    session, feeds = (
+        session_for(case.model, dims={"n": 1024}),
+        case.feeds({"n": 40_000}, np.random.default_rng(0)),
+    )
+    check_session(session, feeds, plain(case.model)(feeds), "in place")
+    tracemalloc.start()
+    try:
+        session.run(None, feeds)
+        assert tracemalloc.get_traced_memory()[1] < 1.3 * 16 * feeds["x"].nbytes
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+@pytest.mark.parametrize("place", [0, 20, 39])
+def test_the_maximum_of_a_nan_is_that_of_onnxruntime(place):
+    case = Case("float[1,2,n] x", "a = Abs(x); top = ReduceMax(a, [2]); y = Div(a, top)")
+    feeds = case.feeds({"n": 40}, np.random.default_rng(0))
+    feeds["x"][0, 0, place] = np.nan
+    check_session(session_for(case.model, dims={"n": 16}), feeds, plain(case.model)(feeds), "NaN")
+
+
 @pytest.mark.parametrize("axes", [(1,), (2,), (1, 2)])
 def test_a_large_mean_does_not_swamp_the_variance(axes):
     x = (1e4 + np.random.default_rng(0).normal(0, 0.01, (2, 900, 200))).astype(np.float32)
