@@ -6,6 +6,7 @@ is loaded is given too.
 """
 
 import argparse
+import compileall
 import json
 import statistics
 import subprocess
@@ -96,6 +97,7 @@ def main():
     parser.add_argument("--buckets", type=int, default=8)
     parser.add_argument("--model", help="a copy of MiniLM (default: download it)")
     args = parser.parse_args()
+    compileall.compile_dir(Path(dynshape.__file__).parent, quiet=1)  # As pip does on installing.
     model = args.model or hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     sizes = [16 * number for number in range(1, args.buckets + 1)]
 

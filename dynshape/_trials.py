@@ -18,7 +18,7 @@ _HALF_TOLERANCE = 4e-3
 _MASKED = 1e4  # Models mask scores and ban tokens with values of this size or more.
 
 
-def varied_inputs(layouts: Layouts, rng: np.random.Generator, ids: int = 2) -> dict[str, Any]:
+def varied_inputs(layouts: Layouts, rng: "np.random.Generator", ids: int = 2) -> dict[str, Any]:
     """Normal floats, masks that hide a few positions, and other integers below `ids`.
 
     An input's name only suggests values that the model is likely to accept. Nothing is concluded

@@ -1,6 +1,6 @@
 """Writing a file so that a reader finds all of it or none."""
 
-import secrets
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +9,7 @@ from pathlib import Path
 @contextmanager
 def draft_in(folder: Path) -> Iterator[Path]:
     """A new path to write to. The file is removed, unless it has been moved."""
-    draft = folder / f".draft-{secrets.token_hex(8)}"
+    draft = folder / f".draft-{os.urandom(8).hex()}"
     try:
         yield draft
     finally:

@@ -25,6 +25,7 @@ from dynshape._wire import DELIMITED, Field, fields, varint
 FORMAT = 1
 MANIFEST = "bundle.json"
 
+_JUNCTION = 0xA0000003  # Windows' tag for a link to a folder.
 _LONGEST_MANIFEST = 64 << 20
 # A name has no drive, no root, no backslash and no part that is only dots.
 _NAME = re.compile(r"(?!(.*/)?\.+(/|$))[^/\\:\0\n]+(/[^/\\:\0\n]+)*")
@@ -162,16 +163,17 @@ class Folder:
         raise self.damaged(f"{MANIFEST} lacks its format or its list of files")
 
     def _length(self, name: str) -> int:
-        """The length of a plain file inside the folder, to which no link leads."""
-        path = self.path / name
-        try:
-            if not _NAME.fullmatch(name) or not path.resolve().is_relative_to(self.path):
-                raise self.damaged(f"{name!r} leads outside its folder")
-            status = path.stat()
-        except ConfigError:
-            raise
-        except unless_signalled(OSError, ValueError, RuntimeError) as error:
-            raise self.damaged(f"{name!r} is missing") from error
+        """The length of a plain file inside the folder, with no link on the way to it."""
+        if not _NAME.fullmatch(name):
+            raise self.damaged(f"{name!r} leads outside its folder")
+        path = str(self.path)
+        for part in name.split("/"):
+            try:
+                status = os.lstat(path := f"{path}/{part}")
+            except unless_signalled(OSError, ValueError) as error:
+                raise self.damaged(f"{name!r} is missing") from error
+            if stat.S_ISLNK(status.st_mode) or getattr(status, "st_reparse_tag", 0) == _JUNCTION:
+                raise self.damaged(f"{name!r} lies behind a link, which could lead anywhere")
         if not stat.S_ISREG(status.st_mode):
             raise self.damaged(f"{name!r} is not a plain file")
         return status.st_size

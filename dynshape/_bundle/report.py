@@ -7,7 +7,7 @@ from typing import Any
 
 from dynshape._bundle.folder import FORMAT, Folder
 from dynshape._errors import printable
-from dynshape._plan import Port
+from dynshape._plan import Case, Port
 from dynshape._sizes import spell
 
 _MOST_LINES = 12
@@ -80,14 +80,14 @@ def describe(path: str | os.PathLike[str], *, verify: bool = False) -> Bundle:
             "onnxruntime": manifest.built_for["onnxruntime"][0],
         }
         versions |= {each["name"]: each["version"] for each in providers if each["version"]}
-        first = plan.cases[0]
-    except (LookupError, TypeError, ValueError) as error:
+        first = next(filter(_is_ordinary, plan.cases))
+    except (LookupError, TypeError, ValueError, StopIteration) as error:
         raise folder.damaged("it does not say what it was built for") from error
     buckets: dict[str, set[int]] = {}
     for graph in manifest.graphs:
         for name, size in graph.sizes.items():
             buckets.setdefault(name, set()).add(size)
-    ordinary = [case for case in plan.cases if case.change.witness is None]
+    ordinary = [case for case in plan.cases if _is_ordinary(case)]
     return Bundle(
         path=str(folder.path),
         format=FORMAT,
@@ -101,7 +101,7 @@ def describe(path: str | os.PathLike[str], *, verify: bool = False) -> Bundle:
             "state": plan.state is not None,
             "fallback": first.key in manifest.cpu_graphs,
             "branches": len(ordinary),
-            "stages": max(len(case.stages) for case in plan.cases),
+            "stages": max(len(case.stages) for case in ordinary),
         },
         buckets={name: sorted(sizes) for name, sizes in buckets.items()},
         graphs=[
@@ -119,6 +119,10 @@ def describe(path: str | os.PathLike[str], *, verify: bool = False) -> Bundle:
         repairs=dict(Counter(f"{x.op}: {how.action}" for c in ordinary for x, how in c.repairs)),
         other_languages=bool(manifest.buckets),
     )
+
+
+def _is_ordinary(case: Case) -> bool:
+    return case.change.witness is None and not case.change.shares_statistics
 
 
 def _shape(port: Port) -> list[int | str] | None:

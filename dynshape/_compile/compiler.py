@@ -109,6 +109,11 @@ class Compiler:
         self._analyse()
         return self._analysed[key]
 
+    def dynamic_keys(self) -> list[str]:
+        """The key of each graph for the CPU, of the cases that were made so far."""
+        self._analyse()
+        return [*self._dynamic]
+
     def dynamic_graph(self, key: str) -> ModelProto:
         """A graph for the CPU: a whole branch, a condition, or a stage that is not static."""
         if key == f"model {self.graph.proto.name}":

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-import ml_dtypes  # noqa: F401  It teaches numpy the names of such types as bfloat16.
 import numpy as np
 from numpy.typing import NDArray
 
@@ -128,4 +127,7 @@ def blank(dtype: DType) -> int | str:
 
 
 def dtype_named(name: str) -> DType:
+    """numpy learns such names as bfloat16 from ml_dtypes, which is slow to import."""
+    if name not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401
     return np.dtype(np.sctypeDict[name])

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from dynshape._config.target import Target
 from dynshape._errors import ConfigError, DynshapeError, ProviderError, warn
 from dynshape._runtime import arena
 from dynshape._runtime.capture import CannotCapture, Captured
@@ -46,10 +47,6 @@ class Loader:
         open_plain = partial(factory.open_plain, first)
         self._device = Device(first, open_plain, factory.exclusive) if first.spec.memory else None
         self.runs_in_place = first.spec.runs_in_place and not factory.captures
-        # Only the CPU's attention kernel is known to be right on a cache that it writes into.
-        in_place = self.runs_in_place and not first.spec.memory
-        halves = half_kernels() if first.name == CPU else None
-        self.target = replace(first.target, writes_in_place=in_place, half_kernels=halves)
         self._release = weakref.finalize(self, arena.release)
         self._release.atexit = False
 
@@ -133,6 +130,15 @@ class Loader:
             f"the CPU: {names}.{cause} The answers are right, but may be slow. stats() lists the "
             f"nodes; the session option {NO_CPU}=1 makes this an error.",
         )
+
+    @cached_property
+    def target(self) -> Target:
+        """What the providers need of a new graph. A bundle never asks."""
+        first = self._factory.first
+        # Only the CPU's attention kernel is known to be right on a cache that it writes into.
+        in_place = self.runs_in_place and not first.spec.memory
+        halves = half_kernels() if first.name == CPU else None
+        return replace(first.target, writes_in_place=in_place, half_kernels=halves)
 
     @cached_property
     def identity(self) -> dict[str, Any]:

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from dynshape._runtime.options import idle_session
 from dynshape._runtime.ort import TURN, native
-from dynshape._runtime.values import ELEMENT_TYPES, to_numpy, to_ort_value
 from dynshape._runtime.values import dtype_of as dtype_of
+from dynshape._runtime.values import element_type, to_numpy, to_ort_value
 from dynshape._signals import ignoring
 
 
@@ -56,7 +56,7 @@ def value_at(
 def value_on(device_type: str, device_id: int, array: Any) -> Any:
     if device_type == "cpu":
         return to_ort_value(array)
-    kind = ELEMENT_TYPES[array.dtype]
+    kind = element_type(array.dtype)
     with TURN:
         value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(
             array.shape, kind, device_type, device_id

@@ -57,9 +57,29 @@ def onnxruntime_module() -> ModuleType:
     return module
 
 
+# The CPU's kernels for float16 in onnxruntime 1.23 on x86-64. Other builds have these and more.
+_USUAL_HALF_KERNELS = {
+    "": """Attention Cast Clip Compress Concat ConstantOfShape DequantizeLinear Dropout Expand
+    Flatten Gather GatherElements GatherND Identity If IsInf IsNaN LayerNormalization Loop Max
+    Min Mod Optional OptionalGetElement OptionalHasElement QuantizeLinear RMSNormalization
+    RandomNormalLike RandomUniformLike Reshape ReverseSequence RotaryEmbedding Round Scan
+    Scatter ScatterElements ScatterND SequenceAt SequenceConstruct Shape Shrink Sign
+    SimplifiedLayerNormalization Slice Split SplitToSequence Squeeze Transpose Unsqueeze""",
+    "com.microsoft": """ExpandDims GatherBlockQuantized GatherND GroupQueryAttention Inverse
+    MatMulNBits QMoE RotaryEmbedding SkipLayerNormalization SkipSimplifiedLayerNormalization
+    SparseAttention UnfoldTensor""",
+}
+
+
 @cache
 def half_kernels() -> frozenset[tuple[str, str, int, int]]:
     """The domain, name, and first and last opset of each CPU kernel for float16 data."""
+    plugins = {x.ep_name for x in native.get_ep_devices() if "library_path" in x.ep_metadata}
+    vendors = {*native.get_available_providers()} - plugins - {CPU, "AzureExecutionProvider"}
+    if vendors or not hasattr(native, "get_all_opkernel_def"):
+        # Listing kernels starts every provider that is built in, and OpenVINO's then crashes.
+        usual = _USUAL_HALF_KERNELS.items()
+        return frozenset((domain, op, 0, 2**31) for domain, ops in usual for op in ops.split())
     return frozenset(
         (kernel.domain, kernel.op_name, *kernel.version_range)
         for kernel in native.get_all_opkernel_def()

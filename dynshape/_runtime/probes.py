@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._runtime.values import ELEMENT_TYPES
+from dynshape._runtime.values import element_type
 
 _IR_VERSION, _OPSET = 8, 13
 
@@ -33,7 +33,7 @@ def _model(graph: bytes) -> bytes:
 
 
 def _tensor(name: str, kind: Any, shape: tuple[int, ...] | None) -> bytes:
-    tensor_type = _field(1, ELEMENT_TYPES[np.dtype(kind)])
+    tensor_type = _field(1, element_type(np.dtype(kind)))
     if shape is not None:
         tensor_type += _field(2, b"".join(_field(1, _field(1, size)) for size in shape))
     return _field(1, name) + _field(2, _field(1, tensor_type))

@@ -11,7 +11,7 @@ import onnxruntime
 from dynshape._runtime.device import DeviceArray, Shape, bind, run_bound
 from dynshape._runtime.ort import LOAD_ERRORS, TURN, FreedInTurn, quietly, run_of
 from dynshape._runtime.providers.spec import ProviderSpec
-from dynshape._runtime.values import DTYPES, to_numpy
+from dynshape._runtime.values import dtype_for, to_numpy
 from dynshape._signals import ignoring
 from dynshape._trials import positive_inputs
 
@@ -74,7 +74,8 @@ def layouts(values: list[Any]) -> Layouts | None:
     """Of a session's inputs or outputs, if all are numeric tensors of a fixed, nonzero size."""
     found = {}
     for each in values:
-        dtype = DTYPES.get(each.type, np.dtype(object))
+        if (dtype := dtype_for(each.type)) is None:
+            return None
         if dtype.kind not in "biuf" or not all(isinstance(n, int) and n for n in each.shape):
             return None
         found[each.name] = tuple(each.shape), dtype

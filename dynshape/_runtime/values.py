@@ -3,55 +3,70 @@
 import ctypes
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnxruntime
 
 from dynshape._errors import ConfigError
+from dynshape._plan.values import dtype_named
 from dynshape._signals import unless_signalled
 
-# ONNX's element types, by the name that onnxruntime gives them: ONNX's number and numpy's type.
-_NATIVE: dict[str, tuple[int, Any]] = {
-    "float": (1, np.float32),
-    "uint8": (2, np.uint8),
-    "int8": (3, np.int8),
-    "uint16": (4, np.uint16),
-    "int16": (5, np.int16),
-    "int32": (6, np.int32),
-    "int64": (7, np.int64),
-    "string": (8, np.object_),
-    "bool": (9, np.bool_),
-    "float16": (10, np.float16),
-    "double": (11, np.float64),
-    "uint32": (12, np.uint32),
-    "uint64": (13, np.uint64),
-    "complex64": (14, np.complex64),
-    "complex128": (15, np.complex128),
+# ONNX's element types, by the name that onnxruntime gives them: ONNX's number and numpy's name.
+_NATIVE = {
+    "float": (1, "float32"),
+    "uint8": (2, "uint8"),
+    "int8": (3, "int8"),
+    "uint16": (4, "uint16"),
+    "int16": (5, "int16"),
+    "int32": (6, "int32"),
+    "int64": (7, "int64"),
+    "string": (8, "object"),
+    "bool": (9, "bool"),
+    "float16": (10, "float16"),
+    "double": (11, "float64"),
+    "uint32": (12, "uint32"),
+    "uint64": (13, "uint64"),
+    "complex64": (14, "complex64"),
+    "complex128": (15, "complex128"),
 }
-# onnxruntime takes and gives these only as OrtValues.
-_EXTENDED: dict[str, tuple[int, Any]] = {
-    "bfloat16": (16, ml_dtypes.bfloat16),
-    "float8e4m3fn": (17, ml_dtypes.float8_e4m3fn),
-    "float8e4m3fnuz": (18, ml_dtypes.float8_e4m3fnuz),
-    "float8e5m2": (19, ml_dtypes.float8_e5m2),
-    "float8e5m2fnuz": (20, ml_dtypes.float8_e5m2fnuz),
-    "float8e8m0": (24, ml_dtypes.float8_e8m0fnu),
+# onnxruntime takes and gives these only as OrtValues. Each has its name in ml_dtypes.
+_EXTENDED = {
+    "bfloat16": (16, "bfloat16"),
+    "float8e4m3fn": (17, "float8_e4m3fn"),
+    "float8e4m3fnuz": (18, "float8_e4m3fnuz"),
+    "float8e5m2": (19, "float8_e5m2"),
+    "float8e5m2fnuz": (20, "float8_e5m2fnuz"),
+    "float8e8m0": (24, "float8_e8m0fnu"),
 }
-DTYPES: dict[str, np.dtype[Any]] = {
-    f"tensor({name})": np.dtype(kind) for name, (_, kind) in (_NATIVE | _EXTENDED).items()
-}
-ELEMENT_TYPES = {np.dtype(kind): number for number, kind in (_NATIVE | _EXTENDED).values()}
+# The same, by onnxruntime's name for a tensor of each, and then by numpy's name.
+_TYPES = {f"tensor({name})": each for name, each in (_NATIVE | _EXTENDED).items()}
+_BY_NUMPY_NAME = {own: (number, name) for name, (number, own) in _TYPES.items()}
 FOREIGN_TYPES = {f"tensor({name})" for name in _EXTENDED}
-_FOREIGN = {np.dtype(kind): number for number, kind in _EXTENDED.values()}
+_USER_DEFINED = 2  # What `isbuiltin` is for the types of ml_dtypes.
+
+
+def dtype_for(name: str) -> np.dtype[Any] | None:
+    """From onnxruntime's name for the type of a tensor, such as `tensor(float)`."""
+    return dtype_named(_TYPES[name][1]) if name in _TYPES else None
+
+
+def type_name(dtype: np.dtype[Any] | None) -> str:
+    """onnxruntime's name for a tensor of this type, if it has one."""
+    return _BY_NUMPY_NAME.get(getattr(dtype, "name", ""), (0, str(dtype)))[1]
+
+
+def element_type(dtype: np.dtype[Any] | None) -> int:
+    """ONNX's number for a type, or 0 if onnxruntime has no such tensors."""
+    return 0 if dtype is None else _BY_NUMPY_NAME.get(dtype.name, (0,))[0]
 
 
 def dtype_of(value: Any) -> np.dtype[Any]:
     """The type of the elements of an OrtValue."""
-    return DTYPES[value.data_type()]
+    return dtype_named(_TYPES[value.data_type()][1])
 
 
 def is_foreign(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and array.dtype in _FOREIGN
+    is_extended = isinstance(array, np.ndarray) and array.dtype.isbuiltin == _USER_DEFINED
+    return is_extended and bool(element_type(array.dtype))
 
 
 def to_numpy(value: Any) -> Any:
@@ -72,7 +87,7 @@ def to_ort_value(array: Any) -> Any:
     try:
         array = np.require(array, requirements="C") if isinstance(array, np.ndarray) else array
         if is_foreign(array):
-            bits, number = array.view(f"u{array.itemsize}"), _FOREIGN[array.dtype]
+            bits, number = array.view(f"u{array.itemsize}"), element_type(array.dtype)
             return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, number)
         return onnxruntime.OrtValue.ortvalue_from_numpy(array)
     except unless_signalled(

@@ -8,7 +8,7 @@ import numpy as np
 from dynshape._errors import ShapeError
 from dynshape._plan.signature import Input, Shapes, Signature
 from dynshape._runtime import onnxruntime_module, to_numpy
-from dynshape._runtime.values import DTYPES
+from dynshape._runtime.values import type_name
 from dynshape._serve.cell import Cell
 from dynshape._signals import unless_signalled
 
@@ -53,8 +53,8 @@ def _array(expected: Input, value: Any) -> Any:
         ).astype(object)
     if array.dtype != dtype:
         raise FeedError(
-            f"Unexpected input data type for {name}. Actual: ({_type_name(array.dtype)}) , "
-            f"expected: ({_type_name(dtype)}). Convert it with .astype('{dtype}')."
+            f"Unexpected input data type for {name}. Actual: ({type_name(array.dtype)}) , "
+            f"expected: ({type_name(dtype)}). Convert it with .astype('{dtype}')."
         )
     if not expected.shape:  # onnxruntime does not check the shape of a declared scalar.
         return array
@@ -70,10 +70,6 @@ def _array(expected: Input, value: Any) -> Any:
                 f"Got: {size} Expected: {dim}. The model fixes the size of that axis."
             )
     return array
-
-
-def _type_name(dtype: Any) -> str:
-    return next((name for name, each in DTYPES.items() if each == dtype), str(dtype))
 
 
 def describe(shapes: Shapes) -> str:

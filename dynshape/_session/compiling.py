@@ -15,7 +15,7 @@ from dynshape._config.target import ANY_PROVIDER, Release, Target
 from dynshape._model import Model
 from dynshape._runtime import VERSION, Compiled, Job, Run, fork
 from dynshape._runtime.compiling import Backend, evaluate, load_as_configured, lora
-from dynshape._runtime.values import ELEMENT_TYPES
+from dynshape._runtime.values import element_type
 from dynshape._session.examiner import Examiner
 
 _ADAPTERS = "adapters"  # The key of the graph that shows the weights of LoRA adapters.
@@ -105,7 +105,7 @@ class ModelSource:
     def _overridable(self) -> dict[str, int]:
         """The element type of each initializer that a request may replace."""
         inputs = self.plan.signature.overridable.items()
-        return {name: ELEMENT_TYPES[x.dtype] for name, x in inputs if x.dtype in ELEMENT_TYPES}
+        return {name: number for name, x in inputs if (number := element_type(x.dtype))}
 
     def _run_on_cpu(self, key: str, names: list[str], feeds: Any, options: Any) -> list[Any]:
         """A session is made on first use, since it takes time and memory of its own."""

@@ -28,7 +28,8 @@ from dynshape._sizes.expr import (
 )
 from dynshape._sizes.functions import Point
 
-_PROBED = np.unique([np.arange(1, 131) + start for start in (0, 130, *2 ** np.arange(8, 20))])
+_PROBE_STARTS = (0, 130, *(2**power for power in range(8, 20)))
+_PROBED = np.array(sorted({start + n for start in _PROBE_STARTS for n in range(1, 131)}))
 _OTHERS = (67, 1031)  # What the other dims are meanwhile.
 _MOST_ELIMINATIONS = 8
 

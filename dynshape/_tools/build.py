@@ -98,11 +98,10 @@ class _ForBundle(InferenceSession):
     def _attach(self, source: SessionSource, policy: Policy) -> None:
         assert isinstance(source, ModelSource)
         cases = source.compiler.cases
-        for case in cases:
-            _refuse_open_dims(case)
+        _refuse_open_dims(cases)
         unusual = [each for case in cases for each in _unusual_cases(source, case)]
-        tiled = [each for case in cases for each in _sharing_statistics(source, case)]
-        closed = [*map(_with_built_buckets, source.plan.cases), *unusual, *tiled]
+        tiled = [each for case in (*cases, *unusual) for each in _sharing_statistics(source, case)]
+        closed = [*map(_with_built_buckets, (*source.plan.cases, *unusual, *tiled))]
         source.plan = replace(source.plan, cases=closed)
         super()._attach(source, policy)
 
@@ -115,15 +114,16 @@ def _open_dims(case: Case) -> list[str]:
     return [*dict.fromkeys(n for stage in case.statics for n in stage.dims if not case.listed(n))]
 
 
-def _refuse_open_dims(case: Case) -> None:
-    if not (names := _open_dims(case)):
+def _refuse_open_dims(cases: Sequence[Case]) -> None:
+    is_padded = {name: name in case.ladders for case in cases for name in _open_dims(case)}
+    if not (names := [*is_padded]):
         return
     flags = " ".join(f"--dim '{name}=SIZES'" for name in names)
-    unpadded = [name for name in names if name not in case.ladders]
+    unpadded = [name for name in names if not is_padded[name]]
     note = f" {unpadded[0]} is not padded, so list each of its sizes." if unpadded else ""
     raise ConfigError(
         f"A bundle holds every graph that it will need, and no last bucket is set for "
-        f"{' or '.join(names)}. Give sizes, such as dims={{{names[0]!r}: [32, 128]}}, or on the "
+        f"{' or '.join(names)}. Give sizes, such as dims={{{names[0]!r}: [1, 64]}}, or on the "
         f"command line {flags}.{note}"
     )
 
@@ -157,7 +157,7 @@ def _unusual_cases(source: ModelSource, first: AnalysedCase) -> list[Case]:
                 assert isinstance(case, Case)
                 is_empty = bool(case.leaks) and case.has_empty_tensor(sizes)
                 if not (case.broken(sizes) or is_empty or _open_dims(case)):
-                    found.append(_with_built_buckets(case))
+                    found.append(case)
     return found
 
 
@@ -171,7 +171,7 @@ def _sharing_statistics(source: ModelSource, first: Case) -> list[Case]:
     refused = {
         n for each in case.statics for n, way in each.along.items() if isinstance(way, Whole)
     }
-    return [] if refused.issuperset(names) else [_with_built_buckets(case)]
+    return [] if refused.issuperset(names) else [case]
 
 
 def _write(
@@ -190,7 +190,7 @@ def _write(
     jobs = (run.graph.job for run in runs)
     graphs = [StoredGraph(j.family, j.sizes, each) for j, each in zip(jobs, saved, strict=True)]
     whole = {case.key for case in plan.cases}
-    keys = [key for key in source.compiler._dynamic if fallback or key not in whole]
+    keys = [key for key in source.compiler.dynamic_keys() if fallback or key not in whole]
     cpu_graphs = {key: f"cpu-{number}.onnx" for number, key in enumerate(keys)}
     for key, name in cpu_graphs.items():
         backend.save_for_cpu(source.compiler.dynamic_graph(key), folder / name)

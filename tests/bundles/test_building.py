@@ -40,6 +40,7 @@ def test_only_a_bundle_is_replaced(tmp_path):
 
 def test_an_interrupted_build_leaves_the_old_bundle_and_resumes(tmp_path, monkeypatch):
     keywords = {"providers": [need(QNN)], "dims": SMALL, "cache_dir": tmp_path / "cache"}
+    keywords["overflow"] = "error"  # Or it would also hold the graphs of tiles.
     dynshape.build(centring(), output := tmp_path / "b", dims=SMALL)
     before, compile_, compiled = files_in(output), Backend.compile, []
 
@@ -92,7 +93,7 @@ def test_the_manuals_command_for_qnn(tmp_path, monkeypatch, capsys):
 def test_linked_graphs_are_one_binary(tmp_path):
     """The emulator cannot load it."""
     bundle = dynshape.build(centring(), tmp_path / "b", None, [need(QNN)], dims=SMALL, link=True)
-    assert [each["form"] for each in bundle.graphs] == ["linked"] * 2
+    assert len(bundle.graphs) > 1 and {each["form"] for each in bundle.graphs} == {"linked"}
     assert len([*(tmp_path / "b").rglob("*.bin")]) == 1
     with pytest.raises(ConfigError, match="cannot link"):
         dynshape.build(centring(), tmp_path / "c", dims=SMALL, link=True)

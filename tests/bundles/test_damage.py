@@ -90,7 +90,7 @@ def test_no_name_in_the_manifest_leads_outside(folder, name):
 @posix_only
 def test_no_link_leads_outside(folder):
     (folder / "weights").symlink_to((folder / "weights").rename(folder.parent / "outside"))
-    with pytest.raises(ConfigError, match="leads outside"):
+    with pytest.raises(ConfigError, match="behind a link"):
         opened(folder)
 
 

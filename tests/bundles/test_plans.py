@@ -186,7 +186,7 @@ session = dynshape.InferenceSession(sys.argv[1])
 ids = np.arange(1, 10)[None]
 np.save(sys.argv[2], session.run(None, {"input_ids": ids, "attention_mask": ids * 0 + 1})[0])
 assert (session.stats().compiles, session.get_providers()[0]) == (0, sys.argv[3])
-assert not {"dynshape._compile", "dynshape._model"} & sys.modules.keys()
+assert not {"dynshape._compile", "dynshape._model", "ml_dtypes", "tqdm"} & sys.modules.keys()
 
 from dynshape._cli import main
 assert main(["explain", sys.argv[1]]) == 0

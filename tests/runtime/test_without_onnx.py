@@ -97,9 +97,10 @@ def plain(model):
 
 
 def test_element_types_are_those_of_onnx():
-    for name, dtype in values.DTYPES.items():
+    for name in values._TYPES:
+        assert values.type_name(dtype := values.dtype_for(name)) == name
         number = onnx.TensorProto.DataType.Value(name[len("tensor(") : -1].upper())
-        assert values.ELEMENT_TYPES[dtype] == number
+        assert values.element_type(dtype) == number
         assert onnx.helper.tensor_dtype_to_np_dtype(number) == dtype
 
 

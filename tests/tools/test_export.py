@@ -105,6 +105,15 @@ def test_every_hazard_that_is_padded_exports_exactly(path, tmp_path):
         check(session, plain(source), {name: np.asarray(x) for name, x in feeds.items()})
 
 
+def test_values_that_padding_would_change_fail_and_are_described(tmp_path):
+    source = model("g (float[n] x) => (float[1] y) { y = ReduceMax(x) }")
+    described = dynshape.export(source, path := tmp_path / "out.onnx", dims={"n": 8})
+    assert described["must_not_be_nan"] == ["x"]
+    check(plain(path), plain(source), {"x": np.float32([1, np.inf, 2])})
+    with pytest.raises(Exception, match="an_input_holds_NaN"):
+        plain(path).run(None, {"x": np.float32([1, np.nan, 2])})
+
+
 def test_the_core_can_be_driven_from_its_description(tmp_path):
     returned = dynshape.export(centring(), tmp_path / "core.onnx", dims={0: 2, 1: 8}, core=True)
     description = json.loads((tmp_path / "core.json").read_text())

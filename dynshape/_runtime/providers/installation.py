@@ -2,7 +2,6 @@
 
 import difflib
 import importlib
-from importlib import metadata
 from typing import Any
 
 from dynshape._errors import ProviderError
@@ -70,8 +69,12 @@ def is_available(name: str) -> bool:
 
 
 def version_of(package: str | None) -> str | None:
+    if not package:
+        return None
+    from importlib import metadata  # It is slow to import, and the CPU provider does without.
+
     try:
-        return metadata.version(package) if package else None
+        return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
 

@@ -153,6 +153,9 @@ def _described(
         for each in dict.fromkeys([*conditions, *roomy])
         if each != 1
     ]
+    for field, test in ("must_be_finite", "finite"), ("must_not_be_nan", "numbers"):
+        guards = (guard for guard in case.statics[0].guards if guard.test == test)
+        description[field] = [name for guard in guards for name in guard.names]
     return description
 
 

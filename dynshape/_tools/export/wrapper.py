@@ -124,6 +124,10 @@ class SizeGraph(Lowering[str]):
             bounds += [self.constant([0]), self._unknown_one]
         return self.op("Slice", vector, *bounds)
 
+    def of_length(self, vector: str, length: int) -> str:
+        """Undo `part`. OpenVINO must know the length of a vector that gives a tensor its shape."""
+        return self.op("Reshape", vector, self.constant([length])) if self._off_the_npu else vector
+
     def vector(self, sizes: Sequence[Scalar], floats: bool = False) -> str:
         parts = [*map(self.double if floats else self.integer, sizes)]
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0)
@@ -164,7 +168,9 @@ def wrapped(graph: Graph, case: Case, core: ModelProto, bucket: Mapping[str, int
         if is_quantized and name in results and any(map(is_padded, y.shape or ())):
             # onnxruntime would copy a quantiser past the Slice, and then get its int8 type wrong.
             one = sizes.op("Less", sizes.integer(-1), next(iter(sizes.real.values())))
-            results[name] = sizes.op("Expand", results[name], sizes.cast(one, INT64))
+            results[name] = sizes.op(
+                "Expand", results[name], sizes.of_length(sizes.cast(one, INT64), 1)
+            )
     _after(sizes, stage, results)
     outer.input.extend(value for value in graph.proto.input if value.name in stage.inputs)
     outer.output.extend(graph.proto.output)
@@ -252,7 +258,9 @@ def _after(sizes: SizeGraph, stage: Stage, results: Mapping[str, str]) -> None:
     for name, y in stage.outputs.items():
         if name in values and y.shape and any(map(is_padded, y.shape)):
             starts, ends = sizes.constant([0] * len(y.shape)), sizes.vector(y.shape)
-            values[name] = sizes.op("Slice", values[name], starts, ends)
+            values[name] = sizes.op(
+                "Slice", values[name], starts, sizes.of_length(ends, len(y.shape))
+            )
     tests = _guarded(sizes, stage, values, on_inputs=False)
     refused = _refused(sizes, {"NaN_may_have_reached_the_padding": tests}) if tests else None
     for name in filter(values.__contains__, stage.outputs):
@@ -287,16 +295,16 @@ def _refused(sizes: SizeGraph, tests: Mapping[str, Sequence[str]]) -> str:
     and on one thread OpenVINO hides the failure of any node. In case one ever takes these nodes,
     the caller must make the request fail again.
     """
-    one = all_hold = sizes.integer(1)
+    one = checked = all_hold = sizes.integer(1)
     for label, values in tests.items():
         if values:
             holds = reduce(partial(sizes.op, "Mul"), values)
             index = sizes.op("Reshape", sizes.op("Sub", one, holds), sizes.constant([]))
-            sequence = sizes.op("SequenceConstruct", all_hold)
+            sequence = sizes.op("SequenceConstruct", checked)
             checked = sizes.op("SequenceAt", sequence, index, label=label)
             sizes.graph.value_info.append(_value_info(checked, INT64, [1]))
-            all_hold = sizes.op("Mul", checked, holds)
-    return sizes.op("Sub", one, all_hold)
+            all_hold = sizes.op("Mul", all_hold, holds)
+    return sizes.of_length(sizes.op("Sub", checked, all_hold), 1)
 
 
 def _padded(sizes: SizeGraph, name: str, x: Port, refused: str) -> str:
@@ -311,13 +319,15 @@ def _padded(sizes: SizeGraph, name: str, x: Port, refused: str) -> str:
     missing = sizes.op("Add", sizes.op("Abs", gap), refused)
     if x.dtype.name in _PADDABLE:
         widths = sizes.op("Concat", sizes.constant([0] * rank), missing, axis=0)
-        value = sizes.op("Pad", name, widths)
+        value = sizes.op("Pad", name, sizes.of_length(widths, 2 * rank))
     else:
         value = name
         for axis in [axis for axis, size in enumerate(x.shape) if is_padded(size)] or [0]:
             here = sizes.constant(np.arange(rank) == axis, bool)
             shape = sizes.op("Where", here, missing, sizes.op("Shape", value))
-            filler = sizes.op("Expand", sizes.constant(blank(x.dtype), x.dtype), shape)
+            filler = sizes.op(
+                "Expand", sizes.constant(blank(x.dtype), x.dtype), sizes.of_length(shape, rank)
+            )
             value = sizes.op("Concat", value, filler, axis=axis)
     # The constant shape also shows a provider that everything from here on is static.
     return sizes.op("Reshape", value, allocated, label="the_request_must_fit_the_bucket")
