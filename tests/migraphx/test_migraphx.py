@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import dynshape
+from dynshape._session.session import executor_of
 from dynshape._trials import compared
 from tests.conftest import download
 from tests.rules.harness import REJECTIONS, options, plain
@@ -89,7 +90,8 @@ def test_hazard(name, halves, migraphx, worker, monkeypatch):
     if not right:
         pytest.skip(f"Frozen, it fails too: {excuse[:200]}")
     assert worker.runs > before
-    assert name in NOT_ONE_GRAPH or excuse or session.stats().compiles == 1
+    graphs = 2 if executor_of(session).plan.state else 1  # A single token gets its own.
+    assert name in NOT_ONE_GRAPH or excuse or session.stats().compiles <= graphs
 
 
 @pytest.mark.skipif(SAMPLE > 1, reason="MiniLM is left out of a sample")

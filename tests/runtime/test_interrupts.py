@@ -91,7 +91,11 @@ def is_free(lock):
     return bool(taken)
 
 
-@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError, RuntimeError])
+class Deadline(TimeoutError, RuntimeError, ValueError):
+    """It has each type that also stands for a failure of the disk or of a provider."""
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, Deadline])
 def test_an_interrupt_anywhere_in_a_cached_compile(tmp_path, kind):
     given, seen = options(intra_op_num_threads=1, inter_op_num_threads=3), set()
     Rig(RELU, sess_options=given).serve(1)

@@ -374,3 +374,25 @@ def test_qnn_passes_with_its_half_precision():
     session = dynshape.InferenceSession(encoder(), options(NO_CPU), [need(QNN)], dims={0: 1, 1: 8})
     session.warmup()
     assert 0 < errors(session)[0] < 0.05
+
+
+@pytest.mark.parametrize("lies", [False, True])
+def test_streams_that_share_a_step_are_checked_and_keep_their_state(device, lies):
+    device.lie = scaling("Softmax", 3.0, lambda graph: lies and is_repaired(graph))
+    dims = {"batch": 2, "past": 8, "seq": [1, 4]}
+    session, oracle = (
+        opened(decoder(), dims=dims, state={"past*": "present*"}, merge=True),
+        plain(decoder()),
+    )
+    states = [{name: floats(1, past, 8) for name in ("past0", "past1")} for past in (2, 5)]
+    streams = [session.stream(state) for state in states]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(2):
+            steps = [step(state["past0"].shape[1], 1) | state for state in states]
+            given = [{n: x for n, x in feeds.items() if "past" not in n} for feeds in steps]
+            answers = session.run_many(["logits"], given, streams=streams)
+            for feeds, state, results in zip(steps, states, answers, strict=True):
+                logits, state["past0"], state["past1"] = oracle.run(None, feeds)
+                assert_same(results, [logits])
+    (bucket,) = session.stats().buckets
+    assert (len(caught), bucket.runs, bucket.error > 0.02) == (lies, 0 if lies else 2, lies)
