@@ -21,7 +21,7 @@ from dynshape._serve.recorder import Recorder
 from dynshape._serve.resources import Resources, Source
 from dynshape._serve.stats import Stats
 from dynshape._serve.warmup import load_together, warm
-from dynshape._serve.work import REQUEST_ERRORS, Feeds, Route, Work, drive, together
+from dynshape._serve.work import REQUEST_ERRORS, Feeds, Route, Work, drive, numbered, together
 
 log = logger(__name__)
 
@@ -105,7 +105,7 @@ class Executor:
                 try:
                     feeds, found = self._find(given)  # A bad request is refused before any runs.
                 except REQUEST_ERRORS as error:
-                    raise _numbered(error, len(works)) from error.__cause__
+                    raise numbered(error, len(works)) from error.__cause__
                 if not isinstance(requests, Sequence):  # A generator may refill the same arrays.
                     feeds = {name: copy(value) for name, value in feeds.items()}
                 works.append(self._work(names, feeds, found, options))
@@ -166,7 +166,7 @@ class Executor:
         for first in range(0, len(works), at_once):
             for outcome in drive(together(works[first : first + at_once], REQUEST_ERRORS)):
                 if isinstance(outcome, Exception):
-                    raise _numbered(outcome, len(results))
+                    raise numbered(outcome, len(results))
                 results.append(outcome)
         return results
 
@@ -213,12 +213,6 @@ class _WithAdapters(Route):
                 self.adapted[key] = executor._route(feeds, shapes)
             route = self.adapted[key]
         return (yield from route.work(names, feeds, options))
-
-
-def _numbered(error: Exception, number: int) -> Exception:
-    """The same error, which now says which request of a list it belongs to."""
-    error.args = (f"Request {number}: {error}",)
-    return error
 
 
 def _shown(rehearsals: list[Execution], progress: bool) -> Iterable[Execution]:

@@ -147,7 +147,7 @@ class SharingInPlace(Sharing):
     def _bucket(self, pieces: Sequence[Piece]) -> Sizes | None:
         """One that holds them all and, if it can, the idle streams too, which then stay put."""
         footprints = [piece.shape.footprint for piece in pieces]
-        own = [each.alone.sizes for each in footprints]
+        own = [each.sizes for each in footprints]
         roomy, is_step = (
             [self._roomy(x.sizes) for x in footprints],
             self._is_step(footprints[0].sizes),

@@ -11,6 +11,7 @@ from dynshape._errors import DynshapeWarning
 from dynshape._runtime.device import Device, DeviceArray
 from dynshape._runtime.runner import Runner
 from tests.runtime.kit import CPU, WEBGPU, Rig, need, options, parse, together
+from tests.state import test_slots as slots
 from tests.state.decoders import Chat, decoder
 
 CAPTURE = {"enableGraphCapture": True}
@@ -141,3 +142,14 @@ def test_a_token_moves_as_many_bytes_late_in_a_stream_as_early(monkeypatch, sett
     early = bytes_of_a_token()
     chat.say(799)
     assert bytes_of_a_token() == early < min(each.nbytes for each in chat.state.values()) / 4
+
+
+def test_slots_in_the_memory_of_the_device():
+    warnings.simplefilter("ignore", DynshapeWarning)  # Of nodes on the CPU, and of the NaN.
+    source = slots.SOURCE
+    session = dynshape.InferenceSession(
+        source, options(), [need(WEBGPU)], dims=slots.DIMS, merge=True
+    )
+    assert slots.random_events(session, source, seed=1, events=25, tolerance=1e-2) > 2
+    (chat,) = slots.chats_after(session, source, [3], tolerance=1e-2)
+    assert not any(isinstance(x.memory.array, np.ndarray) for x in chat.stream._cells.values())

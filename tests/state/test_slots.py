@@ -33,6 +33,12 @@ def slots_for(source=SOURCE, **dims):
     return session_for(source, DIMS | dims, merge=True)
 
 
+@pytest.fixture(scope="module")
+def session():
+    with slots_for() as shared:
+        yield shared
+
+
 def chats_after(session, source, prompts, tolerance=1e-4):
     oracle = plain(source)
     chats = [Chat(session.stream(), oracle, seed=n, tolerance=tolerance) for n in prompts]
@@ -100,7 +106,7 @@ def test_all_graphs_read_one_cache_in_place():
     assert 4 * one_slot <= held < 4.9 * one_slot
 
 
-def random_events(session, source, seed, events):
+def random_events(session, source, seed, events, tolerance=1e-4):
     """Returns how many steps shared a run with others."""
     rng, oracle, chats, shared = np.random.default_rng(seed), plain(source), [], 0
     for _ in range(events):
@@ -109,7 +115,7 @@ def random_events(session, source, seed, events):
         chat = chats[some[0]] if some else None
         match rng.choice(["join", "leave", "fork", "truncate", "fail", "nan", *["step"] * 6]):
             case event if len(chats) < 7 and (event == "join" or not some):
-                chats.append(Chat(session.stream(), oracle, seed=rng.integers(1000)))
+                chats.append(Chat(session.stream(), oracle, 1, rng.integers(1000), tolerance))
                 chats[-1].say(rng.integers(1, 20))
             case "leave":
                 chats.pop(rng.integers(len(chats))).stream.close()
@@ -192,23 +198,33 @@ def test_with_a_batch_of_one_the_steps_are_packed_instead():
     assert together(session, chats_after(session, SOURCE, (3, 11, 8))) == 1
 
 
-def test_more_streams_than_slots():
-    session = slots_for()
+def test_steps_share_the_graph_that_a_combination_of_buckets_gives_them():
+    buckets = [{"batch": 1, "seq": 8}, {"batch": 4, "seq": 1}]
+    session = session_for(source := grouped(), {"total": CONTEXT}, buckets=buckets, merge=True)
+    assert together(session, chats_after(session, source, (3, 11, 8))) == 1
+
+
+def test_verify_reaches_the_graph_of_the_shared_steps():
+    result = dynshape.verify(SOURCE, dims=DIMS, merge=True, samples=4)
+    assert result.ok, result
+    assert result.merged
+
+
+def test_more_streams_than_slots(session):
     chats = chats_after(session, SOURCE, range(1, 11))
     assert [together(session, chats) for _ in range(3)] == [3, 3, 3]
 
 
-def test_a_failure_leaves_every_stream_of_the_call_as_it_was():
-    for session in (slots_for(), session_for(SOURCE, DIMS)):
-        chats = chats_after(session, SOURCE, (3, 9, 5))
+def test_a_failure_leaves_every_stream_of_the_call_as_it_was(session):
+    for each in (session, session_for(SOURCE, DIMS)):
+        chats = chats_after(each, SOURCE, (3, 9, 5))
         requests = [chats[0].request(11), bad_request(chats[1]), chats[2].request(1)]
         with pytest.raises(RUN_ERRORS, match=r"^Request 1: "):
-            session.run_many(None, requests, streams=[chat.stream for chat in chats])
-        together(session, chats)
+            each.run_many(None, requests, streams=[chat.stream for chat in chats])
+        together(each, chats)
 
 
-def test_the_streams_must_match_the_requests():
-    session = slots_for()
+def test_the_streams_must_match_the_requests(session):
     a, b, feeds = session.stream(), session.stream(), Chat(None, plain(SOURCE)).request(1)
     b.close()
     assert session.run_many(None, [], streams=[]) == []
@@ -225,8 +241,7 @@ def test_the_streams_must_match_the_requests():
     a.run(None, feeds)
 
 
-def test_caches_that_come_as_arrays_share_the_same_graphs():
-    session = slots_for()
+def test_caches_that_come_as_arrays_share_the_same_graphs(session):
     chats = chats_after(session, SOURCE, (3, 9, 5, 6))
     requests, before = [chat.request(1) | chat.state for chat in chats[:3]], graph_runs(session)
     for feeds, own in zip(requests, session.run_many(None, requests), strict=True):
@@ -240,8 +255,7 @@ def test_caches_that_come_as_arrays_share_the_same_graphs():
     assert session.stats().compiles == 3
 
 
-def test_steps_that_wait_on_threads_share_a_run_and_an_error_stays_with_its_own():
-    session = slots_for()
+def test_steps_that_wait_on_threads_share_a_run_and_an_error_stays_with_its_own(session):
     chats = chats_after(session, SOURCE, (3, 9, 5, 6))
     (sharing,) = (each.sharing for each in session._executor._branches.stages.values())
 

@@ -71,6 +71,7 @@ class Scenario:
 
         edges = self._edges(pools) if scale == FIRST else []
         turns = [drawn(0) | {name: size} for name, size in self._turning_points()]
+        turns += [drawn(0) | step for step in self._shared_steps()]
         for free in itertools.chain([drawn(0)], turns, edges, map(drawn, range(_MOST_DRAWS))):
             sizes = domain.completed(free)
             if (key := tuple(sizes.values())) in self._seen or not domain.holds(sizes):
@@ -104,6 +105,14 @@ class Scenario:
                 _, firsts = np.unique(Point({name: sizes}).scalar(test), return_index=True)
                 found |= {(name, int(sizes[first])): None for first in firsts if len(firsts) > 1}
         return [*found][:_MOST_TURNS]
+
+    def _shared_steps(self) -> Iterator[dict[str, int]]:
+        """With slots, only a single new token is padded along the batch. Prompts go row by row."""
+        for stage in self.domain.case.statics:
+            if stage.merged and stage.in_place:
+                kept = (stage.inputs[name].shape or () for name in stage.in_place.memory)
+                held = all_dims(itertools.chain(*kept))
+                yield {name: 1 for name in stage.dims if name not in held}
 
     def _edges(self, pools: Mapping[str, Any]) -> list[Sizes]:
         """The ends of each dim's range, and the sizes around its last buckets."""
