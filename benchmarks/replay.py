@@ -54,7 +54,8 @@ def adaptive(requests, seconds, price, maxima, capacity=MOST_LOADED):
 
     for need in requests:
         learner.expect(need)
-        if not learner.way(need, loaded)[1]:
+        parts = learner.way(need, loaded)[1]
+        if not parts or learner.loses_more_than_a_compile(need, parts, len(loaded)):
             bucket = next(learner.covers(need))
             full = len(loaded) >= capacity
             compile_(bucket, learner.spare(loaded | {bucket}, keep=bucket) if full else None)

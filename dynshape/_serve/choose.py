@@ -61,6 +61,7 @@ class Chooser:
         # Buckets that the user has listed stay loaded, however many they are.
         self._is_capped = all(n in case.adaptive or len(case.listed(n)) == 1 for n in names)
         self._promised: set[Sizes] = set()  # Not loaded yet, but requests count on them.
+        self._was_warmed = False
         self._measured: set[Sizes] = set()
         self._too_much = math.inf  # The least work of a graph whose run has exhausted memory.
         self._lock = fork.lock()
@@ -105,6 +106,7 @@ class Chooser:
             with self._lock:
                 self.learner.expect(self.sizes(bucket))
                 self._promised.add(self.sizes(bucket))
+                self._was_warmed = True
         return self.graph(self.sizes(bucket))
 
     def choose(self, need: Need, roomy: bool = True) -> Choice:
@@ -167,8 +169,11 @@ class Chooser:
             self.learner.expect(need.sizes)
             loaded = self._loaded()
             self._promised = {b for b in self._promised - loaded if not self.graph(b).failure}
+            parts = self._through(loaded, need)
+            if parts and self._is_worth_waiting(need, parts, len(loaded)):
+                parts = self._through(self._promised, need) or self._through_new(need, roomy)
             parts = (
-                self._through(loaded, need)
+                parts
                 or self._through(loaded | self._promised, need)
                 or self._through(
                     filter(self._is_worth_making, self.learner.stored_for(need.sizes)), need
@@ -181,12 +186,17 @@ class Chooser:
                 self._promised.add(bucket)
             return parts
 
+    def _is_worth_waiting(self, need: Need, parts: list[Part], loaded: int) -> bool:
+        """Whether a loaded graph is so much too large that a compile would answer sooner."""
+        may_compile = self._resources.source.extend is not None and not self._was_warmed
+        loses = self.learner.loses_more_than_a_compile(need.sizes, parts, loaded)
+        return loses and may_compile and self._is_worth_making(need.sizes)
+
     def _without_waiting(self, need: Need, missing: list[Graph]) -> list[Part] | None:
         """During a warm-up, or with while_compiling="cpu", a loaded graph that is larger."""
         waits = self._resources.policy.while_compiling == "wait"
-        if (waits and not self._background.warming) or any(
-            x.failure or x.is_faulty for x in missing
-        ):
+        is_hopeless = any(graph.failure or graph.is_faulty for graph in missing)
+        if is_hopeless or (waits and not self._background.warming):
             return None
         for graph in () if waits else missing:
             self._background.load(graph)

@@ -1,11 +1,10 @@
 """A request that is cut along one dim: into parts if its positions are independent, else tiles."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,12 +13,23 @@ from dynshape._errors import ShapeError
 from dynshape._plan import Case
 from dynshape._plan.tiles import MOST_PIECES, Tile, Tiling, TooSmall, overlap_along
 from dynshape._plan.windows import CannotTile, Chain, Independent
+from dynshape._serve.place import Region
 from dynshape._serve.work import Feeds, Route, Work, together
 
 # The route for a piece of these sizes, which may be cut again along another dim.
 RouteOf = Callable[[Mapping[str, int]], Route]
 # Takes an output's name, a part of it, where that part starts, and the shape of the whole.
 Receiver = Callable[[str, NDArray[Any], Sequence[int], Sequence[int]], None]
+
+_MOST_KEPT = (
+    256  # Pieces whose copies a cut keeps. Those of a longer one are worked out as it runs.
+)
+
+
+def _region(spans: Mapping[int, tuple[int, int]]) -> Region:
+    """The index for a start and a stop along some axes."""
+    axes = range(max(spans, default=-1) + 1)
+    return *(slice(*spans[axis]) if axis in spans else slice(None) for axis in axes), ...
 
 
 class _Stretch(NamedTuple):
@@ -31,10 +41,38 @@ class _Stretch(NamedTuple):
     whole: int  # The length of the whole output.
 
 
-_Shares: TypeAlias = dict[str, dict[int, _Stretch]]  # By output, and then by axis.
+class _Share(NamedTuple):
+    """What a piece gives to an output: a region of its result, for a region of the whole."""
+
+    stretches: Mapping[int, _Stretch]  # By axis.
+    source: Region
+    target: Region
+
+    @classmethod
+    def of(cls, stretches: Mapping[int, _Stretch]) -> Self:
+        source = {axis: (x.source, x.source + x.size) for axis, x in stretches.items()}
+        target = {axis: (x.target, x.target + x.size) for axis, x in stretches.items()}
+        return cls(stretches, _region(source), _region(target))
+
+    def whole_shape(self, y: Any) -> list[int]:
+        return [
+            self.stretches[i].whole if i in self.stretches else n for i, n in enumerate(y.shape)
+        ]
 
 
-@dataclass(frozen=True, slots=True)
+class _Copies(NamedTuple):
+    """The route of one piece, what it reads of each input, and what it gives to each output."""
+
+    route: Route
+    reads: Sequence[tuple[str, Region]]
+    shares: Mapping[str, _Share | None]  # None if another piece gives the same.
+    others: _Share | None  # For an output that has none of the dims.
+
+
+_ALL = _Share.of({})
+
+
+@dataclass(frozen=True)
 class Cut(Route):
     """`inputs` and `outputs` give the dim's axis in those that have it.
 
@@ -50,48 +88,81 @@ class Cut(Route):
 
     def work(self, names: list[str], feeds: Feeds, options: Any) -> Work[list[Any]]:
         results: dict[str, Any] = {}
-        yield from self.deliver(names, feeds, options, partial(join, results))
+
+        def write(name: str, y: Any, share: _Share) -> None:
+            if name not in results:
+                results[name] = np.empty(share.whole_shape(y), y.dtype)
+            results[name][share.target] = y[share.source]
+
+        yield from self._serve(names, feeds, options, write)
         return [results[name] for name in names]
 
     def deliver(self, names: list[str], feeds: Feeds, options: Any, take: Receiver) -> Work[None]:
         """Give each position of each output to `take`, exactly once."""
-        remaining = self._leaves(names, feeds)
-        while some := list(itertools.islice(remaining, self.at_once)):
-            works = (route.work(names, part, options) for route, part, _ in some)
-            for (_, _, shares), outputs in zip(some, (yield from together(works)), strict=True):
-                for name, y in dict(zip(names, outputs, strict=True)).items():
-                    if name in shares:
-                        take(name, *_kept(y, shares[name]))
 
-    def _leaves(self, names: list[str], feeds: Feeds) -> Iterator[tuple[Route, Feeds, _Shares]]:
+        def hand_over(name: str, y: Any, share: _Share) -> None:
+            starts = [
+                share.stretches[i].target if i in share.stretches else 0 for i in range(y.ndim)
+            ]
+            take(name, y[share.source], starts, share.whole_shape(y))
+
+        return self._serve(names, feeds, options, hand_over)
+
+    def _serve(
+        self, names: list[str], feeds: Feeds, options: Any, take: Callable[[str, Any, _Share], None]
+    ) -> Work[None]:
+        names = list(dict.fromkeys(names))
+        waiting: list[tuple[_Copies, Work[list[Any]]]] = []
+        numbered = list(enumerate(names))
+
+        def distribute(piece: _Copies, outputs: list[Any]) -> None:
+            for index, name in numbered:
+                if share := piece.shares.get(name, piece.others):
+                    take(name, outputs[index], share)
+
+        for number, piece in enumerate(self._kept_copies or self._copies(), 1):
+            part = {**feeds}
+            for name, region in piece.reads:
+                part[name] = part[name][region]
+            if self.at_once == 1:
+                distribute(piece, piece.route.run(names, part, options))
+                continue
+            waiting.append((piece, piece.route.work(names, part, options)))
+            if len(waiting) == self.at_once or number == self.pieces:
+                outcomes = yield from together(work for _, work in waiting)
+                for (each, _), outputs in zip(waiting, outcomes, strict=True):
+                    distribute(each, outputs)
+                waiting.clear()
+
+    @cached_property
+    def _kept_copies(self) -> list[_Copies]:
+        return list(self._copies()) if self.pieces <= _MOST_KEPT else []
+
+    def _copies(self) -> Iterator[_Copies]:
         """The pieces of this cut and of any further ones, so that no strip is ever joined."""
         for number, (tile, route) in enumerate(self.tiles()):
-            read = {n: feeds[n][_along(axis, tile.reads[n])] for n, axis in self.inputs.items()}
-            part, whole = {**feeds, **read}, _Shares({name: {} for name in names})
-            inner = route._leaves(names, part) if isinstance(route, Cut) else [(route, part, whole)]
-            for leaf, given, shares in inner:
-                # An output that lacks the dim is the same in every tile.
-                kept = (name for name in shares if name in self.outputs or not number)
-                yield leaf, given, {name: self._share(tile, name, shares[name]) for name in kept}
+            reads = [
+                (name, _region({axis: tile.reads[name]})) for name, axis in self.inputs.items()
+            ]
+            inner = route._copies() if isinstance(route, Cut) else [_Copies(route, (), {}, _ALL)]
+            for each in inner:
+                # An output that lacks the dim is the same in every tile, so the first gives it.
+                shares = dict.fromkeys(each.shares) if number else dict(each.shares)
+                for name in self.outputs:
+                    within = each.shares.get(name, each.others)
+                    shares[name] = within and self._share(tile, name, within.stretches)
+                others = None if number else each.others
+                yield _Copies(each.route, [*reads, *each.reads], shares, others)
 
-    def _share(self, tile: Tile, name: str, inner: dict[int, _Stretch]) -> dict[int, _Stretch]:
+    def _share(self, tile: Tile, name: str, inner: Mapping[int, _Stretch]) -> _Share:
         """What a piece of a tile gives to the whole output, from what it gives to the tile's."""
-        if (axis := self.outputs.get(name)) is None:
-            return inner
-        (first, last), (target, _) = tile.keeps[name], tile.writes[name]
+        axis, (first, last), (target, _) = self.outputs[name], tile.keeps[name], tile.writes[name]
         source, start, size, _ = inner.get(axis, _Stretch(0, 0, last, last))
         skipped, stop = max(first - start, 0), min(start + size, last)
         size, target = max(stop - start - skipped, 0), target + start + skipped - first
-        return {**inner, axis: _Stretch(source + skipped, target, size, self.lengths[name])}
-
-
-def _kept(y: Any, stretches: Mapping[int, _Stretch]) -> tuple[Any, list[int], list[int]]:
-    """The part of a piece's result that it keeps, where that starts, and the whole's shape."""
-    starts, shape = [0] * y.ndim, list(y.shape)
-    for axis, each in stretches.items():
-        y = y[_along(axis, (each.source, each.source + each.size))]
-        starts[axis], shape[axis] = each.target, each.whole
-    return y, starts, shape
+        return _Share.of(
+            {**inner, axis: _Stretch(source + skipped, target, size, self.lengths[name])}
+        )
 
 
 def join(
@@ -161,7 +232,3 @@ def _within_limit(pieces: int) -> int:
             "Use larger buckets, or send it in parts."
         )
     return pieces
-
-
-def _along(axis: int, part: tuple[int, int]) -> tuple[slice, ...]:
-    return (*[slice(None)] * axis, slice(*part))

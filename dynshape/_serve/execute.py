@@ -75,7 +75,7 @@ class Execution(DirectRoute):
             raise
         regions = self.layout.results[0]
         for index, name in enumerate(asked):
-            if (region := regions.get(name)) is not None:
+            if region := regions.get(name):
                 results[index] = results[index][region].copy()
         self.count()
         if guards.after:
@@ -112,8 +112,9 @@ class Execution(DirectRoute):
         try:
             for name, view, piece in buffers.copies:
                 view[...] = pieces[piece][name]
-            for _, view, source in buffers.repeats:
-                view[...] = source
+            if buffers.repeats:
+                for _, view, source in buffers.repeats:
+                    view[...] = source
             fed: Mapping[str, Any] = buffers.feeds
             if layout.unpadded:
                 fed = {**fed, **{n: pieces[0][n] for n in layout.unpadded if n in pieces[0]}}

@@ -58,16 +58,21 @@ class Timings:
         self.fastest: dict[float, float] = {}  # By work.
         self.compiles: list[float] = []
         self.loads: list[float] = []
-        self._ran_once: set[float] = set()
+        self.ran_once: set[float] = set()
 
     def improve(self, work: float, seconds: float) -> None:
         """Some providers compile in a graph's first run, so its excess is part of the price."""
-        if work in self._ran_once and self.compiles:
-            self._ran_once.remove(work)
-            self.compiles[-1] += self.fastest[work] - seconds
-        elif work not in self.fastest:
-            self._ran_once.add(work)
-        self.fastest[work] = seconds
+        if work not in self.fastest:
+            self.ran_once.add(work)
+        elif work in self.ran_once:
+            self.ran_once.discard(work)
+            if self.compiles:
+                self.compiles[-1] += max(self.fastest[work] - seconds, 0)
+        self.fastest[work] = min(seconds, self.fastest.get(work, seconds))
+
+    def is_settled(self, work: float) -> bool:
+        """Whether the time of a graph comes from a later run than its first."""
+        return work in self.fastest and work not in self.ran_once
 
     @property
     def compile_seconds(self) -> float:
@@ -125,8 +130,11 @@ class Learner:
         """Count a request, which took `runs` runs of a graph of this work. Returns `is_due`."""
         self._seen[need] = self._seen.get(need, 0) + 1
         self._elapsed += seconds
-        if work and seconds < runs * self.timings.fastest.get(work, math.inf):
-            self.timings.improve(work, seconds / runs)
+        timings = self.timings
+        if work and (
+            seconds < runs * timings.fastest.get(work, math.inf) or work in timings.ran_once
+        ):
+            timings.improve(work, seconds / runs)
         return self._elapsed >= self._next_review
 
     @property
@@ -157,6 +165,21 @@ class Learner:
         """Other settings may have left buckets past a maximum. Only a need past it takes those."""
         limits = np.where(np.greater(need, self.space.maxima), math.inf, self.space.maxima)
         return [bucket for bucket in self.stored if (limits >= bucket).all()]
+
+    def loses_more_than_a_compile(self, need: Sizes, parts: Sequence[Part], graphs: int) -> bool:
+        """Whether this one request would be done sooner if it waited for a graph of its own.
+
+        Only a graph that has run twice tells, since some providers compile in the first run.
+        """
+        if graphs >= self.capacity:  # A swap must be worth more than one request.
+            return False
+        works = [(self.work(part.bucket), part.runs) for part in parts]
+        if not (self.timings.compiles and all(self.timings.is_settled(work) for work, _ in works)):
+            return False
+        seconds = sum(self.timings.fastest[work] * runs for work, runs in works)
+        overhead, rate = self.timings.line()
+        in_proportion = seconds * self.work(need) / sum(work * runs for work, runs in works)
+        return seconds - max(in_proportion, overhead + rate * self.work(need)) > self._price(graphs)
 
     def is_worth_cutting(self, parts: Sequence[Part]) -> bool:
         """False for so many parts that starting their runs would take longer than a compile."""
@@ -202,7 +225,7 @@ class Learner:
         now = np.array([self.way(tuple(need), graphs)[0] for need in needs.tolist()])
         counts = counts * np.isfinite(now)  # The others get a graph when they come again.
         now = np.nan_to_num(now, posinf=0)
-        price = self.timings.compile_seconds * max(len(graphs) / _FEW_GRAPHS, 1)
+        price = self._price(len(graphs))
         victim, kept, margin = None, now, 0.0
         if len(graphs) >= self.capacity:
             victim, margin = self.spare(graphs), _WORTH_A_SWAP * counts @ now
@@ -236,6 +259,10 @@ class Learner:
             if graph != keep and np.isfinite(without).all():
                 losses[graph] = counts @ without
         return min(losses, key=losses.__getitem__, default=None)
+
+    def _price(self, graphs: int) -> float:
+        """Of one more graph, when there are this many."""
+        return self.timings.compile_seconds * max(graphs / _FEW_GRAPHS, 1)
 
     def _history(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
         seen = self._seen.copy()

@@ -55,6 +55,15 @@ def test_a_tighter_graph_comes_once_it_would_have_saved_a_compile():
     assert graphs(130) == [(500,), (100,)]
 
 
+def test_a_request_waits_for_a_compile_if_that_is_quicker_than_its_padded_run():
+    def graphs(price, *lengths):
+        return replay.adaptive([(n,) for n in lengths], seconds, price, [math.inf])[1]
+
+    assert graphs(1, 50_000, 50_000, 100) == [(50_000,), (100,)]
+    assert graphs(10, 50_000, 50_000, 100) == [(50_000,)]
+    assert graphs(1, 50_000, 100) == [(50_000,)]  # Its first run may have been the compile.
+
+
 def test_a_slow_compiler_gets_fewer_graphs():
     _, requests = replay.TRAFFIC[0].read()
     counts = [len(replay.adaptive(requests, seconds, p, [512])[1]) for p in (0.01, 1, 85)]
