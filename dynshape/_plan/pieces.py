@@ -118,13 +118,6 @@ class Proof:
     opening: Opening | None = None
     choices: Choices | None = None
 
-    @property
-    def host_graphs(self) -> list[str]:
-        """The keys of those that it may run."""
-        pairs = self.opening.pairs if self.opening else ()
-        own = [self.graph.key] if self.checks or pairs else []
-        return [*own, self.opening.graph.key] if self.opening and pairs else own
-
 
 @dataclass(frozen=True)
 class Refusal:

@@ -154,3 +154,11 @@ def test_pieces_are_as_long_as_a_listed_combination_allows():
     chat.say(3)
     assert sorted(bucket.sizes["seq"] for bucket in session.stats().buckets) == [1, 8]
     assert [bucket.runs for bucket in session.stats().buckets if bucket.sizes["seq"] == 1] == [6]
+
+
+def test_a_stored_plan_keeps_its_proof(tmp_path, monkeypatch):
+    for start in ("cold", "warm"):
+        session, chat = Chat.on(decoder(), cache_dir=tmp_path)
+        chat.say(19)
+        assert (session.stats().compiles, session.stats().cpu_runs) == (start == "cold", 0)
+        monkeypatch.setattr("dynshape._compile.compiler.Flow", None)

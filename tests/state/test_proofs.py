@@ -68,6 +68,7 @@ def attending(**form):
         wq=(8, 8),
         head=(8, 5),
         places=(64, 8),
+        others=(64, 8),
     )
 
 
@@ -103,6 +104,10 @@ LOOK_BACK = {
     "linear": {"weights": "on = Cast<to=1>(causal)  soft = Tanh(scores)  w = Mul(soft, on)"},
     "einsum": {"sum": 'a = Einsum<equation="bqk,bkd->bqd">(w, all)'},
     "a table of positions": {"x": "place = Gather(places, own)  x = Add(words, place)"},
+    "a table that the length chooses": {
+        "x": """long = Greater(t, i6)  chosen = Where(long, places, others)
+            place = Gather(chosen, own)  x = Add(words, place)"""
+    },
     "the last logits": {"y": "z = Slice(a, back, far, v1)  y = MatMul(z, head)"},
     "the last logits, by index": {"y": "i = Sub(s, v1)  z = Gather<axis=1>(a, i)  y = Relu(z)"},
     "its own share of the cache": {"y": "z = Slice(all, p, t, v1)  y = Add(z, a)"},

@@ -11,7 +11,6 @@ from dynshape._compile.ir.inference import captures, reads
 from dynshape._compile.ir.program import Origin, nested
 from dynshape._compile.passes import Analysis
 from dynshape._compile.passes.walk import origin_of
-from dynshape._compile.proofs.backward import RULES
 from dynshape._compile.proofs.flow import (
     FAILURES,
     Flow,
@@ -84,7 +83,7 @@ def _prover(flow: Flow, along: str, told: Collection[str] = ()) -> Prover:
         raise Unproven(f"the model ties {along} to other sizes")
     if flow.guesses_sizes:
         raise Unproven("the data decides a size that its nodes rely on")
-    return Prover(flow, tokens.name, RULES, told)
+    return Prover(flow, tokens.name, told)
 
 
 def _choices(flow: Flow, analysis: Analysis) -> tuple[list[str], Choices | None]:

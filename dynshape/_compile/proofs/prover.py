@@ -1,9 +1,9 @@
 """How each tensor of a piece relates to the same tensor of the whole prompt.
 
 The proof goes node by node. A node that is pointwise along the tokens and the cache turns slices
-into slices. One that relates positions needs a rule, in `backward.py`. What the host can compute
-cheaply needs no proof: it is checked, for each request, where a node that the host does not run
-reads it.
+into slices. One that relates positions needs a rule, in `attention.py` or `backward.py`. What the
+host can compute cheaply needs no proof: it is checked, for each request, where a node that the host
+does not run reads it.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -41,15 +41,10 @@ class Known:
 
 
 class Prover:
-    """`rules` give the relation of each output of a node, or raise `Unproven`.
+    """Each piece is `told` to take some tables as the whole prompt does."""
 
-    Each piece is `told` to take some tables as the whole prompt does.
-    """
-
-    def __init__(
-        self, flow: Flow, tokens: str, rules: "dict[str, Rule]", told: Collection[str]
-    ) -> None:
-        self.flow, self.host, self._rules = flow, Host(flow, told), rules
+    def __init__(self, flow: Flow, tokens: str, told: Collection[str]) -> None:
+        self.flow, self.host = flow, Host(flow, told)
         self.computable, self._told = self.host.computable, told
         self.token_dim, self.tokens = tokens, dim(tokens)
         self.pasts = _growing_dims(flow, self.tokens)
@@ -76,6 +71,14 @@ class Prover:
                 self.check("sliced", self.host.shared(name), reason, shape)
             else:
                 self._rest_on(name, SAME, SLICE)
+
+    def need_tokens(self, name: str, axis: int) -> None:
+        """Like `need`, for a tensor that has the tokens along this axis, and along no other."""
+        x = self.flow.tensor(name)
+        self.need(name)
+        is_alone = self.token_axes(name) == [x.axis(axis)] and not self.context_axes(name)
+        if not is_alone or x.shape[axis] != self.tokens:
+            raise Unproven
 
     def need_same(self, *names: str) -> None:
         """Like `need`, for weights and tables."""
@@ -196,9 +199,9 @@ class Prover:
             self.need(*operands)
             return [SLICE] * len(outputs)
         fault = Unproven()
-        if rule := self._rules.get(kind_of(node)):
+        if own_rule := _rules.get(kind_of(node)):
             try:
-                return self._by_rule(rule, node)
+                return self._by_rule(own_rule, node)
             except Unproven as own:
                 fault, self._used = own, set()
         if outputs[0] in self.computable:
@@ -239,7 +242,18 @@ class Prover:
         return is_multiple or (isinstance(lead := size - self.tokens, int) and lead > 0)
 
 
+# It gives the relation of each output of a node, or raises `Unproven`.
 Rule = Callable[[Prover, NodeProto], list[Relation]]
+
+_rules: dict[str, Rule] = {}
+
+
+def rule(*kinds: str) -> Callable[[Rule], Rule]:
+    def enrol(function: Rule) -> Rule:
+        _rules.update(dict.fromkeys(kinds, function))
+        return function
+
+    return enrol
 
 
 def _growing_dims(flow: Flow, tokens: Size) -> tuple[str, ...]:

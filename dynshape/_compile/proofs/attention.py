@@ -1,0 +1,248 @@
+"""Attention only looks back if its keys are the cache, and a mask hides those of later pieces."""
+
+import math
+
+from onnx import NodeProto
+
+from dynshape._compile.ir.facts import BOOL, FLOAT32, Tensor
+from dynshape._compile.passes.walk import origin_of
+from dynshape._compile.proofs.flow import (
+    VIEWS,
+    Unproven,
+    attributes_of,
+    input_of,
+    kind_of,
+    output_of,
+)
+from dynshape._compile.proofs.prover import SLICE, Prover, Relation, rule
+from dynshape._compile.rules.standard.contraction import labels_of
+from dynshape._plan.pieces import Test
+from dynshape._sizes import Size
+
+# After these, a score differs from the same chain applied to 0 by about the score's own size.
+_MASKING = ("Add", "Sub", "Mul", "Div", "Max", "Min", "Clip", "Where", "Cast")
+_LOWEST_FILTER = -1e28  # A mask of keys must be weaker than the one that hides later keys.
+
+
+# Attention that is spelt out.
+
+
+@rule("Softmax")
+def softmax(prover: Prover, node: NodeProto) -> list[Relation]:
+    (scores,), opset = node.input, prover.flow.graph.opsets[""]
+    prover.need(scores)
+    x = prover.flow.tensor(scores)
+    axis = x.axis(attributes_of(node).get("axis", -1 if opset >= 13 else 1))
+    if prover.context_axes(scores) != [axis] or (opset < 13 and axis != x.rank - 1):
+        raise Unproven
+    _need_masked(prover, node, "hidden", _mask_in(prover, scores), scores)
+    return [SLICE]
+
+
+@rule("MatMul", "Einsum")
+def weighed(prover: Prover, node: NodeProto) -> list[Relation]:
+    """A sum over the context, in which one factor is 0 for the keys of later pieces."""
+    prover.need(*node.input)
+    operands = [prover.flow.tensor(name) for name in node.input]
+    if node.op_type == "MatMul":
+        summed = [[operands[0].rank - 1], [max(operands[1].rank - 2, 0)]]
+    else:
+        equation = attributes_of(node)["equation"].decode()
+        labels, kept = labels_of(equation, [x.rank for x in operands])
+        summed = [[i for i, label in enumerate(own) if label not in kept] for own in labels]
+        if any(len({*own}) < len(own) for own in labels) or max(map(len, summed)) > 1:
+            raise Unproven
+        if len({own[axis] for own, axes in zip(labels, summed, strict=True) for axis in axes}) > 1:
+            raise Unproven
+    if any(prover.context_axes(n) != axes for n, axes in zip(node.input, summed, strict=True)):
+        raise Unproven
+    if not any(_is_cleared(prover, node, name) for name in node.input):
+        raise Unproven("sums over keys that no mask is known to hide")
+    return [SLICE]
+
+
+def _mask_in(prover: Prover, name: str) -> str | None:
+    """A tensor of the host graph that is what these scores would be if all products were 0."""
+    flow, host = prover.flow, prover.host
+    if (name := flow.source(name)) in prover.computable:
+        return host.shared(name)
+    node = flow.makers.get(name)
+    if node is None or kind_of(node) not in (*_MASKING, *VIEWS, "Transpose"):
+        return None
+    x = flow.tensor(node.input[0])
+    if node.op_type in VIEWS or node.op_type == "Transpose":
+        if (mask := _mask_in(prover, node.input[0])) is None:
+            return None
+        full = host.op("Expand", mask, host.constant(x.shape))
+        if node.op_type == "Transpose":
+            return host.op("Transpose", full, like=node)
+        return host.op("Reshape", full, host.constant(flow.tensor(name).shape))
+    masks = {each: _mask_in(prover, each) for each in node.input if each}
+    unknown = [each for each in masks if each not in prover.computable]
+    if not all(flow.tensor(each).is_float for each in (*unknown, name)):
+        return None
+    if node.op_type in ("Mul", "Div") and (len(unknown) > 1 or not masks[unknown[0]]):
+        return None
+    if not any(masks.values()) or (node.op_type == "Div" and node.input[1] in unknown):
+        return None
+    inputs = (n and (masks[n] or host.constant(0, flow.tensor(n).dtype)) for n in node.input)
+    return host.op(node.op_type, *inputs, like=node)
+
+
+def _is_cleared(prover: Prover, reader: NodeProto, name: str) -> bool:
+    """Whether a tensor is 0 where a query meets the key of a later piece, if a check passes."""
+    flow = prover.flow
+    if flow.tensor(name).uniform == 0:
+        return True
+    if len(prover.token_axes(name)) != 1 or len(prover.context_axes(name)) != 1:
+        return False
+    if name in prover.computable:
+        _need_masked(prover, reader, "cleared", prover.host.shared(name), name)
+        return True
+    node = flow.makers[flow.source(name)]
+    kind, inputs = kind_of(node), [*node.input]
+    if kind == "Softmax":  # Along the context, its own rule has made sure of this.
+        return not flow.is_pointwise(node, prover.pasts)
+    if kind in (*VIEWS, "Transpose", "Cast", "Div", "Mul"):
+        factors = (
+            sorted(inputs, key=prover.computable.__contains__) if kind == "Mul" else inputs[:1]
+        )
+        return any(_is_cleared(prover, reader, each) for each in factors)
+    if kind != "Where":
+        return False
+    chosen, other = (_is_cleared(prover, reader, each) for each in inputs[1:])
+    if chosen == other or inputs[0] not in prover.computable:
+        return chosen and other
+    condition = prover.host.shared(inputs[0])
+    condition = prover.host.op("Not", condition) if chosen else condition
+    _need_masked(prover, reader, "cleared", condition, name)
+    return True
+
+
+def _need_masked(prover: Prover, node: NodeProto, test: Test, mask: str | None, like: str) -> None:
+    """Check a mask that broadcasts to the tensor `like`, which has queries and keys."""
+    x, axes = prover.flow.tensor(like), (*prover.token_axes(like), *prover.context_axes(like))
+    sizes = [x.shape[axis] for axis in axes]
+    if len(axes) != 2 or sizes[0] != prover.tokens or sizes[1] not in prover.contexts:
+        raise Unproven
+    _check_mask(prover, node, test, mask, sizes[1], (axes[0] - x.rank, axes[1] - x.rank))
+
+
+def _check_mask(
+    prover: Prover, node: NodeProto, test: Test, mask: str | None, keys: Size, axes: tuple[int, int]
+) -> None:
+    if mask is None:
+        raise Unproven("has no mask that hides later tokens")
+    why = (
+        f"the mask of {origin_of(node)} does not surely hide later tokens from each position. It "
+        "may look ahead, be too weak, or hide all keys from a position, as padding on the left does"
+    )
+    prover.check(test, mask, why, (prover.tokens, keys), axes)
+
+
+# Attention in one operator.
+
+
+@rule("com.microsoft.GroupQueryAttention")
+def grouped_attention(prover: Prover, node: NodeProto) -> list[Relation]:
+    flow, host, form = prover.flow, prover.host, attributes_of(node)
+    q, k, v, past_k, past_v, lasts, total, cos, sin, positions, bias, sinks, *rest = (
+        input_of(node, index) for index in range(17)
+    )
+    k_scale, v_scale, q_norm, k_norm, counts = rest
+    if not form.get("causal", 1) or form.get("sliding_window_cache") or counts:
+        raise Unproven("looks ahead, or drops keys from its cache")
+    if k_scale or v_scale:
+        raise Unproven("rounds the keys of earlier steps, but not those of its own")
+    keys = _need_caches(prover, node, [q, k, v], [past_k, past_v])
+    if (given := flow.value(total)) is None or given.item() != keys:
+        raise Unproven("is given a total length other than that of its cache")
+    prover.need_same(cos, sin, sinks, q_norm, k_norm)
+    if bias:
+        _need_bias(prover, bias, keys)
+    # The operator places each row's tokens by `lasts`, in one way for a first prompt and in another
+    # later. It also ignores all but the first of a first prompt's positions.
+    ends = host.constant(keys - 1, flow.tensor(lasts).dtype)
+    why = f"{origin_of(node)} gets rows that are shorter than the cache, as from a mask with zeros"
+    prover.check("zero", host.op("Sub", prover.computed(lasts), ends), why)
+    if positions:
+        steps = host.steps(keys - prover.tokens, prover.tokens)
+        why = f"{origin_of(node)} gets positions that do not count on from its cache"
+        prover.check("zero", host.op("Sub", prover.computed(positions), steps), why)
+    return [SLICE] * 3
+
+
+@rule("Attention")
+def attention(prover: Prover, node: NodeProto) -> list[Relation]:
+    q, k, v, mask, past_k, past_v, lengths = (input_of(node, index) for index in range(7))
+    form = attributes_of(node)
+    is_causal = bool(form.get("is_causal")) or form.get("right_window_size") == 0
+    has_window = max(form.get(f"{side}_window_size", -1) for side in ("left", "right")) >= 0
+    # With no cache of its own, it counts its queries from the first key.
+    if lengths or ((is_causal or has_window) and not past_k) or (has_window and mask):
+        raise Unproven
+    if form.get("softcap") and prover.flow.graph.target.release < (1, 32):
+        raise Unproven("caps its mask along with its scores in this version of onnxruntime")
+    keys = _need_caches(prover, node, [q, k, v], [past_k, past_v])
+    _need_order(prover, node, is_causal, mask, keys)
+    return [SLICE] * 3
+
+
+@rule("com.microsoft.MultiHeadAttention", "com.microsoft.Attention")
+def contrib_attention(prover: Prover, node: NodeProto) -> list[Relation]:
+    form, given = attributes_of(node), [input_of(node, index) for index in range(8)]
+    if node.op_type == "Attention":
+        x, weights, offsets, mask, past, bias = given[:6]
+        qkv, pasts, rest = [x], [past], node.input[6:]
+    else:
+        offsets, mask, bias = given[3:6]
+        qkv, pasts, weights, rest = given[:3], given[6:], "", node.input[8:]
+    is_causal = bool(form.get("unidirectional"))
+    if any(rest) or form.get("do_rotary") or (is_causal and not pasts[0]):
+        raise Unproven
+    keys = _need_caches(prover, node, qkv, pasts)
+    prover.need_same(weights, offsets)
+    if mask:
+        if prover.flow.tensor(mask).rank < 2 or form.get("mask_filter_value", 0) < _LOWEST_FILTER:
+            raise Unproven("has a mask that may hide all keys from a position")
+        _need_bias(prover, mask, keys)
+    _need_order(prover, node, is_causal, bias, keys)
+    return [SLICE] * (1 + len(pasts))
+
+
+def _need_caches(prover: Prover, node: NodeProto, qkv: list[str], pasts: list[str]) -> Size:
+    """Require keys and values for the whole context, and return its length."""
+    flow = prover.flow
+    for name in filter(None, qkv if pasts[0] else qkv[:1]):
+        prover.need_tokens(name, -2)
+    for index, past in enumerate(pasts if pasts[0] else (), 1):
+        prover.carry(past, output_of(node, index))
+    caches = node.output[1 : 1 + len(pasts)] if pasts[0] else qkv[1:]
+    prover.need(*([] if pasts[0] else caches))
+    lengths = {flow.tensor(name).shape[-2] for name in caches}
+    if (
+        len(lengths) != 1
+        or not lengths <= {*prover.contexts}
+        or any(map(prover.token_axes, caches))
+    ):
+        raise Unproven
+    return lengths.pop()
+
+
+def _need_bias(prover: Prover, name: str, keys: Size) -> Tensor:
+    prover.need(name)
+    x = prover.flow.tensor(name)
+    if x.shape[-1:] != (keys,) or {*prover.token_axes(name)} - {x.rank - 2}:
+        raise Unproven
+    return x
+
+
+def _need_order(prover: Prover, node: NodeProto, is_causal: bool, mask: str, keys: Size) -> None:
+    """Require that the operator itself hides later keys, or else that its mask does."""
+    host, added = prover.host, None
+    if mask:
+        x, added = _need_bias(prover, mask, keys), prover.computed(mask)
+        if x.dtype == BOOL:
+            added = host.op("Where", added, *(host.constant(n, FLOAT32) for n in (0, -math.inf)))
+    if mask or not is_causal:
+        _check_mask(prover, node, "causal" if is_causal else "hidden", added, keys, (-2, -1))
