@@ -24,6 +24,7 @@ from dynshape._serve.staged import Staged
 from dynshape._serve.stats import Counts
 from dynshape._serve.warmup import other_sides
 from dynshape._serve.work import DirectRoute, Feeds, Route, Work
+from dynshape._signals import unless_signalled
 from dynshape._sizes import Point
 from dynshape._trials import varied_inputs
 
@@ -256,7 +257,7 @@ class CaseRouter:
         try:
             if run := self._resources.source.on_cpu(self.first.key):
                 run(list(self.first.outputs), as_arrays(feeds), quietly())
-        except _REJECTIONS as error:
+        except unless_signalled(*_REJECTIONS) as error:
             raise FeedError(
                 f"The model rejects this request ({describe(shapes)}): "
                 f"{disagreement(self.first.signature, shapes) or fault}. onnxruntime says: {error}"
