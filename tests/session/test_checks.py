@@ -29,6 +29,7 @@ from tests.models import (
 )
 from tests.runtime.kit import CPU, NO_CPU, QNN, need, options, together
 from tests.session.test_field_cases import step
+from tests.session.test_statistics import MIDDLES, between_convolutions
 
 LIAR = "LyingExecutionProvider"
 DIMS = {"batch": 2, "seq": 8}
@@ -396,3 +397,38 @@ def test_streams_that_share_a_step_are_checked_and_keep_their_state(device, lies
                 assert_same(results, [logits])
     (bucket,) = session.stats().buckets
     assert (len(caught), bucket.runs, bucket.error > 0.02) == (lies, 0 if lies else 2, lies)
+
+
+@pytest.mark.parametrize("middle", ["squeeze and excite", "instance norm", "tokens"])
+@pytest.mark.parametrize("lies", [False, True])
+def test_tiles_that_share_statistics_are_checked(device, middle, lies):
+    def is_padded(graph):
+        return lies and graph.input[0].type.tensor_type.shape.dim[0].dim_value == 2
+
+    device.lie, case = scaling("Conv", when=is_padded), between_convolutions(MIDDLES[middle])
+    source = case.model.SerializeToString()
+    session = opened(source, dims={"b": 2, "h": 16, "w": 16})
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        check(session, plain(source), {"x": floats(1, 4, 20, 9)}, tolerance=1e-3)
+    assert (len(caught), session.stats().cpu_runs) == (lies, lies)
+    served = [each.error for each in session.stats().buckets if each.runs]
+    assert len(served) == (0 if lies else 2) and None not in served
+
+
+def test_a_request_that_overflows_convicts_no_graph(device):
+    source = model("g (float[1, seq] x) => (y) { s = ReduceMean<axes=[1]>(x) y = Mul(s, x) }")
+    device.lie, session = scaling("Mul", 0.5), opened(source, dims={"seq": 8})
+    session.run(None, {"x": np.float32([[3e38, -3e38, 3]])})
+    assert errors(session) == [None]
+    with pytest.warns(DynshapeWarning, match="serves nothing"):
+        check(session, plain(source), {"x": floats(1, 5) + 1})
+
+
+def test_the_answer_without_the_optimiser_is_as_right(device):
+    source = model(
+        "g (float[n] x) => (y) <int64 back = {-1}, int64 first = {0}> { s = Shape(x) "
+        "n = Gather(s, first) last = Add(n, back) r = Range(last, back, back) y = Gather(w, r) }",
+        w=(9,),
+    )
+    session = opened(source, dims={"n": 8})
+    assert session.run(None, {"x": floats(4)})[0].shape == (4,)

@@ -16,8 +16,15 @@ from dynshape._model.traverse import subgraphs
 _FACTORS = ("dynshape/k", "dynshape/1-k")
 
 
-def unpadded_stage(graph: Graph, stage: Static) -> Host:
-    """The model's own nodes between the inputs and the outputs of one stage of several."""
+def unpadded_stage(graph: Graph, stage: Static) -> Host | None:
+    """The model's own nodes between the inputs and the outputs of one stage of several.
+
+    None if those are not all tensors of the model, as where tiles share the statistics of a norm.
+    """
+    ports = {*stage.inputs, *stage.outputs}
+    views = (step.origin.name for step in stage.program.steps if step.origin.op == "Reshape")
+    if not ports <= graph.names or not ports.isdisjoint(views):
+        return None
     facts, wanted, nodes = stage.program.facts, {*stage.outputs}, []
     for node, reads in zip(reversed(graph.nodes), reversed(graph.reads), strict=True):
         is_wanted = any(name in wanted and name not in stage.inputs for name in node.output)
@@ -30,6 +37,8 @@ def unpadded_stage(graph: Graph, stage: Static) -> Host:
         for name in sorted(wanted - stage.inputs.keys() - graph.constants.keys())
         if isinstance(x := facts.get(name), Tensor) and x.value is not None
     ]
+    if wanted.difference(stage.inputs, graph.constants, (each.name for each in sizes)):
+        return None
     return Host(nodes[::-1], stage.inputs, stage.outputs, sizes)
 
 

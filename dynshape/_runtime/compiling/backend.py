@@ -156,14 +156,13 @@ class Backend(Loader):
             self.overrides = overridden_axes(self._model.proto, session)
         return session
 
-    def on_cpu(self, proto: ModelProto, *, briefly: bool = False) -> Run:
+    def on_cpu(self, proto: ModelProto, **fields: object) -> Run:
         """A graph that is no bucket, and may be dynamic. It is neither cached nor dumped.
 
-        One that is needed only `briefly` has no arena, which would keep its working memory.
+        `fields` replace those of the user's session options.
         """
         proto = with_free_dims(proto) if self.overrides else proto
         graph, entries = linked(self._model, proto)
-        fields = {"enable_cpu_mem_arena": False, "enable_profiling": False} if briefly else {}
         return self.load_on_cpu(graph, entries, **fields)
 
     def for_trial(self, proto: ModelProto, label: str) -> Run:
