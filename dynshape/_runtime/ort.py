@@ -59,7 +59,7 @@ def onnxruntime_module() -> ModuleType:
 
 # The CPU's kernels for float16 in onnxruntime 1.23 on x86-64. Other builds have these and more.
 _USUAL_HALF_KERNELS = {
-    "": """Attention Cast Clip Compress Concat ConstantOfShape DequantizeLinear Dropout Expand
+    "": """Attention Cast Clip Compress Concat ConstantOfShape DequantizeLinear Expand
     Flatten Gather GatherElements GatherND Identity If IsInf IsNaN LayerNormalization Loop Max
     Min Mod Optional OptionalGetElement OptionalHasElement QuantizeLinear RMSNormalization
     RandomNormalLike RandomUniformLike Reshape ReverseSequence RotaryEmbedding Round Scan

@@ -6,8 +6,11 @@ import pytest
 
 import dynshape
 from dynshape._compile.passes.walk import Walk
+from dynshape._runtime import VERSION
 from tests.rules.cases import Case
 from tests.rules.harness import check_session, plain, session_for
+
+pytestmark = pytest.mark.skipif(VERSION < (1, 32), reason="it takes minutes to load deep graphs")
 
 _BODY = "(int64 i{0}, bool c{0}, float[?,?] v{0}) => (bool d{0}, float[?,?] o{0})"
 LEVELS = {

@@ -188,3 +188,14 @@ def test_nor_does_one_whose_range_the_data_decides(opset):
     case = Case("float[n] x, int64 last", "r = Range(last, -1, -1); y = Gather(x, r)", opset)
     feeds = {"x": np.arange(5, dtype="f"), "last": np.array(3)}
     check_session(session_for(case.model), feeds, {"y": np.float32([3, 2, 1, 0])})
+
+
+def test_a_transposed_dequantised_tensor_that_a_subgraph_reads():
+    """With the Expand gone, onnxruntime would abort the process."""
+    nodes = (
+        f"{rounded('x', 'd', 0.05)}; s = Shape(d); e = Expand(d, s); t = Transpose(e); "
+        "c = Less(f, 100.0); y = If(c) <then_branch = a () => (m) { m = Softmax(t) }, "
+        "else_branch = b () => (o) { o = LogSoftmax(t) }>; "
+        f"{rounded('t', 'z', 0.02)}"
+    )
+    serve(Case("float[n,2,6] x, float[1] f", nodes), n=3)

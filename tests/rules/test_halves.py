@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.rules.cases import Case
-from tests.rules.harness import agree, plain, session_for
+from tests.rules.harness import agree, check_session, plain, session_for
 
 BETWEEN = [
     "u = Concat<axis=1>(t, x)",
@@ -59,3 +59,27 @@ def test_between_the_stages_of_a_split_model():
     (y,) = session_for(case.model, dims={"n": 8}).run(None, feeds)
     assert np.isfinite(y).all()
     assert agree({"y": y}, plain(case.model)(feeds))
+
+
+_DIVIDED = (
+    "p = Pow(d, float16{16384}); v = ReduceMean<axes=[-1]>(p); e = Add(v, float16{14336}); "
+    "q = Sqrt(e); r = Div(d, q); k = Mul(r, float16[4]); y = Add(k, float16[4])"
+)
+
+
+@pytest.mark.parametrize("in_branch", [False, True])
+@pytest.mark.parametrize("opset", [13, 17])
+@pytest.mark.parametrize(
+    "start", ["m = ReduceMean<axes=[-1]>(x); d = Sub(x, m)", "d = Identity(x)"]
+)
+def test_a_norm_is_not_fused_with_the_cast_before_it(start, opset, in_branch):
+    nodes = f"{start}; {_DIVIDED}"
+    if in_branch:
+        nodes = (
+            "c = Less(f, 100.0); z = If(c) <then_branch = a () => (y) "
+            f"{{ {nodes.replace(';', '')} }}, "
+            "else_branch = b () => (o) { o = Neg(x) }>"
+        )
+    case = Case("float16[n,4] x, float[1] f", nodes, opset)
+    feeds = case.feeds({"n": 3}, np.random.default_rng(0))
+    check_session(session_for(case.model, dims={"n": 4}), feeds, plain(case.model, False)(feeds))

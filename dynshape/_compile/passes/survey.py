@@ -30,6 +30,7 @@ from dynshape._compile.passes.stages import Static
 from dynshape._compile.passes.state import with_state_in_place
 from dynshape._compile.passes.trust import to_watch
 from dynshape._compile.passes.walk import LeakingNode, Walk, origin_of
+from dynshape._compile.rules.halves import mentions_halves
 from dynshape._compile.rules.rewrites import rewritten
 from dynshape._compile.rules.special_values import may_divide_by_repaired_zero
 from dynshape._config.target import ANY_PROVIDER, Target
@@ -69,6 +70,7 @@ class Graph:
         for opset in model.proto.opset_import:
             self.opsets["" if opset.domain == "ai.onnx" else opset.domain] = opset.version
         self.nodes, self.opsets[""] = rewritten(graph, self.opsets, target)
+        self.has_new_casts = target.half_kernels is not None and mentions_halves(graph)
         if may_divide_by_repaired_zero(self.nodes) and not target.is_npu:
             self.target = replace(target, keeps_signed_zeros=True)
         self.folder = ConstantFolder(evaluate, self.opsets)

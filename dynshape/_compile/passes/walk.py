@@ -44,6 +44,8 @@ FAULTY_RULE = "dynshape's own rule for it failed, which is worth reporting"
 _MOST_REPEATS = 64
 # A repair may put each subgraph inside another, and protobuf reads only about 30 levels.
 _DEEPEST = 14
+# Older releases of onnxruntime take twice as long to load each further level.
+_LOADS_DEEP_GRAPHS, _DEEPEST_BEFORE_THAT = (1, 32), 6
 # Formulas are evaluated by recursion. Each Slice that may be cut short nests one more call.
 _DEEPEST_FORMULA = 64
 
@@ -191,8 +193,9 @@ class Walk:
         self._outermost._visits_left -= len(graph.node)
         if self._outermost._visits_left < 0:
             raise Leak(f"its subgraphs would be analysed more than {_MOST_REPEATS} times over")
-        if self._depth >= _DEEPEST:
-            raise Leak(f"its subgraphs are nested more than {_DEEPEST} deep")
+        is_old = () < self.builder.target.release < _LOADS_DEEP_GRAPHS
+        if self._depth >= (deepest := _DEEPEST_BEFORE_THAT if is_old else _DEEPEST):
+            raise Leak(f"its subgraphs are nested more than {deepest} deep")
         facts: dict[str, Fact] = {t.name: self.builder.literal(t) for t in graph.initializer}
         facts.update(zip((value.name for value in graph.input), inputs, strict=True))
         inner = Walk(self.builder, ChainMap(facts, self.facts), node)

@@ -55,7 +55,7 @@ def specialize(graph: Graph, program: Program, bucket: Mapping[str, int]) -> Mod
         static.output.append(writer.value_info(name, fact))
     if program.nan_flag:
         writer.add_nan_flag(static, program, program.nan_flag)
-    keep_from_lossy_fusions(model, graph.model.original)
+    keep_from_lossy_fusions(model, graph.model.original, graph.has_new_casts)
     return model
 
 
@@ -74,7 +74,7 @@ def host_model(graph: Graph, stage: Host) -> ModelProto:
         else:
             array = formula.evaluate(Point({}))
             model.graph.initializer.append(numpy_helper.from_array(array, formula.name))
-    keep_from_lossy_fusions(model, graph.model.original)
+    keep_from_lossy_fusions(model, graph.model.original, graph.has_new_casts)
     return model
 
 

@@ -12,13 +12,13 @@ barrier, a node that copies its input, and the answer is the unoptimised one.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from dynshape._compile.ir.inference import reads
+from dynshape._compile.ir.inference import captures, reads
 from dynshape._model.external import is_external
 from dynshape._model.traverse import defined, inner_names, subgraphs
 
@@ -30,6 +30,7 @@ _MOVES |= {"Squeeze", "Unsqueeze"}
 # It may also fold these into a layer before them, or into a quantiser after them.
 _AFTER_A_LAYER = _MOVES | {"Add", "BatchNormalization", "Clip", "MaxPool", "Mul", "Relu"}
 _OF_16_BITS = (TensorProto.UINT16, TensorProto.INT16)
+_DEVIATION = ("Sqrt", "Add", "ReduceMean", "Pow")  # What a norm divides by, from its end.
 _MAX_TAKES_INTEGERS, _WITH_WHERE = 12, 9  # Opsets.
 
 
@@ -40,7 +41,7 @@ class _Place:
     reader: NodeProto
     operand: int
     before: tuple[NodeProto, ...] | None  # None if the fusion is never allowed.
-    last_bit: bool = False  # It changes only the last bit, so the other places do not matter to it.
+    last_bit: bool = False  # A barrier here changes only the last bit, so other places can stay.
 
 
 class _Wiring:
@@ -107,6 +108,16 @@ class _Wiring:
         nodes = self.chain(name, [op])
         return nodes[-1] if nodes else None
 
+    def makers(self, name: str, ops: Sequence[str]) -> list[NodeProto]:
+        """The maker of `name`, then of one of its inputs, and so on, if they are these `ops`."""
+        nodes: list[NodeProto] = []
+        for op in ops:
+            names = nodes[-1].input if nodes else [name]
+            if not (found := next(filter(None, (self.maker(each, op) for each in names)), None)):
+                return []
+            nodes.append(found)
+        return nodes
+
     def surroundings(self, place: _Place) -> Hashable:
         """All that decides whether the optimiser fuses there: nodes, constants and readers."""
         before = place.before or ()
@@ -123,10 +134,15 @@ class _Wiring:
                 yield from find(self, node)
 
 
-def keep_from_lossy_fusions(graph: ModelProto, model: ModelProto) -> None:
-    """Add to `graph`, which was made from the user's `model`, the barriers that it needs."""
+def keep_from_lossy_fusions(graph: ModelProto, model: ModelProto, has_new_casts: bool) -> None:
+    """Add to `graph`, which was made from the user's `model`, the barriers that it needs.
+
+    It `has_new_casts` if float16 nodes of the model run in float32 in it.
+    """
     scopes = list(_scopes(graph.graph, {}))
     found = [(wiring, place) for wiring in scopes for place in wiring.places()]
+    if has_new_casts:
+        found += [(wiring, place) for wiring in scopes for place in _norms_after_a_cast(wiring)]
     if not found:
         return
     original = _Wiring(model.graph, {})
@@ -230,6 +246,15 @@ def _quantized_pool(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
             yield _Place(node, 0, None)
 
 
+def _captured_move(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
+    """Copying a dequantiser past a move aborts the process if a subgraph reads the result."""
+    for name in captures(node):
+        before = wiring.chain(name, [_DEQUANTIZE], _MOVES | {"MaxPool"})
+        if len(before) > 1:
+            operand = [*map(wiring.source, before[-2].input)].index(before[-1].output[0])
+            yield _Place(before[-2], operand, None, last_bit=True)
+
+
 def _quantized_weights(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
     """A product by dequantised weights becomes MatMulNBits, which rounds the other operand."""
     before = wiring.chain(node.input[1], [_DEQUANTIZE])
@@ -254,13 +279,7 @@ def _inverse(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
 def _near_layer_norm(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
     """The nodes of a layer norm become one, whatever their power and the order of operands."""
     for operand, name in enumerate(node.input):
-        nodes, names = [], [name]
-        for op in ("Sqrt", "Add", "ReduceMean", "Pow", "Sub", "ReduceMean"):
-            if not (found := next(filter(None, (wiring.maker(n, op) for n in names)), None)):
-                break
-            nodes.append(found)
-            names = list(found.input)
-        else:
+        if nodes := wiring.makers(name, [*_DEVIATION, "Sub", "ReduceMean"]):
             _, _, variance, power, centred, mean = nodes
             in_order = operand == 1 and wiring.maker(centred.input[1], "ReduceMean") is mean
             keeps_axes = all(_attribute(each, "keepdims", 1) for each in (variance, mean))
@@ -268,11 +287,14 @@ def _near_layer_norm(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
                 yield _Place(node, operand, None)
 
 
-def _norm_after_cast(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
-    """A norm's nodes become one, with the Cast before them. Its scale then has the wrong type."""
-    centred = wiring.maker(node.input[0], "Sub")
-    if centred and wiring.maker(node.input[1], "Sqrt") and wiring.maker(centred.input[0], "Cast"):
-        yield _Place(node, 1, None, last_bit=True)
+def _norms_after_a_cast(wiring: _Wiring) -> Iterator[_Place]:
+    """The fused norm takes in the Cast, and then reads its float32 weights as float16."""
+    for node in wiring.graph.node:
+        if node.op_type == "Div" and (nodes := wiring.makers(node.input[1], _DEVIATION)):
+            x = nodes[-1].input[0]
+            centred = wiring.makers(x, ["Sub", "ReduceMean"])
+            if wiring.maker(centred[-1].input[0] if centred else x, "Cast"):
+                yield _Place(node, 1, None, last_bit=True)
 
 
 def _residual_norm(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
@@ -294,7 +316,8 @@ _FINDERS: Mapping[str, tuple[Callable[[_Wiring, NodeProto], Iterator[_Place]], .
     "MatMul": (_quantized_weights,),
     "Gemm": (_quantized_weights,),
     "Mul": (_inverse,),
-    "Div": (_near_layer_norm, _norm_after_cast),
+    "Div": (_near_layer_norm,),
     "LayerNormalization": (_residual_norm,),
     "Gather": (_gather_by_range,),
+    **dict.fromkeys(["If", "Loop", "Scan"], (_captured_move,)),
 }

@@ -28,12 +28,12 @@ def with_explicit_precision(
     graph: GraphProto, opsets: Mapping[str, int], kernels: Kernels
 ) -> list[NodeProto]:
     """The nodes of `graph`, each in the type that a provider with these kernels runs it in."""
-    if not _mentions_halves(graph):
+    if not mentions_halves(graph):
         return list(graph.node)
     return _Rewriter(graph, opsets, kernels).rewritten(graph, {})
 
 
-def _mentions_halves(graph: GraphProto) -> bool:
+def mentions_halves(graph: GraphProto) -> bool:
     nodes = list(all_nodes(graph.node))
     graphs = [graph, *(body for node in nodes for body in subgraphs(node))]
     attributes = [each for node in nodes for each in node.attribute]
