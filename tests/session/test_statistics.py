@@ -1,6 +1,8 @@
 """Tiles that share their statistics."""
 
+import random
 import tracemalloc
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from dynshape._sizes import Point
 from tests.rules.cases import Case
 from tests.rules.harness import check_session, plain, session_for
 from tests.session.test_tiles import serve
+from tests.session.windowed import Network
 
 PICTURE, BUCKET = "float[b,4,h,w] x", {"b": 2, "h": 16, "w": 16}
 CONV = "Conv<pads=[1,1,1,1]>({}, float[4,4,3,3], float[4])"
@@ -29,6 +32,8 @@ MIDDLES = {
         v = ReduceMean(q, [1,2,3]); e = Add(v, 0.01); r = Sqrt(e); m = Div(d, r)""",
     "sum over its count": """t = ReduceSum(c, [2,3]); s = Shape<start=2>(c); n = ReduceProd(s);
         f = Cast<to=1>(n); a = Div(t, f); m = Sub(c, a)""",
+    "pooled and resized back": """g = GlobalAveragePool(c); s = Shape(c);
+        u = Resize<mode="linear">(g, "", "", s); m = Add(c, u)""",
     "extremes": "a = GlobalMaxPool(c); i = ReduceMin(c); r = Sub(a, i); m = Div(c, r)",
     "one mean for each row": "r = ReduceMean(c, [3]); k = ReduceMax(r, [2]); m = Sum(c, r, k)",
     "over the batch too": "m = MeanVarianceNormalization(c)",
@@ -67,6 +72,31 @@ def test_any_size_gets_the_whole_answer_from_a_fixed_set_of_graphs(middle):
     stats = session.stats()
     assert (stats.compiles, stats.cpu_runs) == (compiles, 0)
     assert all(size <= BUCKET[n] for each in stats.buckets for n, size in each.sizes.items())
+
+
+def outcome_of_random_network(seed):
+    rng = random.Random(seed)
+    network = Network(rng, rank=1 + seed % 2)
+    case = network.case(statistics=2)
+    dims = {"b": 2} | {name: rng.randint(24, 40) for name in network.dims}
+    oracle, session = plain(case.model), session_for(case.model, dims=dims)
+    for over in network.dims:
+        size = {"b": rng.choice([1, 3])} | {name: rng.randint(12, 60) for name in network.dims}
+        size[over] = dims[over] + rng.choice([1, rng.randint(2, 60)])
+        feeds = case.feeds(size | {f"{n}2": 2 * size[n] for n in size}, np.random.default_rng(0))
+        if (expected := oracle(feeds)) is None:
+            return "rejected"
+        try:
+            check_session(session, feeds, expected, f"at {size} in {dims}: {case}")
+        except dynshape.ShapeError as error:
+            assert "too small" in str(error), case
+            return "too small"
+    return "on the CPU" if session.stats().cpu_runs else "tiled"
+
+
+def test_random_networks_with_statistics():
+    outcomes = Counter(map(outcome_of_random_network, range(12)))
+    assert outcomes["tiled"] >= 11, outcomes
 
 
 def test_a_request_that_fits_takes_one_run_of_one_graph():

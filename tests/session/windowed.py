@@ -1,4 +1,4 @@
-"""Random networks that are made only of windows, for requests that are served in tiles."""
+"""Random networks that are made of windows, and perhaps statistics, for requests in tiles."""
 
 from dynshape._runtime import VERSION
 from tests.rules.cases import Case
@@ -14,12 +14,15 @@ class Network:
         self.dims = ["h", "w"][:rank]
         self.inputs = {"x": ",".join(["b", str(_CHANNELS), *self.dims])}
 
-    def case(self):
+    def case(self, statistics=0):
+        """With this many layers that take statistics of the whole request."""
         layers = [self.conv, self.conv, self.transposed, self.pool, self.resize, self.pad]
         layers += [self.crop, self.residual, self.skip, self.shuffle, self.unshuffle, self.gate]
         x, outputs = self.second_input("x") if self.rng.random() < 0.3 else "x", []
         for _ in range(self.rng.randint(1, 4)):
             x = self.rng.choice(layers)(x)
+            if statistics:
+                x, statistics = self.rng.choice([self.summed, self.normed])(x), statistics - 1
             outputs += [x] * (self.rng.random() < 0.2)
         inputs = ", ".join(f"float[{shape}] {name}" for name, shape in self.inputs.items())
         return Case(inputs, "; ".join(self.nodes), 19, outputs=",".join({*outputs, x}))
@@ -124,6 +127,21 @@ class Network:
             )
         pairs = self.add(f"Reshape({even}, [0, 0, -1, 2])")
         return self.add(f"ReduceMax<keepdims=0>({pairs}, [3])")
+
+    def summed(self, x):
+        op = self.rng.choice(["ReduceMean", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceSum"])
+        axes = self.rng.sample(range(self.rank + 2), self.rng.randint(1, self.rank + 1))
+        total = self.add(f"{op}({x}, {sorted({*axes, self.rng.randint(2, self.rank + 1)})})")
+        scaled = self.add(f"Mul({total}, {0.001 if op == 'ReduceSum' else 0.5})")
+        return self.add(f"Sub({x}, {scaled})")
+
+    def normed(self, x):
+        if self.rng.random() < 0.5:
+            return self.add(f"InstanceNormalization<epsilon=0.1>({x}, float[2], float[2])")
+        group = self.add(f"Reshape({x}, [0, 1, -1])")
+        group = self.add(f"InstanceNormalization<epsilon=0.1>({group}, float[1], float[1])")
+        shape = self.add(f"Shape({x})")
+        return self.add(f"Add({x}, {self.add(f'Reshape({group}, {shape})')})")
 
     def second_input(self, x):
         """One at twice the scale, whose dims follow the first one's."""

@@ -114,6 +114,14 @@ def _resized(
     }
     sizes = [size for each in changed.values() for size in (each.size, each.count, each.scale)]
     node.pointwise(x)
+    has_no_neighbours = x.rank > 3 and {*x.shape[2:]} == {1} and min(changed, default=2) > 1
+    copies = nearest or (x.is_float and radius(node) == 1 and has_no_neighbours)
+    is_spread = copies and mapping != _CROP and all(each.size == 1 for each in changed.values())
+    if is_spread and any(map(is_padded, sizes)):  # As after the global pool of a pyramid.
+        node.pointwise(*sizes)
+        for each in changed.values():
+            node.require(each.count, ">=", 1)
+        return node.op("Expand", x, shape=[each.count for each in stretches])
     if mapping == _CROP and node.parameters.get("antialias") and x.rank == 4 and 1 in changed:
         sizes.append(x.shape[3])  # Its kernel extrapolates as if these channels came first.
         node.depends(GLOBAL, x.shape[3])
