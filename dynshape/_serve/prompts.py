@@ -1,15 +1,18 @@
 """A prompt above the largest bucket. It runs in pieces if that is exact, and else whole."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from dynshape._errors import ShapeError
 from dynshape._plan import Case, Plan, Shapes
 from dynshape._plan.pieces import Choices, Objection, Proof, Refusal, checked_pieces
 from dynshape._plan.signature import Dims
 from dynshape._plan.state import State
+from dynshape._plan.windows import Whole
 from dynshape._runtime import RUN_ERRORS, quietly
 from dynshape._serve.branches import Branches
 from dynshape._serve.cases import CaseRouter, Trimmed
@@ -87,6 +90,9 @@ class InPieces(DirectRoute):
         count, most = sizes[self.dim], first.maxima[self.dim].size
         if has_failed or first.broken(sizes | (first.signature.sizes(shapes) or {})):
             router.ask_model(read, shapes, self._misfit(sizes) or reason)
+        with suppress(ShapeError):  # Tiles also give the whole request's answer, if it has any.
+            if not any(isinstance(each.along.get(self.dim), Whole) for each in first.statics):
+                return router.route(read, shapes).run(names, read, options)
         cause = (
             f"{self.dim} is {count}, over its largest bucket, {most}, and in pieces the answer "
             f"might differ: {reason}."

@@ -21,6 +21,7 @@ from dynshape._compile.passes.survey import Graph
 from dynshape._compile.passes.walk import Walk
 from dynshape._errors import DynshapeError
 from dynshape._plan.merging import MergedSizeInput
+from dynshape._signals import unless_signalled
 from dynshape._sizes import Point, Size, all_dims, dim, equal, has_positions
 
 # An input with no packed axis is stored and computed on once for each segment, even unused ones.
@@ -209,7 +210,7 @@ def _merge(graph: Graph, analysis: Analysis, batching: Batching) -> Merged:
         return merger.finished(analysis, inputs)
     except Leak as leak:
         raise _Refused(Obstacle(str(leak), origin)) from leak
-    except (LookupError, ValueError, TypeError, ArithmeticError) as error:
+    except unless_signalled(LookupError, ValueError, TypeError, ArithmeticError) as error:
         raise DynshapeError(
             f"dynshape's own rule for merging {origin or 'the inputs and outputs'} failed, which "
             f"is worth reporting: {error!r}. The model runs with merge=False."

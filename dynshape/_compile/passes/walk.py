@@ -23,6 +23,7 @@ from dynshape._compile.passes.state import in_parts
 from dynshape._compile.rules.bands import follow_band
 from dynshape._errors import logger
 from dynshape._model.traverse import all_nodes
+from dynshape._signals import unless_signalled
 from dynshape._sizes import (
     Size,
     actual,
@@ -241,7 +242,7 @@ class Walk:
                 if results and results[0]:
                     results[0] = follow_band(node, inputs, results[0])
                 return results
-        except (LookupError, ValueError, TypeError, ArithmeticError) as error:
+        except unless_signalled(LookupError, ValueError, TypeError, ArithmeticError) as error:
             log.debug("The rule of %s failed", node.origin, exc_info=True)
             ours = isinstance(error, TypeError)
             raise Leak(f"{FAULTY_RULE}: {error}" if ours else MALFORMED) from error

@@ -143,6 +143,8 @@ class Prover:
         if relation in (SLICE, HOST) and self.has_slices(name):
             axes = self.token_axes(name)
         if not axes:
+            if relation not in (HOST, SAME, SLICE, LAST):
+                raise Unproven(f"the output {name!r} depends on the length or on all of the prompt")
             self.need_in_last(name)
             return None, frozenset(self._used)
         along = self.flow.tensor(name).axes[axes[0]]
