@@ -78,9 +78,9 @@ class Folder:
         self.path = Path(path).resolve()
         entries = self._read_manifest()
         self.files: dict[str, dict[str, int]] = entries["files"]
-        self._checked: set[str] = set()
+        self._checked: dict[str, tuple[int, ...]] = {}
         for name, about in self.files.items():
-            if (length := self._length(name)) != about["bytes"]:
+            if (length := self._status(name).st_size) != about["bytes"]:
                 raise self.damaged(f"{name!r} has {length} bytes instead of {about['bytes']}")
         if entries.pop("crc32", None) != _checksum(entries):
             raise self.damaged(f"{MANIFEST} has the wrong checksum")
@@ -88,10 +88,16 @@ class Folder:
         self._release = entries.get("dynshape")
         with self._decoding():
             self.manifest = from_data(entries, Manifest)
+        # Some providers name their files after a graph's key.
+        if not all(each.saved.key.isalnum() for each in self.manifest.graphs):
+            raise self.damaged("the key of a graph is no hash")
 
     def plan(self) -> Plan:
         with self._decoding():
-            return decode(self.file(PLAN).read_bytes(), Plan)
+            plan = decode(self.file(PLAN).read_bytes(), Plan)
+        if not plan.cases or not all(case.stages for case in plan.cases):
+            raise self.damaged(f"{PLAN} holds nothing to run")
+        return plan
 
     def damaged(self, fault: str) -> ConfigError:
         return ConfigError(f"The bundle {self.path} is damaged: {fault}. Copy or build it again.")
@@ -100,15 +106,18 @@ class Folder:
         """The path of a listed file, once its checksum is right."""
         if name not in self.files:
             raise self.damaged(f"it refers to {name!r}, which is not one of its files")
-        if name not in self._checked:
-            self._length(name)
+        status = self._status(name)
+        # A new build may have taken the folder's place since the file was last checked.
+        if self._checked.get(name) != (
+            state := (status.st_ino, status.st_size, status.st_mtime_ns)
+        ):
             try:
                 found = _described(self.path / name)
             except unless_signalled(OSError, ValueError) as error:
                 raise self.damaged(f"{name!r} cannot be read ({error})") from error
             if not found.items() <= self.files[name].items():
                 raise self.damaged(f"{name!r} has the wrong checksum")
-            self._checked.add(name)
+            self._checked[name] = state
         return self.path / name
 
     def graph(self, name: str, home: str = "") -> Path:
@@ -117,6 +126,8 @@ class Folder:
         `home` is the folder of the providers' own caches, whose files no graph names.
         """
         path, beside = self.file(name), PurePosixPath(name).parent
+        if path.suffix != ".onnx":  # onnxruntime would read another format.
+            raise self.damaged(f"{name!r} is no ONNX model")
         try:
             referred = set(
                 _files_named(data := memoryview(path.read_bytes()), "model", 0, len(data))
@@ -146,7 +157,7 @@ class Folder:
                 f"{self.path} is a folder with no {MANIFEST}. Pass an .onnx file, or a folder that "
                 "`dynshape build` wrote."
             )
-        if self._length(MANIFEST) > _LONGEST_MANIFEST:
+        if self._status(MANIFEST).st_size > _LONGEST_MANIFEST:
             raise self.damaged(f"{MANIFEST} is far too long")
         try:
             manifest = json.loads((self.path / MANIFEST).read_bytes())
@@ -162,8 +173,8 @@ class Folder:
                 return dict(manifest)
         raise self.damaged(f"{MANIFEST} lacks its format or its list of files")
 
-    def _length(self, name: str) -> int:
-        """The length of a plain file inside the folder, with no link on the way to it."""
+    def _status(self, name: str) -> os.stat_result:
+        """The status of a plain file inside the folder, with no link on the way to it."""
         if not _NAME.fullmatch(name):
             raise self.damaged(f"{name!r} leads outside its folder")
         path = str(self.path)
@@ -176,7 +187,7 @@ class Folder:
                 raise self.damaged(f"{name!r} lies behind a link, which could lead anywhere")
         if not stat.S_ISREG(status.st_mode):
             raise self.damaged(f"{name!r} is not a plain file")
-        return status.st_size
+        return status
 
 
 def _is_description(about: object) -> bool:

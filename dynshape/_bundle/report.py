@@ -71,7 +71,7 @@ def describe(path: str | os.PathLike[str], *, verify: bool = False) -> Bundle:
     folder = Folder(path)
     manifest, plan = folder.manifest, folder.plan()
     for name in folder.files if verify else ():
-        folder.file(name)
+        folder.graph(name) if name.endswith(".onnx") else folder.file(name)
     try:
         providers = manifest.built_for["providers"]
         options = {each["name"]: dict(each["settings"]) for each in providers}

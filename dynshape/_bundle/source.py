@@ -172,10 +172,12 @@ class BundleSource:
         with self._lock:
             if not self._linked:
                 group = {n: x.saved for n, x in self._graphs.items() if x.saved.form == Form.LINKED}
-                for saved in group.values():
-                    self.folder.graph(saved.graph)
-                loaded = self._loader.load_linked(self.folder.path, [*group.values()])
-                self._linked = dict(zip(group, loaded, strict=True))
+                files = {saved.graph: saved for saved in group.values()}
+                for file in files:
+                    self.folder.graph(file)
+                loaded = self._loader.load_linked(self.folder.path, [*files.values()])
+                by_file = dict(zip(files, loaded, strict=True))
+                self._linked = {name: by_file[saved.graph] for name, saved in group.items()}
             return self._linked[name]
 
     def _run_on_cpu(self, key: str, names: list[str], feeds: Any, options: Any) -> list[Any]:
@@ -219,8 +221,11 @@ def _factory(
     providers = [(n, {**recorded.get(n, {}), **given.get(n, {})}) for n in given or recorded]
     if sess_options is None and (snapshot := Snapshot.with_identity(built_for["options"])):
         sess_options = snapshot
-    off = [*built_for["disabled_optimizers"], *(disabled_optimizers or ())]
-    return Factory(sess_options, providers, None, off)
+    if disabled_optimizers is None:
+        disabled_optimizers = built_for["disabled_optimizers"]
+    # The build turned some off for this model's sake, besides those that it was given.
+    needed = list(built_for["disabled_optimizers"]).copy
+    return Factory(sess_options, providers, None, disabled_optimizers, harmful_on_cpu=needed)
 
 
 def _what_matters(identity: Any, is_compiled: bool, cross_compiled: bool) -> dict[str, Any]:

@@ -123,7 +123,7 @@ class Model:
         found = [
             (_bare(tensor), extent, file)
             for tensor, extent in self.stubs(proto)
-            if not _may_hold_sizes(tensor) and (file := self.data_file(extent))
+            if not may_hold_sizes(tensor) and (file := self.data_file(extent))
         ]
         if not found:
             return self.serialize(proto), None
@@ -168,7 +168,7 @@ def _bare(tensor: TensorProto) -> TensorProto:
     return TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
 
 
-def _may_hold_sizes(tensor: TensorProto) -> bool:
+def may_hold_sizes(tensor: TensorProto) -> bool:
     """Shape inference may need such a tensor's values, and cannot read external ones."""
     return tensor.data_type == TensorProto.INT64 and len(tensor.dims) == 1 and tensor.dims[0] < 8192
 

@@ -225,7 +225,13 @@ def _save_graphs(
             raise UnsafePaddingError(
                 f"{verdict.message} Build with fallback=True, to run its requests on the CPU."
             )
-        saved.append(source.backend.save(run.graph.job, folder))
+        own = source.backend.save(run.graph.job, folder)
+        saved.append(replace(own, verdict=run.graph.verdict or own.verdict))
+    if source.backend.spec.form is Form.CONTEXT and any(x.form == Form.STATIC for x in saved):
+        warn(
+            f"{source.providers[0]} saved no code that it can load again for some graphs. The "
+            "bundle holds them as static ONNX, which the provider compiles as it loads them."
+        )
     return saved
 
 
@@ -265,6 +271,8 @@ def _for_other_languages(
         return []
     (stage,) = case.stages
     own = sorted((x for x in graphs if x.stage == stage.key), key=lambda x: stage.work(x.sizes))
+    if any(x.saved.verdict and x.saved.verdict.is_faulty for x in own):
+        return []  # Only dynshape would know to send its requests to the CPU.
     buckets = []
     for number, graph in enumerate(own):
         pad, shapes = pad_graph(case, graph.sizes, spec.vector_scalars)

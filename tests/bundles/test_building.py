@@ -7,13 +7,15 @@ import onnxruntime as ort
 import pytest
 
 import dynshape
-from dynshape import ConfigError, ProviderError
+from dynshape import ConfigError, ProviderError, UnsafePaddingError
 from dynshape._cli import main
 from dynshape._runtime.compiling import Backend
 from tests.bundles.kit import DIMS, opened, rewrite
 from tests.docs import code_blocks
 from tests.models import centring, check, encoder, floats, model, plain, tokens
 from tests.runtime.kit import CPU, QNN, emulator, files_in, need, options
+from tests.session import test_checks as checks
+from tests.session.test_checks import device  # noqa: F401
 
 SMALL = {"batch": 1, "seq": [4, 8]}
 
@@ -62,6 +64,24 @@ def test_an_interrupted_build_leaves_the_old_bundle_and_resumes(tmp_path, monkey
         "context"
     ] * 2
     assert compiled == ["batch=1,seq=8", "batch=1,seq=4"]
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+def test_each_graph_is_checked_as_it_is_built(tmp_path, device):  # noqa: F811
+    def built(**keywords):
+        dims = {"batch": 1, "seq": 8}
+        keywords |= {"providers": [checks.LIAR], "dims": dims, "overflow": "error"}
+        dynshape.build(checks.layered(), tmp_path / "b", **keywords)
+        checks.serve(session := opened(tmp_path / "b"), 1, 5)
+        return session.stats()
+
+    assert built().buckets[0].error < 1e-5
+    assert built(check=False).buckets[0].error is None
+    device.lie = checks.scaling("Sub")
+    with pytest.raises(UnsafePaddingError, match=r"'centre'.* Build with fallback=True"):
+        built()
+    assert built(fallback=True).cpu_runs == 1
+    assert json.loads((tmp_path / "b" / "bundle.json").read_text())["buckets"] == []
 
 
 def test_the_manuals_command_for_qnn(tmp_path, monkeypatch, capsys):

@@ -56,6 +56,16 @@ def test_a_damaged_file_is_named(folder, file, harm):
     assert main(["explain", str(folder)]) == 2
 
 
+def test_a_bundle_that_is_replaced_is_not_mixed_with_the_new_one(folder):
+    session = opened(folder)
+    session.run(None, FEEDS)
+    weights = FILES["weights"](folder)
+    (other := folder / "other").write_bytes(bytes(weights.stat().st_size))
+    other.replace(weights)
+    with pytest.raises(ConfigError, match="wrong checksum"):
+        session._source.folder.graph(graph_in(folder).name)
+
+
 def test_a_newer_bundle_asks_for_an_upgrade(folder):
     rewrite(folder, lambda manifest: manifest.update(dynshape="9.0", novelty=1))
     with pytest.raises(ConfigError, match=r"built by dynshape 9\.0.* Upgrade"):

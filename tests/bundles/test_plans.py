@@ -10,6 +10,7 @@ import pytest
 import dynshape
 from dynshape import ConfigError, ShapeError, UnsafePaddingError
 from tests.bundles.kit import DIMS, opened, shipped
+from tests.bundles.test_other_languages import Program
 from tests.models import (
     assert_same,
     centring,
@@ -24,6 +25,7 @@ from tests.models import (
 from tests.runtime.kit import CPU, OPENVINO, QNN, TOLERANCE, bytes_in, files_in, mlp, need
 from tests.state import decoders
 from tests.state import test_cross_attention as merged
+from tests.state import test_slots as slots
 
 pytestmark = pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
 
@@ -114,6 +116,20 @@ def test_a_chat_with_a_prompt_in_pieces(tmp_path):
     assert_only_loaded(session, 2)
 
 
+def test_streams_that_share_runs(tmp_path):
+    source, dims = decoders.decoder(), {"batch": [1, 4], "seq": [1, 8], "total": 48}
+    session = shipped(source, tmp_path, dims=dims, merge=True)
+    assert slots.together(session, slots.chats_after(session, source, (3, 11, 1))) == 1
+    assert not session.stats().compiles and not session.stats().cpu_runs
+
+
+def test_a_model_with_fixed_shapes(tmp_path):
+    source = model("g (float[2] x, float k) => (float[2] y, float z) { y = Mul(x, k) z = Neg(k) }")
+    feeds = {"x": floats(2), "k": np.array(3, np.float32)}
+    check(shipped(source, tmp_path), plain(source), feeds)
+    check(Program(tmp_path / "moved"), plain(source), feeds)
+
+
 def test_branches_with_state(tmp_path):
     source = merged.MERGED[0]
     stream = (session := shipped(source, tmp_path, dims=merged.DIMS, state="auto")).stream()
@@ -171,10 +187,12 @@ def test_the_settings_of_the_build_cannot_be_changed(tmp_path, keywords):
         opened(tmp_path / "b", **keywords)
 
 
-def test_eight_buckets_hold_the_weights_once(tmp_path):
-    source = mlp(width=512, layers=2).SerializeToString()
+@pytest.mark.parametrize(("width", "layers"), [(512, 2), (100, 30)])
+def test_eight_buckets_hold_the_weights_once(tmp_path, width, layers):
+    source = mlp(width=width, layers=layers).SerializeToString()
     bundle = dynshape.build(source, tmp_path / "b", dims={0: [*range(1, 9)]}, fallback=True)
-    assert len(bundle.graphs) == 8 and bytes_in(tmp_path / "b") < 1.1 * len(source)
+    assert len(bundle.graphs) == 8 and bytes_in(tmp_path / "b") < 1.2 * len(source)
+    check(opened(tmp_path / "b"), plain(source), {"x": floats(3, width)})
 
 
 DEVICE = """

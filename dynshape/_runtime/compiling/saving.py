@@ -2,7 +2,7 @@
 
 KEY.onnx      a static graph
 KEY/          an EPContext model with its code, or a static graph's providers' own caches
-weights/      the large tensors of all the `KEY.onnx` files, each once
+weights/      the tensors of all the `KEY.onnx` files, each once
 """
 
 import shutil
@@ -14,38 +14,59 @@ from onnx import ModelProto, TensorProto
 
 from dynshape._errors import ProviderError
 from dynshape._model import Model
-from dynshape._model.external import point, reference_of
+from dynshape._model.external import embed, point, reference_of
+from dynshape._model.files import digest
+from dynshape._model.model import copy_of, may_hold_sizes
 from dynshape._model.storage import Extent
 from dynshape._runtime.cache.cache import Cache
 from dynshape._runtime.cache.entry import Entry
-from dynshape._runtime.cache.store import SMALLEST, Store
+from dynshape._runtime.cache.store import FOLDER, SMALLEST, Store
 from dynshape._runtime.compiling.caching import GRAPH, Caching
 from dynshape._runtime.compiling.compilation import Compilation
 from dynshape._runtime.compiling.linking import graph_in_group
 from dynshape._runtime.job import Saved
 from dynshape._runtime.providers.spec import Form
 
+_SMALL, _ALIGNMENT = f"{FOLDER}/small", 64
+_LEAST_SHARED = 256  # Bytes. Shape inference may need to read a smaller tensor.
 _NAME_LENGTH = 16  # Of a key. Paths on Windows must be short.
 
 
 class Weights:
-    """Saves graphs of one model, with each of its large tensors once in the folder beside them."""
+    """Saves graphs of one model, with each of their tensors once in the folder beside them."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._saved: dict[tuple[Path, Extent], dict[str, str]] = {}
+        # By folder, and by the model's own data or a hash of any other.
+        self._saved: dict[tuple[Path, Extent | str], dict[str, str]] = {}
 
     def save(self, proto: ModelProto, path: Path) -> None:
-        elsewhere, store = {}, Store(path.parent)
-        for stub, extent in self._model.stubs(proto):
-            if extent.length >= SMALLEST:
-                elsewhere[stub.name] = tensor = TensorProto.FromString(stub.SerializeToString())
-                if reference := self._saved.get((path.parent, extent)):
-                    point(tensor, **reference)
-                else:
-                    store.add(tensor, extent, {}, drafts=path.parent)
-                    self._saved[path.parent, extent] = reference_of(tensor)
-        path.write_bytes(self._model.serialize(proto, elsewhere))
+        proto = copy_of(proto)
+        stubs = {stub.name: extent for stub, extent in self._model.stubs(proto)}
+        for tensor in proto.graph.initializer:
+            data = stubs.get(tensor.name) or Extent.of(tensor.raw_data)
+            if data.length < _LEAST_SHARED or may_hold_sizes(tensor):
+                if tensor.name in stubs:
+                    embed(tensor, data)
+                continue
+            key = path.parent, data if tensor.name in stubs else digest([data])
+            if key not in self._saved:
+                self._saved[key] = _stored(tensor, data, path.parent)
+            point(tensor, **self._saved[key])
+        path.write_bytes(proto.SerializeToString())
+
+
+def _stored(tensor: TensorProto, data: Extent, folder: Path) -> dict[str, str]:
+    """Write a tensor's data, and return where it lies. The small ones share a file."""
+    if data.length >= SMALLEST:
+        Store(folder).add(tensor, data, {}, drafts=folder)
+        return reference_of(tensor)
+    (folder / FOLDER).mkdir(exist_ok=True)
+    with (folder / _SMALL).open("ab") as file:
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        offset = file.tell()
+        file.write(data.view())
+    return {"location": _SMALL, "offset": str(offset), "length": str(data.length)}
 
 
 def save(

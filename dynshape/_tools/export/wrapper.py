@@ -35,6 +35,7 @@ from dynshape._sizes import (
     is_padded,
     of,
     spell,
+    substitute,
 )
 
 OLDEST_OPSET = 11  # Pad takes its widths as an input from here on.
@@ -65,6 +66,7 @@ class SizeGraph(Lowering[str]):
         self.real: dict[str, str] = {}  # The value that holds each dim's real size.
         self._taken, self._off_the_npu = taken, off_the_npu
         self._unknown_one = ""
+        self._constants: dict[bytes, str] = {}
         self._numbers = itertools.count()
         self._length = 0  # Of the axis whose positions the present formula uses.
         self._done: dict[tuple[Atom, int], str] = {}
@@ -80,9 +82,11 @@ class SizeGraph(Lowering[str]):
         return output or name
 
     def constant(self, values: Any, dtype: Any = np.int64) -> str:
-        name = self.name("constant")
-        self.graph.initializer.append(numpy_helper.from_array(np.array(values, dtype), name))
-        return name
+        tensor = numpy_helper.from_array(np.array(values, dtype))
+        if (key := tensor.SerializeToString()) not in self._constants:
+            tensor.name = self._constants[key] = self.name("constant")
+            self.graph.initializer.append(tensor)
+        return self._constants[key]
 
     def cast(self, value: str, dtype: DType) -> str:
         return self.op("Cast", value, to=helper.np_dtype_to_tensor_dtype(dtype))
@@ -240,8 +244,16 @@ def _before(sizes: SizeGraph, case: Case) -> dict[str, str]:
     groups["the_sizes_of_the_inputs_disagree"] = agreeing
     needs = [requirement.condition for requirement in case.requirements]
     groups["the_model_cannot_be_padded_at_these_sizes"] = [*needs, *stage.bucket_conditions]
+    allocated = {Variable(name, Kind.BUCKET): size for name, size in sizes.bucket.items()}
+
+    def in_bucket(condition: Size) -> Scalar:
+        simpler: Scalar = substitute(condition, allocated)
+        return simpler
+
     tests = {
-        label: [sizes.integer(each) for each in dict.fromkeys(conditions) if each != 1]
+        label: [
+            sizes.integer(each) for each in dict.fromkeys(map(in_bucket, conditions)) if each != 1
+        ]
         for label, conditions in groups.items()
     }
     given = {name: name for name in stage.inputs}
