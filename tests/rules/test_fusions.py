@@ -191,11 +191,11 @@ def test_nor_does_one_whose_range_the_data_decides(opset):
 
 
 def test_a_transposed_dequantised_tensor_that_a_subgraph_reads():
-    """With the Expand gone, onnxruntime would abort the process."""
+    """Without a barrier, onnxruntime aborts the process on the static graph."""
     nodes = (
-        f"{rounded('x', 'd', 0.05)}; s = Shape(d); e = Expand(d, s); t = Transpose(e); "
-        "c = Less(f, 100.0); y = If(c) <then_branch = a () => (m) { m = Softmax(t) }, "
-        "else_branch = b () => (o) { o = LogSoftmax(t) }>; "
-        f"{rounded('t', 'z', 0.02)}"
+        f"{rounded('x', 'd', 0.05)}; s = Shape(d); e = Expand(d, s); "
+        "t = Transpose<perm=[0,2,1]>(e); c = Less(f, 100.0); "
+        "y = If(c) <then_branch = a () => (m) { m = ReduceMean(t, [0]) }, "
+        "else_branch = b () => (o) { o = ReduceSum(t, [0]) }>"
     )
     serve(Case("float[n,2,6] x, float[1] f", nodes), n=3)
