@@ -10,7 +10,7 @@ VULKAN := $(CURDIR)/.venv-vulkan
 OLDEST_RUNTIME := onnxruntime==1.23.2
 LINUX_X86 := $(filter Linux_x86_64,$(shell uname -s)_$(shell uname -m))
 TORCH ?= torch==2.13.0
-GENERATED := tests/rules/test_generated_nodes.py tests/rules/test_random_graphs.py
+GENERATED := $(addprefix tests/rules/,test_generated_nodes.py test_random_graphs.py test_generated_models.py)
 
 # With its telemetry on, onnxruntime 1.32 can keep a forked child from exiting.
 export ORT_DISABLE_TELEMETRY = 1
@@ -51,7 +51,7 @@ test-oldest: .venv-oldest/.ready
 # Vendors' wheels, as published. OpenVINO runs on any x86 processor, and TensorRT judges options.
 ifdef LINUX_X86
 test-vendors: .venv-openvino/.ready
-	REQUIRE_PROVIDER=OpenVINOExecutionProvider $(OPENVINO)/pytest -q -n 2 tests/runtime tests/session tests/quantized -k openvino
+	REQUIRE_PROVIDER=OpenVINOExecutionProvider $(OPENVINO)/pytest -q -n 2 tests/runtime tests/session tests/quantized $(GENERATED) -k openvino
 	REQUIRE_PROVIDER=TensorrtExecutionProvider PYTHONPATH=.venv-openvino/gpu $(OPENVINO)/pytest -q tests/runtime/test_vendors.py -k parser
 else
 test-vendors:
