@@ -37,6 +37,7 @@ class Target:
     narrows: bool = False  # It computes in single precision what the graph has as doubles.
     fuses_where: bool = False  # It joins a Where with the Less before it, and rounds to float32.
     lacks_scan: bool = False  # Its Scan misreads what the body takes from the graph around it.
+    closed_loops: bool = False  # It cannot compile a loop whose body reads the graph around it.
     lacks_fused: bool = False  # It lacks onnxruntime's own attention and fused norms.
     lacks_lengths: bool = False  # Its recurrent layers take no sequence lengths.
     portable: bool = False  # The graph must also be right with infinities and single precision.

@@ -22,6 +22,7 @@ from dynshape._compile.ir.facts import (
 from dynshape._compile.ir.inference import needed_nodes
 from dynshape._compile.ir.measuring import measured
 from dynshape._compile.ir.node import Node
+from dynshape._compile.ir.program import Body, live, nested
 from dynshape._compile.ir.registry import Trait, rule
 from dynshape._compile.ir.repairs import compact, mask, take, viewed_as
 from dynshape._compile.rules.standard.control import Emitter, either, known, subgraph
@@ -113,13 +114,25 @@ def _scanned(
     each_step = any_step if is_padded(count) else real_step
     if node.builder.target.lacks_scan:
         return _looped(node, formals[: len(states)], states, sequences, each_step)
-    body = subgraph(node, formals, each_step)
+    body = _loop_body(node, formals, each_step)
     node.pointwise(*body.outputs)
     shapes = [y.shape if i < len(states) else (count, *y.shape) for i, y in enumerate(body.outputs)]
     results = node.sibling("Scan", len(shapes)).emit_all(
         shapes, *states, *sequences, body=body, num_scan_inputs=len(sequences)
     )
     return [y.but(dtype=z.dtype, span=z.span) for y, z in zip(results, body.outputs, strict=True)]
+
+
+def _loop_body(node: Node, formals: Sequence[Tensor], step: Emitter) -> Body:
+    body = subgraph(node, formals, step)
+    if node.builder.target.closed_loops:
+        steps, read = live(body.steps, (y.name for y in body.outputs))
+        own = {"", *(x.name for x in formals)}
+        for each in nested(steps):
+            own.update(each.outputs, (x.name for inner in each.bodies for x in inner.inputs))
+        if not read <= own:
+            raise Leak("the provider cannot compile a loop that reads the graph around it")
+    return body
 
 
 def _looped(
@@ -387,7 +400,7 @@ class _Loop:
             trips,
             condition,
             *states,
-            body=subgraph(node, formals, self._step),
+            body=_loop_body(node, formals, self._step),
         )
         pairs = zip(results, states, strict=True)
         return [viewed_as(node, y.but(dtype=x.dtype), x.shape) for y, x in pairs]
