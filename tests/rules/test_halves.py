@@ -1,8 +1,10 @@
 """A float16 value overflows where it does in onnxruntime, whatever repairs come between."""
 
 import numpy as np
+import onnx
 import pytest
 
+import dynshape
 from tests.rules.cases import Case
 from tests.rules.harness import agree, check_session, plain, session_for
 
@@ -37,6 +39,14 @@ def test_a_square_above_the_largest_half(between, merge):
         expected = plain(case.model)(feeds)
         assert np.isinf(expected["y"]).any() == (between in OVERFLOWING)
         assert agree(dict(zip(expected, results, strict=True)), expected)
+
+
+@pytest.mark.parametrize("providers", [None, ["CPUExecutionProvider"]])
+def test_in_an_export(providers, tmp_path):
+    case = Case("float16[1,n,2] x", f"t = Mul(x, x); {BETWEEN[0]}; y = Log(u)")
+    path, feeds = tmp_path / "out.onnx", {"x": np.full((1, 3, 2), 300, np.float16)}
+    dynshape.export(case.model.SerializeToString(), path, dims={"n": 8}, providers=providers)
+    assert agree(plain(onnx.load(path))(feeds), plain(case.model)(feeds))
 
 
 def test_in_a_subgraph():

@@ -23,6 +23,7 @@ from dynshape._errors import ConfigError, ShapeError, UnsafePaddingError
 from dynshape._model import Model, load_model
 from dynshape._plan import Change
 from dynshape._runtime import CPU
+from dynshape._runtime.ort import half_kernels
 from dynshape._runtime.providers.catalog import BUILT_IN, PLUGINS
 from dynshape._runtime.providers.choice import Provider, parse
 from dynshape._session.compiling import graph_of
@@ -88,7 +89,7 @@ def export(
 def _target_for(provider: str | None, settings: dict[str, str]) -> Target:
     """All that a provider needs, built in or as a plugin. For None, all that any provider needs."""
     specs = [*BUILT_IN.values(), *PLUGINS.values()]
-    if provider is None:  # The CPU provider has no faults to work around, only abilities.
+    if provider is None:  # The CPU provider's spec lists no faults, only abilities.
         chosen = [spec for spec in specs if spec.name != CPU]
     elif not (chosen := [spec for spec in specs if spec.name == provider.partition(".")[0]]):
         raise ConfigError(
@@ -98,6 +99,8 @@ def _target_for(provider: str | None, settings: dict[str, str]) -> Target:
     usual = asdict(Target())
     targets = (Provider(spec.name, settings, spec, []).target for spec in chosen)
     needs = {k: v for target in targets for k, v in asdict(target).items() if v != usual[k]}
+    if provider in (None, CPU):  # There, a repair between float16 nodes could add an overflow.
+        needs["half_kernels"] = half_kernels()
     return Target(**needs) if provider else replace(Target(**needs), operators=None, portable=True)
 
 
