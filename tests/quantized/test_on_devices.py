@@ -12,6 +12,9 @@ from tests.runtime.kit import NO_CPU, OPENVINO, QNN, need, options
 
 _FLOAT_TYPES = (0x0216, 0x0232)  # QNN's codes for half and single precision.
 
+# The check on the device would hide a fault of a repair behind a fallback.
+unchecked = partial(dynshape.InferenceSession, check=False)
+
 
 def float_nodes(dump):
     """The nodes of QNN's own graph that read a float and make one."""
@@ -24,7 +27,7 @@ def float_nodes(dump):
 
 def check_all(name, bits, providers, entries=None, dump=None):
     """The provider has errors of its own, so the last request also runs on it without padding."""
-    source, opened = qdq(name, bits), partial(dynshape.InferenceSession, providers=providers)
+    source, opened = qdq(name, bits), partial(unchecked, providers=providers)
     session = opened(source, options(entries), dims=dims(name), dump_dir=dump)
     for feeds in requests(name):
         expected = plain(source).run(None, feeds)
@@ -66,7 +69,7 @@ def test_qnn_joins_many_short_rows(bits, width):
         "{ t = Tanh(x) y = Concat<axis = 1>(x, t) }"
     )
     source = quantised(source, [feeds := {"x": floats(2, 19, width)}], bits)
-    session = dynshape.InferenceSession(source, options(NO_CPU), [need(QNN)], dims={"n": 24})
+    session = unchecked(source, options(NO_CPU), [need(QNN)], dims={"n": 24})
     assert share_of_error(session.run(None, feeds), plain(source).run(None, feeds)) < 0.01
     assert not session.stats().cpu_runs
 
@@ -87,7 +90,7 @@ def test_openvino_compiles_a_concat_of_channels(shape, sizes):
         "q = QuantizeLinear(x, step, zero) d = DequantizeLinear(q, step, zero) "
         f"c = Concat<axis = {sizes.index(5)}>(d, d) y = Tanh(c) }}"
     )
-    session = dynshape.InferenceSession(source, None, [need(OPENVINO)], dims={"n": 8})
+    session = unchecked(source, None, [need(OPENVINO)], dims={"n": 8})
     check(session, plain(source), {"x": floats(*sizes)}, tolerance=0.06)
     assert not session.stats().cpu_runs
 
@@ -101,6 +104,6 @@ def test_openvino_compiles_a_concat_of_channels(shape, sizes):
 )
 def test_a_compile_that_fails_on_a_repair_names_it(x, wanted):
     source = model(f"g ({x} x) => (y) {{ e = Exp(x) y = ReduceSum(e) }}")
-    session = dynshape.InferenceSession(source, options(NO_CPU), [need(QNN)], dims={"n": 8})
+    session = unchecked(source, options(NO_CPU), [need(QNN)], dims={"n": 8})
     with pytest.raises(dynshape.ProviderError, match=wanted):
         session.warmup()

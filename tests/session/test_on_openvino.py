@@ -6,6 +6,7 @@ import pytest
 import dynshape
 from dynshape._runtime.providers import installation
 from tests.models import check, floats, model, plain
+from tests.rules.test_hazards import load
 from tests.runtime.kit import OPENVINO, TOLERANCE, need
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nodes of the bucket:dynshape.DynshapeWarning")
@@ -77,3 +78,11 @@ def test_an_input_that_only_one_branch_reads(n):
     session = dynshape.InferenceSession(source, None, [need(OPENVINO)], dims={"n": "exact"})
     feeds = {"a0": np.float32([1, 2]), "b0": np.float32([4, 8]), "x": floats(n)}
     check(session, plain(source), feeds, TOLERANCE[OPENVINO])
+
+
+def test_the_watch_for_nan_after_attention_compiles():
+    proto, dims = load("composite__quantized_masked_encoder")
+    source, ids = proto.SerializeToString(), np.array([[1, 5, 2]])
+    session = dynshape.InferenceSession(source, None, [need(OPENVINO)], dims=dims, check=False)
+    check(session, plain(source), {"input_ids": ids, "attention_mask": ids * 0 + 1}, 0.05)
+    assert not session.stats().cpu_runs

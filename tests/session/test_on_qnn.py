@@ -12,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings("error::dynshape.DynshapeWarning")
 
 
 def on_qnn(source, dims):
-    return dynshape.InferenceSession(source, options(NO_CPU), [need(QNN)], dims=dims)
+    return dynshape.InferenceSession(source, options(NO_CPU), [need(QNN)], dims=dims, check=False)
 
 
 def test_a_decoder_with_a_cache():

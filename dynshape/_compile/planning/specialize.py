@@ -169,7 +169,8 @@ class _Writer:
         means = []
         for x in map(program.tensors.__getitem__, program.watched):
             if isinstance(x, Tensor) and all(map(self._number, x.shape)):  # Or its mean is NaN.
-                mean = emit("Flatten", emit("ReduceMean", self.name(x.name)), axis=0)
+                # OpenVINO's compiler can crash on a mean after attention that keeps its axes.
+                mean = emit("Flatten", emit("ReduceMean", self.name(x.name), keepdims=0), axis=0)
                 means.append(
                     mean if x.dtype == FLOAT32 else emit("Cast", mean, to=TensorProto.FLOAT)
                 )
