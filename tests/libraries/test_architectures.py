@@ -50,7 +50,7 @@ def check_merging(path, signature, ranges, rng):
     packs = "seq" in ranges
     assert dynshape.analyze(path).merging.ways == (("stack", "pack") if packs else ("stack",))
     dims = {name: 4 * most if packs else most for name, (_, most) in ranges.items()} | {"batch": 4}
-    session, requests = merging(path, dims, padding="strict"), []
+    session, requests = merging(path, dims, padding="strict", state=False), []
     for _ in range(16):
         sizes = {n: rng.integers(a, b + 1) for n, (a, b) in ranges.items()} | {"batch": 1}
         total = {"total": sizes["past"] + sizes["seq"]} if "past" in sizes else {}

@@ -197,3 +197,9 @@ def test_with_no_settings_200_tokens_take_at_most_three_graphs(prompt, contexts)
     generate(session, Chat(None, plain(source)), (prompt, *[1] * 199))
     *tokens, (_, first) = graphs_of(session, "seq", "past")
     assert (tokens, first) == ([(1, context) for context in contexts], 512)
+
+
+def test_explain_shows_a_sessions_buckets_and_that_a_decoder_can_be_packed(variables):
+    explanation = dynshape.analyze(decoder())
+    assert explanation.merging.ways == ("stack", "pack")
+    assert (explanation.buckets["seq"], explanation.splitting["seq"].way) == ([1, 40], "pieces")

@@ -49,7 +49,9 @@ def analyze(
 ) -> Explanation:
     """Say how each dim of a model would be padded. Nothing is compiled or run."""
     settings = (*from_argument(dims), *Environment.read().settings)
-    policy = Policy(settings, combinations=from_combinations(buckets), state=StateNames.of("auto"))
+    # A decoder gets a session's buckets. Its cache is not left in place, which would hide packing.
+    state = replace(StateNames.of("auto"), is_copied=True)
+    policy = Policy(settings, combinations=from_combinations(buckets), state=state)
     with closing(load_model(model)) as loaded:
         graph = graph_of(loaded)
         cases = Compiler(graph, policy).cases

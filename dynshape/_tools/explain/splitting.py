@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from dynshape._plan import Case, Stage
+from dynshape._plan.pieces import Refusal
 from dynshape._plan.statistics import Statistic
 from dynshape._plan.tiles import Overlap, overlap_along
 from dynshape._plan.windows import CannotTile, Chain, Whole
@@ -15,7 +16,7 @@ from dynshape._sizes import all_dims
 class Splitting:
     """How `overflow="split"` serves one dim. docs/tiles.md describes the fields."""
 
-    way: str  # "parts", "tiles" or "none".
+    way: str  # "parts", "tiles" or "none"; for a decoder's prompt, "pieces" or "whole".
     window: int | None = None
     overlap: int | None = None
     step: int | None = None
@@ -29,6 +30,10 @@ class Splitting:
     def __str__(self) -> str:
         if self.way == "parts":
             return "cut into parts: its positions are independent"
+        if self.way == "pieces":
+            return "run in pieces, if the prompt's masks and positions allow; else whole on the CPU"
+        if self.way == "whole":
+            return f"run whole on the CPU: {self.reason}"
         if self.way == "none":
             return f"cannot be split: {self.reason}"
         shared = f"{self.statistics} shared statistic{'s' * (self.statistics > 1)}"
@@ -44,6 +49,12 @@ class Splitting:
 
 def splitting(case: Case, dim: str) -> Splitting:
     """Of several stages, this gives the widest window, and their costs weighted by their work."""
+    if isinstance(proof := case.proofs.get(dim), Refusal):
+        return Splitting("whole", reason=proof.reason)
+    if proof and proof.refused:
+        return Splitting("whole", reason=next(iter(proof.refused.values())))
+    if proof:
+        return Splitting("pieces")
     stages = [stage for stage in case.statics if dim in stage.along]
     statistics = sum(
         _is_along(each, stage, dim) for stage in case.stages for each in stage.statistics
