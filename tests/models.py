@@ -102,6 +102,11 @@ def centring():
     )
 
 
+def shares():
+    """A softmax of each row, which no tiles can serve. It is independent along the batch."""
+    return model("shares (float[batch, seq] x) => (float[batch, seq] y) { y = Softmax(x) }")
+
+
 def decoder():
     """Two attention layers with a cache. The mask's declared length is false, as in old exports."""
     layers = "".join(

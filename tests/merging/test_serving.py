@@ -17,7 +17,7 @@ from dynshape._serve.execute import Execution
 from dynshape._serve.queue import Queue
 from dynshape._serve.sharing import Sharing
 from tests.merging.kit import check_many, graph_runs, merging
-from tests.models import assert_same, centring, check, encoder, floats, model, plain, tokens
+from tests.models import assert_same, centring, check, encoder, floats, model, plain, shares, tokens
 from tests.runtime.kit import posix_only
 
 ONE_GRAPH = {"batch_size": 1, "sequence_length": 64}
@@ -104,8 +104,9 @@ def test_lists_that_are_empty_lazy_or_wrong():
     assert [mean.item() for (mean,) in session.run_many(["mean"], refilled())] == [0, 1, 2]
     with pytest.raises(dynshape.ShapeError, match="takes a list"):
         session.run_many(None, {"x": floats(1, 3)})
+    whole_rows = merging(shares(), {"batch": 1, "seq": 16})
     with pytest.raises(dynshape.ShapeError, match=r"^Request 1: seq is 17, over its largest"):
-        session.run_many(None, [{"x": floats(1, 3)}, {"x": floats(1, 17)}])
+        whole_rows.run_many(None, [{"x": floats(1, 3)}, {"x": floats(1, 17)}])
     with pytest.raises(dynshape.ConfigError, match="merge is True or False"):
         dynshape.InferenceSession(centring(), merge="yes")
 

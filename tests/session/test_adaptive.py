@@ -158,7 +158,7 @@ def test_any_traffic_gets_right_answers_from_few_graphs(price, source):
 
 def test_room_to_grow_keeps_to_sizes_that_the_model_takes(price):
     price(85)
-    session = dynshape.InferenceSession(STRIDED, dims={"n": "adaptive:1000"})
+    session = dynshape.InferenceSession(STRIDED, dims={"n": "adaptive:1000"}, overflow="error")
     for count in (2, 5, 3, 40, 41):
         check(session, plain(STRIDED), {"x": floats(1, 24 * count)})
     assert all(size % 24 == 0 and size <= 1000 for (size,) in sizes_of(session))

@@ -40,7 +40,8 @@ def test_warmup_makes_only_the_combinations_and_a_pickle_keeps_them():
 def test_a_request_that_fits_each_dim_but_no_combination_overflows():
     feeds = {"x": floats(1, 12, 12)}
     with pytest.raises(ShapeError, match=r"is 12, over its largest bucket, .* the nearest entry"):
-        dynshape.InferenceSession(PAGE, buckets=TURNED).run(None, feeds)
+        dynshape.InferenceSession(PAGE, buckets=TURNED, overflow="error").run(None, feeds)
+    check(dynshape.InferenceSession(PAGE, buckets=TURNED), plain(PAGE), feeds)
     with pytest.warns(dynshape.DynshapeWarning, match="so it grows"):
         check(dynshape.InferenceSession(PAGE, buckets=TURNED, overflow="grow"), plain(PAGE), feeds)
 

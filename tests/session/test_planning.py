@@ -11,7 +11,7 @@ import dynshape
 from dynshape import ConfigError, DynshapeWarning, ShapeError
 from dynshape._config.buckets import Auto, Fixed, Follows, PerSize, ladder
 from dynshape._config.settings import Source, parse_dims
-from tests.models import centring, check, encoder, floats, model, plain, tokens
+from tests.models import centring, check, encoder, floats, model, plain, shares, tokens
 
 INDEX, MAXIMUM = "ORT_MIGRAPHX_DYNAMIC_DIMENSIONS_INDEX", "ORT_MIGRAPHX_MAX_DYNAMIC_DIM_SIZE"
 
@@ -136,7 +136,7 @@ def test_overflow_grows_with_one_warning():
 
 @pytest.mark.parametrize(("overflow", "shape"), [("error", (5, 2)), ("split", (2, 5))])
 def test_overflow_raises_unless_the_request_can_be_split(overflow, shape):
-    session = dynshape.InferenceSession(centring(), dims={0: 4, 1: 4}, overflow=overflow)
+    session = dynshape.InferenceSession(shares(), dims={0: 4, 1: 4}, overflow=overflow)
     with pytest.raises(ShapeError, match="is 5, over its largest bucket, 4"):
         session.run(None, {"x": floats(*shape)})
 
@@ -194,7 +194,7 @@ def test_the_ladder_pads_by_at_most_half():
 
 @given(st.sets(st.integers(1, 40), min_size=1), st.integers(1, 40))
 def test_the_smallest_bucket_that_fits_is_used(sizes, length):
-    session = dynshape.InferenceSession(centring(), dims={"seq": sorted(sizes, reverse=True)})
+    session = dynshape.InferenceSession(shares(), dims={"seq": sorted(sizes, reverse=True)})
     if length > max(sizes):
         with pytest.raises(ShapeError):
             session.run(None, {"x": floats(1, length)})

@@ -10,7 +10,7 @@ from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 import dynshape
-from tests.models import assert_same, centring, check, encoder, floats, model, plain, tokens
+from tests.models import assert_same, centring, check, encoder, floats, model, plain, shares, tokens
 
 
 def described(arguments):
@@ -58,7 +58,7 @@ def test_run_options_reach_the_bucket():
 
 
 def test_run_async_reports_results_and_errors():
-    session = dynshape.InferenceSession(centring(), dims={"seq": 4})
+    session = dynshape.InferenceSession(shares(), dims={"seq": 4})
     calls, done = {}, threading.Semaphore(0)
 
     def callback(results, label, error):
@@ -68,7 +68,7 @@ def test_run_async_reports_results_and_errors():
     session.run_async(None, {"x": floats(1, 3)}, callback, "fits")
     session.run_async(None, {"x": floats(1, 5)}, callback, "too long")
     assert done.acquire(timeout=60) and done.acquire(timeout=60)
-    assert_same(calls["fits"][0], plain(centring()).run(None, {"x": floats(1, 3)}))
+    assert_same(calls["fits"][0], plain(shares()).run(None, {"x": floats(1, 3)}))
     assert calls["fits"][1] == "" and "seq is 5" in calls["too long"][1]
 
 

@@ -212,7 +212,8 @@ def test_rounding_that_the_model_amplifies_is_no_mismatch(rounding_otherwise):
 def test_a_request_over_the_buckets_follows_overflow():
     keywords = {"dims": {"n": 4}, "inputs": {"x": floats(7)}}
     with pytest.raises(dynshape.ShapeError, match="overflow='grow'"):
-        dynshape.verify(model(MEAN), **keywords)
+        dynshape.verify(model(MEAN), overflow="error", **keywords)
+    assert dynshape.verify(model(MEAN), **keywords).ok
     assert dynshape.verify(model(MEAN), overflow="grow", **keywords).ok
 
 
