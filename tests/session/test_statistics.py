@@ -139,7 +139,7 @@ def test_a_pyramid_with_a_resize_in_its_neck():
         g = GlobalAveragePool(low); k = Mul(low, g); s = Shape(c); up = Resize(k, "", "", s);
         sum = Add(up, c); a = GlobalAveragePool(sum); m = Mul(sum, a)"""
     )
-    assert serve(case, *sizes((1, 48, 22), (1, 10, 70)), dims=BUCKET).cpu_runs == 0
+    assert serve(case, *sizes((1, 48, 22), (1, 11, 69)), dims=BUCKET).cpu_runs == 0
 
 
 def test_narrow_windows_take_tiles_of_half_the_bucket():

@@ -9,7 +9,9 @@ import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from typing import Any
 
+import numpy as np
 from onnx import NodeProto
 
 from dynshape._compile.ir.dependence import Claims, Summary, Window, grows
@@ -29,6 +31,7 @@ from dynshape._sizes import Point, all_dims, exact_quotient, padded_dims, produc
 # Tiles that overlap by more than this share of their bucket cost more than another stage does.
 _MOST_OVERLAP = Fraction(1, 4)
 _LONG = 2**20 * 3**4 * 5**2  # A size that strides divide.
+_ORDINARY_SIZES: Any = np.arange(512, 640)
 
 
 def analyse_for_tiles(
@@ -48,6 +51,8 @@ def analyse_for_tiles(
             most = maxima[name] * _LONG // max(point(sizes[name]), 1)
             largest[dim] = min(largest.get(dim, most), most)
     stager = TileStager(survey, sizes.keys() - signature.dims, constraints.witness, largest)
+    if constraints.allows_cpu:
+        stager.move_uneven_windows()
     stages = stager.stages()
     if not constraints.allows_cpu and any(isinstance(s, Host) and s.nodes for s in stages):
         return ordinary
@@ -92,8 +97,21 @@ class TileStager(Stager):
             if self._is_on_host(statistic.source):
                 self._hosts.add(index)
 
+    def move_uneven_windows(self) -> None:
+        """Leave to the host each node that has a window only at some sizes.
+
+        A Resize to the size of a skip connection is one: at an odd size, its scale is not 2.
+        """
+        for index, node in enumerate(self._graph.nodes):
+            claims = None if index in self._copied else _claims_of(self._survey, node)
+            windows = [claims.along(dim) for dim in self._largest] if claims else []
+            for condition in (each.provided for each in windows if isinstance(each, Window)):
+                point = Point(dict.fromkeys(all_dims([condition]), _ORDINARY_SIZES))
+                if not np.all(point.scalar(condition)):
+                    self._hosts.add(index)
+
     def _with_statistics(self, survey: Survey, hosts: Collection[int]) -> Survey:
-        """A copy of the survey. A reduction gives way to its statistic, and a norm follows its."""
+        """A copy of the survey in which a statistic replaces each reduction, or precedes a norm."""
         marked, graph = copy.copy(survey), copy.copy(survey.graph)
         marked.graph, marked.facts, marked.hosts = graph, dict(survey.facts), set()
         graph.nodes, graph.reads, graph.names = [], [], set(graph.names)
@@ -143,7 +161,7 @@ class TileStager(Stager):
         return is_view or self._has(index, Trait.DEQUANTIZES)
 
     def _reads_whole_size(self, index: int) -> bool:
-        """As a sum that is divided by its count does. No tile has that size, but the host has."""
+        """Whether a node needs a size that only the host knows, as when it divides a sum by it."""
         if index in self._copied or index in self._statistics:
             return False
         node, facts = self._graph.nodes[index], self._survey.facts
@@ -166,7 +184,7 @@ class TileStager(Stager):
         return set()
 
     def _must_wait(self, index: int, level: int, levels: Mapping[int, int]) -> bool:
-        """For a statistic of that stage, or because its tiles would overlap too much."""
+        """A node waits for a statistic of that stage, or if the tiles would overlap too much."""
         makers = (self._makers.get(name) for name in self._reads([index]))
         beside = [maker for maker in makers if maker is not None and levels.get(maker) == level]
         own = self._overlaps[index] = {dim: self._overlap(index, dim) for dim in self._largest}
@@ -297,9 +315,8 @@ def _statistic(
     while axes == tuple(range(axes[0], x.rank)) and (viewed := _viewed(survey, source)):
         source = viewed
         pooled = (exact_quotient(count, product(source.shape[i:])) for i in range(source.rank))
-        if (
-            first := next((i for i, n in enumerate(pooled) if isinstance(n, int)), None)
-        ) is not None:
+        first = next((axis for axis, size in enumerate(pooled) if isinstance(size, int)), None)
+        if first is not None:
             sources.append((source, tuple(range(first, source.rank))))
     named = [(names[each.name], over) for each, over in sources if each.name in names]
     if not named:
