@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from dynshape._tools.verify import verify
     from dynshape._tools.verify.result import Verification
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BucketStats",

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+import dynshape._compile.rules  # noqa: F401 (importing it registers the rules)
 from dynshape._compile.ir.registry import NEWEST, all_rules
 
 INTRODUCTION = f"""# Operators

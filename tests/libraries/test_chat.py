@@ -19,6 +19,7 @@ torch = library("torch")
 pytestmark = [pytest.mark.download, pytest.mark.filterwarnings("error::dynshape.DynshapeWarning")]
 
 DIMS = {"batch_size": 1, "sequence_length": [1, 64], "attention_mask:1": 512}
+EXAMPLES = [block for block in code_blocks("docs/chat.md") if block.language == "python"]
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,7 @@ def smollm2(tmp_path_factory):
 
 
 def test_the_example_in_the_docs_answers_both_questions(smollm2):
-    (example,) = [block.code for block in code_blocks("docs/chat.md") if block.language == "python"]
+    (example,) = [block.code for block in EXAMPLES if not block.file]
     command = [sys.executable, "-c", example]
     said = subprocess.run(command, cwd=smollm2.parent, check=True, capture_output=True, text=True)
     assert said.stdout.index("Paris") < said.stdout.index("Rome")
