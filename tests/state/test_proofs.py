@@ -45,6 +45,7 @@ def served(source, dims, state, *requests):
 # Attention that is spelt out. Each form replaces some of these steps.
 STEPS = {
     "inputs": "",
+    "outputs": "",
     "x": "x = Identity(words)",
     "cache": "new = Concat<axis=1>(old, x)  all = Identity(new)",
     "weights": "masked = Where(causal, scores, low)  w = Softmax(masked)",
@@ -57,7 +58,7 @@ def attending(**form):
     steps = STEPS | form
     return build(
         f"""g (int64[1,seq] ids, float[1,past,8] old {steps["inputs"]})
-            => (float[1,?,?] y, float[1,?,8] new) {{
+            => (float[1,?,?] y, float[1,?,8] new {steps["outputs"]}) {{
         p = Shape<start=1, end=2>(old)  s = Shape<start=1>(ids)  t = Add(p, s)
         begin = Squeeze(p)  end = Squeeze(t)  keys = Range(i0, end, i1)  own = Range(begin, end, i1)
         rows = Unsqueeze(own, v1)  causal = LessOrEqual(keys, rows)  words = Gather(table, ids)
@@ -101,6 +102,10 @@ LOOK_BACK = {
         "weights": f"""first = Sub(rows, i6)  near = Less(first, keys)  seen = And(causal, near)
             masked = Where(seen, scores, low)  {SOFTMAX}"""
     },
+    "two capped products": {
+        "weights": f"""other = MatMul(x, turned)  both = Add(scores, other)  soft = Tanh(both)
+            wide = Mul(weak, soft)  masked = Where(causal, wide, low)  {SOFTMAX}"""
+    },
     "linear": {"weights": "on = Cast<to=1>(causal)  soft = Tanh(scores)  w = Mul(soft, on)"},
     "einsum": {"sum": 'a = Einsum<equation="bqk,bkd->bqd">(w, all)'},
     "a table of positions": {"x": "place = Gather(places, own)  x = Add(words, place)"},
@@ -128,6 +133,10 @@ LOOK_AHEAD = {
     "a floor after the mask": {"weights": f"{added('low')}  c = Max(masked, weak)  w = Softmax(c)"},
     "a mask after the softmax": {"weights": "u = Softmax(scores)  w = Where(causal, u, f0)"},
     "smoothed weights": {"weights": f"{added('low')}  u = Softmax(masked)  w = Add(u, f1)"},
+    "keys that the data hides": {
+        "weights": f"""good = Greater(scores, f1)  kept = Where(good, scores, low)
+            masked = Where(causal, kept, low)  {SOFTMAX}"""
+    },
     "a softmax over the queries": {"weights": f"{added('low')}  w = Softmax<axis=1>(masked)"},
     "scaled by the length": {"y": "n = Cast<to=1>(t)  y = Div(a, n)"},
     "positions from the end": {"x": "r = Sub(end, own)  e = Gather(places, r)  x = Add(words, e)"},
@@ -182,6 +191,25 @@ def test_padding_is_cut_unless_it_hides_every_key_from_a_position():
         real = np.ones((1, 10), bool)
         real[:, padding] = False
         assert chat(source, prompt(10, real=real)) == [in_pieces]
+
+
+@pytest.mark.parametrize(
+    "hiding",
+    [
+        "seen = Cast<to=9>(flags)  kept = Where(seen, scores, low)",
+        "off = Sub(f1, flags)  padding = Mul(off, low)  kept = Add(scores, padding)",
+    ],
+)
+def test_padding_that_is_kept_in_the_state_may_hide_every_key(hiding):
+    source = attending(
+        inputs=", float[1,seq] real, float[1,past] earlier",
+        outputs=", float[1,?] flags",
+        weights=f"""flags = Concat<axis=1>(earlier, real)  {hiding}
+            bias = Where(causal, f0, low)  masked = Add(kept, bias)  {SOFTMAX}""",
+    )
+    request = prompt(10, real=(np.arange(10) >= 2)[None].astype(np.float32))
+    state = {"old": "new", "earlier": "flags"}
+    assert served(source, {"seq": [1, 4], "past": 40}, state, request) == [False]
 
 
 def test_the_last_logits_come_from_the_last_piece_if_it_has_them():

@@ -7,6 +7,7 @@ from onnx import NodeProto
 from dynshape._compile.ir.facts import BOOL, FLOAT32, Tensor
 from dynshape._compile.passes.walk import origin_of
 from dynshape._compile.proofs.flow import (
+    QUANTIZERS,
     VIEWS,
     Unproven,
     attributes_of,
@@ -21,6 +22,15 @@ from dynshape._sizes import Size
 
 # After these, a score differs from the same chain applied to 0 by about the score's own size.
 _MASKING = ("Add", "Sub", "Mul", "Div", "Max", "Min", "Clip", "Where", "Cast")
+_PRODUCTS = (
+    *("MatMul", "Einsum", "Gemm", "MatMulInteger", "QLinearMatMul"),
+    *("com.microsoft.FusedMatMul", "com.microsoft.MatMulNBits"),
+)
+# These scale, cap or move the elements of their first input, and add no mask to them.
+_KEEPING_SCALE = (
+    *(*VIEWS, *QUANTIZERS, "Transpose", "Expand", "Slice", "Gather", "GatherElements"),
+    *("Cast", "Mul", "Div", "Neg", "Tanh", "Relu", "LeakyRelu"),
+)
 _LOWEST_FILTER = -1e28  # A mask of keys must be weaker than the one that hides later keys.
 
 
@@ -62,13 +72,20 @@ def weighed(prover: Prover, node: NodeProto) -> list[Relation]:
 
 
 def _mask_in(prover: Prover, name: str) -> str | None:
-    """A tensor of the host graph that is what these scores would be if all products were 0."""
+    """A tensor of the host graph that is what these scores would be if all products were 0.
+
+    None stands for 0. A mask that the host cannot compute is unproven, since it may hide the
+    earlier keys as deeply as the causal mask hides the later ones.
+    """
     flow, host = prover.flow, prover.host
     if (name := flow.source(name)) in prover.computable:
         return host.shared(name)
+    if _is_product(prover, name):
+        return None
+    unseen = Unproven("has scores whose mask cannot be computed before the run")
     node = flow.makers.get(name)
     if node is None or kind_of(node) not in (*_MASKING, *VIEWS, "Transpose"):
-        return None
+        raise unseen
     x = flow.tensor(node.input[0])
     if node.op_type in VIEWS or node.op_type == "Transpose":
         if (mask := _mask_in(prover, node.input[0])) is None:
@@ -80,13 +97,26 @@ def _mask_in(prover: Prover, name: str) -> str | None:
     masks = {each: _mask_in(prover, each) for each in node.input if each}
     unknown = [each for each in masks if each not in prover.computable]
     if not all(flow.tensor(each).is_float for each in (*unknown, name)):
-        return None
-    if node.op_type in ("Mul", "Div") and (len(unknown) > 1 or not masks[unknown[0]]):
-        return None
-    if not any(masks.values()) or (node.op_type == "Div" and node.input[1] in unknown):
+        raise unseen
+    is_scaled = node.op_type in ("Mul", "Div")
+    if (is_scaled and len(unknown) > 1) or (node.op_type == "Div" and node.input[1] in unknown):
+        raise unseen
+    if not any(masks.values()):
         return None
     inputs = (n and (masks[n] or host.constant(0, flow.tensor(n).dtype)) for n in node.input)
     return host.op(node.op_type, *inputs, like=node)
+
+
+def _is_product(prover: Prover, name: str) -> bool:
+    """Whether a tensor is a product, or a sum of some, that was at most scaled, capped or moved."""
+    flow = prover.flow
+    if (node := flow.makers.get(name := flow.source(name))) is None or name in prover.computable:
+        return False
+    if (kind := kind_of(node)) in ("Add", "Sub"):
+        return all(_is_product(prover, each) for each in node.input)
+    if kind in _KEEPING_SCALE:
+        return any(_is_product(prover, each) for each in node.input[: 2 if kind == "Mul" else 1])
+    return kind in _PRODUCTS
 
 
 def _is_cleared(prover: Prover, reader: NodeProto, name: str) -> bool:
