@@ -103,7 +103,7 @@ test-libraries: .venv-libraries/.ready
 define on_runtime
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install -q --no-compile $(1) pytest pytest-xdist hypothesis huggingface_hub
-	$(@D)/bin/pip install -q --no-deps -e . && $(@D)/bin/pip install -q numpy onnx tqdm
+	$(@D)/bin/pip install -q --no-deps -e . && $(@D)/bin/pip install -q ml_dtypes numpy onnx tqdm
 endef
 
 .venv-oldest/.ready: pyproject.toml

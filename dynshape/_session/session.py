@@ -34,6 +34,12 @@ class InferenceSession(Surface):
     The first four parameters are onnxruntime's, and so are the last three, of which
     `enable_fallback` and `read_config_from_model` do nothing. docs/settings.md explains the others.
     The first may also be the folder of a bundle, which `build` wrote.
+
+    The examples use the model of docs/tutorial.md, which subtracts the mean from each row.
+
+    >>> session = dynshape.InferenceSession("centre.onnx", dims={"batch": 1, "length": 8})
+    >>> session.run(None, {"x": np.float32([[2, 4, 6]])})[0].tolist()
+    [[-2.0, 0.0, 2.0]]
     """
 
     def __init__(
@@ -102,6 +108,14 @@ class InferenceSession(Surface):
         """What `run` returns for each request, in order. An error names its request's index.
 
         With `streams`, each request is one step of its stream. If any fails, no stream advances.
+
+        >>> dims = {"batch": 1, "length": 8}
+        >>> session = dynshape.InferenceSession("centre.onnx", dims=dims, merge=True)
+        >>> requests = [{"x": np.float32([[1, 3]])}, {"x": np.float32([[2, 4, 6]])}]
+        >>> [y.tolist() for (y,) in session.run_many(None, requests)]
+        [[[-1.0, 1.0]], [[-2.0, 0.0, 2.0]]]
+        >>> session.stats().buckets[0].runs
+        1
         """
         if streams is not None:
             return step_together(self, streams, output_names, input_feeds, run_options)
@@ -114,6 +128,10 @@ class InferenceSession(Surface):
 
         The future gives the outputs, or raises what `run` would. Cancelling it drops a request
         that still waits. In a coroutine, await `asyncio.wrap_future(future)`.
+
+        >>> session = dynshape.InferenceSession("centre.onnx")
+        >>> session.submit(None, {"x": np.float32([[1, 3]])}).result()[0].tolist()
+        [[-1.0, 1.0]]
         """
         names = list(output_names or ())
         feeds = dict(input_feed) if isinstance(input_feed, Mapping) else input_feed
@@ -163,6 +181,11 @@ class InferenceSession(Surface):
 
         In the background, requests use the best bucket that is ready, and the thread is returned.
         `link` first compiles them into one binary in `cache_dir`, where the provider can do that.
+
+        >>> session = dynshape.InferenceSession("centre.onnx", dims={"batch": 1, "length": [4, 16]})
+        >>> session.warmup()
+        >>> session.stats().compiles
+        2
         """
         executor = self._executor
         executor.lease()
@@ -174,6 +197,13 @@ class InferenceSession(Surface):
         return None
 
     def stats(self) -> Stats:
+        """What this session has run and compiled so far.
+
+        >>> session = dynshape.InferenceSession("centre.onnx", dims={"batch": 1, "length": 8})
+        >>> _ = session.run(None, {"x": np.float32([[1, 3]])})
+        >>> session.stats().runs, session.stats().padding_waste
+        (1, 4.0)
+        """
         return self._executor.stats(self._workers.waiting)
 
     def save_traffic(self, path: str | os.PathLike[str]) -> None:

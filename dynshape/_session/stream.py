@@ -36,6 +36,13 @@ class Stream:
     """Plain onnxruntime, fed its own state outputs. `InferenceSession.stream` makes one.
 
     A step that fails leaves the state as it was. Streams are independent of each other.
+
+    >>> stream = dynshape.InferenceSession("decoder.onnx").stream()
+    >>> (logits,) = stream.run(["logits"], {"input_ids": [[5, 6, 7]]})
+    >>> other = stream.fork()
+    >>> other.truncate(1)
+    >>> stream.length, other.length
+    (3, 1)
     """
 
     def __init__(self, session: Owner, shapes: State, initial: Feeds | None = None) -> None:

@@ -17,6 +17,10 @@ def wrap(
 
     It takes the same keywords. A session that is already static is reused as it is, with no
     compile: pass `padding="plain"`, and name in `axes` each axis that a request may shorten.
+
+    >>> session = dynshape.wrap(onnxruntime.InferenceSession("centre.onnx"), dims={"length": 8})
+    >>> session.run(None, {"x": np.float32([[1, 3]])})[0].tolist()
+    [[-1.0, 1.0]]
     """
     # These need the onnx package, which `import dynshape` does not.
     from dynshape._model import load_model

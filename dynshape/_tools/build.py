@@ -60,6 +60,12 @@ def build(
     `fallback` puts the model in too, for requests that need the CPU. `link` joins the graphs into
     one binary where the provider can, by default only if this machine can load that binary.
     With `cache_dir`, a build that was interrupted resumes. The folder is whole or untouched.
+
+    >>> dynshape.build("centre.onnx", "bundle", dims={"batch": 1, "length": [4, 16]}).buckets
+    {'batch': [1], 'length': [4, 16]}
+    >>> session = dynshape.InferenceSession("bundle")
+    >>> session.run(None, {"x": np.float32([[1, 3]])})[0].tolist(), session.stats().compiles
+    ([[-1.0, 1.0]], 0)
     """
     if tuned := next((x for x in keywords.values() if isinstance(x, Tuning)), None):
         keywords = {key: value for key, value in keywords.items() if value is not tuned}

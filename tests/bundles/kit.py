@@ -20,7 +20,7 @@ def shipped(source, folder, **keywords):
 
 
 def rewrite(folder, change=lambda manifest: None):
-    """Change a bundle and mend its checksums, following docs/bundles.md."""
+    """Change a bundle and mend its checksums, following docs/formats.md."""
     manifest = json.loads((folder / "bundle.json").read_text())
     del manifest["crc32"]
     for name in manifest["files"]:

@@ -47,7 +47,7 @@ def test_verify_finds_state_that_is_kept_wrongly(path, monkeypatch):
 
 
 class Exported:
-    """A program that knows only the description, as docs/export.md gives it."""
+    """A program that knows only the description, as docs/formats.md gives it."""
 
     def __init__(self, folder):
         self.graphs = json.loads((folder / "core.json").read_text())["graphs"]

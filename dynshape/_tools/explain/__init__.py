@@ -47,7 +47,11 @@ def analyze(
     *,
     buckets: Iterable[Mapping[Any, int] | str] | None = None,
 ) -> Explanation:
-    """Say how each dim of a model would be padded. Nothing is compiled or run."""
+    """Say how each dim of a model would be padded. Nothing is compiled or run.
+
+    >>> dynshape.analyze("centre.onnx").verdicts
+    {'batch': 'safe', 'length': 'repaired'}
+    """
     settings = (*from_argument(dims), *Environment.read().settings)
     # A decoder gets a session's buckets. Its cache is not left in place, which would hide packing.
     state = replace(StateNames.of("auto"), is_copied=True)

@@ -57,6 +57,12 @@ def export(
 
     The graph is made for the first of `providers`, which need not be installed. Without one, it
     is right on every provider that dynshape knows, and may be slower.
+
+    >>> dynshape.export("centre.onnx", "padded.onnx", dims={"batch": 1, "length": 8})["sizes"]
+    {'batch': 1, 'length': 8}
+    >>> session = onnxruntime.InferenceSession("padded.onnx")
+    >>> session.run(None, {"x": np.float32([[1, 3]])})[0].tolist()
+    [[-1.0, 1.0]]
     """
     path, settings = Path(output), (*from_argument(dims), *Environment.read().settings)
     provider, options = next(iter(parse(providers, provider_options).items()), (None, {}))

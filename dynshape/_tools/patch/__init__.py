@@ -20,6 +20,11 @@ def patch(*, models: Models | None = None, **keywords: Any) -> "Patch":
     the library's. `models` maps patterns of file names to keywords for those models alone, or to
     None to leave them to onnxruntime. The block gets a list of the sessions so far, which keep
     working after it.
+
+    >>> with dynshape.patch(dims={"length": 8}) as sessions:
+    ...     session = onnxruntime.InferenceSession("centre.onnx")
+    >>> sessions == [session], isinstance(session, dynshape.InferenceSession)
+    (True, True)
     """
     return Patch(Opener(keywords, models))
 
@@ -28,6 +33,12 @@ def install(*, models: Models | None = None, **keywords: Any) -> list[InferenceS
     """`patch` for the rest of the process, in place of any earlier `install`.
 
     Returns the list to which each session is added as it is opened.
+
+    >>> sessions = dynshape.install(dims={"length": 8})
+    >>> session = onnxruntime.InferenceSession("centre.onnx")
+    >>> dynshape.uninstall()
+    >>> sessions == [session]
+    True
     """
     opener = Opener(keywords, models)
     hook.set_installed(opener)

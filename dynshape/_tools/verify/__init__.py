@@ -68,6 +68,9 @@ def verify(
     up. Integers must be equal. Floats may differ by `tolerance` times the largest value, or 1.
     With `merge`, the requests are then run all at once, and compared again.
     The result is `ok` only if the requests could have shown a fault.
+
+    >>> dynshape.verify("centre.onnx", dims={"batch": 1, "length": 8}).ok
+    True
     """
     if tolerance is not None and not (isinstance(tolerance, Real) and tolerance >= 0):
         raise ConfigError(f"tolerance is a number from 0 up; got {tolerance!r}.")
