@@ -158,6 +158,7 @@ class MadeUp:
     def __init__(self, whole: Signature, domain: Domain, rng: np.random.Generator) -> None:
         self._whole, self._example, self._rng = whole, domain.case.example, rng
         self._turn = 0
+        self._avoids_zeros = _divides_by_data(domain)
         # A graph that writes its cache in place serves only masks of ones, so make those.
         self._fills_masks = any(
             x.kept and x.kept.must_be_zero for x in domain.case.analysis.statics
@@ -183,6 +184,8 @@ class MadeUp:
                     feeds[name] = np.ones_like(array)
                 elif name in self._constants and ids > 2:
                     feeds[name] = self._parameter(name, array, sizes, turn if bold else 0)
+                if self._avoids_zeros and array.dtype.kind in "iu":
+                    feeds[name] = np.where(feeds[name] == 0, 1, feeds[name]).astype(array.dtype)
             yield {name: np.asarray(array) for name, array in feeds.items()} | dict(self._example)
 
     def _floats(self, noise: Any, turn: int) -> Any:
@@ -231,6 +234,15 @@ def cropped(
             if longest == given[measured] or (longest < given[measured] and _LENGTH.search(name)):
                 result[name] = np.asarray(np.minimum(result[name], sizes[measured]), each.dtype)
     return result
+
+
+def _divides_by_data(domain: Domain) -> bool:
+    """Whether an integer of a request may be a divisor. A 0 there kills some onnxruntimes."""
+    nodes = (node for node in domain.case.graph.nodes if node.op_type in ("Div", "Mod"))
+    divisors = (domain.facts.get(node.input[1]) for node in nodes)
+    return any(
+        x and x.dtype.kind in "iu" and x.value is None and x.uniform is None for x in divisors
+    )
 
 
 def _is_setting(each: Input) -> bool:

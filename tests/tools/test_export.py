@@ -32,7 +32,7 @@ from tests.models import (
     plain,
     tokens,
 )
-from tests.runtime.kit import CPU, OPENVINO, QNN, emulator, need
+from tests.runtime.kit import CPU, OPENVINO, QNN, TOLERANCE, emulator, need
 
 HAZARDS = sorted((Path(__file__).parents[1] / "rules" / "hazards").glob("*.onnxtxt"))
 DIMS = {"batch_size": 2, "sequence_length": [8, 16]}
@@ -160,6 +160,19 @@ def test_an_export_is_right_or_fails_on_a_provider(provider, tmp_path):
     for width, other in (33, 33), (64, 64), (5, 6):
         with pytest.raises(Exception, match=r"dynshape/(w_is_over|the_sizes_of|the_request_must)"):
             session.run(None, {"x": floats(1, 2, 4, width), "z": floats(1, 2, 4, other)})
+
+
+@pytest.mark.parametrize("provider", [CPU, OPENVINO])
+@pytest.mark.parametrize("name", ["shape__int32_length_hash", "layout__resize_align_corners"])
+def test_sizes_that_need_64_bits_are_right_at_every_size(provider, name, tmp_path):
+    need(provider)
+    proto = onnx.parser.parse_model(next(x for x in HAZARDS if x.stem == name).read_text())
+    source, signature = proto.SerializeToString(), signature_of(proto.graph)
+    dynshape.export(source, path := tmp_path / "out.onnx", dims=dict.fromkeys(signature.dims, 16))
+    session, rng = plain_on(provider, path), np.random.default_rng(0)
+    for size in range(2, 17):
+        layouts = signature.layouts(dict.fromkeys(signature.dims, size))
+        check(session, plain(source), varied_inputs(layouts, rng), TOLERANCE[provider])
 
 
 @pytest.mark.parametrize("provider", [CPU, QNN])

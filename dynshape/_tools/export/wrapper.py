@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ModelProto, ValueInfoProto, helper, numpy_helper
 
+from dynshape._compile.ir.arithmetic import whole
 from dynshape._compile.ir.facts import FLOAT32, FLOAT64, INT64, DType, is_float
 from dynshape._compile.ir.lowering import Lowering
 from dynshape._compile.ir.program import SizeTensor
@@ -33,6 +34,7 @@ from dynshape._sizes import (
     equal,
     has_positions,
     is_padded,
+    minimum,
     of,
     spell,
     substitute,
@@ -49,22 +51,26 @@ _TESTED = (
     "no_flag",
     "runs",
 )  # A run that fails is an error anyway.
+_LARGEST_TABLE, _LARGE_FACTOR = 2**18, 2**20
 _PADDABLE = {"float32", "float64", "int32", "int64", "uint8", "int8"}
 
 
 class SizeGraph(Lowering[str]):
-    """Adds nodes to `graph` that compute sizes from the real sizes of the dims and a bucket."""
+    """Adds nodes to `graph` that compute sizes from the real sizes of the dims and a bucket.
+
+    It `distrusts` a provider that might take these nodes, and compute them in fewer bits.
+    """
 
     def __init__(
         self,
         graph: GraphProto,
         taken: Collection[str],
         bucket: Mapping[str, int],
-        off_the_npu: bool = False,
+        distrusts: bool = False,
     ) -> None:
         self.graph, self.bucket = graph, bucket
         self.real: dict[str, str] = {}  # The value that holds each dim's real size.
-        self._taken, self._off_the_npu = taken, off_the_npu
+        self._taken, self._distrusts = taken, distrusts
         self._unknown_one = ""
         self._constants: dict[bytes, str] = {}
         self._numbers = itertools.count()
@@ -106,6 +112,30 @@ class SizeGraph(Lowering[str]):
                 self._done[key] = self._variable(atom)
         return self._done[key]
 
+    def integer(self, size: Scalar) -> str:
+        """A provider may have only 32 bits, so a formula that needs more is looked up instead."""
+        if not (self._distrusts and isinstance(size, Expr) and _needs_64_bits(size)):
+            return super().integer(size)
+        names = sorted({each.name for each in size.variables if each.kind is Kind.REAL})
+        counts = [self.bucket.get(name, _LARGEST_TABLE) + 1 for name in names]
+        length = self._length if has_positions(size) else 1
+        if math.prod(counts) * length > _LARGEST_TABLE:
+            return super().integer(size)
+        grid = [each.ravel() for each in np.indices(counts)]
+        if has_positions(size):
+            rows = zip(*(each.tolist() for each in grid), strict=True) if names else [()]
+            points = (Point(dict(zip(names, row, strict=True)), self.bucket) for row in rows)
+            table = np.stack([point.along(size, length) for point in points])
+        else:
+            values = Point(dict(zip(names, grid, strict=True)), self.bucket).scalar(size)
+            table = np.broadcast_to(values, math.prod(counts))[:, None]
+        index: Size = 0
+        for name, count in zip(names, counts, strict=True):
+            index = index * count + minimum(dim(name), count - 1)
+        dtype = INT64 if whole(size) == size else FLOAT64
+        row = self.op("Gather", self.constant(table, dtype), self.integer(index))
+        return self.part(self.op("Reshape", row, self.constant([length])), 0, length)
+
     def _variable(self, variable: Variable) -> str:
         if variable.kind is Kind.POSITION:
             return self.part(self.constant(np.arange(self._length)), 0, self._length)
@@ -121,7 +151,7 @@ class SizeGraph(Lowering[str]):
         the shape of all that follows unknown.
         """
         bounds = [self.constant([start]), self.constant([end])]
-        if self._off_the_npu:
+        if self._distrusts:
             if not self._unknown_one:
                 size = self.op("Gather", vector, bounds[0])
                 self._unknown_one = self.cast(self.op("Less", self.integer(-1), size), INT64)
@@ -130,7 +160,7 @@ class SizeGraph(Lowering[str]):
 
     def of_length(self, vector: str, length: int) -> str:
         """Undo `part`. OpenVINO must know the length of a vector that gives a tensor its shape."""
-        return self.op("Reshape", vector, self.constant([length])) if self._off_the_npu else vector
+        return self.op("Reshape", vector, self.constant([length])) if self._distrusts else vector
 
     def vector(self, sizes: Sequence[Scalar], floats: bool = False) -> str:
         parts = [*map(self.double if floats else self.integer, sizes)]
@@ -138,10 +168,23 @@ class SizeGraph(Lowering[str]):
 
     def along(self, formula: Scalar, length: int, floats: bool) -> str:
         self._length = length
-        return self.op("Expand", self.vector([formula], floats), self.constant([length]))
+        value = self.vector([formula], floats)
+        return (
+            value if has_positions(formula) else self.op("Expand", value, self.constant([length]))
+        )
 
     def allocated(self, shape: Sequence[Size]) -> list[int]:
         return [Point(self.bucket)(at_bucket(size)) for size in shape]
+
+
+def _needs_64_bits(size: Expr) -> bool:
+    """Whether a formula has a fraction, or a number whose products may overflow 32 bits."""
+    calls = [atom for atoms, _ in size.terms for atom in atoms if isinstance(atom, Call)]
+    return any(atoms and abs(factor) >= _LARGE_FACTOR for atoms, factor in size.terms) or any(
+        whole(of(each)) != of(each)
+        or any(isinstance(x, Expr) and _needs_64_bits(x) for x in each.args)
+        for each in calls
+    )
 
 
 def can_be_wrapped(case: Case) -> bool:
@@ -159,11 +202,15 @@ def can_be_wrapped(case: Case) -> bool:
 def wrapped(graph: Graph, case: Case, core: ModelProto, bucket: Mapping[str, int]) -> ModelProto:
     """A model with the original's inputs and outputs. It takes `core` apart."""
     (stage,), outer = case.stages, GraphProto(name=core.graph.name)
-    sizes = SizeGraph(outer, graph.names, bucket, off_the_npu=graph.target.rounds_integers)
+    sizes = SizeGraph(
+        outer, graph.names, bucket, distrusts=graph.target.rounds_integers or graph.target.narrows
+    )
     inner = _before(sizes, case)
     made = (value.name for value in core.graph.output if value.name not in stage.inputs)
     results = {name: sizes.name("padded_result") for name in made}
     is_quantized = any(node.op_type == "DequantizeLinear" for node in core.graph.node)
+    for value in (value for value in core.graph.output if value.name in results):
+        outer.value_info.add(name=results[value.name], type=value.type)
     _rename(core.graph, inner | results)
     outer.node.extend(core.graph.node)
     outer.initializer.extend(core.graph.initializer)
