@@ -2,6 +2,9 @@
 
 That release wrote everything in released/: examples/ holds the code of its docs, and the rest it
 made from `centring()`, with the buckets in DIMS. Never make them again with newer code.
+
+released/bundles/ holds bundles of format 1, which `python -m tests.test_released` built. They may
+be built again only until that format is released.
 """
 
 import json
@@ -15,11 +18,19 @@ import pytest
 
 import dynshape
 from dynshape._cli import main
+from tests.bundles.test_other_languages import Program
 from tests.conftest import download
-from tests.models import centring, check, encoder, floats, plain, tokens
+from tests.models import assert_same, centring, check, encoder, floats, plain, tokens
+from tests.state import decoders
+from tests.state import test_cross_attention as branched
 
 RELEASED = Path(__file__).parent / "released"
 DIMS = {"batch": 2, "seq": 8}
+BUNDLES = {
+    "padded": (centring, {"dims": DIMS}),
+    "chat": (decoders.decoder, {"dims": {"batch": 2, "seq": [1, 4], "total": 16}, "merge": True}),
+    "branches": (lambda: branched.MERGED[0], {"dims": branched.DIMS | {"batch": 2, "seq": 4}}),
+}
 
 
 @pytest.mark.parametrize("path", sorted(RELEASED.glob("examples/*")), ids=lambda path: path.stem)
@@ -76,3 +87,28 @@ def test_a_new_export_is_described_as_the_old_one_was(tmp_path):
         assert each.keys() in [theirs.keys() for theirs in old["size_inputs"].values()]
     labels = [onnx.load(folder / "core.onnx").metadata_props for folder in (tmp_path, RELEASED)]
     assert labels[0] == labels[1]
+
+
+def test_a_bundle_pads_cuts_and_tiles():
+    session = dynshape.InferenceSession(RELEASED / "bundles/padded")
+    for shape in (1, 3), (5, 8), (2, 19):
+        check(session, plain(centring()), {"x": floats(*shape)})
+    check(Program(RELEASED / "bundles/padded"), plain(centring()), {"x": floats(1, 3)})
+
+
+def test_a_bundle_holds_a_chat():
+    session = dynshape.InferenceSession(RELEASED / "bundles/chat")
+    chat = decoders.Chat(session.stream(), plain(decoders.decoder()))
+    for count in (7, 1, 1):
+        chat.say(count)
+
+
+def test_a_bundle_takes_its_branches():
+    stream = dynshape.InferenceSession(RELEASED / "bundles/branches").stream()
+    for feeds, y, _ in branched.steps(plain(branched.MERGED[0]), (3, 1), floats(2, 5, 4)):
+        assert_same(stream.run(None, feeds), [y])
+
+
+if __name__ == "__main__":
+    for name, (make, keywords) in BUNDLES.items():
+        dynshape.build(make(), RELEASED / "bundles" / name, **keywords)

@@ -1,7 +1,7 @@
 """What `bundle.json` holds, besides its format and its list of files.
 
 This and the records of `_plan` are format 1. A field may be added if it has a default, but none
-may be renamed or removed: tests/released/bundle must keep loading.
+may be renamed or removed: tests/released/bundles must keep loading.
 """
 
 from collections.abc import Mapping, Sequence

@@ -32,7 +32,8 @@ from tests.models import (
     plain,
     tokens,
 )
-from tests.runtime.kit import CPU, OPENVINO, QNN, TOLERANCE, emulator, need
+from tests.rules.test_hazards import MISOPTIMIZED
+from tests.runtime.kit import CPU, OPENVINO, QNN, TOLERANCE, emulator, need, options
 
 HAZARDS = sorted((Path(__file__).parents[1] / "rules" / "hazards").glob("*.onnxtxt"))
 DIMS = {"batch_size": 2, "sequence_length": [8, 16]}
@@ -96,13 +97,16 @@ def test_every_hazard_that_is_padded_exports_exactly(path, tmp_path):
             dynshape.export(source, output, dims=dims)
         return
     dynshape.export(source, output, dims=dims)
-    session, rng = plain(output), np.random.default_rng(0)
+    session, oracle, rng = plain(output), plain(source), np.random.default_rng(0)
+    if path.stem in MISOPTIMIZED:  # onnxruntime without its optimiser is right too.
+        level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        oracle = ort.InferenceSession(source, options(graph_optimization_level=level), [CPU])
     for size in (16, 12, 8):
         feeds = varied_inputs(signature.layouts(dict.fromkeys(dims, size)), rng)
         feeds = {
-            n: x + 1 if x.dtype.kind == "i" and "mask" not in n else x for n, x in feeds.items()
+            n: x + 1 if x.dtype.kind in "iu" and "mask" not in n else x for n, x in feeds.items()
         }
-        check(session, plain(source), {name: np.asarray(x) for name, x in feeds.items()})
+        check(session, oracle, {name: np.asarray(x) for name, x in feeds.items()})
 
 
 def test_values_that_padding_would_change_fail_and_are_described(tmp_path):
@@ -130,16 +134,14 @@ def test_the_core_can_be_driven_from_its_description(tmp_path):
 
 
 def plain_on(provider, path):
-    options = ort.SessionOptions()
-    options.log_severity_level = 4
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    own = options({"session.record_ep_graph_assignment_info": "1"}, log_severity_level=4)
     settings = emulator() if need(provider) == QNN else {}
     if provider == OPENVINO:  # On one thread, it hides the failure of a node.
         settings = {"load_config": json.dumps({"CPU": {"INFERENCE_NUM_THREADS": "1"}})}
     if devices := installation.plugin_devices(provider):
-        options.add_provider_for_devices(devices[:1], settings)
-        return ort.InferenceSession(path, options, enable_fallback=0)
-    return ort.InferenceSession(path, options, [(provider, settings)], enable_fallback=0)
+        own.add_provider_for_devices(devices[:1], settings)
+        return ort.InferenceSession(path, own, enable_fallback=0)
+    return ort.InferenceSession(path, own, [(provider, settings)], enable_fallback=0)
 
 
 STRIDED_MEAN = model(
