@@ -41,7 +41,7 @@ class Archive(Protocol):
 
 
 class Compiler:
-    """With a plan from its `archive`, it analyses the model only once a graph has to be made."""
+    """Makes a plan and its graphs. With a stored plan, it analyses only when a graph is needed."""
 
     def __init__(self, graph: Graph, policy: Policy, archive: Archive | None = None) -> None:
         self.graph, self.policy = graph, with_state_pinned(graph, policy)
@@ -60,11 +60,11 @@ class Compiler:
             if text := self._archive.get(key):
                 return decode(text, Plan)
         self._archive.put(key, text := encode(self._new_plan(), Plan))
-        return decode(text, Plan)  # So this start and the next work from the very same thing.
+        return decode(text, Plan)  # Then this start uses exactly the plan that the next will read.
 
     @cached_property
     def cases(self) -> list[AnalysedCase]:
-        """Those of the plan: one for each branch that inputs are found for, or else one."""
+        """The plan's cases: one for each branch that example inputs reach, or else a single one."""
         return [self._with_proofs(case) for case in self._unproven]
 
     @cached_property
@@ -95,7 +95,7 @@ class Compiler:
         if branch and branch.condition:
             return self._condition(branch, branch.condition)
         case = self._case(branch, change)
-        # Of the variants, only those for the other side of a choice by size take long prompts.
+        # Only the usual case, and one for a branch that other sizes pick, need to cut long prompts.
         is_other_side = change.witness and any(each.picks_branch for each in case.requirements)
         return self._with_proofs(case) if change == Change() or is_other_side else case
 
@@ -133,7 +133,7 @@ class Compiler:
         return root if root and listed(root) else None
 
     def _analyse(self) -> None:
-        """Making the cases registers the makers of their graphs."""
+        """Make the cases, which registers the functions that build their graphs."""
         assert self.cases
 
     def _new_plan(self) -> Plan:
@@ -160,7 +160,7 @@ class Compiler:
         return self._flows[graph]
 
     def _with_proofs(self, case: AnalysedCase) -> AnalysedCase:
-        """For each dim along which a prompt may have to be cut."""
+        """The case, with a proof or a refusal for each dim along which a prompt may be cut."""
         if not self.policy.state.pinned or self.policy.overflow != "split" or not self.state:
             return case
         step, proofs = self._flow(self._unproven[self.state.case].graph), {}
@@ -180,7 +180,7 @@ class Compiler:
         self._dynamic[case.key] = lambda: graph.model.proto
         for stage, own in zip(case.stages, case.analysis.stages, strict=True):
             if isinstance(own, Host):
-                if own.outputs:  # Or it only gathers statistics.
+                if own.outputs:  # A stage with no outputs only gathers statistics.
                     self._dynamic[stage.key] = partial(host_model, graph, own)
                 continue
             self._analysed[stage.key] = case, own
@@ -212,7 +212,7 @@ class Compiler:
 
     @cached_property
     def _question(self) -> bytes:
-        """A digest of all that the plan depends on, but for the weights and this code."""
+        """A digest of all that the plan depends on, except the weights and dynshape's own code."""
         # These only matter to the executor, so a warm-up with others shares its plan.
         policy = replace(self.policy, max_loaded=None, while_compiling="wait", check=True)
         asked = json.dumps([self.graph.target, policy], default=_as_data)

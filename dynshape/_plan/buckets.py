@@ -22,7 +22,7 @@ class Ladder:
         return (self.sizes or OPEN_LADDER)[-1]
 
     def above(self, real: int) -> tuple[int, ...]:
-        """The buckets that fit, smallest first. Past the last, the open ladder goes on."""
+        """The buckets that hold `real`, smallest first. Past the last, those of the open ladder."""
         own = self.sizes[bisect_left(self.sizes, real) :]
         return own or OPEN_LADDER[bisect_left(OPEN_LADDER, real) :] or (real,)
 

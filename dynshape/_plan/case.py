@@ -78,7 +78,7 @@ class Notice:
 
 @dataclass(frozen=True)
 class SpareRoom:
-    """Caches that a caller may allocate at their full length, of which the context is a part.
+    """Describes caches that a caller may allocate at full length, and fill only in part.
 
     In an ordinary request, the dim `context` is the sum of `cache` and `tokens`.
     """
@@ -97,7 +97,7 @@ class SpareRoom:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Case(Dims):
-    """It serves the requests that take the branch `when`, and that meet its requirements."""
+    """The requests that take the branch `when` and meet the requirements, and their stages."""
 
     key: str  # Names the branch as a graph for the CPU, with no padding.
     outputs: Mapping[str, Port]
@@ -153,7 +153,7 @@ class Case(Dims):
         return found and not self.change.shares_statistics
 
     def for_stage(self, stage: Stage) -> Self:
-        """This case as one stage sees it. Its pieces need only suit it, and may have own sizes."""
+        """This case with the requirements and the tile sizes of one of its stages."""
         if len(self.stages) == 1 and not stage.tile_sizes:
             return self
         tiles = stage.tile_sizes
@@ -174,7 +174,7 @@ class Case(Dims):
         )
 
     def narrowed(self, sizes: Mapping[str, int]) -> Self:
-        """If no entry of `buckets=` holds a request, this case with the nearest as its maxima."""
+        """This case or, if no entry of `buckets=` holds the sizes, one limited to the nearest."""
 
         def misfit(combination: Mapping[str, int]) -> tuple[bool, float]:
             over = [name for name, size in combination.items() if sizes[name] > size]
@@ -216,14 +216,15 @@ class Case(Dims):
         names, joint = stage.dims, stage.combinations or [{}]
         closed = {n: sizes for n in names if n not in joint[0] and (sizes := self.warmed(n))}
         if any(n not in (*self.signature.dims, *closed, *joint[0]) for n in names):
-            return  # The data decides a size, and the smallest is the least likely.
+            return  # The data decides a size, so there is no telling which bucket will be needed.
         if (count := len(joint) * math.prod(map(len, closed.values()))) > MOST_BUCKETS:
             raise ConfigError(f"There are {count} buckets, and the limit is {MOST_BUCKETS}.")
         grid = [
             dict(zip(closed, each, strict=True)) for each in itertools.product(*closed.values())
         ]
         every = [{**combination, **others} for combination in joint for others in grid]
-        # A limit on past + seq leaves room in buckets that together pass it.
+        # Ignore limits on sums, such as past + seq. A bucket whose sizes add up to more still
+        # serves the requests that are within the limit.
         needed = [r for r in stage.requirements if not (r.real_only and summands(r.left))]
         # A request above the last bucket may be cut into parts of a size that no request has.
         needed = [each for each in needed if not each.spares_parts]
@@ -252,7 +253,11 @@ class Case(Dims):
         return None
 
     def _candidates(self, name: str, real: int) -> list[int]:
-        """An adaptive dim needs no rung. Twice a size is a multiple of all that the size is."""
+        """Sizes to try for a bucket.
+
+        An adaptive dim may take any size, so twice the real one is tried too: it is a multiple of
+        whatever the real size is a multiple of.
+        """
         own = self.ladders[name]
         doubles = name in self.adaptive and 0 < 2 * real <= own.last
         return own.candidates(real) + [2 * real] * doubles

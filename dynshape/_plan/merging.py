@@ -32,10 +32,11 @@ def _start_name(packed: Size) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """A digit of the positions along an axis: the row, or a position along a packed axis.
+    """Where the row number, or the position along a packed axis, lies within a tensor's `axis`.
 
-    `parts` are the real sizes of a packed axis, and none for the rows. It has several after a
-    Concat, and each segment then has a stretch in each. A step of the digit is `inner` long.
+    A Reshape can join several axes into one, so this is like one digit of the index: it advances
+    once in every `inner` positions. `parts` are the real sizes of a packed axis, and are empty for
+    the rows. There are several after a Concat, and each segment then has a stretch in each.
     """
 
     axis: int
@@ -85,7 +86,10 @@ class RunSizes:
         return starts
 
     def owners(self, packed: Size) -> NDArray[Any]:
-        """The segment of each position of each row. What is left over pads the last one."""
+        """The segment that each position of each row belongs to.
+
+        Padding belongs to the last one.
+        """
         if packed not in self._owners:
             starts = self.starts(packed).reshape(self._taken.shape)
             begun = np.zeros((self.rows, self.point(at_bucket(packed)) + 1), np.int64)
@@ -97,10 +101,11 @@ class RunSizes:
 
 @dataclass(frozen=True)
 class MergedSizeInput:
-    """Its `elements` for each segment, or one formula `along` it, which is of this `length`.
+    """A size input of a merged graph: `elements` for each segment, or a formula `along` an axis.
 
-    On a `packed_axis`, the formula sees the sizes of each position's segment. Positions restart.
-    The entries lie along that axis too if `rows` says where, and otherwise along a first one.
+    That axis has this `length`. On a `packed_axis`, the formula sees the sizes of each position's
+    segment, and positions restart in each segment. If `rows` is given, the rows lie along the same
+    axis. Otherwise they lie along an extra first one.
     """
 
     dtype: DType
@@ -173,7 +178,10 @@ class MergedPort:
 
 @dataclass(frozen=True, eq=False)
 class MergedForm:
-    """It takes the buckets of its stage. A piece has one row of the dim `batch`, if any."""
+    """The merged graphs of a stage, in its buckets.
+
+    A piece has one row of the dim `batch`, if any.
+    """
 
     key: str  # Names its graphs.
     batch: str | None
@@ -190,7 +198,10 @@ class MergedForm:
 
     @cached_property
     def alike_outputs(self) -> dict[MergedPort, list[str]]:
-        """The outputs that lie alike, as the new rows of all the layers of a decoder do."""
+        """The outputs, grouped by their layout.
+
+        The new rows of all a decoder's layers share one.
+        """
         alike: dict[MergedPort, list[str]] = {}
         for name, port in self.outputs.items():
             alike.setdefault(port, []).append(name)

@@ -69,18 +69,19 @@ class Check:
 
 @dataclass(frozen=True)
 class Join:
-    """The pieces' results are joined along `axis`. With none, the last is the whole's."""
+    """How to join the pieces' results: along `axis` or, with None, by taking the last piece's."""
 
     axis: int | None
-    checks: tuple[int, ...]  # The numbers of those that this rests on.
+    checks: tuple[int, ...]  # The numbers of the checks that must pass for this output.
 
 
 @dataclass(frozen=True)
 class Opening:
-    """The prompt takes another branch of the model than its later pieces do.
+    """The branch that a prompt starts in, where its later pieces take another branch of the model.
 
-    That branch computes what theirs would from an empty cache, if each of the `pairs` is equal: an
-    output of this `graph`, and one of the proof's. `state` has the shapes of that empty state.
+    The first branch computes what the later one would from an empty cache, if each of the `pairs`
+    is equal: an output of this `graph`, and one of the proof's. `state` has the shapes of that
+    empty cache.
     """
 
     inputs: Shapes
@@ -104,7 +105,7 @@ class Choices:
 
 @dataclass(frozen=True)
 class Proof:
-    """For pieces along the dim `tokens`, each of which lengthens the dims `pasts`."""
+    """That a prompt can be cut along the dim `tokens`. Each piece lengthens the dims `pasts`."""
 
     tokens: str
     pasts: tuple[str, ...]
@@ -146,12 +147,12 @@ class Piece:
         return {**self.whole, **pasts, **own}
 
     def corner(self, shape: Sequence[Size]) -> tuple[slice, ...]:
-        """Where its tensor lies in the whole's: at the end of what the tokens so far give."""
+        """Where the piece's tensor lies in the whole prompt's: at the end of the tokens so far."""
         own, so_far = Point(self.sizes), Point({**self.whole, self.proof.tokens: self.stop})
         return tuple(slice(so_far(size) - own(size), so_far(size)) for size in shape)
 
     def cut(self, feeds: Arrays) -> dict[str, Any]:
-        """Its share of the inputs that are not state."""
+        """The piece's slice of each input that is not state."""
         shapes = self.proof.inputs.items()
         cuts = {name: self.corner(shape) for name, shape in shapes if name not in self.proof.state}
         return {
@@ -162,7 +163,10 @@ class Piece:
 def checked_pieces(
     proof: Proof, outputs: Iterable[str], feeds: Arrays, lengths: Sequence[int], run: RunOnHost
 ) -> list[Piece]:
-    """Pieces of these lengths that give these outputs of the request. Raises `Objection`."""
+    """Cut a prompt into pieces of these lengths.
+
+    Raises `Objection` if these outputs might differ.
+    """
     numbers: set[int] = set()
     for name in outputs:
         if name in proof.refused:
@@ -186,7 +190,7 @@ def checked_pieces(
 
 
 def _sizes_of(inputs: Shapes, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
-    """The size of each dim. Cutting would hide that the inputs disagree, so they must not."""
+    """The size of each dim. Inputs that disagree are refused, since cutting would hide that."""
     if unknown := [name for name, own in inputs.items() if len(own) != len(shapes[name])]:
         raise Objection(f"the input {unknown[0]} has another rank than the model declares")
     axes = [(n, *pair) for n, own in inputs.items() for pair in zip(own, shapes[n], strict=True)]
@@ -266,7 +270,7 @@ def _ignores_later_keys(check: Check, piece: Piece, mask: NDArray[Any]) -> bool:
 
 
 def _are_equal(a: NDArray[Any], b: NDArray[Any]) -> bool:
-    """A kernel may round an element by its place in a vector, so floats get a few last bits."""
+    """Equality but for the last bits of floats, since a kernel's rounding can vary by position."""
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
     if np.array_equal(a, b):

@@ -10,7 +10,7 @@ from dynshape._plan.state import State
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """There is one case for each branch that inputs can choose, or else a single one."""
+    """A model's inputs, outputs and state, and one case for each branch that inputs can choose."""
 
     signature: Signature
     outputs: tuple[str, ...]

@@ -76,7 +76,10 @@ class Signature:
         return sizes
 
     def fitted(self, shapes: Shapes) -> Self:
-        """A signature that this request has: its ranks, its overrides, its unequal namesakes."""
+        """A signature that fits a request, with its ranks and its overridden initializers.
+
+        Axes that share a name, but differ in size in this request, get dims of their own.
+        """
         overrides = {name: each for name, each in self.overridable.items() if name in shapes}
         inputs, seen = {**self.inputs, **overrides}, dict[str, int]()
         for name, each in inputs.items():
@@ -119,7 +122,10 @@ class Dims:
         return {each: point(self.sizes[each]) for each in sizes}
 
     def broken(self, sizes: Mapping[str, int], is_part: bool = False) -> str | None:
-        """The first assumption that a request of these sizes breaks, or a part of a request."""
+        """The first assumption that these sizes break, if any.
+
+        `is_part` marks a part of a request.
+        """
         point = Point(sizes)
         for name in self.signature.dims:
             if point(self.sizes[name]) != sizes[name]:

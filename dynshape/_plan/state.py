@@ -39,7 +39,7 @@ class Axes:
 
 @dataclass(frozen=True, eq=False)
 class State:
-    """What a step does to the state, as the branch in which most of it grows tells."""
+    """What a step does to the state, read from the branch in which most of the state grows."""
 
     signature: Signature  # Of the whole model.
     case: int  # The number of that branch among the plan's cases.
@@ -69,7 +69,7 @@ class State:
         return each if isinstance(each, int) else self.formulas[each]
 
     def sizes(self, shapes: Shapes) -> dict[str, int]:
-        """The size of each dim, by the first input that has it."""
+        """The size of each dim, as the first input that has it gives it."""
         axes = reversed([*self.signature.axes()])
         return {name: (shapes[each.name] or ())[axis] for each, axis, name in axes}
 
@@ -96,15 +96,16 @@ class State:
         def start(each: int | str) -> int:
             if all_dims([size := self.size(each)]) <= known.keys():
                 return Point(known)(size)
-            # Nothing ties it to an input. It counts rows, or else the first step makes the tensor.
+            # No input gives this size. Either it counts rows, or the first step computes the
+            # tensor.
             return known.get(str(each), batch if x.is_recurrent or each == x.shape[0] else 0)
 
         return tuple(0 if axis == x.growth else start(n) for axis, n in enumerate(x.shape))
 
     def usual_inputs(self, given: Mapping[str, Sequence[int]]) -> dict[str, NDArray[Any]]:
-        """For a step that leaves them out: a mask of ones, and the positions after the cache's.
+        """Inputs for a step that leaves them out: a mask of ones, and the next positions.
 
-        Neither is made up where the `given` shapes, which include the state's, leave it in doubt.
+        Neither is made up unless the `given` shapes, which include the state's, determine it.
         """
         known, made = self._known(given), {}
         point = Point(known)
@@ -129,7 +130,7 @@ class State:
         return min(held, default=0)
 
     def is_left_be(self, name: str, before: Sequence[int], after: Sequence[int]) -> bool:
-        """Whether a step gave no rows for a constant that has some, as a merged decoder does."""
+        """Whether a step returned an empty tensor to mean "unchanged", as a merged decoder does."""
         x = self.tensors[name]
         is_constant = CACHE_SWITCH in self.fed or (x.growth is None and not x.is_recurrent)
         return is_constant and tuple(after[:1]) == (0,) != tuple(before[:1])

@@ -39,7 +39,7 @@ class TooSmall(CannotTile):
 
 @dataclass(frozen=True, slots=True)
 class Tile:
-    """`reads` is its part of each input. It `keeps` a part of each result, and `writes` it."""
+    """A tile `reads` a part of each input, `keeps` a part of each result, and `writes` it there."""
 
     length: int
     reads: Mapping[str, Part]
@@ -58,7 +58,7 @@ class Overlap:
 
     @property
     def least_bucket(self) -> int:
-        """One that serves any size. The last tile may be up to a step shorter than the bucket.
+        """The smallest bucket that serves any size. The last tile may be up to a step shorter.
 
         It is a whole number of steps, since many models take no other size.
         """
@@ -78,7 +78,8 @@ class Tiling:
         self._dims, self._sizes, self._size = dims, sizes, sizes[chain.dim]
         self._whole = self._at(self._size)
         far, distinct = self._at(self._size + _FAR), set(chain.lengths.values())
-        # The positions of a tensor for each one of the dim. It is a guess, which `_fault` checks.
+        # Each tensor's positions for each position of the dim. It is an estimate, which `_fault`
+        # checks.
         self._rates = {
             n: Fraction(far(n) - self._whole(n), _FAR).limit_denominator(_LONGEST_STRIDE)
             for n in distinct
@@ -103,7 +104,7 @@ class Tiling:
         return bisect_right(range(1, self._size), False, key=is_over)
 
     def tiles(self, most: int) -> list[Tile]:
-        """As few as cover the request, none longer than `most`."""
+        """The fewest tiles that cover the request, none longer than `most`."""
         last = self._last_length(most)
         ending = self._exact(last, cut_before=True, cut_after=False)
         lengths = [last] if most == last or self._fault(most) else [most, last]
@@ -125,7 +126,7 @@ class Tiling:
                 raise CannotTile(f"it would take more than {MOST_PIECES} tiles")
 
     def overlap(self) -> Overlap:
-        """As the request shows it, which must be longer than the window."""
+        """The overlap, measured on this request, which must be longer than the window."""
         exact = self._exact(self._size, cut_before=True, cut_after=True)
         lost = {
             n: self._size - (stop - start) / self._rate(n) for n, (start, stop) in exact.items()
@@ -151,7 +152,10 @@ class Tiling:
         return int(self._rates[length] * start)
 
     def _window(self, link: Link) -> Window:
-        """A pointwise node has a stride too, if it merges the dim's axis with another."""
+        """The window of a link.
+
+        Even a pointwise node has a stride, if it joins the axis to another.
+        """
         own = self._rates[self.chain.lengths[link.result]]
         rates = {self._rates[self.chain.lengths[name]] for name in link.sources} or {own}
         if len(rates) == 1 and min(own, *rates) > 0:

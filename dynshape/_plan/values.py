@@ -28,7 +28,8 @@ class Origin:
 class Requirement:
     """Something that the analysis assumed about sizes.
 
-    If it is `certain`, the model rejects a request that breaks it. Otherwise only the repair does.
+    If it is `certain`, the model itself rejects a request that breaks it. Otherwise the model may
+    accept such a request, but this analysis does not cover it.
     """
 
     condition: Size
@@ -37,7 +38,7 @@ class Requirement:
     right: Size
     origin: Origin
     certain: bool
-    real_only: bool  # Most must hold for the bucket as well.
+    real_only: bool  # It need not hold for the bucket's sizes, as most requirements must.
     picks_branch: bool = False  # A request that breaks it is as ordinary as one that does not.
     excuse: Size = 0  # Where this is not 0, the model accepts a request that breaks it.
     spares_parts: bool = False  # It holds of a whole request. The parts of one may break it.
@@ -68,7 +69,8 @@ class SizeTensor:
     shape: tuple[Size, ...]
     elements: tuple[Scalar, ...] = ()
     along: Scalar | None = None
-    shown: frozenset[str] = frozenset()  # The dims whose sizes or positions real elements may show.
+    # The dims whose sizes or positions its real elements may depend on.
+    shown: frozenset[str] = frozenset()
 
     @cached_property
     def is_input(self) -> bool:

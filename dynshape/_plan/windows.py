@@ -38,7 +38,10 @@ class Window:
 
 
 class CannotTile(Exception):
-    """Its text says why, as a clause. `node` is the one at fault, if one is."""
+    """A dim cannot be tiled.
+
+    The text gives the reason as a clause, and `node` the cause, if any.
+    """
 
     def __init__(self, reason: str, node: Origin | None = None) -> None:
         super().__init__(f"{node} {reason}" if node else reason)
@@ -88,7 +91,7 @@ class Whole:
 
     reason: str
     node: Origin | None = None
-    has_statistics: bool = False  # Tiles may still serve it, in the variant that shares those.
+    has_statistics: bool = False  # If so, the case that shares statistics may still tile it.
 
 
 Along: TypeAlias = Independent | Chain | Whole

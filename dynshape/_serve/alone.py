@@ -1,4 +1,4 @@
-"""A piece that has its runs to itself."""
+"""Runs a piece of a request by itself, without sharing the run with other pieces."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -25,7 +25,7 @@ class Form(NamedTuple):
     chooser: Chooser
     fits: Callable[[Sizes, Sizes], bool]  # Takes real sizes, and a bucket.
     place: Callable[[Sizes, Graph], Execution]
-    # Makes a run that is not the model's own for its piece. A check takes the run before this.
+    # Changes a run, such as its size inputs. The check on the device uses the unchanged run.
     altered: Callable[[Execution], Execution] = lambda run: run
 
 
@@ -35,7 +35,10 @@ class Alone(DirectRoute):
     __slots__ = ("_chooser", "_chosen", "_form", "_need", "_real")
 
     def __init__(self, form: Form, real: Sizes, bucket: Sizes) -> None:
-        """`bucket` holds the piece, and settles the dims that are not adaptive."""
+        """`bucket` is one that holds the piece.
+
+        It fixes the sizes of the dims that are not adaptive.
+        """
         self._form, self._chooser, self._real = form, form.chooser, real
         tightest = form.chooser.tightest(real, bucket, lambda each: form.fits(real, each))
         self._need = Need(tightest, partial(_fits, form, real, tightest))
@@ -89,6 +92,6 @@ def _fits(form: Form, real: Sizes, need: tuple[int, ...], bucket: Sizes, size: i
     if size is None or not (name := form.chooser.cut_dim):
         return form.fits(real, bucket)
     part = form.case.sizes_with(real, name, size)
-    # Parts add up to the need, so a need that was rounded up along the cut must run whole.
+    # The parts must add up to the real size, so a need that was rounded up cannot be cut.
     is_exact = form.chooser.named(need)[name] == real[name]
     return is_exact and not form.case.broken(part) and form.fits(part, bucket)

@@ -29,7 +29,7 @@ class Background:
 
     @property
     def wanted(self) -> bool:
-        """Whether there is any point in going on."""
+        """False once the session is closed or the main thread has ended."""
         return not self._closed and threading.main_thread().is_alive()
 
     def warm(self, work: Callable[[], object]) -> threading.Thread:
@@ -88,5 +88,5 @@ class Background:
 
 
 def _thread(target: Callable[[], object], name: str) -> threading.Thread:
-    """Never a daemon, even if its starter is one: a compile that exit cuts off aborts Python."""
+    """A thread that is never a daemon, since Python aborts if it exits during a compile."""
     return threading.Thread(target=target, name=name, daemon=False)

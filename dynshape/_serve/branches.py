@@ -61,7 +61,7 @@ class Branches:
                 pending[:0] = list(node.sides.values())
 
     def router_of(self, case: Case) -> CaseRouter:
-        """For one of the plan's cases."""
+        """The router whose first case is this case of the plan."""
         return next(router for router in self.routers() if router.first is case)
 
     def taken_by(self, feeds: Feeds) -> CaseRouter:

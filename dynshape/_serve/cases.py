@@ -70,7 +70,7 @@ class CaseRouter:
         return route
 
     def rehearsals(self) -> Iterator[Execution]:
-        """A run of each graph that warm-up makes."""
+        """One run for each graph that warm-up compiles."""
         cases = [self.first, *self._included]
         wanted: list[tuple[Case, Stage, Sizes, Sizes]] = [
             (c, stage, b, b)
@@ -94,7 +94,7 @@ class CaseRouter:
         return OnCpu(run, {each.name: each.evaluate(point) for each in stage.size_inputs})
 
     def case_of_prompt(self, shapes: Shapes) -> Case:
-        """For a request that is to be cut: the first case, unless its sizes pick another branch."""
+        """The case for a long prompt: the first, unless the prompt's sizes pick another branch."""
         first = self.first
         sizes = first.signature.sizes(shapes)
         assumed = [each for each in first.requirements if not each.picks_branch]
@@ -113,7 +113,7 @@ class CaseRouter:
             return case
 
     def off_plan(self, fault: str) -> Route:
-        """For a request whose data breaks an assumption halfway through a split model."""
+        """The route for a request whose data breaks an assumption halfway through a split model."""
         return self.to_cpu(fault, f"A request cannot be padded, as {fault}.", SEE_EXPLAIN)
 
     def with_statistics(self, case: Case, sizes: Sizes, known: Sizes) -> Route | None:
@@ -134,17 +134,20 @@ class CaseRouter:
         return route
 
     def _load_only_graph(self) -> None:
-        """With one bucket, no request of any size then compiles after the first large one."""
+        """Load the first case's graph now, if it has only one.
+
+        After the first tiled request, no request of any size then has to wait for a compile.
+        """
         pool, policy, first = self._resources.pool, self._resources.policy, self.first
         first_two = list(itertools.islice(self.rehearsals(), 2))
         is_listed = not first.adaptive and first.ladders.keys() <= first.maxima.keys()
         waits = policy.while_compiling == "wait" and pool.max_loaded is None
         if len(first_two) == 1 and is_listed and waits:
-            with suppress(ProviderError):  # The failure stays with the graph, for whoever needs it.
+            with suppress(ProviderError):  # The graph keeps the error for its next request.
                 pool.load(first_two[0].graph)
 
     def way_out(self, guard: Guard | None, feeds: Feeds) -> Route:
-        """For a request that has broken a guard or, with none, is not to wait for a compile."""
+        """The route for a request that broke `guard` or, with None, must not wait for a compile."""
         if guard is None:
             return self._on_cpu("Its graph is not compiled yet.")
         if guard.otherwise == "copied":
@@ -163,7 +166,7 @@ class CaseRouter:
         return self._variants[change].route(*checked(self.first.signature, feeds))
 
     def around(self, fault: FaultyGraph, feeds: Feeds) -> Route:
-        """For a request whose graph has failed its check on the device."""
+        """The route for a request whose graph has failed its check on the device."""
         cause, fallbacks = str(fault), self._fallbacks
         if fallbacks.allows_cpu:
             route = self._on_cpu(cause)
@@ -230,7 +233,8 @@ class CaseRouter:
             if (sizes := case.signature.sizes(shapes)) is not None:
                 if not case.broken(sizes):
                     return self._within(case, sizes)
-                if case is self.first:  # Its ties may not hold, so no dim has another's maximum.
+                # The request may break the ties between dims, so only a dim's own maximum applies.
+                if case is self.first:
                     own = {n: sizes[n] for n in sizes if n in case.maxima and case.maxima[n].is_own}
                     own = {n: size for n, size in own.items() if not case.has_statistics(n)}
                     check_overflow(self._resources, case, own)
@@ -306,7 +310,10 @@ class CaseRouter:
         return case
 
     def _has_new_leak(self, case: Case, empty: frozenset[str]) -> bool:
-        """Whether its leaks are other than the first case's, or keep an empty dim unpadded."""
+        """Whether a case has a leak that the first case lacks.
+
+        Any leak counts as new unless some dims are `empty` and the case pads them all.
+        """
         padded = bool(empty) and all(map(case.is_padded, empty))
         known = {leak.origin for leak in self.first.leaks if padded}
         return any(leak.origin not in known for leak in case.leaks)
@@ -332,10 +339,10 @@ class CaseRouter:
 
 @dataclass(frozen=True, slots=True)
 class Guarded(Route):
-    """`route`, or else the way out that its `router` gives.
+    """Runs `route`, and asks `router` for another route if a guard or a graph fails.
 
-    An unusual request `may_be_refused` by onnxruntime's inference of shapes in a static graph. That
-    is stricter than the kernels, which alone judge the sizes of a dynamic one.
+    An unusual request `may_be_refused` by onnxruntime's shape inference, which sees its sizes only
+    in a static graph, and is stricter than the kernels.
     """
 
     route: Route
@@ -386,7 +393,8 @@ class OnCpu(DirectRoute):
 class Trimmed(Route):
     """A request whose caches have spare room, served by the graphs for caches that grow.
 
-    `route` takes the `used` positions of each cache. Zeros bring it back to its `length`.
+    `route` is given the `used` positions of each cache. The caches that it returns are filled up
+    with zeros to their first `length`.
     """
 
     room: SpareRoom

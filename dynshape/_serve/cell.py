@@ -23,8 +23,9 @@ Zeros = Callable[[Shape, np.dtype[Any]], Any]
 class Memory:
     """`array` is zero outside the corner that is `used`.
 
-    Without `zeros`, a graph is never given it as its own. If it `is_lent`, it is a slot of a shared
-    cache, which another thread may `detach` it from at any time.
+    `zeros` is what allocated the array. It is None for an array that came from elsewhere, which is
+    never written to. Memory that `is_lent` is a slot of a shared cache, and another thread may
+    `detach` it from that slot at any time.
     """
 
     array: Any
@@ -73,7 +74,7 @@ class Memory:
 
 
 class Cell:
-    """The leading corner of some memory. Routes that know nothing of cells read it as an array.
+    """A state tensor, held in the leading corner of a `Memory`. Other code can read it as an array.
 
     Its value never changes. A longer or a shorter cell shares its memory, so a step that fails
     has nothing to undo. Of such cells, only the last one that was `placed` may be used further.
@@ -88,7 +89,7 @@ class Cell:
 
     @classmethod
     def of(cls, array: NDArray[Any] | Cell) -> Cell:
-        """It is not copied yet, and never written to."""
+        """A cell that refers to an array. The array is not copied yet, and is never written to."""
         return array if isinstance(array, Cell) else cls(Memory(array, array.shape), array.shape)
 
     @property
@@ -97,7 +98,10 @@ class Cell:
 
     @property
     def is_finite(self) -> bool:
-        """The whole is scanned once. From then on, only what is appended is."""
+        """Whether it has no NaN or infinity.
+
+        After the first scan, only appended rows are scanned.
+        """
         if self._finite is None:
             self._finite = is_finite(np.asarray(self))
         return self._finite
@@ -113,7 +117,10 @@ class Cell:
         return self.__array__(copy=True)
 
     def placed(self, shape: Shape, zeros: Zeros, spare: Memory | None = None) -> Memory:
-        """Its memory, once that has this shape. It moves there, or to `spare`, if it must."""
+        """The cell's memory, in this shape.
+
+        If need be, it first moves to `spare` or a new array.
+        """
         if self.memory.zeros is None or self.memory.array.shape != shape:
             spare, self._spare = spare or self._spare, None
             if spare is None or spare.array.shape != shape:
@@ -156,7 +163,7 @@ class Cell:
 
 
 def as_arrays(feeds: Mapping[str, Any]) -> dict[str, Any]:
-    """For a session that knows nothing of cells."""
+    """The feeds with each cell copied into an array, for a session that cannot read cells."""
     return {name: x.copy() if isinstance(x, Cell) else x for name, x in feeds.items()}
 
 
@@ -165,7 +172,7 @@ def _resized(shape: Shape, axis: int, size: int) -> Shape:
 
 
 def is_finite(array: NDArray[Any]) -> bool:
-    """A sum is twice as quick as a test of each value, and a finite one has only finite terms."""
+    """Tries the sum first, which is twice as quick: a finite sum has only finite terms."""
     if array.dtype == np.float32 and math.isfinite(np.einsum(array, range(array.ndim), ())):
         return True
     return bool(np.isfinite(array).all())

@@ -36,7 +36,7 @@ Trial = Callable[[list[str], Sequence[Feeds]], list[list[Any]]]
 
 
 def checked_route(route: Route, run: Execution, case: Case, stage: Stage, real: Sizes) -> Route:
-    """The `route` of one piece through a graph, after a trial of `run` if a check is still to do.
+    """`route`, preceded by a trial of `run` if the graph has not been checked yet.
 
     A piece that fills the bucket meets the repairs too, so it is not served unchecked either.
     """
@@ -68,7 +68,10 @@ class _Checked(DirectRoute):
 
 
 def _is_padded(case: Case, stage: Stage) -> bool:
-    """If not, its graphs are the frozen model."""
+    """Whether the stage pads any dim.
+
+    If not, its graphs are the frozen model, and need no check.
+    """
     return not case.ladders.keys().isdisjoint(stage.dims)
 
 

@@ -19,7 +19,7 @@ _NEVER = -1  # A version that the pool never has.
 
 
 class Need(NamedTuple):
-    """What a run needs: the tightest bucket for it, and a test of any other.
+    """What a run needs: `sizes` is its tightest bucket, and `fits` tests any other bucket.
 
     `fits` takes a bucket, and the size of a part along the cut dim, or None for the whole.
     """
@@ -30,7 +30,7 @@ class Need(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """Loaded graphs for a need. It stands while the pool has this `version`."""
+    """The loaded graphs that serve a need. It is valid while the pool has this `version`."""
 
     version: int
     parts: list[Part]
@@ -39,7 +39,7 @@ class Choice(NamedTuple):
 
 
 class Chooser:
-    """The graphs that have one key. A bucket that the settings list is compiled when first needed.
+    """Chooses among the graphs of one key. A listed bucket is compiled when it is first needed.
 
     Along adaptive dims, the `learner` decides which buckets are worth a compile.
     """
@@ -76,7 +76,7 @@ class Chooser:
         return tuple(bucket[name] for name in self.names)
 
     def graph(self, sizes: Sizes) -> Graph:
-        """It is not compiled yet."""
+        """The pool's entry for a bucket. This compiles nothing."""
         if sizes not in self._graphs:
             bucket, stages = self.named(sizes), self._case.stages
             number = next(i for i, each in enumerate(stages) if each.key == self._stage.key)
@@ -101,7 +101,7 @@ class Chooser:
         return self.sizes(next(filter(fits, (tight, {**bucket, **rows})), bucket))
 
     def expect(self, bucket: Mapping[str, int]) -> Graph:
-        """Warm-up is about to load this bucket. What it can serve never waits for another."""
+        """Note that warm-up will load this bucket, so requests that fit it compile no other."""
         if self.adapts:
             with self._lock:
                 self.learner.expect(self.sizes(bucket))
@@ -110,9 +110,9 @@ class Chooser:
         return self.graph(self.sizes(bucket))
 
     def choose(self, need: Need, roomy: bool = True) -> Choice:
-        """Load what is missing. Raises `Detour` if the request is not to wait for that.
+        """Choose graphs for a need, and load them. Raises `Detour` if the request must not wait.
 
-        Unless it is `roomy`, a new graph gets no room to grow.
+        With `roomy`, a new graph may be larger than the need, so that later requests fit it too.
         """
         while True:
             version, parts = self.pool.version, self._best(need, roomy)
@@ -193,7 +193,7 @@ class Chooser:
         return loses and may_compile and self._is_worth_making(need.sizes)
 
     def _without_waiting(self, need: Need, missing: list[Graph]) -> list[Part] | None:
-        """During a warm-up, or with while_compiling="cpu", a loaded graph that is larger."""
+        """A larger loaded graph to use meanwhile, in a warm-up or with while_compiling="cpu"."""
         waits = self._resources.policy.while_compiling == "wait"
         is_hopeless = any(graph.failure or graph.is_faulty for graph in missing)
         if is_hopeless or (waits and not self._background.warming):
@@ -215,7 +215,10 @@ class Chooser:
         raise Detour
 
     def _load(self, graphs: list[Graph], is_tight: bool) -> bool:
-        """False if one with room to grow fails to compile. A device may take a tighter one."""
+        """Load graphs.
+
+        False if one with spare room fails to compile, since a tighter one may not.
+        """
         began = perf_counter()
         try:
             for graph in graphs:
@@ -250,7 +253,7 @@ class Chooser:
         return []
 
     def _through_new(self, need: Need, roomy: bool) -> list[Part]:
-        # A compile that has not begun gives way to this one, which holds its sizes too.
+        # Withdraw the compiles that have not begun, since the new bucket will hold their sizes too.
         self._promised -= {b for b in self._promised if self._background.withdraw(self.graph(b))}
         is_hopeless = (own := self._graphs.get(need.sizes)) and own.failure
         for can_cut in (True, False) if roomy and not is_hopeless else ():
@@ -282,7 +285,7 @@ class Chooser:
             self.learner.stored.add(bucket)
 
     def _loaded(self) -> set[Sizes]:
-        """It also tells the learner how long the new ones took to compile or to load."""
+        """The loaded buckets. The learner is told how long each new one took to compile or load."""
         loaded = {sizes for sizes, graph in self._graphs.copy().items() if graph.compiled}
         timings = self.learner.timings
         for graph in map(self.graph, loaded - self._measured):

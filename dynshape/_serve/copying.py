@@ -1,4 +1,4 @@
-"""Making the copies of a large cache that plain `run` needs quick: several threads, old memory."""
+"""Speeds up the copies of a large cache in plain `run`, with threads and with reused memory."""
 
 import math
 import os
@@ -21,10 +21,10 @@ _MOST_THREADS = 4
 
 
 class Recycler:
-    """Makes the arrays of one output, as onnxruntime's arena does.
+    """Allocates the arrays of one output from blocks that earlier results have released.
 
-    Each is a little larger than the last, so the system's allocator often maps fresh pages for it,
-    and to touch those takes several times as long as the copy.
+    A cache grows with each step, so the system's allocator often maps fresh pages for it, and
+    touching those takes several times as long as the copy.
     """
 
     def __init__(self) -> None:
@@ -34,7 +34,8 @@ class Recycler:
         if (size := math.prod(shape) * dtype.itemsize) < _SMALL:
             return np.empty(shape, dtype)
         block = self._block(size)
-        # numpy follows views back to an array whose base is no array, so each keeps this one alive.
+        # numpy makes this array the base of all its views, so the block is not recycled before the
+        # last view is gone.
         array = np.frombuffer(block.data[:size], dtype)
         weakref.finalize(array, self._free.append, block)
         return array.reshape(shape)

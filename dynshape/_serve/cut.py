@@ -139,7 +139,10 @@ class Cut(Route):
         return list(self._copies()) if self.pieces <= _MOST_KEPT else []
 
     def _copies(self) -> Iterator[_Copies]:
-        """The pieces of this cut and of any further ones, so that no strip is ever joined."""
+        """The pieces of this cut and of nested cuts.
+
+        Each is written straight to the whole output.
+        """
         for number, (tile, route) in enumerate(self.tiles()):
             reads = [
                 (name, _region({axis: tile.reads[name]})) for name, axis in self.inputs.items()
@@ -155,7 +158,7 @@ class Cut(Route):
                 yield _Copies(each.route, [*reads, *each.reads], shares, others)
 
     def _share(self, tile: Tile, name: str, inner: Mapping[int, _Stretch]) -> _Share:
-        """What a piece of a tile gives to the whole output, from what it gives to the tile's."""
+        """Turn a piece's share of a tile's output into its share of the whole output."""
         axis, (first, last), (target, _) = self.outputs[name], tile.keeps[name], tile.writes[name]
         source, start, size, _ = inner.get(axis, _Stretch(0, 0, last, last))
         skipped, stop = max(first - start, 0), min(start + size, last)
@@ -195,7 +198,7 @@ def in_parts(along: Independent, parts: Sequence[tuple[int, int, Route]], at_onc
 def in_tiles(
     case: Case, chain: Chain, sizes: Mapping[str, int], name: str, route_of: RouteOf, at_once: int
 ) -> Cut:
-    """For a request in which the dim `name` is over its maximum."""
+    """Cut a request into overlapping tiles, since its dim `name` is over the maximum."""
     try:
         tiling = Tiling(case, chain, sizes)
         tiles = tiling.tiles(tiling.longest({n: most.size for n, most in case.maxima.items()}))

@@ -90,7 +90,7 @@ class Executor:
     def work(
         self, output_names: Iterable[str] | None, feeds: Feeds, options: Any
     ) -> Work[list[Any]]:
-        """As `run`, for a caller that holds a lease, and that counts the time itself."""
+        """The work of `run`. The caller must hold a lease, and count the time itself."""
         return self._work(self.selected(output_names), *self._find(feeds), options)
 
     def run_many(
@@ -122,7 +122,7 @@ class Executor:
         return names or self._outputs
 
     def rehearsals(self) -> list[Execution]:
-        """A run of each graph that warm-up makes, largest first within each stage."""
+        """One run for each graph that warm-up compiles, largest first within each stage."""
         every = [run for router in self._branches.routers() for run in router.rehearsals()]
         return [*{run.graph: run for run in reversed(every)}.values()][::-1]
 
@@ -133,7 +133,10 @@ class Executor:
         warm(_shown(rehearsals, progress), run)
 
     def warm_in_background(self, run: bool, progress: bool, owner: object) -> threading.Thread:
-        """The thread holds on to the `owner`, since dropping that would close this executor."""
+        """Start a warm-up.
+
+        Its thread keeps `owner` alive, whose collection would close the executor.
+        """
         background, rehearsals = self.resources.background, _shown(self.rehearsals(), progress)
 
         def is_wanted(_: object = owner) -> bool:
@@ -142,7 +145,7 @@ class Executor:
         return background.warm(lambda: warm(rehearsals, run, is_wanted))
 
     def stats(self, submitted: int = 0) -> Stats:
-        """`submitted` requests are waiting outside the executor."""
+        """`submitted` is the number of requests that wait for a thread, outside the executor."""
         queues = (
             each.sharing.queue for each in list(self._branches.stages.values()) if each.sharing
         )

@@ -17,7 +17,7 @@ class Fallbacks:
         return self._allows_cpu and not self._strict
 
     def slower(self, topic: Hashable, cause: str, effect: str, remedy: str) -> None:
-        """More compiles than one for each bucket, or a split model."""
+        """Report a route that compiles more than once for each bucket, or that splits the model."""
         if self._strict:
             raise UnsafePaddingError(
                 f"{cause} {remedy} Or use padding='exact', which takes a slower route."
@@ -25,7 +25,7 @@ class Fallbacks:
         self.note(topic, f"{cause} {effect} {remedy}")
 
     def to_cpu(self, topic: Hashable, cause: str, remedy: str) -> None:
-        """A request is served whole by a dynamic CPU session."""
+        """Report that a dynamic CPU session serves a whole request."""
         if not self.allows_cpu:
             raise UnsafePaddingError(
                 f"{cause} {remedy} Or use padding='exact' and allow the CPU, to run it there."
@@ -33,12 +33,12 @@ class Fallbacks:
         self.note(topic, f"{cause} Such requests run unpadded on the CPU. {remedy}")
 
     def around(self, fault: str) -> None:
-        """A graph has failed its check on the device, and its requests need another route."""
+        """Report that a graph failed its check on the device, so that its requests go elsewhere."""
         place = "on the CPU" if self.allows_cpu else "in graphs of their own size"
         effect = f"That graph serves nothing, and its requests run unpadded {place}."
         self.slower(fault, fault, effect, "Please report this, with the model if you can.")
 
     def note(self, topic: Hashable, message: str) -> None:
-        """Something that the user has allowed, but may not expect."""
+        """Warn, once for each topic, of something that the user has allowed but may not expect."""
         if self._warned.setdefault(topic, mine := object()) is mine:  # One step, for threads.
             warn(message)

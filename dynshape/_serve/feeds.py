@@ -78,7 +78,7 @@ def describe(shapes: Shapes) -> str:
 
 
 def disagreement(signature: Signature, shapes: Shapes) -> str | None:
-    """A dim that has two sizes in one request."""
+    """Describes a dim that has two sizes in one request, if there is one."""
     seen: dict[str, tuple[str, int]] = {}
     for each, axis, dim in signature.axes():
         size = (shapes[each.name] or ())[axis]

@@ -68,8 +68,8 @@ class Gathering:
 class _Joined:
     """Puts outputs together, each in the memory of a `spare` input of its shape if there is one.
 
-    That halves the memory of a stage. Tiles come in order, so a part waits there only until the
-    tiles have moved past its place.
+    That halves the memory of a stage. A part must not overwrite input that a later tile reads, so
+    it is held back until the tiles, which come in order, have moved past its place.
     """
 
     def __init__(self, cut: Cut, spare: dict[str, NDArray[Any]]) -> None:

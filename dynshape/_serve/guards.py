@@ -39,7 +39,7 @@ class Guards:
         return bool(self._nan_flag and not holds(self._nan_flag, outputs[self._nan_flag.names[0]]))
 
     def failure(self, error: Exception) -> Exception:
-        """What a run that failed with this error means for its request."""
+        """What to raise for a failed run: a `Detour` if a guard covers it, or else the error."""
         return Detour(self.on_failure) if self.on_failure else error
 
 

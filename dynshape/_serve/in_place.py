@@ -25,8 +25,10 @@ _WORTH_THREADS = 4 << 20  # Bytes.
 
 
 class InPlaceState:
-    """What all the runs of such a stage share. Each token has a shape of its own, so as much as
-    can be is worked out here.
+    """What all the runs of an in-place stage share.
+
+    Each token has a shape, and so a route, of its own. What does not depend on the shape is
+    therefore worked out here, once.
     """
 
     def __init__(self, resources: Resources, stage: Stage, ports: InPlace) -> None:
@@ -36,7 +38,8 @@ class InPlaceState:
         self.recyclers = {name: Recycler() for name in kept.updates}
         self.written = {u.new: u.source for u in kept.updates.values() if u.room is not None}
         self.overwritten = frozenset(self.written.values())
-        # `Appending` tests the inputs itself, while they are still cells that know their values.
+        # `Appending` tests the inputs itself, while they are cells that remember if they are
+        # finite.
         self.on_inputs = [each for each in stage.guards if each.reads_inputs]
         self.finite = {n for each in self.on_inputs if each.test == "finite" for n in each.names}
         self._guards = Guards([each for each in stage.guards if not each.reads_inputs])
@@ -65,7 +68,7 @@ class InPlaceState:
         )
 
     def memory(self, bucket: Mapping[str, int]) -> Mapping[str, Allocation]:
-        """What the graph of a bucket takes for each kept input."""
+        """The shape and type that the graph of a bucket takes for each kept input."""
         if (key := tuple(bucket[name] for name in self._stage.dims)) not in self._memory:
             point = Point(bucket)
             self._memory[key] = {
@@ -76,14 +79,14 @@ class InPlaceState:
         return self._memory[key]
 
     def lengths(self, point: Point) -> dict[str, int]:
-        """Of each input that grows, after a run."""
+        """The length, after a run, of each input that grows."""
         lengths: dict[str, int] = {}
         for size, names in self._by_length.items():
             lengths |= dict.fromkeys(names, point(size))
         return lengths
 
     def needed(self, names: Sequence[str]) -> list[str]:
-        """The outputs of the graph that these of the model need."""
+        """The graph's outputs that are needed to make these outputs of the model."""
         updates = self.kept.updates
         needed = (updates[name].new if name in updates else name for name in names)
         return [name for name in needed if name in self._ports.returned]
@@ -119,7 +122,11 @@ class InPlaceState:
 
 @dataclass(eq=False)
 class Appending(Execution):
-    """State that is fed as a `Cell` comes back as one. An array is copied in once, and out once."""
+    """A run that leaves state in place.
+
+    State that is fed as a `Cell` comes back as one. State that is fed as an array is copied in
+    once, and out once.
+    """
 
     state: InPlaceState = field(kw_only=True)
     memory: Mapping[str, Allocation] = field(kw_only=True)  # What the graph takes for each input.

@@ -24,13 +24,16 @@ Sizes = tuple[int, ...]
 MOST_LOADED = 16
 
 _MOST_NEEDS = 256
-_GROWTHS = (math.inf, 4, 2, 1.5, 1.25)  # Of a dim that is outgrown. Infinite is up to its maximum.
+# Factors by which a new bucket may exceed the sizes seen. Infinity means the dim's maximum.
+_GROWTHS = (math.inf, 4, 2, 1.5, 1.25)
 _FEW_PARTS = 64
 _FEW_GRAPHS = 3  # Each holds memory and threads, so past this many their price rises in step.
 _LEAST_HORIZON = 32  # Requests that a new graph is expected to serve.
-_WORTH_A_SWAP = 0.1  # Of all run time. Less would let chance turn a full pool over and over.
+# The share of all run time that replacing a graph must save. With less, noise would cause swaps.
+_WORTH_A_SWAP = 0.1
 _LEAST_OVERHEAD = 10e-6  # Seconds that any run takes.
-_LEAST_SHARE = 0.1  # Of a run's time, for its work and for its overhead, whatever noise suggests.
+# Whatever noisy timings suggest, work and overhead each take at least this share of a run.
+_LEAST_SHARE = 0.1
 
 
 class Part(NamedTuple):
@@ -52,7 +55,7 @@ class Space:
 
 
 class Timings:
-    """Seconds as a straight line over work, through the fastest run of each graph."""
+    """Estimates a run's seconds as a line over its work, fitted to each graph's fastest run."""
 
     def __init__(self) -> None:
         self.fastest: dict[float, float] = {}  # By work.
@@ -61,7 +64,11 @@ class Timings:
         self.ran_once: set[float] = set()
 
     def improve(self, work: float, seconds: float) -> None:
-        """Some providers compile in a graph's first run, so its excess is part of the price."""
+        """Record the time of a run.
+
+        Some providers compile during a graph's first run, so what that run took beyond the second
+        is counted as compile time.
+        """
         if work not in self.fastest:
             self.ran_once.add(work)
         elif work in self.ran_once:
@@ -116,7 +123,7 @@ class Learner:
         return self._works[bucket]
 
     def expect(self, need: Sizes) -> None:
-        """From now on, some graph should serve this need."""
+        """Record a need, so that later buckets are chosen to serve it too."""
         if need not in self._seen:
             if len(self._seen) >= _MOST_NEEDS:
                 self._thin()
@@ -162,7 +169,10 @@ class Learner:
         return cheapest(1 if cut is None else need[cut])
 
     def stored_for(self, need: Sizes) -> list[Sizes]:
-        """Other settings may have left buckets past a maximum. Only a need past it takes those."""
+        """The stored buckets that a need may use.
+
+        Other settings may have left buckets above a maximum. Only a need above it takes those.
+        """
         limits = np.where(np.greater(need, self.space.maxima), math.inf, self.space.maxima)
         return [bucket for bucket in self.stored if (limits >= bucket).all()]
 
@@ -191,9 +201,9 @@ class Learner:
     def covers(self, need: Sizes, can_cut: bool = True) -> Iterator[Sizes]:
         """Buckets for a need that no graph serves, best first. The model may refuse some.
 
-        They hold the sizes seen so far, with as much room to grow as a compile's price is worth.
-        None makes this one request lose more than that price, so tall and wide requests of a slow
-        model get a graph each, and not one that is both tall and wide.
+        Each holds the sizes seen so far, and has room to grow. None is so large that the padding of
+        this one request takes longer than a compile. So if a slow model sees 2000 x 200 and then
+        200 x 2000, it gets a graph for each, and not one of 2000 x 2000.
         """
         self.expect(need)
         needs, counts = self._history()
@@ -237,17 +247,19 @@ class Learner:
             then = np.minimum(self._seconds(needs, np.array(buckets)), kept[:, None])
             prices = [self.timings.load_seconds if b in self.stored else price for b in buckets]
             savings = (now[:, None] - then) * (counts > 0)[:, None]
-            # The request that a bucket was cut to measure for says nothing of those to come.
+            # Leave out the largest single saving: a bucket made to fit one request always suits
+            # that request, which says nothing of later ones.
             profits = counts @ savings - savings.max(axis=0) - np.maximum(prices, margin)
             shortfall = -profits.max()
-        # No graph can have paid sooner. A review also takes time, so they grow rarer.
+        # No graph can pay for itself before the shortfall has passed. Reviews take time too, so
+        # they grow rarer as the session ages.
         self._next_review = self._elapsed + max(shortfall, min(self._elapsed / 16, 60.0))
         if shortfall < 0:
             for index in np.argsort(-profits)[: (profits > 0).sum()]:
                 yield buckets[index], victim
 
     def spare(self, graphs: Collection[Sizes], keep: Sizes | None = None) -> Sizes | None:
-        """The graph that is missed least, among those that no need has to have."""
+        """The graph that costs least to drop, among those whose needs another graph can serve."""
         needs, counts = self._history()
         listed = list(graphs)
         seconds = self._seconds(needs, np.array(listed))
@@ -261,7 +273,7 @@ class Learner:
         return min(losses, key=losses.__getitem__, default=None)
 
     def _price(self, graphs: int) -> float:
-        """Of one more graph, when there are this many."""
+        """The price in seconds of one more graph, when this many are loaded."""
         return self.timings.compile_seconds * max(graphs / _FEW_GRAPHS, 1)
 
     def _history(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
@@ -274,7 +286,7 @@ class Learner:
         return all(a == b or (free and (a > b or i == self.space.cut)) for i, (a, b, free) in sizes)
 
     def _seconds(self, needs: NDArray[np.int64], buckets: NDArray[np.int64]) -> Any:
-        """[need, bucket]: the time that it takes in that bucket alone."""
+        """The seconds that each need takes in each bucket, as an array [need, bucket]."""
         (overhead, rate), cut = self.timings.line(), self.space.cut
         a, b = buckets[None], needs[:, None]
         holds = (a == b) | ((a > b) & self.space.adaptive)
@@ -309,7 +321,7 @@ class Learner:
         return tuple(sizes)
 
     def _candidates(self, needs: NDArray[np.int64], weights: NDArray[np.float64]) -> list[Sizes]:
-        """The needs, what holds two costly ones or all of them, and what is stored."""
+        """Buckets to consider: the stored ones, each need, and those that hold two needs or all."""
         costly = needs[np.argsort(-weights)[:16]]
         pairs = np.maximum(costly[:, None], needs[:: -(-len(needs) // 32)]).reshape(
             -1, needs.shape[1]
@@ -322,7 +334,7 @@ class Learner:
         return list(dict.fromkeys([*self.stored, *map(tuple, buckets.tolist())]))
 
     def _thin(self) -> None:
-        """Of the rarer needs, every other one stands in for its neighbour."""
+        """Shorten the history by merging neighbouring pairs of the rarer needs."""
         seen = self._seen.copy()
         rare = sorted(sorted(seen, key=seen.__getitem__)[: len(seen) * 3 // 4])
         largest = set(map(tuple, np.array([*seen])[np.argmax([*seen], axis=0)].tolist()))

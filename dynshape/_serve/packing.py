@@ -12,18 +12,19 @@ from dynshape._plan import Case, Stage
 from dynshape._plan.merging import MergedForm
 from dynshape._sizes import Point, at_bucket
 
-# Attention costs the square of a row's width, and each run has a price of its own. Where the
-# settings leave the choice, these are about the best of both.
+# Attention costs the square of a row's width, while each run has a fixed overhead. Where the
+# settings leave the choice, this width and number of rows balance the two.
 _BEST_WIDTH = 128
 _BEST_ROWS = 8
 
-_MOST_TRIES = 8  # Of rows with room along the fullest size, for one with room along the others.
+# How many rows with room along the fullest size are tried for room along the other sizes too.
+_MOST_TRIES = 8
 _MOST_REMEMBERED = 4096
 
 
 @dataclass(frozen=True, eq=False)
 class Bucket:
-    """`room` is the length of a row along each packed size."""
+    """A bucket of a merged graph. `room` is the length of a row along each packed size."""
 
     sizes: Mapping[str, int]
     rows: int
@@ -78,7 +79,7 @@ class Packer:
         return self._buckets[key]
 
     def share(self, piece: Footprint) -> float:
-        """How much of a full run it takes."""
+        """The fraction of a full run that this piece takes."""
         row = self._row_for(piece, dict.fromkeys(self._merged.packed_dims, _BEST_WIDTH))
         parts = (
             length / room for length, room in zip(piece.lengths, row.room, strict=True) if room
@@ -92,7 +93,7 @@ class Packer:
         return roomy and len(row) <= bucket.segments and all(self._fits(x, bucket) for x in row)
 
     def runs(self, pieces: Sequence[Footprint]) -> Iterator[Run]:
-        """Best fit, longest first, in time near linear in the number of pieces."""
+        """Pack pieces into runs by best fit, longest first, in nearly linear time."""
         if len(pieces) == 1:
             yield Run(pieces[0].alone, [[0]])
             return
@@ -128,7 +129,8 @@ class Packer:
         ]
         fullest = fullness.index(max(fullness))
         rows: list[_Row] = []
-        spare: list[tuple[int, int]] = []  # The room along that size, and the row, by room.
+        # For each row that has room along that size: the room and the row's index, in sorted order.
+        spare: list[tuple[int, int]] = []
         for number in sorted(range(len(pieces)), key=lambda n: -pieces[n].lengths[fullest]):
             piece = pieces[number]
             first = bisect_left(spare, (piece.lengths[fullest], 0))
@@ -183,7 +185,7 @@ class Packer:
         return max(self._case.listed(name), default=_BEST_WIDTH)
 
     def listed(self, *sizes: int) -> Bucket | None:
-        """A bucket that is only wished for is never one that `buckets=` leaves out."""
+        """The smallest bucket that holds these sizes, or None if `buckets=` leaves it out."""
         bucket = self._holding(*sizes)
         return bucket if bucket and self._case.narrowed(bucket.sizes) is self._case else None
 

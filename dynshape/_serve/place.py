@@ -40,7 +40,7 @@ class Layout:
     unpadded: tuple[str, ...] = ()  # Inputs that are passed as they are.
 
     def first_piece(self) -> dict[str, tuple[Shape, np.dtype[Any]]]:
-        """The shape and type of each of its inputs."""
+        """The shape and type of each input of the first piece."""
         own = (
             (self.inputs[name], name, region) for name, region, piece in self.copies if not piece
         )

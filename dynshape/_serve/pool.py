@@ -1,7 +1,7 @@
 """The graphs of one session: each compiled once, and the least recently used dropped first.
 
-Ctrl-C can fall between any two bytecodes. So nothing here counts: what is in progress is told by a
-lock that a `with` statement holds, which the interpreter always releases.
+Ctrl-C can fall between any two bytecodes, and would leave a counter wrong. So work in progress is
+marked only by a lock that a `with` statement holds, which the interpreter always releases.
 """
 
 import itertools
@@ -36,7 +36,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: Exception, seconds: float) -> Self:
-        """Attempts that take long are spaced out, so that they take a fifth of the time at most."""
+        """A shortage is retried after a pause, so slow tries take a fifth of the time at most."""
         cause = str(error.__cause__ or error)
         pause = 4 * seconds if seconds > _QUICK else 0.0
         if _ON_A_DEVICE.search(cause):
@@ -116,7 +116,8 @@ class Pool:
         self._lock = fork.lock()
         self._closed = False
         self._warned: dict[str, Verdict] = {}
-        # A graph takes memory from the start of its compile, so it holds one of these locks.
+        # A graph takes memory from the start of its compile. To keep within `max_loaded`, each
+        # compile holds one of these locks.
         self._places: dict[threading.Lock, Graph] = {}
 
     def graphs(self) -> list[Graph]:

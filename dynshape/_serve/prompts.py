@@ -27,7 +27,10 @@ from dynshape._sizes import Point
 
 
 class Prompts:
-    """Finds the long prompts. It stands above the branches, since their pieces may take two."""
+    """Finds long prompts.
+
+    It comes before `Branches`, since a prompt's pieces may take two branches.
+    """
 
     def __init__(self, resources: Resources, plan: Plan, branches: Branches) -> None:
         self.resources, self.plan, self.branches = resources, plan, branches
@@ -69,7 +72,7 @@ class LongPrompt(Route):
 
 @dataclass(frozen=True, slots=True)
 class InPieces(DirectRoute):
-    """A long prompt that takes the branch of `router`."""
+    """Runs a long prompt in pieces. As a whole, the prompt takes the branch of `router`."""
 
     prompts: Prompts
     state: State
@@ -81,7 +84,7 @@ class InPieces(DirectRoute):
         read, shapes = _read_by(router, feeds)
         sizes = state.sizes({name: getattr(x, "shape", None) for name, x in feeds.items()})
         for name in first.excess(sizes):
-            if name not in first.free:  # The pieces would find a full context only at their end.
+            if name not in first.free:  # Refuse an overlong context now, and not at the last piece.
                 raise first.overflow(name, sizes[name])
         try:
             return self._in_pieces(router.case_of_prompt(shapes), names, feeds, sizes, options)
@@ -103,7 +106,7 @@ class InPieces(DirectRoute):
     def _in_pieces(
         self, case: Case, names: list[str], feeds: Feeds, sizes: Mapping[str, int], options: Any
     ) -> list[Any]:
-        """Raises `Objection`, before the run or after it."""
+        """Run the pieces. Raises `Objection`, before or after, if their answer might differ."""
         state, plan = self.state, self.prompts.plan
         proof = case.proofs.get(self.dim, Refusal("its sizes take a branch that has no proof"))
         if isinstance(proof, Refusal):
@@ -149,7 +152,7 @@ class InPieces(DirectRoute):
             raise Objection("its masks or positions cannot be computed for a piece") from error
 
     def _misfit(self, sizes: Mapping[str, int]) -> str | None:
-        """The likeliest mistake: a mask that leaves out the cache, or the new tokens."""
+        """Looks for the likeliest mistake: a mask that leaves out the cache or the new tokens."""
         count, state = sizes[self.dim], self.state
         for each, _, name in state.signature.axes():
             is_context = name not in state.free and state.size(name) != state.size(self.dim)
@@ -167,9 +170,10 @@ def _with_choices(
     feeds: Feeds,
     options: Any,
 ) -> list[Any]:
-    """A piece, with the tables that the `whole` prompt's sizes choose.
+    """Run one piece, with the tables that the sizes of the `whole` prompt choose.
 
-    It takes that case's graph or nothing, since any other route would let the model choose anew.
+    Only the graph of `case` will do, since on any other route the model would choose by the piece's
+    own sizes.
     """
     (stage,), point = case.stages, Point(whole)
     chosen = {x.name: x.evaluate(point) for x in stage.size_inputs if x.name in choices.size_inputs}
@@ -191,7 +195,11 @@ def _read_by(router: CaseRouter, feeds: Feeds) -> tuple[dict[str, Any], Shapes]:
 
 
 def _require_finite(proof: Proof, state: Feeds, results: Sequence[Any]) -> None:
-    """In the whole prompt, a later token's NaN reaches earlier ones, through its weight of 0."""
+    """Raise `Objection` if the state is not finite, or a result has a NaN.
+
+    In the whole prompt, a later token's NaN reaches earlier tokens, since 0 times NaN is NaN. In
+    pieces it does not, so the answers would differ.
+    """
     cells = [state[name] for name in proof.state if state[name].dtype.kind == "f"]
     arrays = [y for y in results if isinstance(y, np.ndarray) and y.dtype.kind == "f" and y.size]
     if proof.pasts and (
@@ -201,7 +209,7 @@ def _require_finite(proof: Proof, state: Feeds, results: Sequence[Any]) -> None:
 
 
 def _lengths(case: Case, state: State, dim: str, sizes: Mapping[str, int]) -> list[int]:
-    """Each piece is as long as a bucket allows, beside the cache that it then finds."""
+    """The lengths of the pieces. Each is as long as a bucket allows, given the cache before it."""
     combinations = [c for stage in case.statics for c in stage.combinations if dim in c]
     sizes, lengths = dict(sizes), []
     left = sizes.pop(dim)

@@ -41,7 +41,7 @@ class _Call:
 
 
 class Queue:
-    """It has no thread of its own: a call that finds a batch ready serves it.
+    """Gathers calls into batches. It has no thread: a caller that finds a batch ready serves it.
 
     A call waits only while a run is in progress and the next is not full. Every batch starts with
     the oldest call, so none starves, and no more runs are in progress than there are processors.
@@ -80,7 +80,8 @@ class Queue:
             self._counts.wait_seconds += call.taken_at - began
         finally:
             for piece in pieces:
-                if not piece.is_done:  # A late run of it would overwrite its stream's next step.
+                # Cancel it, since a late run would overwrite its stream's next step.
+                if not piece.is_done:
                     piece.error = InterruptedError()
             with self._lock:
                 self.calls = [each for each in self.calls if not (each is call or each.is_done)]

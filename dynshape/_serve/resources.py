@@ -31,7 +31,7 @@ class Examiner(Protocol):
         """Judge a graph of the stage `key` by one run. None if the CPU rejects those pieces."""
 
     def held(self) -> object:
-        """Its session on the CPU stays, from one graph to the next, while this result lives."""
+        """Keep the result to keep the examiner's CPU session open from one graph to the next."""
 
 
 class Source(Compiles, Protocol):
@@ -94,7 +94,7 @@ class Resources:
         self.copiers = Copiers(source.threads)
 
     def graph(self, key: str, bucket: Mapping[str, int], number: int, numbered: bool) -> Graph:
-        """The one place in the pool for a bucket of the stage that has this key and `number`."""
+        """The pool's entry for a bucket of the stage that has this key and `number`."""
         label = ",".join(f"{name}={size}" for name, size in bucket.items()) or "static"
         label = f"stage{number + 1},{label}" if numbered else label
         return self.pool.graph(self.source.job(key, label, bucket), number)

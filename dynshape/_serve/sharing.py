@@ -60,7 +60,10 @@ class Shared(Route):
 
 
 class Sharing:
-    """No piece changes the answer of another, and an error stays with the piece that causes it."""
+    """Runs pieces together.
+
+    No piece changes another's answer, and an error stays with its piece.
+    """
 
     def __init__(self, resources: Resources, case: Case, stage: Stage, merged: MergedForm) -> None:
         self.merged, self._resources = merged, resources
@@ -71,7 +74,7 @@ class Sharing:
         self._form = Form(case, stage, self._chooser, merged.fits, self._place_one)
 
     def route(self, sizes: Sizes) -> Shared | None:
-        """For a piece of one row. None if no merged graph holds it."""
+        """The route for a piece of one row. None if no merged graph holds it."""
         if self.merged.piece.broken(sizes, is_part=True) or not (
             footprint := self._packer.footprint(sizes)
         ):
@@ -102,7 +105,7 @@ class Sharing:
             return
         for best, numbers in self._packer.runs([piece.shape.footprint for piece in pieces]):
             rows = [[pieces[number] for number in row] for row in numbers]
-            # If their graph cannot be had or is too large, fewer pieces may take another.
+            # If their graph fails to load or is too large, each half is tried by itself below.
             with suppress(*REQUEST_ERRORS):
                 self._serve_rows(best, rows)
             left = [piece for piece in chain(*rows) if not piece.is_done]
@@ -169,7 +172,10 @@ class Sharing:
             self._run(graph, half)
 
     def _run_once(self, graph: Graph, rows: Rows) -> list[Rows]:
-        """Deliver the results, but for the rows that break a guard. Those are returned."""
+        """Run once, and deliver the results.
+
+        Returns the rows that broke a guard and must run again.
+        """
         pieces, guards = list(chain(*rows)), self._guards
         execution = self._place([[x.shape.footprint.sizes for x in row] for row in rows], graph)
         sizes = [piece.shape.footprint.sizes for piece in pieces]
@@ -208,7 +214,7 @@ class Sharing:
             piece.results = [results[name] for name in piece.names]
 
     def _crowded(self, graph: Graph, sizes: Sizes) -> tuple[Trial, int] | None:
-        """A run in which pieces of these sizes have neighbours, and how many it holds."""
+        """A trial in which pieces of these sizes have neighbours, and how many pieces it holds."""
         bucket, footprint = self._packer.bucket(graph.job.sizes), self._packer.footprint(sizes)
         for count in (
             (2, 1) if footprint and not self.merged.piece.broken(sizes, is_part=True) else ()

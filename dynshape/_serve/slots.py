@@ -18,7 +18,7 @@ Corner = tuple[slice, ...]
 
 @dataclass(slots=True, eq=False)
 class Slot:
-    """Cells refer to its `views` through the memory that it has `lent` them.
+    """One row of the shared cache. Cells refer to its `views` through the memory in `lent`.
 
     A slot is free once no cell does, so a stream that is closed or dropped need not say so. Nothing
     else records who holds it, so an interrupt cannot leave two records that disagree.
@@ -36,7 +36,7 @@ class Slot:
         return not any(map(self.memory, self.lent))
 
     def memory(self, name: str) -> Memory | None:
-        """That of the cells that lie in this slot."""
+        """The memory that this slot has lent for an input, if a cell still uses it."""
         memory = self.lent[name]() if name in self.lent else None
         return memory if memory and memory.array is self.views[name] else None
 
@@ -44,7 +44,7 @@ class Slot:
         return all(cells[name].memory.array is view for name, view in self.views.items())
 
     def vacate(self) -> None:
-        """The stream that holds it, if any, keeps a copy of its state."""
+        """Free the slot. The stream that holds it, if any, keeps a copy of its state."""
         for memory in filter(None, map(self.memory, self.lent)):
             memory.detach()
 
@@ -68,7 +68,7 @@ class Slot:
 
 
 class SharedCache:
-    """`allocations` gives the whole arrays, and `axes` the axis of the rows in each.
+    """The state arrays of all slots. `axes` gives the axis of the rows in each of `allocations`.
 
     A graph with fewer rows reads some that lie side by side, so all graphs share these arrays.
     """

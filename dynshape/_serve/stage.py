@@ -73,7 +73,7 @@ class StageRouter:
         return rehearsal
 
     def close(self) -> None:
-        """Routers refer to each other, and large arrays should not wait for the cycle collector."""
+        """Free the large arrays now. Routers form cycles, so they would wait for the collector."""
         if self.sharing:
             self.sharing.close()
         if self._state:
@@ -81,7 +81,7 @@ class StageRouter:
             self._state.recyclers.clear()
 
     def _form_for(self, sizes: Sizes) -> Form:
-        """A single token comes far too often to be padded, so it has a chooser of its own."""
+        """The form for these sizes. Single tokens are too common to pad, so they have their own."""
         case, stage = self._case, self._stage
         is_token = case.tokens is not None and sizes.get(case.tokens) == 1
         if is_token not in self._forms:
@@ -91,7 +91,10 @@ class StageRouter:
         return self._forms[is_token]
 
     def _shared(self, real: Sizes) -> Route | None:
-        """Each row of the request as a piece of a merged graph, if one holds it."""
+        """A route with each row as a piece of a merged graph.
+
+        None if no merged graph holds a row.
+        """
         if not self.sharing:
             return None
         batch, overflow = self.sharing.merged.batch, self._resources.policy.overflow

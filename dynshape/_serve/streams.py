@@ -145,7 +145,7 @@ class SharingInPlace(Sharing):
         return bool(self._cache and self._cache.slot_of(cells))
 
     def _bucket(self, pieces: Sequence[Piece]) -> Sizes | None:
-        """One that holds them all and, if it can, the idle streams too, which then stay put."""
+        """A bucket that holds the pieces and, if it can, the idle streams, so none must move."""
         footprints = [piece.shape.footprint for piece in pieces]
         own = [each.sizes for each in footprints]
         roomy, is_step = (
@@ -167,7 +167,10 @@ class SharingInPlace(Sharing):
         return bucket.sizes if is_step else self._for_prompt(bucket.sizes)
 
     def _roomy(self, sizes: Sizes) -> Sizes:
-        """Along adaptive dims, a few large buckets: the one that warm-up makes, if there is one."""
+        """A generous size along each adaptive dim, so that few graphs are compiled.
+
+        It is the dim's maximum if it has one, since warm-up compiles that bucket.
+        """
         tight = {self._batch, *(self._step_sizes if self._is_step(sizes) else ())}
         roomy = {}
         for name in self._case.adaptive.intersection(self._stage.dims) - tight:
@@ -189,7 +192,11 @@ class SharingInPlace(Sharing):
         return self._chooser.graph(sizes)
 
     def _cache_for(self, bucket: Sizes) -> SharedCache:
-        """A bucket with another context replaces the cache. A stream moves in at its next step."""
+        """The shared cache for a bucket.
+
+        A bucket with another context length replaces the cache, and each stream moves into the new
+        one at its next step.
+        """
         most = max(self._most_rows, bucket[self._batch])
         allocations = self._state.memory({**bucket, self._batch: most})
         if not self._cache or self._cache.allocations != allocations:
@@ -246,9 +253,11 @@ class SharingInPlace(Sharing):
                 cell.memory.clear_beyond(cell.shape)
 
     def _idle_sizes(self, slot: Slot, like: Sizes, bucket: Sizes) -> Sizes:
-        """An operator that writes in place does so in every row, idle ones too.
+        """The sizes to give a row that takes no part in a run.
 
-        So an idle row says where its state ends. A state that ends past the bucket has to leave.
+        An operator that writes in place does so in every row, idle ones too. So an idle row is
+        given the true length of its state, and the write falls after it. If that is past the
+        bucket, the state is moved out of its slot.
         """
         ends = {dim: 0 for _, dim in self._written.values()}
         for name, (axis, dim) in self._written.items():
@@ -262,7 +271,10 @@ class SharingInPlace(Sharing):
     def _finish(
         self, slot: Slot, piece: Piece, cells: Cells, found: dict[str, Any], finite: set[str]
     ) -> None:
-        """`found` holds views of the piece's part of the outputs. Some are known to be `finite`."""
+        """Give a piece its results.
+
+        `found` holds views of its outputs, of which some are `finite`.
+        """
         state, updates = self._state, self._state.kept.updates
         try:
             check(self._guards.after, {n: y for n, y in found.items() if n not in finite})

@@ -56,5 +56,5 @@ def write_traffic(
             writer.writerows((*sizes, count) for sizes, count in sorted(counts.items()))
             if target.is_file():
                 shutil.copymode(target, draft)
-    except OSError as error:  # The caller has never heard of the draft.
+    except OSError as error:  # Name the caller's path, and not the temporary one.
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None

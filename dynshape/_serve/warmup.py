@@ -48,9 +48,9 @@ def warm(
 
 
 def load_together(pool: Pool, graphs: Sequence[Graph]) -> None:
-    """For graphs that are stored: unlike a compile, a load keeps only one core busy.
+    """Load stored graphs on several threads. Unlike a compile, a load keeps only one core busy.
 
-    A failure stays with its graph, for whoever needs that.
+    A graph that fails to load keeps its error, and raises it when it is needed.
     """
     if len(graphs) > 1:
         # RuntimeError means that no thread can start.
@@ -60,7 +60,7 @@ def load_together(pool: Pool, graphs: Sequence[Graph]) -> None:
 
 
 def other_sides(case: Case) -> Iterator[dict[str, int]]:
-    """Where sizes alone pick a branch: for each bucket, sizes that take the other one."""
+    """For each bucket, sizes that take the other side of a branch that sizes alone pick."""
     free = [name for name in case.free if name in case.signature.dims]
     warmed = [bucket for stage in case.statics for bucket in case.buckets(stage)]
     largest = {name: max(case.listed(name), default=1) for name in free}

@@ -1,4 +1,4 @@
-"""Judges whether a graph's results on its device are the model's, and who is to blame if not."""
+"""Compares a graph's results on its device with the CPU's, and finds the cause if they differ."""
 
 import math
 import weakref
@@ -83,7 +83,7 @@ class Examiner:
     def _blame(
         self, unpadded: Unpadded, job: Job, error: float | None, sample: Sample, wanted: Answer
     ) -> Verdict:
-        """For outputs that differ from the CPU's by more than rounding."""
+        """Decide whether padding or the provider makes outputs differ by more than rounding."""
         provider = self._backend.providers[0]
 
         def how(name: str) -> str:

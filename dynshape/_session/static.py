@@ -60,7 +60,7 @@ class StaticSource:
         return self._compiled
 
     def warn_of_cpu_nodes(self, job: Job, compiled: Compiled) -> None:
-        """Its owner has placed its nodes."""
+        """Does nothing, since whoever made the session chose its providers."""
 
     def stored(self, key: str) -> list[tuple[Mapping[str, int], float]]:
         return []
@@ -69,10 +69,10 @@ class StaticSource:
         return False
 
     def on_cpu(self, key: str) -> None:
-        """There is no dynamic model."""
+        """Returns None, since there is no dynamic model."""
 
     def adapted(self, options: Any) -> None:
-        """Its own session reads any adapters."""
+        """Returns None, since the wrapped session applies any adapters itself."""
 
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         return np.zeros(shape, dtype)
@@ -84,7 +84,7 @@ class StaticSource:
         raise ConfigError("A wrapped static session cannot be pickled. Wrap one in each process.")
 
     def close(self) -> None:
-        """The session belongs to whoever wrapped it."""
+        """Does nothing, since the session belongs to whoever wrapped it."""
 
     def _plan(self, signature: Signature, output_names: tuple[str, ...]) -> Plan:
         inputs = {
@@ -106,7 +106,10 @@ class StaticSource:
         return Plan(signature, output_names, [case])
 
     def _port(self, tensor: str, dtype: np.dtype[Any] | None) -> Port:
-        """An output may have an axis of unknown size. A slice up to the largest index keeps it."""
+        """The port of a tensor.
+
+        An axis of unknown size gets the largest index, so it is kept whole.
+        """
         shape = [size if isinstance(size, int) else sys.maxsize for size in self._shapes[tensor]]
         named = (self._names.get((tensor, axis)) for axis in range(len(shape)))
         return Port(

@@ -17,7 +17,7 @@ _ort: Any = onnxruntime_module()
 
 
 class Surface(_ort.InferenceSession):  # type: ignore[misc]
-    """It derives from onnxruntime's class since libraries check, but inherits no behaviour."""
+    """Derives from onnxruntime's class, as libraries check that, but inherits no behaviour."""
 
     _source: SessionSource
     _executor: Executor
@@ -90,7 +90,7 @@ class Surface(_ort.InferenceSession):  # type: ignore[misc]
         return self._sess.input_epdevices * len(self.get_inputs())  # type: ignore[no-any-return]
 
     def get_provider_graph_assignment_info(self) -> list[Any]:
-        """That of the graph that ran last. `stats` has every graph's."""
+        """The assignment of the graph that ran last. `stats` has every graph's."""
         last = self._sessions()[:1]
         return [part for each in last for part in each.get_provider_graph_assignment_info()]
 
@@ -130,19 +130,19 @@ class Surface(_ort.InferenceSession):  # type: ignore[misc]
         _unsupported("end_profiling", "Each bucket writes its own profile when the session closes.")
 
     def _sessions(self) -> list[Any]:
-        """onnxruntime's, of the loaded graphs. The one that ran last comes first."""
+        """The onnxruntime sessions of the loaded graphs. The one that ran last comes first."""
         graphs = sorted(self._executor.resources.pool.graphs(), key=lambda graph: -graph.used)
         return [compiled.session for graph in graphs if (compiled := graph.compiled)]
 
     @cached_property
     def _sess(self) -> Any:
-        """Libraries read this of onnxruntime's session. It has none of the model's inputs."""
+        """A stand-in for onnxruntime's inner session, which libraries read. It has other inputs."""
         return idle_session()
 
 
 @cache
 def divert_bindings() -> None:
-    """From the first session on, `onnxruntime.IOBinding(session)` gives our class for ours."""
+    """Make `onnxruntime.IOBinding(session)` return our binding for a dynshape session."""
     memory.divert_bindings(lambda session: IOBinding if isinstance(session, Surface) else None)
 
 

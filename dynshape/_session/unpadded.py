@@ -52,12 +52,12 @@ class Unpadded:
         return _ask(self._on_cpu(sample), [*sample.results], self._feeds(sample))
 
     def random(self, sample: Sample, wanted: Answer, names: list[str]) -> set[str]:
-        """Those of `names` that come out otherwise when the request is repeated."""
+        """Those of `names` whose values change when the request is repeated."""
         again = _ask(self._on_cpu(sample), names, self._feeds(sample)) if names else {}
         return {name for name in names if compared(again[name], wanted[name])[1]}
 
     def beyond_noise(self, sample: Sample, wanted: Answer, names: list[str]) -> list[str]:
-        """Those of `names` that are further off than rounding to half precision moves them.
+        """Those of `names` whose error is larger than rounding to half precision explains.
 
         A quantiser, an ArgMax or a threshold can turn the last bit into a large difference. A
         repair changes that bit, so the frozen model may be right by luck where the graph is not.
@@ -78,9 +78,10 @@ class Unpadded:
         return _ask(self._backend.for_trial(proto, "frozen"), names, feeds)
 
     def first_difference(self, sample: Sample, job: Job, output: str) -> str:
-        """The first node whose result on the provider is not the frozen model's there.
+        """The first node whose result in the padded graph differs from the frozen model's.
 
-        Returning every tensor may hide the fault, or fail. Then it is the node that makes `output`.
+        Both run on the provider. Returning every tensor may hide the fault, or fail, and the node
+        that makes `output` is then named.
         """
         program, name, unpadded = self._stage.program, output, self._graph(sample)
         with ignoring(*FAILURES):
@@ -102,7 +103,7 @@ class Unpadded:
         return self._nodes or self._compiler.static_graph(self._key, sample.real)[0]
 
     def _on_cpu(self, sample: Sample, rounds_otherwise: bool = False) -> Run:
-        """It has no arena, which would keep its working memory."""
+        """A session on the CPU. It has no arena, since that would hold on to its working memory."""
         if run := self._sessions.get(rounds_otherwise):
             return run
         proto, fields = self._graph(sample), dict[str, object](_BRIEF)
@@ -118,7 +119,7 @@ class Unpadded:
         return self._sessions.setdefault(rounds_otherwise, run) if self._nodes else run
 
     def _feeds(self, sample: Sample) -> dict[str, Any]:
-        """A made-up request lacks the inputs that no node reads, and the model wants them too."""
+        """A sample's feeds, with the size inputs, and zeros for inputs that no node reads."""
         point, signature = Point(sample.real), self._case.signature
         feeds = {**sample.feeds, **{each.name: each.evaluate(point) for each in self._sizes}}
         unread = [n for n, x in signature.inputs.items() if n not in feeds and not x.optional]
@@ -128,7 +129,7 @@ class Unpadded:
         return feeds
 
     def _perturbed(self, sample: Sample) -> Iterator[dict[str, Any]]:
-        """Feeds for the graph that rounds otherwise. Their floats move in the last bits too."""
+        """Feeds for the graph that rounds differently. Their floats are perturbed slightly too."""
         rng, feeds = np.random.default_rng(0), self._feeds(sample)
         floats = [
             n for n, x in sample.feeds.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f"
@@ -143,7 +144,10 @@ def _ask(run: Run, names: list[str], feeds: Mapping[str, Any]) -> Answer:
 
 
 def difference(result: Any, wanted: Any) -> tuple[float, str | None]:
-    """Where a model marks a masked value with the lowest float, half precision has its own."""
+    """The largest error, and a description of it if it is past an accelerator's tolerance.
+
+    Models mark masked values with the lowest float. The lowest float16 counts as equal to that.
+    """
     if (
         isinstance(wanted, np.ndarray)
         and wanted.dtype.kind == "f"
@@ -164,7 +168,7 @@ def distance(result: Any, wanted: Any) -> float:
 
 
 def _moved(x: Any, rng: np.random.Generator) -> Any:
-    """Whole numbers stay, since they may be masks or sizes, and half precision holds them."""
+    """Perturb the last bits. Whole numbers are kept, since they may be masks or sizes."""
     with np.errstate(over="ignore"):
         moved = x * (1 + rng.uniform(-_HALF_STEP, _HALF_STEP, x.shape))
         return np.where(x == np.round(x), x, moved).astype(x.dtype)

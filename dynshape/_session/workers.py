@@ -22,13 +22,15 @@ class _Task:
     start: Callable[[], Work[list[Any]]]
     sequence: object
     lease: Lease | None
-    order: int  # Whoever locks several streams does so in this order, so that none deadlocks.
+    order: int  # Streams are locked in this order, so that two threads cannot deadlock.
     future: Future[list[Any]] = field(default_factory=Future)
     submitted: float = field(default_factory=perf_counter)
 
 
 class Workers:
-    """A thread lives only while there is work, and is no daemon, so accepted work always ends.
+    """Runs submitted tasks on threads that live only while there is work.
+
+    The threads are not daemons, so work that was accepted always finishes.
 
     With merging, a thread takes all the tasks that wait and drives them side by side.
     """

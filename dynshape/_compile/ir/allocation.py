@@ -36,7 +36,7 @@ def require_elements(node: Node, sizes: Iterable[Size]) -> None:
 
 
 def refitted(node: Node, x: Tensor, axis: int, size: Size) -> Tensor:
-    """`x` with the room of `size` along an axis that must be as long, if a bound set either."""
+    """`x` with as much room as `size` along an axis of equal length, if either has a bound."""
     own = x.shape[axis]
     if not (is_bounded(own) or is_bounded(size)) or at_bucket(own) == at_bucket(size):
         return x

@@ -59,7 +59,10 @@ class Unknown(Exception):
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """An operator on whole sizes, and on any floats. `closed`: the first serves whole floats."""
+    """An operator on known values: `integers` takes whole sizes, and `floats` any numbers.
+
+    If it is `closed`, whole floats give a whole result, so `integers` serves them too.
+    """
 
     integers: Callable[..., Size] | None = None
     floats: Callable[..., Scalar] | None = None
@@ -78,7 +81,7 @@ class Arithmetic:
         return in_type(node, self.floats(*values), dtype)
 
     def as_float(self, node: Node, dtype: DType, *values: Scalar) -> Scalar:
-        """The result, for an operator that gives floats. A size alone has no sign at zero."""
+        """The result as a float. A size has no -0.0, so the sign is carried where it matters."""
         result = self(node, dtype, *values)
         if not self.floats or whole(result) != result:
             return result
@@ -103,7 +106,7 @@ def any_may_be_negative(*values: Scalar) -> bool:
 
 
 def _signed(size: Size, exact: Scalar) -> Scalar:
-    """The float `exact`, which is `size` to whatever reads it as a whole number."""
+    """A value that is `exact` as a float, and `size` when it is read as a whole number."""
     if not isinstance(size, Expr) and not isinstance(exact, Expr):
         return size or exact
     if whole(exact) is not None:
@@ -142,7 +145,7 @@ def in_type(node: Node, value: Scalar, dtype: DType) -> Scalar:
 
 
 def _within_range(node: Node, size: Size, dtype: DType) -> Scalar:
-    """Sizes neither round nor wrap, so they stand for a type's numbers only within its range."""
+    """A size in a type. Sizes neither round nor wrap, so it is required to be within range."""
     limit = 2 ** (np.finfo(dtype).nmant + 1) if is_float(dtype) else np.iinfo(dtype).max
     small = Point(dict.fromkeys(all_dims([size]), _SMALL))(size)
     if max(abs(small), abs(node.builder.witnessed(size) or 0)) > limit:
@@ -320,7 +323,7 @@ def remainder(node: Node, a: Size, b: Size) -> Size:
 
 
 def is_equal(node: Node, a: Size, b: Size) -> Size:
-    """Exporters compare shapes with -1. Requiring the size to be natural settles that."""
+    """Whether a == b. Exporters compare sizes with -1, which a requirement of >= 0 settles."""
     for size, other in ((a, b), (b, a)):
         negative = isinstance(other, int) and other < 0
         if (

@@ -12,7 +12,10 @@ from dynshape._sizes import Size, equal, is_bounded, typical
 
 
 def broadcast_size(node: Node, a: Size, b: Size) -> Size:
-    """Two dynamic sizes are taken to be equal, unless one is 1 for the witness or as a rule."""
+    """The size of a broadcast axis. Two dynamic sizes are assumed equal, unless one is 1.
+
+    A size counts as 1 if it is so in the witness or, with no witness, at typical sizes.
+    """
     for one, other in ((a, b), (b, a)):
         if one in (1, other):
             return other

@@ -33,7 +33,10 @@ _MOST_READ_ELEMENTS = 1 << 16  # Larger weights are left on disk, and presumed f
 
 
 class Builder:
-    """`witness` is a request that every assumption must fit. `trusts_nothing` forbids `trust`."""
+    """Collects the steps and assumptions of one walk.
+
+    `witness` is a request that every assumption must fit. `trusts_nothing` forbids `trust`.
+    """
 
     def __init__(
         self,
@@ -62,7 +65,7 @@ class Builder:
         self.witness = witness
         self.caches = Caches()
         self.pairs: dict[str, Pairs] = {}
-        # For the norm that is being walked: its statistics of the whole request, if it has tiles.
+        # The statistics of the whole request, for the norm that is being walked, if it is tiled.
         self.statistics: Mapping[str, Tensor] = {}
         self.all_or_nothing = (
             False  # Whether this walk is dropped unless it gives one static stage.
@@ -101,7 +104,7 @@ class Builder:
         return True
 
     def shown_in(self, result: Tensor, trusted: Tensor) -> Tensor:
-        """Check this step for the trust just placed in a tensor, instead of the rule's result.
+        """Watch `result` for the NaN that shows misplaced trust, instead of the rule's own result.
 
         A softmax needs that, since its own result is also NaN for a row that is all masked.
         """
@@ -152,7 +155,10 @@ class Builder:
             raise
 
     def constant(self, values: Any, dtype: DType, *, shown: bool = True) -> Tensor:
-        """A small tensor of numbers and real sizes. Unless `shown`, it only steers a repair."""
+        """A small tensor of numbers and real sizes.
+
+        Pass `shown=False` if it only steers a repair, so that no real result depends on it.
+        """
         array = np.array(values, object)
         elements = tuple(e.item() if isinstance(e, np.generic) else e for e in array.flat)
         span = None
@@ -206,7 +212,10 @@ class Builder:
         )
 
     def _drops_checks(self, outputs: Mapping[str, Fact]) -> bool:
-        """A step whose shape alone is read does not run either, once onnxruntime has folded it."""
+        """Whether a node with no rule never runs, and so cannot reject a request.
+
+        That includes one whose shape alone is read, since onnxruntime folds it away.
+        """
         if not self.unchecked:
             return False
         reading = [step for step in self.steps if Trait.MEASURES not in step.traits]

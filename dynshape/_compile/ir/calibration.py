@@ -54,7 +54,7 @@ def _numbers(node: Node, x: Tensor, axes: Iterable[int]) -> Tensor:
 
 
 def like_its_start(node: Node, x: Tensor) -> Tensor:
-    """An input of integers or flags may be a mask, so its first element replaces the zeros."""
+    """`x` padded with its first element if it may be a mask, so no zero hides a position."""
     axes = x.padded_axes
     if x.dtype.kind not in "biu" or 0 in x.shape:
         return x

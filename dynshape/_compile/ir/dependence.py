@@ -18,7 +18,9 @@ _SMALL, _FAR = 64, 2**40
 
 class Reach(Enum):
     POINTWISE = "pointwise"  # A position depends on itself alone, wherever it lies.
-    SEGMENTABLE = "segmentable"  # On others or on its place, but a mask or an offset confines that.
+    # It depends on other positions or on its own place, but a mask or an offset can confine that to
+    # one request.
+    SEGMENTABLE = "segmentable"
     GLOBAL = "global"
 
 
@@ -107,7 +109,7 @@ def worst(a: Reach, b: Reach) -> Reach:
 
 
 def as_reach(how: Reach | Local) -> Reach:
-    """What is left of a claim where it cannot stand as a window."""
+    """A claim as a plain `Reach`, for where a window or an edge cannot be used."""
     if isinstance(how, Reach):
         return how
     return SEGMENTABLE if isinstance(how, Edge) or how.segmentable else GLOBAL
@@ -115,7 +117,7 @@ def as_reach(how: Reach | Local) -> Reach:
 
 @dataclass(eq=False)
 class Claims:
-    """What the rule of one node of the user's model says of each dim. Silence means global.
+    """What one node's rule says of each dim. A dim that it does not mention is global.
 
     A window or an edge says how the node reads one input: the first that grows along the dim.
     It is kept apart from the other claims, and stands only while all of those are pointwise.
@@ -143,7 +145,7 @@ class Claims:
             _lower(self._stated, dims, as_reach(reach))
 
     def worsen(self, how: Reach | Local, sizes: Iterable[Scalar], repair: bool = False) -> None:
-        """For the helpers and the other rules that a rule uses. They cannot vouch for it.
+        """Add a claim of a helper, or of another rule that a rule uses. It can only make it worse.
 
         A `repair` moves elements only so that the node computes what it always did. So its claims
         say nothing about a node whose rule has stated a window.

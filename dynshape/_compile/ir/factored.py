@@ -1,4 +1,4 @@
-"""Leaving an axis such as batch * sequence as it lies, for a rule that does not ask for that.
+"""Running a rule on an axis such as batch * sequence, without compacting that axis first.
 
 Such an axis has padding between its real positions. Most rules want those positions at the front,
 but moving them there ties the rows together, so that they can be neither cut nor stacked. A rule
@@ -22,7 +22,7 @@ Tensors = Sequence[Tensor | None]
 def with_factors_settled(
     node: Node, inputs: Tensors, rule: Callable[[Tensors], list[Tensor | None]]
 ) -> list[Tensor | None]:
-    """The results of `rule`, on inputs whose axes with factors are compacted where it needs so."""
+    """The results of `rule`. Axes with factors are compacted first, unless it can do without."""
     if not node.is_part and (axes := _candidates(node, inputs)):
         node.factored = {axis.size: axis for axis in axes}
         try:
@@ -45,7 +45,7 @@ def _compacted(node: Node, inputs: Tensors) -> Tensors:
 
 
 def _candidates(node: Node, inputs: Tensors) -> list[Axis]:
-    """The axes with factors whose dims are on no other axis, so that a claim on them is theirs."""
+    """The axes with factors that share no dim with another axis, so claims on them are exact."""
     has_subgraph = any(isinstance(each, GraphProto) for each in node.parameters.values())
     if has_subgraph or any(isinstance(x, Items) for x in inputs):
         return []
@@ -71,7 +71,7 @@ def _require_pointwise(node: Node, inputs: Tensors, results: Tensors) -> None:
 
 
 def _read_for(node: Node, outputs: Sequence[Tensor], inputs: set[str]) -> set[str]:
-    """All that lies between inputs and outputs, with any repair that an earlier node made."""
+    """Every tensor between these inputs and outputs, including repairs that earlier nodes made."""
     read, pending = set[str](), [y.name for y in outputs]
     while pending:
         if (name := pending.pop()) not in read and name not in inputs:

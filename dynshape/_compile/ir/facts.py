@@ -152,7 +152,7 @@ class Tensor:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Items(Tensor):
-    """A sequence. No step makes it, so it has no axes, and only a rule that says so may take it.
+    """A sequence of tensors. No step makes it, and only a rule with `Trait.SEQUENCES` takes it.
 
     tensors  its items
     stacked  there is one tensor instead, whose first axis runs over the items
@@ -220,7 +220,7 @@ def hull(*spans: Span | None) -> Span | None:
 
 
 def require_fixed(*parameters: Tensor | None) -> None:
-    """For a rule that does not follow these inputs, such as a bias, into their padding."""
+    """Raise `Leak` if one of these is padded. For rules that cannot repair a bias, say."""
     if sizes := [x.shape[axis] for x in parameters if x for axis in x.padded_axes]:
         raise Leak("its parameters are padded", *sizes)
 

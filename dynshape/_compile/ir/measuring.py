@@ -138,7 +138,7 @@ class _InGraph(Lowering[Tensor]):
 
 
 def _cast(node: Node, x: Tensor, dtype: DType) -> Tensor:
-    """Not through Cast's rule, which would fold the value and ask for it again."""
+    """Emit a Cast directly, since Cast's rule would fold the value and ask for it again."""
     if x.dtype == dtype:
         return x
     return node.raw("Cast", x.shape, x, to=np_dtype_to_tensor_dtype(dtype)).but(dtype=dtype)

@@ -103,6 +103,6 @@ class Caches:
         return x is not None and (self.is_state(x) or x.name in self.dequantized)
 
     def parts_of(self, x: Tensor | None) -> Parts | None:
-        """A rule may give a tensor other axes under the same name. Such a one has no parts."""
+        """The parts of `x`, if any. A tensor that a rule has given another shape has none."""
         found = self.parts.get(x.name) if x else None
         return found if x and found and found.shape == x.shape else None

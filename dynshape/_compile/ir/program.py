@@ -120,9 +120,11 @@ class Program:
     size_tensors: Sequence[SizeTensor]
     literals: Sequence[TensorProto]
     needed: frozenset[str]
-    # Results that hold NaN if padding that was presumed finite was not, and whether only then.
+    # The results that hold NaN if padding was wrongly presumed finite. The value says whether that
+    # is the only way for them to hold one.
     trusted: Mapping[str, bool]
-    decided: frozenset[str]  # A part of a request might fall on the other side of a decision.
+    # Dims whose sizes chose the steps. A part of a request might choose others.
+    decided: frozenset[str]
     unreliable: Origin | None  # With static sizes, onnxruntime may give this node another result.
     drops_checks: bool  # A node that no rule covers was dropped, and it may reject some sizes.
     watched: Sequence[str] = ()  # Those of `trusted` whose NaN a later step could hide.
@@ -199,7 +201,7 @@ class Program:
 
     @cached_property
     def _served(self) -> dict[Step, set[Claims]]:
-        """The nodes that each step is a part of. Several may share a repair that one made."""
+        """The nodes that each step serves. Several may share a repair that the first one made."""
         served: dict[Step, set[Claims]] = {}
         readers: dict[str, set[Claims]] = {y.name: {Claims()} for y in self.outputs.values()}
         for step in reversed(list(as_run(self.steps))):
@@ -211,7 +213,7 @@ class Program:
 
     @cached_property
     def dependence(self) -> dict[str, set[Dependence]]:
-        """For each dim that is not pointwise throughout, what else it is somewhere."""
+        """For each dim that is not pointwise everywhere, the other dependences that it has."""
         kinds: dict[str, set[Dependence]] = {dim: {GLOBAL} for dim in self.decided}
         for _, dim, how in self.claimed:
             kinds.setdefault(dim, set()).add(how)

@@ -68,7 +68,10 @@ def filled(node: Node, x: Tensor, fill: Fill, along: Iterable[int] | None = None
 
 
 def _filled_anew(node: Node, x: Tensor, fill: Fill, along: Sequence[int]) -> Tensor:
-    """Without Where, the padding is gathered from a slab of `fill`. A product would keep a NaN."""
+    """Fill the padding with Where or, if the target lacks that, with Concat and Gather.
+
+    Multiplying by a mask would not do, since it keeps a NaN.
+    """
     target, on_host = node.builder.target, not any(map(is_measured, x.shape))
     is_number = isinstance(fill, int | float) and x.dtype.kind in "fiu"
     if target.runs("Where") or not (target.runs("Concat", "Gather") and on_host and is_number):
@@ -179,7 +182,8 @@ def where(node: Node, condition: Tensor, x: Tensor, other: Fill | Tensor) -> Ten
     if x.dtype == BOOL and other.uniform == 0:
         chosen = node.raw("And", x.axes, condition, x)
     elif x.is_float and x.dtype.name in _SELECTABLE and node.builder.target.keeps_signed_zeros:
-        # onnxruntime's Where turns -0.0 into 0.0 in its first choice only. It would fuse a Not.
+        # onnxruntime's Where turns -0.0 into 0.0, but only in its first choice, so `x` goes second.
+        # Xor negates the condition, since onnxruntime would fuse a Not and swap them back.
         opposite = node.raw("Xor", condition.axes, condition, node.constant(True, BOOL))
         chosen = node.raw("Where", x.axes, opposite, other, x)
     elif x.dtype.name in _SELECTABLE:
@@ -193,7 +197,7 @@ def where(node: Node, condition: Tensor, x: Tensor, other: Fill | Tensor) -> Ten
 
 
 def unfused(node: Node, condition: Tensor, dtype: DType) -> Tensor:
-    """The condition for a Where of this type, which must not round large integers."""
+    """A condition that the provider cannot fuse with a Where, which would round integers."""
     is_at_risk = node.builder.target.fuses_where and dtype in (INT32, INT64)
     if not (is_at_risk and node.made_by(condition, "Less")):
         return condition

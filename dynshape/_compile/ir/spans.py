@@ -72,7 +72,7 @@ def raised(a: Span, b: Span) -> Span | None:
 
 
 def of_result(span: Span | None, inputs: Sequence[Span | None], dtype: DType) -> Span | None:
-    """Like `in_type`. A span of one float stands for the value, which inf * 0 would belie."""
+    """Like `in_type`. A varying float never gets a span of one value, since inf * 0 is NaN."""
     span = in_type(span, dtype)
     varying = any(each is None or each[0] != each[1] for each in inputs)
     return FINITE if span and span[0] == span[1] and varying and is_float(dtype) else span

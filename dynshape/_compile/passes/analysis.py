@@ -97,7 +97,7 @@ class Analysis(Dims):
 
     @cached_property
     def identity(self) -> str:
-        """Tells this analysis from the others of its model."""
+        """A digest that tells this analysis from the others of its model."""
         parts = [
             [(each.name, each.shape) for each in self.signature.inputs.values()],
             [(name, spell(size), self.is_padded(name)) for name, size in self.sizes.items()],
@@ -152,7 +152,7 @@ def _analysed(graph: Graph, signature: Signature, constraints: Constraints) -> A
 def _bounded(
     graph: Graph, signature: Signature, constraints: Constraints, offsets: frozenset[str]
 ) -> Analysis | None:
-    """One static stage by the means of `bounding`, if they give one."""
+    """One static stage that allocates by upper bounds, if `bounding` can make one."""
     survey, sizes = settled(graph, signature, constraints, offsets=offsets)
     if not (stage := bounded_stage(survey, graph.outputs)):
         return None
@@ -169,7 +169,10 @@ def settled(
     past_leaks: bool = False,
     offsets: frozenset[str] | None = None,
 ) -> tuple[Survey, dict[str, Size]]:
-    """Walk until the graph ties no more dims together. With `offsets`, it is the second walk."""
+    """Walk the graph again and again, until it ties no more dims together.
+
+    With `offsets`, these are the walks of `bounding`, which allocate by upper bounds.
+    """
     sizes, data_dims = _constrained(signature, constraints), DataDims(graph, signature)
 
     def new_dim(op: str, tensor: str, axis: int) -> Size:
@@ -266,10 +269,10 @@ def _split(
 
 
 def _is_housekeeping(stage: Host, survey: Survey, is_first: bool) -> bool:
-    """Whether the host does only what it does around any graph, so that nothing falls back.
+    """Whether a host stage is so slight that the model does not count as split.
 
-    It may make positions from a few integers, such as the height and the width of a grid. And it
-    may trim the results, as to the number of steps that a decoder took.
+    The first stage may make positions from a few integers, such as the height and the width of a
+    grid. A later one may trim the results, as to the number of steps that a decoder took.
     """
     if not is_first:
         return all(node.op_type == "Slice" and not node.domain for node in stage.nodes)

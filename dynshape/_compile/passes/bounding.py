@@ -1,7 +1,8 @@
 """A second walk, which allocates by upper bounds and takes sequences apart.
 
 That pays only if the result is one static stage, and is sound only if a bucket as large as a
-request still serves it. So it is tried where the first walk fell short, and kept or dropped whole.
+request still serves it. So it is tried only where the first walk leaves a node to the host or a
+tensor without room, and its result is kept or dropped as a whole.
 """
 
 from collections.abc import Iterable, Sequence
@@ -30,7 +31,7 @@ def falls_short(survey: Survey) -> bool:
 
 
 def offsets_of(survey: Survey) -> frozenset[str]:
-    """The few integers that rules would need to know, and those that they are computed from."""
+    """The small integer tensors that rules would need to know, and those that they come from."""
     graph, wanted = survey.graph, set[str]()
     for index, node in reversed(list(enumerate(graph.nodes))):
         op = operator_of(node, graph.opsets)
@@ -79,7 +80,10 @@ def _is_offset(fact: Fact) -> bool:
 
 
 def _on_the_host(requirements: Iterable[Requirement]) -> Iterable[Requirement]:
-    """Of what the graph checks, only the part about the bucket is left."""
+    """The requirements left to the host.
+
+    Of one that the graph checks, that is the bucket's part.
+    """
     for each in requirements:
         if not is_measured(each.condition):
             yield each

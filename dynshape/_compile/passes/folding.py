@@ -18,7 +18,7 @@ _MOST_ELEMENTS = 8  # Enough for a shape. Each result costs a session.
 
 
 class ConstantFolder:
-    """onnxruntime itself computes them, since a last bit can decide a size."""
+    """Computes small constants with onnxruntime itself, since a last bit can decide a size."""
 
     def __init__(self, evaluate: Evaluate, opsets: Mapping[str, int]) -> None:
         self.evaluate, self._opsets = evaluate, opsets

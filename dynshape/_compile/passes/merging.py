@@ -81,7 +81,7 @@ class _Refused(Exception):
 def merging_by_stage(
     graph: Graph, analysis: Analysis, constraints: Constraints
 ) -> dict[Static, Merging]:
-    """Each static stage merges on its own terms. The host runs its nodes for each request alone."""
+    """How each static stage merges. Host stages run for each request alone."""
     if len(analysis.stages) == 1:
         return {stage: merging_of(graph, analysis, constraints) for stage in analysis.statics}
     return {
@@ -131,7 +131,7 @@ def merging_of(graph: Graph, analysis: Analysis, constraints: Constraints | None
 
 
 def _merging_of_streams(graph: Graph, analysis: Analysis, padded: Sequence[str]) -> Merging:
-    """State that stays in place takes a whole row, its slot, so such a model is only stacked."""
+    """How a model with state in place merges. Each stream takes a whole row, so none is packed."""
     (stage,), not_packed = analysis.statics, Obstacle("each stream keeps its state in a row")
     assert stage.kept
     shapes = {n: x.shape for n in stage.kept.inputs if isinstance(x := stage.inputs[n], Tensor)}
@@ -152,7 +152,7 @@ def _merging_of_streams(graph: Graph, analysis: Analysis, padded: Sequence[str])
 def _merge_single_rows(
     graph: Graph, analysis: Analysis, constraints: Constraints, padded: Sequence[str]
 ) -> Merged:
-    """Whatever a model does with the rows of its batch, a request of one row has no others."""
+    """Pack requests into a batch of one row, for a model whose rows are not independent."""
     batch, *packed = padded
     follows = {**constraints.follows, batch: ("1", "merge")}
     single = analyse(graph, analysis.signature, replace(constraints, follows=follows))
@@ -181,7 +181,7 @@ def _whole_model_obstacle(analysis: Analysis) -> Obstacle | None:
 
 
 def _first_sizes(stage: Static, name: str) -> set[Size]:
-    """Of the inputs that have this dim."""
+    """The size of axis 0 in each input that has this dim."""
     shapes = [x.shape for x in stage.inputs.values() if isinstance(x, Tensor)]
     return {shape[0] for shape in shapes if name in all_dims(shape)}
 
@@ -383,6 +383,6 @@ class _Merger:
         return replace(value, fact=fact)
 
     def _typed(self, y: Tensor) -> Tensor:
-        """A rule corrects the type of a result after it has emitted the step."""
+        """A result with its final type, since a rule may correct that after it emits the step."""
         known = self._program.tensors[y.name]
         return Tensor(y.name, known.dtype if isinstance(known, Tensor) else y.dtype, y.axes)

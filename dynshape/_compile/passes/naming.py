@@ -12,7 +12,7 @@ _MADE_UP = re.compile(r"unk_.*|.*_dim_\d+|.*_o\d+_+d\d+|[su]\d+|.*\W.*")
 
 
 class DataDims:
-    """Each takes the name that the model declares for its axis, or else one like `range_length`."""
+    """Names each dim as the model declares its axis, or else in the style of `range_length`."""
 
     def __init__(self, graph: Graph, signature: Signature) -> None:
         self.by_place: dict[str, str] = {}  # By `tensor:axis`, which names a dim as well.

@@ -29,14 +29,15 @@ from dynshape._sizes import (
 
 @dataclass(frozen=True, eq=False)
 class Static:
-    """Padded, and compiled once for each bucket."""
+    """A stage that is padded, and compiled once for each bucket."""
 
     program: Program
     inputs: Mapping[str, Fact]
     outputs: Mapping[str, Fact]
     requirements: Sequence[Requirement]
     extents: Sequence[Size]  # Every padded size of a tensor in it.
-    repaired: Program | None = None  # If `program` is not. Only this one follows the positions.
+    # Set if `program` has no repairs. Only a repaired program knows how positions depend.
+    repaired: Program | None = None
     kept: Kept | None = None  # With it, `program` has other outputs than the model.
     checks_data: bool = False  # Data that fails a check gives NaN, or may make a node fail.
     statistics: Sequence[Statistic] = ()  # Of its outputs.
@@ -77,7 +78,7 @@ class Static:
 
     @cached_property
     def screened(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The inputs that this stage cannot serve if they hold NaN, or unless they are finite."""
+        """The inputs that must hold no NaN, and those that must be finite."""
         return inputs_to_screen(self.program)
 
     @property

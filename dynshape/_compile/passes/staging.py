@@ -17,7 +17,7 @@ _LEAST_LIGHT_NODES = 8
 
 
 class Stager:
-    """Real arrays pass between stages, and each is checked against the shape that it should have.
+    """Cuts a walked model into stages. Arrays pass between them at their real sizes.
 
     A value that follows from sizes or weights alone is computed in each stage that needs it.
     """
@@ -115,10 +115,10 @@ class Stager:
         return early
 
     def _prelude(self, group: Sequence[int], stage: Static) -> set[int]:
-        """The nodes ahead of a stage's first weights, if only they keep it from being tiled.
+        """The nodes before a stage's first weights, if they alone keep it from being tiled.
 
-        A voice aligns its phonemes and draws its noise before the vocoder, say. That costs little
-        on the host, and one graph then serves any size of a dim that the data decides.
+        A speech model, say, aligns its phonemes and draws its noise before the vocoder. That costs
+        little on the host, and one graph then serves any size of a dim that the data decides.
         """
         if not (dims := sorted(stage.dims & self._new_dims)):
             return set()
@@ -138,7 +138,7 @@ class Stager:
         return set()
 
     def _is_worth_a_graph(self, group: Sequence[int]) -> bool:
-        """On an NPU, a long run of light nodes is too: at a fixed shape it would run there."""
+        """Whether a group has a heavy node or, on an NPU, many light nodes that the NPU takes."""
         if not self._heavy.isdisjoint(group):
             return True
         target, nodes = self._graph.target, self._graph.nodes
@@ -171,7 +171,7 @@ class Stager:
         return name not in self._makers or self._makers[name] in self._copied
 
     def _groups(self) -> list[list[int]]:
-        """Each node as early as it can run. Even levels are static, and odd ones on the host."""
+        """Group the nodes by stage, each as early as it can run. Odd levels are on the host."""
         levels: dict[int, int] = {}
         sized = dict.fromkeys(self._input_dims(), 0)  # The first level that knows each dim.
         for index in range(len(self._graph.nodes)):
@@ -201,7 +201,7 @@ class Stager:
         return all_dims(size for fact in self._survey.inputs.values() for size in scalars(fact))
 
     def _closure(self, group: Sequence[int]) -> set[int]:
-        """The copied nodes that `group` needs, short of known values."""
+        """The copied nodes that `group` needs. The search stops at values that are known."""
         found, pending = set[int](), list(group)
         while pending:
             for name in self._graph.reads[pending.pop()]:

@@ -54,7 +54,7 @@ _OPSET_FOR_REPAIRS = 17  # For a model that imports no operator of the default d
 
 
 class Graph:
-    """What every walk over one model starts from."""
+    """A model prepared for analysis: its rewritten nodes, and the facts of its constants."""
 
     def __init__(
         self,
@@ -123,7 +123,7 @@ def _unpadded(x: Tensor) -> Tensor:
 
 @dataclass
 class Survey:
-    """One walk, and what it met."""
+    """One walk over a model, with the facts, leaks and host nodes that it found."""
 
     graph: Graph
     builder: Builder
@@ -201,7 +201,7 @@ class Survey:
     def _at_real_sizes(
         self, node: NodeProto, reads: Iterable[str], new_dim: Callable[[str, str, int], Size]
     ) -> None:
-        """Emit a node for the host. A size is a new dim only if ONNX and its rule lack it."""
+        """Emit a node for the host. A size that neither ONNX nor the rule knows is a new dim."""
         found = self._unpadded_results(node, reads)
 
         def unknown(name: str, axis: int) -> Size:
@@ -217,7 +217,7 @@ class Survey:
         self._walk.as_it_is(node, unknown, ChainMap(types, self.graph.declared))
 
     def _unpadded_results(self, node: NodeProto, reads: Iterable[str]) -> dict[str, Tensor]:
-        """A rule that cannot repair padding still knows the shapes of its results without any."""
+        """The shapes of a node's results, from its rule. Without padding, no repair can fail."""
         given = {name: x for name in reads if type(x := self.facts[name]) is Tensor}
         padded = padded_dims(size for x in given.values() for size in scalars(x))
         if not padded or given.keys() != {*reads}:

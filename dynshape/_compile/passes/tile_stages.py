@@ -172,15 +172,15 @@ class TileStager(Stager):
         return not dims.isdisjoint(self._largest)
 
     def _is_worth_a_graph(self, group: Sequence[int]) -> bool:
-        """Light nodes stay on the provider too, where they take the memory of one tile."""
+        """Always, since even light nodes take only one tile's memory on the provider."""
         return True
 
     def _ahead_of_the_graphs(self) -> set[int]:
-        """None, since a node there could not wait for a statistic."""
+        """No node runs ahead, since it could not wait for a statistic there."""
         return set()
 
     def _prelude(self, group: Sequence[int], stage: Static) -> set[int]:
-        """The ordinary stages have moved it to the host already."""
+        """Nothing, since the ordinary stages have moved the prelude to the host already."""
         return set()
 
     def _must_wait(self, index: int, level: int, levels: Mapping[int, int]) -> bool:
@@ -287,7 +287,7 @@ class TileStager(Stager):
 
 
 def _claims_of(survey: Survey, node: NodeProto) -> Claims | None:
-    """Those of a node's own rule, and not of a node inside it."""
+    """The claims of a node's own rule, and not those of a node inside it."""
     x, y = (survey.facts.get(names[0]) if names else None for names in (node.input, node.output))
     step = survey.builder.makers.get(y.name) if y else None
     if not (x and step and operator_of(node, survey.graph.opsets).rule) or any(subgraphs(node)):
@@ -306,7 +306,10 @@ def _viewed(survey: Survey, y: Fact) -> Tensor | None:
 def _statistic(
     survey: Survey, node: NodeProto, summary: Summary, names: Mapping[str, str]
 ) -> Statistic | None:
-    """It adds the facts of a norm's statistics to the survey. `names` are those of the model."""
+    """The statistic that a node takes. For a norm, its facts are added to the survey.
+
+    `names` maps the names of facts to those of the model.
+    """
     x, y, axes = summary.x, survey.facts[node.output[0]], tuple(summary.axes)
     assert isinstance(y, Tensor)
     sources = [(x, axes)]

@@ -15,7 +15,7 @@ from dynshape._compile.rules.special_values import mixes_infinity, orders_nan
 
 
 def can_be_checked(program: Program) -> bool:
-    """Whether a run would show that it trusted its padding wrongly."""
+    """Whether a run would reveal it if padding that was presumed finite were not."""
     if not program.trusted:
         return True
     if not all(map(_is_float, program.outputs.values())):
@@ -26,7 +26,7 @@ def can_be_checked(program: Program) -> bool:
 
 
 def to_watch(program: Program) -> tuple[str, ...]:
-    """The trusting results whose NaN a later step may hide, before it reaches another of them."""
+    """The results that must be watched, since a later step may hide their NaN."""
     exposed: set[str] = set()
     watched = []
     for step in reversed(program.steps if program.trusted else ()):
@@ -63,7 +63,10 @@ def _sources(program: Program, steps: Iterable[Step]) -> tuple[str, ...]:
 
 
 def _may_flag_falsely(program: Program, name: str) -> bool:
-    """A mask of -inf can leave NaN in rows of the padding, and a mean of halves can overflow."""
+    """Whether a tensor could set the NaN flag though its real elements are right.
+
+    A mask of -inf can leave NaN in rows of the padding, and a mean in float16 can overflow.
+    """
     x = program.tensors[name]
     return not (program.trusted[name] and isinstance(x, Tensor) and x.dtype in (FLOAT32, FLOAT64))
 

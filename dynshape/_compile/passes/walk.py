@@ -156,7 +156,10 @@ class Walk:
         return list(outputs.values())
 
     def apply(self, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """Run the rule of `node`, after establishing what its traits do not vouch for."""
+        """Run the rule of `node`.
+
+        Its traits say what need not be checked or prepared for it first.
+        """
         rule = node.operator.rule
         if not rule:
             raise Leak(f"no rule covers {node.type}")
@@ -249,7 +252,7 @@ class Walk:
 
 
 def _is_empty_data(fact: Fact) -> bool:
-    """Kernels are laxer about it than ONNX, whose inference may then be wrong."""
+    """Whether a tensor is empty. Kernels are laxer than ONNX then, so inference may be wrong."""
     return isinstance(fact, Tensor) and fact.value is None and 0 in fact.shape
 
 
@@ -273,7 +276,7 @@ def _require_elements(node: Node, inputs: Sequence[Tensor | None]) -> list[Size]
 
 
 def _passes_through(node: Node, size: Size, results: Tensor | Sequence[Tensor | None]) -> bool:
-    """Whether each position along `size` only makes its own, so that none makes nothing."""
+    """Whether the node is pointwise along `size`, so that an empty axis gives an empty result."""
     outputs = [results] if isinstance(results, Tensor) else filter(None, results)
     alone = not node.is_part and all(node.claims.along(d) is POINTWISE for d in all_dims([size]))
     return alone and all(size in y.shape for y in outputs)

@@ -71,7 +71,7 @@ def _unfolded(steps: Iterable[Step]) -> Iterator[Step]:
 
 @dataclass(frozen=True, slots=True)
 class _Border:
-    """A tensor that only a Concat may join to one that grows, as the border of that one.
+    """A tensor that may only be concatenated to a tiled one, as that tensor's border.
 
     If it was cut from an end of another, only the tile at that end has its true values.
     """
@@ -81,7 +81,7 @@ class _Border:
 
 
 class _Tracer:
-    """Follows the tensors of the user's model. Repairs only serve them, so it looks past those."""
+    """Follows a dim through the tensors of the user's model, and skips those of the repairs."""
 
     def __init__(self, program: Program, dim: str) -> None:
         self.lengths: dict[str, Size] = {}
@@ -140,9 +140,10 @@ class _Tracer:
         return steps[::-1]
 
     def _refuse_global(self, steps: Sequence[Step]) -> None:
-        """Name a node that mixes the request's positions if there is one, and no statistic.
+        """Raise if a node keeps the dim from being tiled, and name the most telling one.
 
-        A mask or a table of positions may only serve that node, and tiles can share a statistic.
+        That is one that mixes the request's positions and takes no statistic. A mask or a table of
+        positions may exist only to serve such a node, and tiles can share a statistic.
         """
         from_request, faults = {x.name for x in self._program.inputs.values()}, []
         for step in steps:
@@ -221,7 +222,7 @@ class _Tracer:
     def _follow_border(
         self, step: Step, y: Fact, growing: Sequence[str], borders: Mapping[str, _Border]
     ) -> None:
-        """A result that does not grow. What tiles must agree on becomes links with no reader."""
+        """Follow a result that does not grow. What tiles must agree on becomes an unread link."""
         edge, found = step.claims.local(self._dim), list(borders.values())
         if isinstance(edge, Edge) and len(growing) == 1:
             window = Window(edge.near, edge.far, border=edge.far)

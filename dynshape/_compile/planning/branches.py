@@ -22,12 +22,14 @@ from dynshape._sizes import all_dims, dim, parse
 Values = Mapping[str, NDArray[Any]]
 
 _MOST_TRIALS = 64
-_MOST_BRANCHES = 16  # That are looked for. Any other is planned when a request takes it.
-_SLIGHT = 16  # Nodes. Running two such branches is cheaper than compiling the model twice.
+# How many are planned at the start. Any other is planned when a request takes it.
+_MOST_BRANCHES = 16
+# Nodes. Running both of two branches this small is cheaper than compiling the model twice.
+_SLIGHT = 16
 
 
 class Branch:
-    """A model, or what is left of it after some decisions. A `condition` is the next of them."""
+    """A model with the Ifs on `path` replaced by their branches. `condition` is its next If."""
 
     def __init__(self, whole: Graph, proto: ModelProto, path: Sequence["Decision"] = ()) -> None:
         self._whole, self.proto, self.path = whole, proto, path
@@ -80,7 +82,7 @@ class Branch:
         return self._truths.setdefault(key, truth)
 
     def trials(self) -> list[Values]:
-        """Inputs around the constants that the conditions hold, at small and at large sizes."""
+        """Inputs to try: values near the constants in the conditions, at small and large sizes."""
         known = [condition for condition, _ in self.path]
         known += filter(None, [self.condition])
         inputs = signature_of(self._whole.proto).inputs
@@ -113,14 +115,14 @@ Decision = tuple[Condition, bool]
 
 
 def branching(graph: Graph, policy: Policy) -> Branch | None:
-    """The model with all its decisions ahead, unless one static graph serves as well."""
+    """The root of a model's tree of branches, or None if one static graph serves as well."""
     found = list(conditions(graph.model.proto, graph.opsets))
     if found and all(each.largest_branch <= _SLIGHT for each in found):
         analysis = make_case(
             graph, replace(policy, settings=(), combinations=(), merge=False)
         ).analysis
         picks = not any(step.bodies for stage in analysis.statics for step in stage.program.steps)
-        # What one branch needs of the sizes would be asked of the other's requests too.
+        # In one graph, the requirements of one branch would apply to the other's requests too.
         modest = all(r.certain or (r.relation, r.right) == (">=", 1) for r in analysis.requirements)
         if picks and modest and not analysis.leaks:
             return None

@@ -33,7 +33,7 @@ class AnalysedCase(Case):
 
     graph: Graph
     analysis: Analysis
-    constraints: Constraints  # What the analysis was asked.
+    constraints: Constraints  # What the caller asked of the analysis.
     settings: Mapping[str, Setting]  # The one that wins for each dim.
     limits: Mapping[str, int]  # The model's own maximum for some dims.
     merged: Mapping[Static, Merged]
@@ -46,7 +46,7 @@ def make_case(graph: Graph, policy: Policy, change: Change = _ORDINARY) -> Analy
     if change.shares_statistics:
         largest = {name: most.size for name, most in maxima.items()}
         analysis = analyse_for_tiles(graph, analysis, constraints, largest)
-    # A witness stands for a rare request.
+    # A case with a witness serves rare requests, which are not worth merged graphs.
     merges = policy.merge and change.witness is None
     merging = merging_by_stage(graph, analysis, constraints) if merges else {}
     merged = {stage: each.merged for stage, each in merging.items() if each.merged}
@@ -180,7 +180,7 @@ def _ladders(analysis: Analysis, settings: Mapping[str, Setting]) -> dict[str, L
 
 
 def _maxima(analysis: Analysis, settings: Mapping[str, Setting]) -> dict[str, Maximum]:
-    """Of the settings of dims that are one, the strongest source wins, and then the smallest."""
+    """The maximum of each dim. Among tied dims the strongest source wins, and then the smallest."""
     found: dict[str, tuple[Source, int, Setting]] = {}
     for name, setting in settings.items():
         if largest := largest_bucket(setting):

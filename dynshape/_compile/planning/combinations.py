@@ -14,16 +14,16 @@ from dynshape._sizes import Variable, atom_of
 
 @dataclass(frozen=True)
 class Resolved:
-    """A combination by the names of one plan's dims."""
+    """One entry of `buckets=`, with its keys resolved to the dims of a case."""
 
     sizes: Mapping[str, int]
-    unknown: Sequence[Setting]  # What selects none of them, such as a dim of another branch.
+    unknown: Sequence[Setting]  # The keys that select no dim, such as those of another branch.
 
 
 def resolved(
     signature: Signature, combinations: Sequence[Combination], analysis: Analysis | None = None
 ) -> list[Resolved]:
-    """An analysis adds the dims that the data decides, and tells which dims are one."""
+    """With an analysis, dims that the data decides are found too, and tied dims become one."""
     result = []
     for combination in combinations:
         sizes, unknown = dict[str, int](), []
@@ -41,7 +41,7 @@ def resolved(
 
 
 def as_settings(combinations: Sequence[Resolved]) -> dict[str, Setting]:
-    """Each dim's own sizes, which give it its maximum."""
+    """A setting for each dim, with all the sizes that the combinations give it."""
     sizes: dict[str, set[int]] = {}
     for combination in combinations:
         for name, size in combination.sizes.items():
@@ -53,9 +53,10 @@ def as_settings(combinations: Sequence[Resolved]) -> dict[str, Setting]:
 
 
 def of_stage(combinations: Sequence[Resolved], dims: Collection[str]) -> list[dict[str, int]]:
-    """Those that give a size to each of these dims that any names. None if none is named.
+    """The combinations that apply to a stage with these dims. Empty if none names any of them.
 
-    A session's own list mixes the buckets of its stages and branches, so each picks out its own.
+    A list from a session's statistics mixes the buckets of all its stages and branches. So a stage
+    prefers the entries that name its dims and no others.
     """
     named = [name for name in dims if any(name in each.sizes for each in combinations)]
     whole = [each for each in combinations if each.sizes.keys() >= {*named}]

@@ -1,8 +1,9 @@
 """One context size for every graph of a decoder.
 
-The context is the dim that is the sum of the cached positions and the new ones. If it were held
-at its bucket, each graph would have a cache of another length, and none would take a long cache
-with a short piece. So it follows the other two, and hands its buckets to the cache.
+The context is the dim that is the sum of the cached positions and the new ones. If the context had
+buckets of its own, each number of new tokens would give the cache another length, and no graph
+would take a long cache with few tokens. So the context follows the other two dims, and the cache
+gets the context's buckets.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -70,7 +71,7 @@ def with_context(
 def _cache_length(
     analysis: Analysis, setting: Setting, context: int, cache: str, tokens: str, most: int
 ) -> int:
-    """The context, or one less if the model needs that: a step never finds the cache full."""
+    """The cache's bucket: the context, or one less if the model needs room for a new token."""
 
     def broken(length: int) -> Requirement | None:
         bucket = {cache: length, tokens: most}

@@ -19,7 +19,7 @@ _WHERE = "the defaults for a model with a cache"
 
 
 def for_a_decoder(policy: Policy, signature: Signature, flows: Sequence[Flow]) -> Policy:
-    """The policy, with settings for the dims of a cache and its tokens. Listed sizes stand."""
+    """The policy, with defaults for the dims of a cache and its tokens. Listed sizes are kept."""
     found = next(filter(None, map(_Decoder.of, flows)), None)
     if not found or policy.padding == "plain":
         return policy

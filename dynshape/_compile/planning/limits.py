@@ -50,7 +50,7 @@ def refuse_unusable(name: str, setting: Setting, requirements: Iterable[Requirem
 
 
 def _largest(margin: Size, name: str) -> int | None:
-    """The last size of one dim at which `margin` can be natural, whatever the other dims are."""
+    """The largest size of one dim at which `margin` can be 0 or more, whatever the others are."""
 
     def fails(size: int, others: int = 0) -> bool:
         return Point(dict.fromkeys(all_dims([margin]), others) | {name: size})(margin) < 0

@@ -84,8 +84,9 @@ def stages_of(
 def with_smaller_tiles(case: Case) -> list[Stage]:
     """The stages of a case for tiles. One whose windows are narrow takes tiles of half a bucket.
 
-    A request seldom ends where a tile does, and the last tile is as dear as any. Four buckets of
-    128 that overlap by 4 take five tiles, or 640 positions. Tiles of 64 take nine, or 576.
+    A request seldom ends where a tile does, and the last tile costs as much as any. With an overlap
+    of 4, a request of 512 takes five tiles of 128, which is 640 positions. With tiles of 64 it
+    takes nine, which is 576.
     """
 
     def gains(stage: Stage, name: str, half: int) -> bool:
@@ -125,7 +126,7 @@ def ports_of(facts: Mapping[str, Fact]) -> dict[str, Port]:
 
 
 def _distinct(stage: Static) -> list[Requirement]:
-    """Every layer of a model requires the same, and a bucket needs to be tested only once."""
+    """A stage's requirements without repeats, since every layer of a model has the same ones."""
     return [*{(r.condition, r.real_only): r for r in reversed(stage.requirements)}.values()][::-1]
 
 
@@ -175,7 +176,7 @@ def _elements(stage: Static) -> list[tuple[Size, int]]:
 
 
 def _guards(stage: Static, program: Program) -> Iterator[Guard]:
-    """`program` is the stage's own, or its merged form."""
+    """The guards of a stage's graph. `program` is the stage's own, or its merged form."""
     if stage.kept and stage.kept.must_be_zero:
         # A 0 in a mask over the whole context shows before the run that the rows differ.
         fed = {name: x for name, x in stage.inputs.items() if name not in stage.kept.inputs}

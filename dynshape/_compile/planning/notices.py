@@ -1,4 +1,4 @@
-"""What a session says of an analysis: its one warning, and the description in a dump."""
+"""Describing an analysis to the user: the warning of a fallback, and the text in a dump."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -124,7 +124,10 @@ def _forget_sizes(kind: TypeProto) -> None:
 
 
 class _Writer:
-    """Values get their names from the user's model back, so that a dump reads like the model."""
+    """Writes steps as ONNX nodes.
+
+    Values get the user's names back, so a dump reads like the model.
+    """
 
     def __init__(self, graph: Graph, program: Program, point: Point) -> None:
         self.point = point
@@ -159,7 +162,7 @@ class _Writer:
         return node
 
     def add_nan_flag(self, static: GraphProto, program: Program, nan_flag: str) -> None:
-        """The sum of the means of the watched tensors. A sum of their elements could overflow."""
+        """Add the NaN flag: the sum of the watched tensors' means, as plain sums could overflow."""
 
         def emit(op: str, *inputs: str, **attributes: Any) -> str:
             name = f"{nan_flag}{next(self._numbers)}"
@@ -168,7 +171,8 @@ class _Writer:
 
         means = []
         for x in map(program.tensors.__getitem__, program.watched):
-            if isinstance(x, Tensor) and all(map(self._number, x.shape)):  # Or its mean is NaN.
+            # The mean of an empty tensor is NaN.
+            if isinstance(x, Tensor) and all(map(self._number, x.shape)):
                 # OpenVINO's compiler can crash on a mean after attention that keeps its axes.
                 mean = emit("Flatten", emit("ReduceMean", self.name(x.name), keepdims=0), axis=0)
                 means.append(

@@ -22,7 +22,7 @@ def state_of(
     branches: Sequence[Analysis],
     axes: tuple[Axes, Axes],
 ) -> State:
-    """Of a model's branches, the one in which most state grows tells what a step does."""
+    """Describe the state by the branch in which the most state tensors grow."""
     signature = signature_of(graph.proto)
 
     def tensors(analysis: Analysis) -> dict[str, StateTensor]:
@@ -38,7 +38,7 @@ def state_of(
 
 
 def with_state_pinned(graph: Graph, policy: Policy) -> Policy:
-    """The policy, with the state that its names match in this model. It must fit together."""
+    """The policy, with its state patterns resolved to this model's names. Raises on a mismatch."""
     inputs = signature_of(graph.proto).inputs
     pairs = named = policy.state.among(inputs, graph.outputs)
     if policy.state.is_auto and policy.state.pinned is None:
@@ -57,13 +57,14 @@ def with_state_pinned(graph: Graph, policy: Policy) -> Policy:
             raise ConfigError(
                 f"state: {output} is the output of several inputs. Give each its own."
             )
-    # State in place rules out packing, and needs rows of one length. So only names ask for it.
+    # State in place rules out packing, and needs rows of equal length. So it is used only for state
+    # that was found by its names, and state that was found from the graph is copied.
     is_copied = policy.state.is_copied or pairs != named
     return replace(policy, state=replace(policy.state, pinned=pairs, is_copied=is_copied))
 
 
 def _size(analysis: Analysis, each: int | str) -> Size:
-    """A context that is never padded follows no padded dims, but is their sum all the same."""
+    """The formula for a size. A context that is not padded is still given as past + new."""
     if isinstance(each, int):
         return each
     size = analysis.sizes.get(each, dim(each))
@@ -101,7 +102,7 @@ def _described(graph: Graph, analysis: Analysis, x: Input, output: str | None) -
 
 
 def spare_room(graph: Graph, analysis: Analysis) -> SpareRoom | None:
-    """Only if nothing in the model can tell such a cache from its filled part."""
+    """Caches that may be fed with spare room, if no node can tell that from an exact fit."""
     dims = analysis.signature.dims
     for context in dims:
         both = [name for name in summands(analysis.sizes[context]) if name in dims]

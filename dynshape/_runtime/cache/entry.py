@@ -53,7 +53,7 @@ class Entry:
         return json.dumps({"checksum": digest_of_json(fields), "entry": fields}).encode()
 
     def is_whole(self, weights: store.Store) -> bool:
-        """Reads every byte."""
+        """Whether every file is as it was written. This reads every byte."""
         try:
             folder = weights.root / self.folder
             own = all(checksum_of_file(folder / name) == self.files[name] for name in self.files)

@@ -56,6 +56,6 @@ else:
         return False
 
     def _unlock(file: IO[bytes]) -> None:
-        """Closing is not enough if a child was forked just as the file was opened."""
+        """Unlock explicitly, since a child that was forked as the file opened may also hold it."""
         with ignoring(OSError):
             fcntl.flock(file, fcntl.LOCK_UN)

@@ -37,7 +37,7 @@ class Notes:
         self._families: dict[str, dict[str, Note]] = {}
 
     def of(self, family: str) -> dict[str, Note]:
-        """By job."""
+        """The notes of a family, by their job."""
         if family not in self._families:
             notes = (self._read(family, key) for key in self._listing().get(self._tag(family), ()))
             self._families.setdefault(family, {note.job: note for note in notes if note})
@@ -99,7 +99,7 @@ class Configurations:
 
 
 class Archive:
-    """Analyses that only this very version of dynshape may read back.
+    """Plans and host graphs, which only this very version of dynshape may read back.
 
     Each is a note beside a bucket's entry, and is pruned with that entry.
     """

@@ -50,7 +50,7 @@ def gathered_per_request(
 
 
 def _from_sizes(merge: MergeStep, x: Value, indices: Value, axis: int, apart: Size) -> Tensor:
-    """Indices into a padded axis that follow from sizes are in range. The host shifts them."""
+    """Indices that follow from sizes. They are in range, so the host only shifts them."""
     formula, packed = indices.formula, x.layout.packed_axis(axis)
     assert formula
     if x.layout.packed_axes and not (packed or indices.layout.packed_axes):
@@ -71,7 +71,7 @@ def _from_sizes(merge: MergeStep, x: Value, indices: Value, axis: int, apart: Si
 
 
 def _in_row(index: Size, packed: Place) -> Size:
-    """Where a row holds what a request that is alone holds at `index`."""
+    """Where the element at `index` of a lone request lies in its packed row."""
     result, offset = index, 0
     for part in packed.parts:
         result = select(at_least(index, offset), index + start(part), result)
@@ -82,7 +82,7 @@ def _in_row(index: Size, packed: Place) -> Size:
 def _from_data(
     merge: MergeStep, front: Tensor, axis: int, indices: Value, layout: TensorLayout, entry: Size
 ) -> Tensor:
-    """An index that is out of range stays so, and fails the run, rather than reach a neighbour."""
+    """Indices from the data. One that is out of range fails the run, and reads no neighbour."""
     op, graph, size = merge.node.op, merge.graph, front.shape[axis + 1]
     own = in_front(merge, indices)
     own = viewed(merge, own, [own.shape[0], product(own.shape[1:])])

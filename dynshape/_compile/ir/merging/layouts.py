@@ -28,7 +28,8 @@ from dynshape._sizes import (
     terms,
 )
 
-# Room for a segment costs a pass over its row and a run of whatever follows, even if it is unused.
+# Each segment that a row has room for costs a pass over the row, and a run of the later nodes, even
+# if it is unused.
 _POSITIONS_PER_SEGMENT = 8
 _LEAST_SEGMENTS, _MOST_SEGMENTS = 16, 64
 _MOST_SEGMENTS_TIMES_POSITIONS = 1 << 18
@@ -159,7 +160,7 @@ class Batching:
         return TensorLayout(tuple(axes), tuple(places))
 
     def _regular(self, axis: Axis, index: int) -> list[Place] | None:
-        """The places in an axis that is laid out as its factors say."""
+        """The places in an axis whose layout follows from its factors. None if it has none such."""
         places, factors = [], axis.factors or (axis.size,)
         for number, factor in enumerate(factors):
             inner, dims = (

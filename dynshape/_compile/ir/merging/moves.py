@@ -126,7 +126,7 @@ def front_for(merge: MergeStep, x: Value, layout: TensorLayout) -> Tensor:
 
 
 def span(front: Tensor, axis: int) -> Size:
-    """How far apart `picked` takes the entries of a front form to be."""
+    """The distance between two entries of a front form, in the indices that `picked` takes."""
     return product(front.shape[1 : axis + 2]) if front.shape[0] != 1 else 0
 
 
@@ -148,7 +148,7 @@ def picked(merge: MergeStep, front: Tensor, axis: int, index: Tensor) -> Tensor:
 
 
 def _rows_of(merge: MergeStep, table: Tensor, index: Tensor) -> Tensor:
-    """Of a row of strings, onnxruntime's Gather copies only the first, so each is taken alone."""
+    """Gather rows. Strings are taken one by one, as onnxruntime copies only a row's first."""
     node, (count, width) = merge.node, table.shape
     if table.dtype != STRING or width == 1:
         return node.raw("Gather", [*index.shape, width], table, index, axis=0)
@@ -254,9 +254,10 @@ def _only_packed_axis(layout: TensorLayout) -> Place:
 
 
 def watched(merge: MergeStep, y: Value) -> Value:
-    """`y` comes of a weight of 0 or a mask of -inf, which NaN and infinity defeat.
+    """Add `y` to the NaN flag, which tells for each row whether a NaN may have crossed over.
 
-    It then holds a NaN, which a later step might hide. So the graph reports that for each row.
+    `y` was made with a weight of 0 or a mask of -inf, which do not stop a neighbour's NaN or
+    infinity. It then holds a NaN, which a later step might hide.
     """
     given = [*filter(None, merge.step.claims.inputs)]
     is_finite = given and all(is_dequantized(merge.graph.makers, x) for x in given)

@@ -179,7 +179,7 @@ class MergeStep:
         return self.unchanged()
 
     def unchanged(self, *layouts: TensorLayout) -> list[Value]:
-        """The step itself. For segments, its sizes are those of a batch with a row for each."""
+        """Emit the step unchanged. If it works on segments, each is a row of its batch."""
         if not self.is_plain:
             raise Leak("it has no form that takes other sizes for each request")
         layouts = layouts or tuple(self.layout(output=i) for i in range(len(self.results)))
