@@ -188,6 +188,15 @@ def test_a_row_that_is_all_masked_is_right_with_and_without_infinities(provider,
     check(plain_on(provider, path), plain(source), {"x": x}, tolerance=1e-2)
 
 
+@pytest.mark.parametrize("provider", [CPU, QNN])
+def test_a_mean_of_flags_that_are_all_set_is_one(provider, tmp_path):
+    need(provider)
+    path = next(each for each in HAZARDS if each.stem == "conv__avgpool_flags_erosion")
+    source = onnx.parser.parse_model(path.read_text()).SerializeToString()
+    dynshape.export(source, output := tmp_path / "out.onnx", dims={0: 1, 2: 16, 3: 16})
+    check(plain_on(provider, output), plain(source), {"x": np.ones((1, 1, 9, 12), np.float32)})
+
+
 def test_a_mean_that_suits_half_precision_still_rounds_once_on_the_cpu(tmp_path):
     source = model("g (float[n] x) => (float[1] y) { m = ReduceMean(x)  y = Ceil(m) }")
     dynshape.export(source, path := tmp_path / "out.onnx", dims={"n": 37})

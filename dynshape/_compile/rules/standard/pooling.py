@@ -134,8 +134,12 @@ def _mean(
     vectors = (along(node, each, sums, axis, x.dtype) for axis, each in enumerate(factors, 2))
     divisor = reduce(lambda a, b: node.op("Mul", a, b), vectors)
     mean, target = node.op("Div", sums, divisor), node.builder.target
-    if target.saturates and not target.portable and node.made_by(x, "Cast") and x.span == (0, 1):
+    if target.saturates and node.made_by(x, "Cast") and x.span == (0, 1):
         # A mean of flags is compared with thresholds, but QNN's 25 / 25 is not 1. So correct it.
         rest = node.op("Sub", sums, node.op("Mul", mean, divisor))
-        mean = node.op("Add", mean, node.op("Div", rest, divisor))
+        corrected = node.op("Add", mean, node.op("Div", rest, divisor))
+        if target.portable:  # In single precision the rest is tiny, and the quotient must stay.
+            is_tiny = node.op("Less", node.op("Abs", rest), node.op("Mul", sums, 1e-5))
+            corrected = node.op("Where", is_tiny, mean, corrected)
+        mean = corrected
     return mean.but(span=finite(x))
