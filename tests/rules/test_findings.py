@@ -5,7 +5,9 @@ import pytest
 
 import dynshape
 from tests.rules.cases import Case
-from tests.rules.harness import check_session, plain, session_for
+from tests.rules.generated.providers import Device
+from tests.rules.harness import assert_same, check_session, plain, session_for
+from tests.runtime.kit import QNN, need
 
 
 def test_a_dim_that_only_gives_a_position_is_not_cut():
@@ -41,3 +43,12 @@ def test_a_norm_by_hand_in_half_precision_compiles(centred, opset):
     case = Case("float16[n,3,2] x", nodes, opset)
     feeds = case.feeds({"n": 3}, np.random.default_rng(0))
     check_session(session_for(case.model, dims={"n": 4}), feeds, plain(case.model)(feeds))
+
+
+def test_a_border_on_flattened_rows_is_right_on_qnn():
+    nodes = """t = Transpose<perm=[0,2,1]>(x); f = Reshape(t, [-1,2]);
+        y = Pad<mode="edge">(f, [0,1,0,0])"""
+    case = Case("float16[k,2,n] x", nodes)
+    feeds = case.feeds({"k": 1, "n": 13}, np.random.default_rng(0))
+    (y,) = Device(need(QNN)).session(case.model, dims={"k": 2, "n": 15}).run(None, feeds)
+    assert_same(y, plain(case.model)(feeds)["y"])
