@@ -52,6 +52,11 @@ PATTERNS = {
         "h = Mul(c, 7); y = Mul(u, h)",
     ),
     "a fourth power": norm(power=4.0),
+    "an RMS norm of the fourth power": (
+        "p = Pow(x, 4.0); v = ReduceMean(p, [-1]); e = Add(v, 0.1); q = Sqrt(e); t = Div(x, q)",
+        "y = Mul(u, float[6])",
+    ),
+    "zeros around a pool": ("t = Pad(x, [0,0,2,0,0,2])", "y = MaxPool<kernel_shape=[3]>(u)"),
     "a negated norm": norm(centred="Sub(m, x)"),
     "an inverted norm": norm(quotient="Div(q, d)"),
     "a norm of two axes": (
@@ -89,6 +94,32 @@ def test_each_pattern_is_one_that_the_optimiser_gets_wrong(pattern):
     if agree(plain(case.model)(feeds), plain(case.model, optimized=False)(feeds)):
         pytest.skip("this onnxruntime does not make the fusion")
     assert len(serve(case)[1]) == 1
+
+
+INTEGERS = "w = DequantizeLinear{}(int8[{}], {}); "
+KERNELS = {
+    "a float bias": INTEGERS.format("", "2,2,1", 0.5) + "t = Conv({}, w, [0.1,0.12])",
+    "scales along the inputs": INTEGERS.format("<axis=1>", "2,2,1", [0.1, 0.5]) + "t = Conv({}, w)",
+    "a product and a bias": INTEGERS.format("", "6,3", 0.5)
+    + "m = MatMul({}, w); t = Add(m, [0.1,0.12,0.1])",
+    "a softmax": "t = Softmax({})",
+}
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_an_integer_kernel_that_the_model_blocks(kernel, block):
+    after = f"{rounded('x', 'd', 0.5)}; {KERNELS[kernel].format('d')}; {BLOCKS[block]}"
+    assert True in serve(Case("float[n,2,6] x", f"{after}; {rounded('u', 'y', 0.06)}"), n=3)[1]
+    before = f"{rounded('x', 't', 0.5)}; {BLOCKS[block]}; "
+    before += KERNELS[kernel].replace("t =", "c =").format("u")
+    serve(Case("float[n,2,6] x", f"{before}; {rounded('c', 'y', 0.06)}"), n=3)
+
+
+def test_an_integer_kernel_of_the_model_stays_behind_a_repair():
+    layer = INTEGERS.format("", "2,2,3", 0.5) + "t = Conv<pads=[1,1]>(d, w, [0.1,0.12])"
+    nodes = f"e = Exp(x); {rounded('e', 'd', 0.5)}; {layer}; {rounded('t', 'y', 0.06)}"
+    assert True in serve(Case("float[1,2,n] x", nodes), n=5)[1]
 
 
 BLOCKED_WEIGHTS = "{0} = DequantizeLinear<axis=0, block_size=16>(int8[16,16], float[1,16])"

@@ -37,6 +37,7 @@ MIDDLES = {
     "extremes": "a = GlobalMaxPool(c); i = ReduceMin(c); r = Sub(a, i); m = Div(c, r)",
     "one mean for each row": "r = ReduceMean(c, [3]); k = ReduceMax(r, [2]); m = Sum(c, r, k)",
     "over the batch too": "m = MeanVarianceNormalization(c)",
+    "negative axes": "m = MeanVarianceNormalization<axes=[-1,2]>(c)",
     "tokens": """f = Reshape(c, [0,4,-1]); t = Transpose<perm=[0,2,1]>(f);
         p = MatMul(t, float[4,4]); a = ReduceMean(p, [1]); d = Sub(p, a);
         u = Transpose<perm=[0,2,1]>(d); s = Shape(c); m = Reshape(u, s)""",

@@ -231,7 +231,7 @@ class Node:
     ) -> None:
         """Along these axes the node reads only these statistics of `x`. See `Summary`."""
         if not self.is_part:
-            self.claims.summary = Summary(x, axes, kinds, epsilon)
+            self.claims.summary = Summary(x, sorted({*map(x.axis, axes)}), kinds, epsilon)
 
     # Stating assumptions.
 

@@ -55,7 +55,8 @@ def specialize(graph: Graph, program: Program, bucket: Mapping[str, int]) -> Mod
         static.output.append(writer.value_info(name, fact))
     if program.nan_flag:
         writer.add_nan_flag(static, program, program.nan_flag)
-    keep_from_lossy_fusions(model, graph.model.original, graph.has_new_casts)
+    on_npu = graph.target.integer_groups and not graph.target.portable
+    keep_from_lossy_fusions(model, graph.model.original, graph.has_new_casts, on_npu)
     return model
 
 

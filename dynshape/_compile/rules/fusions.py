@@ -9,8 +9,13 @@ without it.
 So every finished graph is searched for places where such a fusion could fire. If they are exactly
 the model's own, they stay, and the optimiser treats both graphs alike. Otherwise each gets a
 barrier, a node that copies its input, and the answer is the unoptimised one.
+
+An operator between quantisers becomes an integer kernel, which may round its bias or misread a
+scale. Those kernels are how a quantised model gets its speed, so they stay wherever the model has
+them. A barrier goes only where the model itself keeps the operator and a quantiser apart.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,6 +34,11 @@ _MOVES = {"Cast", "Dropout", "Expand", "Identity", "Reshape", "Slice", "Transpos
 _MOVES |= {"Squeeze", "Unsqueeze"}
 # It may also fold these into a layer before them, or into a quantiser after them.
 _AFTER_A_LAYER = _MOVES | {"Add", "BatchNormalization", "Clip", "MaxPool", "Mul", "Relu"}
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_LIGHT_KERNELS = {"Add", "AveragePool", "GlobalAveragePool", "LeakyRelu", "Mul", "Resize"}
+_LIGHT_KERNELS |= {"Sigmoid", "Softmax"}
+# None of these keeps an operator and a quantiser apart.
+_CROSSED = (_MOVES - {"Expand"}) | {"Clip", "MaxPool", "Relu"}
 _OF_16_BITS = (TensorProto.UINT16, TensorProto.INT16)
 _DEVIATION = ("Sqrt", "Add", "ReduceMean", "Pow")  # What a norm divides by, from its end.
 _MAX_TAKES_INTEGERS, _WITH_WHERE = 12, 9  # Opsets.
@@ -41,7 +51,14 @@ class _Place:
     reader: NodeProto
     operand: int
     before: tuple[NodeProto, ...] | None  # None if the fusion is never allowed.
-    last_bit: bool = False  # A barrier here changes only the last bit, so other places can stay.
+    alone: bool = False  # A barrier here is no reason to put one at the other places.
+    kernel: NodeProto | None = None  # The operator that would run on integers.
+
+    @property
+    def link(self) -> Hashable:
+        """Which input of which kernel meets a quantiser here, or None for its result."""
+        assert self.kernel
+        return _origin(self.kernel), self.operand if self.kernel is self.reader else None
 
 
 class _Wiring:
@@ -126,7 +143,15 @@ class _Wiring:
             for node in (place.reader, *before)
         ]
         results = [node.output[0] for node in before]
-        return (*nodes, *((self._readers[name], name in self._returned) for name in results))
+        uses = [(self._readers[name], name in self._returned) for name in results]
+        return (place.kernel and place.link, *nodes, *uses)
+
+    def is_joined(self, place: _Place) -> bool:
+        """Whether nothing keeps a kernel apart from the quantiser at this place."""
+        if not place.before or any(node.op_type not in _CROSSED for node in place.before[:-1]):
+            return False
+        results = [] if place.kernel is place.reader else [n.output[0] for n in place.before]
+        return all(self._readers[name] == 1 and name not in self._returned for name in results)
 
     def places(self) -> Iterator[_Place]:
         for node in self.graph.node:
@@ -134,10 +159,13 @@ class _Wiring:
                 yield from find(self, node)
 
 
-def keep_from_lossy_fusions(graph: ModelProto, model: ModelProto, has_new_casts: bool) -> None:
+def keep_from_lossy_fusions(
+    graph: ModelProto, model: ModelProto, has_new_casts: bool, on_npu: bool = False
+) -> None:
     """Add to `graph`, which was made from the user's `model`, the barriers that it needs.
 
-    It `has_new_casts` if float16 nodes of the model run in float32 in it.
+    It `has_new_casts` if float16 nodes of the model run in float32 in it. An NPU has integer
+    kernels of its own, and needs every operator to stay between its quantisers.
     """
     scopes = list(_scopes(graph.graph, {}))
     found = [(wiring, place) for wiring in scopes for place in wiring.places()]
@@ -146,6 +174,13 @@ def keep_from_lossy_fusions(graph: ModelProto, model: ModelProto, has_new_casts:
     if not found:
         return
     original = _Wiring(model.graph, {})
+    apart = set() if on_npu else {_origin(node) for node in model.graph.node}
+    joined = {p.link for p in original.places() if p.kernel and original.is_joined(p)}
+    found = [
+        (wiring, place)
+        for wiring, place in found
+        if not place.kernel or (_origin(place.kernel) in apart and place.link not in joined)
+    ]
     labels = {_label(node) for node in graph.graph.node}
     own = {original.surroundings(p): p for p in original.places() if _label(p.reader) in labels}
     same = [
@@ -156,10 +191,10 @@ def keep_from_lossy_fusions(graph: ModelProto, model: ModelProto, has_new_casts:
     ]
     # A place of the model's that is left in `own` was lost, as when a repair came between.
     changed = [place for (_, place), kept in zip(found, same, strict=True) if not kept]
-    all_apart = any(not place.last_bit for place in (*changed, *own.values()))
+    all_apart = any(not place.alone for place in (*changed, *own.values()))
     barriers = _Barriers(graph)
     for (wiring, place), kept in zip(found, same, strict=True):
-        if not kept or (all_apart and not place.last_bit):
+        if not kept or (all_apart and not place.alone):
             barriers.add(wiring.graph, place)
 
 
@@ -173,6 +208,11 @@ def _scopes(graph: GraphProto, outer: Mapping[str, TensorProto | None]) -> Itera
 def _label(node: NodeProto) -> str:
     """A step is named after its node in the model, or else after that node's first output."""
     return node.name or next(filter(None, node.output), "")
+
+
+def _origin(node: NodeProto) -> tuple[str, str]:
+    """Its operator, and its label without what tells the steps of one node apart."""
+    return node.op_type, re.sub(r"(/repair)?(~\d+)?$", "", _label(node))
 
 
 class _Barriers:
@@ -225,8 +265,7 @@ def _second_quantizer(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
 
 def _float_weights(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
     """The float weights of a layer between quantisers are rounded to 8 bits."""
-    layers = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-    after = wiring.chain(node.input[0], layers, _AFTER_A_LAYER)
+    after = wiring.chain(node.input[0], _LAYERS, _AFTER_A_LAYER)
     if not after or not wiring.is_constant(after[-1].input[1]):
         return
     if before := wiring.chain(after[-1].input[0], [_DEQUANTIZE], _MOVES | {"MaxPool", "Pad"}):
@@ -234,6 +273,23 @@ def _float_weights(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
             yield _Place(node, 0, (*after, *before))
         elif any(each.op_type == "Add" for each in after):  # Static shapes make these a Gemm.
             yield _Place(node, 0, None)
+
+
+def _into_a_kernel(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
+    """An operator that reads dequantised values may run on their integers."""
+    for operand, name in enumerate(node.input[:2]):
+        if before := wiring.chain(name, [_DEQUANTIZE], _MOVES | {"MaxPool"}):
+            yield _Place(node, operand, before, alone=True, kernel=node)
+
+
+def _out_of_a_kernel(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
+    """It then also takes in the quantiser after it."""
+    for ops in (_LAYERS, _LIGHT_KERNELS):
+        after = wiring.chain(node.input[0], ops, _AFTER_A_LAYER)
+        if after and any(_into_a_kernel(wiring, kernel := after[-1])):
+            # Static shapes make these a Gemm, whose bias is then rounded.
+            is_gemm = kernel.op_type == "MatMul" and any(each.op_type == "Add" for each in after)
+            yield _Place(node, 0, None if is_gemm else after, alone=True, kernel=kernel)
 
 
 def _quantized_pool(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
@@ -252,7 +308,7 @@ def _captured_move(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
         before = wiring.chain(name, [_DEQUANTIZE], _MOVES | {"MaxPool"})
         if len(before) > 1:
             operand = [*map(wiring.source, before[-2].input)].index(before[-1].output[0])
-            yield _Place(before[-2], operand, None, last_bit=True)
+            yield _Place(before[-2], operand, None, alone=True)
 
 
 def _quantized_weights(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
@@ -270,10 +326,10 @@ def _inverse(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
         if not before or not wiring.is_constant(numerator := before[-1].input[0]):
             continue
         if (one := wiring.tensor(numerator)) is None:
-            yield _Place(node, operand, None, last_bit=True)
+            yield _Place(node, operand, None, alone=True)
         elif wiring.value(numerator) == 1:
             is_whole = one.data_type in (TensorProto.INT32, TensorProto.INT64)
-            yield _Place(node, operand, None if is_whole else before, last_bit=not is_whole)
+            yield _Place(node, operand, None if is_whole else before, alone=not is_whole)
 
 
 def _near_layer_norm(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
@@ -287,6 +343,23 @@ def _near_layer_norm(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
                 yield _Place(node, operand, None)
 
 
+def _near_norm(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
+    """Older releases fuse an RMS norm of any power, and give any norm only its first epsilon."""
+    if nodes := wiring.makers(node.input[1], _DEVIATION):
+        _, total, _, power = nodes
+        exponent, terms = wiring.value(power.input[1]), map(wiring.tensor, total.input)
+        is_square = isinstance(exponent, str) or exponent == 2
+        if not is_square or any(max(x.dims, default=1) > 1 for x in terms if x is not None):
+            yield _Place(node, 1, None)
+
+
+def _padded_pool(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
+    """Older releases turn the zeros of a model's Pad into the pool's own border."""
+    before = wiring.chain(node.input[0], ["Pad"])
+    if before and "/repair" not in _label(before[-1]):
+        yield _Place(node, 0, before, alone=True)
+
+
 def _norms_after_a_cast(wiring: _Wiring) -> Iterator[_Place]:
     """The fused norm takes in the Cast, and then reads its float32 weights as float16."""
     for node in wiring.graph.node:
@@ -294,7 +367,7 @@ def _norms_after_a_cast(wiring: _Wiring) -> Iterator[_Place]:
             x = nodes[-1].input[0]
             centred = wiring.makers(x, ["Sub", "ReduceMean"])
             if wiring.maker(centred[-1].input[0] if centred else x, "Cast"):
-                yield _Place(node, 1, None, last_bit=True)
+                yield _Place(node, 1, None, alone=True)
 
 
 def _residual_norm(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
@@ -312,11 +385,14 @@ def _gather_by_range(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
 
 
 _FINDERS: Mapping[str, tuple[Callable[[_Wiring, NodeProto], Iterator[_Place]], ...]] = {
-    _QUANTIZE: (_second_quantizer, _float_weights, _quantized_pool),
-    "MatMul": (_quantized_weights,),
-    "Gemm": (_quantized_weights,),
-    "Mul": (_inverse,),
-    "Div": (_near_layer_norm,),
+    **dict.fromkeys([*_LAYERS, *_LIGHT_KERNELS], (_into_a_kernel,)),
+    _QUANTIZE: (_second_quantizer, _float_weights, _quantized_pool, _out_of_a_kernel),
+    "MatMul": (_quantized_weights, _into_a_kernel),
+    "Gemm": (_quantized_weights, _into_a_kernel),
+    "Mul": (_inverse, _into_a_kernel),
+    "Div": (_near_layer_norm, _near_norm),
+    "MaxPool": (_padded_pool,),
+    "AveragePool": (_padded_pool, _into_a_kernel),
     "LayerNormalization": (_residual_norm,),
     "Gather": (_gather_by_range,),
     **dict.fromkeys(["If", "Loop", "Scan"], (_captured_move,)),
