@@ -24,9 +24,10 @@ from dynshape._compile.ir.facts import (
     span_of,
 )
 from dynshape._compile.ir.parts import Caches
-from dynshape._compile.ir.program import Origin, Program, Requirement, SizeTensor, Step, live
+from dynshape._compile.ir.program import Program, Step, live
 from dynshape._compile.ir.registry import Trait
 from dynshape._config.target import Target
+from dynshape._plan.values import Origin, Requirement, SizeTensor
 from dynshape._sizes import Expr, Point, Scalar, Size, all_dims, is_measured
 
 _MOST_READ_ELEMENTS = 1 << 16  # Larger weights are left on disk, and presumed finite.

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 from dynshape._compile.ir.facts import Fact, Tensor
 from dynshape._plan.statistics import StatisticKind as StatisticKind
-from dynshape._plan.windows import Window as Window
+from dynshape._plan.windows import Window
 from dynshape._sizes import Point, Scalar, Size, all_dims, is_measured
 
 _SMALL, _FAR = 64, 2**40

@@ -16,7 +16,6 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TypeProto
 
-from dynshape._plan.values import blank as blank
 from dynshape._sizes import Expr, Scalar, Size, is_padded, padded_dims
 
 MOST_KNOWN_ELEMENTS = 256

@@ -23,7 +23,7 @@ from dynshape._plan.values import Origin as Origin
 from dynshape._plan.values import Relation as Relation
 from dynshape._plan.values import Repair as Repair
 from dynshape._plan.values import Requirement as Requirement
-from dynshape._plan.values import SizeTensor as SizeTensor
+from dynshape._plan.values import SizeTensor
 from dynshape._sizes import Scalar, all_dims
 
 

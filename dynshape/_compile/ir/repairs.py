@@ -22,12 +22,12 @@ from dynshape._compile.ir.facts import (
     Special,
     Tensor,
     axes_of,
-    blank,
     hull,
 )
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import Step
 from dynshape._compile.ir.registry import Trait
+from dynshape._plan.values import blank
 from dynshape._sizes import (
     Scalar,
     Size,

@@ -1,6 +1,6 @@
 """Exact padding: the analysis of a graph, and its repair."""
 
-from dynshape._compile.ir.facts import Fact, Opaque, Tensor, blank
+from dynshape._compile.ir.facts import Fact, Opaque, Tensor
 from dynshape._compile.ir.program import Program
 from dynshape._compile.passes.analysis import Analysis, Constraints, analyse
 from dynshape._compile.passes.signature import signature_of
@@ -19,6 +19,5 @@ __all__ = [
     "Static",
     "Tensor",
     "analyse",
-    "blank",
     "signature_of",
 ]

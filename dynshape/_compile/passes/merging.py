@@ -13,7 +13,7 @@ from dynshape._compile.ir.facts import Fact, Leak, Tensor, axes_of, scalars
 from dynshape._compile.ir.merging.layouts import Batching, TensorLayout, Value
 from dynshape._compile.ir.merging.step import MergedGraph, MergeStep
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.program import Body, Origin, Program, Step, Verbatim
+from dynshape._compile.ir.program import Body, Program, Step, Verbatim
 from dynshape._compile.ir.registry import operator
 from dynshape._compile.passes.analysis import Analysis, Constraints, analyse
 from dynshape._compile.passes.stages import Static
@@ -21,6 +21,7 @@ from dynshape._compile.passes.survey import Graph
 from dynshape._compile.passes.walk import Walk
 from dynshape._errors import DynshapeError
 from dynshape._plan.merging import MergedSizeInput
+from dynshape._plan.values import Origin
 from dynshape._signals import unless_signalled
 from dynshape._sizes import Point, Size, all_dims, dim, equal, has_positions
 

@@ -8,10 +8,11 @@ from onnx import NodeProto
 
 from dynshape._compile.ir.dependence import Dependence
 from dynshape._compile.ir.facts import Fact, Tensor
-from dynshape._compile.ir.program import Program, Requirement, SizeTensor, nested
+from dynshape._compile.ir.program import Program, nested
 from dynshape._compile.passes.trust import inputs_to_screen
 from dynshape._plan.stage import Kept
 from dynshape._plan.statistics import Statistic
+from dynshape._plan.values import Requirement, SizeTensor
 from dynshape._sizes import (
     Kind,
     Point,

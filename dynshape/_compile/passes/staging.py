@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from dynshape._compile.ir.facts import Fact, Tensor, scalars
-from dynshape._compile.ir.program import Requirement, SizeTensor
 from dynshape._compile.ir.registry import Trait
 from dynshape._compile.passes.bounding import bounded_stage, falls_short
 from dynshape._compile.passes.stages import Host, Stage, Static
@@ -11,6 +10,7 @@ from dynshape._compile.passes.survey import Survey, fed
 from dynshape._compile.passes.walk import operator_of, origin_of
 from dynshape._compile.passes.windows import global_nodes
 from dynshape._model.traverse import all_nodes
+from dynshape._plan.values import Requirement, SizeTensor
 from dynshape._sizes import all_dims, padded_dims
 
 _LEAST_LIGHT_NODES = 8

@@ -10,19 +10,10 @@ from onnx import NodeProto, TypeProto, helper
 
 from dynshape._compile.ir.builder import Builder, stored
 from dynshape._compile.ir.calibration import like_its_start
-from dynshape._compile.ir.facts import (
-    FINITE,
-    Fact,
-    Opaque,
-    Tensor,
-    axes_of,
-    blank,
-    scalars,
-)
+from dynshape._compile.ir.facts import FINITE, Fact, Opaque, Tensor, axes_of, scalars
 from dynshape._compile.ir.inference import reads
 from dynshape._compile.ir.measuring import measured
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.program import Origin, Requirement
 from dynshape._compile.ir.registry import operator
 from dynshape._compile.ir.repairs import compact
 from dynshape._compile.passes.folding import ConstantFolder, Evaluate
@@ -38,6 +29,7 @@ from dynshape._errors import ConfigError
 from dynshape._model import Model
 from dynshape._model.traverse import inner_names
 from dynshape._plan.signature import Input
+from dynshape._plan.values import Origin, Requirement, blank
 from dynshape._sizes import (
     Kind,
     Size,

@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
-from dynshape._compile.ir.dependence import Claims, Summary, Window, grows
+from dynshape._compile.ir.dependence import Claims, Summary, grows
 from dynshape._compile.ir.facts import FLOAT32, FLOAT64, Axis, Fact, Tensor, axes_of, scalars
-from dynshape._compile.ir.program import Origin
 from dynshape._compile.ir.registry import Trait
 from dynshape._compile.passes.analysis import Analysis, Constraints, settled
 from dynshape._compile.passes.stages import Host, Static
@@ -26,6 +25,8 @@ from dynshape._compile.passes.walk import operator_of
 from dynshape._compile.rules.standard.reshape import factors_of, reshaped
 from dynshape._model.traverse import subgraphs
 from dynshape._plan.statistics import Statistic
+from dynshape._plan.values import Origin
+from dynshape._plan.windows import Window
 from dynshape._sizes import Point, all_dims, exact_quotient, padded_dims, product
 
 # Tiles that overlap by more than this share of their bucket cost more than another stage does.

@@ -17,12 +17,13 @@ from dynshape._compile.ir.factored import with_factors_settled
 from dynshape._compile.ir.facts import Fact, Items, Leak, Opaque, Tensor, UnreliableShape, scalars
 from dynshape._compile.ir.inference import SizeNames, captures, function_body, infer, reads
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.program import Origin, Step, Verbatim
+from dynshape._compile.ir.program import Step, Verbatim
 from dynshape._compile.ir.registry import Operator, Rule, Trait, operator
 from dynshape._compile.passes.state import in_parts
 from dynshape._compile.rules.bands import follow_band
 from dynshape._errors import logger
 from dynshape._model.traverse import all_nodes
+from dynshape._plan.values import Origin
 from dynshape._signals import unless_signalled
 from dynshape._sizes import (
     Size,

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from dynshape._compile.ir.dependence import POINTWISE, Band, Edge, Window, grows
+from dynshape._compile.ir.dependence import POINTWISE, Band, Edge, grows
 from dynshape._compile.ir.facts import Fact, Tensor
-from dynshape._compile.ir.program import Origin, Program, Step, nested
+from dynshape._compile.ir.program import Program, Step, nested
 from dynshape._compile.ir.registry import Trait
-from dynshape._plan.windows import CannotTile, Chain, Link, TiledAxis
+from dynshape._plan.values import Origin
+from dynshape._plan.windows import CannotTile, Chain, Link, TiledAxis, Window
 from dynshape._sizes import Size, all_dims, is_measured
 from dynshape._sizes import dim as of_dim
 

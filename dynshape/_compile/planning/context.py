@@ -9,13 +9,13 @@ gets the context's buckets.
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from dynshape._compile.ir.program import Requirement
 from dynshape._compile.passes import Analysis
 from dynshape._compile.planning.combinations import Resolved
 from dynshape._config.buckets import Fixed, Follows
 from dynshape._config.settings import Setting
 from dynshape._errors import ConfigError
 from dynshape._plan import Signature
+from dynshape._plan.values import Requirement
 from dynshape._sizes import Point, all_dims, dim, parse, summands
 
 

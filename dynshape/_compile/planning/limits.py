@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from dynshape._compile.ir.program import Requirement
 from dynshape._config.buckets import LARGEST_SIZE, Auto, Fixed
 from dynshape._config.settings import Setting
 from dynshape._errors import ConfigError
+from dynshape._plan.values import Requirement
 from dynshape._sizes import Point, Size, all_dims
 
 _NEARBY = 2**14

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dynshape._compile.ir.program import SizeTensor
 from dynshape._compile.passes import Analysis, Host, Static, Tensor
 from dynshape._plan.case import Notice
 from dynshape._plan.stage import Kept
+from dynshape._plan.values import SizeTensor
 from dynshape._sizes import Point, Scalar, at_bucket, spell, spell_with_buckets
 
 

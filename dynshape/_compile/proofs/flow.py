@@ -13,7 +13,7 @@ from onnx import NodeProto, helper
 from dynshape._compile.ir.dependence import POINTWISE
 from dynshape._compile.ir.facts import Leak, Tensor, scalars
 from dynshape._compile.ir.inference import captures, reads
-from dynshape._compile.ir.program import Origin, Step, nested
+from dynshape._compile.ir.program import Step, nested
 from dynshape._compile.ir.registry import MICROSOFT, Trait
 from dynshape._compile.passes import Constraints, Graph, signature_of
 from dynshape._compile.passes.analysis import settled
@@ -21,7 +21,7 @@ from dynshape._compile.passes.state import is_placeholder
 from dynshape._compile.passes.walk import operator_of, origin_of
 from dynshape._errors import ConfigError
 from dynshape._model.traverse import all_nodes
-from dynshape._plan.values import Requirement
+from dynshape._plan.values import Origin, Requirement
 from dynshape._sizes import Scalar, Size, all_dims, dim, product, summands
 
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")

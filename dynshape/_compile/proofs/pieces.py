@@ -8,7 +8,7 @@ from onnx import ModelProto, NodeProto
 
 from dynshape._compile.ir.facts import BOOL, Tensor, scalars
 from dynshape._compile.ir.inference import captures, reads
-from dynshape._compile.ir.program import Origin, nested
+from dynshape._compile.ir.program import nested
 from dynshape._compile.passes import Analysis
 from dynshape._compile.passes.walk import origin_of
 from dynshape._compile.proofs.flow import (
@@ -22,6 +22,7 @@ from dynshape._compile.proofs.flow import (
 from dynshape._compile.proofs.host import Host
 from dynshape._compile.proofs.prover import SAME, Prover
 from dynshape._plan.pieces import Choices, Join, Opening, Proof, Refusal, Shapes
+from dynshape._plan.values import Origin
 from dynshape._signals import unless_signalled
 from dynshape._sizes import Variable, all_dims, atom_of, dim, spell
 

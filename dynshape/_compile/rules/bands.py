@@ -13,10 +13,11 @@ import numpy as np
 from onnx import numpy_helper
 
 from dynshape._compile.ir.arithmetic import place, spread
-from dynshape._compile.ir.dependence import POINTWISE, Band, Known, Pairs, Window
+from dynshape._compile.ir.dependence import POINTWISE, Band, Known, Pairs
 from dynshape._compile.ir.facts import BOOL, Tensor, scalars
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.repairs import filled
+from dynshape._plan.windows import Window
 from dynshape._sizes import (
     Point,
     Size,

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from dynshape._compile.ir.program import Origin
 from dynshape._errors import printable
 from dynshape._plan import Signature
+from dynshape._plan.values import Origin
 from dynshape._tools.explain.splitting import Splitting
 from dynshape._tools.requests import spell_sizes
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._compile.ir.program import Requirement
 from dynshape._compile.planning.cases import AnalysedCase, make_case
 from dynshape._compile.planning.notices import dispute, fallback_notice
 from dynshape._config.buckets import LARGEST_SIZE
 from dynshape._config.policy import Policy
 from dynshape._plan import Change
+from dynshape._plan.values import Requirement
 from dynshape._sizes import Point, all_dims
 from dynshape._tools.explain.explanation import Fallback
 from dynshape._tools.requests import Domain

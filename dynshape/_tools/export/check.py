@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
-from dynshape._compile.passes import Static, Tensor, blank, signature_of
+from dynshape._compile.passes import Static, Tensor, signature_of
 from dynshape._compile.planning.cases import AnalysedCase
 from dynshape._errors import ProviderError, UnsafePaddingError, warn
 from dynshape._model import Model
+from dynshape._plan.values import blank
 from dynshape._runtime import quietly
 from dynshape._runtime.compiling import reference
 from dynshape._runtime.loading import loaded

@@ -15,10 +15,10 @@ from onnx import GraphProto, ModelProto, ValueInfoProto, helper, numpy_helper
 from dynshape._compile.ir.arithmetic import whole
 from dynshape._compile.ir.facts import FLOAT32, FLOAT64, INT64, DType, is_float
 from dynshape._compile.ir.lowering import Lowering
-from dynshape._compile.ir.program import SizeTensor
-from dynshape._compile.passes import Graph, blank
+from dynshape._compile.passes import Graph
 from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._plan import Case, Port, Stage
+from dynshape._plan.values import SizeTensor, blank
 from dynshape._sizes import (
     Atom,
     Call,

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from dynshape._compile.ir.dependence import Window
 from dynshape._compile.ir.facts import Tensor
 from dynshape._compile.ir.program import nested
+from dynshape._plan.windows import Window
 from dynshape._sizes import Point, all_dims, dim, exact_quotient
 from tests.rules.harness import assert_same
 

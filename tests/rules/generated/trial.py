@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 import dynshape
-from dynshape._compile.ir.dependence import Window
 from dynshape._compile.ir.inference import reads
 from dynshape._compile.ir.registry import NEWEST, OLDEST, Trait, all_rules
 from dynshape._compile.passes import signature_of
 from dynshape._config.target import ANY_PROVIDER, Target
 from dynshape._model.traverse import all_nodes
+from dynshape._plan.windows import Window
 from dynshape._sizes import Point, all_dims
 from tests.rules.generated.dependence import check_dependence
 from tests.rules.generated.draft import Draft

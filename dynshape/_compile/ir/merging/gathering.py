@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from dynshape._compile.ir.facts import INT32, STRING, Leak, Tensor
-from dynshape._compile.ir.merging.layouts import Place, TensorLayout, Value
+from dynshape._compile.ir.merging.layouts import TensorLayout, Value
 from dynshape._compile.ir.merging.moves import (
     in_front,
     picked,
@@ -15,7 +15,7 @@ from dynshape._compile.ir.merging.moves import (
 )
 from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.repairs import cast
-from dynshape._plan.merging import SEGMENT, start
+from dynshape._plan.merging import SEGMENT, Place, start
 from dynshape._sizes import Scalar, Size, at_bucket, at_least, is_padded, minimum, product, select
 
 

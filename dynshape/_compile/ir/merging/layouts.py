@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from dynshape._compile.ir.facts import Axis, Leak, Tensor
-from dynshape._compile.ir.program import SizeTensor
-from dynshape._plan.merging import Place as Place
+from dynshape._plan.merging import Place
+from dynshape._plan.values import SizeTensor
 from dynshape._sizes import (
     Kind,
     Scalar,

@@ -6,22 +6,12 @@ and then the shape that it has for a batch of one.
 
 from collections.abc import Sequence
 
-from dynshape._compile.ir.facts import (
-    FLOAT32,
-    INT32,
-    STRING,
-    Axis,
-    Fill,
-    Leak,
-    Tensor,
-    axes_of,
-    blank,
-)
-from dynshape._compile.ir.merging.layouts import Place, TensorLayout, Value
+from dynshape._compile.ir.facts import FLOAT32, INT32, STRING, Axis, Fill, Leak, Tensor, axes_of
+from dynshape._compile.ir.merging.layouts import TensorLayout, Value
 from dynshape._compile.ir.merging.step import MergeStep
-from dynshape._compile.ir.program import SizeTensor
 from dynshape._compile.ir.repairs import cast, is_dequantized, viewed_as, where, widened
-from dynshape._plan.merging import SEGMENT, start
+from dynshape._plan.merging import SEGMENT, Place, start
+from dynshape._plan.values import SizeTensor, blank
 from dynshape._sizes import Size, at_bucket, at_least, minimum, position, product, select
 
 

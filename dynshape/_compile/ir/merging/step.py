@@ -10,11 +10,12 @@ from onnx import AttributeProto, helper
 from dynshape._compile.ir.builder import Builder
 from dynshape._compile.ir.dependence import POINTWISE
 from dynshape._compile.ir.facts import INT32, Axis, Leak, Tensor, axes_of
-from dynshape._compile.ir.merging.layouts import Batching, Place, TensorLayout, Value
+from dynshape._compile.ir.merging.layouts import Batching, TensorLayout, Value
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.program import SizeTensor, Step
+from dynshape._compile.ir.program import Step
 from dynshape._compile.ir.registry import Operator, operator
-from dynshape._plan.merging import POSITION, MergedSizeInput
+from dynshape._plan.merging import POSITION, MergedSizeInput, Place
+from dynshape._plan.values import SizeTensor
 from dynshape._sizes import (
     Expr,
     Point,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dynshape._compile.ir.dependence import GLOBAL, Window
+from dynshape._compile.ir.dependence import GLOBAL
 from dynshape._compile.ir.facts import FLOAT32, INT32, Leak, Tensor, finite
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import MICROSOFT, Trait, rule
@@ -12,6 +12,7 @@ from dynshape._compile.rules.standard.index import table_rows
 from dynshape._compile.rules.standard.reduce import reduced
 from dynshape._compile.rules.standard.reshape import reshaped
 from dynshape._compile.rules.standard.window import convolved, sweeps
+from dynshape._plan.windows import Window
 from dynshape._sizes import is_padded, product
 
 

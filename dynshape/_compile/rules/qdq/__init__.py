@@ -12,12 +12,13 @@ Most of those steps only move or select elements, and to quantise them changes n
 from collections.abc import Mapping
 
 from dynshape._compile.ir.facts import Tensor
-from dynshape._compile.ir.program import Origin, Program, nested
+from dynshape._compile.ir.program import Program, nested
 from dynshape._compile.ir.registry import Trait
 from dynshape._compile.rules.qdq.arithmetic import RescalingGrouper
 from dynshape._compile.rules.qdq.groups import Grouper
 from dynshape._compile.rules.qdq.writer import Writer
 from dynshape._config.target import Target
+from dynshape._plan.values import Origin
 from dynshape._sizes import Point
 
 

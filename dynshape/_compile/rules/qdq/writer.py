@@ -9,10 +9,11 @@ from typing import Any
 
 from dynshape._compile.ir.dependence import Claims
 from dynshape._compile.ir.facts import INT64, DType, Tensor
-from dynshape._compile.ir.program import Program, SizeTensor, Step, live, nested
+from dynshape._compile.ir.program import Program, Step, live, nested
 from dynshape._compile.ir.registry import MICROSOFT, Trait
 from dynshape._compile.rules.qdq.grids import Grid, grid_of
 from dynshape._config.target import Target
+from dynshape._plan.values import SizeTensor
 from dynshape._sizes import Point, Size, at_bucket, product
 
 _HAS_16_BITS = 21  # Before this opset, only Microsoft's quantisers take 16 bits.

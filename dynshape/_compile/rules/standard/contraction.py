@@ -9,7 +9,7 @@ from functools import partial, reduce
 from dynshape._compile.ir.broadcasting import broadcast, broadcast_size, paired
 from dynshape._compile.ir.dependence import SEGMENTABLE
 from dynshape._compile.ir.facts import Axis, Leak, Special, Tensor, UnreliableShape, finite
-from dynshape._compile.ir.merging.layouts import Place, TensorLayout, Value
+from dynshape._compile.ir.merging.layouts import TensorLayout, Value
 from dynshape._compile.ir.merging.moves import (
     chosen,
     confined,
@@ -26,6 +26,7 @@ from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import filled, is_dequantized
+from dynshape._plan.merging import Place
 from dynshape._sizes import Size, at_bucket, product, typical
 
 CONTRACTION = Trait.FACTORED | Trait.HEAVY

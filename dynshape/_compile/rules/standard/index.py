@@ -7,7 +7,7 @@ import numpy as np
 
 from dynshape._compile.ir.allocation import allocated, require_elements
 from dynshape._compile.ir.arithmetic import bounds, formula, place, plain_values, whole
-from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE, Edge, Local, Window
+from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE, Edge, Local
 from dynshape._compile.ir.facts import INT64, STRING, Leak, Tensor, scalars
 from dynshape._compile.ir.merging.gathering import gathered_per_request
 from dynshape._compile.ir.merging.layouts import TensorLayout, Value
@@ -17,6 +17,7 @@ from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import cast, compact, filled, linear, viewed_as
 from dynshape._compile.rules.standard.reshape import merged, reshaped
+from dynshape._plan.windows import Window
 from dynshape._sizes import (
     Size,
     all_dims,

@@ -9,15 +9,17 @@ import numpy as np
 
 from dynshape._compile.ir.allocation import allocated, refitted
 from dynshape._compile.ir.arithmetic import formula, moved, place, small_shape
-from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE, Dependence, Window, grows
+from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE, Dependence, grows
 from dynshape._compile.ir.facts import Axis, Leak, Tensor, hull
-from dynshape._compile.ir.merging.layouts import Place, TensorLayout, Value
+from dynshape._compile.ir.merging.layouts import TensorLayout, Value
 from dynshape._compile.ir.merging.moves import broadcast_to_result, in_front, put_back, with_entries
 from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import take
 from dynshape._compile.rules.standard.reshape import factors_of, merged
+from dynshape._plan.merging import Place
+from dynshape._plan.windows import Window
 from dynshape._sizes import (
     Size,
     Variable,

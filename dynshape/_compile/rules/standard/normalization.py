@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dynshape._compile.ir.broadcasting import broadcast
-from dynshape._compile.ir.dependence import POINTWISE, SEGMENTABLE, StatisticKind
+from dynshape._compile.ir.dependence import POINTWISE, SEGMENTABLE
 from dynshape._compile.ir.facts import FLOAT32, Leak, Tensor, finite
 from dynshape._compile.ir.merging.layouts import Value
 from dynshape._compile.ir.merging.step import MergeStep
@@ -15,6 +15,7 @@ from dynshape._compile.ir.repairs import cast, filled, widened
 from dynshape._compile.rules.standard.reduce import merged_across, reduced
 from dynshape._compile.rules.standard.reshape import reshaped
 from dynshape._compile.rules.standard.rows import each_row
+from dynshape._plan.statistics import StatisticKind
 from dynshape._sizes import is_padded, product
 
 _LEAST_HALF = 2.0**-14  # Smaller numbers lose bits in half precision, or become 0.

@@ -6,14 +6,16 @@ import numpy as np
 
 from dynshape._compile.ir.allocation import allocated
 from dynshape._compile.ir.arithmetic import small_shape
-from dynshape._compile.ir.dependence import GLOBAL, Dependence, Window
-from dynshape._compile.ir.facts import BOOL, Leak, Tensor, blank, hull, require_fixed
+from dynshape._compile.ir.dependence import GLOBAL, Dependence
+from dynshape._compile.ir.facts import BOOL, Leak, Tensor, hull, require_fixed
 from dynshape._compile.ir.merging.layouts import Value
 from dynshape._compile.ir.merging.moves import in_front, put_back
 from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import along, filled_with, take, where
+from dynshape._plan.values import blank
+from dynshape._plan.windows import Window
 from dynshape._sizes import (
     Size,
     all_dims,

@@ -2,13 +2,14 @@
 
 from fractions import Fraction
 
-from dynshape._compile.ir.dependence import GLOBAL, Window
+from dynshape._compile.ir.dependence import GLOBAL
 from dynshape._compile.ir.facts import INT64, Leak, Tensor, finite, hull
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, rule
 from dynshape._compile.ir.repairs import along, compact, filled, viewed_as, where
 from dynshape._compile.rules.standard.index import at_most
 from dynshape._compile.rules.standard.reshape import merged, reshaped
+from dynshape._plan.windows import Window
 from dynshape._sizes import Size, all_dims, is_padded, position, product
 
 

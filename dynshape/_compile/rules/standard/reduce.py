@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dynshape._compile.ir.calibration import NO_TIE, NO_WEIGHT, outweighed
-from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE, StatisticKind
+from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE
 from dynshape._compile.ir.facts import (
     FLOAT64,
     INT32,
@@ -26,7 +26,7 @@ from dynshape._compile.ir.facts import (
     highest,
     lowest,
 )
-from dynshape._compile.ir.merging.layouts import Place, TensorLayout, Value
+from dynshape._compile.ir.merging.layouts import TensorLayout, Value
 from dynshape._compile.ir.merging.moves import (
     chosen,
     confined,
@@ -44,6 +44,8 @@ from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import cast, filled, widened
+from dynshape._plan.merging import Place
+from dynshape._plan.statistics import StatisticKind
 from dynshape._sizes import (
     Scalar,
     Size,

@@ -11,12 +11,13 @@ from dataclasses import replace
 from dynshape._compile.ir.allocation import allocated, require_elements
 from dynshape._compile.ir.arithmetic import moved, small_shape
 from dynshape._compile.ir.facts import Axis, Leak, Tensor, UnreliableShape
-from dynshape._compile.ir.merging.layouts import Place, TensorLayout, Value
+from dynshape._compile.ir.merging.layouts import TensorLayout, Value
 from dynshape._compile.ir.merging.moves import viewed
 from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import digits, gathered, linear, viewed_as
+from dynshape._plan.merging import Place
 from dynshape._sizes import (
     Expr,
     Size,

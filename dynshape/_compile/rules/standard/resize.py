@@ -8,7 +8,7 @@ from functools import partial, reduce
 from typing import Any
 
 from dynshape._compile.ir.allocation import allocated
-from dynshape._compile.ir.dependence import GLOBAL, Dependence, Window
+from dynshape._compile.ir.dependence import GLOBAL, Dependence
 from dynshape._compile.ir.facts import Axis, Leak, Tensor, UnreliableShape, finite, require_fixed
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import rule
@@ -26,6 +26,7 @@ from dynshape._compile.rules.standard.stretch import (
     scaled,
     sized,
 )
+from dynshape._plan.windows import Window
 from dynshape._sizes import (
     Expr,
     Scalar,

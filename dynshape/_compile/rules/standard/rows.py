@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dynshape._compile.ir.facts import Leak, Shape, Tensor, blank, require_fixed
+from dynshape._compile.ir.facts import Leak, Shape, Tensor, require_fixed
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, rule
 from dynshape._compile.ir.repairs import filled
+from dynshape._plan.values import blank
 
 Shapes = Callable[..., Sequence[Shape]]
 

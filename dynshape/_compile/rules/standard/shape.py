@@ -36,9 +36,9 @@ from dynshape._compile.ir.merging.moves import (
 )
 from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.program import SizeTensor
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import cast, where
+from dynshape._plan.values import SizeTensor
 from dynshape._sizes import (
     Scalar,
     Size,

@@ -6,17 +6,18 @@ import numpy as np
 
 from dynshape._compile.ir.allocation import allocated, require_elements
 from dynshape._compile.ir.arithmetic import place
-from dynshape._compile.ir.dependence import SEGMENTABLE, Edge, Local, Reach, Window, grows
+from dynshape._compile.ir.dependence import SEGMENTABLE, Edge, Local, Reach, grows
 from dynshape._compile.ir.facts import INT32, Axis, Leak, Tensor, UnreliableShape
 from dynshape._compile.ir.merging.gathering import gathered_per_request
 from dynshape._compile.ir.merging.layouts import Value
 from dynshape._compile.ir.merging.moves import in_front, put_back
 from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.program import SizeTensor
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import compact, gathered, take
 from dynshape._compile.rules.standard.layout import MOVE
+from dynshape._plan.values import SizeTensor
+from dynshape._plan.windows import Window
 from dynshape._sizes import (
     Point,
     Size,

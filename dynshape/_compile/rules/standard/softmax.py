@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dynshape._compile.ir.calibration import NO_WEIGHT, is_calibrated, outweighed
 from dynshape._compile.ir.dependence import SEGMENTABLE
 from dynshape._compile.ir.facts import Special, Tensor
-from dynshape._compile.ir.merging.layouts import Place, Value
+from dynshape._compile.ir.merging.layouts import Value
 from dynshape._compile.ir.merging.moves import aligned, confined, watched
 from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
@@ -25,6 +25,7 @@ from dynshape._compile.rules.standard.reduce import (
     packed_among,
     require_own_positions,
 )
+from dynshape._plan.merging import Place
 from dynshape._sizes import product, typical
 
 _SOFTMAX = ACROSS | Trait.KEEPS_NAN | Trait.TAKES_MASK

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from dynshape._compile.ir.dependence import GLOBAL, Window
+from dynshape._compile.ir.dependence import GLOBAL
 from dynshape._compile.ir.facts import FLOAT32, INT32, Leak, Tensor, UnreliableShape, finite
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, rule
 from dynshape._compile.ir.repairs import along, cast, filled, filled_with
+from dynshape._plan.windows import Window
 from dynshape._sizes import Size, is_padded, position
 
 

@@ -9,7 +9,6 @@ from fractions import Fraction
 from typing import Any
 
 from dynshape._compile.ir.allocation import allocated
-from dynshape._compile.ir.dependence import Window
 from dynshape._compile.ir.facts import (
     BOOL,
     FLOAT32,
@@ -25,6 +24,7 @@ from dynshape._compile.ir.facts import (
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, rule
 from dynshape._compile.ir.repairs import filled, filled_with, take, where
+from dynshape._plan.windows import Window
 from dynshape._sizes import (
     Size,
     at_bucket,
