@@ -12,7 +12,7 @@ import numpy as np
 from dynshape._bundle.folder import Folder
 from dynshape._bundle.manifest import Manifest, StoredGraph
 from dynshape._config.policy import Policy
-from dynshape._config.settings import Source
+from dynshape._config.settings import SettingSource
 from dynshape._errors import ConfigError, DynshapeError, ProviderError, ShapeError
 from dynshape._runtime import VERSION, Compiled, Factory, Form, Job, Loader, Run, differences, fork
 from dynshape._runtime.options import Snapshot
@@ -117,7 +117,7 @@ class BundleSource:
         """The settings that it was built with. A caller may only be stricter than those."""
         built = self._manifest
         faults = {
-            "dims": any(each.source is Source.ARGUMENT for each in asked.settings),
+            "dims": any(each.source is SettingSource.ARGUMENT for each in asked.settings),
             "buckets": bool(asked.combinations),
             "padding": asked.padding != "exact" and (asked.padding == "plain") != _is_plain(built),
             "pad_values": bool(asked.pad_values) and asked.pad_values != built.pad_values,

@@ -33,7 +33,7 @@ _ON = ("1", "true", "on", "yes", "enable", "enabled")
 _OFF = ("0", "false", "off", "no", "disable", "disabled")
 
 
-class Source(IntEnum):
+class SettingSource(IntEnum):
     """Where a setting came from. For each dim, the lowest wins."""
 
     ARGUMENT = 0
@@ -54,7 +54,7 @@ class Setting:
 
     key: str | int
     buckets: Buckets
-    source: Source
+    source: SettingSource
     where: str  # How errors name it.
     optional: bool = False  # Whether a model without such an axis simply ignores it.
     role: Role = ""
@@ -95,7 +95,7 @@ def from_argument(dims: Mapping[Any, object] | str | None) -> tuple[Setting, ...
     if dims is None:
         return ()
     if isinstance(dims, str):
-        return parse_dims(dims, Source.ARGUMENT, "dims")
+        return parse_dims(dims, SettingSource.ARGUMENT, "dims")
     if not isinstance(dims, Mapping):
         raise ConfigError(
             f"dims must map dims to buckets, such as {{'sequence_length': 128}}; got {dims!r}."
@@ -104,7 +104,7 @@ def from_argument(dims: Mapping[Any, object] | str | None) -> tuple[Setting, ...
     for key, value in dims.items():
         where = f"dims[{key!r}]"
         settings.append(
-            Setting(_key(key, where), parse_buckets(value, where), Source.ARGUMENT, where)
+            Setting(_key(key, where), parse_buckets(value, where), SettingSource.ARGUMENT, where)
         )
     return tuple(settings)
 
@@ -122,7 +122,9 @@ def from_combinations(
         if index >= MOST_BUCKETS_PER_DIM:
             raise ConfigError(f"buckets lists more than {MOST_BUCKETS_PER_DIM}. List fewer.")
         if isinstance(entry, str):
-            settings = parse_dims(";".join(split_sizes(entry, where)), Source.ARGUMENT, where)
+            settings = parse_dims(
+                ";".join(split_sizes(entry, where)), SettingSource.ARGUMENT, where
+            )
             entry = {setting.key: str(setting.buckets) for setting in settings}
         if not isinstance(entry, Mapping):
             raise ConfigError(f"{where} must map dims to sizes, {example}; got {entry!r}.")
@@ -130,7 +132,9 @@ def from_combinations(
         for key, size in entry.items():
             here = f"{where}[{key!r}]"
             buckets_of_one = Fixed((parse_size(size, here, least=0),))
-            combination.append(Setting(_key(key, here), buckets_of_one, Source.ARGUMENT, here))
+            combination.append(
+                Setting(_key(key, here), buckets_of_one, SettingSource.ARGUMENT, here)
+            )
         combinations.append(tuple(combination))
     return tuple(combinations)
 
@@ -141,7 +145,7 @@ def _key(key: object, where: str) -> str | int:
     return key if isinstance(key, str) else parse_size(key, where, least=0)
 
 
-def parse_dims(text: str, source: Source, where: str) -> tuple[Setting, ...]:
+def parse_dims(text: str, source: SettingSource, where: str) -> tuple[Setting, ...]:
     """Read `batch_size=1,4;sequence_length=auto:512`."""
     settings = []
     for entry in filter(str.strip, text.split(";")):
@@ -194,7 +198,9 @@ def _axis_list(name: str) -> tuple[str, ...]:
 
 
 def _own_dims() -> tuple[Setting, ...]:
-    return parse_dims(_variable("DYNSHAPE_DIMS") or "", Source.DYNSHAPE_DIMS, "DYNSHAPE_DIMS")
+    return parse_dims(
+        _variable("DYNSHAPE_DIMS") or "", SettingSource.DYNSHAPE_DIMS, "DYNSHAPE_DIMS"
+    )
 
 
 def _maxima() -> Iterator[Setting]:
@@ -209,18 +215,20 @@ def _maxima() -> Iterator[Setting]:
         )
     for axis, size in zip(axes, sizes * len(axes), strict=False):
         where = f"{_INDEX} with {_MAXIMUM}"
-        yield Setting(axis, Fixed((size,)), Source.MIGRAPHX, where, role="maximum")
+        yield Setting(axis, Fixed((size,)), SettingSource.MIGRAPHX, where, role="maximum")
 
 
 def _batches() -> Iterator[Setting]:
     """MIGraphX reads these too. Our ladder equals its own, so it never pads a second time."""
     maximum, listed = _number(_MAX_BATCH, least=0), _numbers(_BATCHES)
     if listed:
-        yield Setting(0, parse_buckets(listed, _BATCHES), Source.MIGRAPHX, _BATCHES, optional=True)
+        yield Setting(
+            0, parse_buckets(listed, _BATCHES), SettingSource.MIGRAPHX, _BATCHES, optional=True
+        )
     elif maximum:
         powers = [2**n for n in range((maximum - 1).bit_length() + 1)]
         buckets = parse_buckets(powers, _MAX_BATCH)
-        yield Setting(0, buckets, Source.MIGRAPHX, _MAX_BATCH, optional=True)
+        yield Setting(0, buckets, SettingSource.MIGRAPHX, _MAX_BATCH, optional=True)
 
 
 def _sequence() -> Iterator[Setting]:
@@ -231,4 +239,4 @@ def _sequence() -> Iterator[Setting]:
     where = f"{_PAD_INPUTS} with {_PAD_LENGTH}" if named else _PAD_LENGTH
     keys: tuple[str | int, ...] = named or (1,)
     for key in keys:
-        yield Setting(key, Fixed((length,)), Source.MIGRAPHX, where)
+        yield Setting(key, Fixed((length,)), SettingSource.MIGRAPHX, where)

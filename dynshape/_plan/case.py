@@ -59,7 +59,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Leak:
+class LeakingNode:
     """A node whose result padding would change, and that has no repair."""
 
     origin: Origin
@@ -112,7 +112,7 @@ class Case(Dims):
     tokens: str | None = None  # Along this adaptive dim, a size of 1 is never padded.
     lengths: Sequence[Size] = ()  # Of every axis of every tensor in the static stages.
     repairs: Sequence[tuple[Origin, Repair]] = ()
-    leaks: Sequence[Leak] = ()
+    leaks: Sequence[LeakingNode] = ()
     notice: Notice | None = None
     unreliable: str | None = None  # Why no static graph can be trusted, even at a request's size.
     drops_checks: bool = False  # An unused node was dropped, and it may reject some sizes.

@@ -24,7 +24,7 @@ START = "<start of the piece>"  # As a dim: how many of the prompt's tokens come
 _HIDING = {2: 6e4, 4: 1e29, 8: 1e29}  # By the bytes of a float.
 
 Arrays = Mapping[str, NDArray[Any]]
-Shapes = Mapping[str, tuple[Size, ...]]
+ShapeFormulas = Mapping[str, tuple[Size, ...]]
 Test = Literal["sliced", "last", "zero", "hidden", "causal", "cleared"]
 
 # Runs the host graph of this key, for these outputs and inputs.
@@ -76,7 +76,7 @@ class Join:
 
 
 @dataclass(frozen=True)
-class Opening:
+class FirstBranch:
     """The branch that a prompt starts in, where its later pieces take another branch of the model.
 
     The first branch computes what the later one would from an empty cache, if each of the `pairs`
@@ -84,9 +84,9 @@ class Opening:
     empty cache.
     """
 
-    inputs: Shapes
+    inputs: ShapeFormulas
     requirements: tuple[Requirement, ...]
-    state: Shapes
+    state: ShapeFormulas
     graph: HostGraph
     pairs: tuple[tuple[str, str], ...]
 
@@ -109,14 +109,14 @@ class Proof:
 
     tokens: str
     pasts: tuple[str, ...]
-    inputs: Shapes
+    inputs: ShapeFormulas
     state: tuple[str, ...]
     requirements: tuple[Requirement, ...]
     graph: HostGraph
     checks: tuple[Check, ...]
     joins: Mapping[str, Join]
     refused: Mapping[str, str]  # The other outputs, each with the reason.
-    opening: Opening | None = None
+    opening: FirstBranch | None = None
     choices: Choices | None = None
 
 
@@ -132,7 +132,7 @@ class Objection(Exception):
 
 
 @dataclass(frozen=True)
-class Piece:
+class PromptPiece:
     """The tokens from `start` to `stop` of a prompt, whose dims have the sizes `whole`."""
 
     proof: Proof
@@ -162,7 +162,7 @@ class Piece:
 
 def checked_pieces(
     proof: Proof, outputs: Iterable[str], feeds: Arrays, lengths: Sequence[int], run: RunOnHost
-) -> list[Piece]:
+) -> list[PromptPiece]:
     """Cut a prompt into pieces of these lengths.
 
     Raises `Objection` if these outputs might differ.
@@ -177,8 +177,8 @@ def checked_pieces(
         first = Point(_sizes_of(opening.inputs, shapes))
         shapes |= {name: tuple(map(first, shape)) for name, shape in opening.state.items()}
     sizes = _sizes_of(proof.inputs, shapes)
-    whole = Piece(proof, sizes, 0, sizes[proof.tokens])
-    pieces = [Piece(proof, sizes, *ends) for ends in pairwise([0, *accumulate(lengths)])]
+    whole = PromptPiece(proof, sizes, 0, sizes[proof.tokens])
+    pieces = [PromptPiece(proof, sizes, *ends) for ends in pairwise([0, *accumulate(lengths)])]
     _require(proof.requirements, whole.sizes)
     decided = proof.choices.decided if proof.choices else ()
     for each in pieces:
@@ -189,7 +189,7 @@ def checked_pieces(
     return pieces
 
 
-def _sizes_of(inputs: Shapes, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+def _sizes_of(inputs: ShapeFormulas, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
     """The size of each dim. Inputs that disagree are refused, since cutting would hide that."""
     if unknown := [name for name, own in inputs.items() if len(own) != len(shapes[name])]:
         raise Objection(f"the input {unknown[0]} has another rank than the model declares")
@@ -209,7 +209,7 @@ def _require(requirements: Iterable[Requirement], sizes: Mapping[str, int]) -> N
             raise Objection(str(each))
 
 
-def _compare_branches(piece: Piece, feeds: Arrays, run: RunOnHost) -> None:
+def _compare_branches(piece: PromptPiece, feeds: Arrays, run: RunOnHost) -> None:
     proof, opening = piece.proof, piece.proof.opening
     assert opening
     cut = {**feeds, **piece.cut(feeds)}
@@ -223,9 +223,13 @@ def _compare_branches(piece: Piece, feeds: Arrays, run: RunOnHost) -> None:
 
 
 def _run_checks(
-    checks: Sequence[Check], whole: Piece, pieces: Sequence[Piece], feeds: Arrays, run: RunOnHost
+    checks: Sequence[Check],
+    whole: PromptPiece,
+    pieces: Sequence[PromptPiece],
+    feeds: Arrays,
+    run: RunOnHost,
 ) -> None:
-    def computed(piece: Piece, tests: Sequence[str] | None = None) -> Arrays:
+    def computed(piece: PromptPiece, tests: Sequence[str] | None = None) -> Arrays:
         names = (check.tensor for check in checks if tests is None or check.test in tests)
         return piece.proof.graph.run(run, names, piece.cut(feeds), Point(piece.sizes))
 
@@ -237,7 +241,7 @@ def _run_checks(
                 raise Objection(check.reason)
 
 
-def _passes(check: Check, piece: Piece, whole: NDArray[Any], own: Arrays) -> bool:
+def _passes(check: Check, piece: PromptPiece, whole: NDArray[Any], own: Arrays) -> bool:
     is_last = piece.stop == piece.whole[piece.proof.tokens]
     if check.test == "zero":
         return not (whole.any() or own[check.tensor].any())
@@ -253,7 +257,7 @@ def _passes(check: Check, piece: Piece, whole: NDArray[Any], own: Arrays) -> boo
     return is_last or _ignores_later_keys(check, piece, whole)
 
 
-def _ignores_later_keys(check: Check, piece: Piece, mask: NDArray[Any]) -> bool:
+def _ignores_later_keys(check: Check, piece: PromptPiece, mask: NDArray[Any]) -> bool:
     mask = mask.reshape((1,) * (-min(check.axes) - mask.ndim) + mask.shape)
     mask = np.moveaxis(mask, check.axes, (-2, -1))
     count, keys = map(Point(piece.whole), check.shape)

@@ -27,7 +27,7 @@ _MOST_TRIES = 1024
 _SAMPLE_SIZES = (2**11, 2**16, 2**21)
 _SIZED = "reads from places that depend on its whole length"
 
-Part: TypeAlias = tuple[int, int]  # A start and a stop.
+Interval: TypeAlias = tuple[int, int]  # A start and a stop.
 
 
 class TooSmall(CannotTile):
@@ -42,9 +42,9 @@ class Tile:
     """A tile `reads` a part of each input, `keeps` a part of each result, and `writes` it there."""
 
     length: int
-    reads: Mapping[str, Part]
-    keeps: Mapping[str, Part]
-    writes: Mapping[str, Part]
+    reads: Mapping[str, Interval]
+    keeps: Mapping[str, Interval]
+    writes: Mapping[str, Interval]
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,7 +197,7 @@ class Tiling:
         point = self._at(length)
         return all(self._offset(n, start) + point(n) <= self._whole(n) for n in self._rates)
 
-    def _exact(self, length: int, *, cut_before: bool, cut_after: bool) -> dict[str, Part]:
+    def _exact(self, length: int, *, cut_before: bool, cut_after: bool) -> dict[str, Interval]:
         """The part of each result of a tile that equals the whole request's."""
         point, lengths = self._at(length), self.chain.lengths
         parts = {x.tensor: (0, point(lengths[x.tensor])) for x in self.chain.inputs.values()}
@@ -214,13 +214,13 @@ class Tiling:
             parts[link.result] = start, stop
         return {name: parts[y.tensor] for name, y in self.chain.outputs.items()}
 
-    def _latest_start(self, exact: Mapping[str, Part], done: Mapping[str, int]) -> int:
+    def _latest_start(self, exact: Mapping[str, Interval], done: Mapping[str, int]) -> int:
         """Where a tile with these exact parts may start, and leave no gap."""
         starts = ((done[name] - start) // self._rate(name) for name, (start, _) in exact.items())
         return min(starts, default=self._size) // self.step * self.step
 
     def _tile(
-        self, start: int, length: int, exact: Mapping[str, Part], done: Mapping[str, int]
+        self, start: int, length: int, exact: Mapping[str, Interval], done: Mapping[str, int]
     ) -> Tile:
         point, reads, keeps, writes = self._at(length), {}, {}, {}
         for name, x in self.chain.inputs.items():

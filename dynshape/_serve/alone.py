@@ -11,20 +11,20 @@ from dynshape._serve.checks import checked_route
 from dynshape._serve.choose import Choice, Chooser, Need
 from dynshape._serve.cut import in_parts
 from dynshape._serve.execute import Execution
-from dynshape._serve.pool import Graph
+from dynshape._serve.pool import BucketGraph
 from dynshape._serve.work import RUN_FAILURES, DirectRoute, Feeds, Route
 
 Sizes = Mapping[str, int]
 
 
-class Form(NamedTuple):
+class StageForm(NamedTuple):
     """The graphs of a stage in one of its forms: plain, or merged."""
 
     case: Case
     stage: Stage
     chooser: Chooser
     fits: Callable[[Sizes, Sizes], bool]  # Takes real sizes, and a bucket.
-    place: Callable[[Sizes, Graph], Execution]
+    place: Callable[[Sizes, BucketGraph], Execution]
     # Changes a run, such as its size inputs. The check on the device uses the unchanged run.
     altered: Callable[[Execution], Execution] = lambda run: run
 
@@ -34,7 +34,7 @@ class Alone(DirectRoute):
 
     __slots__ = ("_chooser", "_chosen", "_form", "_need", "_real")
 
-    def __init__(self, form: Form, real: Sizes, bucket: Sizes) -> None:
+    def __init__(self, form: StageForm, real: Sizes, bucket: Sizes) -> None:
         """`bucket` is one that holds the piece.
 
         It fixes the sizes of the dims that are not adaptive.
@@ -71,7 +71,7 @@ class Alone(DirectRoute):
     def _route_of(self, choice: Choice) -> Route:
         (case, stage, chooser, _, place_in, altered), real = self._form, self._real
 
-        def place(sizes: Sizes, graph: Graph) -> Route:
+        def place(sizes: Sizes, graph: BucketGraph) -> Route:
             own = place_in(sizes, graph)
             return checked_route(altered(own), own, case, stage, sizes)
 
@@ -87,7 +87,9 @@ class Alone(DirectRoute):
         return in_parts(along, parts)
 
 
-def _fits(form: Form, real: Sizes, need: tuple[int, ...], bucket: Sizes, size: int | None) -> bool:
+def _fits(
+    form: StageForm, real: Sizes, need: tuple[int, ...], bucket: Sizes, size: int | None
+) -> bool:
     """Whether a bucket holds a piece, or its part of this `size` along the dim that can be cut."""
     if size is None or not (name := form.chooser.cut_dim):
         return form.fits(real, bucket)

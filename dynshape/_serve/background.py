@@ -6,12 +6,12 @@ from functools import partial
 
 from dynshape._errors import DynshapeError, warn
 from dynshape._runtime import fork
-from dynshape._serve.pool import Graph
+from dynshape._serve.pool import BucketGraph
 from dynshape._signals import ignoring
 
 
 class Background:
-    def __init__(self, load: Callable[[Graph], object]) -> None:
+    def __init__(self, load: Callable[[BucketGraph], object]) -> None:
         self._load = load
         self._lock = fork.lock()
         self._closed = False
@@ -43,7 +43,7 @@ class Background:
         thread.start()
         return thread
 
-    def load(self, graph: Graph) -> None:
+    def load(self, graph: BucketGraph) -> None:
         with self._lock, ignoring(RuntimeError):  # With no thread to be had, a later call tries.
             if not graph.loading.locked():
                 self._queue[graph] = None
@@ -53,7 +53,7 @@ class Background:
                 self._loader.start()
                 del self._queue[first]
 
-    def withdraw(self, graph: Graph) -> bool:
+    def withdraw(self, graph: BucketGraph) -> bool:
         """Take back a `load` that has not begun. Returns whether there was one."""
         with self._lock:
             return self._queue.pop(graph, False) is None
@@ -65,7 +65,7 @@ class Background:
     def _is_loading(self) -> bool:
         return (loader := self._loader) is not None and loader.is_alive()
 
-    def _load_all(self, graph: Graph | None) -> None:
+    def _load_all(self, graph: BucketGraph | None) -> None:
         while graph:
             self._attempt(partial(self._load, graph), "compile")
             with self._lock:
@@ -83,7 +83,7 @@ class Background:
 
     def _forget_threads(self) -> None:
         self._warm_ups: set[threading.Thread] = set()
-        self._queue: dict[Graph, None] = {}
+        self._queue: dict[BucketGraph, None] = {}
         self._loader = None
 
 

@@ -16,7 +16,7 @@ from dynshape._runtime.job import FULL, PADDED, SHARED
 from dynshape._serve.cell import as_arrays
 from dynshape._serve.execute import Execution
 from dynshape._serve.guards import Detour
-from dynshape._serve.pool import Graph
+from dynshape._serve.pool import BucketGraph
 from dynshape._serve.resources import Resources, Sample
 from dynshape._serve.work import RUN_FAILURES, DirectRoute, Feeds, Route
 from dynshape._sizes import Point
@@ -75,20 +75,20 @@ def _is_padded(case: Case, stage: Stage) -> bool:
     return not case.ladders.keys().isdisjoint(stage.dims)
 
 
-def _coverage(graph: Graph, sizes: Sequence[Sizes]) -> int:
+def _coverage(graph: BucketGraph, sizes: Sequence[Sizes]) -> int:
     if len(sizes) > 1:
         return SHARED
     return PADDED if any(sizes[0][n] != size for n, size in graph.job.sizes.items()) else FULL
 
 
-def _awaits(graph: Graph, coverage: int) -> bool:
+def _awaits(graph: BucketGraph, coverage: int) -> bool:
     return (verdict := graph.verdict) is None or verdict.coverage < coverage
 
 
 def check_first(
     resources: Resources,
     stage: Stage,
-    graph: Graph,
+    graph: BucketGraph,
     trial: Trial,
     sizes: Sequence[Sizes],
     pieces: Sequence[Feeds],
@@ -133,7 +133,7 @@ def check_made_up(
     resources: Resources,
     case: Case,
     stage: Stage,
-    graph: Graph,
+    graph: BucketGraph,
     place: Callable[[Sizes], tuple[Trial, int] | None],
     most: Sizes,
 ) -> bool:

@@ -9,8 +9,8 @@ from dynshape._errors import ProviderError, ShapeError, logger
 from dynshape._plan import Case, Stage
 from dynshape._runtime import fork
 from dynshape._serve.guards import Detour
-from dynshape._serve.learner import MOST_LOADED, Learner, Part, Sizes, Space
-from dynshape._serve.pool import Graph, is_shortage
+from dynshape._serve.learner import MOST_LOADED, Learner, Part, SizeTuple, Space
+from dynshape._serve.pool import BucketGraph, is_shortage
 from dynshape._serve.resources import Resources
 
 log = logger(__name__)
@@ -24,9 +24,9 @@ class Need(NamedTuple):
     `fits` takes a bucket, and the size of a part along the cut dim, or None for the whole.
     """
 
-    sizes: Sizes
+    sizes: SizeTuple
     fits: Callable[[Mapping[str, int], int | None], bool]
-    preferred: Sizes | None = None  # The bucket to compile if no graph fits.
+    preferred: SizeTuple | None = None  # The bucket to compile if no graph fits.
 
 
 class Choice(NamedTuple):
@@ -48,7 +48,7 @@ class Chooser:
         self.pool, self._resources = resources.pool, resources
         self._background = resources.background
         self._case, self._stage, self._key = case, stage, key
-        self._graphs: dict[Sizes, Graph] = {}
+        self._graphs: dict[SizeTuple, BucketGraph] = {}
         self.names = names = stage.dims
         self.adapts = not case.adaptive.isdisjoint(names)
         adaptive = [name in case.adaptive and name in case.ladders for name in names]
@@ -60,9 +60,9 @@ class Chooser:
         self.learner = Learner(space, max(most // len(case.statics), 1) if most else MOST_LOADED)
         # Buckets that the user has listed stay loaded, however many they are.
         self._is_capped = all(n in case.adaptive or len(case.listed(n)) == 1 for n in names)
-        self._promised: set[Sizes] = set()  # Not loaded yet, but requests count on them.
+        self._promised: set[SizeTuple] = set()  # Not loaded yet, but requests count on them.
         self._was_warmed = False
-        self._measured: set[Sizes] = set()
+        self._measured: set[SizeTuple] = set()
         self._too_much = math.inf  # The least work of a graph whose run has exhausted memory.
         self._lock = fork.lock()
         for bucket, seconds in resources.source.stored(key) if self.adapts else ():
@@ -72,10 +72,10 @@ class Chooser:
     def named(self, sizes: Iterable[Any]) -> dict[str, Any]:
         return dict(zip(self.names, sizes, strict=True))
 
-    def sizes(self, bucket: Mapping[str, int]) -> Sizes:
+    def sizes(self, bucket: Mapping[str, int]) -> SizeTuple:
         return tuple(bucket[name] for name in self.names)
 
-    def graph(self, sizes: Sizes) -> Graph:
+    def graph(self, sizes: SizeTuple) -> BucketGraph:
         """The pool's entry for a bucket. This compiles nothing."""
         if sizes not in self._graphs:
             bucket, stages = self.named(sizes), self._case.stages
@@ -91,7 +91,7 @@ class Chooser:
         real: Mapping[str, int],
         bucket: Mapping[str, int],
         fits: Callable[[Mapping[str, int]], bool],
-    ) -> Sizes:
+    ) -> SizeTuple:
         """`bucket`, which fits, with the `real` sizes along adaptive dims if those fit too."""
         if not self.adapts:
             return self.sizes(bucket)
@@ -100,7 +100,7 @@ class Chooser:
         rows = {self.cut_dim: tight[self.cut_dim]} if self.cut_dim else {}
         return self.sizes(next(filter(fits, (tight, {**bucket, **rows})), bucket))
 
-    def expect(self, bucket: Mapping[str, int]) -> Graph:
+    def expect(self, bucket: Mapping[str, int]) -> BucketGraph:
         """Note that warm-up will load this bucket, so requests that fit it compile no other."""
         if self.adapts:
             with self._lock:
@@ -192,7 +192,7 @@ class Chooser:
         loses = self.learner.loses_more_than_a_compile(need.sizes, parts, loaded)
         return loses and may_compile and self._is_worth_making(need.sizes)
 
-    def _without_waiting(self, need: Need, missing: list[Graph]) -> list[Part] | None:
+    def _without_waiting(self, need: Need, missing: list[BucketGraph]) -> list[Part] | None:
         """A larger loaded graph to use meanwhile, in a warm-up or with while_compiling="cpu"."""
         waits = self._resources.policy.while_compiling == "wait"
         is_hopeless = any(graph.failure or graph.is_faulty for graph in missing)
@@ -214,7 +214,7 @@ class Chooser:
             return None
         raise Detour
 
-    def _load(self, graphs: list[Graph], is_tight: bool) -> bool:
+    def _load(self, graphs: list[BucketGraph], is_tight: bool) -> bool:
         """Load graphs.
 
         False if one with spare room fails to compile, since a tighter one may not.
@@ -231,11 +231,11 @@ class Chooser:
             self._resources.counts.wait_seconds += perf_counter() - began
         return True
 
-    def _whole(self, bucket: Sizes, need: Need) -> Part:
+    def _whole(self, bucket: SizeTuple, need: Need) -> Part:
         cut = self.learner.space.cut
         return Part(bucket, 1 if cut is None else need.sizes[cut], 1)
 
-    def _through(self, graphs: Iterable[Sizes], need: Need) -> list[Part]:
+    def _through(self, graphs: Iterable[SizeTuple], need: Need) -> list[Part]:
         """The cheapest way through these graphs that the model accepts, if there is one."""
 
         def fits(part: Part) -> bool:
@@ -263,14 +263,14 @@ class Chooser:
                     return parts
         return [self._whole(need.sizes, need)]  # If it cannot run, its error says why.
 
-    def _is_worth_making(self, bucket: Sizes) -> bool:
+    def _is_worth_making(self, bucket: SizeTuple) -> bool:
         named, stage = self.named(bucket), self._stage
         if self.learner.work(bucket) >= self._too_much or stage.too_large(named):
             return False
         form = stage.merged if stage.merged and stage.merged.key == self._key else stage
         return form.fits(named, named) and not self.graph(bucket).failure
 
-    def _make_room(self, bucket: Sizes) -> None:
+    def _make_room(self, bucket: SizeTuple) -> None:
         loaded = self._loaded()
         if loaded and len(loaded) >= self.learner.capacity:
             victim = self.learner.spare(loaded | {bucket}, keep=bucket)
@@ -279,12 +279,12 @@ class Chooser:
             if victim is not None:
                 self._drop(victim)
 
-    def _drop(self, bucket: Sizes) -> None:
+    def _drop(self, bucket: SizeTuple) -> None:
         self.pool.drop(self.graph(bucket))
         if self._resources.source.keeps_graphs:
             self.learner.stored.add(bucket)
 
-    def _loaded(self) -> set[Sizes]:
+    def _loaded(self) -> set[SizeTuple]:
         """The loaded buckets. The learner is told how long each new one took to compile or load."""
         loaded = {sizes for sizes, graph in self._graphs.copy().items() if graph.compiled}
         timings = self.learner.timings

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from dynshape._runtime import RUN_ERRORS, Compiled, quietly
 from dynshape._serve.guards import Guards, check
 from dynshape._serve.place import Layout
-from dynshape._serve.pool import Graph
+from dynshape._serve.pool import BucketGraph
 from dynshape._serve.resources import Resources
 from dynshape._serve.stats import Counts
 from dynshape._serve.work import DirectRoute, Feeds
@@ -49,7 +49,7 @@ class Execution(DirectRoute):
     """Runs of one graph, with pieces where `layout` puts them. As a route, it serves one piece."""
 
     resources: Resources
-    graph: Graph
+    graph: BucketGraph
     layout: Layout
     guards: Guards
     keeps_buffers: bool = True

@@ -16,7 +16,7 @@ from dynshape._serve.copying import Recycler
 from dynshape._serve.execute import Execution
 from dynshape._serve.guards import Guards, check
 from dynshape._serve.place import Allocation, Layout, in_corner
-from dynshape._serve.pool import Graph
+from dynshape._serve.pool import BucketGraph
 from dynshape._serve.resources import Resources
 from dynshape._serve.work import Feeds
 from dynshape._sizes import Point, Size, at_bucket
@@ -55,11 +55,13 @@ class InPlaceState:
         """What the inputs that grow have grown to after a run."""
         return list(self._by_length)
 
-    def place(self, point: Point, graph: Graph) -> Execution:
+    def place(self, point: Point, graph: BucketGraph) -> Execution:
         layout = in_corner(self._fed, self._ports.returned, self._stage.size_inputs, point, {})
         return self.execution(layout, graph, self.lengths(point))
 
-    def execution(self, layout: Layout, graph: Graph, lengths: Mapping[str, int]) -> Execution:
+    def execution(
+        self, layout: Layout, graph: BucketGraph, lengths: Mapping[str, int]
+    ) -> Execution:
         """`layout` places the inputs that are not kept."""
         layout = replace(layout, unpadded=layout.unpadded + self.kept.inputs)
         memory = self.memory(graph.job.sizes)

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from dynshape._plan.tiles import MOST_PIECES
 
-Sizes = tuple[int, ...]
+SizeTuple = tuple[int, ...]
 
 MOST_LOADED = 16
 
@@ -39,7 +39,7 @@ _LEAST_SHARE = 0.1
 class Part(NamedTuple):
     """So many runs of one graph, each on `size` positions of the dim that can be cut."""
 
-    bucket: Sizes
+    bucket: SizeTuple
     size: int
     runs: int
 
@@ -112,17 +112,17 @@ class Learner:
     def __init__(self, space: Space, capacity: int = MOST_LOADED) -> None:
         self.space, self.capacity = space, capacity
         self.timings = Timings()
-        self.stored: set[Sizes] = set()  # Buckets that only have to be loaded.
-        self._seen: dict[Sizes, int] = {}
-        self._works: dict[Sizes, float] = {}
+        self.stored: set[SizeTuple] = set()  # Buckets that only have to be loaded.
+        self._seen: dict[SizeTuple, int] = {}
+        self._works: dict[SizeTuple, float] = {}
         self._elapsed = self._next_review = 0.0
 
-    def work(self, bucket: Sizes) -> float:
+    def work(self, bucket: SizeTuple) -> float:
         if bucket not in self._works:
             self._works[bucket] = float(self.space.work(bucket))
         return self._works[bucket]
 
-    def expect(self, need: Sizes) -> None:
+    def expect(self, need: SizeTuple) -> None:
         """Record a need, so that later buckets are chosen to serve it too."""
         if need not in self._seen:
             if len(self._seen) >= _MOST_NEEDS:
@@ -133,7 +133,7 @@ class Learner:
         """Plan no graph for the needs of this much work or more, which cannot be served."""
         self._seen = {need: n for need, n in self._seen.copy().items() if self.work(need) < work}
 
-    def served(self, need: Sizes, seconds: float, work: float | None, runs: int) -> bool:
+    def served(self, need: SizeTuple, seconds: float, work: float | None, runs: int) -> bool:
         """Count a request, which took `runs` runs of a graph of this work. Returns `is_due`."""
         self._seen[need] = self._seen.get(need, 0) + 1
         self._elapsed += seconds
@@ -149,7 +149,7 @@ class Learner:
         """Whether it is time to ask for `tighter`."""
         return self._elapsed >= self._next_review
 
-    def way(self, need: Sizes, graphs: Collection[Sizes]) -> tuple[float, list[Part]]:
+    def way(self, need: SizeTuple, graphs: Collection[SizeTuple]) -> tuple[float, list[Part]]:
         """The cheapest way through these graphs and its seconds, which are infinite if none is."""
         (overhead, rate), cut = self.timings.line(), self.space.cut
         usable = [(g, overhead + rate * self.work(g)) for g in graphs if self._holds(g, need)]
@@ -168,7 +168,7 @@ class Learner:
 
         return cheapest(1 if cut is None else need[cut])
 
-    def stored_for(self, need: Sizes) -> list[Sizes]:
+    def stored_for(self, need: SizeTuple) -> list[SizeTuple]:
         """The stored buckets that a need may use.
 
         Other settings may have left buckets above a maximum. Only a need above it takes those.
@@ -176,7 +176,9 @@ class Learner:
         limits = np.where(np.greater(need, self.space.maxima), math.inf, self.space.maxima)
         return [bucket for bucket in self.stored if (limits >= bucket).all()]
 
-    def loses_more_than_a_compile(self, need: Sizes, parts: Sequence[Part], graphs: int) -> bool:
+    def loses_more_than_a_compile(
+        self, need: SizeTuple, parts: Sequence[Part], graphs: int
+    ) -> bool:
         """Whether this one request would be done sooner if it waited for a graph of its own.
 
         Only a graph that has run twice tells, since some providers compile in the first run.
@@ -198,7 +200,7 @@ class Learner:
             self.timings.compile_seconds / overhead, MOST_PIECES
         )
 
-    def covers(self, need: Sizes, can_cut: bool = True) -> Iterator[Sizes]:
+    def covers(self, need: SizeTuple, can_cut: bool = True) -> Iterator[SizeTuple]:
         """Buckets for a need that no graph serves, best first. The model may refuse some.
 
         Each holds the sizes seen so far, and has room to grow. None is so large that the padding of
@@ -229,7 +231,9 @@ class Learner:
         yield from (bucket for bucket in dict.fromkeys(buckets) if self.work(bucket) <= most)
         yield need
 
-    def tighter(self, graphs: Collection[Sizes]) -> Iterator[tuple[Sizes, Sizes | None]]:
+    def tighter(
+        self, graphs: Collection[SizeTuple]
+    ) -> Iterator[tuple[SizeTuple, SizeTuple | None]]:
         """Buckets that would have paid by now, best first, each with a graph to drop for it."""
         needs, counts = self._history()
         now = np.array([self.way(tuple(need), graphs)[0] for need in needs.tolist()])
@@ -258,7 +262,9 @@ class Learner:
             for index in np.argsort(-profits)[: (profits > 0).sum()]:
                 yield buckets[index], victim
 
-    def spare(self, graphs: Collection[Sizes], keep: Sizes | None = None) -> Sizes | None:
+    def spare(
+        self, graphs: Collection[SizeTuple], keep: SizeTuple | None = None
+    ) -> SizeTuple | None:
         """The graph that costs least to drop, among those whose needs another graph can serve."""
         needs, counts = self._history()
         listed = list(graphs)
@@ -281,7 +287,7 @@ class Learner:
         needs = np.array([*seen], np.int64).reshape(len(seen), len(self.space.adaptive))
         return needs, np.array([*seen.values()], float)
 
-    def _holds(self, bucket: Sizes, need: Sizes) -> bool:
+    def _holds(self, bucket: SizeTuple, need: SizeTuple) -> bool:
         sizes = enumerate(zip(bucket, need, self.space.adaptive, strict=True))
         return all(a == b or (free and (a > b or i == self.space.cut)) for i, (a, b, free) in sizes)
 
@@ -296,7 +302,7 @@ class Learner:
         seconds = runs * (overhead + rate * self.space.work(buckets.T))
         return np.where(holds.all(axis=2), seconds, math.inf)
 
-    def _near(self, needs: NDArray[np.int64], bucket: Sizes, most: float) -> NDArray[np.int64]:
+    def _near(self, needs: NDArray[np.int64], bucket: SizeTuple, most: float) -> NDArray[np.int64]:
         """`bucket`, widened for each of the nearest needs that this much work can hold together."""
         grows = [free and dim != self.space.cut for dim, free in enumerate(self.space.adaptive)]
         wider = np.where(grows, np.maximum(needs, bucket), bucket)
@@ -304,7 +310,7 @@ class Learner:
         together = np.maximum.accumulate(wider).tolist()
         return wider[[self.work(tuple(each)) <= most for each in together]]
 
-    def _grown(self, held: NDArray[np.int64], growth: float, need: Sizes) -> Sizes:
+    def _grown(self, held: NDArray[np.int64], growth: float, need: SizeTuple) -> SizeTuple:
         needs, _ = self._history()
         sizes = list(need)
         for dim in np.flatnonzero(self.space.adaptive).tolist():
@@ -320,7 +326,9 @@ class Learner:
                 sizes[dim] = largest + int(largest * (factor - 1)) // step * step
         return tuple(sizes)
 
-    def _candidates(self, needs: NDArray[np.int64], weights: NDArray[np.float64]) -> list[Sizes]:
+    def _candidates(
+        self, needs: NDArray[np.int64], weights: NDArray[np.float64]
+    ) -> list[SizeTuple]:
         """Buckets to consider: the stored ones, each need, and those that hold two needs or all."""
         costly = needs[np.argsort(-weights)[:16]]
         pairs = np.maximum(costly[:, None], needs[:: -(-len(needs) // 32)]).reshape(
@@ -344,5 +352,5 @@ class Learner:
         self._seen = seen
 
 
-def _with(sizes: Sizes, dim: int, size: int) -> Sizes:
+def _with(sizes: SizeTuple, dim: int, size: int) -> SizeTuple:
     return (*sizes[:dim], size, *sizes[dim + 1 :])

@@ -23,7 +23,7 @@ _MOST_REMEMBERED = 4096
 
 
 @dataclass(frozen=True, eq=False)
-class Bucket:
+class MergedBucket:
     """A bucket of a merged graph. `room` is the length of a row along each packed size."""
 
     sizes: Mapping[str, int]
@@ -38,18 +38,18 @@ class Footprint:
 
     sizes: Mapping[str, int]
     lengths: tuple[int, ...]
-    alone: Bucket
-    fits: dict[Bucket, bool] = field(default_factory=dict)
+    alone: MergedBucket
+    fits: dict[MergedBucket, bool] = field(default_factory=dict)
 
 
-class Run(NamedTuple):
-    bucket: Bucket
+class PackedRun(NamedTuple):
+    bucket: MergedBucket
     rows: list[list[int]]  # The numbers of the pieces in each.
 
 
 @dataclass(slots=True)
 class _Row:
-    bucket: Bucket
+    bucket: MergedBucket
     room: list[int]
     pieces: list[int]
 
@@ -58,7 +58,7 @@ class Packer:
     def __init__(self, case: Case, stage: Stage, merged: MergedForm) -> None:
         self._case, self._stage, self._merged = case, stage, merged
         self._dims = stage.dims
-        self._buckets: dict[tuple[int, ...], Bucket] = {}
+        self._buckets: dict[tuple[int, ...], MergedBucket] = {}
         self._holding = lru_cache(_MOST_REMEMBERED)(self._smallest)
 
     def footprint(self, sizes: Mapping[str, int]) -> Footprint | None:
@@ -69,12 +69,12 @@ class Packer:
             Footprint(sizes, tuple(map(point, self._merged.packed_sizes)), alone) if alone else None
         )
 
-    def bucket(self, sizes: Mapping[str, int]) -> Bucket:
+    def bucket(self, sizes: Mapping[str, int]) -> MergedBucket:
         """The one object for these bucket sizes."""
         if (key := tuple(sizes[name] for name in self._dims)) not in self._buckets:
             point, merged = Point(sizes), self._merged
             room = tuple(point(at_bucket(size)) for size in self._merged.packed_sizes)
-            new = Bucket(sizes, point(merged.rows), point(merged.segments), room)
+            new = MergedBucket(sizes, point(merged.rows), point(merged.segments), room)
             self._buckets.setdefault(key, new)
         return self._buckets[key]
 
@@ -86,18 +86,18 @@ class Packer:
         )
         return max([1 / row.segments, *parts]) / self._with_rows(row, math.inf).rows
 
-    def holds(self, bucket: Bucket, row: Sequence[Footprint]) -> bool:
+    def holds(self, bucket: MergedBucket, row: Sequence[Footprint]) -> bool:
         """Whether these pieces fit one row of a bucket together."""
         totals = map(sum, zip(*(piece.lengths for piece in row), strict=True))
         roomy = all(total <= room for total, room in zip(totals, bucket.room, strict=True))
         return roomy and len(row) <= bucket.segments and all(self._fits(x, bucket) for x in row)
 
-    def runs(self, pieces: Sequence[Footprint]) -> Iterator[Run]:
+    def runs(self, pieces: Sequence[Footprint]) -> Iterator[PackedRun]:
         """Pack pieces into runs by best fit, longest first, in nearly linear time."""
         if len(pieces) == 1:
-            yield Run(pieces[0].alone, [[0]])
+            yield PackedRun(pieces[0].alone, [[0]])
             return
-        waiting: dict[Bucket, deque[_Row]] = defaultdict(deque)
+        waiting: dict[MergedBucket, deque[_Row]] = defaultdict(deque)
         for row in self._rows(pieces):
             waiting[row.bucket].append(row)
         order = deque(sorted(waiting, key=lambda each: -math.prod(each.sizes.values())))
@@ -114,7 +114,7 @@ class Packer:
                         queue and len(rows) < bucket.rows and self._holds(bucket, queue[0], pieces)
                     ):
                         rows.append(queue.popleft())
-                yield Run(bucket, [row.pieces for row in rows])
+                yield PackedRun(bucket, [row.pieces for row in rows])
 
     def _rows(self, pieces: Sequence[Footprint]) -> list[_Row]:
         if not self._merged.packed_sizes:
@@ -152,22 +152,22 @@ class Packer:
         roomy = all(length <= room for length, room in zip(piece.lengths, row.room, strict=True))
         return roomy and self._fits(piece, row.bucket)
 
-    def _holds(self, bucket: Bucket, row: _Row, pieces: Sequence[Footprint]) -> bool:
+    def _holds(self, bucket: MergedBucket, row: _Row, pieces: Sequence[Footprint]) -> bool:
         return bucket is row.bucket or self.holds(bucket, [pieces[n] for n in row.pieces])
 
-    def _fits(self, piece: Footprint, bucket: Bucket) -> bool:
+    def _fits(self, piece: Footprint, bucket: MergedBucket) -> bool:
         if bucket not in piece.fits:
             merged, sizes = self._merged, (piece.sizes, bucket.sizes)
             piece.fits[bucket] = self._case.serves(self._stage, *sizes) and merged.fits(*sizes)
         return piece.fits[bucket]
 
-    def _row_for(self, piece: Footprint, widths: Mapping[str, int]) -> Bucket:
+    def _row_for(self, piece: Footprint, widths: Mapping[str, int]) -> MergedBucket:
         """The bucket of a row that this piece opens."""
         wished = {n: max(piece.sizes[n], min(width, self._most(n))) for n, width in widths.items()}
         wide = self.listed(*(wished.get(name, piece.sizes[name]) for name in self._dims))
         return wide if wide and self._fits(piece, wide) else piece.alone
 
-    def _with_rows(self, bucket: Bucket, count: float) -> Bucket:
+    def _with_rows(self, bucket: MergedBucket, count: float) -> MergedBucket:
         """The bucket for the next run, when `count` rows like those of `bucket` are left."""
         if not (batch := self._merged.batch):
             return bucket
@@ -184,12 +184,12 @@ class Packer:
     def _most(self, name: str) -> int:
         return max(self._case.listed(name), default=_BEST_WIDTH)
 
-    def listed(self, *sizes: int) -> Bucket | None:
+    def listed(self, *sizes: int) -> MergedBucket | None:
         """The smallest bucket that holds these sizes, or None if `buckets=` leaves it out."""
         bucket = self._holding(*sizes)
         return bucket if bucket and self._case.narrowed(bucket.sizes) is self._case else None
 
-    def _smallest(self, *sizes: int) -> Bucket | None:
+    def _smallest(self, *sizes: int) -> MergedBucket | None:
         real = dict(zip(self._dims, sizes, strict=True))
         found = self._case.bucket(self._stage, real)
         return self.bucket(found) if found is not None and self._merged.fits(real, found) else None

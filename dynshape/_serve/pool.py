@@ -68,7 +68,7 @@ class Compiles(Protocol):
 
 
 @dataclass(slots=True, eq=False)
-class Graph:
+class BucketGraph:
     """One bucket of one stage. It outlives eviction, and so keeps the bucket's counts.
 
     A request reads `compiled` once and holds that reference, so eviction cannot pull a graph
@@ -111,23 +111,25 @@ class Pool:
         self.version = 0  # It changes whenever a graph may have been loaded or dropped.
         self.max_loaded = max_loaded
         self._source = source
-        self._graphs: dict[str, Graph] = {}
+        self._graphs: dict[str, BucketGraph] = {}
         self._actions: list[Callable[[Any], object]] = []
         self._lock = fork.lock()
         self._closed = False
         self._warned: dict[str, Verdict] = {}
         # A graph takes memory from the start of its compile. To keep within `max_loaded`, each
         # compile holds one of these locks.
-        self._places: dict[threading.Lock, Graph] = {}
+        self._places: dict[threading.Lock, BucketGraph] = {}
 
-    def graphs(self) -> list[Graph]:
+    def graphs(self) -> list[BucketGraph]:
         return list(self._graphs.copy().values())
 
-    def graph(self, job: Job, stage: int = 0) -> Graph:
+    def graph(self, job: Job, stage: int = 0) -> BucketGraph:
         """The one graph for `job.key`. It compiles nothing."""
-        return self._graphs.get(job.key) or self._graphs.setdefault(job.key, Graph(job, stage))
+        return self._graphs.get(job.key) or self._graphs.setdefault(
+            job.key, BucketGraph(job, stage)
+        )
 
-    def load(self, graph: Graph) -> Compiled:
+    def load(self, graph: BucketGraph) -> Compiled:
         """Compile the graph, or wait for the thread that does. Other graphs are not held up."""
         with graph.loading:
             if compiled := graph.compiled:
@@ -148,7 +150,7 @@ class Pool:
         self._source.warn_of_cpu_nodes(graph.job, compiled)
         return compiled
 
-    def settle(self, graph: Graph, verdict: Verdict) -> None:
+    def settle(self, graph: BucketGraph, verdict: Verdict) -> None:
         """Act on the check of a graph. Raises `FaultyGraph` if it must serve nothing."""
         graph.verdict = verdict
         if verdict.is_faulty:
@@ -157,7 +159,7 @@ class Pool:
         elif verdict.message and self._warned.setdefault("provider", verdict) is verdict:
             warn(verdict.message)
 
-    def drop(self, graph: Graph) -> None:
+    def drop(self, graph: BucketGraph) -> None:
         """Free a graph once its runs are over. It may be loaded again."""
         log.debug("Dropping the bucket %s", graph.job.label)
         graph.compiled = None
@@ -181,7 +183,7 @@ class Pool:
         for graph in self.graphs():
             graph.compiled = None
 
-    def _place_for(self, graph: Graph) -> threading.Lock:
+    def _place_for(self, graph: BucketGraph) -> threading.Lock:
         """A lock to compile under. There are at most `max_loaded`, so the caller may wait."""
         with self._lock:
             for place, last in self._places.items():
@@ -193,7 +195,7 @@ class Pool:
             self._places[place := fork.lock()] = graph
             return place
 
-    def _make_room(self, graph: Graph) -> None:
+    def _make_room(self, graph: BucketGraph) -> None:
         if not self.max_loaded:
             return
         with self._lock:
@@ -204,7 +206,7 @@ class Pool:
         for other in loaded[max(self.max_loaded - len(arriving | {graph}), 0) :]:
             self.drop(other)
 
-    def _compile(self, graph: Graph) -> Compiled:
+    def _compile(self, graph: BucketGraph) -> Compiled:
         started = time.monotonic()
         try:
             return self._source.compile(graph.job)
@@ -213,7 +215,7 @@ class Pool:
             self.version = next(self.clock)
             raise
 
-    def _admit(self, graph: Graph, compiled: Compiled) -> None:
+    def _admit(self, graph: BucketGraph, compiled: Compiled) -> None:
         with self._lock:
             graph.cache_hits += compiled.cached
             graph.compiles += not compiled.cached

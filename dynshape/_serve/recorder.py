@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from dynshape._serve.traffic_file import write_traffic
 
-Sizes = tuple[int, ...]
+SizeTuple = tuple[int, ...]
 
 _ALL_BITS = 64
 
@@ -24,17 +24,17 @@ class Recorder:
         self.names = tuple(names)
         self._capacity = capacity
         self._lock = threading.Lock()
-        self._counts: dict[Sizes, int] = {}
+        self._counts: dict[SizeTuple, int] = {}
         # Both stay empty while the record is exact, which keeps `add` to one dictionary update.
-        self._bits: Sizes = ()
-        self._largest: Sizes = ()
+        self._bits: SizeTuple = ()
+        self._largest: SizeTuple = ()
 
     @property
     def exact(self) -> bool:
         """Whether every size is still as it arrived."""
         return not self._bits
 
-    def add(self, sizes: Sizes, count: int = 1) -> None:
+    def add(self, sizes: SizeTuple, count: int = 1) -> None:
         """Record `count` requests of these sizes."""
         with self._lock:
             if self._bits:
@@ -53,12 +53,12 @@ class Recorder:
             twin._bits, twin._largest = self._bits, self._largest
         return twin
 
-    def counts(self) -> dict[Sizes, int]:
+    def counts(self) -> dict[SizeTuple, int]:
         """The number of requests so far, for each combination of sizes."""
         snapshot = self.copy()
         if snapshot.exact:
             return snapshot._counts
-        counts: Counter[Sizes] = Counter()
+        counts: Counter[SizeTuple] = Counter()
         for sizes, count in snapshot._counts.items():
             counts[tuple(map(min, sizes, snapshot._largest))] += count
         return counts
@@ -80,7 +80,7 @@ class Recorder:
             rounded = {size: _round_up(size, bits[dim]) for size in set(columns[dim])}
             columns[dim] = tuple(map(rounded.__getitem__, columns[dim]))
             distinct[dim] = len(set(rounded.values()))
-        counts: dict[Sizes, int] = {}
+        counts: dict[SizeTuple, int] = {}
         for sizes, count in zip(zip(*columns, strict=True), self._counts.values(), strict=True):
             counts[sizes] = counts.get(sizes, 0) + count
         self._counts, self._bits = counts, tuple(bits)

@@ -12,7 +12,7 @@ from dynshape._runtime import Compiled, Job, Run, Verdict
 from dynshape._serve.background import Background
 from dynshape._serve.copying import Copiers
 from dynshape._serve.fallbacks import Fallbacks
-from dynshape._serve.pool import Compiles, Graph, Pool
+from dynshape._serve.pool import BucketGraph, Compiles, Pool
 from dynshape._serve.stats import Counts
 
 
@@ -93,7 +93,9 @@ class Resources:
         self.background = Background(self.pool.load)
         self.copiers = Copiers(source.threads)
 
-    def graph(self, key: str, bucket: Mapping[str, int], number: int, numbered: bool) -> Graph:
+    def graph(
+        self, key: str, bucket: Mapping[str, int], number: int, numbered: bool
+    ) -> BucketGraph:
         """The pool's entry for a bucket of the stage that has this key and `number`."""
         label = ",".join(f"{name}={size}" for name, size in bucket.items()) or "static"
         label = f"stage{number + 1},{label}" if numbered else label

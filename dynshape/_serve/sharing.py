@@ -11,14 +11,14 @@ from typing import Any
 from dynshape._plan import Case, Stage
 from dynshape._plan.merging import MergedForm
 from dynshape._runtime import RUN_ERRORS
-from dynshape._serve.alone import Alone, Form
+from dynshape._serve.alone import Alone, StageForm
 from dynshape._serve.checks import Trial, check_first, check_made_up
 from dynshape._serve.choose import Chooser, Need
 from dynshape._serve.execute import Execution
 from dynshape._serve.guards import Detour, Guards, check, holds
-from dynshape._serve.packing import Bucket, Footprint, Packer
+from dynshape._serve.packing import Footprint, MergedBucket, Packer
 from dynshape._serve.place import in_rows
-from dynshape._serve.pool import Graph, is_shortage
+from dynshape._serve.pool import BucketGraph, is_shortage
 from dynshape._serve.queue import Queue
 from dynshape._serve.resources import Resources
 from dynshape._serve.work import REQUEST_ERRORS, Feeds, Piece, Route, Work
@@ -71,7 +71,7 @@ class Sharing:
         self._guards = Guards(merged.guards)
         self._packer = Packer(case, stage, merged)
         self._chooser = Chooser(resources, case, stage, merged.key)
-        self._form = Form(case, stage, self._chooser, merged.fits, self._place_one)
+        self._form = StageForm(case, stage, self._chooser, merged.fits, self._place_one)
 
     def route(self, sizes: Sizes) -> Shared | None:
         """The route for a piece of one row. None if no merged graph holds it."""
@@ -115,7 +115,7 @@ class Sharing:
     def close(self) -> None:
         """Free the memory that it keeps from run to run."""
 
-    def _serve_rows(self, best: Bucket, rows: Rows) -> None:
+    def _serve_rows(self, best: MergedBucket, rows: Rows) -> None:
         chooser, need = self._chooser, self._need(best, rows)
         try:
             choice = chooser.choose(need)
@@ -137,7 +137,7 @@ class Sharing:
         if chooser.adapts:
             chooser.served(need, choice, perf_counter() - began)
 
-    def _need(self, best: Bucket, rows: Rows) -> Need:
+    def _need(self, best: MergedBucket, rows: Rows) -> Need:
         merged, footprints = self.merged, [[x.shape.footprint for x in row] for row in rows]
 
         def fits(sizes: Sizes, count: int | None = None) -> bool:
@@ -157,7 +157,7 @@ class Sharing:
         totals = {name: total(name) for name in best.sizes}
         return Need(self._chooser.tightest(totals, best.sizes, fits), fits, preferred)
 
-    def _run(self, graph: Graph, rows: Rows) -> None:
+    def _run(self, graph: BucketGraph, rows: Rows) -> None:
         """If a run fails, halve it until the failure is one piece's own."""
         try:
             again = self._run_once(graph, rows)
@@ -171,7 +171,7 @@ class Sharing:
         for half in chain(*map(_halves, again)):
             self._run(graph, half)
 
-    def _run_once(self, graph: Graph, rows: Rows) -> list[Rows]:
+    def _run_once(self, graph: BucketGraph, rows: Rows) -> list[Rows]:
         """Run once, and deliver the results.
 
         Returns the rows that broke a guard and must run again.
@@ -213,7 +213,7 @@ class Sharing:
         else:
             piece.results = [results[name] for name in piece.names]
 
-    def _crowded(self, graph: Graph, sizes: Sizes) -> tuple[Trial, int] | None:
+    def _crowded(self, graph: BucketGraph, sizes: Sizes) -> tuple[Trial, int] | None:
         """A trial in which pieces of these sizes have neighbours, and how many pieces it holds."""
         bucket, footprint = self._packer.bucket(graph.job.sizes), self._packer.footprint(sizes)
         for count in (
@@ -224,10 +224,10 @@ class Sharing:
                 return self._place(rows, graph).trial, count * len(rows)
         return None
 
-    def _place_one(self, sizes: Sizes, graph: Graph) -> Execution:
+    def _place_one(self, sizes: Sizes, graph: BucketGraph) -> Execution:
         return self._place([[sizes]], graph)
 
-    def _place(self, rows: Sequence[Sequence[Sizes]], graph: Graph) -> Execution:
+    def _place(self, rows: Sequence[Sequence[Sizes]], graph: BucketGraph) -> Execution:
         layout = in_rows(self.merged, graph.job.sizes, rows)
         return Execution(self._resources, graph, layout, self._guards)
 

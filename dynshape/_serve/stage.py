@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dynshape._plan import Case, Stage
 from dynshape._plan.windows import Chain, Independent, Whole
-from dynshape._serve.alone import Alone, Form
+from dynshape._serve.alone import Alone, StageForm
 from dynshape._serve.checks import Trial, check_made_up
 from dynshape._serve.choose import Chooser
 from dynshape._serve.cut import in_parts, in_tiles
@@ -17,7 +17,7 @@ from dynshape._serve.execute import Execution
 from dynshape._serve.guards import Guards
 from dynshape._serve.in_place import InPlaceState
 from dynshape._serve.place import in_corner
-from dynshape._serve.pool import Graph
+from dynshape._serve.pool import BucketGraph
 from dynshape._serve.resources import Resources
 from dynshape._serve.sharing import Sharing
 from dynshape._serve.streams import SharingInPlace
@@ -42,7 +42,7 @@ class StageRouter:
             self.sharing = SharingInPlace(resources, case, stage, stage.merged, self._state)
         elif stage.merged:
             self.sharing = Sharing(resources, case, stage, stage.merged)
-        self._forms: dict[bool, Form] = {}  # By whether it is that of single tokens.
+        self._forms: dict[bool, StageForm] = {}  # By whether it is that of single tokens.
         self._at_once = _PIECES_AT_ONCE if stage.merged else 1
 
     def route(self, real: Sizes) -> Route:
@@ -80,14 +80,16 @@ class StageRouter:
             self._state.spares.clear()
             self._state.recyclers.clear()
 
-    def _form_for(self, sizes: Sizes) -> Form:
+    def _form_for(self, sizes: Sizes) -> StageForm:
         """The form for these sizes. Single tokens are too common to pad, so they have their own."""
         case, stage = self._case, self._stage
         is_token = case.tokens is not None and sizes.get(case.tokens) == 1
         if is_token not in self._forms:
             own = replace(case, adaptive=case.adaptive - {case.tokens}) if is_token else case
             chooser = Chooser(self._resources, own, stage, stage.key)
-            self._forms.setdefault(is_token, Form(case, stage, chooser, stage.fits, self._place))
+            self._forms.setdefault(
+                is_token, StageForm(case, stage, chooser, stage.fits, self._place)
+            )
         return self._forms[is_token]
 
     def _shared(self, real: Sizes) -> Route | None:
@@ -134,7 +136,7 @@ class StageRouter:
     def _excess(self, case: Case, sizes: Sizes) -> str | None:
         return next((name for name in case.excess(sizes) if name in self._stage.along), None)
 
-    def _alone(self, real: Sizes, form: Form | None = None) -> Route:
+    def _alone(self, real: Sizes, form: StageForm | None = None) -> Route:
         if (bucket := self._case.bucket(self._stage, real)) is None:
             bucket = {name: real[name] for name in self._stage.dims}
             cause = f"The model cannot run at any bucket that holds {bucket}."
@@ -142,7 +144,7 @@ class StageRouter:
             self._resources.fallbacks.slower("no bucket", cause, effect, SEE_EXPLAIN)
         return Alone(form or self._form_for(real), real, bucket)
 
-    def _place(self, real: Sizes, graph: Graph) -> Execution:
+    def _place(self, real: Sizes, graph: BucketGraph) -> Execution:
         stage, point = self._stage, Point(real, graph.job.sizes)
         if self._state:
             return self._state.place(point, graph)

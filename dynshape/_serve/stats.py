@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from dynshape._runtime.job import FULL
-from dynshape._serve.pool import Graph
+from dynshape._serve.pool import BucketGraph
 
 
 @dataclass(slots=True)
@@ -40,7 +40,7 @@ class BucketStats:
     error: float | None = None
 
     @classmethod
-    def _of(cls, graph: Graph) -> Self:
+    def _of(cls, graph: BucketGraph) -> Self:
         counts = graph.runs, graph.compiles, graph.cache_hits, graph.seconds
         loaded = graph.compiled is not None
         verdict = graph.verdict
@@ -81,7 +81,7 @@ class Stats:
         return vars(self) | {"buckets": buckets}
 
     @classmethod
-    def _of(cls, counts: Counts, graphs: Iterable[Graph], waiting: int) -> Self:
+    def _of(cls, counts: Counts, graphs: Iterable[BucketGraph], waiting: int) -> Self:
         buckets = tuple(
             BucketStats._of(each) for each in graphs if each.compiles or each.cache_hits
         )

@@ -17,7 +17,7 @@ from dynshape._serve.execute import Execution
 from dynshape._serve.guards import Detour, check
 from dynshape._serve.in_place import InPlaceState
 from dynshape._serve.place import in_rows
-from dynshape._serve.pool import Graph, is_shortage
+from dynshape._serve.pool import BucketGraph, is_shortage
 from dynshape._serve.queue import Queue
 from dynshape._serve.resources import Resources
 from dynshape._serve.sharing import OUTCOMES, Shared, Sharing
@@ -115,7 +115,7 @@ class SharingInPlace(Sharing):
             self._serve_together(half)
 
     def _trial(
-        self, graph: Graph, shapes: Sequence[Shared], names: list[str], feeds: Sequence[Feeds]
+        self, graph: BucketGraph, shapes: Sequence[Shared], names: list[str], feeds: Sequence[Feeds]
     ) -> list[list[Any]]:
         """A run for the graph's check. It has a cache of its own, so no stream loses its slot."""
         options, zeros = quietly(), self._resources.source.zeros
@@ -130,7 +130,7 @@ class SharingInPlace(Sharing):
             raise error
         return [piece.results or [] for piece in pieces]
 
-    def _crowded(self, graph: Graph, sizes: Sizes) -> tuple[Trial, int] | None:
+    def _crowded(self, graph: BucketGraph, sizes: Sizes) -> tuple[Trial, int] | None:
         shape, bucket = self.route(sizes), self._packer.bucket(graph.job.sizes)
         if not shape or not self._packer.holds(bucket, [shape.footprint]):
             return None
@@ -186,7 +186,7 @@ class SharingInPlace(Sharing):
         is_spelt_out = any(self._batch in each for each in self._stage.combinations)
         return single if self.merged.fits(single, single) and not is_spelt_out else bucket
 
-    def _loaded(self, bucket: Sizes) -> Graph:
+    def _loaded(self, bucket: Sizes) -> BucketGraph:
         sizes = self._chooser.sizes(bucket)
         self._chooser.choose(Need(sizes, lambda other, _: other == bucket))
         return self._chooser.graph(sizes)
@@ -207,7 +207,7 @@ class SharingInPlace(Sharing):
         return self._cache
 
     def _run_in_slots(
-        self, pieces: Sequence[Piece], graph: Graph, cache: SharedCache
+        self, pieces: Sequence[Piece], graph: BucketGraph, cache: SharedCache
     ) -> tuple[Execution, list[dict[str, Cell]]]:
         """Give each piece its outcome. Returns the run, and the state that each piece brought."""
         state, bucket = self._state, graph.job.sizes
@@ -301,6 +301,9 @@ class SharingInPlace(Sharing):
         counts.padded_elements += sum(math.prod(x.shape) for x in memory.values())
 
     def _place(
-        self, rows: Sequence[Sequence[Sizes]], graph: Graph, idle: Mapping[int, Sizes] | None = None
+        self,
+        rows: Sequence[Sequence[Sizes]],
+        graph: BucketGraph,
+        idle: Mapping[int, Sizes] | None = None,
     ) -> Execution:
         return self._state.execution(in_rows(self._copied, graph.job.sizes, rows, idle), graph, {})

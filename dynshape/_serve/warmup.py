@@ -11,7 +11,7 @@ from dynshape._errors import ProviderError, logger
 from dynshape._plan import Case
 from dynshape._runtime import RUN_ERRORS, fork, quietly
 from dynshape._serve.execute import Execution
-from dynshape._serve.pool import FaultyGraph, Graph, Pool
+from dynshape._serve.pool import BucketGraph, FaultyGraph, Pool
 from dynshape._signals import ignoring
 from dynshape._sizes import Point, all_dims
 from dynshape._trials import positive_inputs, zero_inputs
@@ -47,7 +47,7 @@ def warm(
         raise failures[0]
 
 
-def load_together(pool: Pool, graphs: Sequence[Graph]) -> None:
+def load_together(pool: Pool, graphs: Sequence[BucketGraph]) -> None:
     """Load stored graphs on several threads. Unlike a compile, a load keeps only one core busy.
 
     A graph that fails to load keeps its error, and raises it when it is needed.

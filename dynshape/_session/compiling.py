@@ -10,13 +10,13 @@ from dynshape._compile.passes import Graph
 from dynshape._compile.passes.signature import interface_of
 from dynshape._config.buckets import Fixed
 from dynshape._config.policy import Policy
-from dynshape._config.settings import Setting, Source
+from dynshape._config.settings import Setting, SettingSource
 from dynshape._config.target import ANY_PROVIDER, Release, Target
 from dynshape._model import Model
 from dynshape._runtime import VERSION, Compiled, Job, Run, fork
 from dynshape._runtime.compiling import Backend, evaluate, load_as_configured, lora
 from dynshape._runtime.values import element_type
-from dynshape._session.examiner import Examiner
+from dynshape._session.examiner import CpuExaminer
 
 _ADAPTERS = "adapters"  # The key of the graph that shows the weights of LoRA adapters.
 
@@ -42,7 +42,7 @@ class ModelSource:
         self.plan, self.extend = self.compiler.plan, self.compiler.extend
         # Plain padding is not meant to give the model's answer.
         checks = policy.check and policy.padding != "plain" and not backend.is_cpu
-        self.examiner = Examiner(self.compiler, backend) if checks else None
+        self.examiner = CpuExaminer(self.compiler, backend) if checks else None
         self._on_cpu: dict[str, Run] = {}
         self._lock = fork.lock()
 
@@ -123,7 +123,7 @@ class ModelSource:
 def _with_overrides(policy: Policy, overrides: Mapping[str, int]) -> Policy:
     """A free-dimension override in the session options is the one bucket of its dim."""
     settings = (
-        Setting(axis, Fixed((size,)), Source.SESSION_OPTIONS, f"the override of {axis}")
+        Setting(axis, Fixed((size,)), SettingSource.SESSION_OPTIONS, f"the override of {axis}")
         for axis, size in overrides.items()
     )
     return replace(policy, settings=(*policy.settings, *settings))

@@ -18,7 +18,7 @@ from dynshape._trials import NOISE_MARGIN
 log = logger(__name__)
 
 
-class Examiner:
+class CpuExaminer:
     def __init__(self, compiler: Compiler, backend: Backend) -> None:
         self._compiler, self._backend = compiler, backend
         self._held: Callable[[], _Held | None] = lambda: None

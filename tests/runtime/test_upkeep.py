@@ -13,7 +13,7 @@ from dynshape._errors import ConfigError, DynshapeWarning
 from dynshape._runtime.cache import list_cache, prune_cache
 from dynshape._runtime.cache.cache import Cache
 from dynshape._runtime.cache.entry import LAYOUT, record_of
-from dynshape._runtime.cache.upkeep import Survey
+from dynshape._runtime.cache.upkeep import Inventory
 from tests.runtime.kit import Rig, bytes_in, files_in, mlp, posix_only
 
 
@@ -147,13 +147,13 @@ def test_the_command_refuses_bad_input(tmp_path, cli):
 
 @pytest.mark.parametrize("cap", [None, 40_000])
 def test_a_write_surveys_a_few_entries_however_many_there_are(tmp_path, monkeypatch, cap):
-    surveyed, survey = [], Survey.__init__
+    surveyed, survey = [], Inventory.__init__
 
     def count(self, *arguments, **keywords):
         survey(self, *arguments, **keywords)
         surveyed.append(len(self.entries))
 
-    monkeypatch.setattr(Survey, "__init__", count)
+    monkeypatch.setattr(Inventory, "__init__", count)
     cache = Cache(tmp_path, cap or 1 << 30)
 
     def add():

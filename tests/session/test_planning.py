@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import dynshape
 from dynshape import ConfigError, DynshapeWarning, ShapeError
 from dynshape._config.buckets import Auto, Fixed, Follows, PerSize, ladder
-from dynshape._config.settings import Source, parse_dims
+from dynshape._config.settings import SettingSource, parse_dims
 from tests.models import centring, check, encoder, floats, model, plain, shares, tokens
 
 INDEX, MAXIMUM = "ORT_MIGRAPHX_DYNAMIC_DIMENSIONS_INDEX", "ORT_MIGRAPHX_MAX_DYNAMIC_DIM_SIZE"
@@ -216,5 +216,5 @@ KEYS = st.integers(0, 9) | st.from_regex(r"[a-zA-Z_/]([\w.:+ ]*\w)?", fullmatch=
 @given(st.dictionaries(KEYS, BUCKETS))
 def test_settings_survive_printing_and_parsing(dims):
     text = ";".join(f"{key}={buckets}" for key, buckets in dims.items())
-    settings = parse_dims(text, Source.ARGUMENT, "dims")
+    settings = parse_dims(text, SettingSource.ARGUMENT, "dims")
     assert {setting.key: setting.buckets for setting in settings} == dims

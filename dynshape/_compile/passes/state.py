@@ -40,7 +40,7 @@ def with_state_in_place(
         x, y = inputs.get(source), outputs.get(output or "")
         if not isinstance(x, Tensor) or not is_native(x.dtype):
             continue
-        if output is None or is_placeholder(y):
+        if output is None or stands_for_unchanged(y):
             kept.append(source)
             # OpenVINO cannot compile a graph that has a constant as an output.
             if output and y and not scalars(y) and len(returned) > 1:
@@ -68,7 +68,7 @@ def with_state_in_place(
     return fed, returned | must_be_zero, keeps
 
 
-def is_placeholder(y: Fact | None) -> bool:
+def stands_for_unchanged(y: Fact | None) -> bool:
     """Optimum's merged decoders return a tensor with no rows for a cache that stays as it is."""
     return isinstance(y, Tensor) and y.shape[:1] == (0,)
 

@@ -17,11 +17,11 @@ from dynshape._compile.planning.selection import select, unknown_dim
 from dynshape._compile.planning.state import spare_room
 from dynshape._config.buckets import Adaptive, Auto, Fixed, Follows, PerSize, ladder
 from dynshape._config.policy import Policy
-from dynshape._config.settings import Setting, Source
+from dynshape._config.settings import Setting, SettingSource
 from dynshape._errors import ConfigError
 from dynshape._plan import Case, Change, Signature
 from dynshape._plan.buckets import MOST_BUCKETS, Ladder, Maximum
-from dynshape._plan.case import Leak
+from dynshape._plan.case import LeakingNode
 from dynshape._sizes import Variable, atom_of
 
 _ORDINARY = Change()
@@ -78,7 +78,7 @@ def make_case(graph: Graph, policy: Policy, change: Change = _ORDINARY) -> Analy
         tokens=next((n for n in ladders if n in settings and settings[n].role == "tokens"), None),
         lengths=tuple(dict.fromkeys(lengths)),
         repairs=analysis.repairs,
-        leaks=[Leak(each.origin, each.reason, each.dims) for each in analysis.leaks],
+        leaks=[LeakingNode(each.origin, each.reason, each.dims) for each in analysis.leaks],
         notice=fallback_notice(analysis),
         unreliable=dispute(analysis),
         drops_checks=any(stage.program.drops_checks for stage in statics),
@@ -132,7 +132,7 @@ def _analysed(
     constraints = Constraints(
         unpadded=frozenset(n for n, each in chosen.items() if isinstance(each.buckets, PerSize)),
         follows={name: (str(each.buckets), each.where) for name, each in formulas.items()},
-        strength={name: len(Source) - each.source for name, each in chosen.items()},
+        strength={name: len(SettingSource) - each.source for name, each in chosen.items()},
         witness=witness,
         plain=policy.padding == "plain",
         allows_cpu=policy.allows_cpu,
@@ -181,7 +181,7 @@ def _ladders(analysis: Analysis, settings: Mapping[str, Setting]) -> dict[str, L
 
 def _maxima(analysis: Analysis, settings: Mapping[str, Setting]) -> dict[str, Maximum]:
     """The maximum of each dim. Among tied dims the strongest source wins, and then the smallest."""
-    found: dict[str, tuple[Source, int, Setting]] = {}
+    found: dict[str, tuple[SettingSource, int, Setting]] = {}
     for name, setting in settings.items():
         if largest := largest_bucket(setting):
             same = atom_of(analysis.sizes[name])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from dynshape._compile.passes import Analysis
 from dynshape._compile.planning.selection import select
 from dynshape._config.buckets import Fixed
-from dynshape._config.settings import Combination, Setting, Source
+from dynshape._config.settings import Combination, Setting, SettingSource
 from dynshape._errors import ConfigError
 from dynshape._plan import Signature
 from dynshape._sizes import Variable, atom_of
@@ -47,7 +47,7 @@ def as_settings(combinations: Sequence[Resolved]) -> dict[str, Setting]:
         for name, size in combination.sizes.items():
             sizes.setdefault(name, set()).add(size)
     return {
-        name: Setting(name, Fixed(tuple(sorted(own))), Source.ARGUMENT, "buckets")
+        name: Setting(name, Fixed(tuple(sorted(own))), SettingSource.ARGUMENT, "buckets")
         for name, own in sizes.items()
     }
 

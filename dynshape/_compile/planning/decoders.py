@@ -9,7 +9,7 @@ from dynshape._compile.proofs import Flow
 from dynshape._compile.proofs.flow import Unproven
 from dynshape._config.buckets import LARGEST_SIZE, Adaptive, Buckets, Fixed, Follows
 from dynshape._config.policy import Policy
-from dynshape._config.settings import Role, Setting, Source
+from dynshape._config.settings import Role, Setting, SettingSource
 from dynshape._plan import Signature
 from dynshape._sizes import Point, Size, Variable, all_dims, atom_of, dim
 
@@ -128,4 +128,4 @@ def _size(maximum: Setting) -> int:
 
 
 def _default(buckets: Buckets, role: Role = "") -> Setting:
-    return Setting("", buckets, Source.DEFAULT, _WHERE, optional=True, role=role)
+    return Setting("", buckets, SettingSource.DEFAULT, _WHERE, optional=True, role=role)

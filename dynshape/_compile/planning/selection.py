@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from dynshape._config.settings import Setting, Source
+from dynshape._config.settings import Setting, SettingSource
 from dynshape._errors import ConfigError
 from dynshape._plan import Signature
 
@@ -36,7 +36,7 @@ def _selected(signature: Signature, setting: Setting) -> list[str]:
         return found
 
     key = setting.key
-    forgiving = isinstance(key, str) and setting.source is not Source.ARGUMENT
+    forgiving = isinstance(key, str) and setting.source is not SettingSource.ARGUMENT
     return matching(key) or (matching(str(key).lower(), fold=True) if forgiving else [])
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from dynshape._compile.ir.registry import Trait, operator
 from dynshape._compile.passes import Analysis, Graph, Tensor
 from dynshape._compile.passes.signature import input_of, signature_of
-from dynshape._compile.passes.state import is_placeholder
+from dynshape._compile.passes.state import stands_for_unchanged
 from dynshape._compile.proofs.caches import caches_in
 from dynshape._config.policy import Policy
 from dynshape._errors import ConfigError
@@ -78,7 +78,7 @@ def _size(analysis: Analysis, each: int | str) -> Size:
 def _described(graph: Graph, analysis: Analysis, x: Input, output: str | None) -> StateTensor:
     assert x.dtype is not None and x.shape is not None
     y = analysis.outputs.get(output or "")
-    if output is None or is_placeholder(y) or (y and y.name == x.name):
+    if output is None or stands_for_unchanged(y) or (y and y.name == x.name):
         return StateTensor(x.name, x.dtype, x.shape, output, None, is_recurrent=False)
     old = [_size(analysis, each) for each in x.shape]
     if (

@@ -8,7 +8,7 @@ from onnx import NodeProto
 from dynshape._compile.ir.facts import Tensor, scalars
 from dynshape._compile.ir.inference import reads
 from dynshape._compile.ir.registry import Trait
-from dynshape._compile.passes.state import is_placeholder
+from dynshape._compile.passes.state import stands_for_unchanged
 from dynshape._compile.passes.walk import origin_of
 from dynshape._compile.proofs.flow import (
     FAILURES,
@@ -122,7 +122,7 @@ def _rows(flow: Flow) -> _Found:
         (name, flow.tensor(each))
         for name, output in flow.pairs.items()
         for each in (name, output or "")
-        if each in flow.facts and not is_placeholder(flow.facts[each])
+        if each in flow.facts and not stands_for_unchanged(flow.facts[each])
     ]
     given = (flow.facts[name] for name in flow.signature.inputs if name not in flow.pairs)
     fed = [x.shape for x in given if type(x) is Tensor]

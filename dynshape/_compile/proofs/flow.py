@@ -17,7 +17,7 @@ from dynshape._compile.ir.program import Step, nested
 from dynshape._compile.ir.registry import MICROSOFT, Trait
 from dynshape._compile.passes import Constraints, Graph, signature_of
 from dynshape._compile.passes.analysis import settled
-from dynshape._compile.passes.state import is_placeholder
+from dynshape._compile.passes.state import stands_for_unchanged
 from dynshape._compile.passes.walk import operator_of, origin_of
 from dynshape._errors import ConfigError
 from dynshape._model.traverse import all_nodes
@@ -31,7 +31,7 @@ _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _MOST_CHEAP_ELEMENTS = 1 << 16
 
 # The positions from a start to a stop, along an axis of a tensor.
-Part = tuple[str, int, Size, Size]
+TensorSlice = tuple[str, int, Size, Size]
 
 
 class Unproven(Exception):
@@ -141,7 +141,7 @@ class Flow:
     def is_constant(self, name: str) -> bool:
         """Whether a step leaves this state input as it is."""
         output = self.pairs[name]
-        return not output or is_placeholder(self.facts[output]) or self.source(output) == name
+        return not output or stands_for_unchanged(self.facts[output]) or self.source(output) == name
 
     def has_input_dims(self, sizes: Iterable[Scalar]) -> bool:
         return all_dims(sizes) <= {*self.signature.dims}
@@ -218,7 +218,7 @@ class Flow:
         )
         return self.unviewed(node.input[0]) if old == new else name
 
-    def part(self, name: str) -> Part | None:
+    def part(self, name: str) -> TensorSlice | None:
         """Where a tensor lies in the one that a Slice, a Split or a Gather takes it from."""
         node = self.makers.get(name)
         if node is None or kind_of(node) not in ("Slice", "Split", "Gather"):

@@ -15,7 +15,7 @@ from dynshape._plan.values import SizeTensor
 from dynshape._sizes import Size, position
 
 
-class Host:
+class HostGraphBuilder:
     """Tensors go by their names in the model. Every layer reads the same mask through nodes of its
     own, so equal tensors share the name of the first.
     """

@@ -19,9 +19,9 @@ from dynshape._compile.proofs.flow import (
     kind_of,
     reason_of,
 )
-from dynshape._compile.proofs.host import Host
+from dynshape._compile.proofs.host import HostGraphBuilder
 from dynshape._compile.proofs.prover import SAME, Prover
-from dynshape._plan.pieces import Choices, Join, Opening, Proof, Refusal, Shapes
+from dynshape._plan.pieces import Choices, FirstBranch, Join, Proof, Refusal, ShapeFormulas
 from dynshape._plan.values import Origin
 from dynshape._signals import unless_signalled
 from dynshape._sizes import Variable, all_dims, atom_of, dim, spell
@@ -118,7 +118,7 @@ def _chooses_tables(flow: Flow, node: NodeProto) -> bool:
     return truth.size == 1 and bool(all_dims(truth.flat)) and are_tables and is_constant
 
 
-def _shapes(flow: Flow, names: Iterable[str]) -> Shapes:
+def _shapes(flow: Flow, names: Iterable[str]) -> ShapeFormulas:
     return {name: tuple(flow.tensor(name).shape) for name in names}
 
 
@@ -131,7 +131,7 @@ class _Branches:
 
     def __init__(self, first: Prover, later: Prover) -> None:
         self._provers, self._first, self._later = (first, later), first.flow, later.flow
-        self._hosts: tuple[Host, Host] = first.host, later.host
+        self._hosts: tuple[HostGraphBuilder, HostGraphBuilder] = first.host, later.host
         self._pairs: dict[tuple[str, str], None] = {}
         self._matched: set[tuple[str, str]] = set()
 
@@ -150,7 +150,7 @@ class _Branches:
                 pending += self._reduced(*pair)
         self._matched |= seen
 
-    def opening(self, key: str) -> tuple[Opening, dict[str, ModelProto]]:
+    def opening(self, key: str) -> tuple[FirstBranch, dict[str, ModelProto]]:
         first, later, pasts = self._first, self._later, {*self._provers[1].pasts}
         state = {}
         for name in later.signature.inputs.keys() & later.pairs.keys():
@@ -166,7 +166,7 @@ class _Branches:
                 raise Unproven(f"only its first piece would read the input {name}")
         graph, model = self._hosts[0].graph(key, (name for name, _ in self._pairs))
         inputs, state = _shapes(first, first.signature.inputs), dict(sorted(state.items()))
-        return Opening(inputs, first.requirements, state, graph, (*self._pairs,)), {key: model}
+        return FirstBranch(inputs, first.requirements, state, graph, (*self._pairs,)), {key: model}
 
     def _need_constant(self, output: str) -> None:
         """The first piece makes this state for all others, so it must not depend on the tokens."""

@@ -16,7 +16,7 @@ from dynshape._compile.ir.facts import Tensor, scalars
 from dynshape._compile.ir.inference import reads
 from dynshape._compile.passes.walk import origin_of
 from dynshape._compile.proofs.flow import Flow, Unproven, is_random, kind_of
-from dynshape._compile.proofs.host import Host
+from dynshape._compile.proofs.host import HostGraphBuilder
 from dynshape._plan.pieces import Check, Test
 from dynshape._sizes import Size, Variable, all_dims, atom_of, dim, substitute, terms, variables
 
@@ -44,7 +44,7 @@ class Prover:
     """Each piece is `told` to take some tables as the whole prompt does."""
 
     def __init__(self, flow: Flow, tokens: str, told: Collection[str]) -> None:
-        self.flow, self.host = flow, Host(flow, told)
+        self.flow, self.host = flow, HostGraphBuilder(flow, told)
         self.computable, self._told = self.host.computable, told
         self.token_dim, self.tokens = tokens, dim(tokens)
         self.pasts = _growing_dims(flow, self.tokens)

@@ -14,7 +14,7 @@ from dynshape._model.files import checksum_of_file
 from dynshape._runtime.cache.entry import LAYOUT, Entry, lock_of, record_of
 from dynshape._runtime.cache.locks import while_locked
 from dynshape._runtime.cache.store import Store
-from dynshape._runtime.cache.upkeep import Survey, size_of
+from dynshape._runtime.cache.upkeep import Inventory, size_of
 from dynshape._runtime.job import Placement
 from dynshape._signals import ignoring
 from dynshape._writing import replacing
@@ -88,7 +88,7 @@ class Cache:
             usage, entry = _usages.get(self.root), Entry.read(self.root, added)
             if usage and entry and usage.add(entry, self.store) <= self.max_bytes and usage.writes:
                 return set()
-            survey = Survey(self.folder, verify=False)
+            survey = Inventory(self.folder, verify=False)
             writes = len(survey.entries) // _SURVEYED_PER_WRITE
             # A large cache that is full would otherwise be surveyed again on the very next write.
             crowded = writes >= _SURVEYED_PER_WRITE and survey.total > self.max_bytes

@@ -98,7 +98,7 @@ class Configurations:
         self._notes.write(_CONFIGURATIONS, note)
 
 
-class Archive:
+class NoteArchive:
     """Plans and host graphs, which only this very version of dynshape may read back.
 
     Each is a note beside a bucket's entry, and is pruned with that entry.

@@ -41,7 +41,7 @@ class CacheContents:
 
 def list_cache(cache_dir: str | os.PathLike[str], *, verify: bool = False) -> CacheContents:
     """What a cache holds. With `verify`, every file is read and checked against its hash."""
-    survey = Survey(cache_dir, verify)
+    survey = Inventory(cache_dir, verify)
     return CacheContents(tuple(survey.entries), survey.total)
 
 
@@ -57,10 +57,10 @@ def prune_cache(
     Damaged entries and the leftovers of interrupted compiles always go. So do entries that were
     not used for `unused_for`, and then the least recently used, until `max_bytes` are left.
     """
-    return Survey(cache_dir, verify).prune(max_bytes, unused_for)
+    return Inventory(cache_dir, verify).prune(max_bytes, unused_for)
 
 
-class Survey:
+class Inventory:
     """The cache at one moment. Other processes may change it at any time."""
 
     def __init__(self, cache_dir: str | os.PathLike[str], verify: bool) -> None:

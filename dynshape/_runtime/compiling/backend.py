@@ -28,7 +28,7 @@ from dynshape._runtime.compiling.inspection import (
     overridden_axes,
     with_free_dims,
 )
-from dynshape._runtime.compiling.sharing import Sharing
+from dynshape._runtime.compiling.sharing import WeightSharing
 from dynshape._runtime.compiling.weights import linked
 from dynshape._runtime.factory import Factory
 from dynshape._runtime.job import Compiled, Job, Opened, Placement, Run, Saved, Verdict
@@ -82,7 +82,7 @@ class Backend(Loader):
         self._caching = self._start_caching(self.cache_dir, _cap(cache_max_bytes))
         self.archive = self._caching.archive if self._caching else None
         shares = factory.first.spec.form is Form.OPTIMIZED and not factory.frozen
-        self._sharing = Sharing(model) if shares else None
+        self._sharing = WeightSharing(model) if shares else None
 
     def compile(self, job: Job) -> Compiled:
         """Load the bucket from the cache, or compile it. Raises ProviderError if that fails."""

@@ -12,7 +12,7 @@ from onnx import ModelProto
 from dynshape._errors import DynshapeError, logger
 from dynshape._model import Model
 from dynshape._runtime.cache.cache import Cache
-from dynshape._runtime.cache.notes import Archive, Configurations, Note, Notes
+from dynshape._runtime.cache.notes import Configurations, Note, NoteArchive, Notes
 from dynshape._runtime.cache.store import files_of
 from dynshape._runtime.cache.version import code_version
 from dynshape._runtime.compiling.compilation import Compilation
@@ -52,7 +52,7 @@ class Caching:
         self._notes = Notes(cache.root, context)
         self._identity = identity
         self._configurations = Configurations(cache.root, model.fingerprint, identity)
-        self.archive = Archive(self._notes)
+        self.archive = NoteArchive(self._notes)
         self.links = Links(cache, self._notes, warn)
         self._used: set[str] = set()
 

@@ -30,12 +30,12 @@ from dynshape._runtime.ort import (
 from dynshape._runtime.values import to_numpy
 from dynshape._signals import unless_signalled
 
-Source = str | os.PathLike[str] | bytes | ModelProto
+ModelLike = str | os.PathLike[str] | bytes | ModelProto
 
 _UNREPLACED = TensorProto(name="no weight has this name", data_type=TensorProto.FLOAT, dims=[0])
 
 
-def load_as_configured(source: Source, sess_options: Any) -> tuple[Model, Any]:
+def load_as_configured(source: ModelLike, sess_options: Any) -> tuple[Model, Any]:
     """The model that these options make of `source`, and the options to compile it with."""
     options = sess_options() if callable(sess_options) else sess_options
     if not isinstance(options, native.SessionOptions):
@@ -82,7 +82,7 @@ def _refuse_folding(proto: ModelProto, changed: Collection[str]) -> None:
                 )
 
 
-def _with_external(source: Source, options: Any, folder: str | None) -> ModelProto:
+def _with_external(source: ModelLike, options: Any, folder: str | None) -> ModelProto:
     """The files of the weights that the options hold need not exist."""
     try:
         if isinstance(source, str | os.PathLike):

@@ -115,7 +115,7 @@ class Optimizer:
         }
 
 
-class Sharing:
+class WeightSharing:
     """Shares weights where there is no cache to hold them."""
 
     def __init__(self, model: Model) -> None:

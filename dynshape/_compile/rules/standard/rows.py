@@ -9,11 +9,11 @@ from dynshape._compile.ir.registry import Trait, rule
 from dynshape._compile.ir.repairs import filled
 from dynshape._plan.values import blank
 
-Shapes = Callable[..., Sequence[Shape]]
+ShapeRule = Callable[..., Sequence[Shape]]
 
 
 def by_rows(
-    *ops: str, rows: Sequence[int] = (0,), shapes: Shapes | None = None, **how: Any
+    *ops: str, rows: Sequence[int] = (0,), shapes: ShapeRule | None = None, **how: Any
 ) -> None:
     """Enrol operators whose inputs at `rows`, and all results, have the batch as their first axis.
 
