@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dynshape._plan.interface import Interface
+from dynshape._plan.plan import Interface
 from dynshape._runtime import Saved
 
 PLAN = "plan.json"

@@ -10,6 +10,7 @@ from dynshape._plan.values import DType, Requirement
 from dynshape._sizes import Point, Size, all_dims, spell
 from dynshape._sizes import dim as size_of
 
+Sizes = Mapping[str, int]  # The size of each dim, in a request or in a bucket.
 Shapes = Mapping[str, tuple[int, ...] | None]  # Of a request. None is a value that is no tensor.
 
 

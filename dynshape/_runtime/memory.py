@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from dynshape._runtime.options import idle_session
 from dynshape._runtime.ort import TURN, native
-from dynshape._runtime.values import dtype_of as dtype_of
 from dynshape._runtime.values import element_type, to_numpy, to_ort_value
 from dynshape._signals import ignoring
 

@@ -1,11 +1,12 @@
 """Runs a piece of a request by itself, without sharing the run with other pieces."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from dynshape._plan import Case, Stage
+from dynshape._plan.signature import Sizes
 from dynshape._plan.windows import Independent
 from dynshape._serve.checks import checked_route
 from dynshape._serve.choose import Choice, Chooser, Need
@@ -13,8 +14,6 @@ from dynshape._serve.cut import in_parts
 from dynshape._serve.execute import Execution
 from dynshape._serve.pool import BucketGraph
 from dynshape._serve.work import RUN_FAILURES, DirectRoute, Feeds, Route
-
-Sizes = Mapping[str, int]
 
 
 class StageForm(NamedTuple):

@@ -1,7 +1,7 @@
 """Finding the case that covers a request's sizes, and the way out when a guard fails."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 from dynshape._errors import DynshapeError, ProviderError, ShapeError, UnsafePaddingError
 from dynshape._plan import Case, Change, Guard, Shapes, Stage
 from dynshape._plan.case import SpareRoom
-from dynshape._plan.signature import Dims
+from dynshape._plan.signature import Dims, Sizes
 from dynshape._runtime import RUN_ERRORS, Run, fork, quietly
 from dynshape._serve.cell import as_arrays
 from dynshape._serve.execute import Execution
@@ -30,8 +30,6 @@ from dynshape._trials import varied_inputs
 
 _MOST_CASES = 32
 _REJECTIONS: tuple[type[Exception], ...] = (*RUN_ERRORS, RuntimeError)
-
-Sizes = Mapping[str, int]
 
 
 class CaseRouter:

@@ -5,12 +5,13 @@ CPU's, and gives a verdict. From then on, the check costs one comparison for eac
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dynshape._errors import logger
 from dynshape._plan import Case, Stage
+from dynshape._plan.signature import Sizes
 from dynshape._runtime import Verdict, fork
 from dynshape._runtime.job import FULL, PADDED, SHARED
 from dynshape._serve.cell import as_arrays
@@ -30,7 +31,6 @@ _MOST_COMPARED = 4  # Of the pieces of one shared run.
 _FILLS = (0.4, 0.7)  # Of a bucket, for a made-up request. Two of the first fit one row.
 _MOST_STEPS = 64  # Below a size, to find one that the model accepts.
 
-Sizes = Mapping[str, int]
 # Takes names of outputs, and pieces. It runs them, and returns the outputs of each.
 Trial = Callable[[list[str], Sequence[Feeds]], list[list[Any]]]
 

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from dynshape._errors import ConfigError
 from dynshape._plan import Port, Signature
 from dynshape._plan.merging import MergedForm, MergedPort, RunSizes
+from dynshape._plan.signature import Sizes
 from dynshape._plan.values import SizeTensor, blank
 from dynshape._sizes import Point, Size, at_bucket
 
 Region = tuple[Any, ...]  # An index into an array that gives a view.
 Shape = tuple[int, ...]
-Sizes = Mapping[str, int]
 
 
 class Allocation(NamedTuple):

@@ -10,6 +10,7 @@ from typing import Any
 
 from dynshape._plan import Case, Stage
 from dynshape._plan.merging import MergedForm
+from dynshape._plan.signature import Sizes
 from dynshape._runtime import RUN_ERRORS
 from dynshape._serve.alone import Alone, StageForm
 from dynshape._serve.checks import Trial, check_first, check_made_up
@@ -23,7 +24,6 @@ from dynshape._serve.queue import Queue
 from dynshape._serve.resources import Resources
 from dynshape._serve.work import REQUEST_ERRORS, Feeds, Piece, Route, Work
 
-Sizes = Mapping[str, int]
 Rows = Sequence[Sequence[Piece]]
 
 OUTCOMES: tuple[type[Exception], ...] = (Detour, *REQUEST_ERRORS)

@@ -8,6 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from dynshape._plan import Case, Stage
+from dynshape._plan.signature import Sizes
 from dynshape._plan.windows import Chain, Independent, Whole
 from dynshape._serve.alone import Alone, StageForm
 from dynshape._serve.checks import Trial, check_made_up
@@ -28,8 +29,6 @@ SEE_EXPLAIN = "`dynshape explain` lists what the model needs of its sizes."
 
 _PIECES_AT_ONCE = 256  # Enough to fill shared runs well, and few enough to hold their results.
 _TILES_AT_ONCE = 16  # If the batch has no last bucket.
-
-Sizes = Mapping[str, int]
 
 
 class StageRouter:

@@ -1,10 +1,10 @@
 """A model in stages. Sizes that the data decides are learnt, and checked, stage by stage."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 from dynshape._plan import Case, Port, Stage
+from dynshape._plan.signature import Sizes
 from dynshape._serve.cut import Cut
 from dynshape._serve.gathering import Gathering
 from dynshape._serve.work import Feeds, Route, Work
@@ -12,7 +12,6 @@ from dynshape._sizes import Point, Variable, all_dims, atom_of
 
 _MOST_OUTCOMES = 256
 
-Sizes = Mapping[str, int]
 # After a stage: the next, a route that starts over, the assumption that broke, or None at the end.
 _Next: TypeAlias = "_Step | Route | str | None"
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from dynshape._plan import Case, Stage
 from dynshape._plan.merging import MergedForm
+from dynshape._plan.signature import Sizes
 from dynshape._runtime import RUN_ERRORS, fork, quietly
 from dynshape._serve.cell import Cell, is_finite
 from dynshape._serve.checks import Trial, check_first
@@ -24,8 +25,6 @@ from dynshape._serve.sharing import OUTCOMES, Shared, Sharing
 from dynshape._serve.slots import Cells, SharedCache, Slot
 from dynshape._serve.work import Feeds, Piece
 from dynshape._sizes import Point, all_dims
-
-Sizes = Mapping[str, int]
 
 _SLOTS = 8  # If the settings give the batch no size.
 _ROOMY = (64, 256, 1024)  # The buckets of a dim that has no setting. From there on, they double.

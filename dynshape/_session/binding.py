@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from dynshape._errors import ConfigError, ShapeError
 from dynshape._runtime import memory, onnxruntime_module
+from dynshape._runtime.values import dtype_of
 from dynshape._serve.feeds import FeedError
 
 _Theirs: Any = onnxruntime_module().IOBinding
@@ -126,7 +127,7 @@ def _checked(name: str, value: Any) -> Any:
 
 
 def _check_fit(name: str, result: Any, buffer: Any) -> None:
-    shape, dtype = tuple(buffer.shape()), memory.dtype_of(buffer)
+    shape, dtype = tuple(buffer.shape()), dtype_of(buffer)
     if (result.shape, result.dtype) != (shape, dtype):
         raise ShapeError(
             f"{name} is {result.dtype}{list(result.shape)} for this request, but its buffer is "

@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from dynshape._plan.interface import Interface
+from dynshape._plan.plan import Interface
 from dynshape._runtime import Job
 from dynshape._serve.resources import Source
 

@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from typing import Any, NoReturn
 
 from dynshape._errors import ConfigError
-from dynshape._plan.interface import ModelMetadata, NodeArg
+from dynshape._plan.plan import ModelMetadata, NodeArg
 from dynshape._runtime import idle_session, memory, onnxruntime_module, to_numpy, to_ort_value
 from dynshape._serve.executor import Executor
 from dynshape._serve.work import Feeds

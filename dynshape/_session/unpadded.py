@@ -86,7 +86,7 @@ class Unpadded:
         program, name, unpadded = self._stage.program, output, self._graph(sample)
         with ignoring(*FAILURES):
             static, _ = self._compiler.static_graph(self._key, job.sizes)
-            names = [*reference.watchable([unpadded, static], program.facts)]
+            names = reference.watchable([unpadded, static], program.facts)
             point = Point(sample.real, job.sizes)
             feeds = {each.name: each.evaluate(point) for each in program.size_inputs}
             for value in (each for each in static.graph.input if each.name not in feeds):

@@ -8,7 +8,7 @@ from onnx import ModelProto, NodeProto, helper
 
 from dynshape._compile.passes import Tensor
 from dynshape._compile.passes.walk import operator_of
-from dynshape._compile.planning.reference import rounding_factors, with_other_rounding
+from dynshape._compile.planning.reference import returning, rounding_factors, with_other_rounding
 from dynshape._errors import ProviderError
 from dynshape._model import Model
 from dynshape._model.model import copy_of
@@ -43,10 +43,7 @@ class Oracle:
         self._model, self._backend, self._facts = model, backend or Backend(model), facts or {}
         self.outputs = [value.name for value in model.proto.graph.output]
         self._names = [*dict.fromkeys([*self.outputs, *watched])]
-        self.proto = copy_of(model.proto)
-        for name in self._names:
-            if name not in self.outputs:
-                self.proto.graph.output.add(name=name)
+        self.proto = returning(model.proto, self._names)
         self._run = self._backend.on_cpu(self.proto)
 
     def watching(self, names: Sequence[str]) -> "Oracle":

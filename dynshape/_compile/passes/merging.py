@@ -23,7 +23,7 @@ from dynshape._errors import DynshapeError
 from dynshape._plan.merging import MergedSizeInput
 from dynshape._plan.values import Origin
 from dynshape._signals import unless_signalled
-from dynshape._sizes import Point, Size, all_dims, dim, equal, has_positions
+from dynshape._sizes import Size, all_dims, dim, equal, has_positions
 
 # An input with no packed axis is stored and computed on once for each segment, even unused ones.
 _MOST_ELEMENTS_PER_SEGMENT = 4096
@@ -45,7 +45,6 @@ class Merged:
     """A stage that holds several requests. Its program takes `size_inputs` as inputs."""
 
     batching: Batching
-    stage: Static  # The one whose buckets it takes.
     analysis: Analysis  # Each piece must meet its assumptions, as if it were alone.
     program: Program
     inputs: Mapping[str, Value]
@@ -54,10 +53,6 @@ class Merged:
     packed_sizes: Sequence[Size]  # In each, the segments of a row must fit together.
     conditions: Sequence[Size]  # Of a bucket, besides the stage's: no tensor may be empty.
     nan_flag: str | None  # An output that is NaN for each row in which a NaN may have crossed over.
-
-    def fits(self, piece: Mapping[str, int], bucket: Mapping[str, int]) -> bool:
-        is_valid = all(map(Point(bucket), self.conditions))
-        return is_valid and self.analysis.statics[0].fits(piece, bucket)
 
 
 @dataclass(frozen=True)
@@ -163,7 +158,7 @@ def _merge_single_rows(
         raise _Refused(Obstacle("it pads other dims for a batch of 1"))
     merged = _merge(graph, single, Batching(None, frozenset(packed)))
     conditions = [*merged.conditions, equal(dim(batch, padded=False), 1)]
-    return replace(merged, stage=analysis.statics[0], conditions=conditions)
+    return replace(merged, conditions=conditions)
 
 
 def _whole_model_obstacle(analysis: Analysis) -> Obstacle | None:
@@ -304,7 +299,6 @@ class _Merger:
         )
         return Merged(
             self._batching,
-            stage,
             analysis,
             program,
             inputs,

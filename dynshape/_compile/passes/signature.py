@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, TypeProto, ValueInfoProto, helper
 
-from dynshape._plan.interface import Interface, ModelMetadata, NodeArg
+from dynshape._plan.plan import Interface, ModelMetadata, NodeArg
 from dynshape._plan.signature import Input, Signature
 
 # These say that an axis is dynamic, and nothing about which axes are equal.

@@ -8,7 +8,7 @@ from dynshape._compile.ir.facts import Tensor
 from dynshape._compile.passes import Analysis, Constraints, Graph, Static, analyse, signature_of
 from dynshape._compile.passes.merging import Merged, merging_by_stage
 from dynshape._compile.passes.tile_stages import analyse_for_tiles
-from dynshape._compile.planning.combinations import Resolved, as_settings, resolved
+from dynshape._compile.planning.combinations import Resolved, as_settings, leader, resolved
 from dynshape._compile.planning.context import with_context, without_remainders
 from dynshape._compile.planning.limits import limits_of, refuse_unusable
 from dynshape._compile.planning.lowering import ports_of, stages_of, with_smaller_tiles
@@ -22,7 +22,6 @@ from dynshape._errors import ConfigError
 from dynshape._plan import Case, Change, Signature
 from dynshape._plan.buckets import MOST_BUCKETS, Ladder, Maximum
 from dynshape._plan.case import LeakingNode
-from dynshape._sizes import Variable, atom_of
 
 _ORDINARY = Change()
 
@@ -184,8 +183,7 @@ def _maxima(analysis: Analysis, settings: Mapping[str, Setting]) -> dict[str, Ma
     found: dict[str, tuple[SettingSource, int, Setting]] = {}
     for name, setting in settings.items():
         if largest := largest_bucket(setting):
-            same = atom_of(analysis.sizes[name])
-            name = same.name if isinstance(same, Variable) else name
+            name = leader(analysis, name)
             if name not in found or (setting.source, largest) < found[name][:2]:
                 found[name] = setting.source, largest, setting
     return {

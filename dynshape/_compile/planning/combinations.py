@@ -32,7 +32,7 @@ def resolved(
             names = list(select(signature, [setting])[0])
             if analysis:
                 names = names or [analysis.dim_named(setting.key)]
-                names = [_leader(analysis, name) for name in names if name in analysis.sizes]
+                names = [leader(analysis, name) for name in names if name in analysis.sizes]
             unknown += [] if names else [setting]
             for name in names:
                 sizes[name] = max(sizes.get(name, 0), setting.buckets.sizes[0])
@@ -67,6 +67,7 @@ def of_stage(combinations: Sequence[Resolved], dims: Collection[str]) -> list[di
     return [dict(zip(named, sizes, strict=True)) for sizes in distinct if named]
 
 
-def _leader(analysis: Analysis, name: str) -> str:
+def leader(analysis: Analysis, name: str) -> str:
+    """The dim that this one is tied to, or else itself."""
     same = atom_of(analysis.sizes[name])
     return same.name if isinstance(same, Variable) else name

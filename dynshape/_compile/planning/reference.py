@@ -52,21 +52,28 @@ def frozen(model: ModelProto, feeds: Mapping[str, Any]) -> ModelProto:
     return model
 
 
-def watchable(models: Sequence[ModelProto], facts: Mapping[str, Fact]) -> dict[str, Tensor]:
+def watchable(models: Sequence[ModelProto], facts: Mapping[str, Fact]) -> list[str]:
     """The tensors that each of these graphs computes, and whose real part is their corner."""
     made = [{name for node in each.graph.node for name in node.output} for each in models]
     nodes = models[0].graph.node
     # Returning a float from within a quantised group would change how the group is compiled.
     grouped = {node.input[0] for node in nodes if node.op_type == "QuantizeLinear"}
     grouped |= {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
-    return {
-        name: x
+    return [
+        name
         for node in nodes
         for name in node.output
         if name not in grouped and all(name in each for each in made)
-        if isinstance(x := facts.get(name), Tensor) and x.value is None
-        if not any(axis.factors for axis in x.axes)
-    }
+        if is_real_in_corner(facts.get(name))
+    ]
+
+
+def is_real_in_corner(x: Fact | None) -> bool:
+    """Whether a padded tensor's leading corner can be compared with the unpadded tensor.
+
+    It cannot if the tensor holds sizes, or has an axis such as batch * sequence.
+    """
+    return isinstance(x, Tensor) and x.value is None and not any(a.factors for a in x.axes)
 
 
 def returning(model: ModelProto, names: Iterable[str]) -> ModelProto:

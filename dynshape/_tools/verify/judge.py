@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._compile.passes import Graph, Tensor, signature_of
+from dynshape._compile.passes import Graph, signature_of
 from dynshape._compile.passes.walk import origin_of
 from dynshape._compile.planning.cases import make_case
+from dynshape._compile.planning.reference import is_real_in_corner
 from dynshape._config.policy import Policy
 from dynshape._config.state import CACHE_SWITCH
 from dynshape._errors import DynshapeError, DynshapeWarning
@@ -134,9 +135,7 @@ def first_difference(
         name: origin_of(node)
         for node in graph.nodes
         for name in node.output
-        # Plain padding has no real part of a shape, or of a merged axis, to compare.
-        if isinstance(x := facts.get(name), Tensor) and x.value is None
-        if not any(axis.factors for axis in x.axes)
+        if is_real_in_corner(facts.get(name))
     }
     makers |= {
         n: origin_of(node) for node in graph.nodes for n in node.output if n in graph.outputs
