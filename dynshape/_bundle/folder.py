@@ -142,7 +142,7 @@ class Folder:
 
     @contextmanager
     def _decoding(self) -> Iterator[None]:
-        """The checksums are right by now, so data that does not fit is of a later release."""
+        """Report a decoding error as a later release's data, since the checksums were right."""
         try:
             yield
         except CodecError as error:

@@ -67,7 +67,7 @@ class Bundle:
 
 
 def describe(path: str | os.PathLike[str], *, verify: bool = False) -> Bundle:
-    """It needs no provider. With `verify`, every byte is read, and damage raises ConfigError."""
+    """Describe a bundle, with no provider. `verify` reads every byte, and raises on damage."""
     folder = Folder(path)
     manifest, plan = folder.manifest, folder.plan()
     for name in folder.files if verify else ():

@@ -98,7 +98,7 @@ class BundleSource:
         return partial(self._run_on_cpu, key) if key in self._manifest.cpu_graphs else None
 
     def adapted(self, options: Any) -> None:
-        """Its graphs have no inputs for a LoRA adapter's weights, so onnxruntime refuses one."""
+        """Returns None. The graphs have no inputs for an adapter, so onnxruntime refuses one."""
 
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         return self._loader.zeros(shape, dtype)
@@ -114,7 +114,7 @@ class BundleSource:
         self._loader.close()
 
     def _agreed(self, asked: Policy) -> Policy:
-        """The settings that it was built with. A caller may only be stricter than those."""
+        """The policy that the bundle was built with. A caller may only make it stricter."""
         built = self._manifest
         faults = {
             "dims": any(each.source is SettingSource.ARGUMENT for each in asked.settings),
@@ -168,7 +168,7 @@ class BundleSource:
             )
 
     def _from_linked(self, name: str) -> Compiled:
-        """A linked binary loads as a whole, so all its graphs stay until the session is closed."""
+        """A graph of the linked binary. That loads whole, and stays until the session is closed."""
         with self._lock:
             if not self._linked:
                 group = {n: x.saved for n, x in self._graphs.items() if x.saved.form == Form.LINKED}

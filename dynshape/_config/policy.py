@@ -51,7 +51,7 @@ class Policy:
             )
 
     def optional(self) -> "Policy":
-        """For one of several models, which has only some of the dims that are named."""
+        """A copy that ignores unknown dims, for one of several models that share the settings."""
 
         def lenient(settings: tuple[Setting, ...]) -> tuple[Setting, ...]:
             return tuple(replace(setting, optional=True) for setting in settings)

@@ -43,8 +43,8 @@ class SettingSource(IntEnum):
     DEFAULT = 4
 
 
-# What else a setting means. A "maximum" is one of the two ORT_MIGRAPHX_ variables'. Past a "first"
-# bucket the open ladder goes on. Along "tokens", a size of 1 has graphs of its own.
+# A setting's role. "maximum": it comes from ORT_MIGRAPHX_MAX_DYNAMIC_DIM_SIZE. "first": its size is
+# only the first bucket, and the open ladder follows. "tokens": a size of 1 has graphs of its own.
 Role = Literal["", "maximum", "first", "tokens"]
 
 
@@ -219,7 +219,7 @@ def _maxima() -> Iterator[Setting]:
 
 
 def _batches() -> Iterator[Setting]:
-    """MIGraphX reads these too. Our ladder equals its own, so it never pads a second time."""
+    """Buckets for the batch. They equal MIGraphX's own, so it never pads a second time."""
     maximum, listed = _number(_MAX_BATCH, least=0), _numbers(_BATCHES)
     if listed:
         yield Setting(

@@ -33,7 +33,8 @@ class StateNames:
     optional: bool = False  # Whether a model without such names simply has no state.
     pinned: Mapping[str, str | None] | None = None  # What they matched in the whole model.
     is_auto: bool = False  # The names are only hints, and the graph decides.
-    is_copied: bool = False  # It is copied in and out, so graphs are as they are with no state.
+    # Whether state is copied in and out, in the graphs of a model with none.
+    is_copied: bool = False
 
     @classmethod
     def of(cls, value: object) -> Self:

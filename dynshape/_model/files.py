@@ -31,12 +31,12 @@ def digest_of_json(value: object) -> str:
 
 
 def checksum_of_file(path: Path) -> str:
-    """Only detects damage, and takes at most half the time of a digest."""
+    """A checksum that only detects damage, in at most half the time of a digest."""
     return _in_chunks(_crc32, [Extent.of_file(path)])
 
 
 def _in_chunks(function: Callable[[Extent], bytes], extents: Iterable[Extent]) -> str:
-    """Uses several cores, since a warm start waits for it."""
+    """Hash chunks on several cores, since a warm start waits for the result."""
     chunks = [
         extent.part(start, min(_CHUNK, extent.length - start))
         for extent in extents

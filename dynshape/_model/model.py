@@ -24,7 +24,7 @@ _PROTOBUF_LIMIT = (2 << 30) - (16 << 20)
 
 
 def stub_location(name: str) -> str:
-    """To ONNX's checker, a location that starts with # is in memory."""
+    """The location of a stub. ONNX's checker takes one that starts with # to be in memory."""
     return f"#{name}"
 
 
@@ -169,7 +169,7 @@ def _bare(tensor: TensorProto) -> TensorProto:
 
 
 def may_hold_sizes(tensor: TensorProto) -> bool:
-    """Shape inference may need such a tensor's values, and cannot read external ones."""
+    """Whether shape inference may need a tensor's values. It cannot read external ones."""
     return tensor.data_type == TensorProto.INT64 and len(tensor.dims) == 1 and tensor.dims[0] < 8192
 
 

@@ -20,7 +20,10 @@ class CannotCapture(Exception):
 
 
 class Captured(FreedInTurn):
-    """Captures on creation. `one_thread` is for providers that keep a recording for each thread."""
+    """A session whose run is captured at once, and replayed for each request.
+
+    `one_thread` is for providers that would record again on each thread.
+    """
 
     exclusive = True
 
@@ -59,7 +62,7 @@ class Captured(FreedInTurn):
             return [self._device.download(self._outputs[name]) for name in names]
 
     def _record_and_check(self, inputs: Layouts) -> None:
-        """Providers leave some steps out of a recording, and say nothing.
+        """Compare replays with plain runs, since providers silently leave steps out of a recording.
 
         A copy that is left out shows in the first replay. If scratch memory is no longer cleared,
         that shows in a later one.

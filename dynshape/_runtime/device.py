@@ -26,11 +26,11 @@ _INDEXED_BY = {"ScatterND": ["indices"], "Slice": ["starts", "ends"]}
 
 
 class _BoundRunError(native.Fail, RuntimeError):  # type: ignore[misc]
-    """A run with a binding fails with a bare RuntimeError, which is not known as a run's error."""
+    """Replaces the bare RuntimeError of a failed run with a binding, so `RUN_ERRORS` has it."""
 
 
 class Device:
-    """`open_plain` makes a session that computes in this memory, on graphs of any shape."""
+    """A provider's memory. `open_plain` makes a session that computes there, at any shape."""
 
     def __init__(
         self, provider: Provider, open_plain: Callable[[bytes], Any], exclusive: bool
@@ -50,7 +50,7 @@ class Device:
         self._keeps: dict[str, bool] = {}
 
     def zeros(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
-        """On the host if this device cannot keep it."""
+        """An array of zeros on the device, or on the host if the device cannot keep it."""
         if not (shape and all(shape) and self._can_keep(dtype)):
             return np.zeros(shape, dtype)
         return DeviceArray(self, shape, dtype)
@@ -84,7 +84,7 @@ class Device:
         return run_bound(session, binding, None)
 
     def _can_keep(self, dtype: np.dtype[Any]) -> bool:
-        """Tried once for each type, since builds and drivers differ in what they can do."""
+        """Whether arrays of a type can stay on the device. Builds differ, so it is tried once."""
         if dtype.name not in self._keeps:
             self._keeps[dtype.name] = dtype.name in _KEPT_TYPES and self._round_trip(dtype)
         return self._keeps[dtype.name]
@@ -100,7 +100,7 @@ class Device:
 
 
 class DeviceArray(FreedInTurn):
-    """Starts as zeros. Reading or writing a corner moves only that corner's bytes."""
+    """An array on a device, at first zeros. Reading or writing a corner moves only its bytes."""
 
     def __init__(self, device: Device, shape: Shape, dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype, self.exclusive = shape, dtype, device.exclusive

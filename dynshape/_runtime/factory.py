@@ -175,7 +175,7 @@ class Factory:
         return session
 
     def _compilers(self) -> list[Provider]:
-        """The CPU provider is always implied at the end of the list."""
+        """The providers that compiled code depends on. The CPU as a last resort is left out."""
         implied = self.providers[-1].name == CPU and self.first.name != CPU
         return self.providers[:-1] if implied else self.providers
 

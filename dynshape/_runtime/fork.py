@@ -21,7 +21,7 @@ _LONGEST_WAIT = 5.0
 
 
 class _WeakSet:
-    """Runs no Python code when a member dies, since Ctrl-C would be swallowed in such code."""
+    """A weak set that runs no Python code when a member dies, as that would swallow Ctrl-C."""
 
     def __init__(self) -> None:
         self._references: set[weakref.ref[Any]] = set()
@@ -62,17 +62,17 @@ def in_child(method: Any) -> None:
 
 
 def keep_in_child(owner_of_threads: object) -> None:
-    """A child may use the object, but never frees it."""
+    """Keep an object alive for good in each child, where freeing it would wait for lost threads."""
     _kept.add(owner_of_threads)
 
 
 def close_in_child(file: IO[bytes]) -> None:
-    """A child's copy of an open file would keep the file locked if its parent died."""
+    """Close this file in each child, whose copy would keep it locked if the parent died."""
     _files.add(file)
 
 
 def postponed() -> "threading.RLock":
-    """A fork in another thread waits a few seconds for a `with` block on this.
+    """A lock for a `with` block that a fork in another thread waits for, up to a few seconds.
 
     It is for native code that takes locks of its own. Keep the block narrow: other libraries stop
     their work before a fork too, and if the block waits for one of them the fork waits in vain.
@@ -92,7 +92,7 @@ class Threads:
 
     def __init__(self, name: str, most: int | None = None) -> None:
         self._name, self.most = name, most
-        # By process: a forked child has none of its parent's threads, but their executor's count.
+        # By process, since a forked child's executor would count threads that it does not have.
         self._executors: dict[int, ThreadPoolExecutor] = {}
 
     def submit(self, work: Callable[[], None]) -> Future[None]:

@@ -150,7 +150,7 @@ class Loader:
         return self._factory.configuration()
 
     def close(self) -> None:
-        """Graphs that are loaded keep working."""
+        """Give back the shared arena's free memory. Graphs that are loaded keep working."""
         self._release()
 
     def _captured(self, open_: Callable[[], Opened], device: Device) -> tuple[Opened, Run]:
@@ -176,7 +176,7 @@ def loaded(make: Callable[[], Any], context: str = "") -> Any:
 
 
 def _inside(folder: Path, name: str) -> Path:
-    """The name comes from a file that anybody may have written."""
+    """A path within `folder`. The name is checked, since anybody may have written it."""
     if "\0" in name or not (path := (folder / name).resolve()).is_relative_to(folder.resolve()):
         raise ConfigError(f"{name!r} leads outside the folder {folder}.")
     return path

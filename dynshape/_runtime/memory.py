@@ -31,7 +31,7 @@ def available() -> float:
     room = number("/proc/meminfo", r"^MemAvailable: +(\d+) kB", 1024)
     room = math.inf if room is None else room
     if limit := number("/sys/fs/cgroup/memory.max"):
-        # Cached files count against the limit too, but they make way.
+        # Cached files count against the limit too, but the system frees them when it must.
         room = min(room, limit - (number("/sys/fs/cgroup/memory.stat", r"^anon (\d+)") or 0))
     return room
 
@@ -72,7 +72,7 @@ def read(value: Any) -> Any:
 
 
 def write(array: NDArray[Any], value: Any) -> None:
-    """They have one shape and one type."""
+    """Copy an array into an OrtValue of the same shape and type."""
     array = np.require(array, requirements="C")
     if array.size and value.device_name() == "cpu":
         ctypes.memmove(value.data_ptr(), array.ctypes.data, array.nbytes)

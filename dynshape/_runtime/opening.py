@@ -73,7 +73,7 @@ class Opening:
         return {key: 0 for key in unwanted if entry(self._factory.options, key)}
 
     def _settings(self, home: Path | None) -> dict[str, ProviderOptions]:
-        """Providers' own files are not safe across buckets, so each bucket gets its folders."""
+        """Each provider's options, with folders for this bucket, since files cannot be shared."""
         result = {}
         for index, provider in enumerate(self._factory.providers):
             settings, spec = provider.settings, provider.spec

@@ -44,7 +44,7 @@ class FreedInTurn:
 
 
 class InferenceSession(FreedInTurn, onnxruntime.InferenceSession):  # type: ignore[misc]
-    """Our own sessions. `dynshape.patch` leaves subclasses alone."""
+    """The class of dynshape's inner sessions. `dynshape.patch` leaves subclasses alone."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         with fork.postponed():

@@ -23,7 +23,7 @@ def one_node(op: str, inputs: Mapping[str, Any], shape: tuple[int, ...] | None =
 
 
 def no_node() -> bytes:
-    """It returns its input, so no provider has anything to compile or to dump."""
+    """A model that returns its input, so that no provider has anything to compile or to dump."""
     x = _tensor("x", np.float32, (1,))
     return _model(_field(2, "empty") + _field(11, x) + _field(12, x))
 

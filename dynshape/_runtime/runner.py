@@ -21,7 +21,7 @@ SCALAR_OUTPUTS = "dynshape.scalar_outputs"  # A key of a static graph's metadata
 
 
 class Runner(FreedInTurn):
-    """It undoes what `compiling/fitting.py` did to the graph's scalars for this provider."""
+    """Runs a session, and undoes what `compiling/fitting.py` did to its scalars."""
 
     def __init__(self, session: Any, exclusive: bool, spec: ProviderSpec) -> None:
         self.session, self.exclusive = session, exclusive
@@ -46,7 +46,7 @@ class Runner(FreedInTurn):
         ]
 
     def run_once(self) -> None:
-        """On made-up inputs, which the graph may well reject."""
+        """Run on made-up inputs, for a provider that compiles then. The graph may reject them."""
         if inputs := layouts(self.session.get_inputs()):
             with ignoring(*LOAD_ERRORS):
                 names = [each.name for each in self.session.get_outputs()]
@@ -71,7 +71,7 @@ class Runner(FreedInTurn):
 
 
 def layouts(values: list[Any]) -> Layouts | None:
-    """Of a session's inputs or outputs, if all are numeric tensors of a fixed, nonzero size."""
+    """The shapes and types of these values, if all are numeric, of a fixed size, and not empty."""
     found = {}
     for each in values:
         if (dtype := dtype_for(each.type)) is None:

@@ -70,7 +70,7 @@ def is_foreign(array: Any) -> bool:
 
 
 def to_numpy(value: Any) -> Any:
-    """It may be a view of the value's memory."""
+    """The array of an OrtValue. It may be a view of the value's memory."""
     if not isinstance(value, onnxruntime.OrtValue) or not value.is_tensor():
         raise ConfigError(
             f"run_with_ort_values takes OrtValues that hold dense tensors, not {value!r}. "
@@ -90,9 +90,8 @@ def to_ort_value(array: Any) -> Any:
             bits, number = array.view(f"u{array.itemsize}"), element_type(array.dtype)
             return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, number)
         return onnxruntime.OrtValue.ortvalue_from_numpy(array)
-    except unless_signalled(
-        Exception
-    ) as error:  # Its type depends on the value and on the version.
+    except unless_signalled(Exception) as error:
+        # Its type depends on the value and on the version.
         raise ConfigError(
             "run_with_ort_values can only return numeric tensors. Use `run` for this output."
         ) from error

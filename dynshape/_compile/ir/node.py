@@ -143,7 +143,10 @@ class Node:
         return tensors
 
     def raw(self, op: str, shape: Shape, /, *inputs: Tensor | None, **parameters: Any) -> Tensor:
-        """Another operator, exactly as given: the caller answers for its padding."""
+        """Emit another operator without its rule.
+
+        The caller must make sure that padding is safe.
+        """
         return self._child(op, parameters, 1).emit(shape, *inputs)
 
     def op(self, op: str, /, *inputs: Tensor | Scalar | None, **parameters: Any) -> Tensor:
@@ -188,7 +191,10 @@ class Node:
 
     @contextmanager
     def repairing(self, action: str, *sizes: Scalar) -> Iterator[None]:
-        """Report the steps that are emitted meanwhile as a repair. The outermost action stands."""
+        """Report the steps that are emitted meanwhile as a repair.
+
+        If nested, the outer one counts.
+        """
         outer = self.repair
         if not outer and (dims := padded_dims(sizes)):
             self.repair = Repair(action, dims)
@@ -202,8 +208,8 @@ class Node:
         step = self.builder.makers.get(tensor.name)
         return step.inputs if step and (step.domain, step.op) == ("", op) else ()
 
-    # Stating dependence. Of several claims on a dim the worst holds. An input that none names is
-    # global, and so is a dim that none does.
+    # Stating dependence. If a dim gets several claims, the worst holds. An input or a dim that no
+    # claim mentions is global.
 
     def pointwise(self, *things: Tensor | Scalar | None) -> None:
         """Along these sizes, and all axes of these tensors, a position depends on itself alone."""
@@ -257,9 +263,9 @@ class Node:
             raise Leak(because or _unmet(left, relation, right, certain))
         if condition != 1:
             if certain and relation == "==" and all_dims([left]) != all_dims([right]):
-                # Until they are tied, their positions do not line up.
+                # Until the two dims are tied, their positions do not line up.
                 self.claims.worsen(GLOBAL, [left, right])
-            # What follows from a witness's decisions is no limit of the model's.
+            # A requirement that follows from a witness's decisions is not a limit of the model.
             certain = certain and not self.builder.conditional and self.builder.witness is None
             self.builder.requirements.append(
                 Requirement(condition, left, relation, right, self.origin, certain, real_only)

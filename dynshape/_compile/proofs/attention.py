@@ -15,7 +15,7 @@ from dynshape._compile.proofs.flow import (
     kind_of,
     output_of,
 )
-from dynshape._compile.proofs.prover import SLICE, Prover, Relation, rule
+from dynshape._compile.proofs.prover import SLICE, PieceRelation, Prover, rule
 from dynshape._compile.rules.standard.contraction import labels_of
 from dynshape._plan.pieces import Test
 from dynshape._sizes import Size
@@ -38,7 +38,7 @@ _LOWEST_FILTER = -1e28  # A mask of keys must be weaker than the one that hides 
 
 
 @rule("Softmax")
-def softmax(prover: Prover, node: NodeProto) -> list[Relation]:
+def softmax(prover: Prover, node: NodeProto) -> list[PieceRelation]:
     (scores,), opset = node.input, prover.flow.graph.opsets[""]
     prover.need(scores)
     x = prover.flow.tensor(scores)
@@ -50,7 +50,7 @@ def softmax(prover: Prover, node: NodeProto) -> list[Relation]:
 
 
 @rule("MatMul", "Einsum")
-def weighed(prover: Prover, node: NodeProto) -> list[Relation]:
+def weighed(prover: Prover, node: NodeProto) -> list[PieceRelation]:
     """A sum over the context, in which one factor is 0 for the keys of later pieces."""
     prover.need(*node.input)
     operands = [prover.flow.tensor(name) for name in node.input]
@@ -174,7 +174,7 @@ def _check_mask(
 
 
 @rule("com.microsoft.GroupQueryAttention")
-def grouped_attention(prover: Prover, node: NodeProto) -> list[Relation]:
+def grouped_attention(prover: Prover, node: NodeProto) -> list[PieceRelation]:
     flow, host, form = prover.flow, prover.host, attributes_of(node)
     q, k, v, past_k, past_v, lasts, total, cos, sin, positions, bias, sinks, *rest = (
         input_of(node, index) for index in range(17)
@@ -203,7 +203,7 @@ def grouped_attention(prover: Prover, node: NodeProto) -> list[Relation]:
 
 
 @rule("Attention")
-def attention(prover: Prover, node: NodeProto) -> list[Relation]:
+def attention(prover: Prover, node: NodeProto) -> list[PieceRelation]:
     q, k, v, mask, past_k, past_v, lengths = (input_of(node, index) for index in range(7))
     form = attributes_of(node)
     is_causal = bool(form.get("is_causal")) or form.get("right_window_size") == 0
@@ -219,7 +219,7 @@ def attention(prover: Prover, node: NodeProto) -> list[Relation]:
 
 
 @rule("com.microsoft.MultiHeadAttention", "com.microsoft.Attention")
-def contrib_attention(prover: Prover, node: NodeProto) -> list[Relation]:
+def contrib_attention(prover: Prover, node: NodeProto) -> list[PieceRelation]:
     form, given = attributes_of(node), [input_of(node, index) for index in range(8)]
     if node.op_type == "Attention":
         x, weights, offsets, mask, past, bias = given[:6]

@@ -158,12 +158,13 @@ def _rows(flow: Flow) -> _Found:
 
 def _require_rows_apart(flow: Flow, batch: str) -> None:
     """Each row of the next state must come from that row of the state and of the request."""
-    mixed: dict[str, NodeProto] = {}  # Each tensor whose rows are in doubt, with the cause.
+    # Each tensor whose rows may be mixed, with the node that mixes them.
+    mixed: dict[str, NodeProto] = {}
     for node in flow.graph.nodes:
         outputs, traits = [name for name in node.output if name], flow.traits(node)
         causes = [mixed[name] for name in reads(node) if name in mixed]
         if Trait.TAKES_MASK in traits:
-            # Exporters index a mask by the numbers of its rows. A mask moves no values.
+            # Exporters index a mask with a Range over its rows, and that moves no values.
             causes = [cause for cause in causes if kind_of(cause) != "Range"]
         dims = all_dims(size for n in (*reads(node), *outputs) for size in scalars(flow.facts[n]))
         # A scale that all rows share treats them alike, so they can still be reordered.

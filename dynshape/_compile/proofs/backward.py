@@ -11,7 +11,7 @@ from dynshape._compile.proofs.flow import (
     kind_of,
     output_of,
 )
-from dynshape._compile.proofs.prover import CARRIED, LAST, SLICE, Prover, Relation, rule
+from dynshape._compile.proofs.prover import CARRIED, LAST, SLICE, PieceRelation, Prover, rule
 from dynshape._plan.pieces import START
 from dynshape._sizes import dim
 
@@ -19,7 +19,7 @@ from dynshape._sizes import dim
 
 
 @rule("Concat")
-def appended(prover: Prover, node: NodeProto) -> list[Relation]:
+def appended(prover: Prover, node: NodeProto) -> list[PieceRelation]:
     """The new positions follow a cache, or the last few of the earlier steps."""
     flow, (y,) = prover.flow, node.output
     if len(node.input) != 2 or prover.known[old := node.input[0]].relation is not CARRIED:
@@ -34,7 +34,7 @@ def appended(prover: Prover, node: NodeProto) -> list[Relation]:
 
 
 @rule("Slice", "Gather")
-def picked(prover: Prover, node: NodeProto) -> list[Relation]:
+def picked(prover: Prover, node: NodeProto) -> list[PieceRelation]:
     """The host runs the node on the numbers of the positions, to see which ones it takes."""
     flow, host, (y,), x = prover.flow, prover.host, node.output, node.input[0]
     is_slice = node.op_type == "Slice"
@@ -69,7 +69,7 @@ def picked(prover: Prover, node: NodeProto) -> list[Relation]:
 
 
 @rule("LSTM", "GRU", "RNN")
-def recurrent(prover: Prover, node: NodeProto) -> list[Relation]:
+def recurrent(prover: Prover, node: NodeProto) -> list[PieceRelation]:
     form = attributes_of(node)
     if form.get("direction", b"forward") != b"forward" or input_of(node, 4):
         raise Unproven("runs backwards, or is given the lengths of its rows")
@@ -81,7 +81,7 @@ def recurrent(prover: Prover, node: NodeProto) -> list[Relation]:
 
 
 @rule("com.microsoft.LinearAttention", "com.microsoft.CausalConvWithState")
-def contrib_recurrent(prover: Prover, node: NodeProto) -> list[Relation]:
+def contrib_recurrent(prover: Prover, node: NodeProto) -> list[PieceRelation]:
     is_conv = node.op_type == "CausalConvWithState"
     for name in filter(None, node.input[:1] if is_conv else (*node.input[:3], *node.input[4:])):
         prover.need_tokens(name, 2 if is_conv else 1)
@@ -91,7 +91,7 @@ def contrib_recurrent(prover: Prover, node: NodeProto) -> list[Relation]:
 
 
 @rule("Scan")
-def scan(prover: Prover, node: NodeProto) -> list[Relation]:
+def scan(prover: Prover, node: NodeProto) -> list[PieceRelation]:
     form = attributes_of(node)
     carried = len(node.input) - form["num_scan_inputs"]
     directions = (*form.get("scan_input_directions", ()), *form.get("scan_output_directions", ()))
@@ -107,7 +107,7 @@ def scan(prover: Prover, node: NodeProto) -> list[Relation]:
 
 
 @rule("Conv", "MaxPool", "AveragePool")
-def window(prover: Prover, node: NodeProto) -> list[Relation]:
+def window(prover: Prover, node: NodeProto) -> list[PieceRelation]:
     """With no padding and no stride along the tokens, a piece holds all that its windows read."""
     form, x = attributes_of(node), node.input[0]
     prover.need(x)
@@ -123,7 +123,7 @@ def window(prover: Prover, node: NodeProto) -> list[Relation]:
 
 
 @rule("CumSum")
-def over_the_context(prover: Prover, node: NodeProto) -> list[Relation]:
+def over_the_context(prover: Prover, node: NodeProto) -> list[PieceRelation]:
     """A piece has the context from its start, so its running sum is the whole's so far."""
     summed = _summed(prover, node.output[0])
     if not summed or summed[1] not in prover.context_axes(summed[0]):
@@ -135,7 +135,7 @@ def over_the_context(prover: Prover, node: NodeProto) -> list[Relation]:
 
 
 @rule("Add")
-def running_sum(prover: Prover, node: NodeProto) -> list[Relation]:
+def running_sum(prover: Prover, node: NodeProto) -> list[PieceRelation]:
     """The sum of the earlier steps, plus a sum or a running sum over this one."""
     flow = prover.flow
     own, earlier = sorted(node.input, key=lambda name: prover.known[name].relation is CARRIED)

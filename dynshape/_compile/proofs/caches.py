@@ -21,7 +21,7 @@ _PRODUCTS = ("MatMul", "Einsum", *CACHING)
 
 
 def caches_in(graph: GraphProto, named: Mapping[str, str | None]) -> dict[str, str | None]:
-    """Each state input with its output. Names alone make no state, and a cache needs none.
+    """Each state input with its output. It is judged by the graph, and names are only a hint.
 
     `named` are the pairs that the usual names suggest. They stand if one of their outputs carries
     its input's elements on, and the others at least follow from theirs. Otherwise the state is
@@ -77,9 +77,8 @@ class _Scope:
             kind, earlier = kind_of(node), node.input[:1] if kind_of(node) in _MOVES else []
             if kind in ("Concat", "Where"):
                 earlier = node.input[:]
-            elif (
-                kind in CACHING or kind != node.op_type
-            ):  # Such an operator takes its cache as fed.
+            elif kind in CACHING or kind != node.op_type:
+                # Such an operator reads its cache straight from an input.
                 earlier = [each for each in node.input if self._is_fed(each)]
             pending += {*earlier} - seen
             seen.update(earlier)

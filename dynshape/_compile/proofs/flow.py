@@ -39,7 +39,7 @@ class Unproven(Exception):
 
 
 def reason_of(error: Exception) -> str:
-    """For one of `FAILURES`. A model that no proof foresees must still run."""
+    """The reason to show for one of `FAILURES`. Even a bug in a proof must not stop the model."""
     if isinstance(error, Unproven):
         return str(error)
     return f"dynshape's own proof failed, which is worth reporting: {error!r}"

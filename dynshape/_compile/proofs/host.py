@@ -16,8 +16,10 @@ from dynshape._sizes import Size, position
 
 
 class HostGraphBuilder:
-    """Tensors go by their names in the model. Every layer reads the same mask through nodes of its
-    own, so equal tensors share the name of the first.
+    """Builds a host graph, in which tensors have their names from the model.
+
+    Every layer reads the same mask through nodes of its own, so equal tensors share the name of the
+    first.
     """
 
     def __init__(self, flow: Flow, without: Collection[str]) -> None:
@@ -61,7 +63,7 @@ class HostGraphBuilder:
         return self._first[key]
 
     def graph(self, key: str, outputs: Iterable[str]) -> tuple[HostGraph, ModelProto]:
-        """What computes these tensors. Its large weights are stubs of the model's."""
+        """The graph that computes these tensors. Its large weights are stubs of the model's."""
         flow, names = self._flow, list(dict.fromkeys(outputs))
         needed, nodes, sizes = dict.fromkeys(names), [], dict(self._sizes)
         for node in reversed(self._nodes):

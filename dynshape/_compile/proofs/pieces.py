@@ -169,7 +169,7 @@ class _Branches:
         return FirstBranch(inputs, first.requirements, state, graph, (*self._pairs,)), {key: model}
 
     def _need_constant(self, output: str) -> None:
-        """The first piece makes this state for all others, so it must not depend on the tokens."""
+        """Require that a state is independent of the tokens, since the first piece makes it."""
         if self._provers[0].known[output].relation is not SAME:
             raise Unproven(f"its first piece would make {output} from only a part of the prompt")
 

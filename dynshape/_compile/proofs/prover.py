@@ -21,7 +21,7 @@ from dynshape._plan.pieces import Check, Test
 from dynshape._sizes import Size, Variable, all_dims, atom_of, dim, substitute, terms, variables
 
 
-class Relation(Enum):
+class PieceRelation(Enum):
     SAME = auto()  # Every piece has the whole's tensor.
     SLICE = auto()  # A piece has its own tokens of it, and the context up to its end.
     LAST = auto()  # The last piece has the whole's tensor.
@@ -30,18 +30,18 @@ class Relation(Enum):
     UNKNOWN = auto()
 
 
-SAME, SLICE, LAST, HOST, CARRIED, UNKNOWN = Relation
+SAME, SLICE, LAST, HOST, CARRIED, UNKNOWN = PieceRelation
 
 
 @dataclass(frozen=True)
 class Known:
-    relation: Relation
-    checks: frozenset[int] = frozenset()  # The numbers of those that it rests on.
+    relation: PieceRelation
+    checks: frozenset[int] = frozenset()  # The numbers of the checks that it depends on.
     reason: str = ""  # Why it is unknown.
 
 
 class Prover:
-    """Each piece is `told` to take some tables as the whole prompt does."""
+    """Finds the relation of each tensor. `told` are tables that pieces take as the whole does."""
 
     def __init__(self, flow: Flow, tokens: str, told: Collection[str]) -> None:
         self.flow, self.host = flow, HostGraphBuilder(flow, told)
@@ -52,7 +52,7 @@ class Prover:
         self.checks: dict[Check, int] = {}
         self.known = dict.fromkeys(flow.graph.constants, Known(SAME))
         self._dims = {tokens, *self.pasts}
-        self._used: set[int] = set()  # The checks that the node at hand rests on.
+        self._used: set[int] = set()  # The checks that the current node depends on.
         for name in flow.signature.inputs:
             self.known[name] = Known(CARRIED if name in flow.state else self._of_input(name))
         for node in flow.graph.nodes:
@@ -61,7 +61,7 @@ class Prover:
     # What rules may ask.
 
     def need(self, *names: str) -> None:
-        """Rest the node at hand on these tensors being slices of the whole's."""
+        """Require that these tensors are slices of the whole's, by proof or by a check."""
         for name in filter(None, names):
             if self.known[name].relation is HOST and self.has_slices(name):
                 shape = [
@@ -88,7 +88,7 @@ class Prover:
             self.need(name)
 
     def need_in_last(self, name: str) -> None:
-        """Rest the node at hand on the last piece having the whole's tensor."""
+        """Require that the last piece has the whole's tensor, by proof or by a check."""
         if self.known[name].relation is HOST:
             reason = f"in the last piece, {name!r} would not be what it is in the whole prompt"
             self.check("last", self.host.shared(name), reason)
@@ -105,7 +105,7 @@ class Prover:
         shape: Iterable[Size] = (),
         axes: Iterable[int] = (),
     ) -> None:
-        """Rest the node at hand on a test of a tensor of the host graph."""
+        """Make the current node depend on a test of a tensor of the host graph."""
         check = Check(test, tensor, tuple(shape), tuple(axes), why)
         self._used.add(self.checks.setdefault(check, len(self.checks)))
 
@@ -137,7 +137,7 @@ class Prover:
         return all(self._is_regular(n) for axis in x.axes for n in axis.factors or [axis.size])
 
     def conclude(self, name: str) -> tuple[int | None, frozenset[int]]:
-        """The axis along which an output's pieces are joined, and the checks that this rests on."""
+        """The axis along which an output's pieces are joined, and the checks that this needs."""
         self._used = set()
         relation, axes = self.known[name].relation, []
         if relation in (SLICE, HOST) and self.has_slices(name):
@@ -155,7 +155,7 @@ class Prover:
 
     # The walk.
 
-    def _of_input(self, name: str) -> Relation:
+    def _of_input(self, name: str) -> PieceRelation:
         if self._dims.isdisjoint(all_dims(self.flow.tensor(name).shape)):
             return SAME
         if name in self.flow.pairs or not self.has_slices(name):
@@ -182,7 +182,7 @@ class Prover:
                 each = Known(HOST)
             self.known[name] = each
 
-    def _relations(self, node: NodeProto, outputs: list[str]) -> list[Relation]:
+    def _relations(self, node: NodeProto, outputs: list[str]) -> list[PieceRelation]:
         self._used = set()
         flow, given = self.flow, {self.known[name].relation for name in reads(node)}
         if is_random(node):
@@ -194,7 +194,8 @@ class Prover:
         is_pointwise = flow.is_pointwise(node, self._dims) and all(map(self.has_slices, outputs))
         operands = flow.operands(node)
         relations = {self.known[name].relation for name in operands}
-        # A check is put off while the host can follow, since a later one passes more often.
+        # Put a check off while the host can compute the result, since a check of a later tensor
+        # passes more often.
         if self.computable.get(outputs[0]) and not (is_pointwise and relations <= {SAME, SLICE}):
             return [HOST] * len(outputs)
         if is_pointwise and relations <= {SAME, SLICE, HOST}:
@@ -215,7 +216,7 @@ class Prover:
             raise fault from None
         return [LAST] * len(outputs)
 
-    def _by_rule(self, rule: "Rule", node: NodeProto) -> list[Relation]:
+    def _by_rule(self, rule: "ProofRule", node: NodeProto) -> list[PieceRelation]:
         relations = rule(self, node)
         if any(node.output[len(relations) :]):
             raise Unproven("has an output that spans the whole prompt")
@@ -224,7 +225,7 @@ class Prover:
             raise Unproven
         return [*found.values()]
 
-    def _rest_on(self, name: str, *relations: Relation) -> None:
+    def _rest_on(self, name: str, *relations: PieceRelation) -> None:
         known = self.known[name]
         if known.relation not in relations:
             wholly = f"reads {name!r}, which depends on the length or on all of the prompt"
@@ -244,14 +245,14 @@ class Prover:
         return is_multiple or (isinstance(lead := size - self.tokens, int) and lead > 0)
 
 
-# It gives the relation of each output of a node, or raises `Unproven`.
-Rule = Callable[[Prover, NodeProto], list[Relation]]
+# A rule gives the relation of each output of a node, or raises `Unproven`.
+ProofRule = Callable[[Prover, NodeProto], list[PieceRelation]]
 
-_rules: dict[str, Rule] = {}
+_rules: dict[str, ProofRule] = {}
 
 
-def rule(*kinds: str) -> Callable[[Rule], Rule]:
-    def enrol(function: Rule) -> Rule:
+def rule(*kinds: str) -> Callable[[ProofRule], ProofRule]:
+    def enrol(function: ProofRule) -> ProofRule:
         _rules.update(dict.fromkeys(kinds, function))
         return function
 

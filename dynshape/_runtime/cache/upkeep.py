@@ -66,7 +66,7 @@ class Inventory:
     def __init__(self, cache_dir: str | os.PathLike[str], verify: bool) -> None:
         self._root = Path(cache_dir).expanduser() / LAYOUT
         self._store = store.Store(self._root)
-        # Weights are listed first: whoever wrote one is then either still at work, or has a record.
+        # List the weights first. Whoever wrote one then either still holds a lock, or has a record.
         weights = [p for p in children(self._store.folder) if store.NAME.fullmatch(p.name)]
         self._paths = defaultdict(list)
         for path in children(self._root):

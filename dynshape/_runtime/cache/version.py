@@ -16,7 +16,7 @@ _IMPORTED = time.time()
 
 
 def code_version() -> str | None:
-    """None if the code that runs cannot be read. Nothing may then be presumed of its results."""
+    """None if dynshape's own files cannot be read. Its stored results are then not reused."""
     source = _source_digest()
     return source and f"{source} {onnx.__version__} {np.__version__} {platform.python_version()}"
 
@@ -25,14 +25,15 @@ def code_version() -> str | None:
 def _source_digest() -> str | None:
     digest, files = hashlib.sha256(), list(_modules(resources.files("dynshape")))
     for file in files:
-        if isinstance(file, Path) and file.stat().st_mtime > _IMPORTED:  # Upgraded under our feet.
+        # It was upgraded while this process ran.
+        if isinstance(file, Path) and file.stat().st_mtime > _IMPORTED:
             return None
         digest.update(file.read_bytes())
     return digest.hexdigest()[:32] if files else None
 
 
 def _modules(folder: Traversable) -> Iterator[Traversable]:
-    """Works in a zip archive too."""
+    """The source files under a folder, which may be in a zip archive."""
     for child in sorted(folder.iterdir(), key=lambda each: each.name):
         if child.name.endswith((".py", ".pyc")):
             yield child

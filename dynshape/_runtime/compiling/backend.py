@@ -151,7 +151,10 @@ class Backend(Loader):
         return self._caching.stored(family) if self._caching else []
 
     def inspected(self) -> Any | None:
-        """A session to ask about the model. Raises ConfigError if onnxruntime refuses the model."""
+        """A session that describes the model.
+
+        Raises ConfigError if onnxruntime refuses the model.
+        """
         if session := inspected(self._model, self._factory):
             self.overrides = overridden_axes(self._model.proto, session)
         return session
@@ -178,7 +181,7 @@ class Backend(Loader):
             self._caching.keep(compiled.key, verdict)
 
     def close(self) -> None:
-        """Buckets that are loaded keep working."""
+        """Release what was kept for compiling. Buckets that are loaded keep working."""
         if self._sharing:
             self._sharing.close()
         if self._caching:

@@ -18,7 +18,7 @@ _MOST_NAMED = 3
 
 
 def blame(compilation: Compilation, error: str) -> str:
-    """Sentences on the nodes of repairs that failed, each with a line of its own. May be empty."""
+    """A sentence for each repair whose node failed to compile. It may be empty."""
     proto, description = compilation.build()
     nodes = [node for node in proto.graph.node if _REPAIR.fullmatch(node.name)]
     if nodes and _LEFT_ON_CPU in error:
@@ -47,13 +47,13 @@ def _exact(dims: Iterable[str]) -> str:
 
 
 def _is_named(node: NodeProto, error: str) -> bool:
-    """Some providers name a node by its result. Only the names that dynshape made up are safe."""
+    """Whether an error names a node, or a result of it whose name dynshape made up."""
     names = [node.name, *(name for name in node.output if "~" in name)]
     return any(re.search(rf"(?<![\w/]){re.escape(n)}(_token_\d+)?(?![\w~])", error) for n in names)
 
 
 def _left_on_cpu(compilation: Compilation, nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
-    """onnxruntime does not say which nodes these are, so compile again, and allow them."""
+    """The nodes left to the CPU. onnxruntime's error omits them, so this compiles again."""
     proto, _ = compilation.build()
     with ignoring(ProviderError):
         session = loaded(lambda: compilation.open_static(proto, None, **{NO_CPU: 0}))
@@ -62,7 +62,7 @@ def _left_on_cpu(compilation: Compilation, nodes: Sequence[NodeProto]) -> Iterat
 
 
 def _is_at_the_edge(node: NodeProto, graph: GraphProto) -> bool:
-    """Once it may use the CPU, QNN has it quantise the inputs and dequantise the outputs."""
+    """Whether a node quantises an input or dequantises an output, which QNN gives the CPU."""
     if node.op_type == "QuantizeLinear":
         return any(value.name == node.input[0] for value in graph.input)
     return node.op_type == "DequantizeLinear" and any(y.name in node.output for y in graph.output)

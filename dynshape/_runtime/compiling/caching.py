@@ -33,7 +33,7 @@ _VERDICTS = "verdicts"  # The family of their notes.
 
 
 class Caching:
-    """A fault of the cache costs time and a warning, never a request."""
+    """Loads and stores buckets. A fault of the cache costs time and a warning, never a request."""
 
     def __init__(
         self,
@@ -99,7 +99,7 @@ class Caching:
         return Verdict(*json.loads(note.text)) if note else None
 
     def keep(self, key: str, verdict: Verdict) -> None:
-        """It belongs to the compiled code, and so outlives an upgrade of dynshape."""
+        """Store a verdict. It is kept by the compiled code's key, so it outlives an upgrade."""
         self._notes.write(_VERDICTS, Note(key, key, None, text=json.dumps(astuple(verdict))))
 
     def link(self, compilations: Sequence[Compilation]) -> str:
@@ -120,9 +120,8 @@ class Caching:
                 compilation.key,
                 lambda: self._load(compilation) or self._add(compilation, without_cache),
             )
-        except unless_signalled(
-            OSError
-        ) as error:  # The lock cannot be taken, as on a read-only disk.
+        except unless_signalled(OSError) as error:
+            # The lock cannot be taken, as on a read-only disk.
             opened = without_cache(compilation)
             self._warn_of(error)
         return opened
@@ -155,7 +154,7 @@ class Caching:
     def _add(
         self, compilation: Compilation, without_cache: Callable[[Compilation], Opened]
     ) -> Opened:
-        """An entry is committed only after it has loaded as it will on the next start."""
+        """Compile a bucket and store it. The entry is committed only once it has loaded back."""
         self._explain_miss(compilation.label)
         proto, _ = compilation.build()
         form = self._form(proto)
@@ -174,7 +173,8 @@ class Caching:
                     session = self._compile(compilation, proto, form, folder)
                     placement = placement_of(session)
                     if not self._provider.is_among(session.get_providers()):
-                        return Opened(session, placement)  # It may start next time.
+                        # The provider did not start. Store nothing, since it may start next time.
+                        return Opened(session, placement)
                 if not graph.exists():  # There is no context if the provider took no node.
                     form = Form.STATIC
                     graph.write_bytes(proto.SerializeToString())

@@ -17,9 +17,10 @@ from dynshape._runtime.opening import Opening
 
 
 class Compilation(Opening):
-    """`key` names the compiled code: it is a hash of the static graph and of its `context`.
+    """A bucket that is being compiled. `key` is a hash of its static graph and its `context`.
 
-    So it does not depend on dynshape's version. It is known beforehand, or once the graph is built.
+    So the key does not depend on dynshape's version. It is read from a note of the cache, or is
+    computed when the graph is built.
     """
 
     def __init__(self, job: Job, context: str, model: Model, factory: Factory) -> None:

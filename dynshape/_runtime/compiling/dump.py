@@ -15,7 +15,7 @@ from dynshape._writing import replacing
 
 
 def write_graph(folder: Path, model: Model, compilation: Compilation) -> None:
-    """Comes before the compile, so that one that crashes leaves its graph."""
+    """Dump a graph. This is done before the compile, so that a crash still leaves it."""
     folder.mkdir(parents=True, exist_ok=True)
     model.save(compilation.build()[0], folder / "graph.onnx")
 

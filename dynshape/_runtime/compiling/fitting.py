@@ -46,7 +46,7 @@ def _without_scalar_inputs(model: ModelProto) -> ModelProto:
 
 
 def _with_scalar_outputs_listed(model: ModelProto) -> ModelProto:
-    """A session cannot tell a scalar from an output of unknown rank, so the metadata lists them."""
+    """List the scalar outputs in the metadata. To a session they look like unknown ranks."""
     types = {value.name: value.type.tensor_type for value in model.graph.output}
     if not all(tensor.HasField("shape") for tensor in types.values()):
         with suppress(shape_inference.InferenceError, ValidationError):
@@ -84,9 +84,10 @@ def _always_read(graph: GraphProto, constants: Collection[str]) -> Iterator[str]
 
 
 def _with_unique_names(model: ModelProto, provider: Provider) -> ModelProto:
-    """A variable puts all graphs into one cache, where it knows them by their tensors' names.
+    """Put the graph's hash into the names of its inner tensors.
 
-    Two fine-tunes would share a program, so the tensors take on the hash in the graph's name.
+    An environment variable can make a provider put all graphs into one cache, where it tells them
+    apart by those names. Two fine-tunes of a model would then share compiled code.
     """
     graph = (model := copy_of(model)).graph
     inner = {tensor.name for tensor in graph.initializer}

@@ -46,7 +46,8 @@ def load_as_configured(source: ModelLike, sess_options: Any) -> tuple[Model, Any
     except unless_signalled(*LOAD_ERRORS) as error:
         if "initializer" not in str(error):
             raise ConfigError(f"onnxruntime rejects sess_options: {error}") from error
-        # Only `add_external_initializers` insists on its names, and it would in each bucket too.
+        # Only `add_external_initializers` fails for a missing name. It would fail for each bucket
+        # too, so put those weights into the model, and use options without them.
         return load_model(_with_external(source, options, folder)), Snapshot.of(options)()
     return _with_added(load_model(source, folder), options), sess_options
 
@@ -83,7 +84,7 @@ def _refuse_folding(proto: ModelProto, changed: Collection[str]) -> None:
 
 
 def _with_external(source: ModelLike, options: Any, folder: str | None) -> ModelProto:
-    """The files of the weights that the options hold need not exist."""
+    """The model, with the external weights that the options hold. Their files need not exist."""
     try:
         if isinstance(source, str | os.PathLike):
             proto, folder = onnx.load(source, load_external_data=False), str(Path(source).parent)

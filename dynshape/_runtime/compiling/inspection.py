@@ -60,7 +60,7 @@ def overridden_axes(proto: ModelProto, session: Any) -> dict[str, int]:
 
 
 def with_free_dims(proto: ModelProto) -> ModelProto:
-    """Its dims have no names for the overrides in the user's options to find."""
+    """A copy with unnamed dims, so that free-dimension overrides do not apply to it."""
     proto = copy_of(proto)
     for value in (*proto.graph.input, *proto.graph.value_info, *proto.graph.output):
         for dim in value.type.tensor_type.shape.dim:
@@ -70,7 +70,7 @@ def with_free_dims(proto: ModelProto) -> ModelProto:
 
 
 def _weightless(proto: ModelProto) -> ModelProto:
-    """The large weights become inputs, after the model's own."""
+    """A copy in which the large weights are inputs, after the model's own."""
     proto = copy_of(proto)
     graph, declared = proto.graph, {value.name for value in proto.graph.input}
     for index in reversed(range(len(graph.initializer))):
@@ -94,7 +94,7 @@ def has_custom_operators(model: ModelProto) -> bool:
 
 
 def harmful_optimizers(model: ModelProto) -> list[str]:
-    """Those to disable on the CPU, so that a bucket loads and computes as the dynamic model does.
+    """The optimisers to disable on the CPU, so that a bucket behaves as the dynamic model does.
 
     onnxruntime fuses a residual Add into a layer norm only where it can see that both sides have
     one shape, which it often cannot in a dynamic graph. The fused kernel is slower, and rounds

@@ -28,14 +28,14 @@ _CLOSER = probes.one_node("Relu", {"x": "float32"}, (1,))
 
 
 class Links:
-    """The note of a linked entry lists the keys of its buckets."""
+    """Writes and loads linked binaries. The note of such an entry lists its buckets' keys."""
 
     def __init__(self, cache: Cache, notes: Notes, warn: Callable[[str, str], None]) -> None:
         self._cache, self._notes, self._warn = cache, notes, warn
         self._loaded: dict[str, dict[str, Any]] = {}  # Sessions by bucket, for each entry.
 
     def write(self, model: Model, members: Sequence[Compilation], about: dict[str, str]) -> str:
-        """Returns the key of the entry."""
+        """Link buckets into one entry of the cache, and return its key."""
         keys = " ".join(sorted(each.key for each in members))
         key = digest_of_json(keys)
 
@@ -55,7 +55,7 @@ class Links:
         return key
 
     def open(self, member: Compilation) -> Opened | None:
-        """A binary loads as a whole, so all its buckets stay until the session is closed."""
+        """A bucket from a linked binary, if any. That loads whole, and stays until `close`."""
         notes = [each for each in [*self._notes.of(_LINKED).values()] if member.key in each.job]
         for note in sorted(notes, key=lambda each: len(each.job), reverse=True):
             with ONE_GROUP:

@@ -11,7 +11,7 @@ _UNSET = (0,) * 7  # A shape that no weight has.
 
 
 def echo_model(kinds: Mapping[str, int]) -> ModelProto:
-    """Returns each of these overridable initializers, since options cannot be asked for them."""
+    """A model that returns these initializers, since RunOptions cannot list their adapters."""
     values = [helper.make_tensor_value_info(name, kind, None) for name, kind in kinds.items()]
     defaults = [TensorProto(name=name, data_type=kind, dims=_UNSET) for name, kind in kinds.items()]
     graph = helper.make_graph([], "adapters", values, values, defaults)

@@ -72,7 +72,7 @@ def _stored(tensor: TensorProto, data: Extent, folder: Path) -> dict[str, str]:
 def save(
     caching: Caching | None, weights: Weights, compilation: Compilation, folder: Path
 ) -> Saved:
-    """A graph that the cache lacks is saved as it is, for the provider to compile as it loads."""
+    """Save a bucket. If the cache lacks it, the provider will compile it when it is loaded."""
     proto, key = compilation.build()[0], compilation.key
     name, entry = key[:_NAME_LENGTH], caching.cache.find(key) if caching else None
     saved = Saved(compilation.label, key, Form.STATIC.value, f"{name}.onnx")

@@ -36,7 +36,7 @@ _EXPORT = {
 
 
 def is_worth_sharing(model: Model, proto: ModelProto) -> bool:
-    """Tables that are only looked up are shared already, if they lie in external data files."""
+    """Whether each bucket would copy many weights. Tables in external files are only mapped."""
     computed_with = {
         name
         for node in all_nodes(proto.graph.node)
@@ -66,7 +66,7 @@ class Optimizer:
     def optimize(
         self, proto: ModelProto, open_: Open, folder: Path
     ) -> tuple[ModelProto, Placement]:
-        """Works in `folder`, and leaves it empty."""
+        """The optimised graph and its placement. `folder` is used for work, and left empty."""
         shortcut = self.link(proto)
         graph, entries = shortcut or linked(self._model, proto)
         output, exported = folder / "optimized.onnx", folder / _EXPORTED

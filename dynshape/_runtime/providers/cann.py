@@ -26,7 +26,7 @@ _FULL_PRECISION = ("force_fp32", "must_keep_origin_dtype")  # Its default is for
 
 
 def _split_if_needed(settings: ProviderOptions, operators: Set[str]) -> ProviderOptions:
-    """From 1.24 it claims the whole graph by default, and fails in the first run if it cannot."""
+    """Let CANN take part of a graph. From 1.24 it claims all, and fails at the first run."""
     if VERSION >= (1, 24) and not operators <= _OPERATORS:
         return {"enable_cann_subgraph": "1"} | settings
     return settings

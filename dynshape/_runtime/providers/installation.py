@@ -55,10 +55,9 @@ def is_available(name: str) -> bool:
             native.register_execution_provider_library(name, library)
         except ModuleNotFoundError:
             return False
-        except unless_signalled(
-            Exception
-        ) as error:  # The plugin is foreign code, and may raise anything.
-            if "already registered" in str(error):  # And it found no device then.
+        except unless_signalled(Exception) as error:
+            # The plugin is foreign code, and may raise anything.
+            if "already registered" in str(error):  # It found no device the first time.
                 return False
             raise ProviderError(
                 f"The plugin for {name} is installed, but onnxruntime "

@@ -58,7 +58,7 @@ def _complete(settings: ProviderOptions, devices: list[Any]) -> ProviderOptions:
 
 
 def _in_halves(settings: ProviderOptions) -> bool:
-    """The NPU always is, and the GPU unless it is told otherwise. AUTO may choose either."""
+    """Whether it computes in float16. The NPU does, the GPU by default, and AUTO may."""
     device, precision = settings.get("device_type", "CPU").upper(), settings.get("precision")
     if "NPU" in device or device == "AUTO" or '"f16"' in settings.get("load_config", "").lower():
         return True

@@ -119,11 +119,13 @@ class ProviderSpec:
     # The graphs that it takes. `compiling/fitting.py` adjusts a graph to these flags.
     takes_nodes: bool = True
     target: Target = _EXACT  # What it needs of repairs.
-    in_halves: Callable[[ProviderOptions], bool] = lambda settings: False  # If it is float16.
+    # Whether it computes in float16 with these options.
+    in_halves: Callable[[ProviderOptions], bool] = lambda settings: False
     vector_scalars: bool = False  # It needs each scalar input as a vector of one element.
     widens_scalars: bool = False  # It may return a scalar output as a vector of one element.
     miscounts_inputs: bool = False  # After an input that no node reads, it feeds each one wrongly.
-    offloads_quantizers: bool = False  # It means to leave inputs' Q and outputs' DQ to the CPU.
+    # It leaves the inputs' quantisers and the outputs' dequantisers to the CPU on purpose.
+    offloads_quantizers: bool = False
     most_foreign_nodes: int | None = None  # It takes no node of a graph with more that it lacks.
 
     # Its files.

@@ -39,9 +39,8 @@ class MergedGraph:
     readers: Mapping[str, Sequence[Step]]
     values: dict[str, Value] = field(default_factory=dict)
     size_inputs: dict[MergedSizeInput, Tensor] = field(default_factory=dict)
-    nan_flags: list[Tensor] = field(
-        default_factory=list
-    )  # NaN for a row that NaN may have crossed.
+    # NaN for a row that NaN may have crossed.
+    nan_flags: list[Tensor] = field(default_factory=list)
     memo: dict[Hashable, Tensor] = field(default_factory=dict)
 
     @property

@@ -34,7 +34,7 @@ def _single(function: str, a: Scalar, b: Scalar) -> Any:
     return call("single", call(function, a, b))
 
 
-_plus, _minus = partial(_single, "add"), partial(_single, "subtract")
+_minus = partial(_single, "subtract")
 _times, _over = partial(_single, "multiply"), partial(_single, "divide")
 
 
