@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dynshape
-from tests.models import assert_same, floats, model, plain
+from tests.models import assert_same, check, floats, model, plain
 from tests.state.decoders import one_thread
 
 FEATURES = ("padding", "cuts", "tiles", "stages", "branches", "merging", "state")
@@ -90,3 +90,14 @@ def test_features_combine(features):
 
 def graph_runs(stats):
     return sum(each.runs for each in stats.buckets)
+
+
+def test_a_cache_gives_no_stage_that_ends_elsewhere_under_other_buckets(tmp_path):
+    """Both settings make three graphs of the same sizes, but each ends them after other nodes."""
+    layers = " ".join(f"c{n + 1} = Conv<pads=[2,0,2,0]>(c{n}, k)" for n in range(6))
+    nodes = f"{layers}  m = GlobalAveragePool(c6)  y = Sub(c6, m)"
+    source = model(f"g (float[1,2,h,w] c0) => (float[1,2,h,w] y) {{ {nodes} }}", k=(2, 2, 5, 1))
+    for most in (48, 64):
+        dims = {"h": [16, most], "w": 4}
+        session = dynshape.InferenceSession(source, one_thread(), dims=dims, cache_dir=tmp_path)
+        check(session, plain(source), {"c0": floats(1, 2, 9, 7)})

@@ -102,7 +102,9 @@ class Analysis(Dims):
             [(each.name, each.shape) for each in self.signature.inputs.values()],
             [(name, spell(size), self.is_padded(name)) for name, size in self.sizes.items()],
             sorted(spell(each.condition) for each in self.requirements),
-            [len(self.stages), self.plain, [stage.program.trusting for stage in self.statics]],
+            # The largest bucket decides where the stages of a tiled model end.
+            [(sorted(stage.inputs), sorted(stage.outputs)) for stage in self.stages],
+            [self.plain, [stage.program.trusting for stage in self.statics]],
             [stage.kept for stage in self.statics],
         ]
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
