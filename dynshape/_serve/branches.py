@@ -81,7 +81,7 @@ class Branches:
 
     def _holds(self, decision: _Decision, feeds: Feeds) -> bool:
         condition = decision.condition
-        values = (feeds[name].tobytes() for name in condition.values)
+        values = (np.asarray(feeds[name]).tobytes() for name in condition.values)
         key = *values, *(feeds[each.input].shape for each in condition.measures)
         if (truth := decision.truths.get(key)) is None:
             if len(decision.truths) >= _MOST_TRUTHS:
@@ -90,7 +90,7 @@ class Branches:
         return truth
 
     def _evaluated(self, condition: Condition, feeds: Feeds) -> bool:
-        given = {name: feeds[name] for name in condition.values}
+        given = {name: np.asarray(feeds[name]) for name in condition.values}
         refusal = "The model cannot choose a branch for the inputs "
         refusal += f"{ {name: x.tolist() for name, x in given.items()} }."
         for each in condition.measures:

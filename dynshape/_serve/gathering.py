@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from dynshape._plan import Guard
@@ -56,7 +57,7 @@ class Gathering:
             made = (yield from self.route.work(asked, feeds, options)) if self.route else []
             results = dict(zip(asked, made, strict=True))
             for name in sources:
-                whole = results[name] if name in results else feeds[name]
+                whole = results[name] if name in results else np.asarray(feeds[name])
                 add(name, whole, [0] * whole.ndim, whole.shape)
         for tally in tallies.values():
             results |= tally.results(self.sizes)

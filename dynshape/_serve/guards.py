@@ -57,7 +57,7 @@ def holds(guard: Guard, x: Any) -> bool:
         case "numbers" if isinstance(x, Cell):
             return x.is_finite
         case "nonzero":
-            return bool(x.all())
+            return bool(np.asarray(x).all())
         case "zero":
             return not x.any()
         case _:

@@ -458,3 +458,27 @@ def test_select_does_not_guess_between_fixed_axes():
     source = model("g (float[2,3] x, float[2,2,3] h) => (float[2,2,3] hn) { hn = Add(h, x) }")
     with pytest.raises(ShapeError, match="which axis of its state is the batch"):
         session_for(source, None, {"h": "hn"}).stream().select([1, 0])
+
+
+READS_ITS_STATE = {
+    "to choose a branch": (
+        "int64[1]",
+        """is_first = Equal(h, zero)  hn = Add(h, one)
+        y = If(is_first) <then_branch = a () => (float[?,4] p) { p = MatMul(x, w) },
+                          else_branch = b () => (float[?,4] q) { q = Relu(x) }>""",
+    ),
+    "for a statistic": ("float[b,4]", "m = ReduceMean(h, zero)  hn = Add(x, m)  y = Relu(hn)"),
+}
+
+
+@pytest.mark.parametrize(("kind", "nodes"), READS_ITS_STATE.values(), ids=READS_ITS_STATE)
+def test_the_host_can_read_the_values_of_the_state(kind, nodes):
+    text = f"g (float[b,4] x, {kind} h) => (float[b,4] y, {kind} hn) {{ {nodes} }}"
+    source = model(text, 18, w=(4, 4), zero=np.array([0]), one=np.array([1]))
+    state = floats(3, 4) if kind.startswith("float") else np.array([0])
+    session, oracle = session_for(source, {"b": 2}, {"h": "hn"}), plain(source)
+    stream = session.stream({"h": state})
+    for _ in range(2):
+        y, state = oracle.run(None, {"x": floats(3, 4), "h": state})
+        assert_same(stream.run(None, {"x": floats(3, 4)}), [y])
+    assert session.stats().cpu_runs == 0
