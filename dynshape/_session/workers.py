@@ -1,9 +1,11 @@
 """The threads behind `submit` and `run_async`."""
 
+import operator
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -22,7 +24,7 @@ class _Task:
     start: Callable[[], Work[list[Any]]]
     sequence: object
     lease: Lease | None
-    order: int  # Streams are locked in this order, so that two threads cannot deadlock.
+    order: int  # Streams are locked in this order, so that two threads cannot deadlock. Else 0.
     future: Future[list[Any]] = field(default_factory=Future)
     submitted: float = field(default_factory=perf_counter)
 
@@ -53,7 +55,8 @@ class Workers:
         when_done: Callable[[Future[list[Any]]], object] | None = None,
     ) -> Future[list[Any]]:
         """`when_done` is called on the thread that has done the work."""
-        task = _Task(start, sequence or object(), self._executor.lease(), id(sequence))
+        order = id(sequence) if sequence else 0
+        task = _Task(start, sequence or object(), self._executor.lease(), order)
         if when_done:
             task.future.add_done_callback(when_done)
         with self._lock:
@@ -63,6 +66,14 @@ class Workers:
             self._tasks[task] = None
         return task.future
 
+    def wait_for(self, *sequences: object) -> None:
+        """Wait for the tasks of these sequences. A callback does not, since it holds them up."""
+        if not (self._tasks or self._busy) or threading.current_thread() in self._threads:
+            return
+        with self._lock:
+            tasks = [*self._tasks, *self._busy.values()]
+        wait([task.future for task in tasks if task.sequence in sequences])
+
     def _start_thread(self) -> None:
         thread = threading.Thread(target=self._serve, name="dynshape", daemon=False)
         self._threads.add(thread)
@@ -71,22 +82,37 @@ class Workers:
     def _serve(self) -> None:
         tasks: list[_Task] = []
         while tasks := self._next(done=tasks):
-            try:
-                drive(together(map(self._work, sorted(tasks, key=lambda task: task.order))))
-            except BaseException as error:  # It belongs to no one request, and none may hang.
-                for task in tasks:
-                    if not task.future.done():
-                        task.future.set_exception(error)
+            self._run_together(sorted(tasks, key=lambda task: task.order))
+
+    def _run_together(self, tasks: list[_Task]) -> None:
+        # A future runs its callbacks on this thread. One that used a stream whose step is still
+        # in progress here would wait for ever, so the outcomes then wait for all the steps.
+        deferred: list[Callable[[], object]] = []
+        has_steps = any(task.order for task in tasks)
+        works = [self._work(x, deferred.append if has_steps else operator.call) for x in tasks]
+        failure = None
+        try:
+            drive(together(works))
+        except BaseException as error:  # It belongs to no one request, and none may hang.
+            failure = error
+        for work in works:
+            work.close()  # The traceback would keep it suspended, with its stream's lock.
+        for deliver in deferred:
+            deliver()
+        for task in tasks:
+            if failure and not task.future.done():
+                task.future.set_exception(failure)
 
     def _next(self, done: list[_Task]) -> list[_Task]:
         for task in done:
             task.lease = None
         with self._lock:
-            self._busy.difference_update(task.sequence for task in done)
+            for task in done:
+                self._busy.pop(task.sequence, None)
             taken = []
             for task in self._tasks:
                 if task.sequence not in self._busy:
-                    self._busy.add(task.sequence)
+                    self._busy[task.sequence] = task
                     taken.append(task)
                     if len(taken) == self._at_once:
                         break
@@ -96,21 +122,20 @@ class Workers:
                 self._threads.discard(threading.current_thread())
             return taken
 
-    def _work(self, task: _Task) -> Work[None]:
+    def _work(self, task: _Task, deliver: Callable[[Callable[[], object]], object]) -> Work[None]:
         if not task.future.set_running_or_notify_cancel():
             return
-        counts, outcome = self._executor.resources.counts, None
+        counts = self._executor.resources.counts
         counts.wait_seconds += perf_counter() - task.submitted
         try:
-            outcome = yield from task.start()
+            outcome = partial(task.future.set_result, (yield from task.start()))
         except Exception as error:
-            task.future.set_exception(error)
+            outcome = partial(task.future.set_exception, error)
         counts.busy_seconds += perf_counter() - task.submitted
-        if outcome is not None:
-            task.future.set_result(outcome)
+        deliver(outcome)
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
         self._tasks: dict[_Task, None] = {}  # Oldest first.
-        self._busy: set[object] = set()
+        self._busy: dict[object, _Task] = {}  # The task in progress of each sequence.
         self._threads = set()

@@ -10,7 +10,9 @@ import pytest
 
 import dynshape
 from dynshape._serve.execute import Execution
+from dynshape._session.workers import Workers
 from tests.models import assert_same, centring, encoder, floats, model, plain, tokens
+from tests.state.decoders import decoder, session_for
 
 PATIENCE = 60
 
@@ -96,3 +98,29 @@ def test_statistics_are_plain_data_and_each_request_is_logged(caplog):
     assert json.loads(json.dumps(data)) == data
     assert (data["runs"], data["waiting"], data["buckets"][0]["sizes"]["seq"]) == (2, 0, 8)
     assert data["wait_seconds"] >= data["buckets"][0]["compile_seconds"] > 0 < data["run_seconds"]
+
+
+def steps_on_one_thread(monkeypatch):
+    """Two streams, and a step of each that one thread drives side by side."""
+    session = session_for(decoder(), {"batch": 2, "seq": 1, "total": 8}, merge=True)
+    streams, feeds = [session.stream(), session.stream()], {"input_ids": np.array([[1]])}
+    with monkeypatch.context() as patched:
+        patched.setattr(Workers, "_start_thread", lambda self: None)
+        futures = [stream.submit(None, feeds) for stream in streams]
+    return streams, futures, threading.Thread(target=session._workers._serve, daemon=True)
+
+
+def test_a_callback_may_use_another_stream_of_its_run(monkeypatch):
+    streams, futures, worker = steps_on_one_thread(monkeypatch)
+    for future, other in zip(futures, streams[::-1], strict=True):
+        future.add_done_callback(lambda _, other=other: other.close())
+    worker.start()
+    assert all(future.result(PATIENCE) for future in futures)
+
+
+def test_an_error_of_a_whole_run_leaves_its_streams_usable(monkeypatch):
+    streams, futures, worker = steps_on_one_thread(monkeypatch)
+    monkeypatch.setattr(Execution, "launch", lambda *_: 1 / 0)
+    worker.start()
+    assert all(type(future.exception(PATIENCE)) is ZeroDivisionError for future in futures)
+    assert not any(stream._lock.locked() for stream in streams)
