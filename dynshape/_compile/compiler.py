@@ -20,7 +20,7 @@ from dynshape._compile.planning.notices import describe_stage
 from dynshape._compile.planning.specialize import condition_model, host_model, specialize
 from dynshape._compile.planning.state import state_of, with_state_pinned
 from dynshape._compile.proofs import Flow, prove, proven_axes
-from dynshape._compile.rules.standard.branches import Condition as TracedCondition
+from dynshape._compile.rules.standard.branches import TracedCondition
 from dynshape._config.policy import Policy
 from dynshape._model.model import copy_of
 from dynshape._plan import Change, Condition, Path, Plan

@@ -6,8 +6,8 @@ from typing import Any
 
 from onnx import ModelProto, NodeProto, helper
 
+from dynshape._compile.ir.registry import operator_of
 from dynshape._compile.passes import Tensor
-from dynshape._compile.passes.walk import operator_of
 from dynshape._compile.planning.reference import returning, rounding_factors, with_other_rounding
 from dynshape._errors import ProviderError
 from dynshape._model import Model

@@ -2,8 +2,7 @@
 
 import pytest
 
-from dynshape._compile.ir.registry import all_rules
-from dynshape._compile.passes.walk import operator_of
+from dynshape._compile.ir.registry import all_rules, operator_of
 from dynshape._model.traverse import all_nodes
 from tests.rules.families import FAMILIES
 from tests.rules.harness import check_case

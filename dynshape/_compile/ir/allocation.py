@@ -20,7 +20,7 @@ from dynshape._sizes import (
 
 def allocated(node: Node, size: Size, *, certain: bool = False) -> Size:
     """`size` as the size of a new axis. If `certain`, the model rejects a negative one."""
-    room = reserved(size) if node.builder.all_or_nothing else size
+    room = reserved(size) if node.builder.uses_upper_bounds else size
     if is_measured(fullest(room)):
         raise Leak("nothing bounds the size of its result")
     node.require(actual(size), ">=", 0, certain=certain, real_only=is_bounded(room))

@@ -68,9 +68,8 @@ class Builder:
         self.pairs: dict[str, Pairs] = {}
         # The statistics of the whole request, for the norm that is being walked, if it is tiled.
         self.statistics: Mapping[str, Tensor] = {}
-        self.all_or_nothing = (
-            False  # Whether this walk is dropped unless it gives one static stage.
-        )
+        # Whether sizes that the data decides get room by their bounds: see `passes.bounding`.
+        self.uses_upper_bounds = False
         self.compute: Callable[..., str] | None = None  # Emits a tensor of measured sizes.
         self._taken = taken
         self._numbers = itertools.count()

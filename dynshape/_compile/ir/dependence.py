@@ -9,7 +9,7 @@ from functools import reduce
 from typing import Literal, TypeAlias
 
 from dynshape._compile.ir.facts import Fact, Tensor
-from dynshape._plan.statistics import StatisticKind as StatisticKind
+from dynshape._plan.statistics import StatisticKind
 from dynshape._plan.windows import Window
 from dynshape._sizes import Point, Scalar, Size, all_dims, is_measured
 

@@ -151,7 +151,7 @@ class Tensor:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Items(Tensor):
-    """A sequence of tensors. No step makes it, and only a rule with `Trait.SEQUENCES` takes it.
+    """A sequence. It has no step and no axes, and only a rule with `Trait.SEQUENCES` takes it.
 
     tensors  its items
     stacked  there is one tensor instead, whose first axis runs over the items

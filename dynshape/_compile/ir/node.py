@@ -11,15 +11,7 @@ import numpy as np
 from onnx import GraphProto, NodeProto, TypeProto
 
 from dynshape._compile.ir.builder import Builder
-from dynshape._compile.ir.dependence import (
-    GLOBAL,
-    POINTWISE,
-    Claims,
-    Local,
-    Reach,
-    StatisticKind,
-    Summary,
-)
+from dynshape._compile.ir.dependence import GLOBAL, POINTWISE, Claims, Local, Reach, Summary
 from dynshape._compile.ir.facts import (
     BOOL,
     FLOAT32,
@@ -33,8 +25,10 @@ from dynshape._compile.ir.facts import (
     scalars,
 )
 from dynshape._compile.ir.inference import SizeNames, infer
-from dynshape._compile.ir.program import Body, Origin, Relation, Repair, Requirement, Step
+from dynshape._compile.ir.program import Body, Step
 from dynshape._compile.ir.registry import Operator, operator
+from dynshape._plan.statistics import StatisticKind
+from dynshape._plan.values import Origin, Relation, Repair, Requirement
 from dynshape._sizes import (
     Expr,
     Scalar,

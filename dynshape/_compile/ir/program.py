@@ -19,11 +19,7 @@ from dynshape._compile.ir.dependence import (
 )
 from dynshape._compile.ir.facts import Fact, Tensor, scalars
 from dynshape._compile.ir.registry import Trait
-from dynshape._plan.values import Origin as Origin
-from dynshape._plan.values import Relation as Relation
-from dynshape._plan.values import Repair as Repair
-from dynshape._plan.values import Requirement as Requirement
-from dynshape._plan.values import SizeTensor
+from dynshape._plan.values import Origin, Repair, SizeTensor
 from dynshape._sizes import Scalar, all_dims
 
 

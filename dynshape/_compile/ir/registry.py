@@ -5,7 +5,7 @@ An operator's entry holds up to three things. Its `rule` repairs padding and sta
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from functools import cache
@@ -228,3 +228,8 @@ def operator(domain: str, op: str, opset: int) -> Operator:
         tuple(each.type_str for each in schema.outputs) if schema else (),
         frozenset(schema.attributes) if schema else frozenset(),
     )
+
+
+def operator_of(proto: onnx.NodeProto, opsets: Mapping[str, int]) -> Operator:
+    domain = "" if proto.domain == "ai.onnx" else proto.domain
+    return operator(domain, proto.op_type, opsets.get(domain, 1))

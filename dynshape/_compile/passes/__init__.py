@@ -4,10 +4,11 @@ from dynshape._compile.ir.facts import Fact, Opaque, Tensor
 from dynshape._compile.ir.program import Program
 from dynshape._compile.passes.analysis import Analysis, Constraints, analyse
 from dynshape._compile.passes.signature import signature_of
-from dynshape._compile.passes.stages import Host, Stage, Static
+from dynshape._compile.passes.stages import AnalysedStage, Host, Static
 from dynshape._compile.passes.survey import Graph
 
 __all__ = [
+    "AnalysedStage",
     "Analysis",
     "Constraints",
     "Fact",
@@ -15,7 +16,6 @@ __all__ = [
     "Host",
     "Opaque",
     "Program",
-    "Stage",
     "Static",
     "Tensor",
     "analyse",

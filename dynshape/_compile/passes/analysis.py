@@ -8,17 +8,16 @@ from functools import cached_property
 from dynshape._compile.ir.arithmetic import small_shape
 from dynshape._compile.ir.facts import Fact, Opaque, Tensor, scalars
 from dynshape._compile.ir.parts import Caches
-from dynshape._compile.ir.program import Origin, Repair
 from dynshape._compile.passes.bounding import bounded_stage, falls_short, offsets_of
-from dynshape._compile.passes.naming import DataDims
-from dynshape._compile.passes.stages import Host, Stage, Static
+from dynshape._compile.passes.stages import AnalysedStage, Host, Static
 from dynshape._compile.passes.staging import Stager
-from dynshape._compile.passes.survey import Graph, Survey, fed
+from dynshape._compile.passes.survey import DataDims, Graph, Survey, fed
 from dynshape._compile.passes.ties import solve, tied_as_a_whole
 from dynshape._compile.passes.trust import can_be_checked
-from dynshape._compile.passes.walk import LeakingNode
 from dynshape._errors import ConfigError
+from dynshape._plan.case import LeakingNode
 from dynshape._plan.signature import Dims, Signature
+from dynshape._plan.values import Origin, Repair
 from dynshape._sizes import (
     Size,
     actual,
@@ -41,9 +40,8 @@ class Constraints:
 
     unpadded: frozenset[str] = frozenset()
     follows: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # A formula, its setting.
-    strength: Mapping[str, int] = field(
-        default_factory=dict
-    )  # Of two tied dims, the weaker follows.
+    # Of two tied dims, the weaker follows.
+    strength: Mapping[str, int] = field(default_factory=dict)
     witness: Mapping[str, int] | None = None  # A request that every assumption must fit.
     plain: bool = False  # Repair nothing.
     allows_cpu: bool = True
@@ -55,7 +53,7 @@ class Constraints:
 
 @dataclass(frozen=True, eq=False)
 class Analysis(Dims):
-    stages: Sequence[Stage]
+    stages: Sequence[AnalysedStage]
     outputs: Mapping[str, Fact]
     leaks: Sequence[LeakingNode]
     repairs: Sequence[tuple[Origin, Repair]]
@@ -198,7 +196,7 @@ def settled(
         builder.caches = Caches(
             constraints.state, graph.writable(constraints.state), constraints.largest
         )
-        builder.all_or_nothing = offsets is not None
+        builder.uses_upper_bounds = offsets is not None
         inputs = _inputs(graph, signature, sizes, constraints.zeroed)
         survey = Survey(graph, builder, inputs, offsets or (), data_dims=data_dims.by_place)
         if past_leaks:

@@ -13,9 +13,9 @@ import numpy as np
 
 from dynshape._compile.ir.facts import INT32, INT64, Fact, Items, Leak, Tensor, scalars
 from dynshape._compile.ir.measuring import guarded
+from dynshape._compile.ir.registry import operator_of
 from dynshape._compile.passes.stages import Static
 from dynshape._compile.passes.survey import Survey
-from dynshape._compile.passes.walk import operator_of
 from dynshape._plan.values import Requirement
 from dynshape._sizes import Point, at_bucket, fullest, is_measured, shrinks
 

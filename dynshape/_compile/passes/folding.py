@@ -8,7 +8,7 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from dynshape._compile.ir.arithmetic import plain_values, small_shape
 from dynshape._compile.ir.facts import Fact, Tensor, span_of
-from dynshape._compile.passes.walk import operator_of
+from dynshape._compile.ir.registry import operator_of
 from dynshape._sizes import product
 
 # Runs a model that has no inputs and one output. None if it cannot.

@@ -102,4 +102,4 @@ class Host:
         return len(self.nodes)
 
 
-Stage = Static | Host
+AnalysedStage = Static | Host

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from dynshape._compile.ir.facts import Fact, Tensor, scalars
-from dynshape._compile.ir.registry import Trait
+from dynshape._compile.ir.registry import Trait, operator_of
 from dynshape._compile.passes.bounding import bounded_stage, falls_short
-from dynshape._compile.passes.stages import Host, Stage, Static
+from dynshape._compile.passes.stages import AnalysedStage, Host, Static
 from dynshape._compile.passes.survey import Survey, fed
-from dynshape._compile.passes.walk import operator_of, origin_of
+from dynshape._compile.passes.walk import origin_of
 from dynshape._compile.passes.windows import global_nodes
 from dynshape._model.traverse import all_nodes
 from dynshape._plan.values import Requirement, SizeTensor
@@ -48,7 +48,7 @@ class Stager:
             if known or (derived and self._is_repeatable(index)):
                 self._copied.add(index)
 
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[AnalysedStage]:
         while True:
             groups = self._groups()
             idle = [g for g in groups if g[0] not in self._hosts and not self._is_worth_a_graph(g)]
@@ -211,7 +211,7 @@ class Stager:
                     pending.append(maker)
         return found
 
-    def _stage(self, group: list[int], groups: list[list[int]]) -> Stage | int:
+    def _stage(self, group: list[int], groups: list[list[int]]) -> AnalysedStage | int:
         """The stage of these nodes, or a node that turns out to leak."""
         graph, facts, on_host = self._graph, self._survey.facts, group[0] in self._hosts
         indices = sorted({*group, *self._closure(group)})
@@ -242,9 +242,9 @@ class Stager:
             for name, x in inputs.items()
         }
 
-        def walked(all_or_nothing: bool) -> tuple[Survey, int | None]:
+        def walked(uses_upper_bounds: bool) -> tuple[Survey, int | None]:
             builder = graph.builder(self._witness, trusts_nothing=True)
-            builder.all_or_nothing = all_or_nothing
+            builder.uses_upper_bounds = uses_upper_bounds
             survey = Survey(graph, builder, padded)
             survey.facts.update({n: builder.constant(x.value, x.dtype) for n, x in known.items()})
             return survey, self._visit(survey, indices, outputs)

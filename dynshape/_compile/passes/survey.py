@@ -1,5 +1,7 @@
 """Walking a whole model, or a part of it."""
 
+import itertools
+import re
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -17,10 +19,11 @@ from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import operator
 from dynshape._compile.ir.repairs import compact
 from dynshape._compile.passes.folding import ConstantFolder, Evaluate
+from dynshape._compile.passes.signature import is_placeholder
 from dynshape._compile.passes.stages import Static
 from dynshape._compile.passes.state import with_state_in_place
 from dynshape._compile.passes.trust import to_watch
-from dynshape._compile.passes.walk import LeakingNode, Walk, origin_of
+from dynshape._compile.passes.walk import Walk, origin_of
 from dynshape._compile.rules.halves import mentions_halves
 from dynshape._compile.rules.rewrites import rewritten
 from dynshape._compile.rules.special_values import may_divide_by_repaired_zero
@@ -28,7 +31,8 @@ from dynshape._config.target import ANY_PROVIDER, Target
 from dynshape._errors import ConfigError
 from dynshape._model import Model
 from dynshape._model.traverse import inner_names
-from dynshape._plan.signature import Input
+from dynshape._plan.case import LeakingNode
+from dynshape._plan.signature import Input, Signature
 from dynshape._plan.values import Origin, Requirement, blank
 from dynshape._sizes import (
     Kind,
@@ -249,3 +253,32 @@ class Survey:
         if isinstance(fact, Opaque):
             return fact
         return compact(self.node_for(Origin(name, "output")), fact)
+
+
+# What exporters and ONNX's inference make up: unk__12, Rangeoutput_dim_0, u0, 2*s1.
+_MADE_UP = re.compile(r"unk_.*|.*_dim_\d+|.*_o\d+_+d\d+|[su]\d+|.*\W.*")
+
+
+class DataDims:
+    """Names each dim as the model declares its axis, or else in the style of `range_length`."""
+
+    def __init__(self, graph: Graph, signature: Signature) -> None:
+        self.by_place: dict[str, str] = {}  # By `tensor:axis`, which names a dim as well.
+        self._graph = graph
+        self._taken = {n for each in signature.inputs.values() for n in each.declared}
+
+    def name(self, op: str, tensor: str, axis: int) -> str:
+        if (place := f"{tensor}:{axis}") not in self.by_place:
+            base = f"{op.lower()}_length"
+            numbered = (f"{base}_{number}" for number in itertools.count(2))
+            names = itertools.chain(self._declared(tensor, axis), [base], numbered)
+            self.by_place[place] = next(name for name in names if name not in self._taken)
+            self._taken.add(self.by_place[place])
+        return self.by_place[place]
+
+    def _declared(self, tensor: str, axis: int) -> list[str]:
+        kind = self._graph.declared.get(tensor)
+        names = [dim.dim_param for dim in kind.tensor_type.shape.dim] if kind else []
+        return [
+            n for n in names[axis : axis + 1] if not is_placeholder(n) and not _MADE_UP.fullmatch(n)
+        ]

@@ -16,12 +16,11 @@ from onnx import NodeProto
 
 from dynshape._compile.ir.dependence import Claims, Summary, grows
 from dynshape._compile.ir.facts import FLOAT32, FLOAT64, Axis, Fact, Tensor, axes_of, scalars
-from dynshape._compile.ir.registry import Trait
+from dynshape._compile.ir.registry import Trait, operator_of
 from dynshape._compile.passes.analysis import Analysis, Constraints, settled
 from dynshape._compile.passes.stages import Host, Static
 from dynshape._compile.passes.staging import Stager
 from dynshape._compile.passes.survey import Graph, Survey
-from dynshape._compile.passes.walk import operator_of
 from dynshape._compile.rules.standard.reshape import factors_of, reshaped
 from dynshape._model.traverse import subgraphs
 from dynshape._plan.statistics import Statistic

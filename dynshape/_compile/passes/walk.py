@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,11 +17,12 @@ from dynshape._compile.ir.facts import Fact, Items, Leak, Opaque, Tensor, Unreli
 from dynshape._compile.ir.inference import SizeNames, captures, function_body, infer, reads
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import Step, Verbatim
-from dynshape._compile.ir.registry import Operator, Rule, Trait, operator
+from dynshape._compile.ir.registry import Rule, Trait, operator_of
 from dynshape._compile.passes.state import in_parts
 from dynshape._compile.rules.bands import follow_band
 from dynshape._errors import logger
 from dynshape._model.traverse import all_nodes
+from dynshape._plan.case import LeakingNode
 from dynshape._plan.values import Origin
 from dynshape._signals import unless_signalled
 from dynshape._sizes import (
@@ -52,22 +52,8 @@ _LOADS_DEEP_GRAPHS, _DEEPEST_BEFORE_THAT = (1, 32), 6
 _DEEPEST_FORMULA = 64
 
 
-@dataclass(frozen=True)
-class LeakingNode:
-    """A node that padding along `dims` would change."""
-
-    origin: Origin
-    reason: str
-    dims: frozenset[str]
-
-
 def origin_of(proto: NodeProto) -> Origin:
     return Origin(proto.name or next(filter(None, proto.output), ""), proto.op_type)
-
-
-def operator_of(proto: NodeProto, opsets: Mapping[str, int]) -> Operator:
-    domain = "" if proto.domain == "ai.onnx" else proto.domain
-    return operator(domain, proto.op_type, opsets.get(domain, 1))
 
 
 class Walk:

@@ -13,7 +13,7 @@ from onnx import ModelProto, numpy_helper
 from dynshape._compile.passes import Graph, signature_of
 from dynshape._compile.planning.cases import AnalysedCase, make_case
 from dynshape._compile.planning.selection import select, unknown_dim
-from dynshape._compile.rules.standard.branches import Condition, conditions, decided
+from dynshape._compile.rules.standard.branches import TracedCondition, conditions, decided
 from dynshape._config.buckets import Follows
 from dynshape._config.policy import Policy
 from dynshape._config.settings import Setting
@@ -67,13 +67,13 @@ class Branch:
             if any(self._holds(self.condition, each) == truth for each in trials):
                 yield from self.side(self.condition, truth).reachable()
 
-    def side(self, condition: Condition, truth: bool) -> "Branch":
+    def side(self, condition: TracedCondition, truth: bool) -> "Branch":
         if truth not in self._sides:
             proto, path = decided(self.proto, condition, truth), [*self.path, (condition, truth)]
             self._sides.setdefault(truth, Branch(self._whole, proto, path))
         return self._sides[truth]
 
-    def _holds(self, condition: Condition, feeds: Values) -> bool | None:
+    def _holds(self, condition: TracedCondition, feeds: Values) -> bool | None:
         values = (feeds[name].tobytes() for name in condition.values)
         key = condition, *values, *(feeds[node.input[0]].shape for node in condition.measured)
         if (truth := self._truths.get(key)) is None:
@@ -111,7 +111,7 @@ class Branch:
         return [dict(zip(options, each, strict=True)) for each in chosen]
 
 
-Decision = tuple[Condition, bool]
+Decision = tuple[TracedCondition, bool]
 
 
 def branching(graph: Graph, policy: Policy) -> Branch | None:

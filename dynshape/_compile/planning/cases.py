@@ -21,7 +21,6 @@ from dynshape._config.settings import Setting, SettingSource
 from dynshape._errors import ConfigError
 from dynshape._plan import Case, Change, Signature
 from dynshape._plan.buckets import MOST_BUCKETS, Ladder, Maximum
-from dynshape._plan.case import LeakingNode
 
 _ORDINARY = Change()
 
@@ -77,7 +76,7 @@ def make_case(graph: Graph, policy: Policy, change: Change = _ORDINARY) -> Analy
         tokens=next((n for n in ladders if n in settings and settings[n].role == "tokens"), None),
         lengths=tuple(dict.fromkeys(lengths)),
         repairs=analysis.repairs,
-        leaks=[LeakingNode(each.origin, each.reason, each.dims) for each in analysis.leaks],
+        leaks=analysis.leaks,
         notice=fallback_notice(analysis),
         unreliable=dispute(analysis),
         drops_checks=any(stage.program.drops_checks for stage in statics),

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, helper
 
-from dynshape._compile.ir.registry import Trait
+from dynshape._compile.ir.registry import Trait, operator_of
 from dynshape._compile.passes import Fact, Graph, Host, Static, Tensor
-from dynshape._compile.passes.walk import operator_of
 from dynshape._model.model import copy_of
 from dynshape._model.traverse import subgraphs
 from dynshape._plan.values import SizeTensor

@@ -26,7 +26,7 @@ from dynshape._compile.ir.registry import MICROSOFT, operator
 from dynshape._compile.passes import Fact, Graph, Host, Opaque, Program, Tensor
 from dynshape._compile.rules.fusions import keep_from_lossy_fusions
 from dynshape._compile.rules.qdq import regrouped
-from dynshape._compile.rules.standard.branches import Condition
+from dynshape._compile.rules.standard.branches import TracedCondition
 from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._sizes import Expr, Point, all_dims, at_bucket
 
@@ -34,7 +34,7 @@ from dynshape._sizes import Expr, Point, all_dims, at_bucket
 def specialize(graph: Graph, program: Program, bucket: Mapping[str, int]) -> ModelProto:
     """The static graph of one bucket. Its large weights are stubs of the model's."""
     program = regrouped(program, graph.target, graph.opsets[""], bucket)
-    writer = _Writer(graph, program, Point(bucket))
+    writer = _NodeWriter(graph, program, Point(bucket))
     model = _shell(graph, program.needed - program.inputs.keys())
     if MICROSOFT not in graph.opsets and any(s.domain == MICROSOFT for s in nested(program.steps)):
         model.opset_import.append(helper.make_opsetid(MICROSOFT, 1))
@@ -79,7 +79,7 @@ def host_model(graph: Graph, stage: Host) -> ModelProto:
     return model
 
 
-def condition_model(like: ModelProto, condition: Condition) -> ModelProto:
+def condition_model(like: ModelProto, condition: TracedCondition) -> ModelProto:
     """What an If tests, from the inputs that it reads and the results of its Shape nodes."""
     sizes = [
         helper.make_tensor_value_info(node.output[0], TensorProto.INT64, None)
@@ -124,7 +124,7 @@ def _forget_sizes(kind: TypeProto) -> None:
             _forget_sizes(getattr(kind, container).elem_type)
 
 
-class _Writer:
+class _NodeWriter:
     """Writes steps as ONNX nodes.
 
     Values get the user's names back, so a dump reads like the model.

@@ -14,11 +14,11 @@ from dynshape._compile.ir.dependence import POINTWISE
 from dynshape._compile.ir.facts import Leak, Tensor, scalars
 from dynshape._compile.ir.inference import captures, reads
 from dynshape._compile.ir.program import Step, nested
-from dynshape._compile.ir.registry import MICROSOFT, Trait
+from dynshape._compile.ir.registry import MICROSOFT, Trait, operator_of
 from dynshape._compile.passes import Constraints, Graph, signature_of
 from dynshape._compile.passes.analysis import settled
 from dynshape._compile.passes.state import stands_for_unchanged
-from dynshape._compile.passes.walk import operator_of, origin_of
+from dynshape._compile.passes.walk import origin_of
 from dynshape._errors import ConfigError
 from dynshape._model.traverse import all_nodes
 from dynshape._plan.values import Origin, Requirement

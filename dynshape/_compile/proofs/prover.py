@@ -237,7 +237,7 @@ class Prover:
         return "" if not own else "tokens" if own == {self.token_dim} else "context"
 
     def _is_regular(self, size: Size) -> bool:
-        """Fixed, a multiple of the tokens or of the context, or the tokens after a fixed lead."""
+        """Whether a size is fixed, a multiple of the tokens or context, or tokens plus a lead."""
         if not self._spans(size):
             return True
         factor = terms(size)[-1][1]

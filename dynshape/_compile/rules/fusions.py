@@ -216,7 +216,7 @@ def _origin(node: NodeProto) -> tuple[str, str]:
 
 
 class _Barriers:
-    """The optimiser neither drops Max(x, x) nor looks past it, and NPUs run it."""
+    """Adds barriers. The optimiser neither drops Max(x, x) nor looks past it, and NPUs run it."""
 
     def __init__(self, model: ModelProto) -> None:
         self._model = model
@@ -379,7 +379,7 @@ def _residual_norm(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
 
 
 def _gather_by_range(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
-    """It becomes a Slice, which neither wraps around nor fails at an end."""
+    """A Gather by a Range becomes a Slice, which neither wraps around nor fails at an end."""
     if wiring.maker(node.input[1], "Range"):
         yield _Place(node, 1, None)
 

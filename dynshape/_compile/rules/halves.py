@@ -13,7 +13,7 @@ from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper
 
 from dynshape._compile.ir.facts import Opaque
 from dynshape._compile.ir.inference import SizeNames, infer, reads
-from dynshape._compile.ir.registry import Operator, Trait, operator
+from dynshape._compile.ir.registry import Trait, operator_of
 from dynshape._model.traverse import all_nodes, defined, inner_names, subgraphs
 
 _HALF, _SINGLE = TensorProto.FLOAT16, TensorProto.FLOAT
@@ -97,11 +97,10 @@ class _Rewriter:
     def _in_single_precision(
         self, graph: GraphProto, types: Mapping[str, int], halves: set[str]
     ) -> set[int]:
-        """The indices of those nodes. One whose types are not all known is left to onnxruntime."""
+        """The indices of the nodes that run in float32. One with unknown types is left as it is."""
         makers: dict[str, int] = {}
-        readers: defaultdict[int | None, set[int]] = defaultdict(
-            set
-        )  # Of a node's float16 results.
+        # For each node, those that read its float16 results.
+        readers: defaultdict[int | None, set[int]] = defaultdict(set)
         copies, lacking = set(), set()
         for index, node in enumerate(graph.node):
             if node.op_type in _COPYING and halves.issuperset([*node.input, *node.output]):
@@ -125,15 +124,15 @@ class _Rewriter:
             else:
                 converts = node.op_type in _CONVERTING and not makers.keys().isdisjoint(node.input)
                 is_lone = before | readers[index] <= lacking and index not in returning
-                has_rule = self._operator(node).rule is not None
+                has_rule = operator_of(node, self._opsets).rule is not None
                 is_wide = index in lacking or (is_lone and has_rule and bool(before or converts))
             if is_wide:
                 wide.add(index)
         return wide
 
     def _lacks_kernel(self, node: NodeProto) -> bool:
-        """A custom operator may have any kernel."""
-        op = self._operator(node)
+        """Whether a node surely has no float16 kernel. A custom operator may have any."""
+        op = operator_of(node, self._opsets)
         return bool(op.schema or op.rule) and (op.domain, op.op) not in self._with_kernel
 
     def _types(self, graph: GraphProto, outer: Mapping[str, int]) -> dict[str, int]:
@@ -143,7 +142,7 @@ class _Rewriter:
         types |= outer
         types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
         for node in graph.node:
-            op = self._operator(node)
+            op = operator_of(node, self._opsets)
             given = {name: types.get(name, 0) for name in reads(node)}
             facts = {name: Opaque(name, _tensor_type(kind)) for name, kind in given.items()}
             inferred = infer(op, node, facts, SizeNames(), self._opsets)
@@ -154,10 +153,6 @@ class _Rewriter:
                 found[node.output[0]] = _HALF
             types |= {name: kind for name, kind in found.items() if name and kind}
         return types
-
-    def _operator(self, node: NodeProto) -> Operator:
-        domain = "" if node.domain == "ai.onnx" else node.domain
-        return operator(domain, node.op_type, self._opsets.get(domain, 1))
 
     def _name(self, name: str) -> str:
         name += "~single"

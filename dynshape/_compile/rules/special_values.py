@@ -1,4 +1,4 @@
-"""Where NaN, infinity or the sign of a zero in real data can make padding show."""
+"""Where NaN, infinity or the sign of a zero in real data can let padding change a result."""
 
 from collections.abc import Sequence
 

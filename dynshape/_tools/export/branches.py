@@ -9,7 +9,7 @@ from onnx import ModelProto, ValueInfoProto, helper, numpy_helper
 from dynshape._compile.passes import Graph, Tensor, analyse, signature_of
 from dynshape._compile.planning.branches import branching, listed
 from dynshape._compile.planning.cases import AnalysedCase
-from dynshape._compile.rules.standard.branches import Condition
+from dynshape._compile.rules.standard.branches import TracedCondition
 from dynshape._config.policy import Policy
 from dynshape._errors import UnsafePaddingError
 from dynshape._sizes import Size, equal
@@ -45,7 +45,11 @@ def ways_into(graph: Graph, cases: Sequence[AnalysedCase], policy: Policy) -> li
 
 
 def _holds(
-    graph: Graph, case: AnalysedCase, condition: Condition, truth: bool, values: Mapping[str, Any]
+    graph: Graph,
+    case: AnalysedCase,
+    condition: TracedCondition,
+    truth: bool,
+    values: Mapping[str, Any],
 ) -> Size:
     """A formula that is 1 where the condition has this truth, given the values of the inputs."""
     own = Graph(graph.model.derived(_alone(graph, condition, values)), graph.folder.evaluate)
@@ -60,7 +64,7 @@ def _holds(
     return 1 - is_false if truth else is_false
 
 
-def _alone(graph: Graph, condition: Condition, values: Mapping[str, Any]) -> ModelProto:
+def _alone(graph: Graph, condition: TracedCondition, values: Mapping[str, Any]) -> ModelProto:
     """A model that has the inputs of the whole, and computes only the condition."""
     known = [numpy_helper.from_array(values[name], name) for name in condition.values]
     body = helper.make_graph(

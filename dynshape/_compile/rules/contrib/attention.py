@@ -190,7 +190,10 @@ def merge_multi_head_attention(
 
 
 def _offset(node: Node, offsets: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-    """With the projection's offsets. Keys and values that come by head have theirs already."""
+    """`q`, `k` and `v` plus their offsets.
+
+    Keys and values that come by head have theirs already.
+    """
     if not offsets:
         return [q, k, v]
     if k.rank == 4:
@@ -249,7 +252,7 @@ def _plain_form(
 
 
 def _span(node: Node, mask: Tensor | None, *inputs: Tensor | None) -> Span | None:
-    """A mask of -inf leaves NaN in a row that it hides all along, as it may do with padding."""
+    """The result's span. None with a mask of -inf, which leaves NaN in a row that it hides."""
     if mask and not math.isfinite(node.parameters.get("mask_filter_value", _MASKED)):
         return None
     return finite(*inputs)
@@ -311,7 +314,7 @@ def _from_projection(
     past: Tensor | None,
     bias: Tensor | None,
 ) -> list[Tensor]:
-    """For the operators whose cache stacks keys and values in one tensor."""
+    """Attention from one projection, for operators whose cache stacks keys and values."""
     qkv = _cut(node, node.op("Add", projection, offsets) if offsets else projection, widths)
     pasts: list[Tensor | None] = [None, None]
     if past:
@@ -364,7 +367,7 @@ def _taken_apart(
 def _with_flags(
     merge: MergeStep, slot: int, batch: Axis, keys: Axis, signed: bool = True
 ) -> MergeStep:
-    """A mask that is a length for each request cannot describe a row of several. Flags can."""
+    """The step with its mask as flags, since one length cannot describe a packed row."""
     given, layout = list(merge.inputs), merge.batching.layout([batch, keys])
     ends = given[slot] if slot < len(given) else None
     if not (ends and ends.rank == 1 and layout.packed_axes):

@@ -36,8 +36,8 @@ def fused_matmul(node: Node, a: Tensor, b: Tensor, *, alpha: float = 1, **flags:
         raise Leak(f"its rule does not know the attribute {min(unknown)!r}")
     if min(a.rank, b.rank) < 2:
         raise Leak("it multiplies by a vector")
-    node.pointwise(a, b)  # But for the axes that `matrix_product` names.
-    # The kernel's own transposes are free, so only the facts are turned.
+    node.pointwise(a, b)  # `matrix_product` then names the axes that are summed.
+    # The kernel's own transposes are free, so these only serve to work out the facts.
     orders = [_order(x.rank, flags, side) for x, side in ((a, "A"), (b, "B"))]
     turned = [node.op("Transpose", x, perm=order) for x, order in zip((a, b), orders, strict=True)]
     left, right, axes = matrix_product(node, *turned)
@@ -67,7 +67,7 @@ def fused_gemm(
     traits=Trait.FACTORED | Trait.HEAVY | Trait.ROUNDS_TOGETHER,
 )
 def dynamic_matmul(node: Node, a: Tensor, b: Tensor, *rest: Tensor | None) -> Tensor:
-    """The range of `a` always takes in zero, so zeros in the padding do not widen it."""
+    """The range of `a` always includes zero, so zeros in the padding do not widen it."""
     fixed(node, b, *rest)
     _per_column(node, b, *rest)
     node.across(a, range(a.rank))

@@ -57,7 +57,7 @@ def embed_norm(
 
 @merging_rule("EmbedLayerNormalization", domain=MICROSOFT)
 def merge_embed_norm(merge: MergeStep, ids: Value, *rest: Value | None) -> list[Value]:
-    """It is given positions that restart, and the ones of its mask are counted by segment."""
+    """Give the operator positions that restart, and count the ones of its mask by segment."""
     if not ids.layout.packed_axes:
         return merge.unchanged()
     given: list[Value | None] = [ids, *rest, *[None] * (8 - len(rest))]
@@ -107,7 +107,7 @@ def _tokens(
     segments: Tensor | None,
     mask: Tensor | None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Zeros in the padding are in range of any table, and add nothing to a mask's count."""
+    """The inputs padded with zeros, which fit any table and add nothing to a mask's count."""
     fixed(node, *weights)
     node.across(ids, [1], SEGMENTABLE)
     for each in filter(None, (segments, mask)):

@@ -35,7 +35,8 @@ def rotary(
     for pair in zip(cos.shape, sin.shape, strict=True):
         node.equal(*pair)
     node.require(length, "<=", cos.shape[0])
-    if positions.rank < 2:  # The first position alone: those of the padding might pass the table.
+    # Only the first position is given, and the padding's might pass the table.
+    if positions.rank < 2:
         for size in positions.shape:
             node.equal(size, 1)
         node.across(x, [-2])

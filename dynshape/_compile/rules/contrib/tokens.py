@@ -15,7 +15,7 @@ ROWWISE = Trait.POINTWISE | Trait.FACTORED  # Each rule then names the axes that
 
 
 def fixed(node: Node, *weights: Tensor | None) -> None:
-    """Insist that these have no padding."""
+    """Raise `Leak` if one of these weights is padded."""
     sizes = [size for each in weights if each for size in each.shape]
     node.depends(GLOBAL, *sizes)
     if any(map(is_padded, sizes)):

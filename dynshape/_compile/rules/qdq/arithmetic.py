@@ -37,7 +37,10 @@ class RescalingGrouper(Grouper):
             super().visit(step)
 
     def grid_with(self, step: Step, grid: Grid, fill: float) -> Grid | None:
-        """Scores get room below their lowest value, for a padding that has no weight."""
+        """The grid for a fill.
+
+        Scores get room below their lowest value, so padding has no weight.
+        """
         if fill != -math.inf or not self._softmaxes_after(step):
             return super().grid_with(step, grid, fill)
         if grid.has_room:
@@ -50,7 +53,7 @@ class RescalingGrouper(Grouper):
         return found if all(map(self.destination, found)) else []
 
     def _hide_below_maximum(self, step: Step) -> bool:
-        """Scores that span too much for a wider grid keep their scale, and lose their maximum.
+        """Subtract the maximum from scores that span too much for a wider grid. Returns if it did.
 
         They then end at 0, so the lowest number of the grid is far enough below every row.
         """
@@ -75,7 +78,10 @@ class RescalingGrouper(Grouper):
         return True
 
     def _mean(self, step: Step) -> bool:
-        """A mean of 8 bits is taken over the bucket in 16, and divided by the real share in 16."""
+        """Quantise a mean of 8 bits in 16, with its division by the real share.
+
+        Returns if it did.
+        """
         writer = self.writer
         if step.origin.op not in _MEANS:
             return False

@@ -40,9 +40,10 @@ def _is_bias(writer: Writer, step: Step) -> bool:
 
 
 def _multiply(writer: Writer, step: Step) -> None:
-    """Providers dequantise 32 bits only in a group, and a norm that is taken apart has none.
+    """Dequantise a bias with a product, since providers take 32 bits only within a group.
 
-    onnxruntime folds this product. It is of doubles so that, unfolded, no NPU takes it as halves.
+    A norm that is taken apart has no group. onnxruntime folds this product. It is computed in
+    doubles, so that an NPU cannot take it in half precision if it is not folded.
     """
     wide = [writer.add(step, "Cast", name, to=TensorProto.DOUBLE) for name in step.inputs[:2]]
     product = writer.add(step, "Mul", *wide)
@@ -66,7 +67,7 @@ def _has_risky_rows(writer: Writer, step: Step) -> bool:
 
 
 def _gather_longer_rows(writer: Writer, step: Step) -> None:
-    """With an odd length of 3 or more for the last axis, no row has such a size."""
+    """Gather with a longer last axis. At an odd length of 3 or more, no row has a risky size."""
     x, data = step.inputs[0], _gathered(step)
     assert data
     extra = [writer.add_slice(step, x, end=1)] * (1 + writer.count(data.shape[-1:]) % 2)
@@ -82,9 +83,10 @@ def _gathers_channels(writer: Writer, step: Step) -> bool:
 
 
 def _gather(writer: Writer, step: Step, x: str, result: str = "") -> str:
-    """OpenVINO crashes if indices that are not constant gather what a Concat of channels made.
+    """A Gather, with one more axis in front if it gathers channels.
 
-    With one more axis in front, it does not.
+    Without that axis, OpenVINO crashes if indices that are not constant gather what a Concat of
+    channels made.
     """
     indices, axis = step.inputs[1], attribute(step, "axis", 0)
     if not _gathers_channels(writer, step):

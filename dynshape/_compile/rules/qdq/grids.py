@@ -25,7 +25,7 @@ class Grid:
     stored: DType
     real: DType
     domain: str = field(default="", compare=False)  # Of the operators that convert to and from it.
-    has_room: bool = False  # Whether it goes on below all real elements, to hold a padding.
+    has_room: bool = False  # Whether it reaches below all real elements, with room for padding.
 
     @property
     def ends(self) -> tuple[int, int]:

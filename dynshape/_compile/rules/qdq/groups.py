@@ -102,9 +102,9 @@ class Grouper:
         return grids.pop() if len(grids) == 1 else None
 
     def hidden_from(self, step: Step, operators: Sequence[str]) -> list[Step]:
-        """The steps for which a repair sets an infinity, if all are of these operators.
+        """The steps that read an infinity which a repair set, if all are of these operators.
 
-        Their nodes asked for it, so each has a real element to outweigh it.
+        Their own nodes asked for that fill, so each has a real element that outweighs it.
         """
         found: list[Step] = []
         for reader in (each for name in step.outputs for each in self.readers.get(name, ())):
@@ -172,7 +172,7 @@ class Grouper:
         return self.destination(reader) if may_cross and slots <= {*data_slots(reader)} else None
 
     def _is_inner(self, maker: Step, name: str) -> bool:
-        """Whether the model has no such tensor. To round one that it has could change a fusion."""
+        """Whether a tensor is not the model's own. Rounding one that is could change a fusion."""
         is_inlined = maker.origin.op in _WITH_SUBGRAPHS and not maker.repair
         return name not in self.writer.in_model and not is_inlined
 

@@ -139,7 +139,7 @@ class Writer:
         return name
 
     def _parameters(self, grid: Grid) -> tuple[str, str]:
-        """Each pair gets its own, since OpenVINO may change a zero point that several share."""
+        """A new scale and zero point, since OpenVINO may change a zero point that pairs share."""
         return self.constant(grid.scale, grid.real), self.constant(grid.zero, grid.stored)
 
     def _domain(self, grid: Grid) -> str:

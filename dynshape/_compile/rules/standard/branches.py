@@ -29,8 +29,8 @@ _MEASURES = ("Shape", "Size")
 
 
 @dataclass(frozen=True, eq=False)
-class Condition:
-    """Of the If at `index`. It follows from the `values` of inputs, and from `measured` sizes."""
+class TracedCondition:
+    """The condition of the If at `index`, as the inputs, sizes and nodes that compute it."""
 
     index: int
     name: str
@@ -53,15 +53,15 @@ class Condition:
         return helper.make_model(graph, opset_imports=like.opset_import, ir_version=like.ir_version)
 
 
-def conditions(model: ModelProto, opsets: Mapping[str, int]) -> Iterator[Condition]:
-    """Those that the value of an input has a part in. The rule of If sees to sizes alone."""
+def conditions(model: ModelProto, opsets: Mapping[str, int]) -> Iterator[TracedCondition]:
+    """The conditions that read an input's value. The rule of If handles those on sizes alone."""
     for index, node in enumerate(model.graph.node):
         is_branch = node.op_type == "If" and node.domain in ("", "ai.onnx")
         if is_branch and (found := _traced(model.graph, index, opsets[""])) and found.values:
             yield found
 
 
-def _traced(graph: GraphProto, index: int, opset: int) -> Condition | None:
+def _traced(graph: GraphProto, index: int, opset: int) -> TracedCondition | None:
     inputs = {value.name: value for value in graph.input}
     stored = {tensor.name: tensor for tensor in graph.initializer}
     branch, nodes, measured = graph.node[index], list[NodeProto](), []
@@ -85,7 +85,7 @@ def _traced(graph: GraphProto, index: int, opset: int) -> Condition | None:
     if not all(map(may_decide, values.values())):
         return None
     largest = max(len(list(all_nodes(body.node))) for body in subgraphs(branch))
-    return Condition(index, branch.input[0], values, measured, nodes, constants, largest)
+    return TracedCondition(index, branch.input[0], values, measured, nodes, constants, largest)
 
 
 def may_decide(value: ValueInfoProto) -> bool:
@@ -98,7 +98,7 @@ def may_decide(value: ValueInfoProto) -> bool:
     return kind in "biu" and 0 < count <= _MOST_ELEMENTS
 
 
-def decided(model: ModelProto, condition: Condition, truth: bool) -> ModelProto:
+def decided(model: ModelProto, condition: TracedCondition, truth: bool) -> ModelProto:
     """`model` with one branch in place of the If, and without what only the other one reads."""
     model, side = copy_of(model), "then_branch" if truth else "else_branch"
     graph, index = model.graph, condition.index

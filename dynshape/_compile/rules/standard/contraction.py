@@ -35,7 +35,7 @@ CONTRACTION = Trait.FACTORED | Trait.HEAVY
 def zeroed(node: Node, a: Tensor, i: int, b: Tensor, j: int) -> tuple[Tensor, Tensor]:
     """`a` and `b`, ready for a sum of products along their axes `i` and `j`."""
     if a.axes[i].padded and a.holds(Special.ZERO_OR_NAN, [i]):
-        # Trust needs a check, which a quantiser after the product would blind.
+        # Trust is checked by looking for NaN, which a quantiser after the product would hide.
         is_finite = is_dequantized(node.builder.makers, b) or (
             not is_dequantized(node.builder.makers, a) and node.builder.trust(b)
         )
@@ -262,9 +262,9 @@ def _zero_outside(merge: MergeStep, x: Value, keys: Place) -> Value:
 
 
 def _is_confined(merge: MergeStep, weights: Tensor) -> bool:
-    """Whether they come of a softmax that had the queries, and so hid other segments from each.
+    """Whether weights come from a softmax over queries and keys, which hid other segments.
 
-    One along the keys alone has weights for every segment, however it is broadcast later.
+    A softmax over the keys alone has weights for every segment, however it is broadcast later.
     """
     maker = merge.graph.makers.get(weights.name)
     if not maker or len(merge.graph.values[weights.name].layout.packed_axes) < 2:
@@ -292,7 +292,7 @@ def _matrices(merge: MergeStep, a: Value, b: Value, apart: bool = False) -> list
 def _product(
     merge: MergeStep, fronts: Sequence[Tensor], layout: TensorLayout, extra: int = 1
 ) -> Tensor:
-    """The operands have `extra` new axes in front, which become one."""
+    """The product of front forms. Their `extra` leading axes become one."""
     left, right = fronts
     if product(right.shape[:-2]) == 1:  # Weights stay a matrix, which is what providers prepare.
         right = viewed(merge, right, right.shape[-2:])

@@ -54,7 +54,8 @@ def branch(
         before = len(node.builder.requirements)
         with suppress(Leak), node.builder.attempt():
             results = both()
-            # What one side needs of the sizes would be asked of the other side's requests too.
+            # In one graph, the requirements of one side would apply to the other side's requests
+            # too.
             if any(r.relation != ">=" or r.right != 1 for r in node.builder.requirements[before:]):
                 raise Leak("its branches suit different sizes")
             return results
@@ -70,7 +71,7 @@ def _paired(node: Node, then: Body, otherwise: Body) -> list[tuple[Tensor, Tenso
     if any(a.shape != b.shape for a, b in pairs):
         kind = UnreliableShape if node.opset < 11 else Leak  # ONNX refuses that once it sees it.
         raise kind("the shapes of its results depend on the branch taken")
-    node.pointwise(*then.outputs)  # The nodes of the branches speak for themselves.
+    node.pointwise(*then.outputs)  # The nodes of the branches make their own claims.
     return pairs
 
 

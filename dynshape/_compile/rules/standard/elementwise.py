@@ -256,7 +256,7 @@ def modulo(node: Node, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 
 
 def _exactly(node: Node, y: Tensor) -> Tensor:
-    """At a fixed shape, a quotient of positions is a constant, which the provider never divides."""
+    """A quotient of positions as a constant, for a provider that rounds integer division."""
     wide = [axis for axis, size in enumerate(y.shape) if size != 1]
     along = moved(y, {wide[0]: 0}, 1) if len(wide) == 1 else None
     if along is None or not node.builder.target.rounds_integers:
@@ -268,7 +268,7 @@ def _divisible(node: Node, a: Tensor, b: Tensor) -> list[Tensor]:
     """Dividing integers by 0 is an error, and so is dividing the lowest by -1."""
     if a.is_float or (b.span and b.span[0] > 0):
         return [a, b]
-    for size in a.shape:  # Or only the padding would meet a real 0.
+    for size in a.shape:  # An empty `a` would let only the padding meet a real 0 in `b`.
         node.require(size, ">=", 1)
     return [a if a.span else filled(node, a, 0), filled(node, b, 1)]
 
@@ -312,7 +312,7 @@ def clip(
 
 
 def _clipped_sizes(node: Node, x: Tensor, *ends: Tensor | None) -> Tensor | None:
-    """A bound is one number, whatever its shape, and so adds no axis."""
+    """The clipped values, if all are known. A bound is one number, and so adds no axis."""
     y = x if x.value is not None and any(ends) else None
     for end, known, default in zip(ends, (_MOST, _LEAST), (-1, 1), strict=True):
         if y and not end and y.is_float:
@@ -325,7 +325,7 @@ def _clipped_sizes(node: Node, x: Tensor, *ends: Tensor | None) -> Tensor | None
 
 
 def _short_of_infinity(known: Arithmetic, end: Any) -> Arithmetic:
-    """A bound that is left out is the type's last finite number, which no size passes."""
+    """Clipping by a bound that is left out, which is the last finite number of the type."""
     assert known.floats
     return Arithmetic(lambda _, size: size, partial(known.floats, float(end)))
 

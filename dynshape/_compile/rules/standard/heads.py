@@ -21,12 +21,12 @@ ATTENTION = Trait.POINTWISE | Trait.HEAVY | Trait.EMPTY | Trait.TAKES_MASK
 
 
 def has_current_kernels(node: Node) -> bool:
-    """Older releases differ among themselves on caps, lengths and rows that are all masked."""
+    """Whether this is onnxruntime 1.32 or later. Older kernels differ among themselves."""
     return node.builder.target.release >= (1, 32)
 
 
 def is_better_apart(node: Node, k: Tensor) -> bool:
-    """A kernel needs its keys in one piece, which would copy a cache that can stay in place."""
+    """Whether to take attention apart: the provider lacks it, or it would copy the cache."""
     return node.builder.target.lacks_fused or node.builder.caches.parts_of(k) is not None
 
 
@@ -138,7 +138,7 @@ def masked_rows_cleared(node: Node, x: Tensor, bias: Tensor, masked: float) -> T
 
 
 def fits_scores(node: Node, bias: Tensor, scores: Sequence[Size]) -> None:
-    """A bias is broadcast over rows and heads, but never over queries or keys."""
+    """Require a bias to fit the scores. It may broadcast over rows and heads only."""
     for back, (size, full) in enumerate(zip(bias.shape[::-1], scores[::-1], strict=False)):
         node.equal(size if back < 2 else broadcast_size(node, size, full), full)
 
@@ -146,7 +146,7 @@ def fits_scores(node: Node, bias: Tensor, scores: Sequence[Size]) -> None:
 def merged_with_bias(
     merge: MergeStep, slot: int, batch: Axis, queries: Axis, keys: Axis, causal: str
 ) -> list[Value]:
-    """The operator takes a bias of [batch, heads, queries, keys] as its input number `slot`."""
+    """Merge an attention whose input number `slot` is a bias of [batch, heads, queries, keys]."""
     given = [*merge.inputs, *[None] * (slot + 1 - len(merge.inputs))]
     bias, others = given[slot], [x for index, x in enumerate(given) if x and index != slot]
     heads = bias.layout.axes[-3] if bias and bias.rank > 2 else Axis(1)

@@ -37,7 +37,10 @@ MOST_INDEX_AXES = 4  # NPUs compute on int64 by casting it, and cannot cast a te
 
 
 def in_range(node: Node, indices: Tensor, sizes: Sequence[Size]) -> Tensor:
-    """Indices into axes of these sizes. With several, the last axis of `indices` has one each."""
+    """`indices`, made safe for axes of these sizes.
+
+    With several, its last axis has one for each.
+    """
     if len(sizes) == 1 and (checked := _checked_by_size(node, indices, sizes[0])):
         return checked
     if any(map(is_bounded, sizes)):  # The real axis may be empty, and then even 0 is out of range.
@@ -51,7 +54,7 @@ def in_range(node: Node, indices: Tensor, sizes: Sequence[Size]) -> Tensor:
 
 
 def require_whole_rows(x: Tensor) -> None:
-    """For a rule that gathers in place of another operator."""
+    """Raise `Leak` for rows of strings, in a rule that uses Gather for another operator."""
     if x.dtype == STRING and x.rank > 1:
         raise Leak("onnxruntime's Gather copies only the first string of a row")
 
@@ -88,7 +91,7 @@ def from_the_front(node: Node, indices: Tensor, sizes: Sequence[Size]) -> Tensor
 
 
 def not_negative(node: Node, indices: Tensor, size: Size) -> Tensor:
-    """An NPU misreads a negative index of an element. `in_range` sees to a padded axis."""
+    """`indices` counted from the front of a fixed axis, since an NPU misreads negative ones."""
     span, ends = indices.span, bounds(indices)
     if not isinstance(size, int) or (span and span[0] >= 0) or (ends and surely_natural(ends[0])):
         return indices
@@ -96,7 +99,7 @@ def not_negative(node: Node, indices: Tensor, size: Size) -> Tensor:
 
 
 def at_most(node: Node, counts: Tensor, limit: Size, fill: int = 0) -> Tensor:
-    """`counts` with its padding set. One that passes the real limit passes the bucket's too."""
+    """`counts` with `fill` in its padding. One over the real limit is put over the bucket's too."""
     counts = filled(node, counts, fill)
     if not is_padded(limit):
         return counts
@@ -131,7 +134,7 @@ def _counts_through(node: Node, indices: Tensor, index: Size | None, size: Size)
 
 
 def _has_rows_of_strings(x: Tensor, axis: int) -> bool:
-    """onnxruntime's Gather copies only the first of each."""
+    """Whether a Gather would take rows of strings. onnxruntime copies only the first of each."""
     return x.dtype == STRING and product(x.shape[axis + 1 :]) != 1
 
 
@@ -317,7 +320,7 @@ def one_hot(node: Node, indices: Tensor, values: Tensor, *, depth: Any, axis: in
     if (size := whole(np.ravel(np.array(depth, object))[0])) is None:
         raise Leak("its depth is not a whole number")
     node.equal(values.shape[0], 2)
-    node.require(size, ">=", 1, certain=True, real_only=node.builder.all_or_nothing)
+    node.require(size, ">=", 1, certain=True, real_only=node.builder.uses_upper_bounds)
     size = allocated(node, size)
     node.depends(GLOBAL, size)
     if is_padded(size):

@@ -102,7 +102,7 @@ def concat(node: Node, *parts: Tensor, axis: int) -> Tensor:
 
 
 def _joining(node: Node, parts: Sequence[Tensor], sizes: Sequence[Size]) -> Dependence:
-    """Parts whose sizes have a bound are a border to the one part that has none."""
+    """The dependence of a Concat. Parts of bounded size are borders of the one that grows."""
     if len(dims := all_dims(sizes)) != 1:
         return SEGMENTABLE
     growing = [index for index, size in enumerate(sizes) if grows(size, *dims)]

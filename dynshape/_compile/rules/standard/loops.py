@@ -203,7 +203,7 @@ class _Loop:
         if self.collects and (starts == 0 or at_least(0, most) == 1):
             raise UnreliableShape("with no step, its shapes are those that onnxruntime inferred")
         leaks = []
-        # Knowing the counter costs checks in the graph, so that comes late.
+        # Try first the ways that need no checks in the graph.
         for way in (self._counted, self._unrolled, self._measured):
             try:
                 with node.builder.attempt():
@@ -234,13 +234,13 @@ class _Loop:
 
     @contextmanager
     def _measuring(self) -> Iterator[None]:
-        """For a body that sees its step as a size. The first walk can only take it as an offset."""
+        """Refuse a body whose sizes depend on the step, unless the walk uses upper bounds."""
         builder = self.node.builder
         assumed, noted = len(builder.requirements), len(builder.extents)
         yield
         conditions = (each.condition for each in builder.requirements[assumed:])
         sizes = (*conditions, *[*builder.extents][noted:])
-        if not builder.all_or_nothing and any(map(is_measured, sizes)):
+        if not builder.uses_upper_bounds and any(map(is_measured, sizes)):
             raise Leak("a size in its body depends on the step")
 
     def _at_step(self, step: Size, counter: Tensor, carried: Sequence[Tensor]) -> list[Tensor]:
@@ -319,7 +319,7 @@ class _Loop:
         return count if node.assumes(count, 1) else maximum(count, 1)
 
     def _trial(self, given: Sequence[Tensor], name: str) -> Size | None:
-        """This value of the body in general, if it follows from sizes. It leaves no trace.
+        """A value of the body for any step, if it follows from sizes. It emits no step.
 
         Only the nodes that it needs are walked, or each nested loop would double the work.
         """
@@ -353,7 +353,7 @@ class _Loop:
         return [*states, *(node.op("Concat", *ys, axis=0) for ys in zip(*rows, strict=True))]
 
     def _open_ended(self, trips: Tensor | None, condition: Tensor | None) -> list[Tensor]:
-        """The data may stop it, as it stops a decoder. Its body may still need to know the step."""
+        """A loop that the data may stop, as it stops a decoder. The body may still see the step."""
         try:
             with self.node.builder.attempt():
                 return self._as_loop(trips, condition)

@@ -63,7 +63,7 @@ def one_hot(node: Node, x: Tensor, *, zeros: int = 1, **table: Any) -> Tensor:
 
 @rule("Normalizer", domain=MACHINE_LEARNING)
 def normalize(node: Node, x: Tensor, *, norm: str = "MAX") -> Tensor:
-    """Simpler operators serve padded features. Unlike this one, they let ONNX infer the shape."""
+    """Padded features need simpler operators, which also let ONNX infer the shape."""
     node.across(x, [-1], SEGMENTABLE)
     if x.rank > 2 or not x.axes[-1].padded:
         _rows(node, x)

@@ -53,7 +53,10 @@ def normalizes(node: Node, x: Tensor, axes: Sequence[int]) -> None:
 def statistics(
     node: Node, x: Tensor, axes: Sequence[int], epsilon: float, centre: bool = True
 ) -> Statistics:
-    """Take them from `x`, unless it is a tile and the graph is given those of the request."""
+    """The statistics of `x`.
+
+    For a tile, they are those of the request, which the graph is given.
+    """
     axes = list(axes)
     kinds: tuple[StatisticKind, ...] = ("mean", "spread") if centre else ("rms",)
     node.summarises(x, axes, *kinds, epsilon=epsilon)
@@ -115,7 +118,7 @@ def layer_norm(
 
 @merging_rule("LayerNormalization", "RMSNormalization")
 def merge_layer_norm(merge: MergeStep, x: Value, *weights: Value, axis: int = -1) -> list[Value]:
-    """One that spans a padded axis was taken apart by its repair."""
+    """The norm spans no padded axis, since its repair takes such a norm apart."""
     if merge.is_plain:
         return merge.unchanged()
     if axis >= 0 or not all(each.is_shared for each in weights):
@@ -168,7 +171,7 @@ def _for_channels(node: Node, weights: Tensor, x: Tensor) -> Tensor:
 
 
 def _by_channel(node: Node, x: Tensor, scale: Tensor, bias: Tensor, found: Statistics) -> Tensor:
-    """The steps are in onnxruntime's order, whose rounding shows where a row is flat."""
+    """Scale and shift in onnxruntime's order of steps, whose rounding shows in a flat row."""
     scale, bias = (widened(node, _for_channels(node, each, x)) for each in (scale, bias))
     if found.unit:  # That order subtracts two large products, which half precision cannot do.
         y = node.op("Mul", found.normalized(node), scale)
@@ -221,7 +224,7 @@ def _per_channel(node: Node, x: Tensor, *weights: Tensor) -> None:
 
 @rule("MeanVarianceNormalization", since=9, traits=Trait.FACTORED)
 def standardize(node: Node, x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Tensor:
-    """ONNX's own definition adds an epsilon, which onnxruntime does not."""
+    """It adds no epsilon, as onnxruntime adds none, although ONNX's definition does."""
     count = product(x.shape[axis] for axis in axes)
     normalizes(node, x, axes)
     if not is_padded(count):

@@ -61,7 +61,7 @@ def pad(
             continue
         node.depends(_dependence(mode, size, before, after), size, before, after)
         total = before + size + after
-        rooms[axis] = room = allocated(node, total) if node.builder.all_or_nothing else total
+        rooms[axis] = room = allocated(node, total) if node.builder.uses_upper_bounds else total
         # onnxruntime crops before it pads, and has its own ways if that leaves nothing.
         kept = size + minimum(before, 0) + minimum(after, 0)
         node.require(

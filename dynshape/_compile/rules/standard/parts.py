@@ -1,6 +1,6 @@
 """Attention over a cache that stays in two parts.
 
-Moves and scalings of the cache are put off. A matrix product then runs on each part, with grouped
+Moves and scalings of the cache are deferred. A matrix product then runs on each part, with grouped
 heads folded into its other operand, and only the softmax joins the small scores.
 """
 
@@ -12,6 +12,7 @@ from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.parts import Arrangement, Parts, Repeat
 from dynshape._compile.ir.registry import MICROSOFT, parts_rule
 from dynshape._compile.rules.qdq.grids import Grid, grid_of
+from dynshape._compile.rules.standard.heads import in_shape
 from dynshape._compile.rules.standard.slices import sliced
 from dynshape._compile.rules.standard.softmax import hidden
 from dynshape._sizes import Size, at_bucket, is_padded, product
@@ -30,7 +31,10 @@ def appended(node: Node, y: Tensor, old: Tensor, *rest: Tensor) -> Parts | None:
 @parts_rule("DequantizeLinear")
 @parts_rule("DequantizeLinear", domain=MICROSOFT)
 def dequantized(node: Node, y: Tensor, x: Tensor, *parameters: Tensor | None) -> None:
-    """Parts end here: two products and their sum could not run on integers, as one product does."""
+    """Note a dequantised cache.
+
+    Its parts are not kept, since two products and a sum need floats.
+    """
     if node.builder.caches.is_state(x):
         node.builder.caches.dequantized[y.name] = x
 
@@ -147,15 +151,15 @@ def matmul(node: Node, y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     for left, half in zip(lefts, right.halves, strict=True):
         if folded:  # The heads that share their keys become further rows of one product.
             groups = product(f.count for f in _factors(parts.arrangement) if isinstance(f, Repeat))
-            left = _reshaped(node, left, [*half.shape[:-2], groups * a.shape[-2], left.shape[-1]])
+            left = in_shape(node, left, *half.shape[:-2], groups * a.shape[-2], left.shape[-1])
         if folded and not summed and half is right.new and not node.builder.target.turns_outputs:
             result = _by_rows(node, left, parts)
         else:
             result = node.op("MatMul", left, half)
-        products.append(_reshaped(node, result, [*y.shape[:-1], half.shape[-1]]))
+        products.append(in_shape(node, result, *y.shape[:-1], half.shape[-1]))
     if summed:
         return _times(node, node.op("Add", *products), right.scale)
-    # Whatever needs the scores whole joins them, and not the keys.
+    # A reader that needs whole scores joins these small products, and not the keys.
     whole = node.op("Concat", *products, axis=y.rank - 1)
     caches.parts[whole.name] = Parts.of(products[0], products[1], y.rank - 1)
     return whole
@@ -190,7 +194,7 @@ def _halves(node: Node, x: Tensor, axis: int, lengths: Sequence[Size]) -> Sequen
 
 
 def _plain(node: Node, x: Tensor) -> Parts | None:
-    """The parts of `x` with nothing put off, unless that means repeating them."""
+    """The parts of `x` with its deferred steps done. None if that would repeat them."""
     parts = node.builder.caches.parts_of(x)
     if not parts or parts.is_plain:
         return parts
@@ -239,17 +243,13 @@ def _viewed(
 ) -> Parts | None:
     """Each half in the shape of the whole, if that moves no element: one of them may be empty."""
     views = [
-        _reshaped(node, half, [*shape[:seam], length, *shape[seam + 1 :]])
+        in_shape(node, half, *shape[:seam], length, *shape[seam + 1 :])
         for half, length in zip(halves, lengths, strict=True)
     ]
     for half, view in zip(halves, views, strict=True):
         if half.name not in (view.name, *node.made_by(view, "Reshape")):
             return None
     return Parts.of(views[0], views[1], seam)
-
-
-def _reshaped(node: Node, x: Tensor, shape: Sequence[Size]) -> Tensor:
-    return x if tuple(shape) == x.shape else node.op("Reshape", x, shape=[*shape])
 
 
 def _times(node: Node, x: Tensor, scale: float) -> Tensor:

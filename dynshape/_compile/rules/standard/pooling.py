@@ -46,7 +46,7 @@ def _require_elements(node: Node, sweep: Sweep) -> None:
 @rule("MaxPool")
 @pooling
 def max_pool(node: Node, x: Tensor, window: Sequence[Sweep], shape: list[Size]) -> list[Tensor]:
-    # Values of a known sign spare the border an infinity, unless a tie with it would show.
+    # Data that is never negative can have a border of 0, unless the indices would show a tie.
     natural = x.span and x.span[0] >= 0 and x.is_float and not node.wants(1)
     fill = node.constant(0 if natural else lowest(x.dtype), x.dtype)
     if is_calibrated(node, x) and not (natural or node.wants(1)):
@@ -122,7 +122,7 @@ def _counted(s: Sweep, with_border: bool) -> Size:
 def _mean(
     node: Node, x: Tensor, window: Sequence[Sweep], shape: list[Size], counts: Sequence[Size]
 ) -> Tensor:
-    """A convolution gives the sums. Rescaling the operator's own mean would round twice."""
+    """The mean of each window, from a convolution's sums. Rescaling a mean would round twice."""
     source, changes = bordered(node, x, window, None)
     kernel, channels = [s.taps for s in window], at_bucket(x.shape[1])
     # A power of two scales exactly, and keeps a sum within half precision.

@@ -108,7 +108,7 @@ def _span(x: Tensor, scale: Tensor, zero: Tensor | None) -> Span | None:
 @merging_rule("QuantizeLinear", "DequantizeLinear")
 @merging_rule("QuantizeLinear", "DequantizeLinear", domain=MICROSOFT)
 def merge_quantizer(merge: MergeStep, x: Value, *parameters: Value | None) -> list[Value]:
-    """With one scale for all elements, it takes any layout."""
+    """With one scale for all elements, a quantiser takes any layout."""
     given = [each for each in parameters if each]
     is_single = all(each.is_shared and product(each.layout.shape) == 1 for each in given)
     if not is_single or merge.parameter("block_size"):
@@ -120,7 +120,7 @@ def merge_quantizer(merge: MergeStep, x: Value, *parameters: Value | None) -> li
 
 @rule("DynamicQuantizeLinear", traits=Trait.FACTORED | Trait.ROUNDS_TOGETHER)
 def dynamic_quantize(node: Node, x: Tensor) -> list[Tensor]:
-    """Its range always takes in zero, so zeros in the padding do not widen it."""
+    """Its range always includes zero, so zeros in the padding do not widen it."""
     y, scale, zero = node.emit_all([x.axes, [], []], filled(node, x, 0))
     return [y.but(dtype=_UINT8), scale.but(span=x.span and FINITE), zero.but(dtype=_UINT8)]
 
@@ -128,7 +128,7 @@ def dynamic_quantize(node: Node, x: Tensor) -> list[Tensor]:
 def _integer_product(
     node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None, *columns: Tensor | None
 ) -> tuple[Tensor, Tensor, list[Any]]:
-    """Integers are never NaN, so one side at its zero point is enough."""
+    """The operands and the result's axes. Integers are never NaN, so only `a` is filled."""
     require_fixed(a_zero)
     a, b, axes = matrix_product(node, a, b)
     for each in filter(None, columns):

@@ -1,7 +1,8 @@
 """Recurrent layers. Either they take the real length, or their padded steps come last.
 
-NPUs take no lengths, so the second way is preferred. An LSTM's last cell state then has to last
-through the padded steps, which rests on a sigmoid that saturates. That is kept for those providers.
+NPUs take no lengths, so the second way is preferred. An LSTM's last cell state must then survive
+the padded steps, which relies on a sigmoid that saturates. So an LSTM whose cell state is read
+takes that way only on providers that need it.
 """
 
 from collections.abc import Sequence

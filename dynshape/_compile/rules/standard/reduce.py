@@ -202,7 +202,7 @@ _merge_reduction("ReduceMean", fill=lambda _: 0)
 
 
 def _mean(node: Node, x: Tensor, axes: list[int], keepdims: int = 1) -> Tensor:
-    """The sum over the real count. Any other form rounds twice, which Ceil of a mean would show."""
+    """The sum divided by the real count. Other forms round twice, which a Ceil would reveal."""
     count, target = product(x.shape[axis] for axis in axes), node.builder.target
     shape = reduced(x, axes, keepdims)
     if not is_padded(count):
@@ -363,6 +363,6 @@ def merged_across(
 
 
 def require_own_positions(x: Value, axis: int) -> None:
-    """A mask confines a search to a segment, but what it finds is then a position in the row."""
+    """Raise if a search would give a position in the row, and not in its own segment."""
     if x.layout.packed_axis(axis) and len(x.layout.packed_axes) > 1:
         raise Leak("it gives a position along one of two packed axes")

@@ -152,14 +152,14 @@ def _keeping_facts(x: Tensor, y: Tensor) -> Tensor:
 def reshape(node: Node, x: Tensor, *, shape: list[Size], allowzero: int = 0) -> Tensor:
     require_elements(node, x.shape)
     for index, size in enumerate(shape):
-        # A size of 0 would mean "as it is", and one of -1 "the rest".
+        # To Reshape, a size of 0 means "as it is", and -1 means "the rest".
         is_as_it_is = index < x.rank and actual(x.shape[index]) == size
         if (
             isinstance(size, Expr)
             and not is_as_it_is
             and not (allowzero and surely_natural(size) and is_bounded(size))
         ):
-            node.require(size, ">=", 1, real_only=node.builder.all_or_nothing and shrinks(size))
+            node.require(size, ">=", 1, real_only=node.builder.uses_upper_bounds and shrinks(size))
     sizes = [size if isinstance(size, int) else allocated(node, size) for size in shape]
     sizes = [x.shape[i] if size == 0 and not allowzero else size for i, size in enumerate(sizes)]
     if 0 in sizes:
@@ -256,7 +256,7 @@ def merge_reshape(merge: MergeStep, x: Value, *shape: Value) -> list[Value] | Va
 
 
 def _relocated(merge: MergeStep, old: TensorLayout, place: Place, axes: Sequence[Axis]) -> Place:
-    """A view keeps each element's offset, so the digit is the one with the same stride."""
+    """Where a place lies after a reshape: on the axis where it has the same stride."""
     sizes = [at_bucket(axis.size) for axis in axes]
     stride = place.inner * at_bucket(product(old.shape[place.axis + 1 :]))
     extent = at_bucket(place.size) if place.parts else merge.batching.rows

@@ -245,7 +245,7 @@ def _weighted(
 
 
 def _filtered(node: Node, x: Tensor, axis: int, stretch: Stretch, mapping: str) -> Tensor:
-    """A filter widens as the axis shrinks, so its taps lie along an axis of their own."""
+    """Resize with an antialiasing filter, whose taps lie along an axis of their own."""
     count, length = stretch.count, filter_length(node, stretch)
     index, tap = position() // at_bucket(length), position() % at_bucket(length)
     source, weight = filter_tap(node, stretch, mapping, index, tap)

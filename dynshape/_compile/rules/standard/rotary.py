@@ -33,7 +33,7 @@ def rotary(
 
 @merging_rule("RotaryEmbedding")
 def merge_rotary(merge: MergeStep, *inputs: Value | None) -> list[Value]:
-    """Its positions only choose rows of a table, so they may restart."""
+    """Positions only choose rows of a table, so they may restart in each segment."""
     return merge.pointwise()
 
 

@@ -222,7 +222,7 @@ def roi_align(
 def _checked_images(node: Node, images: Tensor, boxes: Tensor, batch: Size) -> Tensor:
     """The kernel refuses an image that does not exist, and a box that is not finite.
 
-    Here each image gathers its own number, and those read out of range.
+    So each box gathers the number of its image here, and an invalid one reads out of range.
     """
     zeros = node.op("ReduceSum", node.op("Sub", boxes, boxes), axes=[1], keepdims=0)
     valid = node.op("And", node.op("Less", zeros, 1), node.op("Less", -1, images))

@@ -1,4 +1,4 @@
-"""Operators that keep some of their elements. The data decides how many, but all is the most."""
+"""Operators that keep some of their elements. The data decides how many, so all get room."""
 
 import numpy as np
 
@@ -58,7 +58,7 @@ def compress(node: Node, x: Tensor, condition: Tensor, *, axis: int | None = Non
 
 def _chosen(node: Node, x: Tensor) -> Tensor:
     """Where the real elements that are not 0 lie in the bucket of `x`, in order. The rest is 0."""
-    if not node.builder.all_or_nothing:
+    if not node.builder.uses_upper_bounds:
         raise Leak("the size of its result depends on the data")
     room = at_bucket(product(x.shape))
     with node.repairing("allocate for every element, and count those that it keeps", *x.shape):

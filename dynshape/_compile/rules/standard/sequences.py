@@ -1,4 +1,4 @@
-"""Sequences, which the analysis takes apart: no static graph holds one."""
+"""Sequences. The analysis takes them apart into tensors, since no static graph holds one."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -22,7 +22,7 @@ _MOST_PARTS = 256
 
 
 def items(node: Node, parts: Sequence[Tensor], stacked: bool = False, after: str = "") -> Items:
-    if not node.builder.all_or_nothing:
+    if not node.builder.uses_upper_bounds:
         raise Leak("a static graph cannot hold its sequence")
     name = node.builder.name("sequence")
     return Items(name, FLOAT32, (), tensors=tuple(parts), stacked=stacked, after=after)

@@ -115,7 +115,7 @@ def merge_expand(merge: MergeStep, x: Value, shape: Value) -> list[Value] | Valu
 
 
 def _emptied(node: Node, x: Tensor, target: list[Size]) -> Tensor:
-    """At static shapes, onnxruntime drops an Expand from 1 to 0. So Tile takes such an axis."""
+    """`x` tiled along axes that may go from 1 to 0, as onnxruntime drops such a static Expand."""
     if x.rank < len(target):
         return x
     repeats: list[Size] = []
@@ -156,7 +156,7 @@ def counting(node: Node, *, start: Scalar, limit: Scalar, delta: Scalar, **_: An
 
 
 def _length(node: Node, count: Size) -> Size:
-    """A range that would end before it starts is empty."""
+    """The allocated length of a range. One that would end before it starts is empty."""
     return allocated(node, max(count, 0) if isinstance(count, int) else count)
 
 
@@ -202,7 +202,7 @@ def triangle(node: Node, x: Tensor, k: Tensor | None = None, *, upper: int = 1) 
 
 
 def _masked_triangle(node: Node, x: Tensor, k: Tensor, upper: int) -> Tensor:
-    """An offset that follows the sizes is a constant only in the frozen model."""
+    """Trilu by a Where, for a provider that takes only a constant offset."""
     rows = node.builder.vector(position(), [x.axes[-2].bare, Axis(1)], INT64, shown=False)
     columns = node.builder.vector(position(), [x.axes[-1].bare], INT64, shown=False)
     offset = node.op("Sub", columns, rows)

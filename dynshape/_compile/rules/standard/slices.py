@@ -73,7 +73,7 @@ def slice_of(
 
 
 def _dependence(size: Size, first: Size, count: Size, step: Size) -> Reach | Local:
-    """Along a fixed axis, a size that chooses the start is no window."""
+    """The dependence of a slice. Along a fixed axis, a start that sizes choose is no window."""
     dims = all_dims([size])
     if len(dims) != 1 or all_dims([first, count]) - dims or not isinstance(step, int):
         return SEGMENTABLE
@@ -148,9 +148,10 @@ def _extent(node: Node, size: Size, start: Size, end: Size, step: Size) -> tuple
 
 
 def _widens_in_table(node: Node, size: Size, start: Size, end: Size) -> bool:
-    """As `table[middle - n : middle + n]` of relative positions does, or `table[length - n :]`.
+    """Whether a slice grows around a point of a table, as `table[middle - n : middle + n]` does.
 
-    Such a start is negative for large requests, but those are not the ones that the model is for.
+    Relative positions are read that way, or as `table[length - n :]`. The start is negative for
+    large requests, but the model is not meant for those.
     """
     if not isinstance(size, int) or typical(start)[0] >= 0 or any(map(is_bounded, (start, end))):
         return False

@@ -67,7 +67,10 @@ def _softmax_over(node: Node, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def hidden(node: Node, scores: Tensor, axes: Sequence[int]) -> Tensor:
-    """Joining the model's own mask, or adding one, is far cheaper than a Where."""
+    """`scores` with -inf in the padding.
+
+    Adding a mask, where that is safe, costs less than Where.
+    """
     if scores.refill:
         with node.repairing("set the padding to -inf", *(scores.shape[axis] for axis in axes)):
             if folded := scores.refill(node, -math.inf, axes):
@@ -111,9 +114,10 @@ def merge_softmax(merge: MergeStep, x: Value, *, axis: int | None = None) -> lis
 
 
 def _through_mask(merge: MergeStep, x: Value, keys: Place) -> Tensor | None:
-    """Scores plus a mask: confine the mask, which every layer shares. A Where costs far more.
+    """Scores plus a mask, with the mask confined to segments. That costs far less than a Where.
 
-    Without an infinity no mask can outweigh the scores of a neighbour.
+    It is not done where the provider has no infinity, as a neighbour's score could then outweigh
+    the mask.
     """
     maker = merge.graph.makers.get(merge.step.inputs[0])
     if len(x.layout.packed_axes) < 2 or merge.node.builder.target.saturates:

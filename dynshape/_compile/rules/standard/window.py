@@ -208,7 +208,7 @@ def conv(node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None, **window:
 
 
 def _correlated(node: Node, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-    """A kernel of padded size. Compute as many windows as a kernel of 1 has, and keep the real."""
+    """A Conv whose kernel has a padded size. It computes all windows, and keeps the real ones."""
     given, rank = node.parameters, x.rank - 2
     x, w = _zero_padded(node, x, w, w.shape[1] * given.get("group", 1))
     strides, dilations = (given.get(name) or [1] * rank for name in ("strides", "dilations"))

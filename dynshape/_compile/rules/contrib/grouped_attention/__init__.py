@@ -75,7 +75,7 @@ def grouped_attention(
 
 
 def _can_stay_fused(node: Node, given: Inputs) -> bool:
-    """The fused repair leans on what the CPU's kernel does with a padded prompt."""
+    """Whether the fused repair applies. It relies on what the CPU's kernel does with padding."""
     form = node.parameters
     if not node.builder.target.attends_as_cpu or form.get("causal") == 0 or form.get("qk_output"):
         return False

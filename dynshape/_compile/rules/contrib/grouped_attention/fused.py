@@ -70,12 +70,15 @@ def _last_of_bucket(node: Node, rows: Rows) -> Tensor:
 
 
 def _for_each_row(node: Node, size: Size, batch: Size) -> Tensor:
-    """Every row gets the same number, so this does not show a row its place in the batch."""
+    """The same number for every row. So it does not make a row depend on its place in the batch."""
     return node.builder.vector(size, [Axis(batch)], INT32, shown=False)
 
 
 def _bias(node: Node, given: Inputs, rows: Rows, keys: Size) -> Tensor | None:
-    """For all `keys`. It also ends the rows of a first prompt, which the kernel takes for full."""
+    """The bias for all `keys`.
+
+    In a first prompt it also ends rows, which the kernel takes as full.
+    """
     bias = given.bias and resized(node, given.bias, 3, keys)
     if not rows.lasts:
         return bias

@@ -1,7 +1,7 @@
 """GroupQueryAttention on a cache that a session keeps in place.
 
 Only a step that adds to the end of every row leaves the rest of the cache as it was. The graph is
-made for those, and reports a request of another kind, which then takes the general graph.
+made for such steps. It reports any other request, which then takes the general graph.
 """
 
 from dataclasses import replace

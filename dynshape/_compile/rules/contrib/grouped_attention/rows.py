@@ -73,7 +73,7 @@ def is_tiled(node: Node, given: Inputs) -> bool:
 
 
 def window_of(node: Node) -> int:
-    """How many keys a query sees, its own included, or -1. Before 1.24 its own came on top."""
+    """How many keys a query sees, its own included, or -1. Before 1.24 it saw one more."""
     size: int = node.parameters.get("local_window_size", -1)
     return size + 1 if size >= 0 and node.builder.target.release < (1, 24) else size
 
