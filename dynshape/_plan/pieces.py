@@ -118,6 +118,7 @@ class Proof:
     refused: Mapping[str, str]  # The other outputs, each with the reason.
     opening: FirstBranch | None = None
     choices: Choices | None = None
+    is_half: bool = False  # Its state is float16. So are its scores, whatever they are cast to.
 
 
 @dataclass(frozen=True)
@@ -270,7 +271,7 @@ def _ignores_later_keys(check: Check, piece: PromptPiece, mask: NDArray[Any]) ->
         rows = np.where(seen, rows, np.finfo(rows.dtype).min)
     visible, later = (part.max(-1).astype(np.float64) for part in np.split(rows, [end], -1))
     with np.errstate(invalid="ignore", over="ignore"):
-        return bool((visible - later >= _HIDING[mask.itemsize]).all())
+        return bool((visible - later >= _HIDING[2 if piece.proof.is_half else mask.itemsize]).all())
 
 
 def _are_equal(a: NDArray[Any], b: NDArray[Any]) -> bool:

@@ -24,7 +24,7 @@ def build(text, opset=18, **weights):
     return proto.SerializeToString()
 
 
-def served(source, dims, state, *requests):
+def served(source, dims, state, *requests, tolerance=2e-4):
     """For each request in turn, whether it ran in its graphs. Answers and state must be right."""
     oracle, in_graphs = plain(source), []
     names = [each.name for each in oracle.get_outputs()]
@@ -35,7 +35,7 @@ def served(source, dims, state, *requests):
         for feeds in requests:
             before, held = session.stats().cpu_runs, held or stream.state
             expected = dict(zip(names, oracle.run(None, feeds | held), strict=True))
-            assert_same(stream.run(names, feeds), [*expected.values()], 2e-4)
+            assert_same(stream.run(names, feeds), [*expected.values()], tolerance)
             held = {name: expected[output] for name, output in state.items()}
             in_graphs.append(session.stats().cpu_runs == before)
     assert all(in_graphs) != any("in pieces the answer might" in str(w.message) for w in said)
@@ -168,6 +168,28 @@ def test_attention_that_looks_back_runs_in_pieces(form):
 @pytest.mark.parametrize("form", LOOK_AHEAD.values(), ids=LOOK_AHEAD)
 def test_anything_else_runs_whole(form):
     assert chat(attending(**form), prompt(10)) == [False]
+
+
+@pytest.mark.parametrize(
+    "softmax", [SOFTMAX, "wide = Cast<to=1>(masked)  u = Softmax(wide)  w = Cast<to=10>(u)"]
+)
+@pytest.mark.parametrize(("low", "in_pieces"), [(-65504, True), (-1e4, False)])
+def test_the_lowest_half_hides_a_key_in_whatever_type_it_is_added(softmax, low, in_pieces):
+    source = build(
+        f"""g (float16[1,seq,8] x, float16[1,past,8] old)
+            => (float16[1,seq,8] y, float16[1,?,8] new) {{
+        p = Shape<start=1, end=2>(old)  s = Shape<start=1, end=2>(x)  t = Add(p, s)
+        begin = Squeeze(p)  end = Squeeze(t)  keys = Range(i0, end, i1)  own = Range(begin, end, i1)
+        rows = Unsqueeze(own, v1)  causal = LessOrEqual(keys, rows)  new = Concat<axis=1>(old, x)
+        turned = Transpose<perm=[0,2,1]>(new)  scores = MatMul(x, turned)
+        bias = Where(causal, seen, hidden)  masked = Add(scores, bias)
+        {softmax}  y = MatMul(w, new) }}""",
+        seen=np.array(0, np.float16),
+        hidden=np.array(low, np.float16),
+    )
+    request = {"x": floats(1, 10, 8).astype(np.float16)}
+    dims, state = {"seq": [1, 4], "past": 40}, {"old": "new"}
+    assert served(source, dims, state, request, tolerance=4e-3) == [in_pieces]
 
 
 def test_an_image_is_cut_around_but_not_through():

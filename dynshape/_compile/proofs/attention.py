@@ -9,6 +9,7 @@ from dynshape._compile.passes.walk import origin_of
 from dynshape._compile.proofs.flow import (
     QUANTIZERS,
     VIEWS,
+    Flow,
     Unproven,
     attributes_of,
     input_of,
@@ -31,7 +32,14 @@ _KEEPING_SCALE = (
     *(*VIEWS, *QUANTIZERS, "Transpose", "Expand", "Slice", "Gather", "GatherElements"),
     *("Cast", "Mul", "Div", "Neg", "Tanh", "Relu", "LeakyRelu"),
 )
-_LOWEST_FILTER = -1e28  # A mask of keys must be weaker than the one that hides later keys.
+# A mask of keys must be weaker than the one that hides later keys.
+_LOWEST_FILTER, _LOWEST_HALF_FILTER = -1e28, -3e4
+
+
+def has_half_state(flow: Flow) -> bool:
+    """Whether all floats of the state are float16, so that no mask can be lower than -65504."""
+    state = (flow.tensor(name) for name in flow.state)
+    return {x.dtype.name for x in state if x.is_float} == {"float16"}
 
 
 # Attention that is spelt out.
@@ -233,7 +241,8 @@ def contrib_attention(prover: Prover, node: NodeProto) -> list[PieceRelation]:
     keys = _need_caches(prover, node, qkv, pasts)
     prover.need_same(weights, offsets)
     if mask:
-        if prover.flow.tensor(mask).rank < 2 or form.get("mask_filter_value", 0) < _LOWEST_FILTER:
+        lowest = _LOWEST_HALF_FILTER if bias and has_half_state(prover.flow) else _LOWEST_FILTER
+        if prover.flow.tensor(mask).rank < 2 or form.get("mask_filter_value", 0) < lowest:
             raise Unproven("has a mask that may hide all keys from a position")
         _need_bias(prover, mask, keys)
     _need_order(prover, node, is_causal, bias, keys)

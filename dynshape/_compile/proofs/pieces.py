@@ -11,6 +11,7 @@ from dynshape._compile.ir.inference import captures, reads
 from dynshape._compile.ir.program import nested
 from dynshape._compile.passes import Analysis
 from dynshape._compile.passes.walk import origin_of
+from dynshape._compile.proofs.attention import has_half_state
 from dynshape._compile.proofs.flow import (
     FAILURES,
     Flow,
@@ -76,6 +77,7 @@ def _proof(
     proof = Proof(
         tokens, pasts, inputs, state, requirements, graph, checks, joins, refused, opening
     )
+    proof = replace(proof, is_half=has_half_state(flow))
     return proof, {name: model for name, model in graphs.items() if model.graph.output}
 
 
