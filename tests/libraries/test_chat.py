@@ -1,5 +1,6 @@
 """SmolLM2, as Optimum exports it, holds a chat in two graphs."""
 
+import asyncio
 import subprocess
 import sys
 
@@ -35,6 +36,23 @@ def test_the_example_in_the_docs_answers_both_questions(smollm2):
     command = [sys.executable, "-c", example]
     said = subprocess.run(command, cwd=smollm2.parent, check=True, capture_output=True, text=True)
     assert said.stdout.index("Paris") < said.stdout.index("Rome")
+
+
+def test_the_server_in_the_docs_answers_two_chats_in_shared_runs(smollm2, monkeypatch):
+    library("fastapi")
+    monkeypatch.chdir(smollm2.parent)
+    (server,) = [block.code for block in EXAMPLES if block.file]
+    exec(server, program := {})
+
+    async def both():
+        questions = [f"What is the capital of {country}?" for country in ("France", "Italy")]
+        return await asyncio.gather(*map(program["ask"], questions))
+
+    france, italy = asyncio.run(both())
+    assert ("Paris" in france, "Rome" in italy) == (True, True)
+    stats = program["session"].stats()
+    assert (stats.compiles, stats.cpu_runs) == (3, 0)
+    assert sum(bucket.runs for bucket in stats.buckets) < stats.runs
 
 
 def test_three_turns_give_onnxruntimes_tokens(smollm2):
