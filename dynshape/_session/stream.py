@@ -62,7 +62,7 @@ class Stream:
         If it leaves out `attention_mask` or `position_ids`, it gets ones and the next positions.
         """
         names, asked = self._names(output_names)
-        with self._lock:
+        with self._in_turn():
             feeds = self._completed(input_feed, self._open_cells())
             results = self._session._executor.run(asked, feeds, run_options)
             return self._commit(names, feeds, dict(zip(asked, results, strict=True)))
@@ -85,7 +85,7 @@ class Stream:
     @property
     def state(self) -> dict[str, NDArray[Any]]:
         """Copies of the state inputs of the next step. A batch not yet known has one row."""
-        with self._lock:
+        with self._in_turn():
             cells = self._open_cells()
             cells = {**self._starting(cells, {}), **cells}
             return {name: cells[name].copy() for name in self._shapes.tensors if name in cells}
@@ -103,7 +103,7 @@ class Stream:
                 f"truncate: {fault}. Fork the stream at the point that you may want to return to."
             )
         growing = {name: axis for name, (axis, _) in shapes.positions.found.items()}
-        with self._lock:
+        with self._in_turn():
             cells = self._open_cells()
             lengths = [cells[n].shape[i] if n in cells else 0 for n, i in growing.items()]
             held = min(lengths, default=0)
@@ -123,7 +123,7 @@ class Stream:
                 f"select: {fault}. Start a stream from the rows of `state` that you want."
             )
         axes = self._shapes.rows.found
-        with self._lock:
+        with self._in_turn():
             cells, indices = self._open_cells(), {}
             for name in axes.keys() & cells.keys():
                 axis, width = axes[name]
@@ -138,7 +138,7 @@ class Stream:
 
     def fork(self) -> Self:
         """A new stream with a copy of this state."""
-        with self._lock:
+        with self._in_turn():
             other = object.__new__(type(self))
             vars(other).update(vars(self))
             other._cells = {name: Cell.of(x.copy()) for name, x in self._open_cells().items()}
@@ -166,6 +166,11 @@ class Stream:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _in_turn(self) -> threading.Lock:
+        """Its lock, once the steps that were submitted earlier are done."""
+        self._session._workers.wait_for(self)
+        return self._lock
 
     def _names(self, output_names: Iterable[str] | None) -> tuple[list[str], list[str]]:
         """The outputs that the caller wants, and those together with the state's."""
@@ -254,7 +259,7 @@ def step_together(
         _one_for_each(input_feeds, len(streams)),
         streams[0]._names(output_names),
     )
-    locks = [stream._lock for stream in sorted(streams, key=id)]
+    locks = [stream._in_turn() for stream in sorted(streams, key=id)]
     held: list[threading.Lock] = []
     releases = map(operator.methodcaller("release"), held)
     try:

@@ -66,13 +66,13 @@ class Workers:
             self._tasks[task] = None
         return task.future
 
-    def wait_for(self, *sequences: object) -> None:
-        """Wait for the tasks of these sequences. A callback does not, since it holds them up."""
+    def wait_for(self, sequence: object) -> None:
+        """Wait for the tasks of a sequence. A callback does not, since it holds them up."""
         if not (self._tasks or self._busy) or threading.current_thread() in self._threads:
             return
         with self._lock:
             tasks = [*self._tasks, *self._busy.values()]
-        wait([task.future for task in tasks if task.sequence in sequences])
+        wait([task.future for task in tasks if task.sequence is sequence])
 
     def _start_thread(self) -> None:
         thread = threading.Thread(target=self._serve, name="dynshape", daemon=False)

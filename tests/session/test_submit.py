@@ -82,6 +82,7 @@ def test_the_steps_of_a_stream_run_in_the_order_of_their_calls():
     stream = dynshape.InferenceSession(source, state={"h": "hn"}).stream()
     bits = [1, 0, 1, 1, 0, 0, 1, 0, 1, 1]
     futures = [stream.submit(["y"], {"x": np.float32([bit])}) for bit in bits]
+    assert stream.run(["y"], {"x": np.float32([0])})[0].item() == 0b10110010110
     assert futures[-1].result(PATIENCE)[0].item() == 0b1011001011
 
 
