@@ -410,6 +410,19 @@ def test_select_does_not_take_the_length_of_a_source_for_the_batch():
         stream.select([1, 0])
 
 
+def test_select_does_not_take_a_single_head_for_the_batch():
+    source = build(
+        """g (float[b,1,n] x, float[b,1,p] old, float[1,q] log)
+            => (float[b,1,?] new, float[1,?] more)
+            { new = Concat<axis=2>(old, x)  more = Concat<axis=1>(log, entry) }""",
+        entry=(1, 1),
+    )
+    stream = session_for(source, None, {"old": "new", "log": "more"}).stream()
+    stream.run(["new"], {"x": floats(3, 1, 2)})
+    with pytest.raises(ShapeError, match="which axis of its state is the batch"):
+        stream.select([0])
+
+
 NOT_POSITIONS = {
     "prepended": "new = Concat<axis=1>(x, old)",
     "rescaled": "all = Concat<axis=1>(old, x)  new = Softmax(all)",

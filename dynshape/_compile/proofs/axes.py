@@ -137,7 +137,10 @@ def _rows(flow: Flow) -> _Found:
     places = sorted((i, name) for own in fed for i, n in enumerate(own) for name in all_dims([n]))
     if not (batch := next((name for axis, name in places if name in shared and axis < 2), None)):
         fixed = next((n for own in fed for n in own[:2] if isinstance(n, int)), 1)
-        if fixed == 1 and all(1 in x.shape for _, x in held):  # Selecting its one row does nothing.
+        # An axis of 1, such as a single head, is no batch if a request's first dim may be.
+        leading = {name for axis, name in places if axis == 0} - growing
+        has_one_row = fixed == 1 and all(leading.isdisjoint(own) for own in dynamic)
+        if has_one_row and all(1 in x.shape for _, x in held):  # Selecting it does nothing.
             return {name: (x.shape.index(1), 1) for name, x in held}
         raise Unproven(
             "the model does not show which axis of its state is the batch. Export it with a "
