@@ -40,14 +40,18 @@ def is_signalled(error: BaseException) -> bool:
     if len(frames) < 2:
         return False
     handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
-    # A handler may have uninstalled itself, or be wrapped. Its arguments then give it away.
+    # A handler may have uninstalled itself, or be wrapped, so it is also recognised by its
+    # arguments.
     return any(
         frame.f_code in handlers or _was_handed(frame, caller) for caller, frame in pairwise(frames)
     )
 
 
 def _was_handed(frame: FrameType, caller: FrameType) -> bool:
-    """Python passes a handler the frame that it interrupts, perhaps as the last of `*args`."""
+    """Whether `frame` was called with its caller's frame, as a signal handler is.
+
+    That frame may be the last of `*args`.
+    """
     return any(
         value is caller or (type(value) is tuple and bool(value) and value[-1] is caller)
         for value in frame.f_locals.values()

@@ -7,18 +7,18 @@ from pathlib import Path
 
 
 @contextmanager
-def draft_in(folder: Path) -> Iterator[Path]:
+def temporary_in(folder: Path) -> Iterator[Path]:
     """A new path to write to. The file is removed, unless it has been moved."""
-    draft = folder / f".draft-{os.urandom(8).hex()}"
+    temporary = folder / f".draft-{os.urandom(8).hex()}"
     try:
-        yield draft
+        yield temporary
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 @contextmanager
-def replacing(path: Path, *, drafts: Path | None = None) -> Iterator[Path]:
+def replacing(path: Path, *, write_in: Path | None = None) -> Iterator[Path]:
     """A path to write to, which then becomes `path` in one step, or is removed on an error."""
-    with draft_in(drafts or path.parent) as draft:
-        yield draft
-        draft.replace(path)
+    with temporary_in(write_in or path.parent) as temporary:
+        yield temporary
+        temporary.replace(path)

@@ -130,5 +130,5 @@ def _is_script(path: Path) -> bool:
 
 
 def _command(name: str) -> str | None:
-    """The commands that are installed beside dynshape come first, since their Python has it."""
+    """Find a command, looking first beside dynshape, since the Python there can import it."""
     return shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)

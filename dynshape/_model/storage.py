@@ -26,7 +26,7 @@ class OpenFile:
         return self._status.st_size
 
     def check(self) -> None:
-        """Refuse to mix an old graph with new weights."""
+        """Raise if the file is closed or rewritten, so that no old graph gets new weights."""
         if not self.close.alive:
             raise ConfigError(f"{self.path} has been closed. Create a new session.")
         now = os.fstat(self._descriptor)

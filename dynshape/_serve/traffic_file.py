@@ -50,11 +50,14 @@ def write_traffic(
     """Replace the file in one step, so that no reader sees half of it."""
     target = Path(path).resolve()
     try:
-        with replacing(target) as draft, draft.open("x", encoding="utf-8", newline="") as file:
+        with (
+            replacing(target) as temporary,
+            temporary.open("x", encoding="utf-8", newline="") as file,
+        ):
             writer = csv.writer(file, lineterminator="\n")
             writer.writerow([*map(encode_name, names), COUNT_COLUMN])
             writer.writerows((*sizes, count) for sizes, count in sorted(counts.items()))
             if target.is_file():
-                shutil.copymode(target, draft)
+                shutil.copymode(target, temporary)
     except OSError as error:  # Name the caller's path, and not the temporary one.
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None

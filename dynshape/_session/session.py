@@ -19,9 +19,8 @@ from dynshape._serve.executor import Executor
 from dynshape._serve.feeds import checked
 from dynshape._serve.stats import Stats
 from dynshape._serve.work import Feeds
-from dynshape._session.source import SessionSource
 from dynshape._session.stream import Stream, step_together
-from dynshape._session.surface import Surface, divert_bindings
+from dynshape._session.surface import SessionSource, Surface, divert_bindings
 from dynshape._session.workers import Workers
 
 if TYPE_CHECKING:
@@ -279,7 +278,7 @@ def session_on(source: SessionSource, policy: Policy) -> InferenceSession:
 
 
 def executor_of(session: InferenceSession) -> Executor:
-    """For the tools, as is `source_of`."""
+    """The executor of a session, for the tools."""
     return session._executor
 
 

@@ -3,17 +3,30 @@
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from functools import cache, cached_property
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from dynshape._errors import ConfigError
-from dynshape._plan.plan import ModelMetadata, NodeArg
-from dynshape._runtime import idle_session, memory, onnxruntime_module, to_numpy, to_ort_value
+from dynshape._plan.plan import Interface, ModelMetadata, NodeArg
+from dynshape._runtime import Job, idle_session, memory, onnxruntime_module, to_numpy, to_ort_value
 from dynshape._serve.executor import Executor
+from dynshape._serve.resources import Source
 from dynshape._serve.work import Feeds
 from dynshape._session.binding import IOBinding, run_bound
-from dynshape._session.source import SessionSource
 
 _ort: Any = onnxruntime_module()
+
+
+class SessionSource(Source, Protocol):
+    interface: Interface
+    providers: list[str]
+    provider_options: dict[str, Any]
+    session_options: Any
+
+    def link(self, jobs: list[Job]) -> None:
+        """Compile these graphs into one binary, from which they are then loaded."""
+
+    def configuration(self) -> dict[str, Any]:
+        """The first four arguments of a session like this one, in a form that pickles."""
 
 
 class Surface(_ort.InferenceSession):  # type: ignore[misc]

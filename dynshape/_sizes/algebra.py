@@ -146,7 +146,7 @@ def at_bucket(size: Scalar) -> Any:
 
 
 def typical(size: Size) -> tuple[int, ...]:
-    """`size` for a few large, highly divisible requests: grounds for a guess, never a proof."""
+    """`size` at a few large, highly divisible requests, for guesses and never for proofs."""
     return (size,) * 3 if isinstance(size, int) else _typical(size)
 
 
@@ -168,13 +168,13 @@ def _typical(size: Expr) -> tuple[int, ...]:
 
 @lru_cache(maxsize=16384)
 def _proves_natural(size: Size, depth: int) -> bool:
-    doubtful = [
+    unproven = [
         (monomial, factor)
         for monomial, factor in terms(size)
         if factor < 0 or not all(map(_is_natural_atom, monomial))
     ]
-    if not doubtful or depth == 0:
-        return not doubtful
+    if not unproven or depth == 0:
+        return not unproven
     for monomial, factor in terms(size):
         atom = monomial[0] if len(monomial) == 1 else None
         if not isinstance(atom, Call):

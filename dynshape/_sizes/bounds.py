@@ -118,13 +118,13 @@ def _upper_bound(size: Size, budget: int) -> Size | None:
         for atom, factor, rest in _linear_calls(size):
             if (bound := _eliminated(atom, factor, rest, budget - 1)) is not None:
                 return bound
-    # What is surely subtracted can go.
+    # Dropping a term that is surely negative can only make the size larger.
     kept = polynomial({m: c for m, c in size.terms if not m or not _is_taken_off(m, c)})
     return None if kept == size else _upper_bound(kept, budget)
 
 
 def _falls(size: Expr) -> bool:
-    """Like `shrinks`, below zero too: a part of a bound may be negative."""
+    """Like `shrinks`, but negative values count too, since a part of a bound may be negative."""
     return shrinks(size + 2**40)
 
 

@@ -30,12 +30,12 @@ def read_npz(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def write_npz(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
-    """Not numpy.savez, which has no room for an output called `file`."""
+    """Write arrays as numpy.savez does. That function cannot save an array called `file`."""
     for name, array in arrays.items():
         if not isinstance(array, np.ndarray):
             raise ConfigError(f"The output {name} is not a tensor, so an .npz file cannot hold it.")
     try:
-        with replacing(Path(path)) as draft, zipfile.ZipFile(draft, "w") as archive:
+        with replacing(Path(path)) as temporary, zipfile.ZipFile(temporary, "w") as archive:
             for name, array in arrays.items():
                 with archive.open(f"{_member(name)}.npy", "w", force_zip64=True) as member:
                     plain = array.astype(str) if array.dtype.kind == "O" else array
@@ -45,7 +45,7 @@ def write_npz(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
 
 
 def _decoded(array: Any) -> Any:
-    """ONNX strings are UTF-8."""
+    """Decode an array of bytes as UTF-8, the encoding of ONNX strings."""
     return np.char.decode(array, "utf-8") if np.asarray(array).dtype.kind == "S" else array
 
 

@@ -33,7 +33,7 @@ from dynshape._serve.execute import Execution
 from dynshape._serve.warmup import other_sides, warm
 from dynshape._session import InferenceSession, executor_of, source_of
 from dynshape._session.compiling import ModelSource
-from dynshape._session.source import SessionSource
+from dynshape._session.surface import SessionSource
 from dynshape._tools.export.wrapper import can_be_wrapped, pad_graph, slice_graph
 from dynshape._tools.oracle import Oracle
 from dynshape._tools.requests import Domain, MadeUp
@@ -76,7 +76,7 @@ def build(
     _refuse_overwriting(path)
     with ExitStack() as stack:
         try:
-            draft = stack.enter_context(_draft_of(path))
+            temporary = stack.enter_context(_folder_beside(path))
             if not (keywords.get("cache_dir") or Environment.read().cache_dir):
                 # Not the system's temporary folder, which may be memory.
                 scratch = tempfile.TemporaryDirectory(prefix=".dynshape-", dir=path.parent)
@@ -84,12 +84,12 @@ def build(
             arguments = sess_options, providers, provider_options
             keywords["max_loaded"] = 1
             with _ForBundle(model, *arguments, **keywords) as session:
-                manifest = _write(session, draft, fallback, link, progress)
-            seal(draft, manifest)
+                manifest = _write(session, temporary, fallback, link, progress)
+            seal(temporary, manifest)
             if all(each.saved.form != Form.LINKED for each in manifest.graphs):
-                _try_loading(draft, arguments)
+                _try_loading(temporary, arguments)
             _refuse_overwriting(path)
-            _put_in_place(draft, path)
+            _put_in_place(temporary, path)
         except OSError as error:
             raise ConfigError(f"Cannot write {path}: {error.strerror or error}.") from error
     return describe(path)
@@ -135,7 +135,10 @@ def _refuse_open_dims(cases: Sequence[Case]) -> None:
 
 
 def _with_built_buckets(case: Case) -> Case:
-    """A session may use a size between the rungs of an automatic ladder. A bundle has none."""
+    """`case` with each automatic ladder fixed to the buckets that are built.
+
+    A session may add a size between the rungs of such a ladder, but a bundle cannot.
+    """
     ladders = dict(case.ladders)
     for name in (name for name, own in ladders.items() if own.automatic):
         stages = (stage for stage in case.statics if name in stage.dims)
@@ -168,7 +171,7 @@ def _unusual_cases(source: ModelSource, first: AnalysedCase) -> list[Case]:
 
 
 def _sharing_statistics(source: ModelSource, first: Case) -> list[Case]:
-    """The variant for requests above the largest bucket, if those need one and it serves them."""
+    """The case that tiles with shared statistics, if requests above the buckets need it."""
     names = [name for name in first.maxima if first.has_statistics(name)]
     if not names or source.policy.overflow != "split":
         return []
@@ -296,7 +299,7 @@ def _for_other_languages(
 
 
 def _try_loading(folder: Path, arguments: tuple[Any, ...]) -> None:
-    """Load each graph as the device will. The build has given any warnings already."""
+    """Load each graph as the device will, without repeating the build's warnings."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DynshapeWarning)
         with InferenceSession(folder, *arguments, max_loaded=1) as session:
@@ -304,7 +307,7 @@ def _try_loading(folder: Path, arguments: tuple[Any, ...]) -> None:
 
 
 def _refuse_overwriting(path: Path) -> None:
-    """Only an empty folder or a bundle is replaced, and only if it holds nothing of the user's."""
+    """Raise unless `path` is absent, empty, or a bundle with no other file in it."""
     if not path.exists():
         return
     listed: set[str] = set()
@@ -318,23 +321,27 @@ def _refuse_overwriting(path: Path) -> None:
 
 
 @contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
+def _folder_beside(path: Path) -> Iterator[Path]:
     """A new folder beside `path`. It is removed, unless it has been moved."""
-    draft = path.with_name(f".dynshape-{secrets.token_hex(8)}")
-    draft.mkdir(parents=True)
+    temporary = path.with_name(f".dynshape-{secrets.token_hex(8)}")
+    temporary.mkdir(parents=True)
     try:
-        yield draft
+        yield temporary
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
-def _put_in_place(draft: Path, path: Path) -> None:
-    """No rename replaces a folder, so an earlier bundle is moved aside, and back on a failure."""
-    with _draft_of(path) as aside:
+def _put_in_place(temporary: Path, path: Path) -> None:
+    """Move the finished folder to `path`.
+
+    A rename cannot replace a folder, so an earlier bundle is moved aside first, and moved back on a
+    failure.
+    """
+    with _folder_beside(path) as aside:
         try:
             if path.exists():
                 path.rename(aside / path.name)
-            draft.rename(path)
+            temporary.rename(path)
         finally:
             if not path.exists() and (aside / path.name).exists():
                 (aside / path.name).rename(path)

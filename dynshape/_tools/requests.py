@@ -98,7 +98,7 @@ class Domain:
         return {n: self.nearest(n, (top + 1) // 2) for n, top in self._ordinary_tops().items()}
 
     def just_below(self, name: str) -> Sizes:
-        """The usual sizes, but one too few along this dim for the case to pad it."""
+        """The usual sizes, but with this dim one below the least that the case can pad."""
         return self.completed(self.usual() | {name: self.least(name) - 1})
 
     def ordinary(self) -> Iterator[Sizes]:
@@ -123,7 +123,7 @@ class Domain:
         return {n for n in self.names if _CACHE.fullmatch(labels[n]) and not self.is_batch(n)}
 
     def _takes_prompts(self, tops: Sizes, caches: set[str]) -> bool:
-        """A graph for one token at a time, or a branch for it, never meets an empty cache."""
+        """Whether the case can meet an empty cache. A graph or branch for single tokens cannot."""
         new = (top for n, top in tops.items() if n not in caches and not self.is_batch(n))
         return not self.case.example and any(top > 1 for top in new)
 
@@ -189,7 +189,10 @@ class MadeUp:
             yield {name: np.asarray(array) for name, array in feeds.items()} | dict(self._example)
 
     def _floats(self, noise: Any, turn: int) -> Any:
-        """Detectors of text or speech ignore even noise, but answer to bursts on a flat ground."""
+        """`noise`, or on every other turn bursts of it on a flat background.
+
+        Detectors of text or speech ignore uniform noise, but respond to bursts.
+        """
         if turn % 2:
             return noise
         long = [size > _BURST for size in noise.shape]

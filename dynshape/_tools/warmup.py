@@ -73,7 +73,7 @@ def _rejected(case: AnalysedCase, oracle: Oracle, whole: Signature) -> list[Mapp
         {n: least[n] if domain.is_batch(n) else domain.nearest(n, size) for n in least}
         for size in _LIKELY_SIZES
     )
-    # If it accepts nothing, the made-up values may be to blame, and not the sizes.
+    # If the model accepts no request at all, the made-up values may be to blame, and not the sizes.
     return rejected if rejected and (fine or any(map(accepts, likely))) else []
 
 

@@ -87,7 +87,7 @@ def test_pruning_spares_a_compile_in_progress(tmp_path):
     weights = cache.store.folder / ("b" * 40)
 
     def compile_slowly():
-        with cache.draft(key) as folder:
+        with cache.new_folder(key) as folder:
             weights.parent.mkdir()
             weights.touch()
             prune_cache(tmp_path, max_bytes=0)
@@ -157,7 +157,7 @@ def test_a_write_surveys_a_few_entries_however_many_there_are(tmp_path, monkeypa
     cache = Cache(tmp_path, cap or 1 << 30)
 
     def add():
-        with cache.draft(key) as folder:
+        with cache.new_folder(key) as folder:
             (folder / "code").write_bytes(bytes(200))
             cache.commit(folder, "static", [], {}, model="m", bucket="b", provider="p")
 

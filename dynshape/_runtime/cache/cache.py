@@ -53,7 +53,7 @@ class Cache:
         return while_locked(lock_of(self.root, key), work)
 
     @contextmanager
-    def draft(self, key: str) -> Iterator[Path]:
+    def new_folder(self, key: str) -> Iterator[Path]:
         """A new folder to fill under the lock. It is removed unless it is committed."""
         if record_of(self.root, key).exists():
             log.warning("Replacing the damaged entry %s of %s", key, self.folder)
@@ -79,7 +79,7 @@ class Cache:
             placement={provider: list(nodes) for provider, nodes in placement.items()},
             **about,
         )
-        with replacing(record_of(self.root, entry.key), drafts=folder) as record:
+        with replacing(record_of(self.root, entry.key), write_in=folder) as record:
             record.write_bytes(entry.record())
 
     def trim(self, added: str) -> set[str]:

@@ -12,7 +12,7 @@ from dynshape._model.files import digest, digest_of_file
 from dynshape._model.storage import Extent
 from dynshape._model.traverse import all_tensors
 from dynshape._signals import unless_signalled
-from dynshape._writing import draft_in
+from dynshape._writing import temporary_in
 
 FOLDER = "weights"
 NAME = re.compile(r"[0-9a-f]{40}")
@@ -48,10 +48,10 @@ class Store:
         data = Extent.of_file(exported) if exported.exists() else Extent.of(b"")
         for tensor in all_tensors(proto):
             if is_external(tensor) and reference_of(tensor)["location"] == exported.name:
-                self.add(tensor, *_parts(tensor, data), drafts=exported.parent)
+                self.add(tensor, *_parts(tensor, data), write_in=exported.parent)
         for tensor in proto.graph.initializer:
             if math.prod(tensor.dims) >= SMALLEST // 8 and len(raw := tensor.raw_data) >= SMALLEST:
-                self.add(tensor, Extent.of(raw), {}, drafts=exported.parent)
+                self.add(tensor, Extent.of(raw), {}, write_in=exported.parent)
 
     def has_same(self, tensor: TensorProto, data: Extent) -> bool:
         """Whether a stored tensor consists of these very bytes."""
@@ -60,11 +60,11 @@ class Store:
         return stored.length == data.length and digest([stored]) == digest([data])
 
     def add(
-        self, tensor: TensorProto, data: Extent, packed: dict[str, list[Extent]], drafts: Path
+        self, tensor: TensorProto, data: Extent, packed: dict[str, list[Extent]], write_in: Path
     ) -> None:
         """Store the data unless it is here already, and point `tensor` at its file."""
-        with draft_in(drafts) as draft:
-            with draft.open("wb") as file:
+        with temporary_in(write_in) as temporary:
+            with temporary.open("wb") as file:
                 append(file, data.view())
                 forms = {
                     f"prepacked_{index}": "|".join(
@@ -72,11 +72,11 @@ class Store:
                     )
                     for index, (key, parts) in enumerate(sorted(packed.items()))
                 }
-            name = digest_of_file(draft)
+            name = digest_of_file(temporary)
             if not self.holds(name):
                 self.folder.mkdir(exist_ok=True)
-                state = _state(draft)
-                draft.replace(self.folder / name)
+                state = _state(temporary)
+                temporary.replace(self.folder / name)
                 self._checked[name] = state
         point(tensor, location=f"{FOLDER}/{name}", offset=0, length=data.length, **forms)
 

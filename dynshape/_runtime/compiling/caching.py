@@ -161,7 +161,7 @@ class Caching:
         session = None
         weights: list[str] = []
         try:
-            with self.cache.draft(compilation.key) as folder:
+            with self.cache.new_folder(compilation.key) as folder:
                 graph = folder / GRAPH
                 if form is Form.OPTIMIZED:
                     optimized, placement = self._optimizer.optimize(

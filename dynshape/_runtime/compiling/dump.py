@@ -45,8 +45,8 @@ def write_description(
         "nodes": nodes,
         "tensors": _tensors(proto),
     }
-    with replacing(folder / "description.json") as draft:
-        draft.write_text(json.dumps(document, indent=1, default=str), encoding="utf-8")
+    with replacing(folder / "description.json") as temporary:
+        temporary.write_text(json.dumps(document, indent=1, default=str), encoding="utf-8")
     for elsewhere in compilation.own_dumps():
         if elsewhere.is_dir() and not elsewhere.samefile(folder):
             shutil.copytree(elsewhere, folder, dirs_exist_ok=True)

@@ -42,7 +42,7 @@ class Links:
         def add() -> None:
             with ONE_GROUP:
                 if not self._cache.find(key):
-                    with self._cache.draft(key) as folder:
+                    with self._cache.new_folder(key) as folder:
                         _compile_group(model, members, folder)
                         self._cache.commit(folder, _LINKED, [], {}, **about)
 

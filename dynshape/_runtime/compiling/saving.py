@@ -59,7 +59,7 @@ class Weights:
 def _stored(tensor: TensorProto, data: Extent, folder: Path) -> dict[str, str]:
     """Write a tensor's data, and return where it lies. The small ones share a file."""
     if data.length >= SMALLEST:
-        Store(folder).add(tensor, data, {}, drafts=folder)
+        Store(folder).add(tensor, data, {}, write_in=folder)
         return reference_of(tensor)
     (folder / FOLDER).mkdir(exist_ok=True)
     with (folder / _SMALL).open("ab") as file:

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 from dynshape._compile.compiler import Compiler
 from dynshape._compile.passes import Graph, Tensor, analyse, signature_of
-from dynshape._compile.passes import Host as Host
 from dynshape._compile.passes.analysis import VERDICTS
 from dynshape._compile.passes.merging import merging_by_stage
 from dynshape._compile.planning.cases import AnalysedCase, make_case
@@ -20,7 +19,6 @@ from dynshape._config.policy import Policy
 from dynshape._config.settings import Environment, from_argument, from_combinations
 from dynshape._config.state import StateNames
 from dynshape._model import load_model
-from dynshape._plan import Signature as Signature
 from dynshape._runtime.providers.catalog import BUILT_IN
 from dynshape._session.compiling import graph_of
 from dynshape._sizes import spell
@@ -102,7 +100,11 @@ def explain(case: AnalysedCase, policy: Policy) -> Explanation:
 
 
 def _in_floats(case: AnalysedCase) -> list[NodeGroup]:
-    """For QNN, which keeps the most in integers, and at the largest buckets, where it is fewest."""
+    """The repairs of quantised nodes that compute on floats on an NPU.
+
+    They are found for QNN, which keeps the most repairs in integers, at the largest buckets, where
+    it keeps the fewest.
+    """
     if not case.repairs or not any(is_quantized(each.program) for each in case.analysis.statics):
         return []
     graph = graph_of(case.graph.model, BUILT_IN["QNNExecutionProvider"].target)
@@ -120,7 +122,7 @@ def _in_floats(case: AnalysedCase) -> list[NodeGroup]:
 
 
 def _splitting(case: AnalysedCase, policy: Policy) -> dict[str, Splitting]:
-    """Of the dims of the inputs, and those from the data that have buckets."""
+    """How each dim is split: the inputs' dims, and those from the data that have buckets."""
     compiled = {name for stage in case.statics for name in stage.dims}
     names = [name for name in case.free if name in case.signature.dims or name in compiled]
     tiled = case
@@ -130,7 +132,7 @@ def _splitting(case: AnalysedCase, policy: Policy) -> dict[str, Splitting]:
 
 
 def _merging(case: AnalysedCase) -> MergingSummary:
-    """Of a split model, that of the largest stage that merges at all."""
+    """How requests merge. For a model in stages, this describes the largest that merges."""
     found = merging_by_stage(case.graph, case.analysis, case.constraints)
     merging = found[max(found, key=lambda stage: (bool(found[stage].ways), stage.node_count))]
     obstacles = (merging.not_stacked, merging.not_packed)
@@ -148,7 +150,10 @@ def _buckets(case: AnalysedCase, name: str) -> list[int] | str:
 def combined(
     graph: Graph, cases: Sequence[AnalysedCase], parts: Sequence[Explanation]
 ) -> Explanation:
-    """Each dim has its worst verdict. What holds for some branches only is left to those."""
+    """One explanation for all the branches of a model.
+
+    Each dim gets its worst verdict. What holds for some branches only is in their own explanations.
+    """
     whole = signature_of(graph.proto)
 
     def agreed(field: Callable[[Explanation], Mapping[str, Value]]) -> dict[str, Value]:

@@ -57,7 +57,10 @@ def _has_bucket(case: AnalysedCase, sizes: Mapping[str, int]) -> bool:
 
 
 def _effect(case: AnalysedCase, policy: Policy, sizes: Mapping[str, int]) -> str | None:
-    """What comes of the case that a session makes for such a request. None if it is rejected."""
+    """What happens to a request of these sizes, which needs a case of its own.
+
+    None means that the model itself rejects the request.
+    """
     other = make_case(case.graph, policy, Change(signature=case.signature, witness=sizes))
     analysis, broken = other.analysis, _broken(other, sizes)
     if any(each.certain for each in broken):

@@ -48,7 +48,10 @@ class Splitting:
 
 
 def splitting(case: Case, dim: str) -> Splitting:
-    """Of several stages, this gives the widest window, and their costs weighted by their work."""
+    """How a request above the largest bucket of `dim` is split.
+
+    With several stages, it gives the widest window, and the mean cost weighted by their work.
+    """
     if isinstance(proof := case.proofs.get(dim), Refusal):
         return Splitting("whole", reason=proof.reason)
     if proof and proof.refused:

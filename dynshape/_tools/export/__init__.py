@@ -29,11 +29,12 @@ from dynshape._runtime.providers.choice import Provider, parse
 from dynshape._session.compiling import graph_of
 from dynshape._sizes import Point, Size, at_bucket, at_least, shrinks, spell_with_buckets
 from dynshape._tools.export.branches import ways_into
-from dynshape._tools.export.check import Trial
+from dynshape._tools.export.check import ExportCheck
 from dynshape._tools.export.wrapper import OLDEST_OPSET, wrapped
 from dynshape._writing import replacing
 
-# Nothing checks an exported model's results for NaN, so it may presume nothing.
+# An export cannot run a request again after a NaN, as a session does, so its repairs may presume
+# nothing about the data.
 _PRESUMES_NOTHING = Change(trusts_nothing=True)
 
 FORMAT = 1
@@ -83,8 +84,8 @@ def export(
             raise ConfigError("Only a program can keep state between runs. Export with core.")
         description["provider"] = provider
         if core:
-            with replacing(path.with_suffix(".json")) as draft:
-                draft.write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
+            with replacing(path.with_suffix(".json")) as temporary:
+                temporary.write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
         return description
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}.") from error
@@ -93,7 +94,7 @@ def export(
 
 
 def _target_for(provider: str | None, settings: dict[str, str]) -> Target:
-    """All that a provider needs, built in or as a plugin. For None, all that any provider needs."""
+    """The workarounds that a provider needs, built in or as a plugin. None means any provider."""
     specs = [*BUILT_IN.values(), *PLUGINS.values()]
     if provider is None:  # The CPU provider's spec lists no faults, only abilities.
         chosen = [spec for spec in specs if spec.name != CPU]
@@ -117,7 +118,7 @@ def _one_graph(graph: Graph, policy: Policy, path: Path, core: bool) -> dict[str
         raise ConfigError(f"Export needs opset {OLDEST_OPSET} or later. Convert the model.")
     proto = specialize(graph, stage.program, bucket)
     proto = proto if core else wrapped(graph, case, proto, bucket)
-    trial = Trial(graph.model, case, bucket)
+    trial = ExportCheck(graph.model, case, bucket)
     trial.refuse_gaps()
     trial.compare(proto, is_core=core)
     _write_graph(graph.model, proto, path, FORMAT, bucket)
@@ -125,7 +126,7 @@ def _one_graph(graph: Graph, policy: Policy, path: Path, core: bool) -> dict[str
 
 
 def _with_state(graph: Graph, policy: Policy, path: Path) -> dict[str, Any]:
-    """Each bucket of each branch. None is written before all have been tried out."""
+    """Export each bucket of each branch. No file is written until all have been checked."""
     cases = Compiler(graph, policy).cases_with(_PRESUMES_NOTHING)
     for case in cases:
         only_stage(case)
@@ -138,7 +139,7 @@ def _with_state(graph: Graph, policy: Policy, path: Path) -> dict[str, Any]:
             own = path.with_stem(f"{path.stem}.{len(cores) + 1}") if cores else path
             _refuse_overwriting(graph.model, own)
             proto = specialize(case.graph, stage.program, bucket)
-            Trial(graph.model, case, bucket).compare(proto, is_core=True, ways=ways)
+            ExportCheck(graph.model, case, bucket).compare(proto, is_core=True, ways=ways)
             cores.append((proto, own, bucket))
             for way in ways:
                 when = {name: value.tolist() for name, value in way.values.items()}
@@ -201,7 +202,10 @@ def only_stage(case: AnalysedCase) -> Static:
 
 
 def _data_check(case: AnalysedCase) -> str | None:
-    """An export presumes nothing, so it finds a leak where a session would check the data."""
+    """Why a repair that checks the data cannot be exported, if the model needs one.
+
+    An export presumes nothing, so its analysis finds a leak where a session would check the data.
+    """
     as_in_a_session = replace(case.constraints, trusts_nothing=False)
     analysis = analyse(case.graph, case.signature, as_in_a_session)
     if not any(stage.checks_data for stage in analysis.statics):

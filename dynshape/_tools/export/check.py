@@ -1,4 +1,4 @@
-"""Trying an export before it is written. It has no fallback, so what a session survives, fails."""
+"""Checks an export before it is written, since an export has no fallback as a session has."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -25,8 +25,8 @@ from dynshape._trials import compared
 _RUNS = 3
 
 
-class Trial:
-    """Holds one bucket of a case against the `model`, on made-up requests of ordinary sizes."""
+class ExportCheck:
+    """Compares one bucket of a case with the `model`, on made-up requests of ordinary sizes."""
 
     def __init__(self, model: Model, case: AnalysedCase, bucket: Sizes) -> None:
         self._model, self._case, self._bucket = model, case, bucket
@@ -75,7 +75,10 @@ class Trial:
                     raise _refusal(sizes, f"would be wrong: {name} {difference}")
 
     def _opened(self, exported: ModelProto) -> Callable[[Feeds], Answer]:
-        """With onnxruntime's default options, as a program has, if the model loads with those."""
+        """Load the export with onnxruntime's default options, as a program would.
+
+        If the model itself does not load with those, the export is loaded as the oracle loads it.
+        """
         names = [value.name for value in exported.graph.output]
         try:
             run = loaded(partial(reference, self._model, exported))

@@ -44,13 +44,8 @@ OLDEST_OPSET = 11  # Pad takes its widths as an input from here on.
 
 PADDED, SIZES = "padded/", "dynshape/sizes"  # Both are a part of the format of bundles.
 
-_TESTED = (
-    "finite",
-    "numbers",
-    "no_nan",
-    "no_flag",
-    "runs",
-)  # A run that fails is an error anyway.
+# The guards that nodes can test. "runs" needs no node, since a run that fails is an error anyway.
+_TESTED = ("finite", "numbers", "no_nan", "no_flag", "runs")
 _LARGEST_TABLE, _LARGE_FACTOR = 2**18, 2**20
 _PADDABLE = {"float32", "float64", "int32", "int64", "uint8", "int8"}
 

@@ -25,7 +25,8 @@ class _Block:
 _lock = threading.Lock()
 _installed: Opener | None = None
 _blocks: list[_Block] = []
-# Objects that opened a model inside a block. One that opens another later loads on first use.
+# The objects that opened a model inside a block. If one of them opens another after the block, it
+# loads its models on first use, and the user is warned.
 _owners: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
@@ -62,7 +63,10 @@ def _init(
     provider_options: Any = None,
     **others: Any,
 ) -> None:
-    """Of the `others`, onnxruntime ignores those it does not know. None changes an answer."""
+    """Stands in for onnxruntime's constructor.
+
+    Of the `others`, onnxruntime ignores those that it does not know, and none changes an answer.
+    """
     arguments = {
         "sess_options": sess_options,
         "providers": providers,

@@ -23,7 +23,10 @@ _KEYWORDS = [
 
 
 class PatchedSession(InferenceSession):
-    """A library may load several models, and each has only some of the dims that are named."""
+    """A session that ignores settings for dims that its model lacks.
+
+    A library may load several models, and each has only some of the dims that are named.
+    """
 
     def _adjusted(self, policy: Policy) -> Policy:
         return policy.optional()
@@ -138,7 +141,10 @@ class Opener:
             yield from group.unused()
 
     def unused_variables(self) -> Iterator[str]:
-        """A lone session refuses such a variable. Here it may be meant for a later model."""
+        """Messages for the environment variables that selected no dim.
+
+        A lone session refuses such a variable at once, but here it may be meant for a later model.
+        """
         required = [setting for setting in self._variables if not setting.optional]
         unused, dims = _unused(required, self.sessions)
         for setting in unused:

@@ -93,10 +93,10 @@ class ProgramOpener(Opener):
                 _write(f"warning: {message}")
 
     def _report_when_worker_ends(self) -> None:
-        """A worker that `multiprocessing` forked calls no function of `atexit`."""
+        """Report when a worker that `multiprocessing` forked ends, as it runs no `atexit`."""
         multiprocessing.util.Finalize(None, self.report, exitpriority=0)
 
 
 def _write(line: str) -> None:
-    """Workers end together, so each line takes one write."""
+    """Print a line in a single write, so that workers that end together do not mix their lines."""
     sys.stderr.write(f"dynshape: {printable(line)}\n")

@@ -60,7 +60,7 @@ class JointSearch:
         return chosen
 
     def _with_best_addition(self, chosen: Ints) -> Ints:
-        """One more bucket: of those that hold every request left without one, the most saving."""
+        """`chosen` and the bucket that saves most, of those that leave no request unserved."""
         paid = self._paid(chosen)
         homeless = self._points[np.isinf(paid)].max(axis=0, initial=0)
         paid = np.minimum(paid, self._prices.max())
@@ -84,7 +84,7 @@ class JointSearch:
         return float(self._paid(chosen) @ self._weights)
 
     def _tightened(self, buckets: Ints) -> Combinations:
-        """Each shrunk to the requests that take it, and dropped if none does."""
+        """The buckets, each shrunk to the requests that use it, or dropped if none does."""
         while True:
             taken = self._problem.cheapest_of(buckets, self._needs)
             groups = (self._needs[taken == index] for index in np.unique(taken))
@@ -101,7 +101,10 @@ class JointSearch:
 
 
 def _coarse_axes(needs: Ints) -> list[Ints]:
-    """For each dim, evenly many of its sizes, with the largest. One with few leaves more room."""
+    """For each dim, an evenly spread sample of its sizes that includes the largest.
+
+    A dim with few sizes leaves more of `_CELLS` for the others.
+    """
     axes = [np.unique(column) for column in needs.T]
     room = float(_CELLS)
     for done, dim in enumerate(sorted(range(len(axes)), key=lambda dim: len(axes[dim]))):

@@ -186,12 +186,12 @@ class Problem:
         return sizes
 
     def costs(self, sizes: Ints) -> Floats:
-        """Of one run at each row of sizes."""
+        """The cost of one run at each row of sizes."""
         parts = self.cost.weights(sizes, 0) * self.cost.basis(sizes[:, 0], 0)
         return np.asarray(parts.sum(axis=1))
 
     def prices(self, buckets: Combinations) -> Floats:
-        """Of one run in each, with the dims that are not free at their largest."""
+        """The cost of one run in each bucket, with the dims that are not free at their largest."""
         sizes = np.tile([each[-1] for each in self.candidates], (len(buckets), 1))
         sizes[:, list(self.free)] = buckets
         return self.costs(sizes)

@@ -65,7 +65,7 @@ class TuningScope:
         self._counts = traffic.counts
         names = traffic.names or (self._dim_of_bare_list(),)
         self._columns = dict(zip(names, traffic.sizes.T, strict=True))
-        # A single size fixes a dim, unless that leaves no choice: then it was meant as a maximum.
+        # A single size fixes a dim. If that leaves nothing to tune, the size is taken as a maximum.
         if not any(self._is_free(name) and np.ptp(self._columns[name]) for name in names):
             self._specs |= {name: Auto(size) for name in names if (size := self._only_size(name))}
         self._free = [name for name in names if self._is_free(name)]
@@ -101,7 +101,7 @@ class TuningScope:
         return dims
 
     def _stays_adaptive(self, name: str) -> bool:
-        """With no traffic to tune it by, it can go on learning."""
+        """Whether a dim is adaptive and absent from the traffic, so that it keeps adapting."""
         return isinstance(self._specs[name], Adaptive) and name not in self._columns
 
     def _follows(self, name: str) -> bool:
@@ -189,7 +189,7 @@ class TuningScope:
         return self._maximum(name) or self._model.limits.get(name) or LARGEST_SIZE
 
     def _clipped(self, name: str) -> Ints:
-        """An empty axis counts as 1, the smallest bucket, and one that is too long as the last."""
+        """The sizes of a dim, with 0 raised to 1 and any above the maximum lowered to it."""
         sizes, counts, ceiling = self._columns[name], self._counts, self._ceiling(name)
         if over := counts[sizes > ceiling].sum():
             warn(

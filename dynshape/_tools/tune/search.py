@@ -52,7 +52,7 @@ class Search:
         return best
 
     def _shares(self, budget: int) -> list[Share]:
-        """Those that leave no room for another bucket, the best first if dims were independent."""
+        """The ways to spend the whole budget, best first as if dims were independent."""
 
         def estimate(share: Share) -> float:
             return sum(math.log(self._best_alone(dim, n).cost) for dim, n in share.items())

@@ -115,7 +115,7 @@ def _powers_of_two(problem: Problem, dim: int) -> Ints:
 
 
 class Plot:
-    """An image file to be. It is checked now, so that a long measurement is not wasted."""
+    """An image file to write. Its path is checked at once, before any long measurement."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         try:

@@ -17,7 +17,6 @@ from dynshape._compile.planning.cases import AnalysedCase
 from dynshape._config.buckets import parse_size
 from dynshape._config.policy import Policy
 from dynshape._errors import ConfigError, ShapeError
-from dynshape._plan import Signature as Signature
 from dynshape._runtime import CPU
 from dynshape._runtime.compiling import Backend, load_as_configured
 from dynshape._serve.feeds import checked
@@ -38,7 +37,7 @@ _TRIES_EACH = 4
 
 
 class _OnLadders(InferenceSession):
-    """Always pads. An adaptive session would give the first requests graphs of their own size."""
+    """A session that always pads. An adaptive one would compile the first requests' own sizes."""
 
     def _adjusted(self, policy: Policy) -> Policy:
         return replace(policy, adapts=False)
@@ -168,7 +167,7 @@ def _made_up(
         maker = MadeUp(whole, domain := Domain(case), rng)
 
         def attempts(sizes: Sizes) -> Iterator[Feeds]:
-            """Only those that take this branch, which may depend on the sizes as well."""
+            """Made-up requests that take this branch, which may depend on the sizes as well."""
             return (x for x in maker.attempts(sizes) if not branch or root.taken_by(x) is branch)
 
         return Scenario(domain, case.example, attempts)

@@ -20,7 +20,10 @@ _PASS = "Pass a real request as inputs (--inputs IN.npz)"
 
 
 class Evidence:
-    """`is_real` says that the requests were cut from a real one, so no other can be asked for."""
+    """What the matches so far have covered.
+
+    `is_real` says that the requests were cut from a real one, so no other can be asked for.
+    """
 
     def __init__(
         self, graph: Graph, scenarios: Sequence[Scenario], is_real: bool, tolerance: float | None
@@ -53,7 +56,7 @@ class Evidence:
         answer: Mapping[str, Any],
         noise: Mapping[str, float],
     ) -> None:
-        """A request that matched. `noise` has the error that was excused in each output."""
+        """Record a request that matched. `noise` has the error that was excused in each output."""
         self.checked += 1
         self.padded += bool(padded)
         for name, size in sizes.items():
@@ -131,7 +134,10 @@ class Evidence:
         )
 
     def _wanted(self) -> list[str]:
-        """The outputs to judge by. A label may well never change, while its score does."""
+        """The outputs to judge by: those that are not random, computed and float if there are any.
+
+        Floats are preferred because a label may never change, while its score does.
+        """
         steady = [name for name in self._ranges if name not in self.random]
         computed = [name for name in steady if name in self._computed] or steady
         return [name for name in computed if name in self._floats] or computed

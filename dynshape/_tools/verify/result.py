@@ -9,7 +9,10 @@ from dynshape._tools.requests import spell_sizes
 
 @dataclass(frozen=True)
 class Mismatch:
-    """`node` is the first that differs. It is None if none does once all are made outputs."""
+    """A difference in an output.
+
+    `node` is the first that differs, or None if none does once all tensors are made outputs.
+    """
 
     sizes: dict[str, int]
     output: str

@@ -107,7 +107,7 @@ class Scenario:
         return [*found][:_MOST_TURNS]
 
     def _shared_steps(self) -> Iterator[dict[str, int]]:
-        """With slots, only a single new token is padded along the batch. Prompts go row by row."""
+        """Sizes for one new token, the only request that slots pad along the batch."""
         for stage in self.domain.case.statics:
             if stage.merged and stage.in_place:
                 kept = (stage.inputs[name].shape or () for name in stage.in_place.memory)

@@ -14,7 +14,10 @@ _MOST_KEPT = 16
 
 
 class Matched(NamedTuple):
-    """`noise` has the outputs that were compared, each with the error that it may have anyway."""
+    """A request that matched when it ran alone.
+
+    `noise` has the outputs that were compared, each with the error that it may have anyway.
+    """
 
     sizes: Sizes
     feeds: Feeds
@@ -40,11 +43,11 @@ class Together:
     _kept: list[Matched] = field(default_factory=list)
 
     def add(self, matched: Matched) -> None:
-        """The smallest are kept, since they are the likeliest to share a row."""
+        """Keep the smallest requests, since they are the likeliest to share a row."""
         self._kept = sorted([*self._kept, matched], key=_elements)[:_MOST_KEPT]
 
     def compare(self, oracle: Oracle) -> Mismatch | None:
-        """Each request is sent twice, so that it lies at two places, beside other neighbours."""
+        """Run the kept requests together, each twice so that it has different neighbours."""
         kept, names = self._kept * 2, oracle.outputs
         before = graph_runs(self.session.stats())
         results = self.session.run_many(names, [each.feeds for each in kept])

@@ -55,7 +55,7 @@ def pad(
     rooms = {}  # The allocated size of each axis that changes.
     shifted = {}  # For the axes that the operator itself cannot pad, each position's source.
     # QNN may leave a copied border unset in a bucket's shape, though it is right in the request's.
-    is_doubtful = node.builder.target.mispads and bool(x.padded_axes)
+    may_mispad = node.builder.target.mispads and bool(x.padded_axes)
     for axis, (size, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
         if (before, after) == (0, 0):
             continue
@@ -73,7 +73,7 @@ def pad(
         if mode == "constant" and (is_padded(before) or room != total):
             inside = _is_inside(size, before)
             shifted[axis] = select(inside, position() - before, at_bucket(size))
-        elif mode != "constant" and (is_doubtful or any(map(is_padded, (size, before, after)))):
+        elif mode != "constant" and (may_mispad or any(map(is_padded, (size, before, after)))):
             shifted[axis] = _border(mode, kept, before, after)
     if mode == "constant" and node.builder.target.mispads and (shifted or node.repair):
         return _without_pad(node, x, constant, {i: (widths[i][0], n) for i, n in rooms.items()})
