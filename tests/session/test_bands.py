@@ -95,6 +95,23 @@ def test_a_refusal_names_the_node_that_is_global(case, culprit):
         serve(case, {"n": 40}, dims={"n": 16})
 
 
+@pytest.mark.parametrize(
+    "lowered",
+    [
+        f"f = Cast<to=1>(m); off = Mul(f, {LOWEST}); low = Add(scores, off)",
+        "on = Cast<to=9>(m); off = Where(on, 3.4028235e38, 0.0); low = Sub(scores, off)",
+        f"on = Greater(x, 0.0); off = Where(on, {LOWEST}, 0.0); "
+        "row = Transpose<perm=[0,1,3,2]>(off); column = Sigmoid(x); low = MatMul(column, row)",
+    ],
+    ids=["added", "subtracted", "in a product"],
+)
+def test_a_second_mask_can_leave_a_row_empty(lowered):
+    rest = f"{lowered}; masked = Where(ok, low, {LOWEST}); {WEIGHED}"
+    case = attention(CAUSAL, rest, f"{FRAMES}, int64[1,2,1,1] m")
+    with pytest.raises(dynshape.ShapeError, match="cannot be split: the Softmax node"):
+        serve(case, {"n": 40}, dims={"n": 16})
+
+
 TWO_LAYERS = attention(
     CAUSAL,
     ADDED.format(INF).replace("y =", "first =")

@@ -33,6 +33,7 @@ from dynshape._sizes import (
 _WIDEST = 1 << 14  # The farthest distance at which a mask is searched for its edge.
 _LOWEST = -1e37  # Exporters mask with the lowest float. No score makes up for that.
 _VIEWS = ("Identity", "Expand", "Reshape", "Unsqueeze", "Squeeze", "Tile", "Dropout")
+_PRODUCTS = ("MatMul", "Einsum")
 _KEEP_SCORES = ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Tanh", "Cast", "Transpose", "Gather")
 
 _COMPARISONS: dict[str, Callable[[Size, Size], Size]] = {
@@ -131,6 +132,8 @@ def _pairs(node: Node, inputs: list[Tensor], y: Tensor, query: int, key: int) ->
     keeps_rows = node.type in (*_VIEWS, *_ON_NUMBERS, "Cast", "Where")
     if pairs.is_weighted and not keeps_rows:
         return None
+    if node.type in _PRODUCTS and any(map(_reaches_a_mask, inputs)):
+        return pairs
     behind, diagonal, ahead = (_value(node, y, [x.values[i] for x in own]) for i in range(3))
     return replace(pairs, values=(behind, diagonal, ahead))
 
@@ -142,10 +145,17 @@ def _operand(node: Node, x: Tensor, dim: str, length: Size) -> Pairs | None:
     having = [axis for axis in x.axes if dim in all_dims([axis.size])]
     if len(having) > 1 or any(axis.size != length or axis.factors for axis in having):
         return None
-    is_ordinary = not having and not scalars(x) and x.span and not -math.inf < x.span[0] < _LOWEST
+    is_stored = x.name not in node.builder.makers  # Large weights are only known to be finite.
+    is_bounded = x.span and (is_stored or all(map(math.isfinite, x.span)))
+    is_ordinary = not having and not scalars(x) and is_bounded and not _reaches_a_mask(x)
     only = x.value.flat[0] if x.value is not None and len({*x.value.flat}) == 1 else x.uniform
     value: Known = only if isinstance(only, int | float) else "score" if is_ordinary else None
     return Pairs(dim, frozenset([x.name]), (value,) * 3)
+
+
+def _reaches_a_mask(x: Tensor) -> bool:
+    """Whether `x` is known to hold numbers that can lower a score as far as a mask does."""
+    return any(-_LOWEST < abs(end) < math.inf for end in x.span or ())
 
 
 def _value(node: Node, y: Tensor, operands: Sequence[Known]) -> Known:
@@ -167,7 +177,7 @@ def _value(node: Node, y: Tensor, operands: Sequence[Known]) -> Known:
             return float(np.array(exact).astype(y.dtype)) if y.dtype.kind in "biuf" else None
     if op in _ABSORBING and _ABSORBING[op] in numbers:
         return _ABSORBING[op]
-    if op in ("MatMul", "Einsum"):
+    if op in _PRODUCTS:
         return "score"
     if None in operands or op not in _KEEP_SCORES or (op == "Div" and operands[1] in (0, "score")):
         return None
