@@ -129,7 +129,7 @@ class State:
         held = (shapes[name][axis] if name in shapes else 0 for name, axis in self.growing.items())
         return min(held, default=0)
 
-    def is_left_be(self, name: str, before: Sequence[int], after: Sequence[int]) -> bool:
+    def is_unchanged(self, name: str, before: Sequence[int], after: Sequence[int]) -> bool:
         """Whether a step returned an empty tensor to mean "unchanged", as a merged decoder does."""
         x = self.tensors[name]
         is_constant = CACHE_SWITCH in self.fed or (x.growth is None and not x.is_recurrent)

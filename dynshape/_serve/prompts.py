@@ -130,7 +130,7 @@ class InPieces(DirectRoute):
                 outputs = router.route(read, shapes).run(asked, read, options)
             results = dict(zip(asked, outputs, strict=True))
             for output, name in state.outputs.items():
-                if not state.is_left_be(name, carried[name].shape, results[output].shape):
+                if not state.is_unchanged(name, carried[name].shape, results[output].shape):
                     carried[name] = Cell.of(results[output])
                 elif carried[name] is not given[name]:
                     results[output] = carried[name]  # An earlier piece has computed it.

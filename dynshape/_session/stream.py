@@ -189,7 +189,7 @@ class Stream:
         new = {
             name: Cell.of(results[output])
             for output, name in shapes.outputs.items()
-            if not shapes.is_left_be(name, feeds[name].shape, results[output].shape)
+            if not shapes.is_unchanged(name, feeds[name].shape, results[output].shape)
         }
         returned = [
             result.copy() if name in shapes.outputs or isinstance(result, Cell) else result

@@ -178,7 +178,7 @@ def difference_in_stream(
             held = held | {
                 name: expected[output]
                 for output, name in state.outputs.items()
-                if not state.is_left_be(name, held[name].shape, expected[output].shape)
+                if not state.is_unchanged(name, held[name].shape, expected[output].shape)
             }
     except REJECTIONS:  # Not every model takes its tokens one at a time.
         return None
