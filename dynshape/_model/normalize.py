@@ -25,7 +25,10 @@ _CONSTANT_TYPES = {
 
 
 def normalize(model: ModelProto) -> ModelProto:
-    """May reuse `model`. Raises ValueError for a graph that cannot be put in order."""
+    """Put a model in normal form, perhaps in place.
+
+    Raises ValueError for a graph that cannot be sorted.
+    """
     if model.functions:
         model = inline_functions(model)
     if model.ir_version < 4:

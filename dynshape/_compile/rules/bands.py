@@ -83,9 +83,10 @@ def follow_band(node: Node, inputs: Sequence[Tensor | None], y: Tensor) -> Tenso
 
 
 def _claimed(node: Node, weights: Pairs, v: Tensor, y: Tensor) -> Tensor:
-    """A key or a value that is not finite reaches every query, even at a weight of 0.
+    """Claim the window of a band for the node, and have each run check its result for NaN.
 
-    So the window presumes that none is, and each run checks the real part of the result for NaN.
+    The window presumes that every key and value is finite, since any other reaches every query,
+    even at a weight of 0.
     """
     if node.builder.trusts_nothing or not y.is_float:
         return y
@@ -228,7 +229,11 @@ def _triangle(node: Node, x: Pairs, k: Tensor | None = None) -> Pairs | None:
 
 
 def _weighted(scores: Pairs) -> Pairs | None:
-    """A row that is all masked by a finite number shares its weight among every key."""
+    """The weights that a softmax makes of `scores`, if they are 0 outside the band.
+
+    A finite mask needs an unmasked diagonal, since a row that is all masked by a finite number
+    shares its weight among every key.
+    """
     behind, diagonal, ahead = scores.values
     is_open = diagonal == "score" or (isinstance(diagonal, int | float) and abs(diagonal) < 1e9)
     most = _LOWEST if is_open else -math.inf
