@@ -14,6 +14,8 @@ GENERATED := $(addprefix tests/rules/,test_generated_nodes.py test_random_graphs
 
 # With its telemetry on, onnxruntime 1.32 can keep a forked child from exiting.
 export ORT_DISABLE_TELEMETRY = 1
+# Many tests start a process, which would otherwise compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint docs test-generated test-install test-oldest test-vendors test-webgpu test-migraphx test-node test-libraries
 

@@ -17,10 +17,12 @@ def run(saved, capsys, tmp_path, monkeypatch):
 
     def run(options, **shared):
         parser = argparse.ArgumentParser()
-        command.add_arguments(parser)
+        command._tune_arguments(parser)
         parser.set_defaults(model=None, dims=None, providers=None, provider_options=None)
         parser.set_defaults(**{"json": False, **shared})
-        assert command.run(parser.parse_args(["--sizes", str(path), *options.split()])) == 0
+        assert (
+            command.tune_verb.run(parser.parse_args(["--sizes", str(path), *options.split()])) == 0
+        )
         return capsys.readouterr().out
 
     return run
