@@ -83,6 +83,33 @@ def test_openvino_keeps_the_zero_point(name, bits):
 
 
 @pytest.mark.filterwarnings("ignore:.*nodes of the bucket:dynshape.DynshapeWarning")
+@pytest.mark.parametrize("op", ["ReduceMax", "ReduceMin"])
+def test_openvino_takes_an_extreme_with_a_scale_for_each_channel(op):
+    source = model(
+        "g (float[1, 2, n] x) => (y) <float[2] steps = {0.02, 0.03}, uint8[2] zeros = {100, 128}, "
+        "float step = {0.05}, uint8 zero = {100}> {"
+        "q = QuantizeLinear(x, steps, zeros) d = DequantizeLinear(q, steps, zeros) "
+        f"m = {op}<axes = [2]>(d) r = QuantizeLinear(m, step, zero) "
+        "y = DequantizeLinear(r, step, zero) }"
+    )
+    session = unchecked(source, None, [need(OPENVINO)], dims={"n": 16})
+    check(session, plain(source), {"x": floats(1, 2, 5)}, tolerance=0.06)
+
+
+@pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.parametrize(
+    "start", ["d = Relu(x)", "q = QuantizeLinear(x, step, zero) d = DequantizeLinear(q, step, zero)"]
+)
+def test_qnn_takes_the_log_of_a_padded_softmax(start, merge):
+    source = model(
+        "g (float[b, 4, n] x) => (y) <float step = {0.02}, uint8 zero = {128}> "
+        f"{{ {start} y = LogSoftmax(d) }}"
+    )
+    session = unchecked(source, options(NO_CPU), [need(QNN)], dims={"b": 1, "n": 16}, merge=merge)
+    check(session, plain(source), {"x": floats(1, 4, 3)}, tolerance=0.06)
+
+
+@pytest.mark.filterwarnings("ignore:.*nodes of the bucket:dynshape.DynshapeWarning")
 @pytest.mark.parametrize(("shape", "sizes"), [("n", [5]), ("1, n", [1, 5]), ("2, n, 3", [2, 5, 3])])
 def test_openvino_compiles_a_concat_of_channels(shape, sizes):
     source = model(

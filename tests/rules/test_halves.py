@@ -24,6 +24,7 @@ BETWEEN = [
 OVERFLOWING = [
     "c = Concat<axis=1>(t, x); u = Transpose(c)",
     "u = Concat<axis=1>(t, x); z = Shape(u)",
+    "s = SequenceConstruct(t, x); u = SequenceAt(s, 0)",
 ]
 
 
@@ -47,6 +48,16 @@ def test_in_an_export(providers, tmp_path):
     path, feeds = tmp_path / "out.onnx", {"x": np.full((1, 3, 2), 300, np.float16)}
     dynshape.export(case.model.SerializeToString(), path, dims={"n": 8}, providers=providers)
     assert agree(plain(onnx.load(path))(feeds), plain(case.model)(feeds))
+
+
+@pytest.mark.parametrize(
+    "reader",
+    ["i = IsInf(t); y = Cast<to=7>(i)", "y = QuantizeLinear(t, float16{29392}, uint8{0})"],
+)
+def test_a_node_that_makes_no_float16_reads_the_rounded_value(reader):
+    case = Case("float16[n,2] x", f"t = Mul(x, x); {reader}", 21, values={"x": (260, 400)})
+    feeds = case.feeds({"n": 3}, np.random.default_rng(0))
+    check_session(session_for(case.model, dims={"n": 8}), feeds, plain(case.model)(feeds))
 
 
 def test_in_a_subgraph():

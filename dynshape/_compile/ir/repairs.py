@@ -124,7 +124,7 @@ def above_padding(node: Node, scores: Tensor) -> Tensor:
     apart, so a portable graph leaves them as they are, and mends the weights after the softmax.
     """
     target = node.builder.target
-    if not may_tie_with_padding(node, scores) or target.portable or node.type == "LogSoftmax":
+    if not may_tie_with_padding(node, scores) or target.portable:
         return scores
     if (key := ("above padding", scores.name)) not in node.builder.memo:
         with node.repairing("keep masked scores above the padding", *scores.shape):

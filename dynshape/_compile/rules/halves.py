@@ -124,6 +124,7 @@ class _Rewriter:
             else:
                 converts = node.op_type in _CONVERTING and not makers.keys().isdisjoint(node.input)
                 is_lone = before | readers[index] <= lacking and index not in returning
+                is_lone &= not halves.isdisjoint(node.output)  # A quantiser reads float16.
                 has_rule = operator_of(node, self._opsets).rule is not None
                 is_wide = index in lacking or (is_lone and has_rule and bool(before or converts))
             if is_wide:
@@ -141,11 +142,13 @@ class _Rewriter:
         types = {value.name: value.type.tensor_type.elem_type for value in declared}
         types |= outer
         types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+        sequences: dict[str, TypeProto] = {}
         for node in graph.node:
             op = operator_of(node, self._opsets)
             given = {name: types.get(name, 0) for name in reads(node)}
-            facts = {name: Opaque(name, _tensor_type(kind)) for name, kind in given.items()}
+            facts = {n: Opaque(n, sequences.get(n) or _tensor_type(given[n])) for n in given}
             inferred = infer(op, node, facts, SizeNames(), self._opsets)
+            sequences |= {n: kind for n, kind in inferred.items() if kind.HasField("sequence_type")}
             found = {name: kind.tensor_type.elem_type for name, kind in inferred.items()}
             # ONNX does not know onnxruntime's own operators, which mostly keep the type.
             keeps_type = op.rule and not op.schema and Trait.QUANTIZES not in op.traits

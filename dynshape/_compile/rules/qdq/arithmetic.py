@@ -14,7 +14,7 @@ from dynshape._compile.rules.qdq.grids import UINT16, Grid, attribute
 from dynshape._compile.rules.qdq.groups import Grouper
 from dynshape._compile.rules.qdq.writer import Writer
 
-_SOFTMAXES = ("Softmax", "LogSoftmax")
+_SOFTMAXES = ("Softmax",)
 _MEANS = ("ReduceMean", "GlobalAveragePool", "AveragePool")
 _MARGIN = 24  # 100,000 scores that lie this far below another weigh less than a step of 16 bits.
 _COARSEST_SCORES = 2.0**-10

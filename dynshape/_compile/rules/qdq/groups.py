@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from dynshape._compile.ir.facts import Tensor
 from dynshape._compile.ir.program import Body, Step
 from dynshape._compile.ir.registry import Trait
 from dynshape._compile.rules.qdq.detours import detoured
@@ -25,6 +26,7 @@ _DATA_SLOTS: dict[str, tuple[int, ...]] = {
     "Where": (1, 2),
 }
 _RESCALING = ("Concat", "Pad", "Where")  # On QNN, the others copy integers whatever their scales.
+_EXTREMES = ("GlobalMaxPool", "ReduceMax", "ReduceMin")
 _WITH_SUBGRAPHS = ("If", "Loop", "Scan")
 # To these operators, the end of a grid is as good as the infinity that their repair puts in the
 # padding.
@@ -80,6 +82,11 @@ class Grouper:
         elif step.op == "ReduceSum" and not writer.rescales:
             # OpenVINO overlooks the zero point of a dequantiser that comes right before a sum.
             self.emit(replace(step, inputs=[self._unrounded.get(n, n) for n in step.inputs]))
+        elif self._is_float_extreme(step) and not writer.rescales:
+            # OpenVINO rounds it to whole numbers if it joins it with a quantiser after it.
+            extreme = writer.name(step.outputs[0])
+            self.emit(replace(step, outputs=[extreme]))
+            writer.add(step, "Max", extreme, extreme, result=step.outputs[0])
         else:
             bodies = {k: self._body(v) for k, v in step.attributes.items() if isinstance(v, Body)}
             step = replace(step, attributes={**step.attributes, **bodies})
@@ -123,6 +130,11 @@ class Grouper:
         ties = _IGNORING_TIES.get(fill, ()) if self.writer.rescales else ()
         is_ignored = self.hidden_from(step, _IGNORING.get(fill, ()) + ties)
         return grid if is_ignored or (math.isfinite(fill) and grid.nearest(fill) == fill) else None
+
+    def _is_float_extreme(self, step: Step) -> bool:
+        """Whether a step takes a maximum or a minimum of floats that no dequantiser made."""
+        x = step.facts[0] if step.op in _EXTREMES and step.facts else None
+        return isinstance(x, Tensor) and x.is_float and x.name not in self.writer.dequantized
 
     def _move(self, step: Step) -> None:
         writer, slots = self.writer, data_slots(step)

@@ -13,11 +13,13 @@ from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import (
     above_padding,
+    cast,
     filled,
     is_dequantized,
     mask,
     may_tie_with_padding,
     where,
+    widened,
 )
 from dynshape._compile.rules.standard.reduce import (
     ACROSS,
@@ -47,6 +49,9 @@ def _softmax_over(node: Node, x: Tensor, axes: Sequence[int]) -> Tensor:
     node.across(x, axes, SEGMENTABLE)
     padded = [axis for axis in axes if x.axes[axis].padded]
     is_soft = bool(padded) and is_calibrated(node, x)  # The padding then keeps a tiny weight.
+    saturates = node.builder.target.saturates and 0 not in x.shape
+    if node.type == "LogSoftmax" and padded and saturates and not is_soft:
+        return _log_softmax_apart(node, x, [*axes])
     if is_soft:
         scores = outweighed(node, above_padding(node, x), -math.inf, padded, NO_WEIGHT)
     else:
@@ -64,6 +69,15 @@ def _softmax_over(node: Node, x: Tensor, axes: Sequence[int]) -> Tensor:
     y = y.but(span=x.span and (0, 1))
     fill = 0 if is_dequantized(node.builder.makers, x) else Special.ZERO_OR_NAN
     return y.with_fill(fill, padded) if len(axes) == 1 else y
+
+
+def _log_softmax_apart(node: Node, x: Tensor, axes: list[int]) -> Tensor:
+    """QNN's kernel gets a whole row wrong if it holds a score as low as the padding's."""
+    with node.repairing("take the log of the softmax apart", *(x.shape[axis] for axis in axes)):
+        scores = widened(node, x)
+        gaps = node.op("Sub", scores, node.op("ReduceMax", scores, axes=axes))
+        total = node.op("ReduceSum", node.op("Exp", gaps), axes=axes)
+        return cast(node, node.op("Sub", gaps, node.op("Log", total)), x.dtype)
 
 
 def hidden(node: Node, scores: Tensor, axes: Sequence[int]) -> Tensor:
