@@ -98,7 +98,8 @@ def test_openvino_takes_an_extreme_with_a_scale_for_each_channel(op):
 
 @pytest.mark.parametrize("merge", [False, True])
 @pytest.mark.parametrize(
-    "start", ["d = Relu(x)", "q = QuantizeLinear(x, step, zero) d = DequantizeLinear(q, step, zero)"]
+    "start",
+    ["d = Relu(x)", "q = QuantizeLinear(x, step, zero) d = DequantizeLinear(q, step, zero)"],
 )
 def test_qnn_takes_the_log_of_a_padded_softmax(start, merge):
     source = model(

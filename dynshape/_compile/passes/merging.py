@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any
 
 from dynshape._compile.ir.builder import Builder
@@ -270,7 +271,8 @@ class _Merger:
             ):
                 raise Leak(f"the positions of the output {name!r} are interleaved")
         results = {name: value.tensor for name, value in outputs.items()}
-        nan_flag = self._node.op("Sum", *graph.nan_flags) if graph.nan_flags else None
+        add = partial(self._node.op, "Add")  # QNN does not take every Sum.
+        nan_flag = reduce(add, graph.nan_flags) if graph.nan_flags else None
         results |= {nan_flag.name: nan_flag} if nan_flag else {}
         named = {
             name: graph.values[fact.name].tensor
