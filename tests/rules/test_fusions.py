@@ -230,3 +230,13 @@ def test_a_transposed_dequantised_tensor_that_a_subgraph_reads():
         "else_branch = b () => (o) { o = ReduceSum(t, [0]) }>"
     )
     serve(Case("float[n,2,6] x, float[1] f", nodes), n=3)
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize("kernel", ["a softmax", "a float bias"])
+def test_a_kernel_that_the_model_blocks_within_a_signed_pair(kernel, block):
+    pair = f"t = QuantizeLinear(x, 0.5, int8{{0}}); {BLOCKS[block]}; "
+    pair += "d = DequantizeLinear(u, 0.5, int8{0}); "
+    after = "r = QuantizeLinear(c, 0.002, int8{0}); y = DequantizeLinear(r, 0.002, int8{0})"
+    nodes = pair + KERNELS[kernel].replace("t =", "c =").format("d")
+    serve(Case("float[n,2,6] x", f"{nodes}; {after}"), n=3)

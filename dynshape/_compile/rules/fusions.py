@@ -144,14 +144,27 @@ class _Wiring:
         ]
         results = [node.output[0] for node in before]
         uses = [(self._readers[name], name in self._returned) for name in results]
-        return (place.kernel and place.link, *nodes, *uses)
+        return (place.kernel and (place.link, self.is_joined(place)), *nodes, *uses)
 
     def is_joined(self, place: _Place) -> bool:
         """Whether nothing keeps a kernel apart from the quantiser at this place."""
         if not place.before or any(node.op_type not in _CROSSED for node in place.before[:-1]):
             return False
+        if place.kernel is place.reader and self._is_broken_signed_pair(place.before[-1]):
+            return False
         results = [] if place.kernel is place.reader else [n.output[0] for n in place.before]
         return all(self._readers[name] == 1 and name not in self._returned for name in results)
+
+    def _is_broken_signed_pair(self, dequantizer: NodeProto) -> bool:
+        """Kernels take int8 values only where the optimiser can make a whole pair unsigned."""
+        zeros = [self.tensor(name) for name in dequantizer.input[2:]]
+        if not any(each is not None and each.data_type == TensorProto.INT8 for each in zeros):
+            return False
+        integers = self.source(dequantizer.input[0])
+        if (maker := self._makers.get(integers)) is None or self.is_constant(integers):
+            return False
+        is_shared = self._readers[integers] > 1 or integers in self._returned
+        return is_shared or maker.op_type != _QUANTIZE
 
     def places(self) -> Iterator[_Place]:
         for node in self.graph.node:
