@@ -9,9 +9,9 @@ import numpy as np
 from tests.models import encoder, model, tokens
 
 ROOT = Path(__file__).parents[1]
-GUIDE_TO_RULES = "dynshape/_compile/rules/README.md"
+GUIDE_TO_RULES = "docs/writing-a-rule.md"
 MANUAL = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
-PAGES = [*MANUAL, "CHANGELOG.md", GUIDE_TO_RULES]
+PAGES = [*MANUAL, "CHANGELOG.md"]
 
 
 @dataclass(frozen=True)
