@@ -240,3 +240,12 @@ def test_a_kernel_that_the_model_blocks_within_a_signed_pair(kernel, block):
     after = "r = QuantizeLinear(c, 0.002, int8{0}); y = DequantizeLinear(r, 0.002, int8{0})"
     nodes = pair + KERNELS[kernel].replace("t =", "c =").format("d")
     serve(Case("float[n,2,6] x", f"{nodes}; {after}"), n=3)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int16", "int8"])
+@pytest.mark.parametrize("reader", ["y = Identity(d)", "y = Identity(d); z = Abs(d)"])
+def test_a_dequantiser_with_no_zero_point_keeps_its_negative_values(dtype, reader):
+    nodes = f"r = Reshape(x, [1, -1, 1]); d = DequantizeLinear(r, 0.5); {reader}"
+    model = Case(f"{dtype}[a,b] x", nodes, opset=21).model
+    feeds = {"x": np.arange(-3, 3, dtype=dtype).reshape(2, 3)}
+    check_session(session_for(model, dims={"a": 4, "b": 4}), feeds, plain(model, False)(feeds), "")

@@ -44,7 +44,10 @@ def check_dependence(graph, name, request, others, oracle, rng):
             continue
         label = f"{key}, away from position {place} along {name} at {sizes}"
         assert_same(y[~free], expected[key][~free], label)
-    if graph.analysis.is_independent(name):
+    # A Squeeze with no axes gives a request of one position another rank than a part has.
+    is_a_request = not graph.analysis.broken(sizes | {name: sizes[name] - place})
+    spares_parts = any(each.spares_parts for each in stage.requirements)
+    if graph.analysis.is_independent(name) and (is_a_request or not spares_parts):
         _check_part(stage, name, place, feeds, expected, oracle)
     return True
 

@@ -19,7 +19,7 @@ def detoured(writer: Writer, steps: Sequence[Step]) -> list[Step]:
     read_by_nodes = {name for step in steps if step.op == step.origin.op for name in step.inputs}
     with writer.collecting() as result:
         for step in steps:
-            if _is_bias(writer, step) and step.outputs[0] not in read_by_nodes:
+            if _widens_int32(writer, step, is_read=step.outputs[0] in read_by_nodes):
                 _multiply(writer, step)
             elif _has_risky_rows(writer, step):
                 _gather_longer_rows(writer, step)
@@ -30,17 +30,27 @@ def detoured(writer: Writer, steps: Sequence[Step]) -> list[Step]:
     return result
 
 
-def _is_bias(writer: Writer, step: Step) -> bool:
+def _widens_int32(writer: Writer, step: Step, is_read: bool) -> bool:
+    """Whether it dequantises 32 bits outside a group, which only a bias that a node reads is in.
+
+    onnxruntime would copy such a dequantiser past a repair's Reshape, with a quantiser to 8 bits.
+    """
     if Trait.DEQUANTIZES not in step.traits or attribute(step, "block_size", 0):
         return False
-    forms = [(x.dtype, x.rank <= 1) for x in step.facts[:2] if isinstance(x, Tensor)]
+    given = [x for x in step.facts[:2] if isinstance(x, Tensor)]
+    if [x.dtype for x in given] != [INT32, FLOAT32]:
+        return False
+    x, scale = given
+    if x.rank > 1:  # It may have the shape of a Gemm's bias.
+        is_read = is_read and writer.is_stored(step.inputs[0])
+    broadcasts = x.rank <= 1 or scale.shape in ((), (1,))
     is_centred = not any(step.inputs[2:]) or writer.number(step.inputs[2]) == 0
     is_plain = is_centred and not attribute(step, "output_dtype", 0)
-    return is_plain and forms == [(INT32, True), (FLOAT32, True)]
+    return is_plain and broadcasts and scale.rank <= min(x.rank, 1) and not is_read
 
 
 def _multiply(writer: Writer, step: Step) -> None:
-    """Dequantise a bias with a product, since providers take 32 bits only within a group.
+    """Dequantise with a product, since providers take 32 bits only within a group.
 
     A norm that is taken apart has no group. onnxruntime folds this product. It is computed in
     doubles, so that an NPU cannot take it in half precision if it is not folded.
