@@ -55,6 +55,11 @@ def calls(folder, provider):
         lambda: default.run(None, feeds), lambda: theirs.run(None, feeds), 30, 1000
     )
     rows.append({"case": "one call with the defaults", **times})
+    merging = dynshape.InferenceSession(model, dims={"n": 128}, merge=True)
+    times = side_by_side(
+        lambda: merging.run(None, feeds), lambda: theirs.run(None, feeds), 30, 1000
+    )
+    rows.append({"case": "one call with merge=True", **times})
     times = side_by_side(
         lambda: ours.run(None, long), lambda: [theirs.run(None, feeds) for _ in range(8)], 30, 100
     )

@@ -12,6 +12,7 @@ import psutil
 from tables import print_table
 
 import dynshape
+import dynshape._session.compiling  # A session would import it on first use, which is not measured.
 from dynshape._runtime.compiling import Backend
 
 NETWORK = """<ir_version: 9, opset_import: ["" : 18]>

@@ -17,6 +17,7 @@ import onnxruntime as ort
 from huggingface_hub import hf_hub_download
 
 import dynshape
+import dynshape._session.compiling  # A session would import it on first use, which is not measured.
 
 DIMS = {"batch_size": 1, "sequence_length": [16, 32, 64, 128]}
 

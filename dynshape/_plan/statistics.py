@@ -14,6 +14,7 @@ from dynshape._sizes import Point, Size
 StatisticKind: TypeAlias = Literal["sum", "mean", "max", "min", "spread", "rms"]
 
 _MOST_AT_ONCE = 1 << 17  # Elements. The temporary arrays of this many stay in a core's cache.
+_SHORT_ROW = 512
 _EXTREMES = {"max": np.maximum, "min": np.minimum}
 
 
@@ -99,9 +100,12 @@ class Tally:
         count += added
 
     def _sum(self, block: NDArray[Any]) -> Any:
-        """numpy adds the last axis pairwise, which is fast, and accurate in single precision."""
+        """Rows are added in their own precision: short ones by einsum, which is quicker, and long
+        ones pairwise, which stays accurate.
+        """
         if block.ndim - 1 in self._axes:
-            block = block.sum(-1, keepdims=True)
+            is_short = block.shape[-1] <= _SHORT_ROW
+            block = (np.einsum("...i->...", block) if is_short else block.sum(-1))[..., None]
         return block.sum(self._axes, np.float64, keepdims=True)
 
 

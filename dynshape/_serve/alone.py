@@ -57,7 +57,9 @@ class Alone(DirectRoute):
                 if not chooser.passes_over(self._need, chosen[0], error):
                     raise
             else:
-                chooser.served(self._need, chosen[0], perf_counter() - began)
+                choice, seconds = chosen[0], perf_counter() - began
+                if chooser.learner.served(self._need.sizes, seconds, choice.work, choice.runs):
+                    chooser.review()
                 return results
             chosen = self._choose(roomy=False)
 

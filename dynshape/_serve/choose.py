@@ -127,10 +127,8 @@ class Chooser:
             runs = sum(part.runs for part in parts)
             return Choice(version, parts, works.pop() if len(works) == 1 else None, runs)
 
-    def served(self, need: Need, choice: Choice, seconds: float) -> None:
-        """Count a run, and compile a tighter graph in the background if it would have paid."""
-        if not self.learner.served(need.sizes, seconds, choice.work, choice.runs):
-            return
+    def review(self) -> None:
+        """Compile a tighter graph in the background, if one would have paid for itself."""
         with self._lock:
             if self._background.busy or not self.learner.is_due:
                 return

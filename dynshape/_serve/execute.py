@@ -29,8 +29,9 @@ class Buffers:
 
     def arrange(self, layout: Layout) -> None:
         """Clear what the last run wrote, so that the padding holds its fill again."""
-        for name, view, _ in (*self.copies, *self.repeats):
-            view[...] = layout.inputs[name].fill
+        if layout.real_elements != layout.padded_elements:  # Or else the copies cover it all.
+            for name, view, _ in (*self.copies, *self.repeats):
+                view[...] = layout.inputs[name].fill
         for name, array in layout.size_inputs.items():
             self.feeds[name][...] = array
         self._take(layout)
@@ -73,11 +74,14 @@ class Execution(DirectRoute):
             if guards.on_failure:
                 raise guards.failure(error) from error
             raise
-        regions = self.layout.results[0]
+        layout, counts = self.layout, self.resources.counts
+        regions = layout.results[0]
         for index, name in enumerate(asked):
             if region := regions.get(name):
                 results[index] = results[index][region].copy()
-        self.count()
+        self.graph.runs += self.is_counted  # As `count` does. A call would add 2% to a small run.
+        counts.real_elements += layout.real_elements
+        counts.padded_elements += layout.padded_elements
         if guards.after:
             check(guards.after, dict(zip(asked, results, strict=True)))
             del results[len(names) :]

@@ -68,7 +68,7 @@ class Executor:
         return lease
 
     def run(self, output_names: Iterable[str] | None, feeds: Feeds, options: Any) -> list[Any]:
-        lease, began = self._lease or self.lease(), perf_counter()
+        lease, counts, began = self._lease or self.lease(), self._counts, perf_counter()
         try:
             try:
                 found = self._routes.get(tuple([(n, a.shape, a.dtype) for n, a in feeds.items()]))
@@ -80,8 +80,8 @@ class Executor:
             results = found[0].run(names, feeds, options)
         finally:
             del lease  # A traceback keeps this frame, and would keep the graphs with it.
-            self._counts.busy_seconds += (seconds := perf_counter() - began)
-        self._counts.runs += 1
+            counts.busy_seconds += (seconds := perf_counter() - began)
+        counts.runs += 1
         self.traffic.add(found[1])
         if log.isEnabledFor(logging.DEBUG):
             _log(feeds, seconds)

@@ -134,8 +134,9 @@ class Sharing:
         except REQUEST_ERRORS as error:
             chooser.passes_over(need, choice, error)
             raise
-        if chooser.adapts:
-            chooser.served(need, choice, perf_counter() - began)
+        seconds = perf_counter() - began
+        if chooser.adapts and chooser.learner.served(need.sizes, seconds, choice.work, choice.runs):
+            chooser.review()
 
     def _need(self, best: MergedBucket, rows: Rows) -> Need:
         merged, footprints = self.merged, [[x.shape.footprint for x in row] for row in rows]

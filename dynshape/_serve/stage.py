@@ -28,6 +28,7 @@ from dynshape._sizes import Point
 SEE_EXPLAIN = "`dynshape explain` lists what the model needs of its sizes."
 
 _PIECES_AT_ONCE = 256  # Enough to fill shared runs well, and few enough to hold their results.
+_MOST_KEPT_ELEMENTS = 1 << 21
 _TILES_AT_ONCE = 16  # If the batch has no last bucket.
 
 
@@ -149,9 +150,10 @@ class StageRouter:
             return self._state.place(point, graph)
         fills = self._resources.policy.pad_values
         layout = in_corner(stage.inputs, stage.outputs, stage.size_inputs, point, fills)
-        # What passes between stages can be far larger than a request, so it is not kept.
+        # What passes between stages can be far larger than a request, and is then not kept.
         is_first = stage.inputs.keys() <= self._case.signature.inputs.keys()
-        return Execution(self._resources, graph, layout, self._guards, keeps_buffers=is_first)
+        keeps = is_first or layout.padded_elements <= _MOST_KEPT_ELEMENTS
+        return Execution(self._resources, graph, layout, self._guards, keeps_buffers=keeps)
 
 
 def check_overflow(resources: Resources, case: Case, sizes: Sizes) -> None:
