@@ -150,9 +150,11 @@ class StageRouter:
             return self._state.place(point, graph)
         fills = self._resources.policy.pad_values
         layout = in_corner(stage.inputs, stage.outputs, stage.size_inputs, point, fills)
-        # What passes between stages can be far larger than a request, and is then not kept.
+        # What passes between stages can be far larger than a request, so it is not kept. A small
+        # tile is, since the next one follows at once.
         is_first = stage.inputs.keys() <= self._case.signature.inputs.keys()
-        keeps = is_first or layout.padded_elements <= _MOST_KEPT_ELEMENTS
+        is_small = layout.padded_elements <= _MOST_KEPT_ELEMENTS
+        keeps = is_first or (self._case.change.shares_statistics and is_small)
         return Execution(self._resources, graph, layout, self._guards, keeps_buffers=keeps)
 
 

@@ -108,3 +108,7 @@ def test_each_branch_is_exported(tmp_path):
 def test_state_needs_the_core(tmp_path):
     with pytest.raises(dynshape.ConfigError, match="Export with core"):
         dynshape.export(SOURCE, tmp_path / "whole.onnx", dims=DIMS, state="auto")
+
+
+def test_a_decoder_verifies_though_a_step_outgrows_the_bucket_of_its_cache():
+    assert dynshape.verify(SOURCE, dims={"batch": 1, "seq": 8, "past": 4}).ok

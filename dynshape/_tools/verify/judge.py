@@ -15,7 +15,7 @@ from dynshape._compile.planning.cases import make_case
 from dynshape._compile.planning.reference import is_real_in_corner
 from dynshape._config.policy import Policy
 from dynshape._config.state import CACHE_SWITCH
-from dynshape._errors import DynshapeError, DynshapeWarning
+from dynshape._errors import DynshapeError, DynshapeWarning, ShapeError
 from dynshape._plan.state import State
 from dynshape._runtime import CPU
 from dynshape._session import InferenceSession, Stats, executor_of
@@ -181,6 +181,8 @@ def difference_in_stream(
                 if not state.is_unchanged(name, held[name].shape, expected[output].shape)
             }
     except REJECTIONS:  # Not every model takes its tokens one at a time.
+        return None
+    except ShapeError:  # The first step has grown the cache past its largest bucket.
         return None
     with session.stream(initial) as stream:
         for step in steps:
