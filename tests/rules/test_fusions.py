@@ -21,8 +21,8 @@ def serve(case, model=None, **sizes):
     return session, matches
 
 
-def rounded(x, y, scale):
-    step = f"{scale}, uint8{{128}}"
+def rounded(x, y, scale, zero="uint8{128}"):
+    step = f"{scale}, {zero}"
     return f"{y}q = QuantizeLinear({x}, {step}); {y} = DequantizeLinear({y}q, {step})"
 
 
@@ -62,6 +62,52 @@ PATTERNS = {
     "a norm of two axes": (
         "r = Tanh(x); t = Add(x, r)",
         "y = LayerNormalization<axis=1>(u, float[6], float[6])",
+    ),
+    "a mean that drops its axis": (
+        "r = Slice(x, [0], [1], [1]); o = Slice(r, [0], [1], [0]); a = Expand(o, [6,1,1]); "
+        "b = Squeeze(a, [1]); c = Mul(b, float[6,1]); p = Pow(c, 2.0); "
+        "v = ReduceMean<keepdims=0>(p, [-1]); e = Add(v, 0.1); q = Sqrt(e); t = Div(c, q)",
+        "y = Mul(u, float[6])",
+    ),
+    "a dequantised bias": (
+        f"{rounded('x', 'd', 0.5)}; w = DequantizeLinear(int8[6,2], 0.5, int8{{0}}); "
+        "t = MatMul(d, w)",
+        "b = DequantizeLinear(int32[2]{3,-4}, 0.1, int32{0}); y = Add(u, b)",
+    ),
+    "no zero point": (
+        "q = Cast<to=3>(x); t = DequantizeLinear(q, 0.5)",
+        "r = Transpose<perm=[0,2,1]>(u); y = Tanh(r)",
+    ),
+    "a negative scale": ("t = Relu(x)", "y = QuantizeLinear(u, -0.01, uint8{0})"),
+    "a tiny scale": (
+        "m = Mul(x, 1e-7); t = Clip(m, 0.0, 1e-7)",
+        "y = QuantizeLinear(u, 1e-9, uint8{100})",
+    ),
+    "a transposed matrix and a vector": (
+        "m = MatMul(x, float[6,2]); t = Transpose<perm=[0,2,1]>(m)",
+        "y = MatMul(u, float[2])",
+    ),
+    "a huge divisor": (
+        "e = Exp(x); h = Mul(e, float[6]{1e30,2e30,1e30,1e30,1e30,1e30}); t = Div(h, 1e30)",
+        "r = Transpose<perm=[0,2,1]>(u); y = MatMul(u, r)",
+    ),
+    "a scale that adds an axis": (
+        "q, a, zero = DynamicQuantizeLinear(x); m = MatMulInteger(q, int8[6,2], zero); "
+        "t = Cast<to=1>(m)",
+        "k = Mul(a, float[2,1,1,2]); y = Mul(u, k)",
+    ),
+    "an idle Transpose": (
+        "r = Reshape(x, [-1,6]); t = Transpose<perm=[0,1]>(r)",
+        "y = Gemm(u, float[6,6])",
+    ),
+    "a batch norm of other channels": (
+        "r = Reshape(x, [-1,6]); m = MatMul(r, float[6,2]); t = Reshape(m, [-1,2,2])",
+        "y = BatchNormalization(u, float[2], float[2], float[2], [1.0,2.0])",
+    ),
+    "scales in another order": (
+        "r = Unsqueeze(x, [1]); t = Conv(r, float[16,1,1,1])",
+        'y = Resize<mode="nearest", coordinate_transformation_mode="asymmetric", '
+        'nearest_mode="floor", axes=[0,1,3,2]>(u, "", [1.0,1.0,2.0,3.0])',
     ),
 }
 # Each blocks a fusion in the model, and is gone from the static graph.
@@ -249,3 +295,42 @@ def test_a_dequantiser_with_no_zero_point_keeps_its_negative_values(dtype, reade
     model = Case(f"{dtype}[a,b] x", nodes, opset=21).model
     feeds = {"x": np.arange(-3, 3, dtype=dtype).reshape(2, 3)}
     check_session(session_for(model, dims={"a": 4, "b": 4}), feeds, plain(model, False)(feeds), "")
+
+
+def signed(x, y, scale):
+    return rounded(x, y, scale, "int8{0}")
+
+
+# Without VNNI, the x86 kernel of uint8 by int8 saturates on such weights.
+LARGE_WEIGHTS = f"w = DequantizeLinear(int8[2,2,3]{{{'127,' * 12}}}, 0.01, int8{{0}})"
+
+
+@pytest.mark.parametrize("is_exported", [False, True])
+@pytest.mark.parametrize(
+    "around",
+    [
+        "y = Neg(r)",
+        "s = Shape(d); y = Reshape(r, s)",
+        "s = Shape(r); y = Reshape(r, s)",
+        "y = Sub(r, d)",
+    ],
+)
+def test_int8_values_become_unsigned_where_they_do_in_the_model(around, is_exported, tmp_path):
+    layer = f"{signed('x', 'd', 0.02)}; {LARGE_WEIGHTS}; c = Conv<pads=[1,1]>(d, w)"
+    case = Case("float[1,2,n] x", f"{layer}; {signed('c', 'r', 0.11)}; {around}")
+    if not is_exported:
+        assert True in serve(case, n=5)[1]
+        return
+    dynshape.export(case.model.SerializeToString(), tmp_path / "out.onnx", dims={"n": 8})
+    feeds = case.feeds({"n": 5}, np.random.default_rng(0))
+    assert agree(plain(onnx.load(tmp_path / "out.onnx"))(feeds), plain(case.model)(feeds))
+
+
+def test_an_int8_layer_keeps_its_kernel_if_a_repair_reads_it_twice():
+    layer = f"{signed('x', 'd', 0.02)}; {LARGE_WEIGHTS}; c = Conv(d, w); {signed('c', 'r', 0.11)}"
+    norm = "y = InstanceNormalization(r, float[2], float[2])"
+    assert True in serve(Case("float[1,2,n] x", f"{layer}; {norm}"), n=7)[1]
+
+
+def test_zeros_around_a_pool_along_a_padded_axis():
+    serve(Case("float[4,2,n] x", "; u = Identity(t); ".join(PATTERNS["zeros around a pool"])), n=5)

@@ -55,8 +55,8 @@ def specialize(graph: Graph, program: Program, bucket: Mapping[str, int]) -> Mod
         static.output.append(writer.value_info(name, fact))
     if program.nan_flag:
         writer.add_nan_flag(static, program, program.nan_flag)
-    on_npu = graph.target.integer_groups and not graph.target.portable
-    keep_from_lossy_fusions(model, graph.model.original, graph.has_new_casts, on_npu)
+    facts = {writer.name(name): fact for name, fact in program.tensors.items()}
+    keep_from_lossy_fusions(model, graph.model.original, graph.has_new_casts, graph.target, facts)
     return model
 
 
@@ -75,7 +75,7 @@ def host_model(graph: Graph, stage: Host) -> ModelProto:
         else:
             array = formula.evaluate(Point({}))
             model.graph.initializer.append(numpy_helper.from_array(array, formula.name))
-    keep_from_lossy_fusions(model, graph.model.original, graph.has_new_casts)
+    keep_from_lossy_fusions(model, graph.model.original, graph.has_new_casts, None, {})
     return model
 
 

@@ -13,8 +13,10 @@ barrier, a node that copies its input, and the answer is the unoptimised one.
 An operator between quantisers becomes an integer kernel, which may round its bias or misread a
 scale. Those kernels are how a quantised model gets its speed, so they stay wherever the model has
 them. A barrier goes only where the model itself keeps the operator and a quantiser apart.
+On x86, which kernels there are also depends on who reads each int8 value: see `_match_signs`.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
@@ -23,7 +25,9 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from dynshape._compile.ir.facts import Fact, Tensor
 from dynshape._compile.ir.inference import captures, reads
+from dynshape._config.target import Target
 from dynshape._model.external import is_external
 from dynshape._model.traverse import defined, inner_names, subgraphs
 
@@ -39,6 +43,9 @@ _LIGHT_KERNELS = {"Add", "AveragePool", "GlobalAveragePool", "LeakyRelu", "Mul",
 _LIGHT_KERNELS |= {"Sigmoid", "Softmax"}
 # None of these keeps an operator and a quantiser apart.
 _CROSSED = (_MOVES - {"Expand"}) | {"Clip", "MaxPool", "Relu"}
+_CARRY_QUANTIZERS = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+_FINEST_CLIPPED = 1e-6  # The optimiser compares a Clip with a quantiser's range to within 1.2e-7.
+_SAFE_DIGITS = 9  # Two such factors leave a float32 half of its range.
 _OF_16_BITS = (TensorProto.UINT16, TensorProto.INT16)
 _DEVIATION = ("Sqrt", "Add", "ReduceMean", "Pow")  # What a norm divides by, from its end.
 _MAX_TAKES_INTEGERS, _WITH_WHERE = 12, 9  # Opsets.
@@ -64,8 +71,10 @@ class _Place:
 class _Wiring:
     """Who makes and who reads each value of one graph, once the optimiser has dropped Identity."""
 
-    def __init__(self, graph: GraphProto, outer: Mapping[str, TensorProto | None]) -> None:
-        self.graph = graph
+    def __init__(
+        self, graph: GraphProto, outer: Mapping[str, TensorProto | None], facts: Mapping[str, Fact]
+    ) -> None:
+        self.graph, self.facts = graph, facts
         overridable = {value.name for value in graph.input}
         # A constant that the optimiser has yet to compute is None.
         self.constants = {**outer, **{t.name: t for t in graph.initializer}}
@@ -75,6 +84,7 @@ class _Wiring:
         self._aliases: dict[str, str] = {}
         self._makers: dict[str, NodeProto] = {}
         self._readers: Counter[str] = Counter()
+        self._dequantizers: dict[str, NodeProto] = {}  # By their integers.
         for node in graph.node:
             if node.op_type == "Identity" and node.output[0] not in self._returned:
                 self._aliases[node.output[0]] = self.source(node.input[0])
@@ -82,7 +92,9 @@ class _Wiring:
             names = [self.source(name) for name in reads(node)]
             self._readers.update(names)
             self._makers.update(dict.fromkeys(filter(None, node.output), node))
-            if node.op_type != _DEQUANTIZE and all(name in self.constants for name in names):
+            if node.op_type == _DEQUANTIZE:
+                self._dequantizers[names[0]] = node
+            elif all(name in self.constants for name in names):
                 self.constants.update(dict.fromkeys(filter(None, node.output)))
 
     def source(self, name: str) -> str:
@@ -93,6 +105,12 @@ class _Wiring:
 
     def tensor(self, name: str) -> TensorProto | None:
         return self.constants.get(self.source(name))
+
+    def fact(self, name: str) -> Tensor | None:
+        return fact if isinstance(fact := self.facts.get(name), Tensor) else None
+
+    def rank(self, name: str) -> int | None:
+        return fact.rank if (fact := self.fact(name)) else None
 
     def value(self, name: str) -> Hashable:
         """The number in a constant of one element. Any other value is told apart by its name."""
@@ -150,21 +168,36 @@ class _Wiring:
         """Whether nothing keeps a kernel apart from the quantiser at this place."""
         if not place.before or any(node.op_type not in _CROSSED for node in place.before[:-1]):
             return False
-        if place.kernel is place.reader and self._is_broken_signed_pair(place.before[-1]):
-            return False
         results = [] if place.kernel is place.reader else [n.output[0] for n in place.before]
         return all(self._readers[name] == 1 and name not in self._returned for name in results)
 
-    def _is_broken_signed_pair(self, dequantizer: NodeProto) -> bool:
-        """Kernels take int8 values only where the optimiser can make a whole pair unsigned."""
-        zeros = [self.tensor(name) for name in dequantizer.input[2:]]
-        if not any(each is not None and each.data_type == TensorProto.INT8 for each in zeros):
-            return False
-        integers = self.source(dequantizer.input[0])
-        if (maker := self._makers.get(integers)) is None or self.is_constant(integers):
-            return False
-        is_shared = self._readers[integers] > 1 or integers in self._returned
-        return is_shared or maker.op_type != _QUANTIZE
+    def signed_values(self) -> Iterator[tuple[Hashable, str]]:
+        """Each link of a kernel at which an int8 activation is converted, and its integers."""
+        for place in self.places():
+            if place.kernel is place.reader and place.before and len(place.before) == 1:
+                node, integers = place.before[0], self.source(place.before[0].input[0])
+            elif place.kernel and place.reader.op_type == _QUANTIZE:
+                node, integers = place.reader, place.reader.output[0]
+            else:
+                continue
+            types = [each.data_type for each in map(self.tensor, node.input[2:]) if each]
+            if types == [TensorProto.INT8] and not self.is_constant(integers):
+                yield place.link, integers
+
+    def lone_dequantizer(self, integers: str) -> NodeProto | None:
+        return self._dequantizers.get(integers) if self.uses(integers) == 1 else None
+
+    def becomes_unsigned(self, integers: str) -> bool:
+        maker, reader = self._makers.get(integers), self.lone_dequantizer(integers)
+        is_pair = maker is not None and maker.op_type == _QUANTIZE
+        return is_pair and reader is not None and self.uses(reader.output[0]) == 1
+
+    def uses(self, name: str) -> int:
+        return self._readers[name] + (name in self._returned)
+
+    def insert(self, at: NodeProto, new: NodeProto, offset: int = 0) -> None:
+        index = next(i for i, node in enumerate(self.graph.node) if node is at)
+        self.graph.node.insert(index + offset, new)
 
     def places(self) -> Iterator[_Place]:
         for node in self.graph.node:
@@ -173,20 +206,28 @@ class _Wiring:
 
 
 def keep_from_lossy_fusions(
-    graph: ModelProto, model: ModelProto, has_new_casts: bool, on_npu: bool = False
+    graph: ModelProto,
+    model: ModelProto,
+    has_new_casts: bool,
+    target: Target | None,
+    facts: Mapping[str, Fact],
 ) -> None:
     """Add to `graph`, which was made from the user's `model`, the barriers that it needs.
 
     It `has_new_casts` if float16 nodes of the model run in float32 in it. An NPU has integer
-    kernels of its own, and needs every operator to stay between its quantisers.
+    kernels of its own, and needs every operator to stay between its quantisers. A graph for the
+    host has no `target`.
     """
-    scopes = list(_scopes(graph.graph, {}))
+    on_npu = target is not None and target.integer_groups and not target.portable
+    on_cpu = target is None or target.half_kernels is not None
+    only_cpu = on_cpu and not (target and target.portable)
+    scopes = list(_scopes(graph.graph, {}, facts))
     found = [(wiring, place) for wiring in scopes for place in wiring.places()]
     if has_new_casts:
         found += [(wiring, place) for wiring in scopes for place in _norms_after_a_cast(wiring)]
     if not found:
         return
-    original = _Wiring(model.graph, {})
+    original = _Wiring(model.graph, {}, {})
     apart = set() if on_npu else {_origin(node) for node in model.graph.node}
     joined = {p.link for p in original.places() if p.kernel and original.is_joined(p)}
     found = [
@@ -205,17 +246,42 @@ def keep_from_lossy_fusions(
     # A place of the model's that is left in `own` was lost, as when a repair came between.
     changed = [place for (_, place), kept in zip(found, same, strict=True) if not kept]
     all_apart = any(not place.alone for place in (*changed, *own.values()))
-    barriers = _Barriers(graph)
+    barriers = _Barriers(graph, only_cpu)
     for (wiring, place), kept in zip(found, same, strict=True):
         if not kept or (all_apart and not place.alone):
-            barriers.add(wiring.graph, place)
+            barriers.add(wiring, place)
+    if on_cpu:
+        _match_signs(graph.graph, original, barriers, only_cpu)
 
 
-def _scopes(graph: GraphProto, outer: Mapping[str, TensorProto | None]) -> Iterator[_Wiring]:
-    yield (wiring := _Wiring(graph, outer))
+def _match_signs(graph: GraphProto, original: _Wiring, add: "_Barriers", only_cpu: bool) -> None:
+    """Have the optimiser make the same int8 values unsigned as it does in the model.
+
+    On x86 it does so for a pair of quantisers with one reader, and only then do the layers next to
+    it get integer kernels, whose sums may saturate. Readers come and go with Shape and repairs.
+    """
+    wanted = {link: original.becomes_unsigned(name) for link, name in original.signed_values()}
+    if not wanted:
+        return
+    wiring = _Wiring(graph, {}, {})
+    unsigned = {name: wanted[link] for link, name in wiring.signed_values() if link in wanted}
+    for integers, is_unsigned in unsigned.items():
+        if not (node := wiring.lone_dequantizer(integers)):
+            continue
+        is_shared = wiring.uses(node.output[0]) > 1
+        if not is_unsigned and not is_shared:
+            add.reader(wiring, node)
+        elif is_unsigned and is_shared and only_cpu:  # On an NPU, this would end a group.
+            add.after(wiring, node)
+
+
+def _scopes(
+    graph: GraphProto, outer: Mapping[str, TensorProto | None], facts: Mapping[str, Fact]
+) -> Iterator[_Wiring]:
+    yield (wiring := _Wiring(graph, outer, facts))
     for node in graph.node:
         for body in subgraphs(node):
-            yield from _scopes(body, wiring.constants)
+            yield from _scopes(body, wiring.constants, facts)
 
 
 def _label(node: NodeProto) -> str:
@@ -229,30 +295,46 @@ def _origin(node: NodeProto) -> tuple[str, str]:
 
 
 class _Barriers:
-    """Adds barriers. The optimiser neither drops Max(x, x) nor looks past it, and NPUs run it."""
+    """Adds barriers. The optimiser never drops a Max, and NPUs run it if it has two inputs."""
 
-    def __init__(self, model: ModelProto) -> None:
-        self._model = model
+    def __init__(self, model: ModelProto, only_cpu: bool) -> None:
+        self._model, self._only_cpu = model, only_cpu
         self._taken = defined(model.graph) | inner_names(model.graph.node)
         opsets = (each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
         self._by_where = _WITH_WHERE <= max(opsets) < _MAX_TAKES_INTEGERS
 
-    def add(self, graph: GraphProto, place: _Place) -> None:
+    def add(self, wiring: _Wiring, place: _Place) -> None:
         x = place.reader.input[place.operand]
         op, inputs, y = "Max", [x, x], self._name(f"{x}~apart")
-        if self._by_where:
+        if self._only_cpu and (fact := wiring.fact(x)) and fact.is_float:
+            inputs = [x]  # The optimiser would move a Transpose past a node that reads it twice.
+        elif self._by_where:
             always = numpy_helper.from_array(np.array(True), self._name("always"))
             self._model.graph.initializer.append(always)
             op, inputs = "Where", [always.name, x, x]
-        index = next(i for i, node in enumerate(graph.node) if node is place.reader)
         place.reader.input[place.operand] = y
-        graph.node.insert(index, helper.make_node(op, inputs, [y], y))
+        wiring.insert(place.reader, helper.make_node(op, inputs, [y], y))
+
+    def after(self, wiring: _Wiring, maker: NodeProto) -> None:
+        """Leave the result of `maker` with one reader."""
+        y, x = maker.output[0], self._name(f"{maker.output[0]}~apart")
+        maker.output[0] = x
+        wiring.insert(maker, helper.make_node("Max", [x], [y], x), offset=1)
+
+    def reader(self, wiring: _Wiring, reader: NodeProto) -> None:
+        """Give the input of `reader` a second one, which computes nothing and is not dropped."""
+        y = self._name(f"{reader.input[0]}~apart")
+        wiring.insert(reader, helper.make_node("Flatten", reader.input[:1], [y], y, axis=0))
 
     def _name(self, name: str) -> str:
         while name in self._taken:
             name += "~"
         self._taken.add(name)
         return name
+
+
+def _ints(node: NodeProto, name: str) -> list[int]:
+    return [number for each in node.attribute if each.name == name for number in each.ints]
 
 
 def _attribute(node: NodeProto, name: str, default: int = 0) -> int:
@@ -305,6 +387,31 @@ def _out_of_a_kernel(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
             yield _Place(node, 0, None if is_gemm else after, alone=True, kernel=kernel)
 
 
+def _dequantized_bias(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
+    """Static shapes make this a Gemm, whose kernel ignores the scale of its bias."""
+    for operand, (name, bias) in enumerate([node.input, node.input[::-1]]):
+        product = wiring.maker(name, "MatMul")
+        if product and wiring.maker(bias, _DEQUANTIZE) and any(_into_a_kernel(wiring, product)):
+            yield _Place(node, operand, None, alone=True, kernel=product)
+
+
+def _no_zero_point(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
+    """A dequantiser is copied past a move. With no zero point, the copy takes uint8."""
+    before = wiring.chain(node.input[0], [_DEQUANTIZE], _MOVES - {*_CARRY_QUANTIZERS})
+    if before and not any(before[-1].input[2:]):
+        scale = wiring.tensor(before[-1].input[1])
+        if scale is None or max(scale.dims, default=1) == 1:
+            yield _Place(node, 0, before, alone=True)
+
+
+def _clipped_finely(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
+    """A quantiser replaces the Relu or Clip before it, even if its scale is tiny or negative."""
+    scale = wiring.value(node.input[1])
+    is_odd = isinstance(scale, float) and scale < _FINEST_CLIPPED
+    if is_odd and (before := wiring.chain(node.input[0], ["Clip", "Relu"], _MOVES | {"MaxPool"})):
+        yield _Place(node, 0, before, alone=True)
+
+
 def _quantized_pool(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
     """The quantised kernel divides the last window by another count, and takes no dilations."""
     after = wiring.chain(node.input[0], ["AveragePool"], _MOVES | {"Clip", "Relu"})
@@ -345,6 +452,50 @@ def _inverse(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
             yield _Place(node, operand, None if is_whole else before, alone=not is_whole)
 
 
+def _transposed_by_a_vector(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
+    """A product takes in the Transpose of its matrix, and ignores it if the other is a vector."""
+    is_turned = wiring.chain(node.input[0], ["Transpose"], _MOVES | {"Div", "Mul"})
+    if is_turned and wiring.rank(node.input[1]) == 1:
+        yield _Place(node, 0, None, alone=True)
+
+
+def _scaled_operand(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
+    """A product applies the factors of its operands to its result, which may overflow first."""
+    for operand, name in enumerate(node.input):
+        before = wiring.chain(name, ["Div", "Mul"])
+        factors = [x for x in map(wiring.value, before[-1].input if before else ()) if x]
+        if any(isinstance(x, float) and abs(math.log10(abs(x))) > _SAFE_DIGITS for x in factors):
+            yield _Place(node, operand, before, alone=True)
+
+
+def _widening_scale(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
+    """A product of integers takes in its scale, and with it loses the axes that the scale adds."""
+    for operand, name in enumerate(node.input):
+        if wiring.maker(name, "MatMulInteger") and wiring.rank(name) != wiring.rank(node.output[0]):
+            yield _Place(node, operand, None, alone=True)
+
+
+def _idle_transpose(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
+    """Older releases take any Transpose next to a Gemm for one that swaps the axes."""
+    other = "Gemm" if node.op_type == "Transpose" else "Transpose"
+    for operand, name in enumerate(node.input[:2]):
+        nodes = wiring.chain(name, [other], _MOVES - {"Transpose"})
+        if nodes and [0, 1] in (_ints(node, "perm"), _ints(nodes[-1], "perm")):
+            yield _Place(node, operand, None, alone=True)
+
+
+def _moved_channels(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
+    """Older releases fold a batch norm into a product, whatever moves its channels in between."""
+    if len(before := wiring.chain(node.input[0], ["MatMul"])) > 1:
+        yield _Place(node, 0, before, alone=True)
+
+
+def _unordered_axes(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
+    """After a convolution, a Resize of four axes takes its scales to be in their usual order."""
+    if len(axes := [axis % 4 for axis in _ints(node, "axes")]) == 4 and axes != sorted(axes):
+        yield _Place(node, 0, None, alone=True)
+
+
 def _near_layer_norm(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
     """The nodes of a layer norm become one, whatever their power and the order of operands."""
     for operand, name in enumerate(node.input):
@@ -357,12 +508,18 @@ def _near_layer_norm(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
 
 
 def _near_norm(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
-    """Older releases fuse an RMS norm of any power, and give any norm only its first epsilon."""
+    """A fused norm takes its mean to keep its axes, and its epsilon to be a constant scalar.
+
+    Older releases also fuse an RMS norm of any power.
+    """
     if nodes := wiring.makers(node.input[1], _DEVIATION):
-        _, total, _, power = nodes
+        _, total, mean, power = nodes
+        keeps_rank = wiring.rank(total.output[0]) == wiring.rank(mean.output[0])
+        is_usual = _attribute(mean, "keepdims", 1) and any(map(wiring.is_constant, total.input))
         exponent, terms = wiring.value(power.input[1]), map(wiring.tensor, total.input)
         is_square = isinstance(exponent, str) or exponent == 2
-        if not is_square or any(max(x.dims, default=1) > 1 for x in terms if x is not None):
+        is_single = all(max(x.dims, default=1) == 1 for x in terms if x is not None)
+        if not (is_square and is_single and is_usual and keeps_rank):
             yield _Place(node, 1, None)
 
 
@@ -370,7 +527,9 @@ def _padded_pool(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
     """Older releases turn the zeros of a model's Pad into the pool's own border."""
     before = wiring.chain(node.input[0], ["Pad"])
     if before and "/repair" not in _label(before[-1]):
-        yield _Place(node, 0, before, alone=True)
+        # Along a padded axis, only the zeros at its start would become a border.
+        is_padded = (x := wiring.fact(node.input[0])) and max(x.padded_axes, default=0) > 1
+        yield _Place(node, 0, None if is_padded else before, alone=True)
 
 
 def _norms_after_a_cast(wiring: _Wiring) -> Iterator[_Place]:
@@ -399,12 +558,23 @@ def _gather_by_range(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
 
 _FINDERS: Mapping[str, tuple[Callable[[_Wiring, NodeProto], Iterator[_Place]], ...]] = {
     **dict.fromkeys([*_LAYERS, *_LIGHT_KERNELS], (_into_a_kernel,)),
-    _QUANTIZE: (_second_quantizer, _float_weights, _quantized_pool, _out_of_a_kernel),
-    "MatMul": (_quantized_weights, _into_a_kernel),
-    "Gemm": (_quantized_weights, _into_a_kernel),
-    "Mul": (_inverse, _into_a_kernel),
+    **dict.fromkeys(_CARRY_QUANTIZERS, (_no_zero_point,)),
+    _QUANTIZE: (
+        _second_quantizer,
+        _float_weights,
+        _clipped_finely,
+        _quantized_pool,
+        _out_of_a_kernel,
+    ),
+    "MatMul": (_quantized_weights, _transposed_by_a_vector, _scaled_operand, _into_a_kernel),
+    "Gemm": (_quantized_weights, _idle_transpose, _into_a_kernel),
+    "Transpose": (_idle_transpose, _no_zero_point),
+    "Add": (_dequantized_bias, _into_a_kernel),
+    "Resize": (_unordered_axes, _into_a_kernel),
+    "BatchNormalization": (_moved_channels,),
+    "Mul": (_inverse, _widening_scale, _into_a_kernel),
     "Div": (_near_layer_norm, _near_norm),
-    "MaxPool": (_padded_pool,),
+    "MaxPool": (_padded_pool, _no_zero_point),
     "AveragePool": (_padded_pool, _into_a_kernel),
     "LayerNormalization": (_residual_norm,),
     "Gather": (_gather_by_range,),
