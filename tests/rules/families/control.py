@@ -187,4 +187,19 @@ CASES = [
             more = Identity(go); new = Concat<axis=0>(old, x)
         }>""",
     ),
+    # The count of steps must not presume that a number is natural, which it is only in late steps.
+    *(
+        Case(
+            "float[s] x",
+            f"""y, end = Loop(20, "", x, 0) <
+                body = step (int64 i, bool go, float[?] old, int64 at) => (more, new, next) {{
+                    new = Add(old, 1.0); {counting}; more = Less(next, 12)
+                }}>""",
+        )
+        for counting in (
+            "a = Sub(i, 3); third = Equal(a, -1); rise = Where(third, 5, 1); next = Add(at, rise)",
+            "a = Sub(i, 1); r = Mod<fmod=1>(a, 2); m = Mod(a, 2); first = Sub(m, r);"
+            "leap = Mul(first, 20); next = Add(i, leap)",
+        )
+    ),
 ]

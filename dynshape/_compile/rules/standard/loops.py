@@ -31,6 +31,7 @@ from dynshape._compile.rules.standard.reshape import reshaped
 from dynshape._compile.rules.standard.sequences import items
 from dynshape._sizes import (
     Size,
+    all_dims,
     arguments,
     at_bucket,
     at_least,
@@ -51,6 +52,7 @@ _MOST_COUNTED_TRIPS = 1 << 16  # A Scan needs a stored vector of this length.
 _MOST_UNROLLED_TRIPS = 32
 _ENDLESS = 2**31 - 1  # Exporters write this many trips, or more, for a while loop.
 _STEP = dim("\0step", padded=False)  # The number of any step, in a trial of the body.
+_GAIN = dim("\0gain", padded=False)  # What a state has gained by then.
 
 
 @rule("Scan", since=9, traits=Trait.POINTWISE)
@@ -294,13 +296,13 @@ class _Loop:
     @cached_property
     def _counting(self) -> dict[int, tuple[Size, int]]:
         """The states that count: where each starts, and what it gains in every step."""
-        found, step, gain = {}, self._counter(_STEP), dim("\0gain", padded=False)
+        found, step = {}, self._counter(_STEP)
         for index, x in enumerate(self.states):
             if x.dtype in (INT32, INT64) and (start := known(x)) is not None:
                 given = self._any_states()
-                given[index] = _holding(given[index], start + gain)
+                given[index] = _holding(given[index], start + _GAIN)
                 new = self._trial([step, self.yes, *given], self.body.output[1 + index].name)
-                if new is not None and isinstance(rise := new - start - gain, int) and rise >= 0:
+                if new is not None and isinstance(rise := new - start - _GAIN, int) and rise >= 0:
                     found[index] = start, rise
         return found
 
@@ -329,9 +331,12 @@ class _Loop:
         part = GraphProto(node=nodes, input=self.body.input, output=outputs, initializer=stored)
         builder, value = self.node.builder, None
         with suppress(Leak), builder.attempt(), self.node.body():
-            builder.decided = frozenset()
+            builder.decided, before = frozenset(), len(builder.requirements)
             (result,) = self.node.inline(part, given)
-            value = None if builder.decided else known(result)
+            # Nothing would check an assumption about the step, such as that it is not 0.
+            assumed = all_dims(each.condition for each in builder.requirements[before:])
+            is_proven = not builder.decided and assumed.isdisjoint(all_dims([_STEP, _GAIN]))
+            value = known(result) if is_proven else None
             raise Leak("it was a trial")
         return value
 
