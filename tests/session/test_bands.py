@@ -1,5 +1,7 @@
 """Attention under a band mask, above the largest bucket."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -20,6 +22,8 @@ TRIANGLES = """m = Unsqueeze(n, [0]); square = Concat<axis=0>(m, m); ones = Expa
 INF, LOWEST = "float{-inf}", "float{-3.4028235e38}"
 WEIGHED = "p = Softmax(masked); y = MatMul(p, v)"
 ADDED = "bias = Where(ok, 0.0, {}); masked = Add(scores, bias);" + WEIGHED
+EINSUM = 'Einsum<equation="...ij,...{}d->...{}d">'
+CLEARED = "p = Softmax(masked); empty = IsNaN(p); w = Where(empty, {}, p); y = MatMul(w, v)"
 
 
 def attention(mask, rest, inputs=FRAMES, opset=18, **keywords):
@@ -52,10 +56,11 @@ def attention(mask, rest, inputs=FRAMES, opset=18, **keywords):
             ),
             5,
         ),
+        (attention(CAUSAL, ADDED.format(INF).replace("MatMul", EINSUM.format("j", "i"))), 3),
         (attention(BOTH_WAYS, "y = Attention(q, k, v, ok)", opset=23), 5),
         (attention("ok = Less(d, 3)", "y = Attention<is_causal=1>(q, k, v, ok)", opset=23), 3),
     ],
-    ids=["causal", "both ways", "triangles", "distance bias", "full", "fused", "fused and causal"],
+    ids=["causal", "both ways", "triangles", "slope", "full", "einsum", "fused", "fused, causal"],
 )
 def test_a_band_is_a_window(case, window):
     stats = serve(case, *({"n": n} for n in (17, 29, 30, 75)), dims={"n": 16})
@@ -87,8 +92,10 @@ def test_a_band_is_a_window(case, window):
             ),
             "f",
         ),
+        (attention(CAUSAL, ADDED.format(INF).replace("MatMul", EINSUM.format("i", "j"))), "p"),
+        # A row that is all masked is NaN outside the band too.
+        (attention(CAUSAL, f"masked = Where(ok, scores, {INF}); {CLEARED.format(0.5)}"), "p"),
     ],
-    ids=["causal", "weak", "strided", "sink", "empty row", "over queries", "later", "absolute"],
 )
 def test_a_refusal_names_the_node_that_is_global(case, culprit):
     with pytest.raises(dynshape.ShapeError, match=f"cannot be split: the \\w+ node '{culprit}'"):
@@ -102,14 +109,33 @@ def test_a_refusal_names_the_node_that_is_global(case, culprit):
         "on = Cast<to=9>(m); off = Where(on, 3.4028235e38, 0.0); low = Sub(scores, off)",
         f"on = Greater(x, 0.0); off = Where(on, {LOWEST}, 0.0); "
         "row = Transpose<perm=[0,1,3,2]>(off); column = Sigmoid(x); low = MatMul(column, row)",
+        "r = Relu(kt); row = Log(r); column = Sigmoid(q); low = MatMul(column, row)",
+        f"on = Greater(kt, 0.0); row = Where(on, kt, {LOWEST}); low = MatMul(q, row)",
     ],
-    ids=["added", "subtracted", "in a product"],
+    ids=["added", "subtracted", "in a product", "as a logarithm", "among the keys"],
 )
 def test_a_second_mask_can_leave_a_row_empty(lowered):
     rest = f"{lowered}; masked = Where(ok, low, {LOWEST}); {WEIGHED}"
     case = attention(CAUSAL, rest, f"{FRAMES}, int64[1,2,1,1] m")
     with pytest.raises(dynshape.ShapeError, match="cannot be split: the Softmax node"):
         serve(case, {"n": 40}, dims={"n": 16})
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+@pytest.mark.parametrize("heads", ["", "1,", "1,2,"])
+def test_a_distant_nan_is_not_lost_where_empty_rows_are_cleared(heads):
+    rank = heads.count(",")
+    nodes = f"""s = Shape(k); n = Gather(s, -2); keys = Range(0, n, 1);
+        queries = Unsqueeze(keys, [1]); d = Sub(queries, keys); {CAUSAL};
+        kt = Transpose<perm={[*range(rank), rank + 1, rank]}>(k); scores = MatMul(v, kt);
+        bias = Where(ok, 0.0, {INF}); masked = Add(scores, bias); {CLEARED.format(0.0)}"""
+    case = Case(f"float[{heads}n,4] k, float[{heads}n,4] v", nodes)
+    feeds = case.feeds({"n": 40}, np.random.default_rng(0))
+    feeds["k"][..., 35, 0] = np.nan
+    session = session_for(case.model, dims={"n": 16})
+    with nullcontext() if heads else pytest.raises(dynshape.ShapeError, match="Softmax"):
+        session.run(None, feeds)
+        check_session(session, feeds, plain(case.model)(feeds), "with NaN")
 
 
 TWO_LAYERS = attention(

@@ -16,7 +16,9 @@ from dynshape._compile.ir.arithmetic import place, spread
 from dynshape._compile.ir.dependence import POINTWISE, Band, Known, Pairs
 from dynshape._compile.ir.facts import BOOL, Tensor, scalars
 from dynshape._compile.ir.node import Node
+from dynshape._compile.ir.registry import Trait
 from dynshape._compile.ir.repairs import filled
+from dynshape._compile.rules.standard.contraction import labels_of
 from dynshape._plan.windows import Window
 from dynshape._sizes import (
     Point,
@@ -55,7 +57,6 @@ _ON_NUMBERS: dict[str, Callable[..., float]] = {
     "Sub": operator.sub,
     "Mul": operator.mul,
     "Neg": operator.neg,
-    "IsNaN": math.isnan,
 }
 _ABSORBING = {"And": 0, "Or": 1, "Add": -math.inf}  # The result, whatever the other operand is.
 
@@ -73,13 +74,22 @@ def follow_band(node: Node, inputs: Sequence[Tensor | None], y: Tensor) -> Tenso
     elif axes := _paired_axes(y):
         if pairs := _pairs(node, given, y, *axes):
             known[y.name] = pairs
-    elif node.type == "MatMul" and given[0].name in known:
-        p, v = given
-        if _is_on_last_axes(p) and v.shape[-2:-1] == p.shape[-1:] and not _paired_axes(v):
-            weights = known[p.name]
+    elif node.type in _PRODUCTS and len(given) == 2 and given[0].name in known:
+        weights = known[given[0].name] if _sums_over_keys(node, *given) else None
     if not (weights and weights.is_weighted and weights.values[::2] == (0, 0)):
         return y
     return _claimed(node, weights, given[2 if node.type == "Attention" else 1], y)
+
+
+def _sums_over_keys(node: Node, p: Tensor, v: Tensor) -> bool:
+    """Whether a product weighs the values `v` by each query's row of `p`."""
+    if not _is_on_last_axes(p) or _paired_axes(v):
+        return False
+    if node.type == "MatMul":
+        return v.shape[-2:-1] == p.shape[-1:]
+    (pairs, values), kept = labels_of(node.parameters["equation"], [p.rank, v.rank])
+    query, key = pairs[-2:]
+    return query in kept and query not in values and key in values and key not in kept
 
 
 def _claimed(node: Node, weights: Pairs, v: Tensor, y: Tensor) -> Tensor:
@@ -130,10 +140,13 @@ def _pairs(node: Node, inputs: list[Tensor], y: Tensor, query: int, key: int) ->
         return _triangle(node, own[0], *inputs[1:]) if is_plain else None
     if node.claims.along(dim) is not POINTWISE:
         return None
+    if pairs.is_weighted and not y.is_float:
+        # In a row that is all masked, the weights outside the band are NaN and not 0.
+        return pairs if _hides_no_distant_nan(node, inputs[0]) else None
     keeps_rows = node.type in (*_VIEWS, *_ON_NUMBERS, "Cast", "Where")
     if pairs.is_weighted and not keeps_rows:
         return None
-    if node.type in _PRODUCTS and any(map(_reaches_a_mask, inputs)):
+    if node.type in _PRODUCTS and _may_hold_a_mask(node, inputs):
         return pairs
     behind, diagonal, ahead = (_value(node, y, [x.values[i] for x in own]) for i in range(3))
     return replace(pairs, values=(behind, diagonal, ahead))
@@ -157,6 +170,32 @@ def _operand(node: Node, x: Tensor, dim: str, length: Size) -> Pairs | None:
 def _reaches_a_mask(x: Tensor) -> bool:
     """Whether `x` is known to hold numbers that can lower a score as far as a mask does."""
     return any(-_LOWEST < abs(end) < math.inf for end in x.span or ())
+
+
+def _may_hold_a_mask(node: Node, operands: Sequence[Tensor]) -> bool:
+    """Whether a product's operands may hold -inf, or a mask that an unbounded span has absorbed."""
+    pending, seen = list(operands), set[str]()
+    while pending:
+        if _reaches_a_mask(x := pending.pop()):
+            return True
+        step = node.builder.makers.get(x.name)
+        is_unbounded = x.span and not all(map(math.isfinite, x.span))
+        if step and is_unbounded and Trait.HEAVY not in step.traits and x.name not in seen:
+            seen.add(x.name)
+            pending += [each for each in step.claims.inputs if isinstance(each, Tensor)]
+    return not all(x.span for x in operands)
+
+
+def _hides_no_distant_nan(node: Node, weights: Tensor) -> bool:
+    """Whether a test of a softmax's result can only meet a NaN that comes from inside the band.
+
+    A mask that is added lets through the NaN of any key, unless each run checks the scores.
+    """
+    if not (scores := node.made_by(weights, "Softmax")):
+        return False
+    given = node.builder.makers[weights.name].claims.inputs[0]
+    is_selected = isinstance(given, Tensor) and node.made_by(given, "Where")
+    return bool(is_selected) or scores[0] in node.builder.trusted
 
 
 def _value(node: Node, y: Tensor, operands: Sequence[Known]) -> Known:
