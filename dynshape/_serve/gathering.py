@@ -15,7 +15,7 @@ from dynshape._serve.guards import check
 from dynshape._serve.work import Feeds, Route, Work
 from dynshape._sizes import Point
 
-_NAN_IN_EXTREME = "A request holds NaN, and onnxruntime's maximum then depends on where it lies."
+_NAN_IN_EXTREME = "A request holds NaN or infinity, and onnxruntime's maximum is then irregular."
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +62,7 @@ class Gathering:
         for tally in tallies.values():
             results |= tally.results(self.sizes)
         extremes = tuple(name for name, kind in kinds.items() if kind in ("max", "min"))
-        check([Guard("no_nan", extremes, _NAN_IN_EXTREME, "unpadded")], results)
+        check([Guard("finite", extremes, _NAN_IN_EXTREME, "unpadded")], results)
         return [results[name] for name in names]
 
 

@@ -32,6 +32,8 @@ MIDDLES = {
         v = ReduceMean(q, [1,2,3]); e = Add(v, 0.01); r = Sqrt(e); m = Div(d, r)""",
     "sum over its count": """t = ReduceSum(c, [2,3]); s = Shape<start=2>(c); n = ReduceProd(s);
         f = Cast<to=1>(n); a = Div(t, f); m = Sub(c, a)""",
+    "a mean of positions": """s = Shape(c); n = Gather(s, 3); r = Range(0, n, 1);
+        f = Cast<to=1>(r); a = ReduceMean(f); m = Div(c, a)""",
     "pooled and resized back": """g = GlobalAveragePool(c); s = Shape(c);
         u = Resize<mode="linear">(g, "", "", s); m = Add(c, u)""",
     "extremes": "a = GlobalMaxPool(c); i = ReduceMin(c); r = Sub(a, i); m = Div(c, r)",
@@ -201,6 +203,13 @@ def test_the_maximum_of_a_nan_is_that_of_onnxruntime(place):
     feeds = case.feeds({"n": 40}, np.random.default_rng(0))
     feeds["x"][0, 0, place] = np.nan
     check_session(session_for(case.model, dims={"n": 16}), feeds, plain(case.model)(feeds), "NaN")
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+def test_a_pool_of_minus_infinity_is_that_of_onnxruntime():
+    case, feeds = Case("float[1,2,n] x", "GlobalMaxPool(x)"), {"x": np.ones((1, 2, 40), "f")}
+    feeds["x"][0, 0] = -np.inf
+    check_session(session_for(case.model, dims={"n": 16}), feeds, plain(case.model)(feeds), "-inf")
 
 
 @pytest.mark.parametrize("axes", [(1,), (2,), (1, 2)])

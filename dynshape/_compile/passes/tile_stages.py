@@ -88,7 +88,7 @@ class TileStager(Stager):
         ordinary = Stager(survey, new_dims, witness)
         if survey.hosts:
             ordinary.stages()
-        super().__init__(self._with_statistics(survey, ordinary._hosts), new_dims, witness)
+        super().__init__(self._with_statistics(survey, ordinary), new_dims, witness)
         self._hosts |= self._moved
         self._copied -= self._moved
         self._copied.update(filter(self._is_cheap_to_repeat, range(len(self._graph.nodes))))
@@ -110,9 +110,9 @@ class TileStager(Stager):
                 if not np.all(point.scalar(condition)):
                     self._hosts.add(index)
 
-    def _with_statistics(self, survey: Survey, hosts: Collection[int]) -> Survey:
+    def _with_statistics(self, survey: Survey, ordinary: Stager) -> Survey:
         """A copy of the survey in which a statistic replaces each reduction, or precedes a norm."""
-        marked, graph = copy.copy(survey), copy.copy(survey.graph)
+        marked, graph, hosts = copy.copy(survey), copy.copy(survey.graph), ordinary._hosts
         marked.graph, marked.facts, marked.hosts = graph, dict(survey.facts), set()
         graph.nodes, graph.reads, graph.names = [], [], set(graph.names)
         names = {fact.name: name for name, fact in survey.inputs.items()}
@@ -121,6 +121,8 @@ class TileStager(Stager):
             summary = None if index in hosts or not claims else claims.summary
             if summary and not self._grows(*(Axis(summary.x.shape[i]) for i in summary.axes)):
                 summary = None
+            if summary and index in ordinary._copied:
+                summary = replace(summary, kinds=())  # It follows from sizes: tiles add nothing.
             found = summary and summary.kinds and _statistic(marked, node, summary, names)
             for name in filter(None, node.output):
                 names.setdefault(survey.facts[name].name, name)
