@@ -29,7 +29,7 @@ def same_under_exec(options, program, *arguments):
     assert results["exact"] == expected["exact"]
     np.testing.assert_allclose(results["close"], expected["close"], atol=1e-4)
     assert "dynshape: warning" not in log, log
-    counts = re.findall(r"(\d+) runs, (\d+) compiles, .* waste ([\d.]+)", log)
+    counts = re.findall(r"(\d+) runs?, (\d+) compiles?, .* waste ([\d.]+)", log)
     return results["exact"], [(int(runs), int(n), float(waste)) for runs, n, waste in counts]
 
 

@@ -139,7 +139,7 @@ def test_exec_runs_a_script_as_python_would(tmp_path):
     )
     assert (done.returncode, done.stdout) == (7, "__main__ ['--dim', '-v'] 8\n")
     assert "(sqe) selects no dim" in done.stderr
-    assert "a_det.onnx: 1 runs, 1 compiles" in done.stderr
+    assert "a_det.onnx: 1 run, 1 compile," in done.stderr
 
 
 def test_exec_shows_the_failure_of_a_module(tmp_path):
@@ -180,7 +180,7 @@ def test_exec_takes_a_command_and_reaches_its_processes(tmp_path):
     paths = first_on("PATH", command.parent) | first_on("PYTHONPATH", command.parent)
     done = executed("--dim", "seq=8", "--stats", "serve", TMPDIR=str(temporary), **paths)
     assert (done.returncode, done.stdout) == (0, "False\n8 user\n8 user\n"), done.stderr
-    assert done.stderr.count("a_det.onnx: 1 runs, 1 compiles") == 2
+    assert done.stderr.count("a_det.onnx: 1 run, 1 compile,") == 2
     assert "dynshape: warning" not in done.stderr
     assert not [*temporary.glob("dynshape*")]
 
@@ -192,7 +192,7 @@ def test_exec_reports_when_it_is_terminated(tmp_path):
     (tmp_path / "neighbour.py").touch()
     done = executed("--stats", "program.py", **{INDEX: "1,2", MAXIMUM: "8"})
     assert done.returncode == -signal.SIGTERM
-    assert "a_det.onnx: 1 runs, 1 compiles" in done.stderr
+    assert "a_det.onnx: 1 run, 1 compile," in done.stderr
     (warning,) = [line for line in done.stderr.splitlines() if "dynshape: warning" in line]
     assert INDEX in warning and "dynamic on axis 2" in warning
 

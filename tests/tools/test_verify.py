@@ -40,6 +40,7 @@ def test_a_providers_own_precision_is_not_blamed_on_padding():
         centring(), None, [need(QNN)], dims={0: 2, 1: 8}, tolerance=1e-7, samples=3
     )
     assert verification.ok and verification.largest_error > 1e-5
+    assert str(verification).startswith(f"The padding is OK, but {QNN} itself differs from the CPU")
 
 
 def test_a_wrong_integer_is_a_mismatch_whatever_the_tolerance():
@@ -206,6 +207,7 @@ def test_rounding_that_the_model_amplifies_is_no_mismatch(rounding_otherwise):
     )
     verification = dynshape.verify(source, dims={"n": 8}, samples=4)
     assert verification.ok and verification.largest_error > 1e-4
+    assert "but the model amplifies rounding" in str(verification)
     assert dynshape.verify(source, dims={"n": 8}, padding="plain").mismatch.output == "z"
 
 

@@ -74,11 +74,11 @@ class ProgramOpener(Opener):
         for session in self.sessions if self._settings["stats"] else ():
             name, counts = Path(session._model_path or "(bytes)").name, session.stats()
             line = (
-                f"{name}: {counts.runs} runs, {counts.compiles} compiles, "
+                f"{name}: {_counted(counts.runs, 'run')}, {_counted(counts.compiles, 'compile')}, "
                 f"{counts.cache_hits} from the cache, waste {counts.padding_waste:.2f}"
             )
             if counts.cpu_runs:
-                line += f", {counts.cpu_runs} runs unpadded on the CPU"
+                line += f", {_counted(counts.cpu_runs, 'run')} unpadded on the CPU"
             if process != self._settings["first_process"]:
                 line += f" (process {process})"
             _write(line)
@@ -95,6 +95,10 @@ class ProgramOpener(Opener):
     def _report_when_worker_ends(self) -> None:
         """Report when a worker that `multiprocessing` forked ends, as it runs no `atexit`."""
         multiprocessing.util.Finalize(None, self.report, exitpriority=0)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _write(line: str) -> None:

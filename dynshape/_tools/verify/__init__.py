@@ -123,6 +123,7 @@ def verify(
         padded=evidence.padded,
         merged=together.merged if together else None,
         graphs=graphs,
+        excused=None if judge.mismatch else judge.excused,
         inconclusive=None if judge.mismatch else evidence.lacking(),
     )
 

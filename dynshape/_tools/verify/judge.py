@@ -40,6 +40,7 @@ class Judge:
     reopen: Callable[..., InferenceSession]  # The same model, with other settings.
     rejected: int = 0
     largest_error: float = 0.0
+    excused: str | None = None
     mismatch: Mismatch | None = None
     together: Together | None = None
 
@@ -96,7 +97,10 @@ class Judge:
         """The error that is there with no padding at all: onnxruntime's own, or the provider's."""
         noise = self.oracle.noise(feeds, answer, errors)
         left = [name for name in errors if errors[name] > noise[name]]
-        if left and self.session.get_providers()[0] != CPU:
+        if errors and not self.excused:
+            self.excused = "the model amplifies rounding, so onnxruntime differs from itself too"
+        if left and (provider := self.session.get_providers()[0]) != CPU:
+            self.excused = f"{provider} itself differs from the CPU, even with no padding"
             unpadded = dict.fromkeys(signature_of(self.graph.proto).dims, "exact")
             with self.reopen(dims=unpadded) as own:
                 for name, result in zip(left, own.run(left, feeds), strict=True):

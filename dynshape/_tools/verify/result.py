@@ -39,6 +39,7 @@ class Verification:
         random: Whether the model draws random numbers.
         inconclusive: Why the comparisons prove nothing, and what to pass; None if they do.
         merged: With `merge`, the requests that were also compared in runs that they shared.
+        excused: Why errors above the tolerance are not down to padding; None if there are none.
     """
 
     checked: int
@@ -50,6 +51,7 @@ class Verification:
     graphs: int = 0
     inconclusive: str | None = None
     merged: int | None = None
+    excused: str | None = None
 
     @property
     def ok(self) -> bool:
@@ -72,7 +74,8 @@ class Verification:
         merged = f" {self.merged} were also checked in shared runs." if self.merged else ""
         if self.merged == 0:
             merged = " No two shared a run; `dynshape explain` says how the model merges."
-        return (
-            f"OK. {self.checked} requests, {self.padded} of them padded, match the unpadded model; "
-            f"the largest error is {self.largest_error:.2g}.{merged}{rejected}{random}"
-        )
+        requests = f"{self.checked} requests, {self.padded} of them padded,"
+        verdict = f"OK. {requests} match the unpadded model; the largest error is"
+        if self.excused:
+            verdict = f"The padding is OK, but {self.excused}. In {requests} the largest error is"
+        return f"{verdict} {self.largest_error:.2g}.{merged}{rejected}{random}"
