@@ -24,6 +24,7 @@ class StateTensor:
     output: str | None
     growth: int | None  # The axis that starts empty.
     is_recurrent: bool
+    added: Size | None = None  # How much a step lengthens that axis, where that is known.
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,15 @@ class State:
         """
         known, made = self._known(given), {}
         point = Point(known)
+        for name, real in known.items():
+            # The step takes another branch, or its cache is a buffer with spare room.
+            dims = all_dims([size := self.size(name)])
+            if (
+                (not dims or dims & self.cache_dims)
+                and dims <= known.keys()
+                and point(size) != real
+            ):
+                return {}
         for name in self.fed.keys() & {MASK, POSITIONS} - given.keys():
             x = self.fed[name]
             sizes = [self.size(each) for each in x.shape or ()]
@@ -118,10 +128,13 @@ class State:
             if name == MASK and is_context and len(shape) <= 2:
                 made[name] = np.ones(shape, x.dtype)
             # A cache that drops positions does not tell how many came before.
-            elif name == POSITIONS and self.positions.found and not is_context:
-                first = self.length(given)
-                steps = np.arange(first, first + shape[-1], dtype=x.dtype)
-                made[name] = np.broadcast_to(steps, shape).copy()
+            elif name == POSITIONS and self.positions.found:
+                added = self.tensors[min(self.positions.found)].added
+                added = sizes[-1] if added is None else added
+                if (added in sizes or added == 1) and not is_context:
+                    along = max((i for i, size in enumerate(sizes) if size == added), default=None)
+                    steps = np.zeros(shape) if along is None else np.indices(shape)[along]
+                    made[name] = (self.length(given) + steps).astype(x.dtype)
         return made
 
     def length(self, shapes: Mapping[str, Sequence[int]]) -> int:

@@ -103,6 +103,42 @@ def test_a_step_may_leave_out_its_mask_and_positions():
     assert stream.fork().length == 6
 
 
+def echoing_positions(x, positions, old, new="Concat<axis=1>(old, x)"):
+    source = model(
+        f"""g (float[{x}] x, int64[{positions}] position_ids, float[{old}] old)
+            => (int64[{positions}] y, float[?,?] new) {{ new = {new}  y = Neg(position_ids) }}"""
+    )
+    return session_for(source, None, {"old": "new"}).stream()
+
+
+@pytest.mark.parametrize(
+    ("form", "shape", "expected"),
+    [
+        (("seq,b", "seq,b", "past,b", "Concat<axis=0>(old, x)"), (2, 3), [[2, 2, 2], [3, 3, 3]]),
+        (("b,1", "b", "b,past"), (3, 1), [1, 1, 1]),
+        (("3,1", "3", "3,past"), (3, 1), [1, 1, 1]),
+        (("1,2", "2", "1,past"), (1, 2), [2, 3]),
+    ],
+)
+def test_positions_count_along_the_tokens_wherever_those_lie(form, shape, expected):
+    stream = echoing_positions(*form)
+    stream.run(None, {"x": floats(*shape)})
+    assert (-stream.run(None, {"x": floats(*shape)})[0]).tolist() == expected
+
+
+def test_positions_are_not_made_up_if_the_cache_does_not_count_tokens():
+    stream = echoing_positions("b,seq", "b,seq", "b,past", "Concat<axis=1>(old, x, x)")
+    with pytest.raises(ShapeError, match="position_ids"):
+        stream.run(None, {"x": floats(1, 2)})
+
+
+def test_positions_are_not_made_up_for_a_cache_with_spare_room():
+    session = session_for(with_positions(), {"seq": [1, 8], "total": 48})
+    stream = session.stream(empty_cache(session, past=16))
+    with pytest.raises(ShapeError, match=r"Required inputs.*position_ids"):
+        stream.run(None, {"input_ids": [[1, 2]], "attention_mask": [[1, 1]]})
+
+
 def test_the_mask_of_an_encoder_is_never_made_up():
     source = model(
         """g (float[1,n] x, float[1,m] attention_mask, float[1,m] memory, float[1,p] old)

@@ -293,6 +293,18 @@ def test_a_sliding_window_starts_empty():
     assert_same([stream.state["old"]], [old])
 
 
+def test_a_memory_of_only_the_last_step_starts_empty_whatever_the_batch():
+    source = model(
+        """g (float[b,n] x, float[b,m] old) => (float[b,1] y, float[b,n] new) {
+            all = Concat<axis=1>(old, x)  y = ReduceMean<axes=[1]>(all)  new = Tanh(x) }"""
+    )
+    stream, oracle = session_for(source, None, {"old": "new"}).stream(), plain(source)
+    old = np.zeros((3, 0), np.float32)
+    for count in (2, 5):
+        y, old = oracle.run(None, {"x": floats(3, count), "old": old})
+        assert_same(stream.run(None, {"x": floats(3, count)}), [y])
+
+
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
 def test_a_copy_of_a_stream_is_a_fork(chat, duplicate):
     chat.say(3)

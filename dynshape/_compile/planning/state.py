@@ -1,6 +1,6 @@
 """Describing a model's state for the plan: how it starts, where it grows, and its spare room."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from dynshape._compile.ir.registry import Trait, operator
@@ -26,7 +26,10 @@ def state_of(
     signature = signature_of(graph.proto)
 
     def tensors(analysis: Analysis) -> dict[str, StateTensor]:
-        return {n: _described(graph, analysis, signature.inputs[n], y) for n, y in pairs.items()}
+        fed = (x.shape or () for name, x in signature.inputs.items() if name not in pairs)
+        shown = {_size(analysis, each) for shape in fed for each in shape}
+        inputs = signature.inputs
+        return {n: _described(graph, analysis, inputs[n], y, shown) for n, y in pairs.items()}
 
     def used(analysis: Analysis) -> tuple[int, int]:
         read = [x for n, x in tensors(analysis).items() if n in analysis.signature.inputs]
@@ -75,7 +78,10 @@ def _size(analysis: Analysis, each: int | str) -> Size:
     return size
 
 
-def _described(graph: Graph, analysis: Analysis, x: Input, output: str | None) -> StateTensor:
+def _described(
+    graph: Graph, analysis: Analysis, x: Input, output: str | None, shown: Collection[Size]
+) -> StateTensor:
+    """`shown` are the sizes of the inputs that are not state."""
     assert x.dtype is not None and x.shape is not None
     y = analysis.outputs.get(output or "")
     if output is None or stands_for_unchanged(y) or (y and y.name == x.name):
@@ -89,8 +95,11 @@ def _described(graph: Graph, analysis: Analysis, x: Input, output: str | None) -
         for axis, (before, after) in enumerate(zip(old, y.shape, strict=True)):
             if before != after and (own := all_dims([before])) & all_dims([after]):
                 is_cut = not own.isdisjoint(all_dims([after - before]))  # As by a sliding window.
-                return StateTensor(x.name, x.dtype, x.shape, output, axis, is_cut)
-        return StateTensor(x.name, x.dtype, x.shape, output, None, is_recurrent=True)
+                return StateTensor(x.name, x.dtype, x.shape, output, axis, is_cut, after - before)
+        # The model takes any length along such an axis, as for a memory of only the last step.
+        free = (i for i, n in enumerate(old) if all_dims([n]) and n not in (y.shape[i], *shown))
+        growth = next(free, None) if x.name in analysis.signature.inputs else None
+        return StateTensor(x.name, x.dtype, x.shape, output, growth, is_recurrent=True)
     # No rule knows its shape. An exporter gives the axis that grows another name in the output.
     names = [each.dim_param for each in graph.declared[output].tensor_type.shape.dim]
     pairs = enumerate(zip(x.shape, x.declared, names, strict=False))
