@@ -20,6 +20,7 @@ from dynshape._compile.planning.notices import describe_stage
 from dynshape._compile.planning.specialize import condition_model, host_model, specialize
 from dynshape._compile.planning.state import state_of, with_state_pinned
 from dynshape._compile.proofs import Flow, prove, proven_axes
+from dynshape._compile.rules.halves import mentions_halves
 from dynshape._compile.rules.standard.branches import TracedCondition
 from dynshape._config.policy import Policy
 from dynshape._model.model import copy_of
@@ -176,7 +177,15 @@ class Compiler:
         graph = branch.graph if branch else self.graph
         policy = self._with_defaults
         policy = policy_for(graph, self.graph, policy) if branch else policy
-        case = make_case(graph, Policy(allows_cpu=False) if change.is_frozen else policy, change)
+        policy = Policy(allows_cpu=False) if change.is_frozen else policy
+        case, target = make_case(graph, policy, change), graph.target
+        is_staged = len(case.stages) > 1 and target.widens and not target.saturates
+        if is_staged and mentions_halves(graph.proto):
+            # The provider rounds nothing inside a graph, so nothing may overflow between two.
+            graph = Graph(
+                graph.model, graph.folder.evaluate, replace(target, half_kernels=frozenset())
+            )
+            case = make_case(graph, policy, change)
         self._dynamic[case.key] = lambda: graph.model.proto
         for stage, own in zip(case.stages, case.analysis.stages, strict=True):
             if isinstance(own, Host):

@@ -35,6 +35,7 @@ class Target:
     turns_outputs: bool = True  # It can transpose a tensor that the graph also returns.
     rounds_integers: bool = False  # It cannot negate integers, and divides them as halves.
     narrows: bool = False  # It computes in single precision what the graph has as doubles.
+    widens: bool = False  # Unless it `saturates`, it computes float16 in single precision.
     fuses_where: bool = False  # It joins a Where with the Less before it, and rounds to float32.
     lacks_scan: bool = False  # Its Scan misreads what the body takes from the graph around it.
     closed_loops: bool = False  # It cannot compile a loop whose body reads the graph around it.

@@ -86,3 +86,20 @@ def test_the_watch_for_nan_after_attention_compiles():
     session = dynshape.InferenceSession(source, None, [need(OPENVINO)], dims=dims, check=False)
     check(session, plain(source), {"input_ids": ids, "attention_mask": ids * 0 + 1}, 0.05)
     assert not session.stats().cpu_runs
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+@pytest.mark.parametrize(
+    ("between", "n"),
+    [("m = ReduceMean(s)", 20), ("m, places = TopK<axis = 0>(s, k)", 5)],
+    ids=["tiles", "split"],
+)
+def test_float16_does_not_overflow_between_stages(between, n):
+    source = model(
+        f"g (float16[n, 2] x, int64[1] k) => (y) {{ s = MatMul(x, w) {between} y = Sqrt(m) }}",
+        w=300 * np.eye(2, dtype=np.float16),
+    )
+    session = dynshape.InferenceSession(source, None, [need(OPENVINO)], dims={"n": 8}, check=False)
+    feeds = {"x": np.full((n, 2), 300, np.float16), "k": np.array([2])}
+    check(session, plain(source), feeds, TOLERANCE[OPENVINO])
+    assert not session.stats().cpu_runs

@@ -70,7 +70,7 @@ _BUILT_IN = ProviderSpec(
     "onnxruntime-openvino",
     form=Form.CONTEXT,
     compiles_for_host=True,
-    target=Target(narrows=True, fuses_where=True, closed_loops=True),
+    target=Target(narrows=True, widens=True, fuses_where=True, closed_loops=True),
     in_halves=_in_halves,
     miscounts_inputs=True,
     run_time=names("model_priority"),
