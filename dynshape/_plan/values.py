@@ -12,6 +12,9 @@ from dynshape._sizes import Point, Scalar, Size, all_dims, at_bucket, is_padded,
 DType = np.dtype[Any]
 Relation = Literal["==", ">=", "<="]
 
+# A larger number, such as the lowest float in place of missing data, would overflow when squared.
+LARGEST_INPUT = 1e15
+
 
 @dataclass(frozen=True, slots=True)
 class Origin:
@@ -99,7 +102,7 @@ class Guard:
     """A check of the real request, for something that the compiler could not prove.
 
     | `test`    | Holds if                                |
-    | finite    | the inputs `names` have no NaN or infinity |
+    | finite    | the inputs `names` lie within `LARGEST_INPUT` |
     | numbers   | the inputs `names` have no NaN          |
     | nonzero   | the inputs `names` have no 0            |
     | no_nan    | the outputs `names` have no NaN         |

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._plan import Guard
+from dynshape._plan.values import LARGEST_INPUT, Guard
 from dynshape._serve.cell import Cell
 
 _FLAGS = ("no_flag", "zero")  # These test outputs that the model does not have.
@@ -52,10 +52,12 @@ def check(guards: Iterable[Guard], values: Mapping[str, Any]) -> None:
 
 def holds(guard: Guard, x: Any) -> bool:
     match guard.test:
-        case "finite":
-            return x.is_finite if isinstance(x, Cell) else bool(np.isfinite(x).all())
-        case "numbers" if isinstance(x, Cell):
+        case "finite" | "numbers" if isinstance(x, Cell):
             return x.is_finite
+        case "finite" if x.dtype.name == "float16" or x.dtype.itemsize == 1 or not x.size:
+            return bool(np.isfinite(x).all())
+        case "finite":
+            return bool(x.min() > -LARGEST_INPUT and x.max() < LARGEST_INPUT)
         case "nonzero":
             return bool(np.asarray(x).all())
         case "zero":

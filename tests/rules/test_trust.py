@@ -1,6 +1,7 @@
 """Attention presumes that its padding is finite. A request that belies this is still answered."""
 
 import numpy as np
+import onnx
 import pytest
 
 import dynshape
@@ -61,7 +62,7 @@ HIDING = [
     "d, s, z = DynamicQuantizeLinear(o); y = DequantizeLinear(d, s, z)",
 ]
 # In each, a real x of 1 gives small numbers, and the padding's 0 gives one that is not finite.
-_HUGE = "e = Sub(1.0, x); f = Mul(e, big); v = Mul(f, big)"
+_HUGE = "e = Sub(1.0, x); f = Mul(e, big); h = Mul(f, big); v = Mul(h, big)"
 _WEIGHTS = "k = Transpose<perm=[0,1,3,2]>({}); t = MatMul(x, k); p = Softmax(t)"
 OVERFLOWS = {
     "scores": f"{_HUGE}; g = Add(v, x); {_WEIGHTS.format('g')}; o = MatMul(p, x)",
@@ -76,7 +77,7 @@ OVERFLOWS = {
 def test_single_precision_overflows_in_the_padding_alone(cause, ending, settings):
     model = Case("float[1,1,n,2] x, float big", f"{OVERFLOWS[cause]}; {ending}", 23).model
     session = padded(model, **settings)
-    for big in (1, 1e30):
+    for big in (1, 1e14):
         feeds = {"x": np.ones((1, 1, 3, 2), "f"), "big": np.array(big, "f")}
         check_session(session, feeds, plain(model)(feeds))
         if big == 1:
@@ -171,6 +172,97 @@ def test_nan_and_infinity_in_real_data_get_the_unpadded_answer(nodes, value):
         check_session(session, odd, oracle(odd))
     with pytest.raises(dynshape.UnsafePaddingError, match="NaN or infinity"):
         padded(case.model, padding="strict").run(None, odd)
+
+
+READERS = [
+    "GlobalMaxPool(t)",
+    "MaxPool<kernel_shape=[2,2], pads=[1,1,1,1]>(t)",
+    'Resize<mode="linear">(t, , [1.0,1.0,1.5,1.0])',
+]
+# Each makes NaN or infinity where x holds this value, and finite numbers where it holds 0.5 to 1.
+MAKERS = [
+    ("t = Log(x)", 0),
+    ("t = Sqrt(x)", -1),
+    ("t = Div(x, x)", 0),
+    ("e = Exp(x); t = Sub(e, e)", 100),
+    ("never = Log(0.0); c = Less(x, 0.0); m = Where(c, never, x); t = Softmax<axis=1>(m)", -1),
+    ("t = Softmax<axis=1>(x)", np.nan),
+    ("t = Softmax<axis=1>(x)", -np.inf),
+    ("t = Conv(x, float[1,1,1,1]{2}); u = Sub(t, t)", np.inf),
+    ("t = Conv(x, float[1,1,1,1]{2}); u = Sub(t, t)", -3e38),
+]
+
+
+def with_one(value, place):
+    x = np.random.default_rng(0).uniform(0.5, 1, (1, 1, 5, 2)).astype("f")
+    x.flat[place] = value
+    return {"x": x}
+
+
+@pytest.mark.parametrize("settings", [{}, {"merge": True}], ids=str)
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize(("maker", "value"), MAKERS)
+def test_so_do_those_that_the_model_makes(maker, value, reader, settings):
+    reader = reader.replace("(t", "(u") if "u = " in maker else reader
+    model = Case("float[b,1,n,2] x", f"{maker}; y = {reader}").model
+    session, oracle = session_for(model, dims={"b": 2, "n": 8}, **settings), plain(model)
+    requests = [with_one(0.7, place) for place in range(3)]
+    for feeds, (y,) in zip(requests, session.run_many(None, requests), strict=True):
+        assert_same(y, oracle(feeds)["y"])
+    assert session.stats().cpu_runs == 0, "the padding's own NaN raises no alarm"
+    for place in range(10):
+        check_session(session, with_one(value, place), oracle(with_one(value, place)))
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_an_export_refuses_them(reader, tmp_path):
+    model = Case("float[1,1,n,2] x", f"c = Conv(x, float[1,1,1,1]{{2}}); t = Log(c); y = {reader}")
+    dynshape.export(model.model.SerializeToString(), tmp_path / "y.onnx", dims={"n": 8})
+    exported, feeds = plain(onnx.load(tmp_path / "y.onnx")), with_one(0.7, 0)
+    assert_same(exported(feeds)["y"], plain(model.model)(feeds)["y"])
+    assert exported(with_one(-1, 9)) is exported(with_one(3e38, 9)) is None
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_subgraph_that_makes_them_is_not_padded(reader):
+    a, b = (f"g () => (float[1,1,?,?] y) {{t = {op}(x) y = {reader}}}" for op in ("Sqrt", "Neg"))
+    condition = "k = ReduceSum<keepdims=0>(x); c = Less(k, 99.0)"
+    model = Case(
+        "float[1,1,n,2] x", f"{condition}; z = If<then_branch={a}, else_branch={b}>(c)"
+    ).model
+    session, oracle = padded(model), plain(model)
+    for place in range(10):
+        feeds = with_one(-1, place)
+        check_session(session, feeds, oracle(feeds))
+
+
+@pytest.mark.parametrize(("keys", "value"), [("Log(z)", 0), ("Neg(z)", np.inf)])
+def test_a_key_that_is_infinite_reaches_queries_in_other_tiles(keys, value):
+    """Its score is -inf for the queries of its own tiles, and +inf for the first query."""
+    nodes = (
+        "s = Shape(x); n = Gather(s, 1); i = Range(0, n, 1); j = Unsqueeze(i, [1]); d = Sub(j, i); "
+        f"far = Abs(d); ok = Less(far, 2); k = {keys}; t = Transpose<perm=[0,2,1]>(k); "
+        "r = MatMul(x, t); b = Where(ok, 0.0, float{-inf}); m = Add(r, b); p = Softmax(m); "
+        "y = MatMul(p, x)"
+    )
+    model = Case("float[1,n,1] x, float[1,n,1] z", nodes).model
+    session, feeds = padded(model), {name: np.ones((1, 30, 1), "f") for name in "xz"}
+    check_session(session, feeds, plain(model)(feeds))
+    assert session.stats().cpu_runs == 0
+    feeds["x"][0, 0], feeds["z"][0, 25] = -1, value
+    check_session(session, feeds, plain(model)(feeds))
+
+
+def test_ordinary_layers_need_no_probe():
+    nodes = (
+        "c = Conv(x, float[2,1,1,1]); p = MaxPool<kernel_shape=[2,2], pads=[1,1,1,1]>(c); "
+        "h = Div(p, 6.0); s = Pow(h, 2.0); q = MaxPool<kernel_shape=[2,2], pads=[1,1,1,1]>(s); "
+        'y = Resize<mode="linear">(q, , [1.0,1.0,1.5,1.0]); '
+        "e = Pow(c, 2.0); v = ReduceMean(e, [1]); w = Add(v, 1e-5); r = Sqrt(w); t = Div(c, r); "
+        "z, scale, zero = DynamicQuantizeLinear(t)"
+    )
+    stage = Padded(Case("float[1,1,n,2] x", nodes).model, poisoned=False).stage
+    assert (stage.program.watched, stage.screened) == ((), ((), ("x",)))
 
 
 def test_they_do_in_a_split_model_too():

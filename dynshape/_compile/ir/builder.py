@@ -63,6 +63,7 @@ class Builder:
         self.target = target
         self.presumed: list[str] = []  # The tensors that rules have presumed finite.
         self.trusted: dict[str, bool] = {}  # As `Program.trusted`.
+        self.suspects: set[str] = set()  # Tensors that may not be finite, though the inputs are.
         self.witness = witness
         self.caches = Caches()
         self.pairs: dict[str, Pairs] = {}
@@ -191,7 +192,13 @@ class Builder:
         copy.CopyFrom(proto)
         copy.name = self.name(proto.name or "constant")
         self._literals.append(copy)
-        return stored(copy, lambda: numpy_helper.to_array(copy))
+        self.suspect_unbounded([x := stored(copy, lambda: numpy_helper.to_array(copy))])
+        return x
+
+    def suspect_unbounded(self, facts: Iterable[Fact]) -> None:
+        """For constants, and the results of a node that no rule covers."""
+        floats = (x for x in facts if isinstance(x, Tensor) and x.is_float and 0 not in x.shape)
+        self.suspects.update(x.name for x in floats if not x.span)
 
     def program(
         self, inputs: Mapping[str, Fact], outputs: Mapping[str, Fact], facts: Mapping[str, Fact]

@@ -126,6 +126,7 @@ class Claims:
 
     inputs: Sequence[Fact | None] = ()  # Without those that the rule takes as parameters.
     outputs: Sequence[Fact | None] = ()
+    op: str = ""  # The node's operator. In a subgraph, its origin is the node around it.
     # The inputs that a Concat puts before, and after, the one that grows.
     borders: tuple[Sequence[str], Sequence[str]] = ((), ())
     places: str = ""  # An input that holds nothing but the positions that the window describes.

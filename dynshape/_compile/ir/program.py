@@ -65,6 +65,10 @@ class Step:
         return {dim: self.claims.along(dim) for dim in dims}
 
     @property
+    def mixes(self) -> bool:
+        return any(how is not POINTWISE for how in self.dependence.values())
+
+    @property
     def bodies(self) -> list[Body]:
         return [value for value in self.attributes.values() if isinstance(value, Body)]
 
@@ -123,7 +127,8 @@ class Program:
     decided: frozenset[str]
     unreliable: Origin | None  # With static sizes, onnxruntime may give this node another result.
     drops_checks: bool  # A node that no rule covers was dropped, and it may reject some sizes.
-    watched: Sequence[str] = ()  # Those of `trusted` whose NaN a later step could hide.
+    # Those of `trusted` whose NaN a later step could hide, and the probes of `passes.trust`.
+    watched: Sequence[str] = ()
 
     @cached_property
     def nan_flag(self) -> str | None:

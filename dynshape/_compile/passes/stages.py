@@ -9,7 +9,6 @@ from onnx import NodeProto
 from dynshape._compile.ir.dependence import Dependence
 from dynshape._compile.ir.facts import Fact, Tensor
 from dynshape._compile.ir.program import Program, nested
-from dynshape._compile.passes.trust import inputs_to_screen
 from dynshape._plan.stage import Kept
 from dynshape._plan.statistics import Statistic
 from dynshape._plan.values import Requirement, SizeTensor
@@ -42,6 +41,8 @@ class Static:
     kept: Kept | None = None  # With it, `program` has other outputs than the model.
     checks_data: bool = False  # Data that fails a check gives NaN, or may make a node fail.
     statistics: Sequence[Statistic] = ()  # Of its outputs.
+    # The inputs that must hold no NaN, and those that must be finite.
+    screened: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
 
     @property
     def dependence(self) -> Mapping[str, set[Dependence]]:
@@ -76,11 +77,6 @@ class Static:
         conditions = (each for each in of_parts if dim in all_dims([each]))
         fits = all(all(typical(substitute(each, single))) for each in conditions)
         return fits and dim not in self.dependence
-
-    @cached_property
-    def screened(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The inputs that must hold no NaN, and those that must be finite."""
-        return inputs_to_screen(self.program)
 
     @property
     def node_count(self) -> int:

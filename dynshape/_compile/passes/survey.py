@@ -22,7 +22,7 @@ from dynshape._compile.passes.folding import ConstantFolder, Evaluate
 from dynshape._compile.passes.signature import is_placeholder
 from dynshape._compile.passes.stages import Static
 from dynshape._compile.passes.state import with_state_in_place
-from dynshape._compile.passes.trust import to_watch
+from dynshape._compile.passes.trust import Screening, probe, to_watch
 from dynshape._compile.passes.walk import Walk, origin_of
 from dynshape._compile.rules.halves import mentions_halves
 from dynshape._compile.rules.rewrites import rewritten
@@ -134,6 +134,7 @@ class Survey:
         self._walk = Walk(self.builder, self.facts)
         self._walk.unread = self.graph.names.difference(*self.graph.reads, self.graph.outputs)
         self.builder.note(x for x in self.inputs.values() if isinstance(x, Tensor))
+        self.builder.suspect_unbounded(self.graph.constants.values())
         self._measure(self.inputs)
         if self.graph.target.calibrated and not self.builder.caches.state:
             self._extend_masks()
@@ -185,9 +186,15 @@ class Survey:
         inputs, returned, kept = with_state_in_place(self.builder.caches, self.inputs, results)
         replaced = {name: x for name, x in self.inputs.items() if self.facts[name].name != x.name}
         program = self.builder.program(inputs, returned, self.facts | replaced)
-        program = replace(program, watched=to_watch(program))
+        screening, watched = Screening(program, self.builder), to_watch(program)
+        probes = [probe(self.node_for(step.origin), step, x) for step, x in screening.operands]
+        if probes:
+            wanted = {x.name: x for x in probes} | dict(returned)
+            program = replace(self.builder.program(inputs, wanted, program.facts), outputs=returned)
+        program = replace(program, watched=(*dict.fromkeys([*watched, *(x.name for x in probes)]),))
         extents = [size for size in self.builder.extents if is_padded(size)]
-        return Static(program, self.inputs, results, self.requirements(), extents, kept=kept)
+        stage = Static(program, self.inputs, results, self.requirements(), extents, kept=kept)
+        return replace(stage, screened=screening.inputs)
 
     def node_for(self, origin: Origin) -> Node:
         """A node for steps that no rule emits."""

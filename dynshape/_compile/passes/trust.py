@@ -4,14 +4,26 @@ Attention skips costly repairs by presuming that its padding is finite. If that 
 elements of its result turn to NaN, and the request runs again. The NaN usually reaches an output.
 But a comparison, a Relu or a quantiser can turn it back into a number. Then the graph *watches* the
 result itself, and reports its mean in one more output, the NaN flag.
+
+Other nodes, such as a maximum, give an answer for NaN or infinity that changes with the padding.
+The inputs that reach them are *screened*. Where the model may itself make such a number on the way,
+as in a division, the graph watches the node's operand.
 """
 
 from collections.abc import Iterable
+from typing import TypeGuard
 
-from dynshape._compile.ir.facts import FLOAT32, FLOAT64, Fact, Tensor
+from dynshape._compile.ir.builder import Builder
+from dynshape._compile.ir.facts import FLOAT32, FLOAT64, Fact, Special, Tensor
+from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import Program, Step, nested
 from dynshape._compile.ir.registry import Trait
-from dynshape._compile.rules.special_values import mixes_infinity, orders_nan
+from dynshape._compile.ir.repairs import filled, widened
+from dynshape._compile.rules.special_values import (
+    mixes_infinity,
+    passes_infinity,
+    sensitive_operands,
+)
 
 
 def can_be_checked(program: Program) -> bool:
@@ -22,7 +34,7 @@ def can_be_checked(program: Program) -> bool:
         return False
     made = {name for step in program.steps for name in step.outputs}
     is_in_reach = made.issuperset(program.trusted)  # Nothing can be watched inside a subgraph.
-    return is_in_reach and not any(_may_flag_falsely(program, name) for name in program.watched)
+    return is_in_reach and not any(_may_flag_falsely(program, name) for name in to_watch(program))
 
 
 def to_watch(program: Program) -> tuple[str, ...]:
@@ -37,29 +49,67 @@ def to_watch(program: Program) -> tuple[str, ...]:
     return tuple(reversed(watched))
 
 
-def inputs_to_screen(program: Program) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The inputs that must hold no NaN, and those that must be finite.
+class Screening:
+    """What to check of the numbers that reach a node whose answer for NaN changes with the padding.
 
-    They reach a node whose answer for such a number changes with the padding.
+    inputs    those that must hold no NaN, and those that must be finite
+    operands  those that the checks of the inputs do not vouch for, each with a step that reads it
     """
-    mixing = {origin for origin, _, _ in program.claimed}
-    steps = [step for step in nested(program.steps) if step.origin in mixing]
-    ordered = _sources(program, filter(orders_nan, steps))
-    finite = _sources(program, filter(mixes_infinity, steps))
-    return tuple(name for name in ordered if name not in finite), finite
+
+    def __init__(self, program: Program, builder: Builder) -> None:
+        mixing = {origin for origin, _, _ in program.claimed}
+        steps = (step for step in nested(program.steps) if step.origin in mixing)
+        read = [(step, x) for step in steps for x in sensitive_operands(step, program.tensors)]
+        self._program, self._followed = program, dict[Step, list[str]]()
+        self._reached = {x.name for _, x in read}
+        self._finite = {x.name for step, x in read if mixes_infinity(step)}
+        for step in reversed(program.steps if read else ()):
+            self._follow(step)
+        reached = [name for name in program.inputs if name in self._reached]
+        numbers = tuple(name for name in reached if name not in self._finite)
+        self.inputs = numbers, tuple(name for name in reached if name in self._finite)
+        suspects, outermost = builder.suspects | self._made_from(numbers), set(program.steps)
+        # An NPU that saturates has neither NaN nor infinity.
+        is_immune = builder.target.is_npu and builder.target.saturates
+        own = {(s.claims, x.name): (s, x) for s, x in read if s in outermost and x.name in suspects}
+        self.operands = [] if is_immune and not builder.target.portable else list(own.values())
+
+    def _follow(self, step: Step) -> None:
+        """Pass on what is asked of a step's results to the floats that it reads.
+
+        An input that meets no convolution or product on its way may be a mask, and may hold -inf.
+        """
+        names = [*step.outputs, *(step.reads() if step.bodies else ())]
+        if self._reached.isdisjoint(names):
+            return
+        is_heavy, takes_mask = Trait.HEAVY in step.traits, Trait.TAKES_MASK in step.traits
+        given = step.inputs[:3] if takes_mask else step.reads()
+        floats = [x for x in map(self._program.tensors.get, given) if _is_float(x)]
+        if is_heavy and step.outputs[0] in self._program.trusted:
+            # The weights of a softmax are never infinite, and this result shows their NaN.
+            floats = [x for x in floats if x.fill is not Special.ZERO_OR_NAN]
+        self._followed[step] = read = [x.name for x in floats]
+        self._reached.update(read)
+        if is_heavy or step.bodies or not (takes_mask or self._finite.isdisjoint(names)):
+            self._finite.update(read)
+
+    def _made_from(self, inputs: Iterable[str]) -> set[str]:
+        """The tensors in which an infinity of these inputs may have turned to NaN."""
+        moved, computed = set(inputs), set[str]()
+        for step, read in reversed(self._followed.items()):
+            if not moved.isdisjoint(read):
+                moved.update(step.outputs)
+                if not (passes_infinity(step) and computed.isdisjoint(read)):
+                    computed.update(step.outputs)
+        return computed
 
 
-def _sources(program: Program, steps: Iterable[Step]) -> tuple[str, ...]:
-    """The float inputs that reach these steps. A mask may hold -inf, which ends at its softmax."""
-    own = set(steps)
-    # Attention's mask and cache come after its queries, keys and values.
-    names = {x.name for step in own for x in step.claims.inputs[:3] if x}
-    for step in reversed(program.steps if names else ()):
-        passes_on = step not in own and Trait.TAKES_MASK not in step.traits
-        feeding = passes_on and not names.isdisjoint(step.outputs)
-        if feeding or (step.bodies and not names.isdisjoint(step.reads())):
-            names.update(step.reads())
-    return tuple(name for name, x in program.inputs.items() if name in names and _is_float(x))
+def probe(node: Node, reader: Step, x: Tensor) -> Tensor:
+    """A tensor to watch. It holds a NaN if `x` has a real element that `reader` must not get."""
+    node.pointwise(x)
+    with node.repairing("check for NaN and infinity", *x.shape):
+        y = widened(node, filled(node, x, 0))
+        return node.op("Sub", y, y) if mixes_infinity(reader) else y
 
 
 def _may_flag_falsely(program: Program, name: str) -> bool:
@@ -78,5 +128,5 @@ def _may_hide_nan(program: Program, step: Step) -> bool:
     return Trait.KEEPS_NAN not in step.traits or not wide
 
 
-def _is_float(x: Fact) -> bool:
+def _is_float(x: Fact | None) -> TypeGuard[Tensor]:
     return isinstance(x, Tensor) and x.is_float

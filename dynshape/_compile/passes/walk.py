@@ -20,6 +20,7 @@ from dynshape._compile.ir.program import Step, Verbatim
 from dynshape._compile.ir.registry import Rule, Trait, operator_of
 from dynshape._compile.passes.state import in_parts
 from dynshape._compile.rules.bands import follow_band
+from dynshape._compile.rules.special_values import follow_suspects
 from dynshape._errors import logger
 from dynshape._model.traverse import all_nodes
 from dynshape._plan.case import LeakingNode
@@ -136,6 +137,7 @@ class Walk:
             [*inputs.values(), *outputs.values()],
         )
         self.builder.add(step)
+        self.builder.suspect_unbounded(outputs.values())
         varies = any(isinstance(x, Opaque) or scalars(x) for x in inputs.values())
         if varies and not self.builder.conditional:
             self.builder.unchecked.append(step)
@@ -214,6 +216,7 @@ class Walk:
         node.wanted = [bool(name) for name in proto.output]
         node.unread = frozenset(i for i, name in enumerate(proto.output) if name in self.unread)
         node.repair = self._parent.repair if self._parent else None
+        node.claims.op, first, known = op.op, len(self.builder.steps), len(self.builder.suspects)
         try:
             with self.builder.attempt():
                 if not op.rule and padded and (body := function_body(op, proto, inputs)):
@@ -231,6 +234,7 @@ class Walk:
                     )
                 if results and results[0]:
                     results[0] = follow_band(node, inputs, results[0])
+                follow_suspects(node, facts, self.builder.steps[first:], known)
                 return results
         except unless_signalled(LookupError, ValueError, TypeError, ArithmeticError) as error:
             log.debug("The rule of %s failed", node.origin, exc_info=True)

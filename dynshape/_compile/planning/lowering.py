@@ -25,7 +25,8 @@ _NOT_FINITE = (
     "in its data lies outside what the static graph covers."
 )
 _SPECIAL_VALUES = (
-    "A request holds NaN or infinity, and padding would change what a node makes of that."
+    "A request holds NaN or infinity, or may give rise to one, and padding would change what a "
+    "node makes of that."
 )
 _LEAST_TILE = 16  # Below this, the cost of a run outweighs its work.
 _UNEQUAL_ROWS = (
@@ -189,7 +190,8 @@ def _guards(stage: Static, program: Program) -> Iterator[Guard]:
     if finite:
         yield Guard("finite", finite, _SPECIAL_VALUES, "unpadded")
     if program.nan_flag:
-        yield Guard("no_flag", (program.nan_flag,), _NOT_FINITE, "unpadded")
+        reason = _NOT_FINITE if stage.program.trusting else _SPECIAL_VALUES
+        yield Guard("no_flag", (program.nan_flag,), reason, "unpadded")
     if stage.program.trusting:
         yield Guard("no_nan", tuple(stage.program.outputs), _NOT_FINITE, "unpadded")
         if stage.checks_data:

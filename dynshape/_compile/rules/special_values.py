@@ -1,11 +1,17 @@
 """Where NaN, infinity or the sign of a zero in real data can let padding change a result."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 from onnx import NodeProto
 
-from dynshape._compile.ir.program import Step
+from dynshape._compile.ir import spans
+from dynshape._compile.ir.arithmetic import is_positive
+from dynshape._compile.ir.facts import FINITE, STRING, Fact, Leak, Span, Tensor, scalars
+from dynshape._compile.ir.node import Node
+from dynshape._compile.ir.program import Step, nested
 from dynshape._model.traverse import all_nodes
+from dynshape._sizes import padded_dims
 
 _SELECTING = {"GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin", "TopK"}
 _ORDERING = _SELECTING | {"ArgMax", "ArgMin", "Hardmax", "MaxRoiPool", "Normalizer"}
@@ -13,6 +19,24 @@ _ORDERING |= {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMa
 _MIXING = {"DeformConv", "GridSample", "MaxRoiPool", "RoiAlign"}
 _MIXING |= {"Attention", "Einsum", "GroupQueryAttention", "LinearAttention"}
 _RESIZING = {"Resize", "Upsample"}
+
+# These can make NaN or infinity of finite numbers. Some have a function that says when they do not.
+_UNBOUNDED: dict[str, spans.Bound | None] = {
+    "Div": spans.divided,
+    "Mod": spans.divided,
+    "Reciprocal": spans.inverted,
+    "Log": spans.logged,
+    "Sqrt": spans.rooted,
+    "Pow": spans.raised,
+    **dict.fromkeys(("Exp", "Sinh", "Cosh", "Tan", "Asin", "Acos", "Acosh", "Atanh")),
+    **dict.fromkeys(("ReduceLogSum", "ReduceProd", "CumProd", "Inverse", "BitCast")),
+    **dict.fromkeys(("Constant", "ConstantOfShape", "MeanVarianceNormalization")),
+}
+_POSITIVE: Span = (1e-20, math.inf)
+# These make no NaN of an infinity, and do not overflow.
+_PASSING_INFINITY = _SELECTING | {"Abs", "Cast", "Clip", "Max", "Min", "Neg", "Relu", "Where"}
+_PASSING_INFINITY |= {"Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape"}
+_PASSING_INFINITY |= {"Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
 
 # The position of the operand at which 0.0 and -0.0 give infinities of opposite signs.
 _DIVISORS = {"Div": 1, "Pow": 0, "Reciprocal": 0}
@@ -24,20 +48,75 @@ _PASSING_A_FILL = _SELECTING | {"Concat", "Pad", "ReduceProd"}
 
 def orders_nan(step: Step) -> bool:
     """Whether onnxruntime's kernel keeps a NaN or drops it, by where it lies in memory."""
-    return not _ORDERING.isdisjoint([step.op, step.origin.op])
+    return not _ORDERING.isdisjoint([step.op, step.claims.op])
 
 
 def mixes_infinity(step: Step) -> bool:
     """Whether the kernel and its repair multiply other elements by 0, or mask them differently.
 
-    One of them may then give NaN for an infinity where the other does not.
+    One of them may then give NaN for an infinity where the other does not. Tiles of attention
+    under a band leave out the products with far keys.
     """
+    if step.claims.band:
+        return True
     if step.op in _RESIZING:
         mode = step.attributes.get("mode", "nearest")
         return getattr(mode, "s", mode) not in (b"nearest", "nearest")
-    if step.origin.op in _RESIZING:
+    if step.claims.op in _RESIZING:
         return step.op in ("Mul", "MatMul")
-    return not _MIXING.isdisjoint([step.op, step.origin.op])
+    return not _MIXING.isdisjoint([step.op, step.claims.op])
+
+
+def passes_infinity(step: Step) -> bool:
+    return step.op in _PASSING_INFINITY
+
+
+def sensitive_operands(step: Step, tensors: Mapping[str, Fact]) -> Iterator[Tensor]:
+    """The operands of a step's node whose NaN or infinity could let padding change its result."""
+    is_padded = padded_dims(size for x in step.facts for size in scalars(x))
+    if is_padded and (orders_nan(step) or mixes_infinity(step)):
+        # Attention's mask and cache come after its queries, keys and values.
+        own, band = step.claims.inputs[: None if step.op == "Einsum" else 3], step.claims.band
+        for x in map(tensors.get, band.sources) if band else own:
+            if isinstance(x, Tensor) and x.is_float and x.value is None and 0 not in x.shape:
+                yield x
+
+
+def follow_suspects(node: Node, read: Sequence[Fact], steps: Sequence[Step], known: int) -> None:
+    """After a node's rule: note the results that may not be finite, though the model's inputs are.
+
+    The rule emitted `steps`, and before that there were `known` suspects. A graph cannot watch a
+    tensor inside a subgraph, so a suspect that may reach a sensitive node there is a leak.
+    """
+    suspects, given = node.builder.suspects, [x for x in read if isinstance(x, Tensor)]
+    inherits = len(suspects) > known or any(x.name in suspects or _is_special(x) for x in given)
+    if node.claims.band or not (inherits or _makes_special(node, given)):  # A band is checked.
+        return
+    results = (y for y in node.claims.outputs if isinstance(y, Tensor))
+    suspects.update(y.name for y in results if y.is_float and not y.span)
+    for inner in nested(each for step in steps for body in step.bodies for each in body.steps):
+        if inner.mixes and not all(x.span for x in sensitive_operands(inner, {})):
+            raise Leak(f"a NaN or an infinity of its own may reach the {inner.claims.op} in it")
+
+
+def _is_special(x: Tensor) -> bool:
+    values = () if x.value is None or x.span else x.value.flat
+    return any(isinstance(each, float) and not math.isfinite(each) for each in values)
+
+
+def _makes_special(node: Node, inputs: Sequence[Tensor]) -> bool:
+    if node.type in ("Cast", "CastLike"):  # Its result then lacks a span only if it overflows.
+        return inputs[0].dtype == STRING or bool(inputs[0].span)
+    if node.type not in _UNBOUNDED:
+        return node.parameters.get("epsilon") == 0
+    bound = _UNBOUNDED[node.type]
+    return not (bound and bound(*map(_presumed_span, inputs)))
+
+
+def _presumed_span(x: Tensor) -> Span:
+    """A tensor that is no suspect has finite real elements, even if its padding has not."""
+    is_of_sizes = x.value is not None and all(map(is_positive, x.value.flat))
+    return x.span or (_POSITIVE if is_of_sizes else FINITE)
 
 
 def may_divide_by_repaired_zero(nodes: Sequence[NodeProto]) -> bool:

@@ -166,6 +166,7 @@ def _described(
     for field, test in ("must_be_finite", "finite"), ("must_not_be_nan", "numbers"):
         guards = (guard for guard in case.statics[0].guards if guard.test == test)
         description[field] = [name for guard in guards for name in guard.names]
+    description["nan_flag"] = stage.program.nan_flag
     return description
 
 

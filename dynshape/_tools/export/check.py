@@ -18,6 +18,7 @@ from dynshape._runtime.compiling import reference
 from dynshape._runtime.loading import loaded
 from dynshape._sizes import Point, at_bucket
 from dynshape._tools.export.branches import Way
+from dynshape._tools.export.wrapper import FOUND_NAN
 from dynshape._tools.oracle import REJECTIONS, Answer, Oracle
 from dynshape._tools.requests import Domain, Feeds, MadeUp, Sizes, spell_sizes
 from dynshape._trials import compared
@@ -67,6 +68,8 @@ class ExportCheck:
             try:
                 results = run(feeds) if is_core else theirs(feeds)
             except REJECTIONS as error:
+                if stage.program.nan_flag and FOUND_NAN in str(error):
+                    continue  # Made-up numbers may lie outside the domain of a Log, say.
                 raise _refusal(sizes, f"would fail ({str(error).strip()})") from error
             for name in filter(results.__contains__, answer):
                 error_size, difference = compared(results[name], answer[name])
@@ -123,6 +126,8 @@ def _run_core(core: Callable[[Feeds], Answer], stage: Static, point: Point, feed
             padded[name] = np.full([point(at_bucket(n)) for n in x.shape], blank(x.dtype), x.dtype)
             padded[name][tuple(map(slice, feeds[name].shape))] = feeds[name]
     results = core(padded)
+    if (flag := stage.program.nan_flag) and np.isnan(results[flag]).any():
+        return {}
     for name, y in stage.program.outputs.items():
         if isinstance(y, Tensor) and y.padded_axes:
             results[name] = results[name][tuple(slice(point(size)) for size in y.shape)]

@@ -18,7 +18,7 @@ from dynshape._compile.ir.lowering import Lowering
 from dynshape._compile.passes import Graph
 from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._plan import Case, Port, Stage
-from dynshape._plan.values import SizeTensor, blank
+from dynshape._plan.values import LARGEST_INPUT, SizeTensor, blank
 from dynshape._sizes import (
     Atom,
     Call,
@@ -43,6 +43,7 @@ from dynshape._sizes import (
 OLDEST_OPSET = 11  # Pad takes its widths as an input from here on.
 
 PADDED, SIZES = "padded/", "dynshape/sizes"  # Both are a part of the format of bundles.
+FOUND_NAN = "NaN_may_have_reached_the_padding"  # In the name of the node that then fails.
 
 # The guards that nodes can test. "runs" needs no node, since a run that fails is an error anyway.
 _TESTED = ("finite", "numbers", "no_nan", "no_flag", "runs")
@@ -316,7 +317,7 @@ def _after(sizes: SizeGraph, stage: Stage, results: Mapping[str, str]) -> None:
                 "Slice", values[name], starts, sizes.of_length(ends, len(y.shape))
             )
     tests = _guarded(sizes, stage, values, on_inputs=False)
-    refused = _refused(sizes, {"NaN_may_have_reached_the_padding": tests}) if tests else None
+    refused = _refused(sizes, {FOUND_NAN: tests}) if tests else None
     for name in filter(values.__contains__, stage.outputs):
         if refused:
             shape = sizes.op("Add", sizes.op("Shape", values[name]), refused)
@@ -334,9 +335,14 @@ def _guarded(
         for name in filter(values.__contains__, guard.names):
             dtype = ports.get(name, Port(FLOAT32)).dtype
             if dtype is not None and is_float(dtype):
-                x = values[name] if dtype == FLOAT64 else sizes.cast(values[name], FLOAT32)
-                x = sizes.op("Sub", x, x) if guard.test == "finite" else x
-                count = sizes.op("ReduceSum", sizes.cast(sizes.op("IsNaN", x), FLOAT32), keepdims=0)
+                if guard.test == "finite":
+                    most = sizes.given(LARGEST_INPUT, FLOAT32)
+                    magnitudes = sizes.op("Abs", sizes.cast(values[name], FLOAT32))
+                    fails = sizes.op("Not", sizes.op("Less", magnitudes, most))
+                else:
+                    x = values[name] if dtype == FLOAT64 else sizes.cast(values[name], FLOAT32)
+                    fails = sizes.op("IsNaN", x)
+                count = sizes.op("ReduceSum", sizes.cast(fails, FLOAT32), keepdims=0)
                 passing.append(sizes.cast(sizes.op("Less", count, sizes.given(1, FLOAT32)), INT64))
     return passing
 
