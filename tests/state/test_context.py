@@ -94,3 +94,16 @@ def test_a_context_that_no_graph_can_hold_is_refused():
     source = joined(rest=rest, table=(1, 32))
     with pytest.raises(ConfigError, match="8 new positions on a cache of 32"):
         session_for(source, {"seq": [1, 8], "total": 32}, None)
+
+
+def test_sessions_that_differ_only_in_their_state_can_share_a_cache(tmp_path):
+    """No state stays in place here, but with state the products are taken part by part."""
+    source = model(
+        """g (float[1,seq] x, float[1,past] c, float[1,total] mask) => (float[1,1] y, float[1,n] k)
+            { all = Concat<axis=1>(c, x)  k = Tanh(all)  s = Add(all, mask)  w = Softmax(s)
+              v = Transpose(all)  y = MatMul(w, v) }"""
+    )
+    for state in (False, {"c": "k"}, False):
+        session = session_for(source, {"seq": 4, "past": 8}, state, cache_dir=tmp_path)
+        check(session, plain(source), request(5, 3))
+    assert session.stats().compiles == 0

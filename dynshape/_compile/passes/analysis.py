@@ -8,6 +8,7 @@ from functools import cached_property
 from dynshape._compile.ir.arithmetic import small_shape
 from dynshape._compile.ir.facts import Fact, Opaque, Tensor, scalars
 from dynshape._compile.ir.parts import Caches
+from dynshape._compile.ir.program import nested
 from dynshape._compile.passes.bounding import bounded_stage, falls_short, offsets_of
 from dynshape._compile.passes.stages import AnalysedStage, Host, Static
 from dynshape._compile.passes.staging import Stager
@@ -96,14 +97,18 @@ class Analysis(Dims):
     @cached_property
     def identity(self) -> str:
         """A digest that tells this analysis from the others of its model."""
+        programs = [stage.program for stage in self.statics]
         parts = [
             [(each.name, each.shape) for each in self.signature.inputs.values()],
             [(name, spell(size), self.is_padded(name)) for name, size in self.sizes.items()],
             sorted(spell(each.condition) for each in self.requirements),
             # The largest bucket decides where the stages of a tiled model end.
             [(sorted(stage.inputs), sorted(stage.outputs)) for stage in self.stages],
-            [self.plain, [stage.program.trusting for stage in self.statics]],
+            [self.plain, [each.trusting for each in programs]],
             [stage.kept for stage in self.statics],
+            # Other settings can give the same sizes by other steps, which take other size inputs.
+            [(x.op, x.inputs, x.outputs) for each in programs for x in nested(each.steps)],
+            [(x.name, x.elements, x.along) for each in programs for x in each.size_inputs],
         ]
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
