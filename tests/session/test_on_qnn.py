@@ -74,3 +74,11 @@ def test_norms_of_large_and_small_values():
     for factor in (1e-3, 1, 1000, 10000):
         check(session, plain(source), {"x": floats(1, 2, 12) * factor}, TOLERANCE[QNN])
     assert session.stats().compiles == 1
+
+
+def test_the_norm_of_a_flat_signal_in_tiles():
+    source = model("g (float[1, 2, n] x) => (y) { y = InstanceNormalization(x, w, w) }", w=(2,))
+    feeds = {"x": np.full((1, 2, 40), 1024, np.float32)}
+    (y,) = on_qnn(source, {"n": 16}).run(None, feeds)
+    bias = plain(source).run(None, {"x": 0 * feeds["x"]})[0]
+    np.testing.assert_allclose(y, bias, atol=TOLERANCE[QNN])

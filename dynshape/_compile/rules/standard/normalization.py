@@ -173,7 +173,7 @@ def _for_channels(node: Node, weights: Tensor, x: Tensor) -> Tensor:
 def _by_channel(node: Node, x: Tensor, scale: Tensor, bias: Tensor, found: Statistics) -> Tensor:
     """Scale and shift in onnxruntime's order of steps, whose rounding shows in a flat row."""
     scale, bias = (widened(node, _for_channels(node, each, x)) for each in (scale, bias))
-    if found.unit:  # That order subtracts two large products, which half precision cannot do.
+    if node.builder.target.saturates:  # That order subtracts products that overflow a half.
         y = node.op("Mul", found.normalized(node), scale)
     else:
         factor = node.op("Mul", node.op("Div", 1, found.spread), scale)
