@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import dynshape
+from dynshape._runtime import VERSION
 from tests.rules.cases import Case
 from tests.rules.harness import agree, check_session, plain, session_for
 
@@ -110,6 +111,8 @@ PATTERNS = {
         'nearest_mode="floor", axes=[0,1,3,2]>(u, "", [1.0,1.0,2.0,3.0])',
     ),
 }
+if VERSION < (1, 24):  # It refuses a scale that has fewer axes than the norm.
+    del PATTERNS["a norm of two axes"]
 # Each blocks a fusion in the model, and is gone from the static graph.
 BLOCKS = {
     "a Reshape": "s = Shape(t); u = Reshape(t, s)",
@@ -140,6 +143,12 @@ def test_each_pattern_is_one_that_the_optimiser_gets_wrong(pattern):
     if agree(plain(case.model)(feeds), plain(case.model, optimized=False)(feeds)):
         pytest.skip("this onnxruntime does not make the fusion")
     assert len(serve(case)[1]) == 1
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_a_clipped_input_loads_on_older_releases(block):
+    nodes = f"t = Clip(x, -9.0, 9.0); {BLOCKS[block]}; y = QuantizeLinear(u, 0.05, uint8{{128}})"
+    assert serve(Case("float[n,2,6] x", nodes), n=3)[1] == {True, False}
 
 
 INTEGERS = "w = DequantizeLinear{}(int8[{}], {}); "

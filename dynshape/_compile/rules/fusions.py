@@ -412,6 +412,13 @@ def _clipped_finely(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
         yield _Place(node, 0, before, alone=True)
 
 
+def _clipped_input(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
+    """Older releases fail to load a graph in which a quantiser replaces the Clip of an input."""
+    before = wiring.chain(node.input[0], ["Clip"])
+    if before and wiring.source(before[-1].input[0]) in {x.name for x in wiring.graph.input}:
+        yield _Place(before[-1], 0, None, alone=True)
+
+
 def _quantized_pool(wiring: _Wiring, node: NodeProto) -> Iterator[_Place]:
     """The quantised kernel divides the last window by another count, and takes no dilations."""
     after = wiring.chain(node.input[0], ["AveragePool"], _MOVES | {"Clip", "Relu"})
@@ -563,6 +570,7 @@ _FINDERS: Mapping[str, tuple[Callable[[_Wiring, NodeProto], Iterator[_Place]], .
         _second_quantizer,
         _float_weights,
         _clipped_finely,
+        _clipped_input,
         _quantized_pool,
         _out_of_a_kernel,
     ),
