@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dynshape._plan.values import Requirement, SizeTensor
-from dynshape._sizes import Point, Size, Variable, atom_of
+from dynshape._sizes import Point, Size, Variable, all_dims, atom_of
 
 START = "<start of the piece>"  # As a dim: how many of the prompt's tokens come before a piece.
 
@@ -119,6 +119,20 @@ class Proof:
     opening: FirstBranch | None = None
     choices: Choices | None = None
     is_half: bool = False  # Its state is float16. So are its scores, whatever they are cast to.
+    keys: tuple[str, ...] = ()  # The state that holds keys which only a mask hides.
+
+    def may_outweigh_mask(self, name: str, keys: NDArray[Any]) -> bool:
+        """Whether a later key may score so far above the first that it gets past its mask.
+
+        No piece computes that score, and the queries never leave the graph. So the longest key
+        stands in for a query after its scaling.
+        """
+        axes = (i for i, n in enumerate(self.inputs[name]) if all_dims([n]) & {*self.pasts})
+        rows = np.moveaxis(keys, next(axes, 0), -2).astype(np.promote_types(keys.dtype, "f"))
+        with np.errstate(over="ignore", invalid="ignore"):
+            query, gap = (np.linalg.norm(x, axis=-1) for x in (rows, rows - rows[..., :1, :]))
+            reach = query.max(-1, initial=0) * gap.max(-1, initial=0)
+        return not (reach < _HIDING[2 if self.is_half else 4]).all()
 
 
 @dataclass(frozen=True)

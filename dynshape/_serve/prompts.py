@@ -138,6 +138,8 @@ class InPieces(DirectRoute):
                 parts.append(results[name])
         results |= {n: np.concatenate(parts, proof.joins[n].axis) for n, parts in joined.items()}
         _require_finite(proof, carried, [results[name] for name in names])
+        if any(proof.may_outweigh_mask(name, np.asarray(carried[name])) for name in proof.keys):
+            raise Objection("its keys are so large that a score may outweigh the mask")
         for output, name in state.outputs.items():
             if isinstance(results[output], Cell) and not isinstance(feeds[name], Cell):
                 results[output] = results[output].copy() if output in names else None

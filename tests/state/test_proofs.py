@@ -190,6 +190,9 @@ def test_the_lowest_half_hides_a_key_in_whatever_type_it_is_added(softmax, low, 
     request = {"x": floats(1, 10, 8).astype(np.float16)}
     dims, state = {"seq": [1, 4], "past": 40}, {"old": "new"}
     assert served(source, dims, state, request, tolerance=4e-3) == [in_pieces]
+    # The first token's score for the last is 80,000 above its own, which no half can hide.
+    request["x"][0, :, 0] = [100] * 9 + [900]
+    assert served(source, dims, state, request, tolerance=4e-3) == [False]
 
 
 def test_an_image_is_cut_around_but_not_through():

@@ -5,6 +5,7 @@ import math
 from onnx import NodeProto
 
 from dynshape._compile.ir.facts import BOOL, FLOAT32, Tensor
+from dynshape._compile.ir.registry import Trait
 from dynshape._compile.passes.walk import origin_of
 from dynshape._compile.proofs.flow import (
     QUANTIZERS,
@@ -54,6 +55,7 @@ def softmax(prover: Prover, node: NodeProto) -> list[PieceRelation]:
     if prover.context_axes(scores) != [axis] or (opset < 13 and axis != x.rank - 1):
         raise Unproven
     _need_masked(prover, node, "hidden", _mask_in(prover, scores), scores)
+    _note_keys(prover, scores, products=1)
     return [SLICE]
 
 
@@ -77,6 +79,21 @@ def weighed(prover: Prover, node: NodeProto) -> list[PieceRelation]:
     if not any(_is_cleared(prover, node, name) for name in node.input):
         raise Unproven("sums over keys that no mask is known to hide")
     return [SLICE]
+
+
+def _note_keys(prover: Prover, name: str, products: int = 0) -> None:
+    """Note the state that a tensor is made from, by way of at most this many products."""
+    flow, seen, left = prover.flow, set(), [(name, products)]
+    while left:
+        name, products = each = left.pop()
+        x = flow.facts.get(name)
+        if each in seen or products < 0 or not (isinstance(x, Tensor) and x.is_float):
+            continue
+        seen.add(each)
+        if name in flow.state and x.rank > 1:
+            prover.keys.add(name)
+        elif node := flow.makers.get(name):
+            left += [(n, products - (Trait.HEAVY in flow.traits(node))) for n in node.input]
 
 
 def _mask_in(prover: Prover, name: str) -> str | None:
@@ -223,6 +240,7 @@ def attention(prover: Prover, node: NodeProto) -> list[PieceRelation]:
         raise Unproven("caps its mask along with its scores in this version of onnxruntime")
     keys = _need_caches(prover, node, [q, k, v], [past_k, past_v])
     _need_order(prover, node, is_causal, mask, keys)
+    _note_keys(prover, past_k or k)
     return [SLICE] * 3
 
 
@@ -246,6 +264,7 @@ def contrib_attention(prover: Prover, node: NodeProto) -> list[PieceRelation]:
             raise Unproven("has a mask that may hide all keys from a position")
         _need_bias(prover, mask, keys)
     _need_order(prover, node, is_causal, bias, keys)
+    _note_keys(prover, pasts[0] or given[1])
     return [SLICE] * (1 + len(pasts))
 
 

@@ -77,7 +77,7 @@ def _proof(
     proof = Proof(
         tokens, pasts, inputs, state, requirements, graph, checks, joins, refused, opening
     )
-    proof = replace(proof, is_half=has_half_state(flow))
+    proof = replace(proof, is_half=has_half_state(flow), keys=tuple(sorted(prover.keys)))
     return proof, {name: model for name, model in graphs.items() if model.graph.output}
 
 
