@@ -18,12 +18,15 @@ BETWEEN = [
     "u = Tile(t, [1,2,1])",
     "i = Identity(t); u = Concat<axis=1>(i, x)",
     "c = Cast<to=1>(t); u = Concat<axis=1>(c, c)",
+    "k = Gather<axis=1>(x, [0]); u = Concat<axis=1>(t, k)",
+    "u, v = Split<axis=2,num_outputs=2>(t); z = Shape(v)",
     "g = com.microsoft.Gelu(t); u = Concat<axis=1>(g, x)",
 ]
 # onnxruntime runs two neighbours that have float16 kernels in float16.
 OVERFLOWING = [
     "c = Concat<axis=1>(t, x); u = Transpose(c)",
     "u = Concat<axis=1>(t, x); z = Shape(u)",
+    "k = Gather<axis=1>(x, [0]); u = Concat<axis=1>(k, t)",
     "s = SequenceConstruct(t, x); u = SequenceAt(s, 0)",
 ]
 
@@ -104,3 +107,29 @@ def test_a_norm_is_not_fused_with_the_cast_before_it(start, opset, in_branch):
     case = Case("float16[n,4] x, float[1] f", nodes, opset)
     feeds = case.feeds({"n": 3}, np.random.default_rng(0))
     check_session(session_for(case.model, dims={"n": 4}), feeds, plain(case.model, False)(feeds))
+
+
+@pytest.mark.parametrize("dtype", ["float", "int64"])
+@pytest.mark.parametrize("cast", ["h = Cast<to=10>(x)", "a = Abs(x); h = CastLike(a, float16{0})"])
+@pytest.mark.parametrize(
+    "readers",
+    [
+        "y = Sin(h)",
+        "y = Sin(h); z = Transpose(h)",
+        "y = Sin(h); z = Cast<to=1>(h)",
+        "c = Cast<to=1>(h); y = Sin(c)",
+        "c = Concat<axis=0>(h, h); y = Sin(c)",
+    ],
+)
+def test_a_cast_to_float16_rounds_where_it_does_in_onnxruntime(dtype, cast, readers):
+    case = Case(f"{dtype}[n,4] x", f"{cast}; {readers}", values={"x": (3000, 4000)})
+    feeds = case.feeds({"n": 3}, np.random.default_rng(0))
+    check_session(session_for(case.model, dims={"n": 4}), feeds, plain(case.model)(feeds))
+
+
+def test_a_model_that_keeps_float32_at_its_ends_can_be_exported(tmp_path):
+    nodes = "h = Cast<to=10>(x); c = Conv<pads=[1,1]>(h, float16[2,2,3]); y = Cast<to=1>(c)"
+    case, path = Case("float[1,2,n] x", nodes), tmp_path / "out.onnx"
+    dynshape.export(case.model.SerializeToString(), path, dims={"n": 8})
+    feeds = case.feeds({"n": 5}, np.random.default_rng(0))
+    assert agree(plain(onnx.load(path))(feeds), plain(case.model)(feeds), 1e-6)

@@ -19,7 +19,7 @@ from dynshape._model.traverse import all_nodes, defined, inner_names, subgraphs
 _HALF, _SINGLE = TensorProto.FLOAT16, TensorProto.FLOAT
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 _COPYING = ("Identity", "Cast")
-_CONVERTING = ("Cast", "DequantizeLinear")
+_CASTS = ("Cast", "CastLike")  # The second becomes the first, but only after the optimiser has run.
 
 Kernels = Collection[tuple[str, str, int, int]]  # A domain, an operator, and a range of opsets.
 
@@ -101,32 +101,50 @@ class _Rewriter:
         makers: dict[str, int] = {}
         # For each node, those that read its float16 results.
         readers: defaultdict[int | None, set[int]] = defaultdict(set)
+        casts = {index for index, node in enumerate(graph.node) if node.op_type in _CASTS}
         copies, lacking = set(), set()
+        # Of a list of inputs or outputs, onnxruntime looks only at the first.
+        later_parts = {y for node in graph.node if node.op_type == "Split" for y in node.output[1:]}
         for index, node in enumerate(graph.node):
-            if node.op_type in _COPYING and halves.issuperset([*node.input, *node.output]):
+            read = node.input[:1] if index in casts else reads(node)
+            if node.op_type in _COPYING and halves.issuperset([*read, *node.output]):
                 copies.add(index)  # The optimiser drops it, so its neighbours meet.
                 if node.input[0] in makers:
                     makers[node.output[0]] = makers[node.input[0]]
                 continue
-            for name in halves.intersection(reads(node)):
+            for name in halves.intersection(read) - later_parts:
                 readers[makers.get(name)].add(index)
             makers |= dict.fromkeys(filter(None, node.output), index)
-            if not halves.isdisjoint(node.input) and self._lacks_kernel(node):
+            if (
+                index not in casts
+                and not halves.isdisjoint(node.input)
+                and self._lacks_kernel(node)
+            ):
                 lacking.add(index)
         returning, wide = {makers.get(value.name) for value in graph.output}, set[int]()
         for index, node in enumerate(graph.node):
             names = [*filter(None, node.input), *filter(None, node.output)]
             if halves.isdisjoint(names) or any(subgraphs(node)) or not all(map(types.get, names)):
                 continue
-            before = {makers[name] for name in node.input if name in halves and name in makers}
-            if index in copies or (node.op_type == "Cast" and node.input[0] in halves):
-                is_wide = bool(before & wide)  # It takes the unrounded value.
+            is_widened = readers[index] <= lacking and index not in returning
+            if index in copies or (index in casts and node.output[0] not in halves):
+                is_wide = makers.get(node.input[0]) in wide  # It takes the unrounded value.
+            elif index in casts and node.input[0] in halves:
+                is_dropped = readers[index] <= lacking | casts and index not in returning
+                is_wide = makers.get(node.input[0]) in wide and is_dropped
+            elif index in casts:
+                # A cast to float16 cancels against the one that onnxruntime adds for a reader.
+                cancels = types[node.input[0]] == _SINGLE and casts.isdisjoint(readers[index])
+                is_wide = not lacking.isdisjoint(readers[index]) and (is_widened or cancels)
             else:
-                converts = node.op_type in _CONVERTING and not makers.keys().isdisjoint(node.input)
-                is_lone = before | readers[index] <= lacking and index not in returning
+                op = operator_of(node, self._opsets)
+                first = node.input[: len(op.schema.inputs)] if op.schema else node.input
+                made = makers.keys() & node.input
+                before = {makers[name] for name in made & halves.intersection(first)}
+                is_lone = before <= lacking and is_widened and op.rule is not None
                 is_lone &= not halves.isdisjoint(node.output)  # A quantiser reads float16.
-                has_rule = operator_of(node, self._opsets).rule is not None
-                is_wide = index in lacking or (is_lone and has_rule and bool(before or converts))
+                is_fed = made if node.op_type == "DequantizeLinear" else made & halves
+                is_wide = index in lacking or (is_lone and bool(is_fed))
             if is_wide:
                 wide.add(index)
         return wide
