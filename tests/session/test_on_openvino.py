@@ -88,6 +88,14 @@ def test_the_watch_for_nan_after_attention_compiles():
     assert not session.stats().cpu_runs
 
 
+def test_the_watch_for_nan_beside_a_node_that_is_left_to_the_cpu():
+    source = model(
+        "g (float[1, 2, n, 4] x) => (y) <float zero = {0}> { k = Transpose<perm = [0, 1, 3, 2]>(x) "
+        "s = MatMul(x, k) p = Softmax(s) e = IsNaN(p) w = Where(e, zero, p) y = MatMul(w, x) }"
+    )
+    check_on_openvino(source, {"x": floats(1, 2, 5, 4)})
+
+
 @pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
 @pytest.mark.parametrize(
     ("between", "n"),

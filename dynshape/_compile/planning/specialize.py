@@ -170,12 +170,14 @@ class _NodeWriter:
             static.node.append(helper.make_node(op, inputs, [name], name, **attributes))
             return name
 
-        means = []
+        means, scores = [], {step.inputs[0] for step in program.steps if step.op == "Softmax"}
         for x in map(program.tensors.__getitem__, program.watched):
             # The mean of an empty tensor is NaN.
             if isinstance(x, Tensor) and all(map(self._number, x.shape)):
-                # OpenVINO's compiler can crash on a mean after attention that keeps its axes.
-                mean = emit("Flatten", emit("ReduceMean", self.name(x.name), keepdims=0), axis=0)
+                # OpenVINO cuts its graph at a scalar mean. After attention, that avoids a crash of
+                # its compiler. Before a softmax and an IsNaN, it would join the parts into a cycle.
+                mean = emit("ReduceMean", self.name(x.name), keepdims=int(x.name in scores))
+                mean = emit("Flatten", mean, axis=0)
                 means.append(
                     mean if x.dtype == FLOAT32 else emit("Cast", mean, to=TensorProto.FLOAT)
                 )
