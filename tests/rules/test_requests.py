@@ -209,3 +209,15 @@ def test_a_dim_that_is_squeezed_away_after_the_batch():
     case = Case("float[n,m,1,1] x", "Squeeze(x, [1,3])")
     assert not Padded(case.model, poisoned=False).crashes
     serve(case, {"n": 4}, n=3, m=1)
+
+
+@pytest.mark.parametrize("given", ['steps, ""', "3, going"])
+def test_a_loop_that_the_data_gives_no_step_has_the_shapes_that_onnxruntime_infers(given):
+    body = "g (int64 i, bool c) => (bool d, float[?,2] o) {d = Identity(c) o = Neg(x)}"
+    nodes = f"going = Less(0, steps); y = Loop<body={body}>({given}); z = Shape(y)"
+    model = Case("float[n,2] x, int64 steps", nodes, outputs="y, z").model
+    session = session_for(model, dims={"n": 8})
+    for steps in (2, 0):
+        feeds = {"x": np.ones((3, 2), "f"), "steps": np.array(steps)}
+        check_session(session, feeds, plain(model)(feeds))
+        assert session.stats().cpu_runs == (steps == 0)

@@ -6,6 +6,7 @@ import pytest
 
 import dynshape
 from dynshape._compile.ir.registry import Trait, all_rules
+from dynshape._runtime import VERSION
 from tests.rules.cases import Case
 from tests.rules.harness import Padded, assert_same, check_session, plain, session_for
 
@@ -57,6 +58,7 @@ def padded(model, **settings):
 
 HIDING = [
     "y = Relu(o)",
+    "y = Erf(o)",
     "c = Greater(o, 0.0); y = Where(c, o, 0.0)",
     "c = IsNaN(o); y = Where(c, 0.0, o)",
     "d, s, z = DynamicQuantizeLinear(o); y = DequantizeLinear(d, s, z)",
@@ -133,6 +135,7 @@ def test_only_the_last_result_before_a_nan_is_hidden_is_watched():
         return Padded(Case("float[1,1,n,2] x, float big", nodes).model, False).stage.program.watched
 
     assert (len(watched("y = Relu(o)")), len(watched("y = Neg(o)"))) == (1, 0)
+    assert not watched("d = Div(o, 1.4); r = Erf(d); a = Add(r, 1.0); y = Mul(o, a)")
 
 
 @pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
@@ -326,6 +329,8 @@ KEEPING_NAN = {rule.op for rule in all_rules() if Trait.KEEPS_NAN in rule.traits
 
 @pytest.mark.parametrize("op", sorted(_COMPUTING.keys() & KEEPING_NAN))
 def test_onnxruntime_keeps_nan_in_every_vector_lane(op):
+    if op == "Erf" and VERSION < (1, 32):
+        pytest.skip("this onnxruntime gives 1, so a lone Erf counts as hiding a NaN")
     x = np.ones((37, 1, 37), "f")
     x[range(37), 0, range(37)] = np.nan
     y = plain(Case("float[37,1,37] x", _COMPUTING[op], opset=23).model)({"x": x})["y"]

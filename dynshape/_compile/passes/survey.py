@@ -186,8 +186,9 @@ class Survey:
         inputs, returned, kept = with_state_in_place(self.builder.caches, self.inputs, results)
         replaced = {name: x for name, x in self.inputs.items() if self.facts[name].name != x.name}
         program = self.builder.program(inputs, returned, self.facts | replaced)
-        screening, watched = Screening(program, self.builder), to_watch(program)
+        screening, watched = Screening(program, self.builder), to_watch(program, self.graph.target)
         probes = [probe(self.node_for(step.origin), step, x) for step, x in screening.operands]
+        probes += self.builder.probes
         if probes:
             wanted = {x.name: x for x in probes} | dict(returned)
             program = replace(self.builder.program(inputs, wanted, program.facts), outputs=returned)

@@ -24,6 +24,9 @@ from dynshape._compile.rules.special_values import (
     passes_infinity,
     sensitive_operands,
 )
+from dynshape._config.target import Target
+
+_ERF_KEEPS_NAN = (1, 32)
 
 
 def can_be_checked(program: Program) -> bool:
@@ -34,17 +37,19 @@ def can_be_checked(program: Program) -> bool:
         return False
     made = {name for step in program.steps for name in step.outputs}
     is_in_reach = made.issuperset(program.trusted)  # Nothing can be watched inside a subgraph.
-    return is_in_reach and not any(_may_flag_falsely(program, name) for name in to_watch(program))
+    watched = program.trusted.keys() & program.watched
+    return is_in_reach and not any(_may_flag_falsely(program, name) for name in watched)
 
 
-def to_watch(program: Program) -> tuple[str, ...]:
+def to_watch(program: Program, target: Target) -> tuple[str, ...]:
     """The results that must be watched, since a later step may hide their NaN."""
     exposed: set[str] = set()
     watched = []
     for step in reversed(program.steps if program.trusted else ()):
         reached = [name for name in step.outputs if name in exposed]
         watched += [name for name in reached if name in program.trusted]
-        if _may_hide_nan(program, step) or any(name not in program.trusted for name in reached):
+        hides = _may_hide_nan(program, step) or _is_lossy_erf(program, step, target)
+        if hides or any(name not in program.trusted for name in reached):
             exposed.update(filter(None, step.reads()))
     return tuple(reversed(watched))
 
@@ -126,6 +131,27 @@ def _may_hide_nan(program: Program, step: Step) -> bool:
     # Integers have no NaN, and neither have some of the narrowest floats.
     wide = all(isinstance(y, Tensor) and y.is_float and y.dtype.itemsize > 1 for y in results)
     return Trait.KEEPS_NAN not in step.traits or not wide
+
+
+def _is_lossy_erf(program: Program, step: Step, target: Target) -> bool:
+    """Older releases give 1 for the Erf of NaN. In a GELU, its product with x is still NaN."""
+    if step.op != "Erf":
+        return False
+    scaled = next((each.inputs for each in program.steps if step.inputs[0] in each.outputs), ())
+    sources = {name for name in scaled if _varies(program.tensors.get(name))}
+    sources |= {s.outputs[0] for s in program.steps if s.op == "Mul" and sources & {*s.inputs}}
+    name = step.outputs[0]
+    while len(readers := [s for s in program.steps if name in s.reads()]) == 1:
+        if readers[0].op not in ("Add", "Mul"):
+            break
+        if sources & {*readers[0].inputs} - {name}:
+            return False
+        name = readers[0].outputs[0]
+    return target.release < _ERF_KEEPS_NAN
+
+
+def _varies(x: Fact | None) -> bool:
+    return isinstance(x, Tensor) and x.value is None
 
 
 def _is_float(x: Fact | None) -> TypeGuard[Tensor]:

@@ -21,8 +21,8 @@ from dynshape._plan.windows import Along, CannotTile, Chain, Independent, Whole
 from dynshape._sizes import Point, Size, all_dims, at_bucket, product, spell, summands
 
 _NOT_FINITE = (
-    "NaN or infinity in a request may have reached the padding, or an offset or a count "
-    "in its data lies outside what the static graph covers."
+    "NaN or infinity, from a request or from the model, may have reached the padding, or an offset "
+    "or a count in the data lies outside what the static graph covers."
 )
 _SPECIAL_VALUES = (
     "A request holds NaN or infinity, or may give rise to one, and padding would change what a "
@@ -190,8 +190,7 @@ def _guards(stage: Static, program: Program) -> Iterator[Guard]:
     if finite:
         yield Guard("finite", finite, _SPECIAL_VALUES, "unpadded")
     if program.nan_flag:
-        reason = _NOT_FINITE if stage.program.trusting else _SPECIAL_VALUES
-        yield Guard("no_flag", (program.nan_flag,), reason, "unpadded")
+        yield Guard("no_flag", (program.nan_flag,), _NOT_FINITE, "unpadded")
     if stage.program.trusting:
         yield Guard("no_nan", tuple(stage.program.outputs), _NOT_FINITE, "unpadded")
         if stage.checks_data:

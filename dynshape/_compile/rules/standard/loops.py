@@ -11,6 +11,7 @@ from dynshape._compile.ir.allocation import allocated
 from dynshape._compile.ir.dependence import GLOBAL
 from dynshape._compile.ir.facts import (
     BOOL,
+    FLOAT32,
     INT32,
     INT64,
     Axis,
@@ -359,6 +360,8 @@ class _Loop:
 
     def _open_ended(self, trips: Tensor | None, condition: Tensor | None) -> list[Tensor]:
         """A loop that the data may stop, as it stops a decoder. The body may still see the step."""
+        if self.collects:
+            self._check_for_a_step(trips, condition)
         try:
             with self.node.builder.attempt():
                 return self._as_loop(trips, condition)
@@ -371,6 +374,17 @@ class _Loop:
                 raise
         with self._measuring():
             return self._until_stopped(most, condition or self.yes)
+
+    def _check_for_a_step(self, trips: Tensor | None, condition: Tensor | None) -> None:
+        """With no step, what a loop collects has its inferred shape, which static sizes change."""
+        node = self.node
+        if node.builder.conditional:
+            node.builder.unreliable = node.origin
+            return
+        for starts in filter(None, (trips and node.op("Less", 0, trips), condition)):
+            if known(starts) != 1:
+                numbers = (node.constant(each, FLOAT32) for each in (0, np.nan))
+                node.builder.probes.append(node.op("Where", starts, *numbers))
 
     def _until_stopped(self, most: Size, condition: Tensor) -> list[Tensor]:
         """A Scan over the most steps that it can take, which skips those after it has stopped."""
