@@ -15,6 +15,8 @@ import numpy as np
 import onnx
 from onnx.defs import OpSchema, SchemaError
 
+from dynshape._model.traverse import all_nodes
+
 MICROSOFT = "com.microsoft"
 MACHINE_LEARNING = "ai.onnx.ml"
 
@@ -24,6 +26,7 @@ OLDEST = 7  # onnxruntime runs few of the versions that this opset had replaced,
 
 # onnxruntime has these in the default domain, at opsets where ONNX does not.
 _ADDED_BY_ONNXRUNTIME = ("LayerNormalization", "SimplifiedLayerNormalization")
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -233,3 +236,8 @@ def operator(domain: str, op: str, opset: int) -> Operator:
 def operator_of(proto: onnx.NodeProto, opsets: Mapping[str, int]) -> Operator:
     domain = "" if proto.domain == "ai.onnx" else proto.domain
     return operator(domain, proto.op_type, opsets.get(domain, 1))
+
+
+def is_random(proto: onnx.NodeProto) -> bool:
+    """Whether a node, or one inside it, draws random numbers. Few of those have a rule."""
+    return any(each.op_type.startswith(_RANDOM) for each in all_nodes([proto]))

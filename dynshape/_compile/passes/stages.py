@@ -9,6 +9,7 @@ from onnx import NodeProto
 from dynshape._compile.ir.dependence import Dependence
 from dynshape._compile.ir.facts import Fact, Tensor
 from dynshape._compile.ir.program import Program, nested
+from dynshape._compile.ir.registry import Trait
 from dynshape._plan.stage import Kept
 from dynshape._plan.statistics import Statistic
 from dynshape._plan.values import Requirement, SizeTensor
@@ -76,7 +77,9 @@ class Static:
         of_parts = (each.condition for each in self.requirements if not each.spares_parts)
         conditions = (each for each in of_parts if dim in all_dims([each]))
         fits = all(all(typical(substitute(each, single))) for each in conditions)
-        return fits and dim not in self.dependence
+        # Each part would draw for itself the numbers that all positions are meant to share.
+        draws = (step for step in nested(self.program.steps) if Trait.RANDOM in step.traits)
+        return fits and dim not in self.dependence and all(dim in x.dependence for x in draws)
 
     @property
     def node_count(self) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from dynshape._compile.ir.facts import Fact, Tensor, scalars
-from dynshape._compile.ir.registry import Trait, operator_of
+from dynshape._compile.ir.registry import Trait, is_random, operator_of
 from dynshape._compile.passes.bounding import bounded_stage, falls_short
 from dynshape._compile.passes.stages import AnalysedStage, Host, Static
 from dynshape._compile.passes.survey import Survey, fed
@@ -149,7 +149,7 @@ class Stager:
         """Whether each stage that needs the results of a node may compute them for itself."""
         is_returned = not set(self._graph.nodes[index].output).isdisjoint(self._graph.outputs)
         is_light = index not in self._hosts and index not in self._heavy
-        is_plain = self._has(index, Trait.NONE) and not self._has(index, Trait.RANDOM)
+        is_plain = self._has(index, Trait.NONE) and not is_random(self._graph.nodes[index])
         return is_light and is_plain and not is_returned
 
     def _is_heavy(self, index: int) -> bool:

@@ -17,7 +17,7 @@ from dynshape._compile.ir.facts import Fact, Items, Leak, Opaque, Tensor, Unreli
 from dynshape._compile.ir.inference import SizeNames, captures, function_body, infer, reads
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import Step, Verbatim
-from dynshape._compile.ir.registry import Rule, Trait, operator_of
+from dynshape._compile.ir.registry import Rule, Trait, is_random, operator_of
 from dynshape._compile.passes.state import in_parts
 from dynshape._compile.rules.bands import follow_band
 from dynshape._compile.rules.special_values import follow_suspects
@@ -132,7 +132,7 @@ class Walk:
             {a.name: Verbatim(a.g, captured) if a.HasField("g") else a for a in proto.attribute},
             self._origin(proto),
             self._parent.repair if self._parent else None,
-            op.traits,
+            op.traits | Trait.RANDOM if is_random(proto) else op.traits,
             Claims([*inputs.values()], [*outputs.values()]),
             [*inputs.values(), *outputs.values()],
         )

@@ -14,20 +14,18 @@ from dynshape._compile.ir.dependence import POINTWISE
 from dynshape._compile.ir.facts import Leak, Tensor, scalars
 from dynshape._compile.ir.inference import captures, reads
 from dynshape._compile.ir.program import Step, nested
-from dynshape._compile.ir.registry import MICROSOFT, Trait, operator_of
+from dynshape._compile.ir.registry import MICROSOFT, Trait, is_random, operator_of
 from dynshape._compile.passes import Constraints, Graph, signature_of
 from dynshape._compile.passes.analysis import settled
 from dynshape._compile.passes.state import stands_for_unchanged
 from dynshape._compile.passes.walk import origin_of
 from dynshape._errors import ConfigError
-from dynshape._model.traverse import all_nodes
 from dynshape._plan.values import Origin, Requirement
 from dynshape._sizes import Scalar, Size, all_dims, dim, product, summands
 
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 VIEWS = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
 _MOST_CHEAP_ELEMENTS = 1 << 16
 
 # The positions from a start to a stop, along an axis of a tensor.
@@ -59,10 +57,6 @@ def kind_of(node: NodeProto | None) -> str:
 
 def attributes_of(node: NodeProto) -> dict[str, Any]:
     return {each.name: helper.get_attribute_value(each) for each in node.attribute}
-
-
-def is_random(node: NodeProto) -> bool:
-    return any(each.op_type.startswith(_RANDOM) for each in all_nodes([node]))
 
 
 class Flow:

@@ -14,8 +14,9 @@ from onnx import NodeProto
 
 from dynshape._compile.ir.facts import Tensor, scalars
 from dynshape._compile.ir.inference import reads
+from dynshape._compile.ir.registry import is_random
 from dynshape._compile.passes.walk import origin_of
-from dynshape._compile.proofs.flow import Flow, Unproven, is_random, kind_of
+from dynshape._compile.proofs.flow import Flow, Unproven, kind_of
 from dynshape._compile.proofs.host import HostGraphBuilder
 from dynshape._plan.pieces import Check, Test
 from dynshape._sizes import Size, Variable, all_dims, atom_of, dim, substitute, terms, variables
