@@ -87,6 +87,13 @@ def test_random_networks_of_windows():
         "p = Concat<axis=2>(r, c); y = Conv(p, float[2,2,3])",
         f"c = {CONV.format('x')}; f = Slice(c, [2], [0], [2], [-1]); l = {TAIL.format('c', 3)};"
         "n = Neg(l); p = Concat<axis=2>(f, c, n); y = Conv(p, float[2,2,4])",
+        # Assignment to a slice, as PyTorch's two exporters write it.
+        f"{LENGTH}; s = Squeeze(n); e = Sub(s, 1); r = Range(2, e, 1); i = Unsqueeze(r, [1]);"
+        't = Transpose(x); u = Slice(t, [0], [-3]); w = ScatterND<reduction="add">(t, i, u);'
+        f"back = Transpose(w); y = {CONV.format('back')}",
+        f"{LENGTH}; s = Squeeze(n); r = Range(1, s, 1); i = Reshape(r, [1,1,-1,1]);"
+        "z = Mul(i, 0); tuples = Concat<axis=3>(z, z, i); u = Slice(x, [0,0], [1,-1], [1,2]);"
+        "y = ScatterND(x, tuples, u)",
         # Framing by Gather, and overlap-add.
         f"{LENGTH}; s = Squeeze(n); e = Sub(s, 4); r = Range(0, e, 3); u = Unsqueeze(r, [1]);"
         "i = Add(u, [4,0,1]); y = Gather<axis=2>(x, i)",
@@ -167,6 +174,7 @@ def test_the_maximum_of_a_dim_that_follows_bounds_the_tiles():
         ("n = Size(c); f = Cast<to=1>(n); y = Div(c, f)", "y"),
         ("t = Transpose<perm=[0,2,1]>(c); y = MatMul(t, c)", "y"),
         ("noise = RandomNormalLike(c); y = Add(c, noise)", "noise"),
+        ("noise = RandomNormal<shape=[2,1]>(); y = Add(c, noise)", "noise"),
         (f"{ONE_OF_TWO}; y = Slice(c, k, end, [1])", "y"),
         (f"{ONE_OF_TWO}; gain = Slice(float[2], k, end); y = Mul(c, gain)", "gain"),
         (f"{LENGTH}; f = Flatten(c); end = Add(n, [1]); y = Slice(f, [1], end, [1])", "y"),
@@ -214,6 +222,13 @@ def test_a_global_node_is_named(nodes, culprit):
         session_for(case.model, dims={"n": 16}).run(None, {"x": np.ones((1, 2, 40), "f")})
     splitting = dynshape.analyze(case.model.SerializeToString()).splitting["n"]
     assert (splitting.way, splitting.node) == ("none", culprit)
+
+
+@pytest.mark.parametrize("noise", ["RandomNormal<shape=[2]>()", "RandomUniformLike(float[2])"])
+def test_rows_that_share_random_numbers_are_not_cut(noise):
+    case = Case("float[n,2] x", f"noise = {noise}; y = Add(x, noise)")
+    with pytest.raises(dynshape.ShapeError, match="'noise' would draw other numbers"):
+        session_for(case.model, dims={"n": 16}).run(None, {"x": np.ones((40, 2), "f")})
 
 
 def test_a_window_on_one_axis_does_not_hide_an_offset_on_another():

@@ -129,7 +129,7 @@ class Claims:
     op: str = ""  # The node's operator. In a subgraph, its origin is the node around it.
     # The inputs that a Concat puts before, and after, the one that grows.
     borders: tuple[Sequence[str], Sequence[str]] = ((), ())
-    places: str = ""  # An input that holds nothing but the positions that the window describes.
+    places: Sequence[str] = ()  # What holds nothing but the positions that the window describes.
     summary: Summary | None = None
     band: Band | None = None
     _stated: dict[str, Reach] = field(default_factory=dict)
@@ -152,6 +152,10 @@ class Claims:
         say nothing about a node whose rule has stated a window.
         """
         _lower(self._of_repairs if repair else self._implied, all_dims(sizes), as_reach(how))
+
+    def retract(self) -> None:
+        """Drop every claim so far, for a rule that knows better than the rules that it has used."""
+        self._stated, self._implied, self._of_repairs, self._local = {}, {}, {}, {}
 
     def local(self, dim: str) -> Local | None:
         """The window or the edge along a dim, if the node depends on nothing else along it."""

@@ -194,7 +194,7 @@ class Program:
 
     def places_read(self, step: Step) -> Iterator[str]:
         """The dims whose sizes or positions a step reads, other than to carry out a window."""
-        given = {x.name for x in step.claims.inputs if x} - {step.claims.places}
+        given = {x.name for x in step.claims.inputs if x} - {*step.claims.places}
         for name in sorted(self.shown.keys() & step.reads(deep=False)):
             for dim in sorted(self.shown[name]):
                 if name in given or not all(each.local(dim) for each in self._served[step]):

@@ -130,7 +130,7 @@ class _Tracer:
     def _reads(self, step: Step) -> list[str]:
         if band := self._band(step):
             return list(band.sources)
-        return [n for n in step.reads(deep=_repeats(step)) if n and n != step.claims.places]
+        return [n for n in step.reads(deep=_repeats(step)) if n and n not in step.claims.places]
 
     def needed(self) -> list[Step]:
         needed, steps = {y.name for y in self._program.outputs.values()}, []
@@ -184,7 +184,7 @@ class _Tracer:
     def _follow(self, step: Step, y: Fact) -> None:
         """Link a result to the tensors that it is made from."""
         local, origin = step.claims.local(self._dim), step.origin
-        given = [x.name for x in step.claims.inputs if x and x.name != step.claims.places]
+        given = [x.name for x in step.claims.inputs if x and x.name not in step.claims.places]
         sources = given if local else self._sources(step)
         if band := self._band(step):
             self._follow_band(step, y, band)

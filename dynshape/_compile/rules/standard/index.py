@@ -170,7 +170,7 @@ def _picking(node: Node, indices: Tensor, size: Size) -> Local | None:
     hop, low, high = frames
     if hop < 1 or low < 0:
         return None
-    node.claims.places = indices.name
+    node.claims.places = [indices.name]
     inside = at_least(size - 1, (indices.shape[long[0]] - 1) * hop + high)
     return Window(-low, high, hop, provided=inside, segmentable=True)
 

@@ -24,7 +24,18 @@ from dynshape._compile.rules.standard.index import (
 )
 from dynshape._compile.rules.standard.reshape import reshaped
 from dynshape._compile.rules.standard.slices import sliced
-from dynshape._sizes import Size, at_bucket, is_padded, of, substitute, surely_natural, variables
+from dynshape._plan.windows import Window
+from dynshape._sizes import (
+    Size,
+    all_dims,
+    at_bucket,
+    is_bounded,
+    is_padded,
+    of,
+    substitute,
+    surely_natural,
+    variables,
+)
 
 
 @rule("Scatter", until=9, traits=Trait.POINTWISE | Trait.EMPTY)  # Opset 11 withdrew it.
@@ -86,6 +97,38 @@ def scatter_nd(
     require_elements(node, [*x.shape, *indices.shape])
     sizes = x.shape[: tuple_length(indices)]
     updates = _shaped(node, updates, [*indices.shape[:-1], *x.shape[len(sizes) :]])
+    y, claims = _written(node, x, indices, updates, sizes, reduction), node.claims
+    if not node.is_part and (windows := _slice_windows(indices, sizes)):
+        claims.retract()
+        claims.inputs = claims.inputs[::-1]  # A window is that of the first input.
+        claims.places = [*{indices.name, *node.made_by(indices, "Concat")} - {x.name, updates.name}]
+        node.pointwise(x, indices, updates)
+        for size, window in windows.items():
+            node.depends(window, size)
+    return y
+
+
+def _slice_windows(indices: Tensor, sizes: Sequence[Size]) -> dict[Size, Window]:
+    """How the updates are read along each axis of which they fill a slice, as in `x[1:-1] = y`."""
+    counts = {place(indices, i): n for i, n in enumerate(indices.shape) if all_dims([n])}
+    windows = {}
+    for part, size in zip(_grid(indices), sizes, strict=False):
+        own = variables(part) & counts.keys()
+        if all_dims([part]) or is_bounded(size) or len(own) != len(all_dims([size])):
+            return {}
+        for position in own:
+            start, rest = part - of(position), size - counts[position]
+            if not (isinstance(start, int) and isinstance(rest, int) and 0 <= start <= rest):
+                return {}
+            if rest:
+                windows[size] = Window(start, -start)
+    one_each = len(counts) == len(all_dims(sizes)) == sum(bool(all_dims([n])) for n in sizes)
+    return windows if one_each else {}
+
+
+def _written(
+    node: Node, x: Tensor, indices: Tensor, updates: Tensor, sizes: Sequence[Size], reduction: str
+) -> Tensor:
     if reduction == "none" and len(sizes) == 1 and (known := _known(node, x, indices, updates)):
         return known
     if reduction == "none" and (found := along_one_axis(node, x, indices, "ScatterElements")):
