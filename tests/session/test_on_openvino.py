@@ -1,6 +1,7 @@
 """Forms that OpenVINO gets wrong, and that a repaired graph must therefore avoid."""
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 
 import dynshape
@@ -111,3 +112,17 @@ def test_float16_does_not_overflow_between_stages(between, n):
     feeds = {"x": np.full((n, 2), 300, np.float16), "k": np.array([2])}
     check(session, plain(source), feeds, TOLERANCE[OPENVINO])
     assert not session.stats().cpu_runs
+
+
+def test_an_export_fails_if_a_size_would_overflow_32_bits(tmp_path):
+    source = model(
+        "g (float[m,n] x) => (float[m,n] y) { s = Shape(x) p = ReduceProd(s) j = Mul(p, up) "
+        "k = Div(j, down) f = Cast<to=1>(k) y = Mul(x, f) }",
+        up=np.array(16777259),
+        down=np.array(16777216),
+    )
+    provider, path, feeds = need(OPENVINO), tmp_path / "out.onnx", {"x": floats(3, 100)}
+    dynshape.export(source, path, dims={"m": 512, "n": 512})
+    check(plain(path), plain(source), feeds)
+    with pytest.raises(Exception, match="needs_64_bits"):
+        ort.InferenceSession(path, None, [provider], enable_fallback=0).run(None, feeds)

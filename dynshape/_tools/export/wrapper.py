@@ -102,21 +102,36 @@ class SizeGraph(Lowering[str]):
     def atom(self, atom: Atom) -> str:
         if (key := (atom, self._length * has_positions(of(atom)))) not in self._done:
             if isinstance(atom, Call):
-                self._done[key] = self.call(atom)
+                self._done[key] = self._looked_up(of(atom)) or self.call(atom)
             else:
                 assert isinstance(atom, Variable)
                 self._done[key] = self._variable(atom)
         return self._done[key]
 
     def integer(self, size: Scalar) -> str:
-        """A provider may have only 32 bits, so a formula that needs more is looked up instead."""
+        if found := self._looked_up(size):
+            return found
+        value = super().integer(size)
+        if self._distrusts and isinstance(size, Expr) and _has_large_factor(size):
+            return self.op("Add", value, self._refuse_32_bits())
+        return value
+
+    def _refuse_32_bits(self) -> str:
+        """A 0, made by nodes that fail on a provider whose integers cannot hold 2**32."""
+        root = self.op("Mul", self._unknown_one, self.given(2**16, INT64))
+        again = self.op("Div", self.op("Mul", root, root), root)
+        is_wide = self.cast(self.op("Equal", again, root), INT64)
+        return _refused(self, {"a_size_needs_64_bits_which_the_provider_lacks": [is_wide]})
+
+    def _looked_up(self, size: Scalar) -> str | None:
+        """A provider may have only 32 bits, so a formula that needs more is read from a table."""
         if not (self._distrusts and isinstance(size, Expr) and _needs_64_bits(size)):
-            return super().integer(size)
+            return None
         names = sorted({each.name for each in size.variables if each.kind is Kind.REAL})
         counts = [self.bucket.get(name, _LARGEST_TABLE) + 1 for name in names]
         length = self._length if has_positions(size) else 1
         if math.prod(counts) * length > _LARGEST_TABLE:
-            return super().integer(size)
+            return None
         grid = [each.ravel() for each in np.indices(counts)]
         if has_positions(size):
             rows = zip(*(each.tolist() for each in grid), strict=True) if names else [()]
@@ -125,6 +140,8 @@ class SizeGraph(Lowering[str]):
         else:
             values = Point(dict(zip(names, grid, strict=True)), self.bucket).scalar(size)
             table = np.broadcast_to(values, math.prod(counts))[:, None]
+        if whole(size) == size and np.abs(table).max() >= 2**31:
+            return None
         index: Size = 0
         for name, count in zip(names, counts, strict=True):
             index = index * count + minimum(dim(name), count - 1)
@@ -173,10 +190,14 @@ class SizeGraph(Lowering[str]):
         return [Point(self.bucket)(at_bucket(size)) for size in shape]
 
 
+def _has_large_factor(size: Expr) -> bool:
+    return any(atoms and abs(factor) >= _LARGE_FACTOR for atoms, factor in size.terms)
+
+
 def _needs_64_bits(size: Expr) -> bool:
     """Whether a formula has a fraction, or a number whose products may overflow 32 bits."""
     calls = [atom for atoms, _ in size.terms for atom in atoms if isinstance(atom, Call)]
-    return any(atoms and abs(factor) >= _LARGE_FACTOR for atoms, factor in size.terms) or any(
+    return _has_large_factor(size) or any(
         whole(of(each)) != of(each)
         or any(isinstance(x, Expr) and _needs_64_bits(x) for x in each.args)
         for each in calls
