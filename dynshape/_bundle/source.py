@@ -57,6 +57,7 @@ class BundleSource:
         self.providers, self.provider_options = loader.providers, loader.provider_options
         self.session_options, self.allows_cpu = loader.session_options, loader.allows_cpu
         self.threads: int = loader.session_options.intra_op_num_threads
+        self.keeps_memory: bool = loader.session_options.enable_cpu_mem_arena
         self._graphs = {_name(each.stage, each.sizes): each for each in manifest.graphs}
         self._linked: dict[str, Compiled] = {}
         self._on_cpu: dict[str, Run] = {}

@@ -192,9 +192,10 @@ class CaseRouter:
         if case.unreliable:
             remedy = "Export that node in another form, such as with explicit attributes."
             return self.to_cpu(case.unreliable, case.unreliable, remedy)
-        route = (
-            self.through(case, case.stages[0], sizes) if is_one_graph else Staged(self, case, sizes)
-        )
+        if is_one_graph:
+            route = self.through(case, case.stages[0], sizes)
+        else:
+            route = Staged(self, case, sizes, self._resources.leftovers)
         is_usual = case is self.first and not (case.leaks and case.has_empty_tensor(sizes))
         return Guarded(route, self, may_be_refused=not is_usual)
 

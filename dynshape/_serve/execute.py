@@ -110,6 +110,8 @@ class Execution(DirectRoute):
         try:
             buffers: Buffers = compiled.buffers.pop()
         except IndexError:
+            if layout.is_large and not self.resources.source.keeps_memory:
+                pool.free_memory_beside(graph)
             buffers = Buffers(layout)
         if buffers.layout is not layout:
             buffers.arrange(layout)

@@ -17,6 +17,9 @@ from dynshape._sizes import Point
 
 _NAN_IN_EXTREME = "A request holds NaN or infinity, and onnxruntime's maximum is then irregular."
 
+# Large arrays that no stage needs any more. Writing to one is much quicker than to new memory.
+Unused = list[NDArray[Any]]
+
 
 @dataclass(frozen=True, slots=True)
 class Gathering:
@@ -27,9 +30,13 @@ class Gathering:
     sizes: Point
 
     def work(
-        self, names: list[str], feeds: Feeds, options: Any, spare: Collection[str]
+        self, names: list[str], feeds: Feeds, options: Any, spare: Collection[str], unused: Unused
     ) -> Work[list[Any]]:
-        """The outputs and statistics of these names. The `spare` feeds may be overwritten."""
+        """The outputs and statistics of these names.
+
+        Outputs may take the memory of the `spare` feeds, or of `unused`. Afterwards that list holds
+        the spare feeds that were not taken.
+        """
         kinds = {name: kind for each in self.statistics for name, kind in each.results.items()}
         outputs = [name for name in names if name not in kinds]
         sources = dict.fromkeys(each.source for each in self.statistics)
@@ -44,7 +51,7 @@ class Gathering:
                     tallies[number].add(part, starts)
 
         if isinstance(self.route, Cut):
-            joined = _Joined(self.route, {name: feeds[name] for name in spare})
+            joined = _Joined(self.route, {name: feeds[name] for name in spare}, unused)
 
             def take(name: str, part: Any, starts: Sequence[int], shape: Sequence[int]) -> None:
                 add(name, part, starts, shape)
@@ -54,6 +61,7 @@ class Gathering:
             yield from self.route.deliver(asked, feeds, options, take)
             results = joined.finished()
         else:
+            unused.clear()
             made = (yield from self.route.work(asked, feeds, options)) if self.route else []
             results = dict(zip(asked, made, strict=True))
             for name in sources:
@@ -73,8 +81,8 @@ class _Joined:
     it is held back until the tiles, which come in order, have moved past its place.
     """
 
-    def __init__(self, cut: Cut, spare: dict[str, NDArray[Any]]) -> None:
-        self._cut, self._spare = cut, spare
+    def __init__(self, cut: Cut, spare: dict[str, NDArray[Any]], unused: Unused) -> None:
+        self._cut, self._spare, self._unused = cut, spare, unused
         self._results: dict[str, NDArray[Any]] = {}
         self._reusing: dict[str, _Reuse] = {}
 
@@ -94,6 +102,7 @@ class _Joined:
     def finished(self) -> dict[str, NDArray[Any]]:
         for name, reuse in self._reusing.items():
             self._write_up_to(name, self._results[name].shape[reuse.axis])
+        self._unused[:] = self._spare.values()
         return self._results
 
     def _find_memory(self, name: str, part: NDArray[Any], shape: tuple[int, ...]) -> None:
@@ -106,6 +115,11 @@ class _Joined:
                 self._results[name] = self._spare.pop(source)
                 self._reusing[name] = _Reuse(cut.outputs[name], reads, writes, [])
                 return
+        kinds = [(x.shape, x.dtype) for x in self._unused]
+        if (shape, part.dtype) in kinds:
+            self._results[name] = self._unused.pop(kinds.index((shape, part.dtype)))
+        else:
+            self._unused.clear()  # They must not add to the memory that is taken now.
 
     def _write_up_to(self, name: str, stop: int) -> None:
         reuse, whole = self._reusing[name], self._results[name]

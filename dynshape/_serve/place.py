@@ -19,6 +19,8 @@ from dynshape._sizes import Point, Size, at_bucket
 Region = tuple[Any, ...]  # An index into an array that gives a view.
 Shape = tuple[int, ...]
 
+_LARGE = 1 << 21  # Elements.
+
 
 class Allocation(NamedTuple):
     dtype: np.dtype[Any]
@@ -38,6 +40,11 @@ class Layout:
     padded_elements: int
     repeats: Sequence[tuple[str, Region, Region]] = ()  # An input, a region, and what it repeats.
     unpadded: tuple[str, ...] = ()  # Inputs that are passed as they are.
+
+    @property
+    def is_large(self) -> bool:
+        """Whether the memory of its arrays matters more than the time to make them anew."""
+        return self.padded_elements > _LARGE
 
     def first_piece(self) -> dict[str, tuple[Shape, np.dtype[Any]]]:
         """The shape and type of each input of the first piece."""

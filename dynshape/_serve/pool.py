@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 from dynshape._errors import ConfigError, ProviderError, logger, warn
-from dynshape._runtime import Compiled, Job, Verdict, fork
+from dynshape._runtime import Compiled, Job, Verdict, fork, memory
 
 log = logger(__name__)
 
@@ -167,6 +167,18 @@ class Pool:
         for other in self.graphs():  # There may be room for them now.
             if (failed := other.failed) and failed.is_shortage:
                 other.failed = None
+
+    def free_memory_beside(self, graph: BucketGraph) -> None:
+        """Free the padded inputs of the stage's other buckets, and what their runs have left.
+
+        A static graph takes one block for all its tensors. That seldom fits in the memory that
+        glibc has kept from other buckets, so the two would add up.
+        """
+        for other in self.graphs():
+            compiled = other.compiled
+            if compiled and other is not graph and other.job.family == graph.job.family:
+                compiled.buffers.clear()
+        memory.return_free()
 
     def for_each(self, action: Callable[[Any], object]) -> None:
         """Apply `action` to the onnxruntime session of each loaded graph, and of later ones."""

@@ -1,9 +1,11 @@
 """What the executor needs from outside, and what all its routes share."""
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dynshape._config.policy import Policy
 from dynshape._errors import ConfigError
@@ -59,6 +61,10 @@ class Source(Compiles, Protocol):
     def threads(self) -> int:
         """As `intra_op_num_threads`."""
 
+    @property
+    def keeps_memory(self) -> bool:
+        """As `enable_cpu_mem_arena`: whether large arrays are kept for later requests."""
+
     def job(self, key: str, label: str, bucket: Mapping[str, int]) -> Job:
         """How to load the graph of a static stage in a bucket. It compiles nothing yet."""
 
@@ -92,6 +98,8 @@ class Resources:
             )
         self.background = Background(self.pool.load)
         self.copiers = Copiers(source.threads)
+        # The tensors that the last request in passes had between its stages, for the next to use.
+        self.leftovers: deque[list[NDArray[Any]]] = deque(maxlen=int(source.keeps_memory))
 
     def graph(
         self, key: str, bucket: Mapping[str, int], number: int, numbered: bool
@@ -105,4 +113,5 @@ class Resources:
         self.background.close()
         self.pool.close()
         self.copiers.close()
+        self.leftovers.clear()
         self.source.close()

@@ -28,7 +28,6 @@ from dynshape._sizes import Point
 SEE_EXPLAIN = "`dynshape explain` lists what the model needs of its sizes."
 
 _PIECES_AT_ONCE = 256  # Enough to fill shared runs well, and few enough to hold their results.
-_MOST_KEPT_ELEMENTS = 1 << 21
 _TILES_AT_ONCE = 16  # If the batch has no last bucket.
 
 
@@ -153,8 +152,7 @@ class StageRouter:
         # What passes between stages can be far larger than a request, so it is not kept. A small
         # tile is, since the next one follows at once.
         is_first = stage.inputs.keys() <= self._case.signature.inputs.keys()
-        is_small = layout.padded_elements <= _MOST_KEPT_ELEMENTS
-        keeps = is_first or (self._case.change.shares_statistics and is_small)
+        keeps = is_first or (self._case.change.shares_statistics and not layout.is_large)
         return Execution(self._resources, graph, layout, self._guards, keeps_buffers=keeps)
 
 

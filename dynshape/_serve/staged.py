@@ -1,12 +1,13 @@
 """A model in stages. Sizes that the data decides are learnt, and checked, stage by stage."""
 
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 from dynshape._plan import Case, Port, Stage
 from dynshape._plan.signature import Sizes
 from dynshape._serve.cut import Cut
-from dynshape._serve.gathering import Gathering
+from dynshape._serve.gathering import Gathering, Unused
 from dynshape._serve.work import Feeds, Route, Work
 from dynshape._sizes import Point, Variable, all_dims, atom_of
 
@@ -35,31 +36,46 @@ class _Step:
 
 
 class Staged(Route):
-    def __init__(self, routes: StageRoutes, case: Case, sizes: Sizes) -> None:
+    def __init__(
+        self, routes: StageRoutes, case: Case, sizes: Sizes, leftovers: deque[Unused]
+    ) -> None:
         self._routes, self._case, self._stages = routes, case, case.stages
+        self._leftovers = leftovers
         self._last_use = {n: i for i, stage in enumerate(self._stages) for n in stage.inputs}
         self._passed = [*map(self._passed_on, self._stages)]
         self._first = self._step(0, sizes)
 
     def work(self, names: list[str], feeds: Feeds, options: Any) -> Work[list[Any]]:
         values, joined = dict(feeds), set[str]()
+        try:
+            unused = self._leftovers.pop()
+        except IndexError:
+            unused = []
         step: _Next = self._first
         while isinstance(step, _Step):
-            step = yield from self._take(step, values, joined, names, options)
+            step = yield from self._take(step, values, joined, unused, names, options)
+        if unused:
+            self._leftovers.append(unused)
         if step:
             other = self._routes.off_plan(step) if isinstance(step, str) else step
             return (yield from other.work(names, feeds, options))
         return [values[name] for name in names]
 
     def _take(
-        self, step: _Step, values: dict[str, Any], joined: set[str], wanted: list[str], options: Any
+        self,
+        step: _Step,
+        values: dict[str, Any],
+        joined: set[str],
+        unused: Unused,
+        wanted: list[str],
+        options: Any,
     ) -> Work[_Next]:
         """Run a stage. The values that were `joined` from pieces are in memory of their own."""
         stage, passed = self._stages[step.number], self._passed[step.number]
         given = {name: values[name] for name in stage.inputs if name in values}
         done = [n for n in given if self._last_use[n] == step.number and n not in wanted]
         spare = [name for name in done if name in joined]
-        results = yield from step.stage.work(list(passed), given, options, spare)
+        results = yield from step.stage.work(list(passed), given, options, spare, unused)
         for name in done:
             del values[name]
         joined.update(passed if isinstance(step.stage.route, Cut) else ())

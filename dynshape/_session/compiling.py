@@ -37,6 +37,7 @@ class ModelSource:
         self.allows_cpu = backend.allows_cpu
         self.keeps_graphs = backend.cache_dir is not None
         self.threads: int = backend.session_options.intra_op_num_threads
+        self.keeps_memory: bool = backend.session_options.enable_cpu_mem_arena
         policy, archive = replace(self.policy, allows_cpu=backend.allows_cpu), backend.archive
         self.compiler = Compiler(graph_of(model, backend.target), policy, archive)
         self.plan, self.extend = self.compiler.plan, self.compiler.extend

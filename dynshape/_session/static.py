@@ -30,6 +30,7 @@ class StaticSource:
     extend = examiner = None
     allows_cpu = keeps_graphs = False
     threads = 1
+    keeps_memory = True
 
     def __init__(self, session: Any, run: Run, proto: ModelProto, axes: Mapping[str, str]) -> None:
         self._compiled = Compiled(run, True, 0.0, {}, session)

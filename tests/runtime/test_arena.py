@@ -1,6 +1,12 @@
 """Loaded buckets share their working memory, and start no threads but their own."""
 
-from tests.runtime.kit import finish, linux_only, start
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import dynshape
+from tests.runtime.kit import finish, linux_only, options, parse, start
 
 # A run needs 16 KB for each row.
 PRELUDE = """
@@ -44,3 +50,19 @@ with pytest.raises(Exception, match="Available memory"):
     ort.InferenceSession(rig.model.source, theirs, [CPU]).run(None, rig.feeds(2000))
 """
     finish(start(PRELUDE + code))
+
+
+@pytest.mark.parametrize(("arena", "kept"), [(True, 3), (False, 1)])
+def test_with_no_arena_only_the_last_large_bucket_keeps_its_padded_input(arena, kept):
+    model = parse("g (float[n] x) => (float y) { y = ReduceSum<keepdims=0>(x) }")
+    buckets = [3_000_000, 3_000_001, 3_000_002]
+    settings = options(enable_cpu_mem_arena=arena)
+    session = dynshape.InferenceSession(model.SerializeToString(), settings, dims={"n": buckets})
+    tracemalloc.start()
+    try:
+        for n in [*buckets, 5]:
+            assert session.run(None, {"x": np.ones(n, np.float32)}) == [n]
+        traced = round(tracemalloc.get_traced_memory()[0] / (4 * buckets[0]))
+    finally:
+        tracemalloc.stop()
+    assert traced == kept

@@ -12,6 +12,7 @@ from dynshape._plan.statistics import Statistic, Tally
 from dynshape._sizes import Point
 from tests.rules.cases import Case
 from tests.rules.harness import check_session, plain, session_for
+from tests.runtime.kit import options
 from tests.session.test_tiles import serve
 from tests.session.windowed import Network
 
@@ -176,24 +177,35 @@ def test_a_tensor_that_is_only_pooled_is_never_put_together():
         tracemalloc.stop()
 
 
-def test_a_stage_writes_its_result_over_the_tensor_that_it_was_passed():
-    wide = "Conv<pads=[3,1]>({}, float[16,16,5])"
+@pytest.mark.parametrize(("arena", "least", "most"), [(False, 1, 1.3), (True, 0, 0.3)])
+def test_stages_share_one_tensor_which_is_kept_if_the_arena_is_on(arena, least, most):
+    wide = "Conv<pads=[3,1]>({}, float[{},16,5])"
     case = Case(
         "float[1,1,n] x",
         f"""a = Conv(x, float[16,1,1]); g = GlobalAveragePool(a); b = Sub(a, g);
-        c = {wide.format("b")}; h = GlobalMaxPool(c); d = Div(c, h); y = {wide.format("d")}""",
+        c = {wide.format("b", 16)}; h = GlobalMaxPool(c); d = Div(c, h);
+        y = {wide.format("d", 1)}""",
     )
-    session, feeds = (
-        session_for(case.model, dims={"n": 1024}),
-        case.feeds({"n": 40_000}, np.random.default_rng(0)),
-    )
-    check_session(session, feeds, plain(case.model)(feeds), "in place")
+    settings, rng = options(enable_cpu_mem_arena=arena), np.random.default_rng(0)
+    session = dynshape.InferenceSession(case.model.SerializeToString(), settings, dims={"n": 1024})
+    for n in (30_000, 40_000, 40_000):
+        feeds = case.feeds({"n": n}, rng)
+        check_session(session, feeds, plain(case.model)(feeds), "in place")
     tracemalloc.start()
     try:
         session.run(None, feeds)
-        assert tracemalloc.get_traced_memory()[1] < 1.3 * 16 * feeds["x"].nbytes
+        assert least < tracemalloc.get_traced_memory()[1] / (16 * feeds["x"].nbytes) < most
     finally:
         tracemalloc.stop()
+
+
+def test_an_answer_in_the_memory_of_an_earlier_request_is_the_callers_own():
+    case = between_convolutions(f"{SQUEEZE_AND_EXCITE.replace('m =', 'k =')}; m = Add(k, x)")
+    session, rng = session_for(case.model, dims=BUCKET), np.random.default_rng(0)
+    requests = [case.feeds({"b": 1, "h": 40, "w": 40}, rng) for _ in range(3)]
+    answers = [session.run(None, feeds)[0] for feeds in requests]
+    for feeds, y in zip(requests, answers, strict=True):
+        np.testing.assert_allclose(y, plain(case.model)(feeds)["y"], rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
