@@ -7,7 +7,7 @@ import pytest
 
 import dynshape
 from tests.rules.cases import Case
-from tests.rules.harness import plain, session_for
+from tests.rules.harness import check_session, plain, session_for
 from tests.session.test_tiles import serve
 
 pytestmark = pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
@@ -76,3 +76,25 @@ def test_requests_share_the_runs_of_each_stage():
         np.testing.assert_allclose(y, oracle(feeds)["y"], atol=1e-5)
     assert [each.runs for each in session.stats().buckets] == [1, 1]
     assert dynshape.analyze(QUANTIZED_LSTM.model.SerializeToString()).merging.ways
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+@pytest.mark.parametrize(
+    "counted",
+    [
+        "first = Slice(found, [0], [1]); count = Size(first)",
+        """k = Size(found); many = Greater(k, 4); chosen, third = If(many) <
+        then_branch = a () => (int64 p, int64 q) { p = Identity(5); q = Gather(found, 2) },
+        else_branch = b () => (int64 r, int64 s) { r = Identity(7); s = Identity(0) }>;
+        count = Add(chosen, 1)""",
+    ],
+    ids=["slice", "branch"],
+)
+def test_a_later_stage_presumes_nothing_of_what_the_host_finds(counted):
+    nodes = f"""h = MatMul(x, float[2]{{1, 0}}); on = Greater(h, 0.0); z = NonZero(on);
+        found = Gather(z, 0); {counted}; gain = Cast<to=1>(count); y = Mul(h, gain)"""
+    case = Case("float[n,2] x", nodes, outputs="y, found")
+    session = session_for(case.model, dims={"n": 8})
+    for positive in (0, 3, 6):
+        feeds = {"x": np.float32([[1, 1]] * positive + [[-1, 1]])}
+        check_session(session, feeds, plain(case.model)(feeds), f"with {positive}")

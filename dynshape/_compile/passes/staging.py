@@ -70,11 +70,22 @@ class Stager:
             ]
 
     def requirements(self) -> list[Requirement]:
-        """Those of the whole graph. Nodes at real sizes may be empty."""
+        """Those of the whole graph. Nodes at real sizes may be empty, or take another branch.
+
+        The shapes of their results are checked, but not a value that the branch has decided.
+        """
+        known = (
+            name
+            for name, x in self._survey.facts.items()
+            if isinstance(x, Tensor) and x.value is not None
+        )
+        valued = {origin_of(self._graph.nodes[self._makers[n]]) for n in known if n in self._makers}
         return [
             each
             for each in self._survey.requirements()
-            if (each.relation, each.right) != (">=", 1) or not all_dims([each.left]) & self._light
+            if (each.relation, each.right) != (">=", 1)
+            or not all_dims([each.left]) & self._light
+            or (each.picks_branch and each.origin in valued)
         ]
 
     def _ahead_of_the_graphs(self) -> set[int]:
@@ -219,6 +230,8 @@ class Stager:
         wanted = {*graph.outputs}
         wanted.update(n for other in groups if other is not group for n in self._reads(other))
         wanted.update(n for index in self._survey.hosts for n in graph.nodes[index].output)
+        if on_host:  # A shape that is read as a value must be checked, since `x[:1]` may be empty.
+            wanted.update(n for index in self._copied for n in graph.reads[index])
         outputs = [n for i in group for n in graph.nodes[i].output if n and n in wanted]
         read = [name for index in indices for name in graph.reads[index] if name not in made]
         if group is groups[0]:
