@@ -32,6 +32,7 @@ class Target:
     saturates: bool = False  # It computes in half precision, with no infinity.
     misgathers: bool = False  # It gathers wrongly, with no error, along the last axis but one.
     mispads: bool = False  # Some forms of Pad, and of a MaxPool's border, are silently wrong.
+    misselects: bool = False  # At rank 5, its Where cannot broadcast along the first axis.
     turns_outputs: bool = True  # It can transpose a tensor that the graph also returns.
     rounds_integers: bool = False  # It cannot negate integers, and divides them as halves.
     narrows: bool = False  # It computes in single precision what the graph has as doubles.
@@ -59,4 +60,4 @@ class Target:
 
 
 # For a graph whose provider is not known: every workaround that changes no answer.
-ANY_PROVIDER = Target(misgathers=True, mispads=True, turns_outputs=False)
+ANY_PROVIDER = Target(misgathers=True, mispads=True, misselects=True, turns_outputs=False)

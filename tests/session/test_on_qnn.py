@@ -82,3 +82,24 @@ def test_the_norm_of_a_flat_signal_in_tiles():
     (y,) = on_qnn(source, {"n": 16}).run(None, feeds)
     bias = plain(source).run(None, {"x": 0 * feeds["x"]})[0]
     np.testing.assert_allclose(y, bias, atol=TOLERANCE[QNN])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "merge"),
+    [
+        ("y = ReduceSum(a, last)", False),
+        ("c = Conv(x, k)  s = Sigmoid(c)  y = Conv<pads = [0, 0, 0, 0, 0, 1]>(s, k)", False),
+        ("y = Where(kept, a, x)", True),
+    ],
+)
+def test_a_batch_of_volumes(nodes, merge):
+    """QNN's Where reads past a condition of rank 5 whose first axis is 1, and may crash."""
+    source = model(
+        f"g (float[b, 3, 2, 2, n] x) => (y) {{ a = Sigmoid(x)  {nodes} }}",
+        last=np.array([4]),
+        k=(3, 3, 1, 1, 2),
+        kept=np.array([True, False, True]).reshape(1, 3, 1, 1, 1),
+    )
+    keywords = {"dims": {"b": 2, "n": 8}, "merge": merge, "check": False}
+    session = dynshape.InferenceSession(source, options(NO_CPU), [need(QNN)], **keywords)
+    check(session, plain(source), {"x": floats(2, 3, 2, 2, 3)}, TOLERANCE[QNN])

@@ -17,6 +17,7 @@ from onnx import (
     ValueInfoProto,
     helper,
     numpy_helper,
+    shape_inference,
 )
 
 from dynshape._compile.ir.facts import FLOAT32
@@ -27,6 +28,7 @@ from dynshape._compile.passes import Fact, Graph, Host, Opaque, Program, Tensor
 from dynshape._compile.rules.fusions import keep_from_lossy_fusions
 from dynshape._compile.rules.qdq import regrouped
 from dynshape._compile.rules.standard.branches import TracedCondition
+from dynshape._model.model import copy_of
 from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._sizes import Expr, Point, all_dims, at_bucket
 
@@ -56,6 +58,8 @@ def specialize(graph: Graph, program: Program, bucket: Mapping[str, int]) -> Mod
     if program.nan_flag:
         writer.add_nan_flag(static, program, program.nan_flag)
     facts = {writer.name(name): fact for name, fact in program.tensors.items()}
+    if graph.target.misselects and any(type(x) is Tensor and x.rank == 5 for x in facts.values()):
+        writer.expand_choices(model, program)
     keep_from_lossy_fusions(model, graph.model.original, graph.has_new_casts, graph.target, facts)
     return model
 
@@ -186,6 +190,42 @@ class _NodeWriter:
         reduce(partial(emit, "Add"), means)
         static.node[-1].output[0] = nan_flag
         static.output.append(helper.make_tensor_value_info(nan_flag, TensorProto.FLOAT, [1, 1]))
+
+    def expand_choices(self, model: ModelProto, program: Program) -> None:
+        """Expand the operands of each Where of rank 5, so that none is broadcast along axis 0.
+
+        A lower rank is no way out: onnxruntime raises it to move a Transpose past the Where.
+        The shapes are inferred, since merging and quantising add steps that have no facts.
+        """
+        static, typed, nodes = model.graph, copy_of(model), []
+        facts = {self.name(fact.name): fact for fact in program.facts.values()}
+        custom = {name for node in static.node if node.domain for name in node.output}
+        typed.graph.value_info.extend(self.value_info(n, facts[n]) for n in custom & facts.keys())
+        typed = shape_inference.infer_shapes(typed)
+        shapes = {tensor.name: [*tensor.dims] for tensor in static.initializer}
+        for value in (*static.input, *typed.graph.value_info, *static.output):
+            if (kind := value.type.tensor_type).HasField("shape"):
+                shapes[value.name] = [each.dim_value for each in kind.shape.dim]
+
+        def emit(op: str, x: str, *sizes: int) -> str:
+            name = f"{x}~{next(self._numbers)}~rows"
+            array = np.array(sizes, np.int64)
+            static.initializer.append(numpy_helper.from_array(array, f"{name}~sizes"))
+            nodes.append(helper.make_node(op, [x, f"{name}~sizes"], [name], name))
+            return name
+
+        for node in static.node:
+            own = [shapes.get(name, [0]) for name in node.input] if node.op_type == "Where" else []
+            own = [[1] * (5 - len(shape)) + shape for shape in own]
+            rows = max((shape[0] for shape in own), default=0)
+            for index, (first, *rest) in enumerate(own):
+                if first == 1 < rows and all(rest) and max(map(len, own)) == 5:
+                    # QNN cannot expand booleans of rank 5.
+                    flat = emit("Expand", emit("Reshape", node.input[index], 1, -1), rows, 1)
+                    node.input[index] = emit("Reshape", flat, rows, *rest)
+            nodes.append(node)
+        static.ClearField("node")
+        static.node.extend(nodes)
 
     def _unique(self, label: str) -> str:
         count = self._node_names[label]
