@@ -211,10 +211,11 @@ def test_a_dim_that_is_squeezed_away_after_the_batch():
     serve(case, {"n": 4}, n=3, m=1)
 
 
-@pytest.mark.parametrize("given", ['steps, ""', "3, going"])
+@pytest.mark.parametrize("given", ['steps, ""', "3, going", "steps, long"])
 def test_a_loop_that_the_data_gives_no_step_has_the_shapes_that_onnxruntime_infers(given):
     body = "g (int64 i, bool c) => (bool d, float[?,2] o) {d = Identity(c) o = Neg(x)}"
-    nodes = f"going = Less(0, steps); y = Loop<body={body}>({given}); z = Shape(y)"
+    tests = "going = Less(0, steps); s = Size(x); long = Less(4, s)"
+    nodes = f"{tests}; y = Loop<body={body}>({given}); z = Shape(y)"
     model = Case("float[n,2] x, int64 steps", nodes, outputs="y, z").model
     session = session_for(model, dims={"n": 8})
     for steps in (2, 0):

@@ -384,7 +384,8 @@ class _Loop:
         for starts in filter(None, (trips and node.op("Less", 0, trips), condition)):
             if known(starts) != 1:
                 numbers = (node.constant(each, FLOAT32) for each in (0, np.nan))
-                node.builder.probes.append(node.op("Where", starts, *numbers))
+                probe = node.raw("Where", starts.axes, starts, *numbers)
+                node.builder.probes.append(probe)
 
     def _until_stopped(self, most: Size, condition: Tensor) -> list[Tensor]:
         """A Scan over the most steps that it can take, which skips those after it has stopped."""
