@@ -10,6 +10,7 @@ import pytest
 import dynshape
 from dynshape._plan.statistics import Statistic, Tally
 from dynshape._sizes import Point
+from tests import models
 from tests.rules.cases import Case
 from tests.rules.harness import check_session, plain, session_for
 from tests.runtime.kit import options
@@ -234,3 +235,10 @@ def test_a_large_mean_does_not_swamp_the_variance(axes):
         for left, right in ((0, 193), (193, 200)):
             tally.add(x[:, top:bottom, left:right], (0, top, left))
     np.testing.assert_allclose(tally.results(Point({}))["y"], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("op", ["ReduceMean", "ReduceMax"])
+def test_a_statistic_of_no_elements(op):
+    source = models.model(f"g (float[n,0] x) => (y) {{ a = Neg(x)  r = {op}(a)  y = Sigmoid(r) }}")
+    session = dynshape.InferenceSession(source, dims={"n": 6})
+    models.check(session, models.plain(source), {"x": models.floats(10, 0)})

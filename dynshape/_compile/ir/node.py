@@ -231,6 +231,7 @@ class Node:
     ) -> None:
         """Along these axes the node reads only these statistics of `x`. See `Summary`."""
         if not self.is_part:
+            kinds = () if 0 in x.shape else kinds  # Only the kernel says what no elements give.
             self.claims.summary = Summary(x, sorted({*map(x.axis, axes)}), kinds, epsilon)
 
     # Stating assumptions.
