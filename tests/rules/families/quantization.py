@@ -110,6 +110,18 @@ CASES = [
     Case("float[n,m] x", "q, s, z = DynamicQuantizeLinear(x)"),
     Case("uint8[n,m] a, uint8[m,k] b", "MatMulInteger(a, b, uint8{3}, uint8{5})", empty=False),
     Case("uint8[n,m] a, uint8[m,k] b", f"QLinearMatMul(a, {_IN}, b, {_IN}, {_OUT})", empty=False),
+    *(
+        Case(
+            "uint8[n,m] a, int8[m,k] b",
+            f"d = BitwiseOr(b, int8{{120}}); y = {product}",
+            values={"a": (200, 255), "b": (0, 7)},
+            empty=False,
+        )
+        for product in (  # On x86 without VNNI, the sums of two terms saturate.
+            "MatMulInteger(a, d, uint8{200})",
+            "com.microsoft.MatMulIntegerToFloat(a, d, 0.1, 0.1, uint8{200})",
+        )
+    ),
     Case("uint8[k,2,n] x", "ConvInteger<pads=[1,1]>(x, uint8[2,2,3], uint8{3})"),
     Case("uint8[k,2,n] x", f"QLinearConv<pads=[1,1]>(x, {_IN}, uint8[2,2,3], {_IN}, {_OUT})"),
 ]

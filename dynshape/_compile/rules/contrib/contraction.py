@@ -5,7 +5,7 @@ from typing import Any
 from dynshape._compile.ir.facts import FINITE, FLOAT32, Leak, Tensor, finite, require_fixed
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import MICROSOFT, Trait, rule
-from dynshape._compile.ir.repairs import filled, filled_with
+from dynshape._compile.ir.repairs import filled
 from dynshape._compile.rules.contrib.tokens import fixed
 from dynshape._compile.rules.standard.contraction import (
     CONTRACTION,
@@ -14,6 +14,7 @@ from dynshape._compile.rules.standard.contraction import (
     matrix_product,
     zeroed,
 )
+from dynshape._compile.rules.standard.quantization import with_neutral_padding
 from dynshape._compile.rules.standard.rows import by_rows
 from dynshape._sizes import Size
 
@@ -88,7 +89,8 @@ def scaled_matmul(
     fixed(node, a_scale, b_scale, a_zero, *rest)
     _per_column(node, b, b_scale, *rest)
     a, b, axes = matrix_product(node, a, b)
-    y = node.emit(axes, filled_with(node, a, a_zero, [-1]), b, a_scale, b_scale, a_zero, *rest)
+    a, b = with_neutral_padding(node, a, a_zero, b)
+    y = node.emit(axes, a, b, a_scale, b_scale, a_zero, *rest)
     return y.but(dtype=a_scale.dtype, span=finite(a_scale, b_scale, *rest))
 
 

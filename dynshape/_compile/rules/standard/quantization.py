@@ -128,7 +128,7 @@ def dynamic_quantize(node: Node, x: Tensor) -> list[Tensor]:
 def _integer_product(
     node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None, *columns: Tensor | None
 ) -> tuple[Tensor, Tensor, list[Any]]:
-    """The operands and the result's axes. Integers are never NaN, so only `a` is filled."""
+    """The operands and the result's axes."""
     require_fixed(a_zero)
     a, b, axes = matrix_product(node, a, b)
     for each in filter(None, columns):
@@ -139,7 +139,19 @@ def _integer_product(
             raise Leak("it has a scale for each column of a merged axis")
     if a_zero and product(a_zero.shape) != 1 and b.axes[inner_axis(b)].padded:
         raise Leak("it has a zero point for each row")
-    return filled_with(node, a, a_zero, [-1]), b, axes
+    return *with_neutral_padding(node, a, a_zero, b), axes
+
+
+def with_neutral_padding(
+    node: Node, a: Tensor, a_zero: Tensor | None, b: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The operands of a product of integers. These are never NaN, so it is enough to fill `a`.
+
+    But x86 multiplies uint8 by int8 before it subtracts the zero point, in sums that saturate.
+    """
+    if a.dtype != b.dtype:
+        b = filled(node, b, 0, [inner_axis(b)])
+    return filled_with(node, a, a_zero, [-1]), b
 
 
 @rule("MatMulInteger", traits=CONTRACTION)
