@@ -33,8 +33,9 @@ class Target:
     misgathers: bool = False  # It gathers wrongly, with no error, along the last axis but one.
     mispads: bool = False  # Some forms of Pad, and of a MaxPool's border, are silently wrong.
     misselects: bool = False  # At rank 5, its Where cannot broadcast along the first axis.
+    misscales: bool = False  # Its Resize takes the ratio of the sizes for the scale.
     turns_outputs: bool = True  # It can transpose a tensor that the graph also returns.
-    rounds_integers: bool = False  # It cannot negate integers, and divides them as halves.
+    rounds_integers: bool = False  # Its integers have 32 bits, no Neg, and a Div in halves.
     narrows: bool = False  # It computes in single precision what the graph has as doubles.
     widens: bool = False  # Unless it `saturates`, it computes float16 in single precision.
     fuses_where: bool = False  # It joins a Where with the Less before it, and rounds to float32.

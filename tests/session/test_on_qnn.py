@@ -103,3 +103,19 @@ def test_a_batch_of_volumes(nodes, merge):
     keywords = {"dims": {"b": 2, "n": 8}, "merge": merge, "check": False}
     session = dynshape.InferenceSession(source, options(NO_CPU), [need(QNN)], **keywords)
     check(session, plain(source), {"x": floats(2, 3, 2, 2, 3)}, TOLERANCE[QNN])
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_extremes_of_int64(sign):
+    source = model("g (int64[n] x) => (low, high) { low = ReduceMin(x) high = ReduceMax(x) }")
+    check(on_qnn(source, {"n": 4}), plain(source), {"x": sign * np.array([3, 2, 5])})
+
+
+@pytest.mark.parametrize(("scale", "size", "bucket"), [(0.5, 6, 9), (0.75, 8, 10), (2.5, 4, 7)])
+def test_a_resize_whose_bucket_gives_no_whole_size(scale, size, bucket):
+    source = model(
+        f"g (float[1, 2, 4, n] x) => (y) <float[4] scales = {{1, 1, 1, {scale}}}> "
+        '{ y = Resize<mode = "linear">(x, "", scales) }'
+    )
+    feeds = {"x": floats(1, 2, 4, size)}
+    check(on_qnn(source, {"n": bucket}), plain(source), feeds, TOLERANCE[QNN])

@@ -22,7 +22,9 @@ from dynshape._compile.ir.facts import (
     Special,
     Tensor,
     axes_of,
+    highest,
     hull,
+    lowest,
 )
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import Step
@@ -47,6 +49,10 @@ from dynshape._sizes import (
 
 # Where has no kernel for other types in some versions of onnxruntime.
 _SELECTABLE = {"float16", "float32", "float64", "int32", "int64", "uint8", STRING.name}
+_NARROW_ENDS: Mapping[object, tuple[str, float]] = {
+    lowest(INT64): ("Min", lowest(INT32)),
+    highest(INT64): ("Max", highest(INT32)),
+}
 _MOST_JOINED_AXES = 4  # Some NPUs have no And for more.
 _LEAST_SCORE = -60000.0  # Well above -65504, where half precision ends, and rounded as coarsely.
 
@@ -193,6 +199,10 @@ def where(node: Node, condition: Tensor, x: Tensor, other: Fill | Tensor) -> Ten
         condition = unfused(node, condition, wide)
         chosen = node.raw("Where", x.axes, condition, cast(node, x, wide), cast(node, other, wide))
         chosen = cast(node, chosen, x.dtype)
+    if node.builder.target.rounds_integers and x.dtype == INT64 and other.uniform in _NARROW_ENDS:
+        # QNN keeps only the low 32 bits, unless it leaves the node to the CPU. This suits both.
+        op, end = _NARROW_ENDS[other.uniform]
+        chosen = node.raw(op, x.axes, chosen, where(node, condition, x, end))
     return chosen.but(span=hull(x.span, other.span))
 
 

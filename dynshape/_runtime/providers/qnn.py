@@ -59,6 +59,7 @@ _BUILT_IN = ProviderSpec(
         saturates=True,
         misgathers=True,
         mispads=True,
+        misscales=True,
         misselects=True,
         turns_outputs=False,
         rounds_integers=True,

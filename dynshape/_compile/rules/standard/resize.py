@@ -200,9 +200,10 @@ def _maps_alike(node: Node, changed: Sequence[Stretch], mapping: str) -> bool:
     filters = node.parameters.get("exclude_outside") or node.parameters.get("antialias")
     if filters or mapping == "align_corners":
         return False
-    if mapping == "pytorch_half_pixel":
-        return all(scale >= 2 for scale in scales)
-    return mapping != "half_pixel_symmetric" or all(scale % 1 == 0 for scale in scales)
+    if mapping == "pytorch_half_pixel" and min(scales) < 2:
+        return False
+    by_sizes = mapping == "half_pixel_symmetric" or node.builder.target.misscales
+    return not by_sizes or all(scale % 1 == 0 for scale in scales)
 
 
 def _stays_inside(stretch: Stretch, mapping: str, rounding: str) -> bool:
