@@ -64,7 +64,7 @@ def test_a_node_that_makes_no_float16_reads_the_rounded_value(reader):
 
 
 def test_in_a_subgraph():
-    body = "t = Mul(x, x) u = Concat<axis=1>(t, x) l = Log(u) o = ReduceMax(l)"
+    body = "t = Mul(x, x) u = Concat<axis=1>(t, x) l = Log(u) o = ReduceMean(l)"
     nodes = (
         f"s = ReduceMin(x); c = Less(s, s); y = If(c) <else_branch = a () => (float16[1,1] o) "
         f"{{ {body} }}, then_branch = b () => (float16[1,1] e) {{ e = Neg(s) }}>"
