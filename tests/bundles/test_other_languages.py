@@ -112,3 +112,15 @@ def test_the_manuals_node_program(tmp_path):
             y["name"]: np.float32(y["data"]).reshape(y["dims"]) for y in map(json.loads, lines)
         }
         assert_same([results["hidden"], results["embedding"]], plain(encoder()).run(None, feeds))
+
+
+def test_a_check_of_the_data_stops_the_request(tmp_path):
+    source = model(
+        "g (float[n] x, int64[1] at) => (y) "
+        "{ s = Shape(x) end = Add(at, s) rows = Slice(table, at, end) y = Greater(x, rows) }",
+        table=(12,),
+    )
+    dynshape.build(source, tmp_path / "b", dims={"n": 8})
+    check(program := Program(tmp_path / "b"), plain(source), {"x": floats(3), "at": np.array([9])})
+    with pytest.raises(Exception, match="reached_the_padding"):
+        program.run(None, {"x": floats(3), "at": np.array([11])})

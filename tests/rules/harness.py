@@ -166,9 +166,16 @@ class Padded:
             padded[name] = poison(rng, room.shape, room.dtype) if self.poisoned else blank
             padded[name][region] = feeds[name]
         session, facts = self._session(bucket)
-        results = dict(zip(facts, session.run(list(facts), padded), strict=True))
-        for name, fact in facts.items():
-            label = f"{name} at {sizes} in {bucket}"
+        try:
+            results = dict(zip(facts, session.run(list(facts), padded), strict=True))
+        except REJECTIONS:
+            if not self.stage.failure_flag:
+                raise
+            return False
+        if results.pop(self.stage.failure_flag, False):
+            return False  # A session would run the request again, as it would after a failure.
+        for name in results:
+            fact, label = facts[name], f"{name} at {sizes} in {bucket}"
             wanted = expected[name.removesuffix("~raw")]
             if isinstance(fact, Tensor):
                 check_fact(fact, results[name], wanted, point, label)
@@ -179,7 +186,7 @@ class Padded:
     def _session(self, bucket):
         if (key := tuple(bucket.values())) not in self._sessions:
             program = self.stage.program
-            raw = {f"{n}~raw": program.facts[n] for n in program.outputs}
+            raw = {f"{n}~raw": program.facts[n] for n in self.stage.outputs}
             raw = {n: x for n, x in raw.items() if x is not program.outputs[n[:-4]]}
             program = replace(program, outputs={**program.outputs, **raw})
             static = self.graph.model.serialize(specialize(self.graph, program, bucket))

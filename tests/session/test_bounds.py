@@ -9,6 +9,7 @@ import pytest
 import dynshape
 from dynshape import ConfigError, DynshapeWarning
 from tests.models import CPU, check, floats, model, plain
+from tests.runtime.kit import QNN, TOLERANCE, need
 
 REMAINDER = model(
     """g (float[n, 2] x) => (float[?, 2] y, float[1, 2] total)
@@ -258,3 +259,16 @@ def test_an_expand_to_nothing_is_not_optimised_away():
     session = dynshape.InferenceSession(source, dims={"n": [1, 4]})
     for n in (1, 3):
         check(session, plain(source), {"x": floats(n)})
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+def test_a_failed_check_shows_on_a_device_that_has_no_nan():
+    source = model(
+        "g (float[n] x, int64[1] at) => (y) "
+        "{ s = Shape(x) end = Add(at, s) rows = Slice(table, at, end) y = Add(x, rows) }",
+        table=(12,),
+    )
+    session = dynshape.InferenceSession(source, None, [need(QNN)], dims={"n": 8}, check=False)
+    for at, cpu_runs in ((9, 0), (11, 1)):  # The last row alone broadcasts.
+        check(session, plain(source), {"x": floats(3), "at": np.array([at])}, TOLERANCE[QNN])
+        assert session.stats().cpu_runs == cpu_runs

@@ -5,10 +5,9 @@ graph computes that itself, and checks what the rules assumed of them.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
 
 from dynshape._compile.ir.arithmetic import whole
@@ -45,24 +44,12 @@ def measured(node: Node, x: Tensor) -> list[Size]:
     return [of(variable) for variable in variables]
 
 
-def guarded(
-    node: Node, results: Mapping[str, Tensor], conditions: Sequence[Size]
-) -> dict[str, Tensor]:
-    """`results`, turned to NaN if a condition fails. The session then runs the request unpadded."""
-    if node.builder.trusts_nothing or not all(y.is_float for y in results.values()):
-        raise Leak("its results could not show that the data broke an assumption")
+def failure_flag(node: Node, conditions: Sequence[Size]) -> Tensor:
+    """0 if all conditions hold, and else 1. A NaN would not do, since an NPU may have none."""
+    if node.builder.trusts_nothing:
+        raise Leak("nothing could show that the data broke an assumption")
     holds = _cast(node, _InGraph(node).integer(product(conditions)), BOOL)
-    marked = {}
-    for name, y in results.items():
-        for size in y.shape:
-            node.require(size, ">=", 1)
-        factor = node.raw("Where", [1], holds, *(node.constant([v], FLOAT32) for v in (1, np.nan)))
-        factor = _cast(
-            node, factor if y.rank else node.raw("Reshape", [], factor, shape=[]), y.dtype
-        )
-        node.builder.trusted[factor.name] = True
-        marked[name] = node.raw("Mul", y.axes, y, factor)
-    return marked
+    return node.raw("Where", [1], holds, *(node.constant([v], FLOAT32) for v in (0, 1)))
 
 
 def _computed(

@@ -171,6 +171,8 @@ def _whole_model_obstacle(analysis: Analysis) -> Obstacle | None:
     stage = analysis.statics[0]
     if origin := stage.program.unreliable:
         return Obstacle("no static graph is known to run it rightly", origin)
+    if stage.failure_flag:
+        return Obstacle("its graph checks sizes that the data decides")
     for name, fact in (*stage.inputs.items(), *stage.outputs.items()):
         if not isinstance(fact, Tensor):
             return Obstacle(f"{name!r} is not a tensor of a known shape")

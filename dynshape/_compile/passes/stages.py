@@ -40,7 +40,8 @@ class Static:
     # Set if `program` has no repairs. Only a repaired program knows how positions depend.
     repaired: Program | None = None
     kept: Kept | None = None  # With it, `program` has other outputs than the model.
-    checks_data: bool = False  # Data that fails a check gives NaN, or may make a node fail.
+    # One more output of `program`, which is 1 if the data fails a check. A node may also fail then.
+    failure_flag: str = ""
     statistics: Sequence[Statistic] = ()  # Of its outputs.
     # The inputs that must hold no NaN, and those that must be finite.
     screened: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())

@@ -193,8 +193,9 @@ def _guards(stage: Static, program: Program) -> Iterator[Guard]:
         yield Guard("no_flag", (program.nan_flag,), _NOT_FINITE, "unpadded")
     if stage.program.trusting:
         yield Guard("no_nan", tuple(stage.program.outputs), _NOT_FINITE, "unpadded")
-        if stage.checks_data:
-            yield Guard("runs", (), _NOT_FINITE, "unpadded")
+    if stage.failure_flag:
+        yield Guard("zero", (stage.failure_flag,), _NOT_FINITE, "unpadded")
+        yield Guard("runs", (), _NOT_FINITE, "unpadded")
 
 
 def _is_mask_of_context(x: Fact) -> bool:

@@ -209,9 +209,9 @@ def _data_check(case: AnalysedCase) -> str | None:
     """
     as_in_a_session = replace(case.constraints, trusts_nothing=False)
     analysis = analyse(case.graph, case.signature, as_in_a_session)
-    if not any(stage.checks_data for stage in analysis.statics):
+    if not any(stage.failure_flag for stage in analysis.statics):
         return None
-    origin, _ = analysis.repairs[-1]  # The check comes after all other steps.
+    origin = analysis.statics[0].program.steps[-1].origin  # The check comes after all other steps.
     return (
         f"The repair of {origin} checks the data, and only a session can "
         "run a request again if it fails that check."

@@ -46,7 +46,7 @@ PADDED, SIZES = "padded/", "dynshape/sizes"  # Both are a part of the format of 
 FOUND_NAN = "NaN_may_have_reached_the_padding"  # In the name of the node that then fails.
 
 # The guards that nodes can test. "runs" needs no node, since a run that fails is an error anyway.
-_TESTED = ("finite", "numbers", "no_nan", "no_flag", "runs")
+_TESTED = ("finite", "numbers", "no_nan", "no_flag", "zero", "runs")
 _LARGEST_TABLE, _LARGE_FACTOR = 2**18, 2**20
 _PADDABLE = {"float32", "float64", "int32", "int64", "uint8", "int8"}
 
@@ -360,6 +360,8 @@ def _guarded(
                     most = sizes.given(LARGEST_INPUT, FLOAT32)
                     magnitudes = sizes.op("Abs", sizes.cast(values[name], FLOAT32))
                     fails = sizes.op("Not", sizes.op("Less", magnitudes, most))
+                elif guard.test == "zero":
+                    fails = values[name]
                 else:
                     x = values[name] if dtype == FLOAT64 else sizes.cast(values[name], FLOAT32)
                     fails = sizes.op("IsNaN", x)

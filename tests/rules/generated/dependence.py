@@ -31,6 +31,8 @@ def check_dependence(graph, name, request, others, oracle, rng):
         fact = stage.program.facts[key]
         if not isinstance(fact, Tensor):
             continue
+        if stage.failure_flag and y.shape != tuple(map(Point(sizes), fact.shape)):
+            return False  # The data fails the graph's check.
         if any(not Point(sizes)(window.provided) for window in kinds):
             return False
         windowed = any(fact.name == each.name for c in windows for each in filter(None, c.outputs))
