@@ -322,10 +322,13 @@ LARGE_WEIGHTS = f"w = DequantizeLinear(int8[2,2,3]{{{'127,' * 12}}}, 0.01, int8{
         "s = Shape(d); y = Reshape(r, s)",
         "s = Shape(r); y = Reshape(r, s)",
         "y = Sub(r, d)",
+        f"{signed('x', 'again', 0.02)}; y = Sub(r, again)",
+        f"{rounded('x', 'again', 0.02, 'zero')}; y = Sub(r, again)",
     ],
 )
 def test_int8_values_become_unsigned_where_they_do_in_the_model(around, is_exported, tmp_path):
-    layer = f"{signed('x', 'd', 0.02)}; {LARGE_WEIGHTS}; c = Conv<pads=[1,1]>(d, w)"
+    layer = f"zero = Constant<value=int8 {{0}}>(); {rounded('x', 'd', 0.02, 'zero')}; "
+    layer += f"{LARGE_WEIGHTS}; c = Conv<pads=[1,1]>(d, w)"
     case = Case("float[1,2,n] x", f"{layer}; {signed('c', 'r', 0.11)}; {around}")
     if not is_exported:
         assert True in serve(case, n=5)[1]

@@ -69,7 +69,7 @@ class _Place:
 
 
 class _Wiring:
-    """Who makes and who reads each value of one graph, once the optimiser has dropped Identity."""
+    """Who makes and who reads each value, once Identity and repeated quantisers are gone."""
 
     def __init__(
         self, graph: GraphProto, outer: Mapping[str, TensorProto | None], facts: Mapping[str, Fact]
@@ -85,9 +85,15 @@ class _Wiring:
         self._makers: dict[str, NodeProto] = {}
         self._readers: Counter[str] = Counter()
         self._dequantizers: dict[str, NodeProto] = {}  # By their integers.
+        quantized: dict[Hashable, str] = {}
         for node in graph.node:
-            if node.op_type == "Identity" and node.output[0] not in self._returned:
-                self._aliases[node.output[0]] = self.source(node.input[0])
+            same = self.source(node.input[0]) if node.op_type == "Identity" else None
+            if node.op_type == _QUANTIZE:
+                # Equal scales are shared first, and equal zero points are not.
+                x, scale, *zero = map(self.source, node.input)
+                same = quantized.setdefault((x, self.value(scale), *zero), node.output[0])
+            if same and node.output[0] not in (same, *self._returned):
+                self._aliases[node.output[0]] = same
                 continue
             names = [self.source(name) for name in reads(node)]
             self._readers.update(names)
@@ -177,7 +183,7 @@ class _Wiring:
             if place.kernel is place.reader and place.before and len(place.before) == 1:
                 node, integers = place.before[0], self.source(place.before[0].input[0])
             elif place.kernel and place.reader.op_type == _QUANTIZE:
-                node, integers = place.reader, place.reader.output[0]
+                node, integers = place.reader, self.source(place.reader.output[0])
             else:
                 continue
             types = [each.data_type for each in map(self.tensor, node.input[2:]) if each]
