@@ -101,6 +101,11 @@ def test_random_networks_of_windows():
         "w = Range(0, 3, 1); i = Add(u, w); y = Gather<axis=2>(x, i)",
         f"{LENGTH}; c = Conv<pads=[1,1]>(x, float[5,2,3]); t = Mul(n, [2]);"
         "s = Concat<axis=0>(t, [1]); y = Col2Im<strides=[2,1], pads=[1,0,2,0]>(c, s, [5,1])",
+        f"{LENGTH}; s = Squeeze(n); f = Div(s, 4); e = Mul(f, 2); r = Range(0, e, 2);"
+        "u = Unsqueeze(r, [1]); i = Add(u, [0,1,2,3]); flat = Reshape(i, [1,1,-1]);"
+        "all = Expand(flat, [1,2,1]); m = Add(e, [2]); size = Concat<axis=0>([1,2], m);"
+        "z = ConstantOfShape(size); end = Mul(f, [4]); cut = Slice(x, [0], end, [2]);"
+        'y = ScatterElements<axis=2, reduction="add">(z, all, cut)',
         # Padding to a multiple, with zeros in front or with the last frame behind.
         f"{LENGTH}; m = Neg(n); k = Mod(m, [4]); s = Concat<axis=0>([1,2], k);"
         f"z = ConstantOfShape(s); p = Concat<axis=2>(z, x); {IN_BLOCKS.format('y', 'p', 4)}",

@@ -205,6 +205,9 @@ class _Tracer:
         if isinstance(local, Edge):
             raise CannotTile(_WHOLE, origin)
         self.lengths[y.name] = self.length(y, origin)
+        for name in step.claims.places:  # Tiles must start where a frame does.
+            if _grows(places := self._named.get(name), self._dim) and places:
+                self.lengths[name] = self.length(places, origin)
         if local and len(growing) > 1:
             seen = self._link(origin, local, growing[:1], self.lengths[y.name])
             local, growing = None, [seen, *growing[1:]]

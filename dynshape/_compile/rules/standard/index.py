@@ -165,7 +165,7 @@ def _picking(node: Node, indices: Tensor, size: Size) -> Local | None:
     long = [axis for axis, length in enumerate(indices.shape) if all_dims([length])]
     if len(long) != 1 or all_dims(indices.shape) != dims or is_bounded(indices.shape[long[0]]):
         return None
-    if not (frames := _frames(node, indices, long[0] - indices.rank)):
+    if not (frames := frames_of(node, indices, long[0] - indices.rank)):
         return None
     hop, low, high = frames
     if hop < 1 or low < 0:
@@ -175,7 +175,7 @@ def _picking(node: Node, indices: Tensor, size: Size) -> Local | None:
     return Window(-low, high, hop, provided=inside, segmentable=True)
 
 
-def _frames(node: Node, indices: Tensor, axis: int) -> tuple[int, int, int] | None:
+def frames_of(node: Node, indices: Tensor, axis: int) -> tuple[int, int, int] | None:
     """A hop, and two offsets: at position i of `axis`, each index less i * hop lies between them.
 
     `axis` counts from the back, since the terms of a sum broadcast.
@@ -195,7 +195,7 @@ def _frames(node: Node, indices: Tensor, axis: int) -> tuple[int, int, int] | No
         return None
     a, b = node.builder.makers[indices.name].facts[:2]
     assert isinstance(a, Tensor) and isinstance(b, Tensor)
-    if not (left := _frames(node, a, axis)) or not (right := _frames(node, b, axis)):
+    if not (left := frames_of(node, a, axis)) or not (right := frames_of(node, b, axis)):
         return None
     return left[0] + right[0], left[1] + right[1], left[2] + right[2]
 

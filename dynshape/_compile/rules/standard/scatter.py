@@ -1,6 +1,7 @@
 """Scatters. An update from the padding must not land on a real element."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
 
 from dynshape._compile.ir.allocation import refitted, require_elements
 from dynshape._compile.ir.arithmetic import bounds, place, plain_values
@@ -16,6 +17,7 @@ from dynshape._compile.rules.standard.index import (
     MOST_INDEX_AXES,
     along_one_axis,
     as_rows,
+    frames_of,
     from_the_front,
     in_range,
     not_negative,
@@ -29,9 +31,11 @@ from dynshape._sizes import (
     Size,
     all_dims,
     at_bucket,
+    at_least,
     is_bounded,
     is_padded,
     of,
+    product,
     substitute,
     surely_natural,
     variables,
@@ -62,6 +66,7 @@ def scatter_elements(
         y = node.emit(x.axes, x, in_range(node, indices, [x.shape[axis]]), updates)
     else:
         y = _scattered(node, x, indices, updates, axis, [x.shape[axis]])
+        _claim_overlap_add(node, x, indices, axis)
     return y.but(span=_span(x, updates, reduction))
 
 
@@ -97,15 +102,48 @@ def scatter_nd(
     require_elements(node, [*x.shape, *indices.shape])
     sizes = x.shape[: tuple_length(indices)]
     updates = _shaped(node, updates, [*indices.shape[:-1], *x.shape[len(sizes) :]])
-    y, claims = _written(node, x, indices, updates, sizes, reduction), node.claims
-    if not node.is_part and (windows := _slice_windows(indices, sizes)):
+    y = _written(node, x, indices, updates, sizes, reduction)
+    _claim(node, _slice_windows(indices, sizes), node.made_by(indices, "Concat"))
+    return y
+
+
+def _claim(node: Node, windows: Mapping[Size, Window], places: Sequence[str]) -> None:
+    """Claim these windows of the updates, if any. `places` are what the indices are made from."""
+    if windows and not node.is_part:
+        claims = node.claims
+        x, indices, updates = (each for each in claims.inputs if isinstance(each, Tensor))
         claims.retract()
-        claims.inputs = claims.inputs[::-1]  # A window is that of the first input.
-        claims.places = [*{indices.name, *node.made_by(indices, "Concat")} - {x.name, updates.name}]
+        claims.inputs = [updates, indices, x]  # A window is that of the first input.
+        claims.places = sorted({indices.name, *places} - {x.name, updates.name})
         node.pointwise(x, indices, updates)
         for size, window in windows.items():
             node.depends(window, size)
-    return y
+
+
+def _claim_overlap_add(node: Node, x: Tensor, indices: Tensor, axis: int) -> None:
+    """Claim a window if the indices are those of frames with a fixed hop, one after another."""
+    size, length, frames = x.shape[axis], indices.shape[axis], indices
+    if node.made_by(frames, "Expand"):
+        frames = _source(node, frames)
+    is_along = frames.shape[axis - x.rank :][:1] == (length,) == (product(frames.shape),)
+    while node.made_by(frames, "Reshape"):
+        frames = _source(node, frames)
+    if not is_along or frames.rank != 2 or indices.resized(axis, 1) != x.resized(axis, 1):
+        return
+    count, width = frames.shape
+    is_plain = len(all_dims([count, size])) == 1 and not any(map(is_bounded, [count, size]))
+    hop, low, high = frames_of(node, frames, -2) or (0, 0, 0)
+    if is_plain and isinstance(width, int) and hop > 0 <= low:
+        stride, inside = Fraction(width, hop), at_least(size - 1, (count - 1) * hop + high)
+        after = stride.denominator * (width - 1) - stride.numerator * low
+        window = Window(stride.numerator * high, after, stride, provided=inside)
+        _claim(node, {size: window}, [frames.name])
+
+
+def _source(node: Node, view: Tensor) -> Tensor:
+    source = node.builder.makers[view.name].facts[0]
+    assert isinstance(source, Tensor)
+    return source
 
 
 def _slice_windows(indices: Tensor, sizes: Sequence[Size]) -> dict[Size, Window]:
