@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import dynshape
+from tests.models import model
 from tests.rules.cases import Case
 from tests.rules.harness import check_session, plain, session_for
 from tests.session.test_tiles import serve
@@ -98,3 +99,15 @@ def test_a_later_stage_presumes_nothing_of_what_the_host_finds(counted):
     for positive in (0, 3, 6):
         feeds = {"x": np.float32([[1, 1]] * positive + [[-1, 1]])}
         check_session(session, feeds, plain(case.model)(feeds), f"with {positive}")
+
+
+@pytest.mark.parametrize("name", ["kept", "p:0"])
+def test_a_dim_of_a_float16_tensor_keeps_its_name(name):
+    source = model(
+        "g (float16[n, 2] x, bool[n] on) => (y) <float16[kept, 2] p> "
+        "{ h = MatMul(x, w) p = Compress<axis = 0>(h, on) y = MatMul(p, w) }",
+        w=np.eye(2, dtype=np.float16),
+    )
+    session = dynshape.InferenceSession(source, dims={"n": 8, name: 4})
+    session.run(None, {"x": np.ones((3, 2), np.float16), "on": np.ones(3, bool)})
+    assert {"kept": 4} in [each.sizes for each in session.stats().buckets]

@@ -276,6 +276,7 @@ class DataDims:
         self._taken = {n for each in signature.inputs.values() for n in each.declared}
 
     def name(self, op: str, tensor: str, axis: int) -> str:
+        tensor = tensor.removesuffix("~single")  # The name of a float16 value in float32.
         if (place := f"{tensor}:{axis}") not in self.by_place:
             base = f"{op.lower()}_length"
             numbered = (f"{base}_{number}" for number in itertools.count(2))
