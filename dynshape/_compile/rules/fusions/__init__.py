@@ -1,0 +1,162 @@
+"""Keeps onnxruntime's optimiser from changing an answer that it leaves alone in the model.
+
+A few of its fusions are lossy: they round weights or activations, or mistake one formula for
+another. In the model, a fusion is often blocked by something that a static graph no longer has,
+such as a Reshape that changes nothing, a Shape that reads the result, or a value that is not
+constant. Fusing there gives an answer that onnxruntime gives neither with its optimiser nor
+without it.
+
+So every finished graph is searched for places where such a fusion could fire: see `patterns`. If
+they are exactly the model's own, they stay, and the optimiser treats both graphs alike. Otherwise
+each gets a barrier, a node that copies its input, and the answer is the unoptimised one.
+
+An operator between quantisers becomes an integer kernel, which may round its bias or misread a
+scale. Those kernels are how a quantised model gets its speed, so they stay wherever the model has
+them. A barrier goes only where the model itself keeps the operator and a quantiser apart.
+On x86, which kernels there are also depends on who reads each int8 value: see `_match_signs`.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from dynshape._compile.ir.facts import Fact
+from dynshape._compile.rules.fusions.patterns import norms_after_a_cast, places
+from dynshape._compile.rules.fusions.wiring import QUANTIZE, Place, Wiring, label, origin
+from dynshape._config.target import Target
+from dynshape._model.traverse import defined, inner_names, subgraphs
+
+_MAX_TAKES_INTEGERS, _WITH_WHERE = 12, 9  # Opsets.
+
+
+def keep_from_lossy_fusions(
+    graph: ModelProto,
+    model: ModelProto,
+    has_new_casts: bool,
+    target: Target | None,
+    facts: Mapping[str, Fact],
+) -> None:
+    """Add to `graph`, which was made from the user's `model`, the barriers that it needs.
+
+    It `has_new_casts` if float16 nodes of the model run in float32 in it. An NPU has integer
+    kernels of its own, and needs every operator to stay between its quantisers. A graph for the
+    host has no `target`.
+    """
+    on_npu = target is not None and target.integer_groups and not target.portable
+    on_cpu = target is None or target.half_kernels is not None
+    only_cpu = on_cpu and not (target and target.portable)
+    scopes = list(_scopes(graph.graph, {}, facts))
+    found = [(wiring, place) for wiring in scopes for place in places(wiring)]
+    if has_new_casts:
+        found += [(wiring, place) for wiring in scopes for place in norms_after_a_cast(wiring)]
+    if not found:
+        return
+    original = Wiring(model.graph, {}, {})
+    apart = set() if on_npu else {origin(node) for node in model.graph.node}
+    joined = {p.link for p in places(original) if p.kernel and original.is_joined(p)}
+    found = [
+        (wiring, place)
+        for wiring, place in found
+        if not place.kernel or (origin(place.kernel) in apart and place.link not in joined)
+    ]
+    labels = {label(node) for node in graph.graph.node}
+    own = {original.surroundings(p): p for p in places(original) if label(p.reader) in labels}
+    same = [
+        place.before is not None
+        and wiring is scopes[0]
+        and own.pop(wiring.surroundings(place), None) is not None
+        for wiring, place in found
+    ]
+    # A place of the model's that is left in `own` was lost, as when a repair came between.
+    changed = [place for (_, place), kept in zip(found, same, strict=True) if not kept]
+    all_apart = any(not place.alone for place in (*changed, *own.values()))
+    barriers = _Barriers(graph, only_cpu)
+    for (wiring, place), kept in zip(found, same, strict=True):
+        if not kept or (all_apart and not place.alone):
+            barriers.add(wiring, place)
+    if on_cpu:
+        _match_signs(graph.graph, original, barriers, only_cpu)
+
+
+def _match_signs(graph: GraphProto, original: Wiring, add: "_Barriers", only_cpu: bool) -> None:
+    """Have the optimiser make the same int8 values unsigned as it does in the model.
+
+    On x86 it does so for a pair of quantisers with one reader, and only then do the layers next to
+    it get integer kernels, whose sums may saturate. Readers come and go with Shape and repairs.
+    """
+    wanted = {link: original.becomes_unsigned(name) for link, name in _signed_values(original)}
+    if not wanted:
+        return
+    wiring = Wiring(graph, {}, {})
+    unsigned = {name: wanted[link] for link, name in _signed_values(wiring) if link in wanted}
+    for integers, is_unsigned in unsigned.items():
+        if not (node := wiring.lone_dequantizer(integers)):
+            continue
+        is_shared = wiring.uses(node.output[0]) > 1
+        if not is_unsigned and not is_shared:
+            add.reader(wiring, node)
+        elif is_unsigned and is_shared and only_cpu:  # On an NPU, this would end a group.
+            add.after(wiring, node)
+
+
+def _signed_values(wiring: Wiring) -> Iterator[tuple[Hashable, str]]:
+    """Each link of a kernel at which an int8 activation is converted, and its integers."""
+    for place in places(wiring):
+        if place.kernel is place.reader and place.before and len(place.before) == 1:
+            node, integers = place.before[0], wiring.source(place.before[0].input[0])
+        elif place.kernel and place.reader.op_type == QUANTIZE:
+            node, integers = place.reader, wiring.source(place.reader.output[0])
+        else:
+            continue
+        types = [each.data_type for each in map(wiring.tensor, node.input[2:]) if each]
+        if types == [TensorProto.INT8] and not wiring.is_constant(integers):
+            yield place.link, integers
+
+
+def _scopes(
+    graph: GraphProto, outer: Mapping[str, TensorProto | None], facts: Mapping[str, Fact]
+) -> Iterator[Wiring]:
+    yield (wiring := Wiring(graph, outer, facts))
+    for node in graph.node:
+        for body in subgraphs(node):
+            yield from _scopes(body, wiring.constants, facts)
+
+
+class _Barriers:
+    """Adds barriers. The optimiser never drops a Max, and NPUs run it if it has two inputs."""
+
+    def __init__(self, model: ModelProto, only_cpu: bool) -> None:
+        self._model, self._only_cpu = model, only_cpu
+        self._taken = defined(model.graph) | inner_names(model.graph.node)
+        opsets = (each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+        self._by_where = _WITH_WHERE <= max(opsets) < _MAX_TAKES_INTEGERS
+
+    def add(self, wiring: Wiring, place: Place) -> None:
+        x = place.reader.input[place.operand]
+        op, inputs, y = "Max", [x, x], self._name(f"{x}~apart")
+        if self._only_cpu and (fact := wiring.fact(x)) and fact.is_float:
+            inputs = [x]  # The optimiser would move a Transpose past a node that reads it twice.
+        elif self._by_where:
+            always = numpy_helper.from_array(np.array(True), self._name("always"))
+            self._model.graph.initializer.append(always)
+            op, inputs = "Where", [always.name, x, x]
+        place.reader.input[place.operand] = y
+        wiring.insert(place.reader, helper.make_node(op, inputs, [y], y))
+
+    def after(self, wiring: Wiring, maker: NodeProto) -> None:
+        """Leave the result of `maker` with one reader."""
+        y, x = maker.output[0], self._name(f"{maker.output[0]}~apart")
+        maker.output[0] = x
+        wiring.insert(maker, helper.make_node("Max", [x], [y], x), offset=1)
+
+    def reader(self, wiring: Wiring, reader: NodeProto) -> None:
+        """Give the input of `reader` a second one, which computes nothing and is not dropped."""
+        y = self._name(f"{reader.input[0]}~apart")
+        wiring.insert(reader, helper.make_node("Flatten", reader.input[:1], [y], y, axis=0))
+
+    def _name(self, name: str) -> str:
+        while name in self._taken:
+            name += "~"
+        self._taken.add(name)
+        return name

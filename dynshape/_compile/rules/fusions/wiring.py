@@ -1,0 +1,172 @@
+"""A graph as onnxruntime's optimiser sees it, and the places in it where nodes may be fused."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from onnx import GraphProto, NodeProto, TensorProto, numpy_helper
+
+from dynshape._compile.ir.facts import Fact, Tensor
+from dynshape._compile.ir.inference import reads
+from dynshape._model.external import is_external
+
+QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+_ARITHMETIC = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}  # With the operand that changes nothing.
+# The optimiser may drop these, or move a quantiser past them.
+MOVES = {"Cast", "Dropout", "Expand", "Identity", "Reshape", "Slice", "Transpose"}
+MOVES |= {"Squeeze", "Unsqueeze"}
+# None of these keeps an operator and a quantiser apart.
+_CROSSED = (MOVES - {"Expand"}) | {"Clip", "MaxPool", "Relu"}
+
+
+@dataclass(frozen=True)
+class Place:
+    """A fusion could join the `operand` of `reader` with the nodes `before` it."""
+
+    reader: NodeProto
+    operand: int
+    before: tuple[NodeProto, ...] | None  # None if the fusion is never allowed.
+    alone: bool = False  # A barrier here is no reason to put one at the other places.
+    kernel: NodeProto | None = None  # The operator that would run on integers.
+
+    @property
+    def link(self) -> Hashable:
+        """Which input of which kernel meets a quantiser here, or None for its result."""
+        assert self.kernel
+        return origin(self.kernel), self.operand if self.kernel is self.reader else None
+
+
+class Wiring:
+    """Who makes and who reads each value, once Identity and repeated quantisers are gone."""
+
+    def __init__(
+        self, graph: GraphProto, outer: Mapping[str, TensorProto | None], facts: Mapping[str, Fact]
+    ) -> None:
+        self.graph, self.facts = graph, facts
+        overridable = {value.name for value in graph.input}
+        # A constant that the optimiser has yet to compute is None.
+        self.constants = {**outer, **{t.name: t for t in graph.initializer}}
+        for name in overridable:
+            self.constants.pop(name, None)
+        self._returned = {value.name for value in graph.output}
+        self._aliases: dict[str, str] = {}
+        self._makers: dict[str, NodeProto] = {}
+        self._readers: Counter[str] = Counter()
+        self._dequantizers: dict[str, NodeProto] = {}  # By their integers.
+        quantized: dict[Hashable, str] = {}
+        for node in graph.node:
+            same = self.source(node.input[0]) if node.op_type == "Identity" else None
+            if node.op_type == QUANTIZE:
+                # Equal scales are shared first, and equal zero points are not.
+                x, scale, *zero = map(self.source, node.input)
+                same = quantized.setdefault((x, self.value(scale), *zero), node.output[0])
+            if same and node.output[0] not in (same, *self._returned):
+                self._aliases[node.output[0]] = same
+                continue
+            names = [self.source(name) for name in reads(node)]
+            self._readers.update(names)
+            self._makers.update(dict.fromkeys(filter(None, node.output), node))
+            if node.op_type == DEQUANTIZE:
+                self._dequantizers[names[0]] = node
+            elif all(name in self.constants for name in names):
+                self.constants.update(dict.fromkeys(filter(None, node.output)))
+
+    def source(self, name: str) -> str:
+        return self._aliases.get(name, name)
+
+    def is_constant(self, name: str) -> bool:
+        return self.source(name) in self.constants
+
+    def tensor(self, name: str) -> TensorProto | None:
+        return self.constants.get(self.source(name))
+
+    def fact(self, name: str) -> Tensor | None:
+        return fact if isinstance(fact := self.facts.get(name), Tensor) else None
+
+    def rank(self, name: str) -> int | None:
+        return fact.rank if (fact := self.fact(name)) else None
+
+    def value(self, name: str) -> Hashable:
+        """The number in a constant of one element. Any other value is told apart by its name."""
+        tensor = self.tensor(name)
+        if tensor is None or is_external(tensor) or any(size != 1 for size in tensor.dims):
+            return self.source(name)
+        return numpy_helper.to_array(tensor).item()  # type: ignore[no-any-return]
+
+    def chain(
+        self, name: str, ops: Collection[str], past: Collection[str] = MOVES
+    ) -> tuple[NodeProto, ...]:
+        """The nodes from the maker of `name` back to one of `ops`, if all between may vanish."""
+        nodes = []
+        while node := self._makers.get(self.source(name)):
+            nodes.append(node)
+            if node.op_type in ops:
+                return tuple(nodes)
+            if node.op_type in _ARITHMETIC:
+                name, other = sorted(node.input, key=self.is_constant)
+                is_idle = self.value(other) == _ARITHMETIC[node.op_type]
+                if not is_idle and not (node.op_type in past and self.is_constant(other)):
+                    break
+            elif node.op_type in past:
+                name = node.input[0]
+            else:
+                break
+        return ()
+
+    def maker(self, name: str, op: str) -> NodeProto | None:
+        nodes = self.chain(name, [op])
+        return nodes[-1] if nodes else None
+
+    def makers(self, name: str, ops: Sequence[str]) -> list[NodeProto]:
+        """The maker of `name`, then of one of its inputs, and so on, if they are these `ops`."""
+        nodes: list[NodeProto] = []
+        for op in ops:
+            names = nodes[-1].input if nodes else [name]
+            if not (found := next(filter(None, (self.maker(each, op) for each in names)), None)):
+                return []
+            nodes.append(found)
+        return nodes
+
+    def surroundings(self, place: Place) -> Hashable:
+        """All that decides whether the optimiser fuses there: nodes, constants and readers."""
+        before = place.before or ()
+        nodes = [
+            (label(node), node.op_type, *(self.is_constant(name) for name in node.input if name))
+            for node in (place.reader, *before)
+        ]
+        results = [node.output[0] for node in before]
+        uses = [(self._readers[name], name in self._returned) for name in results]
+        return (place.kernel and (place.link, self.is_joined(place)), *nodes, *uses)
+
+    def is_joined(self, place: Place) -> bool:
+        """Whether nothing keeps a kernel apart from the quantiser at this place."""
+        if not place.before or any(node.op_type not in _CROSSED for node in place.before[:-1]):
+            return False
+        results = [] if place.kernel is place.reader else [n.output[0] for n in place.before]
+        return all(self._readers[name] == 1 and name not in self._returned for name in results)
+
+    def lone_dequantizer(self, integers: str) -> NodeProto | None:
+        return self._dequantizers.get(integers) if self.uses(integers) == 1 else None
+
+    def becomes_unsigned(self, integers: str) -> bool:
+        maker, reader = self._makers.get(integers), self.lone_dequantizer(integers)
+        is_pair = maker is not None and maker.op_type == QUANTIZE
+        return is_pair and reader is not None and self.uses(reader.output[0]) == 1
+
+    def uses(self, name: str) -> int:
+        return self._readers[name] + (name in self._returned)
+
+    def insert(self, at: NodeProto, new: NodeProto, offset: int = 0) -> None:
+        index = next(i for i, node in enumerate(self.graph.node) if node is at)
+        self.graph.node.insert(index + offset, new)
+
+
+def label(node: NodeProto) -> str:
+    """A step is named after its node in the model, or else after that node's first output."""
+    return node.name or next(filter(None, node.output), "")
+
+
+def origin(node: NodeProto) -> tuple[str, str]:
+    """Its operator, and its label without what tells the steps of one node apart."""
+    return node.op_type, re.sub(r"(/repair)?(~\d+)?$", "", label(node))
