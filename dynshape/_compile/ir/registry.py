@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 from onnx.defs import OpSchema, SchemaError
 
+from dynshape._compile.ir.facts import Fact, Tensor
 from dynshape._model.traverse import all_nodes
 
 MICROSOFT = "com.microsoft"
@@ -238,6 +239,13 @@ def operator_of(proto: onnx.NodeProto, opsets: Mapping[str, int]) -> Operator:
     return operator(domain, proto.op_type, opsets.get(domain, 1))
 
 
-def is_random(proto: onnx.NodeProto) -> bool:
-    """Whether a node, or one inside it, draws random numbers. Few of those have a rule."""
-    return any(each.op_type.startswith(_RANDOM) for each in all_nodes([proto]))
+def is_random(proto: onnx.NodeProto, facts: Mapping[str, Fact]) -> bool:
+    """Whether a node, or one inside it, may draw random numbers. Few of those have a rule."""
+
+    def draws(node: onnx.NodeProto) -> bool:
+        if node.op_type == "Dropout" and any(node.input[2:]):
+            trains = facts.get(node.input[2])
+            return not isinstance(trains, Tensor) or trains.value is None or any(trains.value.flat)
+        return node.op_type.startswith(_RANDOM)
+
+    return any(map(draws, all_nodes([proto])))

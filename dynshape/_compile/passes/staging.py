@@ -158,9 +158,10 @@ class Stager:
 
     def _is_repeatable(self, index: int) -> bool:
         """Whether each stage that needs the results of a node may compute them for itself."""
-        is_returned = not set(self._graph.nodes[index].output).isdisjoint(self._graph.outputs)
+        node = self._graph.nodes[index]
+        is_returned = not set(node.output).isdisjoint(self._graph.outputs)
         is_light = index not in self._hosts and index not in self._heavy
-        is_plain = self._has(index, Trait.NONE) and not is_random(self._graph.nodes[index])
+        is_plain = self._has(index, Trait.NONE) and not is_random(node, self._survey.facts)
         return is_light and is_plain and not is_returned
 
     def _is_heavy(self, index: int) -> bool:

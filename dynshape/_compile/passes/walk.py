@@ -132,7 +132,7 @@ class Walk:
             {a.name: Verbatim(a.g, captured) if a.HasField("g") else a for a in proto.attribute},
             self._origin(proto),
             self._parent.repair if self._parent else None,
-            op.traits | Trait.RANDOM if is_random(proto) else op.traits,
+            op.traits | Trait.RANDOM if is_random(proto, self.facts) else op.traits,
             Claims([*inputs.values()], [*outputs.values()]),
             [*inputs.values(), *outputs.values()],
         )

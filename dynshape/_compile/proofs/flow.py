@@ -111,7 +111,7 @@ class Flow:
         for name, x in self.graph.constants.items():
             found[name] = isinstance(x, Tensor) and product(x.shape) in range(_MOST_CHEAP_ELEMENTS)
         for node, names in zip(self.graph.nodes, self.graph.reads, strict=True):
-            is_barred = is_random(node) or any(name in without for name in node.output)
+            is_barred = is_random(node, self.facts) or any(name in without for name in node.output)
             if all(name in found for name in names) and not is_barred:
                 is_cheap = Trait.HEAVY not in self.traits(node) and all(found[n] for n in names)
                 found |= dict.fromkeys(node.output, is_cheap)

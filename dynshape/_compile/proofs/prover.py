@@ -187,7 +187,7 @@ class Prover:
     def _relations(self, node: NodeProto, outputs: list[str]) -> list[PieceRelation]:
         self._used = set()
         flow, given = self.flow, {self.known[name].relation for name in reads(node)}
-        if is_random(node):
+        if is_random(node, flow.facts):
             raise Unproven("draws random numbers")
         if outputs[0] in self._told:
             return [SAME] * len(outputs)
