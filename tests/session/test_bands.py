@@ -111,14 +111,23 @@ def test_a_refusal_names_the_node_that_is_global(case, culprit):
         "row = Transpose<perm=[0,1,3,2]>(off); column = Sigmoid(x); low = MatMul(column, row)",
         "r = Relu(kt); row = Log(r); column = Sigmoid(q); low = MatMul(column, row)",
         f"on = Greater(kt, 0.0); row = Where(on, kt, {LOWEST}); low = MatMul(q, row)",
+        "on = Greater(kt, 0.0); f = Where(on, kt, -3e30); row = Mul(f, 1e8); low = MatMul(q, row)",
+        f"on = Greater(kt, 0.0); f = Where(on, kt, {LOWEST}); row = MatMul(float[4,4], f);"
+        "low = MatMul(q, row)",
     ],
-    ids=["added", "subtracted", "in a product", "as a logarithm", "among the keys"],
+    ids=["added", "subtracted", "product", "logarithm", "keys", "scaled keys", "projected keys"],
 )
 def test_a_second_mask_can_leave_a_row_empty(lowered):
     rest = f"{lowered}; masked = Where(ok, low, {LOWEST}); {WEIGHED}"
     case = attention(CAUSAL, rest, f"{FRAMES}, int64[1,2,1,1] m")
     with pytest.raises(dynshape.ShapeError, match="cannot be split: the Softmax node"):
         serve(case, {"n": 40}, dims={"n": 16})
+
+
+def test_a_mask_among_the_keys_of_fused_attention():
+    rest = f"on = Greater(k, 0.0); low = Where(on, k, {LOWEST}); y = Attention(q, low, v, ok)"
+    with pytest.raises(dynshape.ShapeError, match="cannot be split: the Attention node"):
+        serve(attention(CAUSAL, rest, opset=23), {"n": 40}, dims={"n": 16})
 
 
 @pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")

@@ -34,6 +34,7 @@ from dynshape._sizes import (
 
 _WIDEST = 1 << 14  # The farthest distance at which a mask is searched for its edge.
 _LOWEST = -1e37  # Exporters mask with the lowest float. No score makes up for that.
+_MASKING_FACTOR = 1e20  # Times a checked input, a larger number can outweigh such a mask.
 _VIEWS = ("Identity", "Expand", "Reshape", "Unsqueeze", "Squeeze", "Tile", "Dropout")
 _PRODUCTS = ("MatMul", "Einsum")
 _KEEP_SCORES = ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Tanh", "Cast", "Transpose", "Gather")
@@ -169,7 +170,7 @@ def _operand(node: Node, x: Tensor, dim: str, length: Size) -> Pairs | None:
 
 def _reaches_a_mask(x: Tensor) -> bool:
     """Whether `x` is known to hold numbers that can lower a score as far as a mask does."""
-    return any(-_LOWEST < abs(end) < math.inf for end in x.span or ())
+    return any(_MASKING_FACTOR < abs(end) < math.inf for end in x.span or ())
 
 
 def _may_hold_a_mask(node: Node, operands: Sequence[Tensor]) -> bool:
@@ -180,9 +181,10 @@ def _may_hold_a_mask(node: Node, operands: Sequence[Tensor]) -> bool:
             return True
         step = node.builder.makers.get(x.name)
         is_unbounded = x.span and not all(map(math.isfinite, x.span))
-        if step and is_unbounded and Trait.HEAVY not in step.traits and x.name not in seen:
+        if step and is_unbounded and x.name not in seen:
             seen.add(x.name)
-            pending += [each for each in step.claims.inputs if isinstance(each, Tensor)]
+            given = step.claims.inputs[: 3 if Trait.TAKES_MASK in step.traits else None]
+            pending += [each for each in given if isinstance(each, Tensor)]
     return not all(x.span for x in operands)
 
 
@@ -289,6 +291,8 @@ def _fused(node: Node, operands: Sequence[Tensor], others: Sequence[Tensor | Non
         return None
     (dim,) = dims
     if any(x.shape[-2] != length or not _operand(node, x, dim, length) for x in (q, k, v)):
+        return None
+    if _may_hold_a_mask(node, [q, k]):
         return None
     scores = Pairs(dim, frozenset(), ("score",) * 3)
     if mask:
