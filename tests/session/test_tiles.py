@@ -106,6 +106,10 @@ def test_random_networks_of_windows():
         "all = Expand(flat, [1,2,1]); m = Add(e, [2]); size = Concat<axis=0>([1,2], m);"
         "z = ConstantOfShape(size); end = Mul(f, [4]); cut = Slice(x, [0], end, [2]);"
         'y = ScatterElements<axis=2, reduction="add">(z, all, cut)',
+        f"{LENGTH}; s = Squeeze(n); e = Add(s, 2); all = Range(0, e, 1); r = Range(0, s, 1);"
+        "u = Unsqueeze(r, [1]); i = Add(u, [0,2]); f = Gather(all, i); flat = Reshape(f, [-1,1]);"
+        "m = Add(n, [2]); z = ConstantOfShape(m); t = Transpose(x); frames = Reshape(t, [-1]);"
+        'y = ScatterND<reduction="add">(z, flat, frames)',
         # Padding to a multiple, with zeros in front or with the last frame behind.
         f"{LENGTH}; m = Neg(n); k = Mod(m, [4]); s = Concat<axis=0>([1,2], k);"
         f"z = ConstantOfShape(s); p = Concat<axis=2>(z, x); {IN_BLOCKS.format('y', 'p', 4)}",
@@ -229,7 +233,10 @@ def test_a_global_node_is_named(nodes, culprit):
     assert (splitting.way, splitting.node) == ("none", culprit)
 
 
-@pytest.mark.parametrize("noise", ["RandomNormal<shape=[2]>()", "RandomUniformLike(float[2])"])
+@pytest.mark.parametrize(
+    "noise",
+    ["RandomNormal<shape=[2]>()", "RandomUniformLike(float[2])", "Dropout(float[2], 0.5, bool{1})"],
+)
 def test_rows_that_share_random_numbers_are_not_cut(noise):
     case = Case("float[n,2] x", f"noise = {noise}; y = Add(x, noise)")
     with pytest.raises(dynshape.ShapeError, match="'noise' would draw other numbers"):

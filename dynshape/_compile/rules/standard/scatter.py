@@ -66,7 +66,8 @@ def scatter_elements(
         y = node.emit(x.axes, x, in_range(node, indices, [x.shape[axis]]), updates)
     else:
         y = _scattered(node, x, indices, updates, axis, [x.shape[axis]])
-        _claim_overlap_add(node, x, indices, axis)
+        if indices.resized(axis, 1) == x.resized(axis, 1):
+            _claim_overlap_add(node, indices, axis, x.shape[axis])
     return y.but(span=_span(x, updates, reduction))
 
 
@@ -104,6 +105,8 @@ def scatter_nd(
     updates = _shaped(node, updates, [*indices.shape[:-1], *x.shape[len(sizes) :]])
     y = _written(node, x, indices, updates, sizes, reduction)
     _claim(node, _slice_windows(indices, sizes), node.made_by(indices, "Concat"))
+    if indices.shape[1:] == (1,):
+        _claim_overlap_add(node, indices, 0, x.shape[0])
     return y
 
 
@@ -120,24 +123,35 @@ def _claim(node: Node, windows: Mapping[Size, Window], places: Sequence[str]) ->
             node.depends(window, size)
 
 
-def _claim_overlap_add(node: Node, x: Tensor, indices: Tensor, axis: int) -> None:
+def _claim_overlap_add(node: Node, indices: Tensor, axis: int, size: Size) -> None:
     """Claim a window if the indices are those of frames with a fixed hop, one after another."""
-    size, length, frames = x.shape[axis], indices.shape[axis], indices
+    length, frames = indices.shape[axis], indices
     if node.made_by(frames, "Expand"):
         frames = _source(node, frames)
-    is_along = frames.shape[axis - x.rank :][:1] == (length,) == (product(frames.shape),)
+    is_along = frames.shape[axis - indices.rank :][:1] == (length,) == (product(frames.shape),)
     while node.made_by(frames, "Reshape"):
         frames = _source(node, frames)
-    if not is_along or frames.rank != 2 or indices.resized(axis, 1) != x.resized(axis, 1):
+    if not is_along or frames.rank != 2:
         return
     count, width = frames.shape
-    is_plain = len(all_dims([count, size])) == 1 and not any(map(is_bounded, [count, size]))
-    hop, low, high = frames_of(node, frames, -2) or (0, 0, 0)
+    has_one_dim = len(dims := all_dims([count])) == 1 and dims == all_dims([size])
+    is_plain = has_one_dim and not any(map(is_bounded, [count, size]))
+    hop, low, high = frames_of(node, _picked_places(node, frames), -2) or (0, 0, 0)
     if is_plain and isinstance(width, int) and hop > 0 <= low:
         stride, inside = Fraction(width, hop), at_least(size - 1, (count - 1) * hop + high)
         after = stride.denominator * (width - 1) - stride.numerator * low
         window = Window(stride.numerator * high, after, stride, provided=inside)
         _claim(node, {size: window}, [frames.name])
+
+
+def _picked_places(node: Node, x: Tensor) -> Tensor:
+    """The indices of a Gather that picks `x` from 0, 1, 2 and so on, as an unfolded arange does."""
+    if (step := node.builder.makers.get(x.name)) and step.claims.op == step.op == "Gather":
+        table, indices = step.claims.inputs
+        assert isinstance(table, Tensor) and isinstance(indices, Tensor)
+        if table.rank == 1 and table.formula == of(place(table, 0)):
+            return indices
+    return x
 
 
 def _source(node: Node, view: Tensor) -> Tensor:
