@@ -13,7 +13,7 @@ from dynshape._sizes import Point
 from tests import models
 from tests.rules.cases import Case
 from tests.rules.harness import check_session, plain, session_for
-from tests.runtime.kit import options
+from tests.runtime.kit import QNN, TOLERANCE, need, options
 from tests.session.test_tiles import serve
 from tests.session.windowed import Network
 
@@ -242,3 +242,11 @@ def test_a_statistic_of_no_elements(op):
     source = models.model(f"g (float[n,0] x) => (y) {{ a = Neg(x)  r = {op}(a)  y = Sigmoid(r) }}")
     session = dynshape.InferenceSession(source, dims={"n": 6})
     models.check(session, models.plain(source), {"x": models.floats(10, 0)})
+
+
+def test_a_spread_whose_reciprocal_overflows_half_precision():
+    case = Case("float[1,2,n] x", "InstanceNormalization<epsilon=1e-12>(x, float[2], float[2])")
+    source, feeds = case.model.SerializeToString(), {"x": models.floats(1, 2, 40) * 1e-5}
+    session = dynshape.InferenceSession(source, None, [need(QNN)], dims={"n": 16}, check=False)
+    models.check(session, models.plain(source), feeds, TOLERANCE[QNN])
+    assert session.stats().cpu_runs == 0

@@ -61,15 +61,20 @@ def statistics(
     kinds: tuple[StatisticKind, ...] = ("mean", "spread") if centre else ("rms",)
     node.summarises(x, axes, *kinds, epsilon=epsilon)
     x = widened(node, x)
+    unit: Tensor | None = None
     if given := node.builder.statistics:
-        mean = given.get("mean")
-        return Statistics(node.op("Sub", x, mean) if mean else x, given[kinds[-1]], mean)
+        mean, spread = given.get("mean"), given[kinds[-1]]
+        deviation = node.op("Sub", x, mean) if mean else x
+        if node.builder.target.saturates and epsilon < _LEAST_HALF**2:
+            # A device divides by way of the reciprocal, which overflows for so small a spread.
+            unit = node.op("Max", spread, _LEAST_HALF)
+            deviation, spread = node.op("Div", deviation, unit), node.op("Div", spread, unit)
+        return Statistics(deviation, spread, mean, unit)
     mean = node.op("ReduceMean", x, axes=axes) if centre else None
     deviation = node.op("Sub", x, mean) if mean else x
     if node.type == "LayerNormalization":
         # Its kernel keeps a running mean, which is exact for a flat row even if the sum is not.
         deviation = node.op("Sub", deviation, node.op("ReduceMean", deviation, axes=axes))
-    unit: Tensor | None = None
     offset: Tensor | float = epsilon
     if node.builder.target.saturates:
         # In half precision, squares overflow from 256 on. So the largest deviation sets a unit.
