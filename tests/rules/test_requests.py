@@ -66,6 +66,19 @@ def test_a_size_that_broadcasts_as_1_sets_no_limit(size, other, n):
     serve(Case("float[n] x", nodes), {"n": 8}, n=n)
 
 
+def test_a_merged_axis_of_one_element_is_spread():
+    nodes = "f = Reshape(x, [-1]); s = Shape(z); e = Expand(f, s); y = ReduceSum(e)"
+    case = Case("float[n,m] x, float[k] z", nodes)
+    assert serve(case, {"n": 3, "m": 4, "k": 8}, n=1, m=1, k=5).stats().cpu_runs == 0
+
+
+def test_rows_and_their_mask_may_be_merged_from_other_dims():
+    nodes = """f = Reshape(x, [-1,3,4]); g = Reshape(z, [-1,3]);
+        y = com.microsoft.MultiHeadAttention<num_heads=2>(f, f, f, "", g)"""
+    case = Case("float[n,m,3,4] x, int32[k,j,3] z", nodes)
+    assert serve(case, dict.fromkeys("nmkj", 4), n=2, m=3, k=3, j=2).stats().cpu_runs == 0
+
+
 def test_scores_are_not_floored_by_a_maximum_that_cannot_broadcast():
     case = Case("float[2,n] x", "m = Max(x, x); y = Softmax(m)", opset=7)
     (leak,) = Padded(case.model, poisoned=False, target=Target(saturates=True)).analysis.leaks

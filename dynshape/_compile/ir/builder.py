@@ -28,7 +28,7 @@ from dynshape._compile.ir.program import Program, Step, live
 from dynshape._compile.ir.registry import Trait
 from dynshape._config.target import Target
 from dynshape._plan.values import Origin, Requirement, SizeTensor
-from dynshape._sizes import Expr, Point, Scalar, Size, all_dims, is_measured
+from dynshape._sizes import Expr, Point, Scalar, Size, all_dims, has_positions, is_measured
 
 _MOST_READ_ELEMENTS = 1 << 16  # Larger weights are left on disk, and presumed finite.
 
@@ -186,6 +186,13 @@ class Builder:
     def shown_by(self, names: Collection[str]) -> set[str]:
         """The dims whose sizes or positions are shown by the size tensors among these names."""
         return {dim for x in self._size_tensors.values() if x.name in names for dim in x.shown}
+
+    def positions_read_by(self, names: Iterable[str]) -> list[Tensor]:
+        """The size tensors that vary by position, among the operands of these results."""
+        vectors = self._size_tensors.values()
+        varying = {x.name for x in vectors if x.along is not None and has_positions(x.along)}
+        facts = (x for name in names if name in self.makers for x in self.makers[name].facts)
+        return [x for x in facts if isinstance(x, Tensor) and x.name in varying]
 
     def literal(self, proto: TensorProto) -> Tensor:
         """A constant of a subgraph or a function, moved to the main graph."""

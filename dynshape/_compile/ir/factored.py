@@ -60,8 +60,10 @@ def _candidates(node: Node, inputs: Tensors) -> list[Axis]:
 
 def _require_pointwise(node: Node, inputs: Tensors, results: Tensors) -> None:
     dims, outputs = padded_dims(node.factored), [y for y in results if y]
-    made = {axis.bare for y in outputs for axis in y.axes if padded_dims([axis.size]) & dims}
     read = _read_for(node, outputs, {x.name for x in inputs if x})
+    # A mask that was made for the axis in another layout would hide real positions.
+    laid_out = [*outputs, *node.builder.positions_read_by(read)]
+    made = {axis.bare for y in laid_out for axis in y.axes if padded_dims([axis.size]) & dims}
     if (
         any(node.claims.along(name) is not POINTWISE for name in dims)
         or not made <= {*node.factored.values()}

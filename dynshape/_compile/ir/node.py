@@ -257,7 +257,8 @@ class Node:
         if condition == 0:
             raise Leak(because or _unmet(left, relation, right, certain))
         if condition != 1:
-            if certain and relation == "==" and all_dims([left]) != all_dims([right]):
+            ours, theirs = all_dims([left]), all_dims([right])
+            if relation == "==" and ours != theirs and (certain or (ours and theirs)):
                 # Until the two dims are tied, their positions do not line up.
                 self.claims.worsen(GLOBAL, [left, right])
             # A requirement that follows from a witness's decisions is not a limit of the model.

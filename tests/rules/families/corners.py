@@ -122,4 +122,27 @@ _FACTORED = [
     )
 ]
 
-CASES = [*_FACTORED, *_NEGATIVE_SIZES, *_ARITHMETIC, *_ONNXRUNTIME_QUIRKS, *_TYPES]
+# Their repairs make a tensor in which those rows lie together.
+_RELAID = [
+    Case(
+        "int64[k,n,4] i",
+        "f = Reshape(i, [-1,2,2,1,1]); g = Add(f, 0); y = GatherND(float[5,2], g)",
+        empty=False,
+    ),
+    Case(
+        "float[k,n,2,3,4] x, int64[1] i",
+        "f = Reshape(x, [-1,2,3,4]); "
+        "y = com.microsoft.RotaryEmbedding(f, i, float[9,2], float[9,2])",
+        values={"i": (1, 4)},
+        empty=False,
+    ),
+    Case(
+        "float[k,n,t,2] x",
+        "s = Shape<start=2>(x); c = Concat<axis=0>([-1], s); "
+        "r = Reshape(x, c); new = Neg(r); y = TensorScatter(r, new)",
+        opset=24,
+        empty=False,
+    ),
+]
+
+CASES = [*_FACTORED, *_RELAID, *_NEGATIVE_SIZES, *_ARITHMETIC, *_ONNXRUNTIME_QUIRKS, *_TYPES]

@@ -37,7 +37,7 @@ from dynshape._compile.ir.merging.moves import (
 from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
-from dynshape._compile.ir.repairs import cast, where
+from dynshape._compile.ir.repairs import cast, compact, where
 from dynshape._plan.values import SizeTensor
 from dynshape._sizes import (
     Scalar,
@@ -97,7 +97,9 @@ def expand(node: Node, x: Tensor, *, shape: list[Size]) -> Tensor:
         axis = axis or Axis(1)
         same = size is None or actual(size) == actual(axis.size)
         size = axis.size if same else broadcast_size(node, axis.size, size)
-        axes.append(axis if size == axis.size else Axis(size, axis.factors))
+        if size != axis.size and axis.factors:  # It may be spread from a size of 1.
+            x = compact(node, x, [x.rank - 1 - len(axes)])
+        axes.append(axis if size == axis.size else Axis(size))
     axes.reverse()
     if tuple(axes) == x.axes:
         return x
