@@ -119,3 +119,19 @@ def test_a_resize_whose_bucket_gives_no_whole_size(scale, size, bucket):
     )
     feeds = {"x": floats(1, 2, 4, size)}
     check(on_qnn(source, {"n": bucket}), plain(source), feeds, TOLERANCE[QNN])
+
+
+@pytest.mark.parametrize("masked", ["m = Mul(a, low) t = Add(s, m)", "t = Where(b, low, s)"])
+def test_a_row_that_the_first_of_two_masks_hides(masked):
+    source = model(
+        "g (float[1, 2, n, n] s, float[n] a, float[n, n] bias) => (y) <float low = {-3.4e38}> "
+        f"{{ b = Cast<to = 9>(a) {masked} u = Add(t, bias) y = Softmax(u) }}"
+    )
+    feeds = {"s": floats(1, 2, 5, 5), "a": np.ones(5, np.float32), "bias": floats(5, 5)}
+    check(on_qnn(source, {"n": 8}), plain(source), feeds, TOLERANCE[QNN])
+
+
+@pytest.mark.parametrize("op", ["Selu", "Atan"])
+def test_a_sum_after_a_function_that_misses_zero(op):
+    source = model(f"g (float[1, n] x) => (y) {{ t = {op}(x) y = ReduceSum(t) }}")
+    check(on_qnn(source, {"n": 4096}), plain(source), {"x": floats(1, 2)}, TOLERANCE[QNN])

@@ -25,6 +25,7 @@ from dynshape._compile.ir.facts import (
     highest,
     hull,
     lowest,
+    scalars,
 )
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import Step
@@ -55,6 +56,7 @@ _NARROW_ENDS: Mapping[object, tuple[str, float]] = {
 }
 _MOST_JOINED_AXES = 4  # Some NPUs have no And for more.
 _LEAST_SCORE = -60000.0  # Well above -65504, where half precision ends, and rounded as coarsely.
+_MOST_BIAS = 1000  # A few of these, added to that score, stay above where half precision ends.
 
 
 def filled(node: Node, x: Tensor, fill: Fill, along: Iterable[int] | None = None) -> Tensor:
@@ -120,6 +122,23 @@ def may_tie_with_padding(node: Node, scores: Tensor) -> bool:
         and scores.span[0] > _LEAST_SCORE
     )
     return node.builder.target.saturates and not is_high
+
+
+def may_hold_a_mask(node: Node, scores: Tensor) -> bool:
+    """Whether scores may come from more than products and small numbers, and so be very low."""
+    pending, seen = [scores], set[str]()
+    while pending:
+        x = pending.pop()
+        is_small = x.span and max(map(abs, x.span)) <= _MOST_BIAS
+        if x.name in seen or is_small or (x.value is not None and scalars(x)):
+            continue
+        seen.add(x.name)
+        if not (step := node.builder.makers.get(x.name)):
+            return True
+        if Trait.HEAVY not in step.traits:
+            operands = (y for y in step.facts if y.name in step.inputs)
+            pending += [y for y in operands if isinstance(y, Tensor) and y.is_float]
+    return False
 
 
 def above_padding(node: Node, scores: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from dynshape._compile.ir.merging.moves import aligned, chosen, front_for, holdi
 from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import MICROSOFT, Trait, merging_rule, rule
-from dynshape._compile.ir.repairs import above_padding, filled, unfused
+from dynshape._compile.ir.repairs import above_padding, filled, may_hold_a_mask, unfused
 from dynshape._compile.ir.spans import any_finite, rising, within
 from dynshape._sizes import at_least, call, maximum, minimum, product, typical
 
@@ -155,8 +155,8 @@ elementwise("Sigmoid", span=within(0, 1), keeps_nan=True)
 elementwise("HardSigmoid", span=within(0, 1))
 elementwise("Softplus", span=within(0, math.inf))
 elementwise("Gelu", span=any_finite, keeps_zero=True, keeps_nan=True)
-elementwise("LeakyRelu", "Elu", "Selu", "Celu", "Mish", span=any_finite, keeps_zero=True)
-elementwise("HardSwish", "Swish", "Atan", "Asinh", span=any_finite, keeps_zero=True)
+elementwise("LeakyRelu", "Mish", "HardSwish", "Swish", "Asinh", span=any_finite, keeps_zero=True)
+elementwise("Elu", "Selu", "Celu", "Atan", span=any_finite)  # QNN gives up to 1e-4 for 0.
 elementwise("Mean", "PRelu", "ThresholdedRelu", "Shrink", span=any_finite)
 elementwise("Exp", keeps_nan=True)
 elementwise("Tan", "Sinh", "Cosh", "Asin", "Acos", "Acosh", "Atanh")
@@ -197,7 +197,11 @@ def add(node: Node, a: Tensor, b: Tensor) -> Tensor:
         back = [axis - y.rank for axis in axes]
         spanned = all(-i <= mask.rank and mask.axes[i].bare == y.axes[i].bare for i in back)
         for_softmax = fill == -math.inf and reader.type.endswith("Softmax")
-        if not for_softmax or not spanned or not reader.builder.trust(scores):
+        # Without infinity, a second mask in the scores could put real ones as low as the padding.
+        may_tie = reader.builder.target.saturates and not reader.builder.target.portable
+        if not for_softmax or not spanned or (may_tie and may_hold_a_mask(reader, scores)):
+            return None
+        if not reader.builder.trust(scores):
             return None
         mask = above_padding(reader, mask)
         masked = reader.raw("Add", y.axes, scores, filled(reader, mask, fill, back))
