@@ -91,7 +91,7 @@ def constant_of_shape(node: Node, *, input: list[Size], value: TensorProto | Non
 @rule("Expand", traits=_ANY_LAYOUT | Trait.INFALLIBLE | Trait.KEEPS_NAN)
 def expand(node: Node, x: Tensor, *, shape: list[Size]) -> Tensor:
     node.pointwise(*shape)
-    axes = []
+    axes: list[Axis] = []
     shape = [allocated(node, size, certain=True) for size in shape]
     for axis, size in zip_longest(x.axes[::-1], shape[::-1]):
         axis = axis or Axis(1)
