@@ -4,7 +4,7 @@ import base64
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -27,6 +27,7 @@ from dynshape._model.model import copy_of
 from dynshape._plan import Change, Condition, Path, Plan
 from dynshape._plan.case import Measure
 from dynshape._plan.codec import CodecError, decode, encode
+from dynshape._plan.pieces import Proof
 from dynshape._plan.state import State
 
 # A static graph, and a description of how to use it.
@@ -47,7 +48,9 @@ class Compiler:
     def __init__(self, graph: Graph, policy: Policy, archive: Archive | None = None) -> None:
         self.graph, self.policy = graph, with_state_pinned(graph, policy)
         self._archive = archive
-        self._static: dict[str, Callable[[Mapping[str, int]], Built]] = {}
+        self._static: dict[str, Callable[[Mapping[str, int], Sequence[str]], Built]] = {}
+        # For a stage: the dim of tokens, the size from which its graphs report queries, and these.
+        self._queries: dict[str, tuple[str, int, Sequence[str]]] = {}
         self._flows: dict[Graph, Flow] = {}
         self._analysed: dict[str, tuple[AnalysedCase, Static]] = {}
         self._dynamic: dict[str, Callable[[], ModelProto]] = {}
@@ -103,7 +106,8 @@ class Compiler:
     def static_graph(self, key: str, bucket: Mapping[str, int]) -> Built:
         """The graph of a static stage in a bucket. Its large weights are stubs of the model's."""
         self._analyse()
-        return self._static[key](bucket)
+        tokens, least, queries = self._queries.get(key, ("", 0, ()))
+        return self._static[key](bucket, queries if bucket.get(tokens, least) >= least else ())
 
     def analysed(self, key: str) -> tuple[AnalysedCase, Static]:
         """What a static stage was made from."""
@@ -171,6 +175,11 @@ class Compiler:
                 flow = self._flow(case.graph, case.change.witness)
                 proofs[name], graphs = prove(flow, step, case.analysis, name, key)
                 self._dynamic |= {own: partial(copy_of, model) for own, model in graphs.items()}
+                if isinstance(proof := proofs[name], Proof) and proof.queries:
+                    least = min(case.maxima[name].size, 2)  # A step of one token pays nothing.
+                    stage = case.stages[0]
+                    for own in (stage.key, (stage.merged or stage).key):
+                        self._queries[own] = proof.tokens, least, proof.queries
         return replace(case, proofs=proofs)
 
     def _case(self, branch: Branch | None, change: Change) -> AnalysedCase:
@@ -229,8 +238,15 @@ class Compiler:
         return hashlib.sha256(model + asked.encode()).digest()
 
 
-def _built(case: AnalysedCase, stage: Static, program: Program, bucket: Mapping[str, int]) -> Built:
-    return specialize(case.graph, program, bucket), describe_stage(case.analysis, stage, bucket)
+def _built(
+    case: AnalysedCase,
+    stage: Static,
+    program: Program,
+    bucket: Mapping[str, int],
+    queries: Sequence[str],
+) -> Built:
+    model = specialize(case.graph, program, bucket, queries)
+    return model, describe_stage(case.analysis, stage, bucket)
 
 
 def _as_data(value: Any) -> Any:

@@ -14,10 +14,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from dynshape._plan.values import Requirement, SizeTensor
+from dynshape._plan.values import LARGEST_INPUT, Requirement, SizeTensor
 from dynshape._sizes import Point, Size, Variable, all_dims, atom_of
 
 START = "<start of the piece>"  # As a dim: how many of the prompt's tokens come before a piece.
+LARGEST_QUERY = "largest_query~"  # One more output of a graph for pieces: see `Proof.queries`.
 
 # A key has no weight if its mask lies this far below a visible key's. A smaller distance, such as
 # 10,000, hides a key only while the scores are small, and no piece computes the scores in question.
@@ -118,21 +119,24 @@ class Proof:
     refused: Mapping[str, str]  # The other outputs, each with the reason.
     opening: FirstBranch | None = None
     choices: Choices | None = None
-    is_half: bool = False  # Its state is float16. So are its scores, whatever they are cast to.
+    is_half: bool = False  # Its state or its scores are float16, whatever they are cast to.
     keys: tuple[str, ...] = ()  # The state that holds keys which only a mask hides.
+    # In float16, ordinary numbers can outweigh a mask. The graphs for several tokens then return
+    # the largest magnitude in these tensors. `scale` is the most that multiplies a score.
+    queries: tuple[str, ...] = ()
+    scale: float = 1.0
 
-    def may_outweigh_mask(self, name: str, keys: NDArray[Any]) -> bool:
-        """Whether a later key may score so far above the first that it gets past its mask.
+    def may_outweigh_mask(self, name: str, keys: NDArray[Any], query: float) -> bool:
+        """Whether a score that no piece computes may overflow, or get past its mask.
 
-        No piece computes that score, and the queries never leave the graph. So the longest key
-        stands in for a query after its scaling.
+        `query` is the largest that the pieces have reported, if the proof has `queries`.
         """
         axes = (i for i, n in enumerate(self.inputs[name]) if all_dims([n]) & {*self.pasts})
         rows = np.moveaxis(keys, next(axes, 0), -2).astype(np.promote_types(keys.dtype, "f"))
         with np.errstate(over="ignore", invalid="ignore"):
-            query, gap = (np.linalg.norm(x, axis=-1) for x in (rows, rows - rows[..., :1, :]))
-            reach = query.max(-1, initial=0) * gap.max(-1, initial=0)
-        return not (reach < _HIDING[2 if self.is_half else 4]).all()
+            size, gap = (np.abs(x).sum(-1).max(initial=0) for x in (rows, rows - rows[..., :1, :]))
+        query, mask = (query, _HIDING[2]) if self.queries else (LARGEST_INPUT, _HIDING[4])
+        return not query * self.scale * max(float(size), 2 * float(gap)) < 0.99 * mask
 
 
 @dataclass(frozen=True)

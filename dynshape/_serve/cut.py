@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from dynshape._errors import ShapeError
 from dynshape._plan import Case
+from dynshape._plan.pieces import LARGEST_QUERY
 from dynshape._plan.tiles import MOST_PIECES, Tile, Tiling, TooSmall, overlap_along
 from dynshape._plan.windows import CannotTile, Chain, Independent
 from dynshape._serve.place import Region
@@ -90,6 +91,9 @@ class Cut(Route):
         results: dict[str, Any] = {}
 
         def write(name: str, y: Any, share: _Share) -> None:
+            if name == LARGEST_QUERY:
+                results[name] = np.maximum(results.get(name, y), y)
+                return
             if name not in results:
                 results[name] = np.empty(share.whole_shape(y), y.dtype)
             results[name][share.target] = y[share.source]
@@ -117,7 +121,7 @@ class Cut(Route):
 
         def distribute(piece: _Copies, outputs: list[Any]) -> None:
             for index, name in numbered:
-                if share := piece.shares.get(name, piece.others):
+                if share := piece.shares.get(name, _ALL if name == LARGEST_QUERY else piece.others):
                     take(name, outputs[index], share)
 
         for number, piece in enumerate(self._kept_copies or self._copies(), 1):

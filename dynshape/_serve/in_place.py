@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dynshape._plan import Stage
+from dynshape._plan.pieces import LARGEST_QUERY
 from dynshape._plan.stage import InPlace, Update
 from dynshape._runtime import Compiled
 from dynshape._serve.cell import Cell, Memory, Zeros
@@ -91,7 +92,7 @@ class InPlaceState:
         """The graph's outputs that are needed to make these outputs of the model."""
         updates = self.kept.updates
         needed = (updates[name].new if name in updates else name for name in names)
-        return [name for name in needed if name in self._ports.returned]
+        return [name for name in needed if name in self._ports.returned or name == LARGEST_QUERY]
 
     def updated(
         self,

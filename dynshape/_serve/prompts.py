@@ -9,7 +9,7 @@ import numpy as np
 
 from dynshape._errors import ShapeError
 from dynshape._plan import Case, Plan, Shapes
-from dynshape._plan.pieces import Choices, Objection, Proof, Refusal, checked_pieces
+from dynshape._plan.pieces import LARGEST_QUERY, Choices, Objection, Proof, Refusal, checked_pieces
 from dynshape._plan.signature import Dims
 from dynshape._plan.state import State
 from dynshape._plan.windows import Whole
@@ -121,11 +121,18 @@ class InPieces(DirectRoute):
         carried = {**feeds, **{name: Cell.of(feeds[name]) for name in state.tensors}}
         given = dict(carried)
         joined: dict[str, list[Any]] = {n: [] for n in names if proof.joins[n].axis is not None}
+        queries = [0.0]
         for piece in pieces:
             router = later if piece.start else self.router
             read, shapes = _read_by(router, carried | piece.cut(feeds))
-            if proof.choices:
-                outputs = _with_choices(router, case, proof.choices, sizes, asked, read, options)
+            reports = bool(proof.queries) and piece is not pieces[-1]
+            if proof.choices or reports:
+                own = step if piece.start else case
+                if reports and not _reports_queries(own, self.dim, piece.stop - piece.start):
+                    raise Objection("no graph reports its queries, which may outweigh the mask")
+                wanted = [*asked, LARGEST_QUERY] if reports else asked
+                outputs = _in_its_graph(router, own, proof, sizes, wanted, read, options)
+                queries += [outputs.pop().item()] if reports else []
             else:
                 outputs = router.route(read, shapes).run(asked, read, options)
             results = dict(zip(asked, outputs, strict=True))
@@ -138,8 +145,9 @@ class InPieces(DirectRoute):
                 parts.append(results[name])
         results |= {n: np.concatenate(parts, proof.joins[n].axis) for n, parts in joined.items()}
         _require_finite(proof, carried, [results[name] for name in names])
-        if any(proof.may_outweigh_mask(name, np.asarray(carried[name])) for name in proof.keys):
-            raise Objection("its keys are so large that a score may outweigh the mask")
+        most = float(np.max(queries))
+        if any(proof.may_outweigh_mask(n, np.asarray(carried[n]), most) for n in proof.keys):
+            raise Objection("its queries and keys are so large that a score may outweigh the mask")
         for output, name in state.outputs.items():
             if isinstance(results[output], Cell) and not isinstance(feeds[name], Cell):
                 results[output] = results[output].copy() if output in names else None
@@ -163,28 +171,38 @@ class InPieces(DirectRoute):
         return None
 
 
-def _with_choices(
+def _reports_queries(case: Case, dim: str, count: int) -> bool:
+    """Whether the graph for this many tokens returns `LARGEST_QUERY`."""
+    is_proven = isinstance(proof := case.proofs.get(dim), Proof) and bool(proof.queries)
+    is_one_graph = len(case.stages) == len(case.statics) == 1 and not case.unreliable
+    return is_proven and is_one_graph and count >= min(case.maxima[dim].size, 2)
+
+
+def _in_its_graph(
     router: CaseRouter,
     case: Case,
-    choices: Choices,
+    proof: Proof,
     whole: Mapping[str, int],
     names: list[str],
     feeds: Feeds,
     options: Any,
 ) -> list[Any]:
-    """Run one piece, with the tables that the sizes of the `whole` prompt choose.
+    """Run one piece with the tables that the `whole` prompt chooses. It may ask for its queries.
 
-    Only the graph of `case` will do, since on any other route the model would choose by the piece's
-    own sizes.
+    Only the graph of `case` will do. On any other route the model would choose by the piece's own
+    sizes, and report nothing.
     """
-    (stage,), point = case.stages, Point(whole)
+    (stage,), point, choices = case.stages, Point(whole), proof.choices or Choices((), ())
     chosen = {x.name: x.evaluate(point) for x in stage.size_inputs if x.name in choices.size_inputs}
     sizes = case.signature.sizes({name: x.shape for name, x in feeds.items()})
     assumed = [each for each in case.requirements if each.condition not in choices.decided]
-    if not sizes or case.excess(sizes) or Dims(case.signature, case.sizes, assumed).broken(sizes):
-        raise Objection("no graph takes a piece of it with the tables that the whole chooses")
+    is_over = sizes and proof.choices and case.excess(sizes)
+    if not sizes or is_over or Dims(case.signature, case.sizes, assumed).broken(sizes):
+        raise Objection("a piece of it does not fit the graph that the whole chooses")
+    graphs = router.stage(case, stage)
     try:
-        return router.stage(case, stage).with_size_inputs(sizes, chosen).run(names, feeds, options)
+        route = graphs.with_size_inputs(sizes, chosen) if proof.choices else graphs.route(sizes)
+        return route.run(names, feeds, options)
     except (Detour, FaultyGraph):
         raise Objection("a piece of it would have to leave its graph") from None
 

@@ -8,7 +8,7 @@ import pytest
 
 from dynshape import DynshapeWarning, ShapeError
 from dynshape._runtime import VERSION
-from tests.models import assert_same, floats, model, plain
+from tests.models import assert_same, check, floats, model, plain
 from tests.state.decoders import session_for
 
 LOWEST = np.finfo(np.float32).min
@@ -193,6 +193,42 @@ def test_the_lowest_half_hides_a_key_in_whatever_type_it_is_added(softmax, low, 
     # The first token's score for the last is 80,000 above its own, which no half can hide.
     request["x"][0, :, 0] = [100] * 9 + [900]
     assert served(source, dims, state, request, tolerance=4e-3) == [False]
+
+
+HALF_ATTENTION = {
+    "spelt out": "scores = MatMul(q, turned)  masked = Add(scores, bias)  w = Softmax(masked)",
+    "scaled up": """small = Div(q, much)  scores = MatMul(small, turned)  big = Mul(scores, much)
+        masked = Add(big, bias)  w = Softmax(masked)""",
+}
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+@pytest.mark.parametrize("weights", HALF_ATTENTION.values(), ids=HALF_ATTENTION)
+@pytest.mark.parametrize(
+    ("cache", "sizes", "merge"),
+    [("float16", [1, 4], False), ("float16", [1, 4], True), ("float", [1], False)],
+)
+def test_a_half_query_that_could_outweigh_the_mask_runs_whole(weights, cache, sizes, merge):
+    source = build(
+        f"""g (float16[b,seq,8] q, {cache}[b,seq,8] x, {cache}[b,past,8] old)
+            => (float16[b,seq,8] y, {cache}[b,?,8] new) {{
+        p = Shape<start=1, end=2>(old)  s = Shape<start=1, end=2>(x)  t = Add(p, s)
+        begin = Squeeze(p)  end = Squeeze(t)  keys = Range(i0, end, i1)  own = Range(begin, end, i1)
+        rows = Unsqueeze(own, v1)  causal = LessOrEqual(keys, rows)  new = Concat<axis=1>(old, x)
+        all = Cast<to=10>(new)  turned = Transpose<perm=[0,2,1]>(all)
+        bias = Where(causal, seen, hidden)  {weights}  y = MatMul(w, all) }}""",
+        seen=np.array(0, np.float16),
+        hidden=np.array(-65504, np.float16),
+        much=np.array(1024, np.float16),
+    )
+    kind = np.float16 if cache == "float16" else np.float32
+    request = {"q": floats(2, 10, 8).astype(np.float16), "x": floats(2, 10, 8).astype(kind)}
+    request["x"][..., 0], request["old"] = [-10] * 9 + [10], np.zeros((2, 0, 8), kind)
+    session = session_for(source, {"b": 1, "seq": sizes, "past": 40}, {"old": "new"}, merge=merge)
+    for query, cpu_runs in ((1, 0), (4000, 1)):
+        request["q"][1, 1, 0] = query
+        check(session, plain(source), request, 2e-2)
+        assert session.stats().cpu_runs == cpu_runs
 
 
 def test_an_image_is_cut_around_but_not_through():

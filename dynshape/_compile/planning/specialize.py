@@ -30,11 +30,17 @@ from dynshape._compile.rules.qdq import regrouped
 from dynshape._compile.rules.standard.branches import TracedCondition
 from dynshape._model.model import copy_of
 from dynshape._model.traverse import all_nodes, subgraphs
+from dynshape._plan.pieces import LARGEST_QUERY
 from dynshape._sizes import Expr, Point, all_dims, at_bucket
 
 
-def specialize(graph: Graph, program: Program, bucket: Mapping[str, int]) -> ModelProto:
-    """The static graph of one bucket. Its large weights are stubs of the model's."""
+def specialize(
+    graph: Graph, program: Program, bucket: Mapping[str, int], queries: Sequence[str] = ()
+) -> ModelProto:
+    """The static graph of one bucket. Its large weights are stubs of the model's.
+
+    `queries` are as `Proof.queries`.
+    """
     program = regrouped(program, graph.target, graph.opsets[""], bucket)
     writer = _NodeWriter(graph, program, Point(bucket))
     model = _shell(graph, program.needed - program.inputs.keys())
@@ -57,6 +63,8 @@ def specialize(graph: Graph, program: Program, bucket: Mapping[str, int]) -> Mod
         static.output.append(writer.value_info(name, fact))
     if program.nan_flag:
         writer.add_nan_flag(static, program, program.nan_flag)
+    if queries:
+        writer.add_largest_query(static, [program.facts.get(name) for name in queries])
     facts = {writer.name(name): fact for name, fact in program.tensors.items()}
     if graph.target.misselects and any(type(x) is Tensor and x.rank == 5 for x in facts.values()):
         writer.expand_choices(model, program)
@@ -168,12 +176,7 @@ class _NodeWriter:
 
     def add_nan_flag(self, static: GraphProto, program: Program, nan_flag: str) -> None:
         """Add the NaN flag: the sum of the watched tensors' means, as plain sums could overflow."""
-
-        def emit(op: str, *inputs: str, **attributes: Any) -> str:
-            name = f"{nan_flag}{next(self._numbers)}"
-            static.node.append(helper.make_node(op, inputs, [name], name, **attributes))
-            return name
-
+        emit = partial(self._emit, static, nan_flag)
         means, scores = [], {step.inputs[0] for step in program.steps if step.op == "Softmax"}
         for x in map(program.tensors.__getitem__, program.watched):
             # The mean of an empty tensor is NaN.
@@ -190,6 +193,28 @@ class _NodeWriter:
         reduce(partial(emit, "Add"), means)
         static.node[-1].output[0] = nan_flag
         static.output.append(helper.make_tensor_value_info(nan_flag, TensorProto.FLOAT, [1, 1]))
+
+    def add_largest_query(self, static: GraphProto, queries: Sequence[Fact | None]) -> None:
+        """Add the largest magnitude in these tensors. It is infinite if a repair replaced one."""
+        emit = partial(self._emit, static, LARGEST_QUERY)
+        present = {x.name for x in static.input} | {y for node in static.node for y in node.output}
+        names = [self.name(x.name) if isinstance(x, Tensor) else None for x in queries]
+        number = np.full((1, 1), 0 if present.issuperset(names) else np.inf, FLOAT32)
+        most = least = emit("Constant", value=numpy_helper.from_array(number))
+        for name in (name for name in names if name and name in present):
+            x = emit("Abs", emit("Flatten", emit("Cast", name, to=TensorProto.FLOAT), axis=0))
+            x = emit("Where", emit("Greater", x, least), x, least)  # The padding may hold NaN.
+            most = emit("Max", most, emit("ReduceMax", x))
+        emit("Identity", most)
+        static.node[-1].output[0] = LARGEST_QUERY
+        static.output.append(
+            helper.make_tensor_value_info(LARGEST_QUERY, TensorProto.FLOAT, [1, 1])
+        )
+
+    def _emit(self, static: GraphProto, label: str, op: str, *inputs: str, **others: Any) -> str:
+        name = f"{label}{next(self._numbers)}"
+        static.node.append(helper.make_node(op, inputs, [name], name, **others))
+        return name
 
     def expand_choices(self, model: ModelProto, program: Program) -> None:
         """Expand the operands of each Where of rank 5, so that none is broadcast along axis 0.

@@ -1,11 +1,12 @@
 """Attention only looks back if its keys are the cache, and a mask hides those of later pieces."""
 
 import math
+from functools import partial
 
 from onnx import NodeProto
 
-from dynshape._compile.ir.facts import BOOL, FLOAT32, Tensor
-from dynshape._compile.ir.registry import Trait
+from dynshape._compile.ir import spans
+from dynshape._compile.ir.facts import BOOL, FINITE, FLOAT32, Tensor
 from dynshape._compile.passes.walk import origin_of
 from dynshape._compile.proofs.flow import (
     QUANTIZERS,
@@ -20,7 +21,7 @@ from dynshape._compile.proofs.flow import (
 from dynshape._compile.proofs.prover import SLICE, PieceRelation, Prover, rule
 from dynshape._compile.rules.standard.contraction import labels_of
 from dynshape._plan.pieces import Test
-from dynshape._sizes import Size
+from dynshape._sizes import Size, all_dims
 
 # After these, a score differs from the same chain applied to 0 by about the score's own size.
 _MASKING = ("Add", "Sub", "Mul", "Div", "Max", "Min", "Clip", "Where", "Cast")
@@ -33,6 +34,14 @@ _KEEPING_SCALE = (
     *(*VIEWS, *QUANTIZERS, "Transpose", "Expand", "Slice", "Gather", "GatherElements"),
     *("Cast", "Mul", "Div", "Neg", "Tanh", "Relu", "LeakyRelu"),
 )
+_CHOOSING = ("Max", "Min", "Clip", "Where", "Concat", "Split", "Tile")
+# The position of the cached keys, and those of any weights that the operator applies to queries.
+_ATTENDING: dict[str, tuple[int, tuple[int, ...]]] = {
+    "Softmax": (0, ()),
+    "Attention": (4, ()),
+    "com.microsoft.Attention": (4, (1,)),
+    "com.microsoft.MultiHeadAttention": (6, (3,)),
+}
 # A mask of keys must be weaker than the one that hides later keys.
 _LOWEST_FILTER, _LOWEST_HALF_FILTER = -1e28, -3e4
 
@@ -41,6 +50,60 @@ def has_half_state(flow: Flow) -> bool:
     """Whether all floats of the state are float16, so that no mask can be lower than -65504."""
     state = (flow.tensor(name) for name in flow.state)
     return {x.dtype.name for x in state if x.is_float} == {"float16"}
+
+
+class Scores:
+    """What bounds the scores that only a mask hides: `queries` times `keys`, times a `scale`.
+
+    The keys are inputs of the state. A scale of infinity says that they give no bound.
+    """
+
+    def __init__(self, prover: Prover) -> None:
+        self._prover, self._flow = prover, prover.flow
+        self.queries, self.keys, self.scale = set[str](), set[str](), 0.0
+        self.has_halves = False  # A score or its mask is float16 at some point.
+        for node in self._flow.graph.nodes:
+            kind, form, given = kind_of(node), attributes_of(node), partial(input_of, node)
+            if kind not in _ATTENDING or prover.known[node.output[0]].relation is not SLICE:
+                continue
+            if kind == "Softmax":
+                if not self._flow.is_pointwise(node, prover.pasts):
+                    self._follow(given(0), 1)
+            elif not form.get("unidirectional"):  # That kernel overwrites the later scores.
+                past, offsets = _ATTENDING[kind]
+                self.queries.add(self._flow.source(given(0)))
+                scale = math.inf if any(map(given, offsets)) else abs(form.get("scale", 1))
+                self._follow(given(past) or given(1), max(scale, 1))
+
+    def _follow(self, name: str, scale: float) -> None:
+        """Go back from a tensor that is multiplied by `scale` on its way to a softmax."""
+        flow, computable = self._flow, self._prover.computable
+        self.has_halves |= (is_half := flow.tensor(name := flow.source(name)).dtype == "float16")
+        if name in flow.state:
+            self.keys.add(name)
+            self.scale = max(self.scale, float(scale))
+        if name in computable or (node := flow.makers.get(name)) is None:
+            return
+        given = {n: x for n in node.input if isinstance(x := flow.facts.get(n), Tensor)}
+        given = {n: x for n, x in given.items() if x.is_float or n not in computable}
+        self.has_halves |= any(x.dtype == "float16" for x in given.values())
+        pasts, kind = {*self._prover.pasts}, kind_of(node)
+        cached = [n for n, x in given.items() if n not in computable and all_dims(x.shape) & pasts]
+        others = [n for n in given if n not in cached]
+        is_pair = len(cached) == len(others) == 1
+        if kind in _PRODUCTS and is_pair and self._prover.token_axes(others[0]):
+            self.queries.add(flow.source(others[0]))
+            scale = max(scale, is_half)  # It may overflow before it is scaled down.
+        elif kind in ("Mul", "Div") and is_pair:
+            span = given[others[0]].span or FINITE
+            span = span if kind == "Mul" else spans.inverted(span) or FINITE
+            scale *= spans.absolute(span)[1] or 1
+        elif kind in ("Add", "Sub"):
+            scale *= len(cached)
+        elif kind in ("Mul", "Div", *QUANTIZERS) or kind not in (*_KEEPING_SCALE, *_CHOOSING):
+            self.scale = math.inf
+        for each in cached:
+            self._follow(each, scale)
 
 
 # Attention that is spelt out.
@@ -55,7 +118,6 @@ def softmax(prover: Prover, node: NodeProto) -> list[PieceRelation]:
     if prover.context_axes(scores) != [axis] or (opset < 13 and axis != x.rank - 1):
         raise Unproven
     _need_masked(prover, node, "hidden", _mask_in(prover, scores), scores)
-    _note_keys(prover, scores, products=1)
     return [SLICE]
 
 
@@ -79,21 +141,6 @@ def weighed(prover: Prover, node: NodeProto) -> list[PieceRelation]:
     if not any(_is_cleared(prover, node, name) for name in node.input):
         raise Unproven("sums over keys that no mask is known to hide")
     return [SLICE]
-
-
-def _note_keys(prover: Prover, name: str, products: int = 0) -> None:
-    """Note the state that a tensor is made from, by way of at most this many products."""
-    flow, seen, left = prover.flow, set(), [(name, products)]
-    while left:
-        name, products = each = left.pop()
-        x = flow.facts.get(name)
-        if each in seen or products < 0 or not (isinstance(x, Tensor) and x.is_float):
-            continue
-        seen.add(each)
-        if name in flow.state and x.rank > 1:
-            prover.keys.add(name)
-        elif node := flow.makers.get(name):
-            left += [(n, products - (Trait.HEAVY in flow.traits(node))) for n in node.input]
 
 
 def _mask_in(prover: Prover, name: str) -> str | None:
@@ -240,7 +287,6 @@ def attention(prover: Prover, node: NodeProto) -> list[PieceRelation]:
         raise Unproven("caps its mask along with its scores in this version of onnxruntime")
     keys = _need_caches(prover, node, [q, k, v], [past_k, past_v])
     _need_order(prover, node, is_causal, mask, keys)
-    _note_keys(prover, past_k or k)
     return [SLICE] * 3
 
 
@@ -264,7 +310,6 @@ def contrib_attention(prover: Prover, node: NodeProto) -> list[PieceRelation]:
             raise Unproven("has a mask that may hide all keys from a position")
         _need_bias(prover, mask, keys)
     _need_order(prover, node, is_causal, bias, keys)
-    _note_keys(prover, pasts[0] or given[1])
     return [SLICE] * (1 + len(pasts))
 
 

@@ -1,5 +1,6 @@
 """The proof that pieces of a prompt give the whole prompt's answer, as data for the plan."""
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from dynshape._compile.ir.inference import captures, reads
 from dynshape._compile.ir.program import nested
 from dynshape._compile.passes import Analysis
 from dynshape._compile.passes.walk import origin_of
-from dynshape._compile.proofs.attention import has_half_state
+from dynshape._compile.proofs.attention import Scores, has_half_state
 from dynshape._compile.proofs.flow import (
     FAILURES,
     Flow,
@@ -77,7 +78,13 @@ def _proof(
     proof = Proof(
         tokens, pasts, inputs, state, requirements, graph, checks, joins, refused, opening
     )
-    proof = replace(proof, is_half=has_half_state(flow), keys=tuple(sorted(prover.keys)))
+    scores, is_half = Scores(prover), has_half_state(flow)
+    proof = replace(proof, is_half=is_half, keys=tuple(sorted(scores.keys)))
+    if scores.scale and (is_half or scores.has_halves):
+        if scores.scale == math.inf:
+            raise Unproven("nothing bounds its scores, which in float16 may outweigh the mask")
+        queries = branches.in_first(scores.queries) if branches else scores.queries
+        proof = replace(proof, is_half=True, queries=(*sorted(queries),), scale=scores.scale)
     return proof, {name: model for name, model in graphs.items() if model.graph.output}
 
 
@@ -151,6 +158,13 @@ class _Branches:
                 seen.add(pair)
                 pending += self._reduced(*pair)
         self._matched |= seen
+
+    def in_first(self, names: set[str]) -> set[str]:
+        """The tensors of the first branch that equal these of the later one."""
+        pairs = {theirs: ours for ours, theirs in sorted(self._matched) if theirs in names}
+        if len(pairs) < len(names):
+            raise Unproven("its branches with and without a cache have other queries")
+        return {*pairs.values()}
 
     def opening(self, key: str) -> tuple[FirstBranch, dict[str, ModelProto]]:
         first, later, pasts = self._first, self._later, {*self._provers[1].pasts}

@@ -51,7 +51,6 @@ class Prover:
         self.pasts = _growing_dims(flow, self.tokens)
         self.contexts = [dim(name) + self.tokens for name in self.pasts]
         self.checks: dict[Check, int] = {}
-        self.keys: set[str] = set()  # As `Proof.keys`.
         self.known = dict.fromkeys(flow.graph.constants, Known(SAME))
         self._dims = {tokens, *self.pasts}
         self._used: set[int] = set()  # The checks that the current node depends on.
