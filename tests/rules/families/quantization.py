@@ -122,6 +122,13 @@ CASES = [
             "com.microsoft.MatMulIntegerToFloat(a, d, 0.1, 0.1, uint8{200})",
         )
     ),
+    Case(
+        "uint8[2,n] a",
+        "f = Reshape(a, [1,-1]); r = Reshape(a, [-1,1]); c = Cast<to=3>(r); "
+        "e = BitwiseAnd(c, int8{7}); b = BitwiseOr(e, int8{120}); y = MatMulInteger(f, b)",
+        values={"a": (200, 255)},
+        empty=False,
+    ),
     Case("uint8[k,2,n] x", "ConvInteger<pads=[1,1]>(x, uint8[2,2,3], uint8{3})"),
     Case("uint8[k,2,n] x", f"QLinearConv<pads=[1,1]>(x, {_IN}, uint8[2,2,3], {_IN}, {_OUT})"),
 ]
