@@ -272,3 +272,15 @@ def test_a_failed_check_shows_on_a_device_that_has_no_nan():
     for at, cpu_runs in ((9, 0), (11, 1)):  # The last row alone broadcasts.
         check(session, plain(source), {"x": floats(3), "at": np.array([at])}, TOLERANCE[QNN])
         assert session.stats().cpu_runs == cpu_runs
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+def test_a_loop_with_no_step_shows_on_a_device_that_has_no_nan():
+    source = model(
+        "g (float[n] x, int64 steps) => (y, z) { z = Relu(x) y = Loop <body = b (int64 i, bool c)"
+        ' => (bool d, float[?] o) { d = Identity(c) o = Neg(x) }> (steps, "") }'
+    )
+    session = dynshape.InferenceSession(source, None, [need(QNN)], dims={"n": 8}, check=False)
+    for steps, cpu_runs in ((2, 0), (0, 1)):
+        check(session, plain(source), {"x": floats(3), "steps": np.array(steps)}, TOLERANCE[QNN])
+        assert session.stats().cpu_runs == cpu_runs

@@ -64,7 +64,7 @@ class Builder:
         self.presumed: list[str] = []  # The tensors that rules have presumed finite.
         self.trusted: dict[str, bool] = {}  # As `Program.trusted`.
         self.suspects: set[str] = set()  # Tensors that may not be finite, though the inputs are.
-        self.probes: list[Tensor] = []  # A request in which one holds a NaN leaves the graph.
+        self.failed_check: Tensor | None = None  # 1 if the data has failed any check so far.
         self.witness = witness
         self.caches = Caches()
         self.pairs: dict[str, Pairs] = {}

@@ -44,12 +44,19 @@ def measured(node: Node, x: Tensor) -> list[Size]:
     return [of(variable) for variable in variables]
 
 
-def failure_flag(node: Node, conditions: Sequence[Size]) -> Tensor:
-    """0 if all conditions hold, and else 1. A NaN would not do, since an NPU may have none."""
+def check_sizes(node: Node, conditions: Sequence[Size]) -> None:
     if node.builder.trusts_nothing:
         raise Leak("nothing could show that the data broke an assumption")
-    holds = _cast(node, _InGraph(node).integer(product(conditions)), BOOL)
-    return node.raw("Where", [1], holds, *(node.constant([v], FLOAT32) for v in (0, 1)))
+    check_in_graph(node, _cast(node, _InGraph(node).integer(product(conditions)), BOOL))
+
+
+def check_in_graph(node: Node, holds: Tensor) -> None:
+    """Raise the failure flag unless this one boolean holds. A NaN would not do on an NPU."""
+    zero, one = (node.constant([each], FLOAT32) for each in (0, 1))
+    if holds.rank != 1:
+        holds = node.raw("Reshape", [1], holds, shape=[1])
+    flag = node.raw("Where", [1], holds, node.builder.failed_check or zero, one)
+    node.builder.failed_check = flag
 
 
 def _computed(

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dynshape._compile.ir.facts import INT32, INT64, Fact, Items, Leak, Tensor, scalars
-from dynshape._compile.ir.measuring import failure_flag
+from dynshape._compile.ir.measuring import check_sizes
 from dynshape._compile.ir.registry import operator_of
 from dynshape._compile.passes.stages import Static
 from dynshape._compile.passes.survey import Survey
@@ -55,22 +55,19 @@ def bounded_stage(survey: Survey, outputs: Sequence[str]) -> Static | None:
     results = {name: y for name in outputs if isinstance(y := survey.facts[name], Tensor)}
     if any(isinstance(y, Items) or any(map(is_measured, y.shape)) for y in results.values()):
         return None
-    flag = ""
     if checks := {r.condition: r for r in survey.requirements() if is_measured(r.condition)}:
         if len(results) < len(outputs) or survey.builder.caches.state:
             return None
         node = survey.node_for(next(iter(checks.values())).origin)
         try:
             with node.repairing("check the sizes that the data decides", *checks):
-                flag = survey.builder.name("failed")
-                survey.facts[flag] = failure_flag(node, list(checks))
+                check_sizes(node, list(checks))
         except Leak:
             return None
-    stage = survey.stage([*outputs, flag] if flag else outputs)
-    stage = replace(stage, outputs={name: stage.outputs[name] for name in outputs})
+    stage = survey.stage(outputs)
     extents = list(dict.fromkeys(map(fullest, stage.extents)))
     requirements = list(_on_the_host(stage.requirements))
-    stage = replace(stage, requirements=requirements, extents=extents, failure_flag=flag)
+    stage = replace(stage, requirements=requirements, extents=extents)
     if any(map(is_measured, (*extents, *(each.condition for each in stage.requirements)))):
         return None
     return stage if _serves_own_size(stage) and not any(map(shrinks, extents)) else None

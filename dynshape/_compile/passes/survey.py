@@ -185,17 +185,18 @@ class Survey:
         results = {name: self._compacted(name) for name in outputs}
         inputs, returned, kept = with_state_in_place(self.builder.caches, self.inputs, results)
         replaced = {name: x for name, x in self.inputs.items() if self.facts[name].name != x.name}
-        program = self.builder.program(inputs, returned, self.facts | replaced)
+        flag = {x.name: x for x in [self.builder.failed_check] if x}
+        returned = {**returned, **flag}
+        program = self.builder.program(inputs, returned, self.facts | replaced | flag)
         screening, watched = Screening(program, self.builder), to_watch(program, self.graph.target)
         probes = [probe(self.node_for(step.origin), step, x) for step, x in screening.operands]
-        probes += self.builder.probes
         if probes:
             wanted = {x.name: x for x in probes} | dict(returned)
             program = replace(self.builder.program(inputs, wanted, program.facts), outputs=returned)
         program = replace(program, watched=(*dict.fromkeys([*watched, *(x.name for x in probes)]),))
         extents = [size for size in self.builder.extents if is_padded(size)]
         stage = Static(program, self.inputs, results, self.requirements(), extents, kept=kept)
-        return replace(stage, screened=screening.inputs)
+        return replace(stage, screened=screening.inputs, failure_flag=next(iter(flag), ""))
 
     def node_for(self, origin: Origin) -> Node:
         """A node for steps that no rule emits."""

@@ -167,6 +167,7 @@ def _described(
         guards = (guard for guard in case.statics[0].guards if guard.test == test)
         description[field] = [name for guard in guards for name in guard.names]
     description["nan_flag"] = stage.program.nan_flag
+    description["failure_flag"] = stage.failure_flag or None
     return description
 
 
@@ -209,7 +210,8 @@ def _data_check(case: AnalysedCase) -> str | None:
     """
     as_in_a_session = replace(case.constraints, trusts_nothing=False)
     analysis = analyse(case.graph, case.signature, as_in_a_session)
-    if not any(stage.failure_flag for stage in analysis.statics):
+    checks, exported = ([s.failure_flag for s in x.statics] for x in (analysis, case.analysis))
+    if not any(checks) or any(exported):  # The check that a loop takes a step can be exported.
         return None
     origin = analysis.statics[0].program.steps[-1].origin  # The check comes after all other steps.
     return (

@@ -68,7 +68,7 @@ class ExportCheck:
             try:
                 results = run(feeds) if is_core else theirs(feeds)
             except REJECTIONS as error:
-                if stage.program.nan_flag and FOUND_NAN in str(error):
+                if (stage.program.nan_flag or stage.failure_flag) and FOUND_NAN in str(error):
                     continue  # Made-up numbers may lie outside the domain of a Log, say.
                 raise _refusal(sizes, f"would fail ({str(error).strip()})") from error
             for name in filter(results.__contains__, answer):
@@ -127,6 +127,8 @@ def _run_core(core: Callable[[Feeds], Answer], stage: Static, point: Point, feed
             padded[name][tuple(map(slice, feeds[name].shape))] = feeds[name]
     results = core(padded)
     if (flag := stage.program.nan_flag) and np.isnan(results[flag]).any():
+        return {}
+    if results.pop(stage.failure_flag, 0):
         return {}
     for name, y in stage.program.outputs.items():
         if isinstance(y, Tensor) and y.padded_axes:

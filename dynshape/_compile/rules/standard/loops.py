@@ -11,7 +11,6 @@ from dynshape._compile.ir.allocation import allocated
 from dynshape._compile.ir.dependence import GLOBAL
 from dynshape._compile.ir.facts import (
     BOOL,
-    FLOAT32,
     INT32,
     INT64,
     Axis,
@@ -21,7 +20,7 @@ from dynshape._compile.ir.facts import (
     UnreliableShape,
 )
 from dynshape._compile.ir.inference import needed_nodes
-from dynshape._compile.ir.measuring import measured
+from dynshape._compile.ir.measuring import check_in_graph, measured
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import Body, live, nested
 from dynshape._compile.ir.registry import Trait, rule
@@ -383,9 +382,7 @@ class _Loop:
             return
         for starts in filter(None, (trips and node.op("Less", 0, trips), condition)):
             if known(starts) != 1:
-                numbers = (node.constant(each, FLOAT32) for each in (0, np.nan))
-                probe = node.raw("Where", starts.axes, starts, *numbers)
-                node.builder.probes.append(probe)
+                check_in_graph(node, starts)
 
     def _until_stopped(self, most: Size, condition: Tensor) -> list[Tensor]:
         """A Scan over the most steps that it can take, which skips those after it has stopped."""
