@@ -14,6 +14,7 @@ Relation = Literal["==", ">=", "<="]
 
 # A larger number, such as the lowest float in place of missing data, would overflow when squared.
 LARGEST_INPUT = 1e15
+LARGEST_OFFSET = 2**30  # The sum of two smaller integers still fits in 32 bits.
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +103,7 @@ class Guard:
     """A check of the real request, for something that the compiler could not prove.
 
     | `test`    | Holds if                                |
-    | finite    | the inputs `names` lie within `LARGEST_INPUT` |
+    | finite    | the inputs `names` lie within `LARGEST_INPUT`, or integers `LARGEST_OFFSET` |
     | numbers   | the inputs `names` have no NaN          |
     | nonzero   | the inputs `names` have no 0            |
     | no_nan    | the outputs `names` have no NaN         |

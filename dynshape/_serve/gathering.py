@@ -69,7 +69,8 @@ class Gathering:
                 add(name, whole, [0] * whole.ndim, whole.shape)
         for tally in tallies.values():
             results |= tally.results(self.sizes)
-        extremes = tuple(name for name, kind in kinds.items() if kind in ("max", "min"))
+        floats = (name for name in kinds if results[name].dtype.kind not in "biu")
+        extremes = tuple(name for name in floats if kinds[name] in ("max", "min"))
         check([Guard("finite", extremes, _NAN_IN_EXTREME, "unpadded")], results)
         return [results[name] for name in names]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._plan.values import LARGEST_INPUT, Guard
+from dynshape._plan.values import LARGEST_INPUT, LARGEST_OFFSET, Guard
 from dynshape._serve.cell import Cell
 
 _FLAGS = ("no_flag", "zero")  # These test outputs that the model does not have.
@@ -57,7 +57,8 @@ def holds(guard: Guard, x: Any) -> bool:
         case "finite" if x.dtype.name == "float16" or x.dtype.itemsize == 1 or not x.size:
             return bool(np.isfinite(x).all())
         case "finite":
-            return bool(x.min() > -LARGEST_INPUT and x.max() < LARGEST_INPUT)
+            most = LARGEST_OFFSET if x.dtype.kind == "i" else LARGEST_INPUT
+            return bool(x.min() > -most and x.max() < most)
         case "nonzero":
             return bool(np.asarray(x).all())
         case "zero":

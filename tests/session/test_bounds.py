@@ -284,3 +284,15 @@ def test_a_loop_with_no_step_shows_on_a_device_that_has_no_nan():
     for steps, cpu_runs in ((2, 0), (0, 1)):
         check(session, plain(source), {"x": floats(3), "steps": np.array(steps)}, TOLERANCE[QNN])
         assert session.stats().cpu_runs == cpu_runs
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+def test_a_slice_to_the_largest_int64_on_a_device_with_32_bits():
+    source = model(
+        "g (float[n] x, int64[1] end) => (y) <int64[1] start = {0}> "
+        "{ part = Slice(x, start, end) y = ReduceSum(part) }"
+    )
+    session = dynshape.InferenceSession(source, None, [need(QNN)], dims={"n": 8}, check=False)
+    for end, cpu_runs in ((3, 0), (2**63 - 1, 1), (2**31, 2)):
+        check(session, plain(source), {"x": floats(5), "end": np.array([end])}, TOLERANCE[QNN])
+        assert session.stats().cpu_runs == cpu_runs

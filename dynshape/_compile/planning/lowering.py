@@ -189,6 +189,8 @@ def _guards(stage: Static, program: Program) -> Iterator[Guard]:
         yield Guard("numbers", numbers, _SPECIAL_VALUES, "unpadded")
     if finite:
         yield Guard("finite", finite, _SPECIAL_VALUES, "unpadded")
+    if stage.offsets:
+        yield Guard("finite", stage.offsets, _NOT_FINITE, "unpadded")
     if program.nan_flag:
         yield Guard("no_flag", (program.nan_flag,), _NOT_FINITE, "unpadded")
     if stage.program.trusting:

@@ -18,7 +18,7 @@ from dynshape._compile.ir.lowering import Lowering
 from dynshape._compile.passes import Graph
 from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._plan import Case, Port, Stage
-from dynshape._plan.values import LARGEST_INPUT, SizeTensor, blank
+from dynshape._plan.values import LARGEST_INPUT, LARGEST_OFFSET, SizeTensor, blank
 from dynshape._sizes import (
     Atom,
     Call,
@@ -355,9 +355,10 @@ def _guarded(
     for guard in (each for each in stage.guards if each.reads_inputs == on_inputs):
         for name in filter(values.__contains__, guard.names):
             dtype = ports.get(name, Port(FLOAT32)).dtype
-            if dtype is not None and is_float(dtype):
+            if dtype is not None and (is_float(dtype) or guard.test == "finite"):
                 if guard.test == "finite":
-                    most = sizes.given(LARGEST_INPUT, FLOAT32)
+                    limit = LARGEST_INPUT if is_float(dtype) else LARGEST_OFFSET
+                    most = sizes.given(limit, FLOAT32)
                     magnitudes = sizes.op("Abs", sizes.cast(values[name], FLOAT32))
                     fails = sizes.op("Not", sizes.op("Less", magnitudes, most))
                 elif guard.test == "zero":
