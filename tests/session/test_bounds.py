@@ -287,12 +287,18 @@ def test_a_loop_with_no_step_shows_on_a_device_that_has_no_nan():
 
 
 @pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
-def test_a_slice_to_the_largest_int64_on_a_device_with_32_bits():
-    source = model(
-        "g (float[n] x, int64[1] end) => (y) <int64[1] start = {0}> "
-        "{ part = Slice(x, start, end) y = ReduceSum(part) }"
-    )
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "end = Reshape(a, one) part = Slice(x, zero, end) y = ReduceSum(part)",
+        "k = Squeeze(a) y = Trilu <upper = 0> (x, k)",
+    ],
+)
+def test_a_large_offset_on_a_device_with_32_bits(nodes):
+    constants = "<int64[1] zero = {0}, int64[1] one = {1}>"
+    source = model(f"g (float[n, 4] x, int64[1, 1] a) => (y) {constants} {{ {nodes} }}")
     session = dynshape.InferenceSession(source, None, [need(QNN)], dims={"n": 8}, check=False)
-    for end, cpu_runs in ((3, 0), (2**63 - 1, 1), (2**31, 2)):
-        check(session, plain(source), {"x": floats(5), "end": np.array([end])}, TOLERANCE[QNN])
+    for offset, cpu_runs in ((2, 0), (2**62 - 1, 1), (2**31, 2)):
+        feeds = {"x": floats(5, 4), "a": np.array([[offset]])}
+        check(session, plain(source), feeds, TOLERANCE[QNN])
         assert session.stats().cpu_runs == cpu_runs

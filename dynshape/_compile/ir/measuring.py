@@ -15,6 +15,7 @@ from dynshape._compile.ir.dependence import GLOBAL
 from dynshape._compile.ir.facts import BOOL, FLOAT32, INT64, Axis, DType, Leak, Tensor
 from dynshape._compile.ir.lowering import Lowering
 from dynshape._compile.ir.node import Node
+from dynshape._compile.ir.program import Program, as_run
 from dynshape._sizes import (
     Atom,
     Call,
@@ -42,6 +43,20 @@ def measured(node: Node, x: Tensor) -> list[Size]:
         element = node.raw("Slice", [1], flat, starts=[index], ends=[index + 1])
         node.builder.memo[variable, 1] = element if count > 1 else flat
     return [of(variable) for variable in variables]
+
+
+def wide_offsets(program: Program) -> tuple[str, ...]:
+    """The inputs of int64 that become offsets, which the model's own nodes would take whole.
+
+    A device with integers of 32 bits reads the largest int64, a common end of a slice, as -1.
+    """
+    wanted: set[str] = set()
+    for step in reversed(list(as_run(program.steps))):
+        takes_offset = step.origin.op == "offset" or (step.claims.op, step.op) == ("Trilu", "Less")
+        if takes_offset or not wanted.isdisjoint(step.outputs):
+            given = map(program.tensors.get, step.reads(deep=False))
+            wanted.update(x.name for x in given if isinstance(x, Tensor) and x.dtype == INT64)
+    return tuple(name for name, x in program.inputs.items() if x.name in wanted)
 
 
 def check_sizes(node: Node, conditions: Sequence[Size]) -> None:

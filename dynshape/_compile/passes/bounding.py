@@ -64,10 +64,7 @@ def bounded_stage(survey: Survey, outputs: Sequence[str]) -> Static | None:
                 check_sizes(node, list(checks))
         except Leak:
             return None
-    stage, target = survey.stage(outputs), survey.graph.target
-    if target.rounds_integers or target.narrows:  # The largest int64 would turn into -1.
-        wide = (n for n, x in survey.inputs.items() if isinstance(x, Tensor) and x.dtype == INT64)
-        stage = replace(stage, offsets=tuple(name for name in wide if name in survey.offsets))
+    stage = survey.stage(outputs)
     extents = list(dict.fromkeys(map(fullest, stage.extents)))
     requirements = list(_on_the_host(stage.requirements))
     stage = replace(stage, requirements=requirements, extents=extents)

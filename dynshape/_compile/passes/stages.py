@@ -45,7 +45,6 @@ class Static:
     statistics: Sequence[Statistic] = ()  # Of its outputs.
     # The inputs that must hold no NaN, and those that must be finite.
     screened: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
-    offsets: tuple[str, ...] = ()  # The inputs of int64 that the device would cut to 32 bits.
 
     @property
     def dependence(self) -> Mapping[str, set[Dependence]]:

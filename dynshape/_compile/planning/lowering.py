@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from dynshape._compile.ir.measuring import wide_offsets
 from dynshape._compile.ir.merging.layouts import Value
 from dynshape._compile.passes import Analysis, Fact, Graph, Host, Program, Static, Tensor
 from dynshape._compile.passes.merging import Merged
 from dynshape._compile.passes.windows import NeedsStatistics, chain_of
 from dynshape._compile.planning.combinations import Resolved, of_stage
+from dynshape._config.target import Target
 from dynshape._plan import Case, Dims, Guard, Port, Stage
 from dynshape._plan.merging import MergedForm, MergedPort
 from dynshape._plan.stage import InPlace, Kept
@@ -72,10 +74,10 @@ def stages_of(
                 stage.bucket_conditions,
                 of_stage(combinations, dims),
                 _elements(stage),
-                tuple(_guards(stage, stage.program)),
+                tuple(_guards(stage, stage.program, graph.target)),
                 along,
                 _in_place(stage, stage.kept) if stage.kept else None,
-                _merged(f"{key} merged", merged[stage]) if stage in merged else None,
+                _merged(f"{key} merged", merged[stage], graph.target) if stage in merged else None,
                 stage.statistics,
             )
         )
@@ -176,7 +178,7 @@ def _elements(stage: Static) -> list[tuple[Size, int]]:
     return [(at_bucket(product(shape)), count) for shape, count in shapes.items()]
 
 
-def _guards(stage: Static, program: Program) -> Iterator[Guard]:
+def _guards(stage: Static, program: Program, target: Target) -> Iterator[Guard]:
     """The guards of a stage's graph. `program` is the stage's own, or its merged form."""
     if stage.kept and stage.kept.must_be_zero:
         # A 0 in a mask over the whole context shows before the run that the rows differ.
@@ -189,8 +191,8 @@ def _guards(stage: Static, program: Program) -> Iterator[Guard]:
         yield Guard("numbers", numbers, _SPECIAL_VALUES, "unpadded")
     if finite:
         yield Guard("finite", finite, _SPECIAL_VALUES, "unpadded")
-    if stage.offsets:
-        yield Guard("finite", stage.offsets, _NOT_FINITE, "unpadded")
+    if (target.rounds_integers or target.narrows) and (offsets := wide_offsets(stage.program)):
+        yield Guard("finite", offsets, _NOT_FINITE, "unpadded")
     if program.nan_flag:
         yield Guard("no_flag", (program.nan_flag,), _NOT_FINITE, "unpadded")
     if stage.program.trusting:
@@ -212,7 +214,7 @@ def _in_place(stage: Static, kept: Kept) -> InPlace:
     return InPlace(kept, ports_of(memory), ports_of(returned))
 
 
-def _merged(key: str, merged: Merged) -> MergedForm:
+def _merged(key: str, merged: Merged, target: Target) -> MergedForm:
     batching, analysis = merged.batching, merged.analysis
     (alone,) = analysis.statics
     crossed = (
@@ -230,7 +232,7 @@ def _merged(key: str, merged: Merged) -> MergedForm:
         merged.size_inputs,
         Dims(analysis.signature, analysis.sizes, analysis.requirements),
         [*map(at_bucket, merged.conditions), *alone.bucket_conditions],
-        [*_guards(alone, merged.program), *filter(None, [crossed])],
+        [*_guards(alone, merged.program, target), *filter(None, [crossed])],
     )
 
 
