@@ -38,7 +38,9 @@ def along_an_axis(g):
     x = g.tensor(rank=(1, 4))
     if x.dtype.kind == "f" and g.chance(0.3):
         x = g.add("Add", x, g.tensor(g.broadcasting(x.shape)))
-    g.node(x, axis=g.maybe(g.axis(x), 0.8))
+    axis = g.maybe(g.axis(x), 0.8)
+    lacks_default = x.rank == 1 and g.version < 13  # An old softmax takes axis 1.
+    g.node(x, axis=0 if axis is None and lacks_default else axis)
 
 
 @generates("TopK")
