@@ -1,5 +1,8 @@
 """Whole models, with their repairs, in QNN's emulator."""
 
+import json
+import warnings
+
 import numpy as np
 import pytest
 
@@ -135,3 +138,39 @@ def test_a_row_that_the_first_of_two_masks_hides(masked):
 def test_a_sum_after_a_function_that_misses_zero(op):
     source = model(f"g (float[1, n] x) => (y) {{ t = {op}(x) y = ReduceSum(t) }}")
     check(on_qnn(source, {"n": 4096}), plain(source), {"x": floats(1, 2)}, TOLERANCE[QNN])
+
+
+def test_a_batch_of_quantised_volumes_stays_in_integers(tmp_path):
+    pair = "q{0} = QuantizeLinear({0}, step, zero) {1} = DequantizeLinear(q{0}, step, zero) "
+    source = model(
+        "g (float[b, 2, 3, 3, n] x) => (y) <float step = {0.05}, uint8 zero = {100}> {"
+        f"{pair.format('x', 'a')} k = DequantizeLinear(w, step) c = Conv(a, k) "
+        f"{pair.format('c', 'd')} j = DequantizeLinear(w, step) "
+        f"e = Conv<pads = [0, 0, 1, 0, 0, 1]>(d, j) {pair.format('e', 'y')} }}",
+        w=np.random.default_rng(0).integers(-4, 8, (2, 2, 1, 1, 3), np.int8),
+    )
+    keywords = {"dims": {"b": 2, "n": 8}, "check": False, "dump_dir": tmp_path}
+    session = dynshape.InferenceSession(source, options(NO_CPU), [need(QNN)], **keywords)
+    check(session, plain(source), {"x": floats(2, 2, 3, 3, 5)}, tolerance=0.11)  # Two steps.
+    dumps = [json.loads(path.read_text()) for path in tmp_path.rglob("*.json")]
+    kinds = [
+        n["type"] for each in dumps if "graph" in each for n in each["graph"]["nodes"].values()
+    ]
+    assert kinds.count("Dequantize") == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "node", "merge"),
+    [
+        ((64, 3), "ReduceMean<axes = [1]>(x)", False),  # QNN adds integers as singles.
+        ((1, 1, 2, 3), "ReduceMax<axes = [3]>(x)", True),  # It crashes at rank 5.
+        ((2, 1, 2, 2, 3), "ReduceMax<axes = [4]>(x)", False),
+    ],
+)
+def test_integers_that_no_repair_could_keep_right(shape, node, merge):
+    source = model(f"g (int64[{', '.join(map(str, shape[:-1]))}, n] x) => (y) {{ y = {node} }}")
+    keywords = {"dims": {"n": 8}, "merge": merge, "check": False}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", dynshape.DynshapeWarning)
+        session = dynshape.InferenceSession(source, None, [need(QNN)], **keywords)
+        check(session, plain(source), {"x": np.random.default_rng(0).integers(0, 2**24, shape)})

@@ -213,16 +213,25 @@ def where(node: Node, condition: Tensor, x: Tensor, other: Fill | Tensor) -> Ten
         chosen = node.raw("Where", x.axes, opposite, other, x)
     elif x.dtype.name in _SELECTABLE:
         chosen = node.raw("Where", x.axes, unfused(node, condition, x.dtype), x, other)
+        require_few_axes(node, chosen)
     else:
         wide = FLOAT32 if x.is_float else INT32 if x.dtype.itemsize < 4 else INT64
         condition = unfused(node, condition, wide)
         chosen = node.raw("Where", x.axes, condition, cast(node, x, wide), cast(node, other, wide))
+        require_few_axes(node, chosen)
         chosen = cast(node, chosen, x.dtype)
     if node.builder.target.rounds_integers and x.dtype == INT64 and other.uniform in _NARROW_ENDS:
         # QNN keeps only the low 32 bits, unless it leaves the node to the CPU. This suits both.
         op, end = _NARROW_ENDS[other.uniform]
         chosen = node.raw(op, x.axes, chosen, where(node, condition, x, end))
     return chosen.but(span=hull(x.span, other.span))
+
+
+def require_few_axes(node: Node, *tensors: Tensor) -> None:
+    """QNN takes most nodes on integers of five axes, and then fails to compile or crashes."""
+    is_at_risk = any(x.rank == 5 and x.dtype in (INT32, INT64) for x in tensors)
+    if is_at_risk and node.builder.target.rounds_integers:
+        raise Leak("the provider would have to compute on integers of five axes")
 
 
 def unfused(node: Node, condition: Tensor, dtype: DType) -> Tensor:

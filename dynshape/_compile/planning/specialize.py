@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -33,6 +33,8 @@ from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._plan.pieces import LARGEST_QUERY
 from dynshape._sizes import Expr, Point, all_dims, at_bucket
 
+_EXACT_IN_SINGLE = 2**24
+
 
 def specialize(
     graph: Graph, program: Program, bucket: Mapping[str, int], queries: Sequence[str] = ()
@@ -56,7 +58,7 @@ def specialize(
             static.input.append(helper.make_tensor_value_info(formula.name, kind, array.shape))
         else:
             static.initializer.append(numpy_helper.from_array(array, formula.name))
-    static.node.extend(map(writer.node, program.steps))
+    static.node.extend(writer.nodes(program.steps))
     for name, fact in program.outputs.items():
         if writer.name(fact.name) != name:
             static.node.append(writer.copy(fact, name))
@@ -148,6 +150,10 @@ class _NodeWriter:
         self._node_names: Counter[str] = Counter()
         self._numbers = itertools.count()
         self._names: dict[str, str] = {}
+        sizes = {n for x in program.tensors.values() if isinstance(x, Tensor) for n in x.shape}
+        self._rounds_positions = graph.target.narrows and any(
+            self._number(size) > _EXACT_IN_SINGLE for size in sizes
+        )
         made = {name for step in program.steps for name in step.outputs}
         inner = {name: x for name, x in program.facts.items() if name not in program.outputs}
         for name, fact in (*program.outputs.items(), *inner.items()):
@@ -166,7 +172,20 @@ class _NodeWriter:
     def copy(self, fact: Fact, name: str) -> NodeProto:
         return helper.make_node("Identity", [self.name(fact.name)], [name], self._unique(name))
 
-    def node(self, step: Step) -> NodeProto:
+    def nodes(self, steps: Iterable[Step]) -> Iterator[NodeProto]:
+        for step in steps:
+            node, x = self._node(step), step.facts[0] if step.facts else None
+            is_ours = step.op == "Less" != step.origin.op
+            if self._rounds_positions and is_ours and isinstance(x, Tensor) and not x.is_float:
+                # A difference is exact, and so is its sign.
+                gap, zero = (f"{node.output[0]}~{next(self._numbers)}~gap" for _ in range(2))
+                value = numpy_helper.from_array(np.zeros((), x.dtype))
+                yield helper.make_node("Constant", [], [zero], zero, value=value)
+                yield helper.make_node("Sub", node.input, [gap], gap)
+                node.input[:] = gap, zero
+            yield node
+
+    def _node(self, step: Step) -> NodeProto:
         label = f"{step.origin.name}/repair" if step.repair else step.origin.name
         node = NodeProto(name=self._unique(label), op_type=step.op, domain=step.domain or None)
         node.input.extend(map(self.name, step.inputs))
@@ -239,18 +258,30 @@ class _NodeWriter:
             nodes.append(helper.make_node(op, [x, f"{name}~sizes"], [name], name))
             return name
 
+        def expanded(x: str, rows: int, rest: Sequence[int]) -> str:
+            if (maker := dequantizers.get(x)) and max(rest) == 1:  # A fill must stay in its group.
+                name = f"{x}~{next(self._numbers)}~rows"
+                inputs = [expanded(maker.input[0], rows, rest), *maker.input[1:]]
+                nodes.append(
+                    helper.make_node(maker.op_type, inputs, [name], name, None, maker.domain)
+                )
+                return name
+            # QNN cannot expand booleans of rank 5.
+            return emit("Reshape", emit("Expand", emit("Reshape", x, 1, -1), rows, 1), rows, *rest)
+
+        dequantizers = {n.output[0]: n for n in static.node if n.op_type == "DequantizeLinear"}
         for node in static.node:
             own = [shapes.get(name, [0]) for name in node.input] if node.op_type == "Where" else []
             own = [[1] * (5 - len(shape)) + shape for shape in own]
             rows = max((shape[0] for shape in own), default=0)
             for index, (first, *rest) in enumerate(own):
                 if first == 1 < rows and all(rest) and max(map(len, own)) == 5:
-                    # QNN cannot expand booleans of rank 5.
-                    flat = emit("Expand", emit("Reshape", node.input[index], 1, -1), rows, 1)
-                    node.input[index] = emit("Reshape", flat, rows, *rest)
+                    node.input[index] = expanded(node.input[index], rows, rest)
             nodes.append(node)
+        read = {name for node in nodes for name in reads(node)} | program.outputs.keys()
+        unread = dequantizers.keys() - read
         static.ClearField("node")
-        static.node.extend(nodes)
+        static.node.extend(node for node in nodes if node.output[0] not in unread)
 
     def _unique(self, label: str) -> str:
         count = self._node_names[label]
@@ -278,7 +309,7 @@ class _NodeWriter:
         steps, _ = live(body.steps, (output.name for output in body.outputs))
         names = [f"{output.name}~{next(self._numbers)}~result" for output in body.outputs]
         return helper.make_graph(
-            [*map(self.node, steps), *map(self.copy, body.outputs, names)],
+            [*self.nodes(steps), *map(self.copy, body.outputs, names)],
             f"body~{next(self._numbers)}",
             [self.value_info(x.name, x) for x in body.inputs],
             [*map(self.value_info, names, body.outputs)],

@@ -9,7 +9,14 @@ from collections.abc import Sequence
 from dynshape._compile.ir.facts import FLOAT32, INT32, STRING, Axis, Fill, Leak, Tensor, axes_of
 from dynshape._compile.ir.merging.layouts import TensorLayout, Value
 from dynshape._compile.ir.merging.step import MergeStep
-from dynshape._compile.ir.repairs import cast, is_dequantized, viewed_as, where, widened
+from dynshape._compile.ir.repairs import (
+    cast,
+    is_dequantized,
+    require_few_axes,
+    viewed_as,
+    where,
+    widened,
+)
 from dynshape._plan.merging import SEGMENT, Place, start
 from dynshape._plan.values import SizeTensor, blank
 from dynshape._sizes import Size, at_bucket, at_least, minimum, position, product, select
@@ -78,6 +85,7 @@ def expanded(merge: MergeStep, x: Tensor, shape: Sequence[Size]) -> Tensor:
 
 def with_entries(merge: MergeStep, count: Size, fronts: Sequence[Tensor]) -> list[Tensor]:
     """Front forms for an operator that does not broadcast."""
+    require_few_axes(merge.node, *fronts)
     return [expanded(merge, front, [count, *front.shape[1:]]) for front in fronts]
 
 

@@ -26,7 +26,13 @@ from dynshape._compile.ir.merging.moves import aligned, chosen, front_for, holdi
 from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import MICROSOFT, Trait, merging_rule, rule
-from dynshape._compile.ir.repairs import above_padding, filled, may_hold_a_mask, unfused
+from dynshape._compile.ir.repairs import (
+    above_padding,
+    filled,
+    may_hold_a_mask,
+    require_few_axes,
+    unfused,
+)
 from dynshape._compile.ir.spans import any_finite, rising, within
 from dynshape._sizes import at_least, call, maximum, minimum, product, typical
 
@@ -283,6 +289,8 @@ def where(node: Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     y = pointwise(node, [unfused(node, condition, a.dtype), a, b], known=choice)
     if y.value is not None:
         return y
+    if node.repair:
+        require_few_axes(node, y)
     if (
         b.fill is Special.ZERO_OR_NAN
         and a.uniform == 0

@@ -75,12 +75,25 @@ def _real_offsets(node: Node, offsets: Tensor, axes: Sequence[tuple[Size, Size, 
     with node.repairing("count offsets in the real tensor", *(size for _, size, _ in axes)):
         for pooled, size, before in reversed(axes):
             if (room := at_bucket(pooled)) != size:
-                rows = node.op("Div", offsets, inner * room)
+                rows = _quotient(node, offsets, inner * room)
                 offsets = node.op("Sub", offsets, node.op("Mul", rows, inner * (room - size)))
             if before != 0:
                 offsets = node.op("Sub", offsets, inner * before)
             inner = inner * size
     return offsets
+
+
+def _quotient(node: Node, x: Tensor, divisor: Size) -> Tensor:
+    """An exact quotient of natural numbers. One that was rounded is corrected by its remainder."""
+
+    def rest(quotient: Tensor) -> Tensor:
+        return node.op("Sub", x, node.op("Mul", quotient, divisor))
+
+    y = node.op("Div", x, divisor)
+    if node.builder.target.narrows:
+        y = node.op("Add", y, node.op("Div", rest(y), divisor))
+        y = node.op("Sub", y, cast(node, node.op("Less", rest(y), 0), y.dtype))
+    return y
 
 
 @rule("LpPool", since=2)

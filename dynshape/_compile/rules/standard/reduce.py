@@ -43,7 +43,7 @@ from dynshape._compile.ir.merging.moves import (
 from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
-from dynshape._compile.ir.repairs import cast, filled, widened
+from dynshape._compile.ir.repairs import cast, filled, require_few_axes, widened
 from dynshape._plan.merging import Place
 from dynshape._plan.statistics import StatisticKind
 from dynshape._sizes import (
@@ -225,6 +225,8 @@ def _mean(node: Node, x: Tensor, axes: list[int], keepdims: int = 1) -> Tensor:
             divisor = 1 if is_measured(count) else call("divide", count, at_bucket(count))
         elif x.is_float:
             y = total(widened(node, x))
+        elif target.rounds_integers:  # It leaves the model's own mean to the CPU, which is exact.
+            raise Leak("the provider would round the sum of its integers", count)
         elif x.dtype.itemsize < 8 or lacks_double or target.release < _SUMS_IN_DOUBLE:
             y = total(cast(node, x, INT64))
         else:  # The halves of the terms add up exactly, so that only the whole sum is rounded.
@@ -351,15 +353,14 @@ def merged_across(
     layouts = [merge.layout(source, output=index) for index in range(len(merge.results))]
     if not packed and merge.is_plain:
         return merge.unchanged(*layouts)
-    if packed and not source.packed_axes:
-        results = merge.node.ops(
-            merge.step.op, len(layouts), unpacked(merge, x, fill), **parameters
-        )
-        return [repacked(merge, y, layout) for y, layout in zip(results, layouts, strict=True)]
-    if packed:
+    is_apart = packed and not source.packed_axes
+    if packed and not is_apart:
         x = holding(x.layout, confined(merge, x, x.layout, packed, fill))
-    results = merge.node.ops(merge.step.op, len(layouts), in_front(merge, x), **parameters)
-    return [put_back(merge, y, layout) for y, layout in zip(results, layouts, strict=True)]
+    front = unpacked(merge, x, fill) if is_apart else in_front(merge, x)
+    results = merge.node.ops(merge.step.op, len(layouts), front, **parameters)
+    require_few_axes(merge.node, front, *results)
+    back = repacked if is_apart else put_back
+    return [back(merge, y, layout) for y, layout in zip(results, layouts, strict=True)]
 
 
 def require_own_positions(x: Value, axis: int) -> None:
