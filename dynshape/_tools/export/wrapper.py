@@ -5,12 +5,13 @@ An export joins them to the core in one model. A bundle keeps them as two small 
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from dynshape._compile.ir.arithmetic import whole
 from dynshape._compile.ir.facts import FLOAT32, FLOAT64, INT64, DType, is_float
@@ -149,6 +150,23 @@ class SizeGraph(Lowering[str]):
         row = self.op("Gather", self.constant(table, dtype), self.integer(index))
         return self.part(self.op("Reshape", row, self.constant([length])), 0, length)
 
+    def pair_shared_nodes(self) -> None:
+        """Pass each vector that several nodes read through two copies, if some nodes use doubles.
+
+        OpenVINO leaves those to the CPU, and moves a lone node between them to a later part of the
+        graph. If that node has other readers, the parts then form a cycle.
+        """
+        nodes, double = [*self.graph.node], helper.make_attribute("to", TensorProto.DOUBLE)
+        if not (self._distrusts and any(double in node.attribute for node in nodes)):
+            return
+        readers = Counter(name for node in nodes for name in {*node.input})
+        self.graph.ClearField("node")
+        for node in nodes:
+            self.graph.node.append(node)
+            if readers[name := node.output[0]] > 1 and node.op_type != "SequenceAt":
+                self.graph.node[-1].output[0] = own = self.name("shared")
+                self.op("Concat", self.op("Concat", own, axis=0), axis=0, output=name)
+
     def _variable(self, variable: Variable) -> str:
         if variable.kind is Kind.POSITION:
             return self.part(self.constant(np.arange(self._length)), 0, self._length)
@@ -223,6 +241,7 @@ def wrapped(graph: Graph, case: Case, core: ModelProto, bucket: Mapping[str, int
         outer, graph.names, bucket, distrusts=graph.target.rounds_integers or graph.target.narrows
     )
     inner = _before(sizes, case)
+    sizes.pair_shared_nodes()
     made = (value.name for value in core.graph.output if value.name not in stage.inputs)
     results = {name: sizes.name("padded_result") for name in made}
     is_quantized = any(node.op_type == "DequantizeLinear" for node in core.graph.node)
