@@ -6,7 +6,9 @@ import pytest
 
 import dynshape
 from dynshape._compile.ir.registry import Trait, all_rules
+from dynshape._compile.planning.specialize import specialize
 from dynshape._runtime import VERSION
+from tests import models
 from tests.rules.cases import Case
 from tests.rules.harness import Padded, assert_same, check_session, plain, session_for
 
@@ -215,6 +217,37 @@ def test_so_do_those_that_the_model_makes(maker, value, reader, settings):
     assert session.stats().cpu_runs == 0, "the padding's own NaN raises no alarm"
     for place in range(10):
         check_session(session, with_one(value, place), oracle(with_one(value, place)))
+
+
+@pytest.mark.parametrize("settings", [{}, {"merge": True}], ids=str)
+@pytest.mark.parametrize("reader", [*READERS, "ReduceMax(t, [2])"])
+def test_so_does_an_overflow_of_float16(reader, settings):
+    nodes = "s = Mul(x, x); h = Cast<to=10>(s); c = Concat<axis=1>(h, h); w = Cast<to=1>(c)"
+    model = Case("float[b,1,n,2] x", f"{nodes}; t = Sub(w, w); y = {reader}").model
+    session, oracle = session_for(model, dims={"b": 2, "n": 8}, **settings), plain(model)
+    for count, (value, place) in enumerate([(200, 0), *((300, place) for place in range(10))]):
+        check_session(session, with_one(value, place), oracle(with_one(value, place)))
+        assert session.stats().cpu_runs == count
+
+
+@pytest.mark.parametrize(("tokens", "is_probed"), [(1, False), (4, True)])
+def test_attention_on_one_token_pays_nothing_for_that(tokens, is_probed):
+    model = Case("float16[1,1,n,2] x", "q = Mul(x, x); y = Attention(q, q, q)", 23).model
+    own = Padded(model, poisoned=False)
+    static = specialize(own.graph, own.stage.program, {"n": tokens})
+    assert any(node.op_type == "ReduceMean" for node in static.graph.node) == is_probed
+
+
+def test_so_does_a_large_weight():
+    table = np.ones((70_000, 1), "f")
+    table[7] = np.nan
+    text = "g (int64[n] ids) => (y) { t = Gather(table, ids) y = ReduceMax<axes=[0]>(t) }"
+    source = models.model(text, table=table)
+    session = session_for(onnx.load_from_string(source), dims={"n": 16})
+    for count, ids in enumerate([[1, 2, 3], *(np.roll([7, 1, 2, 3, 4], n) for n in range(5))]):
+        feeds = {"ids": np.array(ids)}
+        check_session(session, feeds, plain(onnx.load_from_string(source))(feeds))
+        assert session.stats().cpu_runs == count
 
 
 @pytest.mark.parametrize("reader", READERS)

@@ -16,6 +16,7 @@ from dynshape._compile.ir.facts import (
     MOST_KNOWN_ELEMENTS,
     Axis,
     DType,
+    Fact,
     Tensor,
     is_float,
     scalars,
@@ -36,11 +37,13 @@ from dynshape._sizes import (
     fullest,
     has_positions,
     is_measured,
+    polynomial,
     position,
     select,
     substitute,
     surely_at_least,
     surely_natural,
+    terms,
     typical,
     variables,
 )
@@ -49,6 +52,7 @@ _FRACTIONAL = (
     *("add", "subtract", "multiply", "divide", "sqrt", "single", "choose", "least", "most"),
     *("round", "round_down"),  # These may be infinite.
 )
+LARGEST_INT32 = 2**31 - 1
 _SMALL = 16  # A dim that any model should take.
 _FOLDED = (BOOL, INT32, INT64, FLOAT32, FLOAT64)
 
@@ -242,6 +246,17 @@ def bounds(x: Tensor) -> tuple[Size, Size] | None:
         if not surely_natural(step):
             return None
     return substitute(x.formula, dict.fromkeys(ends, 0)), substitute(x.formula, ends)
+
+
+def wide_magnitude(x: Fact | None) -> Size | None:
+    """How large the terms of the formula of `x` get, if they may need more than 32 bits."""
+    if not isinstance(x, Tensor) or x.formula is None or x.dtype != INT64:
+        return None
+    ends = {place(x, axis): size - 1 for axis, size in enumerate(x.shape)}
+    parts = (polynomial({atoms: abs(factor)}) for atoms, factor in terms(x.formula))
+    most: Size = sum(substitute(part, ends) for part in parts)
+    is_known = not (is_measured(most) or has_positions(most))
+    return most if is_known and max(typical(most)) > LARGEST_INT32 else None
 
 
 def plain_values(x: Tensor) -> Any:

@@ -10,12 +10,14 @@ from functools import cached_property, partial
 import numpy as np
 from onnx import NodeProto, TypeProto, helper
 
+from dynshape._compile.ir.arithmetic import LARGEST_INT32, wide_magnitude
 from dynshape._compile.ir.builder import Builder, stored
 from dynshape._compile.ir.calibration import like_its_start
 from dynshape._compile.ir.facts import FINITE, Fact, Opaque, Tensor, axes_of, scalars
 from dynshape._compile.ir.inference import reads
 from dynshape._compile.ir.measuring import measured
 from dynshape._compile.ir.node import Node
+from dynshape._compile.ir.program import Program, nested
 from dynshape._compile.ir.registry import operator
 from dynshape._compile.ir.repairs import compact
 from dynshape._compile.passes.folding import ConstantFolder, Evaluate
@@ -36,17 +38,22 @@ from dynshape._plan.signature import Input, Signature
 from dynshape._plan.values import Origin, Requirement, blank
 from dynshape._sizes import (
     Kind,
+    Point,
     Size,
     Variable,
     at_bucket,
+    at_least,
     dim,
     is_padded,
+    minimum,
     padded_dims,
+    product,
     shrinks,
     substitute,
 )
 
 _OPSET_FOR_REPAIRS = 17  # For a model that imports no operator of the default domain.
+_MOST_SCANNED_ELEMENTS = 1 << 26
 
 
 class Graph:
@@ -79,6 +86,7 @@ class Graph:
         self.reads = [reads(node) for node in self.nodes]
         self.names = {*self.constants, *(value.name for value in graph.input)}
         self.names.update(name for node in self.nodes for name in node.output)
+        self._is_finite: dict[str, bool] = {}
         self._taken = self.names | inner_names(self.nodes)
         for names in (*self.reads, self.outputs):
             if missing := set(names) - self.names:
@@ -88,6 +96,16 @@ class Graph:
         self, witness: Mapping[str, int] | None = None, trusts_nothing: bool = False
     ) -> Builder:
         return Builder(self.opsets, self._taken, self.target, witness, trusts_nothing)
+
+    def doubted(self, names: Collection[str]) -> set[str]:
+        """The large weights among these that are not finite, or that are too many to read."""
+        stored = (x for x in map(self.constants.get, names) if isinstance(x, Tensor))
+        counts = {x.name: Point({})(product(x.shape)) for x in stored if x.span == FINITE}
+        if sum(counts.values()) > _MOST_SCANNED_ELEMENTS:
+            return {*counts}
+        for name in counts.keys() - self._is_finite.keys():
+            self._is_finite[name] = bool(np.isfinite(self.model.array(name)).all())
+        return {name for name in counts if not self._is_finite[name]}
 
     def writable(self, state: Mapping[str, str | None]) -> frozenset[str]:
         """The state inputs that one node alone reads, and returns as their output."""
@@ -188,15 +206,32 @@ class Survey:
         flag = {x.name: x for x in [self.builder.failed_check] if x}
         returned = {**returned, **flag}
         program = self.builder.program(inputs, returned, self.facts | replaced | flag)
-        screening, watched = Screening(program, self.builder), to_watch(program, self.graph.target)
+        screening = Screening(program, self.builder, self.graph.doubted)
+        watched = to_watch(program, self.graph.target)
         probes = [probe(self.node_for(step.origin), step, x) for step, x in screening.operands]
         if probes:
             wanted = {x.name: x for x in probes} | dict(returned)
             program = replace(self.builder.program(inputs, wanted, program.facts), outputs=returned)
         program = replace(program, watched=(*dict.fromkeys([*watched, *(x.name for x in probes)]),))
+        if self.graph.target.narrows or self.graph.target.rounds_integers:
+            self._require_32_bits(program)
         extents = [size for size in self.builder.extents if is_padded(size)]
         stage = Static(program, self.inputs, results, self.requirements(), extents, kept=kept)
         return replace(stage, screened=screening.inputs, failure_flag=next(iter(flag), ""))
+
+    def _require_32_bits(self, program: Program) -> None:
+        """Keep what steps compute from positions within the provider's integers.
+
+        A request that breaks this is compiled at its own size, where onnxruntime folds those steps.
+        """
+        for step in nested(program.steps):
+            facts = [*map(program.tensors.get, (*step.inputs, *step.outputs))]
+            dims = padded_dims(size for x in facts for size in scalars(x))
+            for most in map(wide_magnitude, facts if dims else ()):
+                if most is not None:
+                    if at_least(LARGEST_INT32, most) == 0:  # Every request then takes that way out.
+                        most *= minimum(dim(min(dims)), 1)
+                    self.node_for(step.origin).require(most, "<=", LARGEST_INT32, real_only=True)
 
     def node_for(self, origin: Origin) -> Node:
         """A node for steps that no rule emits."""

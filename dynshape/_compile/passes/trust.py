@@ -7,24 +7,27 @@ result itself, and reports its mean in one more output, the NaN flag.
 
 Other nodes, such as a maximum, give an answer for NaN or infinity that changes with the padding.
 The inputs that reach them are *screened*. Where the model may itself make such a number on the way,
-as in a division, the graph watches the node's operand.
+as in a division or in float16, the graph watches the node's operand.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeGuard
 
 from dynshape._compile.ir.builder import Builder
 from dynshape._compile.ir.facts import FLOAT32, FLOAT64, Fact, Special, Tensor
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.program import Program, Step, nested
+from dynshape._compile.ir.program import Program, Step, live, nested
 from dynshape._compile.ir.registry import Trait
 from dynshape._compile.ir.repairs import filled, widened
 from dynshape._compile.rules.special_values import (
+    may_overflow,
     mixes_infinity,
     passes_infinity,
     sensitive_operands,
 )
 from dynshape._config.target import Target
+from dynshape._sizes import Point, at_bucket
 
 _ERF_KEEPS_NAN = (1, 32)
 
@@ -59,9 +62,13 @@ class Screening:
 
     inputs    those that must hold no NaN, and those that must be finite
     operands  those that the checks of the inputs do not vouch for, each with a step that reads it
+
+    `doubted` takes the names of tensors, and returns the weights among them that may not be finite.
     """
 
-    def __init__(self, program: Program, builder: Builder) -> None:
+    def __init__(
+        self, program: Program, builder: Builder, doubted: Callable[[set[str]], set[str]]
+    ) -> None:
         mixing = {origin for origin, _, _ in program.claimed}
         steps = (step for step in nested(program.steps) if step.origin in mixing)
         read = [(step, x) for step in steps for x in sensitive_operands(step, program.tensors)]
@@ -73,11 +80,21 @@ class Screening:
         reached = [name for name in program.inputs if name in self._reached]
         numbers = tuple(name for name in reached if name not in self._finite)
         self.inputs = numbers, tuple(name for name in reached if name in self._finite)
-        suspects, outermost = builder.suspects | self._made_from(numbers), set(program.steps)
-        # An NPU that saturates has neither NaN nor infinity.
-        is_immune = builder.target.is_npu and builder.target.saturates
-        own = {(s.claims, x.name): (s, x) for s, x in read if s in outermost and x.name in suspects}
-        self.operands = [] if is_immune and not builder.target.portable else list(own.values())
+        target, outermost = builder.target, set(program.steps)
+        self.operands: list[tuple[Step, Tensor]] = []
+        if target.is_npu and target.saturates and not target.portable:
+            return  # It has neither NaN nor infinity.
+        rounds = target.portable or target.saturates or not target.widens
+        overflowing = (s for s in self._followed if rounds and may_overflow(s, program.tensors))
+        infinite = {*numbers, *(name for step in overflowing for name in step.outputs)}
+        moved, computed = self._made_from(infinite, doubted(self._reached))
+        moved, computed = moved | builder.suspects, computed | builder.suspects
+        own = {
+            (step.claims, x.name): (step, x)
+            for step, x in read
+            if step in outermost and x.name in (moved if mixes_infinity(step) else computed)
+        }
+        self.operands += own.values()
 
     def _follow(self, step: Step) -> None:
         """Pass on what is asked of a step's results to the floats that it reads.
@@ -98,15 +115,18 @@ class Screening:
         if is_heavy or step.bodies or not (takes_mask or self._finite.isdisjoint(names)):
             self._finite.update(read)
 
-    def _made_from(self, inputs: Iterable[str]) -> set[str]:
-        """The tensors in which an infinity of these inputs may have turned to NaN."""
-        moved, computed = set(inputs), set[str]()
+    def _made_from(self, infinite: set[str], unknown: set[str]) -> tuple[set[str], set[str]]:
+        """The tensors that may not be finite, and those of them that may hold a NaN.
+
+        It starts from some that may be `infinite`, and from `unknown` ones, which may be either.
+        """
+        moved, computed = infinite | unknown, set(unknown)
         for step, read in reversed(self._followed.items()):
             if not moved.isdisjoint(read):
                 moved.update(step.outputs)
                 if not (passes_infinity(step) and computed.isdisjoint(read)):
                     computed.update(step.outputs)
-        return computed
+        return moved, computed
 
 
 def probe(node: Node, reader: Step, x: Tensor) -> Tensor:
@@ -115,6 +135,26 @@ def probe(node: Node, reader: Step, x: Tensor) -> Tensor:
     with node.repairing("check for NaN and infinity", *x.shape):
         y = widened(node, filled(node, x, 0))
         return node.op("Sub", y, y) if mixes_infinity(reader) else y
+
+
+def without_idle_probes(program: Program, bucket: Point) -> Program:
+    """The program without the probes for attention, where that takes a single token.
+
+    No other query is there to hide that token from, so its NaN spreads as it does in the model.
+    """
+    probes = {
+        x.name: (step.origin, bucket(at_bucket(x.shape[-2])))
+        for step in program.steps
+        if step.op == "Sub" and step.origin.op.endswith("Attention")
+        if step.outputs[0] in program.watched and step.inputs[0] == step.inputs[1]
+        if _is_float(x := program.tensors[step.outputs[0]]) and x.rank in (3, 4)
+    }
+    single = {origin for origin, tokens in probes.values() if tokens == 1}
+    idle = {name for name, (origin, _) in probes.items() if origin in single}
+    wanted = {*program.watched, *(y.name for y in program.outputs.values())} - idle
+    if not idle:
+        return program
+    return replace(program, steps=live(program.steps, wanted)[0], needed=program.needed - idle)
 
 
 def _may_flag_falsely(program: Program, name: str) -> bool:

@@ -25,6 +25,7 @@ from dynshape._compile.ir.inference import reads
 from dynshape._compile.ir.program import Body, Step, Verbatim, live, nested
 from dynshape._compile.ir.registry import MICROSOFT, operator
 from dynshape._compile.passes import Fact, Graph, Host, Opaque, Program, Tensor
+from dynshape._compile.passes.trust import without_idle_probes
 from dynshape._compile.rules.fusions import keep_from_lossy_fusions
 from dynshape._compile.rules.qdq import regrouped
 from dynshape._compile.rules.standard.branches import TracedCondition
@@ -44,6 +45,7 @@ def specialize(
     `queries` are as `Proof.queries`.
     """
     program = regrouped(program, graph.target, graph.opsets[""], bucket)
+    program = without_idle_probes(program, Point(bucket))
     writer = _NodeWriter(graph, program, Point(bucket))
     model = _shell(graph, program.needed - program.inputs.keys())
     if MICROSOFT not in graph.opsets and any(s.domain == MICROSOFT for s in nested(program.steps)):
@@ -197,7 +199,7 @@ class _NodeWriter:
         """Add the NaN flag: the sum of the watched tensors' means, as plain sums could overflow."""
         emit = partial(self._emit, static, nan_flag)
         means, scores = [], {step.inputs[0] for step in program.steps if step.op == "Softmax"}
-        for x in map(program.tensors.__getitem__, program.watched):
+        for x in (program.tensors[name] for name in program.watched if name in program.needed):
             # The mean of an empty tensor is NaN.
             if isinstance(x, Tensor) and all(map(self._number, x.shape)):
                 # OpenVINO cuts its graph at a scalar mean. After attention, that avoids a crash of

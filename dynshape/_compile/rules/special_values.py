@@ -71,6 +71,14 @@ def passes_infinity(step: Step) -> bool:
     return step.op in _PASSING_INFINITY
 
 
+def may_overflow(step: Step, tensors: Mapping[str, Fact]) -> bool:
+    """Whether a step may round a finite number to infinity, as ordinary data does in float16."""
+    if passes_infinity(step) and step.op != "Cast":
+        return False
+    results = (y for y in map(tensors.get, step.outputs) if isinstance(y, Tensor))
+    return any(y.dtype == "float16" and math.inf in map(abs, y.span or FINITE) for y in results)
+
+
 def sensitive_operands(step: Step, tensors: Mapping[str, Fact]) -> Iterator[Tensor]:
     """The operands of a step's node whose NaN or infinity could let padding change its result."""
     is_padded = padded_dims(size for x in step.facts for size in scalars(x))

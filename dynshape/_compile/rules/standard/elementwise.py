@@ -256,20 +256,25 @@ def power(node: Node, x: Tensor, exponent: Tensor) -> Tensor:
 
 @rule("Div", since=7, traits=POINTWISE | Trait.KEEPS_NAN)
 def divide(node: Node, a: Tensor, b: Tensor) -> Tensor:
-    return _exactly(node, pointwise(node, _divisible(node, a, b), spans.divided, _QUOTIENT))
+    return _exactly(node, a, b, spans.divided, _QUOTIENT)
 
 
 @rule("Mod", traits=POINTWISE)
 def modulo(node: Node, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
-    known = _TRUNCATED if fmod else _REMAINDER
-    return _exactly(node, pointwise(node, _divisible(node, a, b), known=known))
+    return _exactly(node, a, b, None, _TRUNCATED if fmod else _REMAINDER)
 
 
-def _exactly(node: Node, y: Tensor) -> Tensor:
-    """A quotient of positions as a constant, for a provider that rounds integer division."""
+def _exactly(
+    node: Node, a: Tensor, b: Tensor, span: spans.Bound | None, known: Arithmetic
+) -> Tensor:
+    """A division. The host does one of positions, for a provider that would round or overflow."""
+    y, target = pointwise(node, _divisible(node, a, b), span, known), node.builder.target
     wide = [axis for axis, size in enumerate(y.shape) if size != 1]
-    along = moved(y, {wide[0]: 0}, 1) if len(wide) == 1 else None
-    if along is None or not node.builder.target.rounds_integers:
+    overflows = target.narrows and arithmetic.wide_magnitude(a) is not None
+    if len(wide) != 1 or y.value is not None or not (target.rounds_integers or overflows):
+        return y
+    along = moved(y.but(formula=formula_of(node, known, [a, b], y)), {wide[0]: 0}, 1)
+    if along is None:
         return y
     return y.but(name=node.builder.vector(along, y.axes, y.dtype).name)
 
