@@ -23,6 +23,18 @@ def test_a_size_wraps_as_its_type_does():
     serve(Case("float[n] x", nodes), {"n": 8}, n=6)
 
 
+@pytest.mark.parametrize(
+    "large",
+    [
+        "m = Mod(c, int32{4}); p = Mul(m, int32{1000000000})",
+        "m = Mul(c, int32{100000000}); k = Concat<axis=0>(m, m, m, m); p = ReduceSum(k)",
+    ],
+)
+def test_a_size_may_overflow_only_for_some_requests(large):
+    nodes = f"s = Shape(x); c = Cast<to=6>(s); {large}; y = Div(p, int32{{7}})"
+    serve(Case("float[n] x", nodes), {"n": 8}, n=7)
+
+
 def test_a_short_half_precision_request_keeps_its_mean():
     case = Case("float16[n] x", "ReduceMean(x)", values={"x": (1, 2)})
     serve(case, {"n": 100_000}, n=1)

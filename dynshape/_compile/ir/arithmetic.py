@@ -157,12 +157,14 @@ def _within_range(node: Node, size: Size, dtype: DType) -> Scalar:
             raise Unknown
         wrapped = (size + limit + 1) % (2 * limit + 2) - limit - 1
         return call("single", size) if dtype == FLOAT32 else wrapped
+    # A remainder is 0 at typical sizes, so they say nothing of a large multiple of it.
+    is_steep = any(factor**2 > limit for monomial, factor in terms(size) if monomial)
     for signed in (size, -size):
         if surely_natural(1 - signed):
             continue
         if dtype == INT32 and is_measured(fullest(size)):
             node.require(signed, "<=", limit, real_only=True)
-        elif dtype == FLOAT32 or max(typical(signed)) > limit:
+        elif dtype == FLOAT32 or is_steep or max(typical(signed)) > limit:
             node.require(signed, "<=", limit)
     return size
 

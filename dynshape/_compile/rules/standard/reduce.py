@@ -3,12 +3,14 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial, reduce
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from dynshape._compile.ir.arithmetic import Unknown, in_type
 from dynshape._compile.ir.calibration import NO_TIE, NO_WEIGHT, outweighed
 from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE
 from dynshape._compile.ir.facts import (
@@ -118,7 +120,9 @@ def reduction(
         is_whole = x.dtype in (INT32, INT64) and x.rank == len(chosen) and 0 not in x.shape
         if on_sizes and x.value is not None and is_whole:
             total = reduce(on_sizes, x.value.flat)
-            return node.constant(np.full([1] * x.rank * keepdims, total, object), x.dtype)
+            with suppress(Unknown, OverflowError):  # Only the kernel says how a total overflows.
+                if in_type(node, total, x.dtype) == total:
+                    return node.constant(np.full([1] * x.rank * keepdims, total, object), x.dtype)
         source = outweighed(node, x, fill(x.dtype), chosen, margin)
         y = node.emit(reduced(x, chosen, keepdims), source)
         return y if 0 in x.shape else y.but(span=span(x))
