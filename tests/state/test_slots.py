@@ -131,7 +131,11 @@ def random_events(session, source, seed, events, tolerance=1e-4):
             case "nan" if chat:
                 stream, feeds = poisoned(session, chat, rng.choice([np.nan, np.inf, 3e38]))
                 own = chat.request(1)
-                results = session.run_many(None, [feeds, own], streams=[stream, chat.stream])
+                on_cpu = session.stats().cpu_runs
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "A request holds NaN")
+                    results = session.run_many(None, [feeds, own], streams=[stream, chat.stream])
+                assert session.stats().cpu_runs <= on_cpu + 1
                 chat.follow(own, results[1])
             case "step" if some:
                 counts = [min(rng.choice([1] * 8 + [3, 13]), room[i]) for i in some]
