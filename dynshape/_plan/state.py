@@ -131,9 +131,8 @@ class State:
             elif name == POSITIONS and self.positions.found:
                 added = self.tensors[min(self.positions.found)].added
                 added = sizes[-1] if added is None else added
-                if (added in sizes or added == 1) and not is_context:
-                    along = max((i for i, size in enumerate(sizes) if size == added), default=None)
-                    steps = np.zeros(shape) if along is None else np.indices(shape)[along]
+                if (sizes.count(added) == 1 or added == 1) and not is_context:
+                    steps = np.zeros(shape) if added == 1 else np.indices(shape)[sizes.index(added)]
                     made[name] = (self.length(given) + steps).astype(x.dtype)
         return made
 

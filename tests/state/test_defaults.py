@@ -132,6 +132,12 @@ def test_positions_are_not_made_up_if_the_cache_does_not_count_tokens():
         stream.run(None, {"x": floats(1, 2)})
 
 
+def test_positions_are_not_made_up_if_either_axis_could_be_the_tokens():
+    stream = echoing_positions("2,2", "2,2", "past,2", "Concat<axis=0>(old, x)")
+    with pytest.raises(ShapeError, match="position_ids"):
+        stream.run(None, {"x": floats(2, 2)})
+
+
 def test_positions_are_not_made_up_for_a_cache_with_spare_room():
     session = session_for(with_positions(), {"seq": [1, 8], "total": 48})
     stream = session.stream(empty_cache(session, past=16))
