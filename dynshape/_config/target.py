@@ -35,7 +35,7 @@ class Target:
     misselects: bool = False  # At rank 5, its Where cannot broadcast along the first axis.
     misscales: bool = False  # Its Resize takes the ratio of the sizes for the scale.
     turns_outputs: bool = True  # It can transpose a tensor that the graph also returns.
-    rounds_integers: bool = False  # Its integers have 32 bits and no Neg, and sums are rounded.
+    rounds_integers: bool = False  # Its integers have 32 bits and no Neg, and may be rounded.
     narrows: bool = False  # It has no doubles, and divides and compares integers as singles.
     widens: bool = False  # Unless it `saturates`, it computes float16 in single precision.
     fuses_where: bool = False  # It joins a Where with the Less before it, and rounds to float32.

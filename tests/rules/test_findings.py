@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import dynshape
+from tests import models
 from tests.rules.cases import Case
 from tests.rules.generated.providers import Device
 from tests.rules.harness import assert_same, check_session, plain, session_for
-from tests.runtime.kit import QNN, need
+from tests.runtime.kit import QNN, TOLERANCE, need
 
 
 def test_a_dim_that_only_gives_a_position_is_not_cut():
@@ -52,3 +53,27 @@ def test_a_border_on_flattened_rows_is_right_on_qnn():
     feeds = case.feeds({"k": 1, "n": 13}, np.random.default_rng(0))
     (y,) = Device(need(QNN)).session(case.model, dims={"k": 2, "n": 15}).run(None, feeds)
     assert_same(y, plain(case.model)(feeds)["y"])
+
+
+def check_on_qnn(source, dims, feeds):
+    session = dynshape.InferenceSession(source, None, [need(QNN)], dims=dims, check=False)
+    models.check(session, models.plain(source), feeds, TOLERANCE[QNN])
+    assert not session.stats().cpu_runs
+
+
+@pytest.mark.filterwarnings("ignore:.*nodes of the bucket:dynshape.DynshapeWarning")
+def test_the_fill_of_int64_is_still_low_when_qnn_passes_it_to_the_cpu():
+    source = models.model("g (int64[n] x) => (y) { y = ArgMax<select_last_index = 1>(x) }")
+    check_on_qnn(source, {"n": 4}, {"x": np.array([-4, -2, -8])})
+
+
+@pytest.mark.parametrize("room", ["n", 2501])
+def test_a_write_to_a_long_circular_cache_on_qnn(room):
+    source = models.model(
+        f"g (float[2, {room}, 1] old, float[2, m, 1] new, int64[2] at) => (y) "
+        '{ y = TensorScatter<mode = "circular">(old, new, at) }',
+        opset=24,
+    )
+    feeds = {"old": models.floats(2, 2501, 1), "new": models.floats(2, 3, 1)}
+    dims = {"m": 4, "n": 2600} if room == "n" else {"m": 4}
+    check_on_qnn(source, dims, feeds | {"at": np.array([2500, 70027])})

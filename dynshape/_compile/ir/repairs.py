@@ -51,7 +51,7 @@ from dynshape._sizes import (
 # Where has no kernel for other types in some versions of onnxruntime.
 _SELECTABLE = {"float16", "float32", "float64", "int32", "int64", "uint8", STRING.name}
 _NARROW_ENDS: Mapping[object, tuple[str, float]] = {
-    lowest(INT64): ("Min", lowest(INT32)),
+    lowest(INT64): ("Min", lowest(INT32) + 1),  # QNN widens the lowest int32 to 2**31.
     highest(INT64): ("Max", highest(INT32)),
 }
 _MOST_JOINED_AXES = 4  # Some NPUs have no And for more.

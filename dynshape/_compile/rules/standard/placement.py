@@ -51,8 +51,10 @@ def write_cache(
         starts = reshaped(node, starts, rows) if starts else node.constant(0, INT64)
         offsets = node.op("Sub", along(node, position(), cache, axis, INT64), starts)
         invalid = node.op("Less", starts, 0)
-        if mode == "circular":
-            offsets = node.op("Mod", offsets, room)
+        if mode == "circular":  # Not by Mod, which QNN computes in half precision.
+            offsets = node.op("Add", offsets, node.op("Mul", node.op("Div", starts, room), room))
+            behind = node.op("Less", offsets, 0)
+            offsets = node.op("Where", behind, node.op("Add", offsets, room), offsets)
         else:
             invalid = node.op("Or", invalid, node.op("Less", room - count, starts))
         written = node.op("And", node.op("Less", -1, offsets), node.op("Less", offsets, count))
