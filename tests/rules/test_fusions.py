@@ -346,3 +346,39 @@ def test_an_int8_layer_keeps_its_kernel_if_a_repair_reads_it_twice():
 
 def test_zeros_around_a_pool_along_a_padded_axis():
     serve(Case("float[4,2,n] x", "; u = Identity(t); ".join(PATTERNS["zeros around a pool"])), n=5)
+
+
+SATURATING = f"{rounded('x', 'd', 0.02)}; {LARGE_WEIGHTS}; c = Conv<pads=[1,1]>(d, w); "
+SATURATING += rounded("c", "r", 0.11)
+MATRIX = f"k = DequantizeLinear(int8[2,2]{{{'127,' * 4}}}, 0.01, int8{{0}})"
+DISPLACING = {
+    "a softmax": f"s = Softmax(r); {rounded('s', 'y', 0.00393, 'uint8{0}')}",
+    "a pool whose last window overhangs": "p = AveragePool<kernel_shape=[2], strides=[2], "
+    f"ceil_mode=1, count_include_pad=1>(r); {rounded('p', 'y', 0.0713)}",
+    "a product and a bias": f"t = Transpose<perm=[0,2,1]>(r); {rounded('t', 'u', 0.11)}; "
+    f"{MATRIX}; m = MatMul(u, k); y = Add(m, float[2])",
+    "a product along the padding": "t = Transpose<perm=[0,2,1]>(x); "
+    f"{rounded('t', 'u', 0.1, 'int8{110}')}; z = Neg(u); y = MatMul(r, u)",
+    "a softmax in another stage": "u = Unique(r); v = ReduceMax(u); e = Div(x, v); "
+    f"{rounded('e', 'f', 0.01)}; g = Conv(f, w); {rounded('g', 'h', 0.05)}; s = Softmax(h); "
+    + rounded("s", "y", 0.00393, "uint8{0}"),
+}
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+@pytest.mark.parametrize("kernel", DISPLACING)
+def test_one_displaced_kernel_leaves_all_in_floats(kernel):
+    case = Case("float[1,2,n] x", f"{SATURATING}; {DISPLACING[kernel]}; also = Neg(r)")
+    assert False in serve(case, n=7)[1]
+
+
+def test_kernels_stay_if_no_repair_displaces_one():
+    case = Case("float[n,2,7] x", f"{SATURATING}; {DISPLACING['a softmax']}")
+    assert True in serve(case, n=3)[1]
+
+
+@pytest.mark.parametrize("opset", [12, 18])
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_a_barrier_for_small_integers(dtype, opset):
+    nodes = "p = Pad(x, [0,0,1,0,0,1]); y = MaxPool<kernel_shape=[2]>(p)"
+    assert serve(Case(f"{dtype}[1,1,n] x", nodes, opset), n=3)[0].stats().cpu_runs == 0

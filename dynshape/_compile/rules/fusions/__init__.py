@@ -14,15 +14,19 @@ An operator between quantisers becomes an integer kernel, which may round its bi
 scale. Those kernels are how a quantised model gets its speed, so they stay wherever the model has
 them. A barrier goes only where the model itself keeps the operator and a quantiser apart.
 On x86, which kernels there are also depends on who reads each int8 value: see `_match_signs`.
+
+A repair may displace such a kernel, as the Where before a softmax does. To keep the others would
+then mix the two answers, so on the CPU provider all that can change an answer get a barrier.
 """
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from dynshape._compile.ir.facts import Fact
-from dynshape._compile.rules.fusions.patterns import norms_after_a_cast, places
+from dynshape._compile.ir.facts import INT32, INT64, Fact
+from dynshape._compile.rules.fusions.patterns import lossy_kernels, norms_after_a_cast, places
 from dynshape._compile.rules.fusions.wiring import QUANTIZE, Place, Wiring, label, origin
 from dynshape._config.target import Target
 from dynshape._model.traverse import defined, inner_names, subgraphs
@@ -72,11 +76,56 @@ def keep_from_lossy_fusions(
     changed = [place for (_, place), kept in zip(found, same, strict=True) if not kept]
     all_apart = any(not place.alone for place in (*changed, *own.values()))
     barriers = _Barriers(graph, only_cpu)
+    lost = [*own.values(), *(p for p in places(original) if label(p.reader) not in labels)]
+    lost_fusion = all_apart or any(not p.kernel and (p.before or not p.alone) for p in lost)
+    if only_cpu and _would_mix(model.graph, scopes, lost_fusion):
+        kernels = [(wiring, each[0]) for wiring in scopes for each in lossy_kernels(wiring)]
+        for wiring, place in (*kernels, *found):
+            barriers.add(wiring, place)
+        return
     for (wiring, place), kept in zip(found, same, strict=True):
         if not kept or (all_apart and not place.alone):
             barriers.add(wiring, place)
     if on_cpu:
         _match_signs(graph.graph, original, barriers, only_cpu)
+
+
+def _would_mix(model: GraphProto, scopes: Sequence[Wiring], lost_fusion: bool) -> bool:
+    """Whether the model has lossy kernels, and a graph cannot give its optimised answer.
+
+    What lies in another stage counts as lost, so that all stages decide alike.
+    """
+    labels = {origin(node)[1] for wiring in scopes for node in wiring.graph.node}
+    wanted = {
+        place.link
+        for depth, wiring in enumerate(_scopes(model, {}, {}))
+        for kernel in lossy_kernels(wiring)
+        if all(map(wiring.is_joined, kernel)) and (not depth or label(kernel[0].reader) in labels)
+        for place in kernel
+    }
+    if not wanted:
+        return False
+    return lost_fusion or bool(wanted.difference(*map(_sure_links, scopes)))
+
+
+def _sure_links(wiring: Wiring) -> Iterator[Hashable]:
+    """The links at which a kernel computes in a static graph just as it does in the model."""
+    # Static shapes make a product and its bias a Gemm, which then stays in floats.
+    terms = [name for node in wiring.graph.node if node.op_type == "Add" for name in node.input]
+    biased = {id(wiring.maker(name, "MatMul")) for name in terms}
+    for place in places(wiring):
+        if not place.kernel or not wiring.is_joined(place) or id(place.kernel) in biased:
+            continue
+        if (
+            place.before
+            and place.operand == 1
+            and not wiring.is_constant(place.before[-1].input[0])
+        ):
+            # The padding of a product holds zero points, which take part in sums that saturate.
+            b = wiring.fact(place.reader.input[1])
+            if not b or any(axis.padded for axis in b.axes[-2:]):
+                continue
+        yield place.link
 
 
 def _match_signs(graph: GraphProto, original: Wiring, add: "_Barriers", only_cpu: bool) -> None:
@@ -134,15 +183,26 @@ class _Barriers:
 
     def add(self, wiring: Wiring, place: Place) -> None:
         x = place.reader.input[place.operand]
-        op, inputs, y = "Max", [x, x], self._name(f"{x}~apart")
-        if self._only_cpu and (fact := wiring.fact(x)) and fact.is_float:
+        fact = wiring.fact(x) if self._only_cpu else None
+
+        def emit(op: str, *inputs: str, **attributes: Any) -> str:
+            y = place.reader.input[place.operand] = self._name(f"{x}~apart")
+            wiring.insert(place.reader, helper.make_node(op, inputs, [y], y, **attributes))
+            return y
+
+        # Older releases have neither Max nor Where for most types of integers.
+        is_rare = fact and fact.dtype.kind in "iu" and fact.dtype not in (INT32, INT64)
+        source = emit("Cast", x, to=TensorProto.INT64) if is_rare else x
+        op, inputs = "Max", [source, source]
+        if fact and fact.is_float:
             inputs = [x]  # The optimiser would move a Transpose past a node that reads it twice.
         elif self._by_where:
             always = numpy_helper.from_array(np.array(True), self._name("always"))
             self._model.graph.initializer.append(always)
-            op, inputs = "Where", [always.name, x, x]
-        place.reader.input[place.operand] = y
-        wiring.insert(place.reader, helper.make_node(op, inputs, [y], y))
+            op, inputs = "Where", [always.name, *inputs]
+        y = emit(op, *inputs)
+        if fact and is_rare:
+            emit("Cast", y, to=helper.np_dtype_to_tensor_dtype(fact.dtype))
 
     def after(self, wiring: Wiring, maker: NodeProto) -> None:
         """Leave the result of `maker` with one reader."""

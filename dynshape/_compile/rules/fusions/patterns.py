@@ -4,6 +4,7 @@ Each finder takes the last node of a pattern. It may find too much, but never to
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 from onnx import NodeProto, TensorProto
@@ -23,6 +24,8 @@ _AFTER_A_LAYER = MOVES | {"Add", "BatchNormalization", "Clip", "MaxPool", "Mul",
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _LIGHT_KERNELS = {"Add", "AveragePool", "GlobalAveragePool", "LeakyRelu", "Mul", "Resize"}
 _LIGHT_KERNELS |= {"Sigmoid", "Softmax"}
+# The operands of a lossy kernel that must be dequantised, and None if its result must be quantised.
+_NEEDED_LINKS = {"Conv": (0, None), "Softmax": (0, None), "Gemm": (1, 0), "MatMul": (1, 0)}
 _CARRY_QUANTIZERS = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 _FINEST_CLIPPED = 1e-6  # The optimiser compares a Clip with a quantiser's range to within 1.2e-7.
 _SAFE_DIGITS = 9  # Two such factors leave a float32 half of its range.
@@ -34,6 +37,29 @@ def places(wiring: Wiring) -> Iterator[Place]:
     for node in wiring.graph.node:
         for find in _FINDERS.get(node.op_type, ()):
             yield from find(wiring, node)
+
+
+def lossy_kernels(wiring: Wiring) -> Iterator[list[Place]]:
+    """The places of each kernel that can differ from its float form by more than a tie.
+
+    A layer's sums may saturate, and its bias is rounded. A softmax rounds its scale, and overflows
+    in short rows. A barrier at the first place leaves the operator in floats.
+    """
+    by_kernel: defaultdict[int, dict[int | None, Place]] = defaultdict(dict)
+    for place in places(wiring):
+        if place.kernel:
+            operand = place.operand if place.kernel is place.reader else None
+            by_kernel[id(place.kernel)][operand] = place
+    for found in by_kernel.values():
+        op = found[0].reader.op_type if 0 in found else ""
+        if op not in _NEEDED_LINKS or not found.keys() >= {*_NEEDED_LINKS[op]}:
+            continue
+        sources = [p.before[-1] for key, p in found.items() if key is not None and p.before]
+        zeros = [wiring.tensor(name) for node in sources for name in node.input[2:]]
+        types = [each.data_type for each in zeros if each is not None and not each.dims]
+        is_exact = op == "MatMul" and types == [TensorProto.UINT8] * 2
+        if not is_exact and {*types}.isdisjoint(_OF_16_BITS):  # There are no kernels of 16 bits.
+            yield [found[key] for key in _NEEDED_LINKS[op]]
 
 
 def _ints(node: NodeProto, name: str) -> list[int]:
