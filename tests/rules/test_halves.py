@@ -133,3 +133,20 @@ def test_a_model_that_keeps_float32_at_its_ends_can_be_exported(tmp_path):
     dynshape.export(case.model.SerializeToString(), path, dims={"n": 8})
     feeds = case.feeds({"n": 5}, np.random.default_rng(0))
     assert agree(plain(onnx.load(path))(feeds), plain(case.model)(feeds), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "casts",
+    [
+        "f = Cast<to=1>(t); h = Cast<to=10>(f); u = Cast<to=1>(h)",
+        "f = Cast<to=1>(t); u = Cast<to=10>(f); z = Cast<to=1>(u)",
+        "f = Cast<to=11>(t); u = Cast<to=10>(f); z = Transpose(u)",
+        "u = Cast<to=11>(t); z = Transpose(t)",
+        "c = Concat<axis=1>(t, t); u = Cast<to=1>(c); z = Cast<to=1>(t)",
+        "h = CastLike(t, x); u = CastLike(h, x); z = Transpose(u)",
+    ],
+)
+def test_a_chain_of_casts_overflows_where_it_does_in_onnxruntime(casts):
+    case = Case("float16[n,2] x", f"t = Mul(x, x); {casts}; y = Sqrt(u)", values={"x": (260, 400)})
+    feeds = case.feeds({"n": 3}, np.random.default_rng(0))
+    check_session(session_for(case.model, dims={"n": 4}), feeds, plain(case.model)(feeds))

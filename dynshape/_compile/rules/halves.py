@@ -7,8 +7,9 @@ this is settled on the model's own graph, by explicit casts. Repairs then work i
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 
+import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper
 
 from dynshape._compile.ir.facts import Opaque
@@ -17,6 +18,8 @@ from dynshape._compile.ir.registry import Trait, operator_of
 from dynshape._model.traverse import all_nodes, defined, inner_names, subgraphs
 
 _HALF, _SINGLE = TensorProto.FLOAT16, TensorProto.FLOAT
+_FLOATS = (_HALF, _SINGLE, TensorProto.DOUBLE)
+_NUMBERS = {*range(TensorProto.FLOAT, TensorProto.UINT64 + 1)} - {TensorProto.STRING}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 _COPYING = ("Identity", "Cast")
 _CASTS = ("Cast", "CastLike")  # The second becomes the first, but only after the optimiser has run.
@@ -60,12 +63,15 @@ class _Rewriter:
         nodes, types = graph.node, self._types(graph, outer)
         halves = {name for name, kind in types.items() if kind == _HALF}
         wide = self._in_single_precision(graph, types, halves)
-        rounded = {value.name for value in graph.output}
-        rounded.update(
-            name for i, node in enumerate(nodes) if i not in wide for name in reads(node)
-        )
         singles: dict[str, str] = {}
+        added: set[str] = set()  # The results of the casts that onnxruntime adds.
         result = []
+
+        def convert(x: str, y: str, to: int, label: str = "") -> None:
+            result.append(helper.make_node("Cast", [x], [y], label or None, to=to))
+            types[y] = to
+            added.add(y)
+
         for index, original in enumerate(nodes):
             node = NodeProto()
             node.CopyFrom(original)
@@ -79,20 +85,19 @@ class _Rewriter:
             for name in node.input:
                 if name in halves and name not in singles:
                     singles[name] = self._name(name)
-                    result.append(helper.make_node("Cast", [name], [singles[name]], to=_SINGLE))
-            made = [name for name in node.output if name in halves]
-            singles.update({name: self._name(name) for name in made})
+                    convert(name, singles[name], _SINGLE)
+            made = {name: self._name(name) for name in node.output if name in halves}
             node.name = node.name or next(filter(None, node.output))
-            for names in (node.input, node.output):
-                names[:] = [singles.get(name, name) for name in names]
+            node.input[:] = [singles.get(name, name) for name in node.input]
+            node.output[:] = [made.get(name, name) for name in node.output]
             for attribute in node.attribute:
                 if attribute.name in _TYPE_ATTRIBUTES and attribute.i == _HALF:
                     attribute.i = _SINGLE
             result.append(node)
-            for name in filter(rounded.__contains__, made):
-                label = f"{name}~rounded"
-                result.append(helper.make_node("Cast", [singles[name]], [name], label, to=_HALF))
-        return result
+            for name, single in made.items():
+                types[single] = _SINGLE
+                convert(single, name, _HALF, f"{name}~rounded")
+        return _CastChains(result, types, added, {y.name for y in graph.output}).shortened()
 
     def _in_single_precision(
         self, graph: GraphProto, types: Mapping[str, int], halves: set[str]
@@ -126,28 +131,16 @@ class _Rewriter:
             names = [*filter(None, node.input), *filter(None, node.output)]
             if halves.isdisjoint(names) or any(subgraphs(node)) or not all(map(types.get, names)):
                 continue
-            is_widened = readers[index] <= lacking and index not in returning
-            if index in copies or (index in casts and node.output[0] not in halves):
-                is_wide = makers.get(node.input[0]) in wide  # It takes the unrounded value.
-            elif index in casts and node.input[0] in halves:
-                is_dropped = readers[index] <= lacking | casts and index not in returning
-                is_wide = makers.get(node.input[0]) in wide and is_dropped
-            elif index in casts:
-                # A cast to float16 cancels against the one that onnxruntime adds for a reader.
-                cancels = types[node.input[0]] == _SINGLE and casts.isdisjoint(readers[index])
-                is_wide = not lacking.isdisjoint(readers[index]) and (is_widened or cancels)
-            else:
-                op = operator_of(node, self._opsets)
-                first = node.input[: len(op.schema.inputs)] if op.schema else node.input
-                made = makers.keys() & node.input
-                before = {makers[name] for name in made & halves.intersection(first)}
-                is_lone = before <= lacking and is_widened and op.rule is not None
-                is_lone &= not halves.isdisjoint(node.output)  # A quantiser reads float16.
-                is_fed = made if node.op_type == "DequantizeLinear" else made & halves
-                is_wide = index in lacking or (is_lone and bool(is_fed))
-            if is_wide:
+            op = operator_of(node, self._opsets)
+            first = node.input[: len(op.schema.inputs)] if op.schema else node.input
+            made = makers.keys() & node.input
+            before = {makers[name] for name in made & halves.intersection(first)}
+            is_lone = before | readers[index] <= lacking and index not in returning
+            is_lone &= not halves.isdisjoint(node.output)  # A quantiser reads float16.
+            is_fed = made if node.op_type == "DequantizeLinear" else made & halves
+            if index in lacking or (is_lone and is_fed and op.rule):
                 wide.add(index)
-        return wide
+        return wide - casts - copies
 
     def _lacks_kernel(self, node: NodeProto) -> bool:
         """Whether a node surely has no float16 kernel. A custom operator may have any."""
@@ -180,6 +173,74 @@ class _Rewriter:
         while name in self._taken:
             name += "~"
         self._taken.add(name)
+        return name
+
+
+class _CastChains:
+    """Shortens chains of casts as onnxruntime does, and in its order, which decides what rounds."""
+
+    def __init__(
+        self, nodes: list[NodeProto], types: Mapping[str, int], added: Set[str], returned: Set[str]
+    ) -> None:
+        self._nodes, self._types, self._added = nodes, types, added
+        self._copied: dict[str, str] = {}
+        self._readers: defaultdict[str, list[NodeProto]] = defaultdict(list)
+        for node in nodes:
+            kinds = {types.get(name, 0) for name in (*node.input, *node.output)}
+            if node.op_type in _COPYING and len(kinds) == 1 and all(kinds):
+                self._copied[node.output[0]] = node.input[0]
+                continue
+            for name in node.input[:1] if node.op_type in _CASTS else reads(node):
+                self._readers[self._source(name)].append(node)
+        self._returned, self._kept = {*map(self._source, returned)}, returned
+
+    def shortened(self) -> list[NodeProto]:
+        casts = [n for n in self._nodes if self._is_cast(n) and n.output[0] not in self._copied]
+        casts.sort(key=lambda node: (node.output[0] in self._added, node.op_type != "Cast"))
+        for node in filter(self._is_cast, casts):
+            self._bypass(node)
+        needed, live = {*self._kept}, []
+        for node in reversed(self._nodes):
+            if node.op_type not in _CASTS + _COPYING or node.output[0] in needed:
+                node.input[:] = [self._source(n) if n in self._added else n for n in node.input]
+                needed.update(reads(node))
+                live.append(node)
+        return live[::-1]
+
+    def _bypass(self, first: NodeProto) -> None:
+        """Cancel each cast that undoes `first`, and drop `first` if only casts read it."""
+        x, y, types = self._source(first.input[0]), first.output[0], self._types
+        after = [*filter(self._is_cast, self._readers[y])]
+        kinds = {types[x], types[y], *(types[node.output[0]] for node in after)}
+        if _HALF not in kinds or types[y] not in _FLOATS:
+            return
+        widened = [node.output[0] for node in after if node.output[0] not in self._added]
+        if y not in self._added and self._loses(x, y) and any(self._loses(z, y) for z in widened):
+            return  # The model itself asks for this rounding.
+        is_dropped = bool(after) and after == self._readers[y] and y not in self._returned
+        for node in after:
+            z = node.output[0]
+            if types[z] == types[x] and z not in self._returned:
+                node.CopyFrom(helper.make_node("Identity", [x], [z], node.name))
+                self._copied[z] = x
+                self._readers[x] += self._readers[z]
+            elif is_dropped:
+                node.input[0] = x
+                self._readers[x].append(node)
+        if is_dropped:
+            self._readers[x].remove(first)
+
+    def _is_cast(self, node: NodeProto) -> bool:
+        ends = (*node.input[:1], *node.output)
+        return node.op_type in _CASTS and all(self._types.get(name) in _NUMBERS for name in ends)
+
+    def _loses(self, x: str, y: str) -> bool:
+        source, result = (helper.tensor_dtype_to_np_dtype(self._types[name]) for name in (x, y))
+        return not np.can_cast(source, result)
+
+    def _source(self, name: str) -> str:
+        while name in self._copied:
+            name = self._copied[name]
         return name
 
 
