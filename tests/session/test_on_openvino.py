@@ -126,3 +126,14 @@ def test_an_export_fails_if_a_size_would_overflow_32_bits(tmp_path):
     check(plain(path), plain(source), feeds)
     with pytest.raises(Exception, match="needs_64_bits"):
         ort.InferenceSession(path, None, [provider], enable_fallback=0).run(None, feeds)
+
+
+def test_a_recurrent_layer_with_quantised_weights():
+    source = model(
+        "g (float[n, 1, 8] x) => (y) <float step = {0.004}, uint8 zero = {128}> "
+        "{ w = DequantizeLinear(a, step, zero) r = DequantizeLinear(b, step, zero) "
+        'y = LSTM<hidden_size = 4, direction = "bidirectional">(x, w, r) }',
+        a=np.random.default_rng(0).integers(0, 255, (2, 16, 8), np.uint8),
+        b=np.random.default_rng(1).integers(0, 255, (2, 16, 4), np.uint8),
+    )
+    check_on_openvino(source, {"x": floats(5, 1, 8)})

@@ -1,6 +1,7 @@
 """Other forms for some steps that providers get wrong, or cannot compile, in a quantised graph."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from onnx import TensorProto
 
@@ -21,6 +22,10 @@ def detoured(writer: Writer, steps: Sequence[Step]) -> list[Step]:
         for step in steps:
             if _widens_int32(writer, step, is_read=step.outputs[0] in read_by_nodes):
                 _multiply(writer, step)
+            elif dequantizer := _sliced_weights(writer, step):
+                stored, *scale = dequantizer.inputs
+                part = writer.add(step, "Slice", stored, *step.inputs[1:], **step.attributes)
+                result.append(replace(dequantizer, inputs=[part, *scale], outputs=step.outputs))
             elif _has_risky_rows(writer, step):
                 _gather_longer_rows(writer, step)
             elif _gathers_channels(writer, step):
@@ -58,6 +63,15 @@ def _multiply(writer: Writer, step: Step) -> None:
     wide = [writer.add(step, "Cast", name, to=TensorProto.DOUBLE) for name in step.inputs[:2]]
     product = writer.add(step, "Mul", *wide)
     writer.add(step, "Cast", product, result=step.outputs[0], to=TensorProto.FLOAT)
+
+
+def _sliced_weights(writer: Writer, step: Step) -> Step | None:
+    """The dequantiser of weights that a repair slices, if it can come after the slice.
+
+    The slice is then folded. OpenVINO's recurrent layers refuse weights that are not constant.
+    """
+    maker = writer.makers.get(step.inputs[0]) if step.repair and step.op == "Slice" else None
+    return maker if maker and writer.is_stored(step.inputs[0]) and writer.grid_of(maker) else None
 
 
 def _gathered(step: Step) -> Tensor | None:

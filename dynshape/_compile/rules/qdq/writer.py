@@ -31,8 +31,8 @@ class Writer:
         self.in_model = {fact.name for fact in program.facts.values()}
         self._program, self._point = program, point
         self._constants = {each.name: each for each in program.size_tensors}
-        self._makers = {name: step for step in nested(program.steps) for name in step.outputs}
-        self._taken = {*program.needed, *program.facts, *self._makers}
+        self.makers = {name: step for step in nested(program.steps) for name in step.outputs}
+        self._taken = {*program.needed, *program.facts, *self.makers}
         self._numbers = itertools.count()
 
     def program(self, steps: Sequence[Step]) -> Program:
@@ -55,7 +55,7 @@ class Writer:
 
     def is_stored(self, name: str) -> bool:
         """Whether a tensor is a weight, as it is stored or dequantised."""
-        maker = self._makers.get(name)
+        maker = self.makers.get(name)
         if maker and Trait.DEQUANTIZES in maker.traits:
             return self.is_stored(maker.inputs[0])
         return not maker and name not in self._program.inputs
