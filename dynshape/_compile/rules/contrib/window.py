@@ -55,9 +55,12 @@ def quantized_mean(node: Node, x: Tensor, *scales: Tensor, channels_last: int = 
     with node.repairing("divide the sum by the real count", *sizes):
         # The kernel's own steps, in its order, so that the same halves are rounded.
         offsets = node.op("Sub", cast(node, x, INT32), cast(node, x_zero, INT32))
-        total = cast(node, node.op("ReduceSum", offsets, axes=[*space]), FLOAT32)
-        ratio = node.op("Div", x_scale, node.op("Mul", y_scale, product(sizes)))
-        mean = node.op("Mul", total, ratio)
+        if node.builder.target.saturates:  # The sum of 257 elements may overflow a half.
+            total = node.op("ReduceMean", cast(node, offsets, FLOAT32), axes=[*space])
+        else:
+            total = cast(node, node.op("ReduceSum", offsets, axes=[*space]), FLOAT32)
+            y_scale = node.op("Mul", y_scale, product(sizes))
+        mean = node.op("Mul", total, node.op("Div", x_scale, y_scale))
         return node.op("QuantizeLinear", mean, node.constant(1, FLOAT32), y_zero)
 
 

@@ -72,8 +72,9 @@ def statistics(
         return Statistics(deviation, spread, mean, unit)
     mean = node.op("ReduceMean", x, axes=axes) if centre else None
     deviation = node.op("Sub", x, mean) if mean else x
-    if node.type == "LayerNormalization":
-        # Its kernel keeps a running mean, which is exact for a flat row even if the sum is not.
+    if node.type == "LayerNormalization" or (mean and node.builder.target.saturates):
+        # That kernel keeps a running mean, which is exact for a flat row even if the sum is not.
+        # In half precision, the rounding of a mean far from 0 is a large part of the deviation.
         deviation = node.op("Sub", deviation, node.op("ReduceMean", deviation, axes=axes))
     offset: Tensor | float = epsilon
     if node.builder.target.saturates:
