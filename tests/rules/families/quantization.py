@@ -129,6 +129,12 @@ CASES = [
         values={"a": (200, 255)},
         empty=False,
     ),
+    Case(
+        "uint8[n,m] a, int8[n,m] b",
+        "r = Reshape(a, [1,-1]); c = Reshape(b, [-1,1]); y = MatMulInteger(r, c)",
+        values={"a": (100, 255), "b": (40, 127)},
+        empty=False,
+    ),
     Case("uint8[k,2,n] x", "ConvInteger<pads=[1,1]>(x, uint8[2,2,3], uint8{3})"),
     Case("uint8[k,2,n] x", f"QLinearConv<pads=[1,1]>(x, {_IN}, uint8[2,2,3], {_IN}, {_OUT})"),
 ]
