@@ -27,7 +27,15 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 
 from dynshape._compile.ir.facts import INT32, INT64, Fact
 from dynshape._compile.rules.fusions.patterns import lossy_kernels, norms_after_a_cast, places
-from dynshape._compile.rules.fusions.wiring import QUANTIZE, Place, Wiring, label, origin
+from dynshape._compile.rules.fusions.wiring import (
+    DEQUANTIZE,
+    MOVES,
+    QUANTIZE,
+    Place,
+    Wiring,
+    label,
+    origin,
+)
 from dynshape._config.target import Target
 from dynshape._model.traverse import defined, inner_names, subgraphs
 
@@ -114,18 +122,20 @@ def _sure_links(wiring: Wiring) -> Iterator[Hashable]:
     terms = [name for node in wiring.graph.node if node.op_type == "Add" for name in node.input]
     biased = {id(wiring.maker(name, "MatMul")) for name in terms}
     for place in places(wiring):
-        if not place.kernel or not wiring.is_joined(place) or id(place.kernel) in biased:
-            continue
-        if (
-            place.before
-            and place.operand == 1
-            and not wiring.is_constant(place.before[-1].input[0])
-        ):
-            # The padding of a product holds zero points, which take part in sums that saturate.
-            b = wiring.fact(place.reader.input[1])
-            if not b or any(axis.padded for axis in b.axes[-2:]):
-                continue
-        yield place.link
+        is_kept = place.kernel and wiring.is_joined(place) and id(place.kernel) not in biased
+        if is_kept and not (place.operand == 1 and _may_sum_padding(wiring, place)):
+            yield place.link
+
+
+def _may_sum_padding(wiring: Wiring, weights: Place) -> bool:
+    """The padding of a product holds zero points, which take part in the sums that saturate."""
+    if not weights.before or wiring.is_constant(weights.before[-1].input[0]):
+        return False
+    # The facts of a merged graph do not show its padding, but a Where clears it.
+    operands, past = weights.reader.input[:2], MOVES | {QUANTIZE, DEQUANTIZE}
+    is_cleared = any(wiring.chain(name, ["Where"], past) for name in operands)
+    b = wiring.fact(operands[1])
+    return is_cleared or not b or any(axis.padded for axis in b.axes[-2:])
 
 
 def _match_signs(graph: GraphProto, original: Wiring, add: "_Barriers", only_cpu: bool) -> None:
