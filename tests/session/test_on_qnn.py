@@ -174,3 +174,22 @@ def test_integers_that_no_repair_could_keep_right(shape, node, merge):
         warnings.simplefilter("ignore", dynshape.DynshapeWarning)
         session = dynshape.InferenceSession(source, None, [need(QNN)], **keywords)
         check(session, plain(source), {"x": np.random.default_rng(0).integers(0, 2**24, shape)})
+
+
+def test_an_instance_norm_far_from_zero():
+    source = model(
+        "g (float[1, 2, n] x) => (y) <float[2] scale = {1, 2}, float[2] bias = {0, 1}> "
+        "{ y = InstanceNormalization(x, scale, bias) }"
+    )
+    feeds = {"x": np.float32([[[301, 297.5, 302.25], [-2001, -2010, -1995]]])}  # All are halves.
+    check(on_qnn(source, {"n": 64}), plain(source), feeds, 0.005)
+
+
+@pytest.mark.filterwarnings("ignore:.*nodes of the bucket:dynshape.DynshapeWarning")
+def test_a_quantised_mean_whose_sum_overflows_a_half():
+    source = model(
+        "g (uint8[1, 2, n] x) => (y) <float step = {0.05}, uint8 zero = {10}> "
+        "{ y = com.microsoft.QLinearGlobalAveragePool(x, step, zero, step, zero) }"
+    )
+    session = dynshape.InferenceSession(source, None, [need(QNN)], dims={"n": 512}, check=False)
+    check(session, plain(source), {"x": np.full((1, 2, 400), 200, np.uint8)})
