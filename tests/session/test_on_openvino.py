@@ -1,5 +1,7 @@
 """Forms that OpenVINO gets wrong, and that a repaired graph must therefore avoid."""
 
+import warnings
+
 import numpy as np
 import onnxruntime as ort
 import pytest
@@ -137,3 +139,34 @@ def test_a_recurrent_layer_with_quantised_weights():
         b=np.random.default_rng(1).integers(0, 255, (2, 16, 4), np.uint8),
     )
     check_on_openvino(source, {"x": floats(5, 1, 8)})
+
+
+@pytest.mark.parametrize(("mixed", "size"), [("Identity(m)", 16), ("BitwiseXor(m, r)", 7)])
+def test_a_hash_of_positions_does_not_overflow_32_bits(mixed, size, tmp_path):
+    source = model(
+        "g (float[n] x) => (float[n] y) { s = Size(x) r = Range(zero, s, one) m = Mul(r, prime) "
+        f"h = {mixed} i = Mod(h, s) y = Gather(x, i) }}",
+        18,
+        zero=np.array(0),
+        one=np.array(1),
+        prime=np.array(2654435761),
+    )
+    provider, path, feeds = need(OPENVINO), tmp_path / "out.onnx", {"x": floats(7)}
+    with warnings.catch_warnings(action="ignore", category=dynshape.DynshapeWarning):
+        session = dynshape.InferenceSession(source, None, [provider], dims={"n": 16}, check=False)
+        check(session, plain(source), feeds, TOLERANCE[OPENVINO])
+    assert [bucket.sizes for bucket in session.stats().buckets] == [{"n": size}]
+    with pytest.raises(Exception, match=r"needs_64_bits|the export would fail"):
+        dynshape.export(source, path, dims={"n": 16})
+        ort.InferenceSession(path, None, [provider], enable_fallback=0).run(None, feeds)
+
+
+def test_an_export_that_computes_in_doubles_loads(tmp_path):
+    source = model(
+        'g (float[1,1,2,n] x) => (y) { y = Resize<mode="linear">(x, "", scales) }',
+        scales=np.float32([1, 1, 1, 1.3]),
+    )
+    provider, path = need(OPENVINO), tmp_path / "out.onnx"
+    dynshape.export(source, path, dims={"n": 1024})
+    exported = ort.InferenceSession(path, None, [provider], enable_fallback=0)
+    check(exported, plain(source), {"x": floats(1, 1, 2, 971)}, TOLERANCE[OPENVINO])
