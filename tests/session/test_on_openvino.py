@@ -170,3 +170,24 @@ def test_an_export_that_computes_in_doubles_loads(tmp_path):
     dynshape.export(source, path, dims={"n": 1024})
     exported = ort.InferenceSession(path, None, [provider], enable_fallback=0)
     check(exported, plain(source), {"x": floats(1, 1, 2, 971)}, TOLERANCE[OPENVINO])
+
+
+def test_an_axis_whose_positions_are_not_exact_in_single_precision():
+    source = model("g (uint8[n] x, int64[1] i) => (y) { y = Gather(x, i) }")
+    x = np.full(2**24 + 1, 2, np.uint8)
+    x[-1] = 1
+    keywords = {"dims": {"n": 2**24 + 8}, "check": False}
+    session = dynshape.InferenceSession(source, None, [need(OPENVINO)], **keywords)
+    check(session, plain(source), {"x": x, "i": np.array([2**24])})
+    assert not session.stats().cpu_runs
+
+
+def test_pooled_indices_that_are_not_exact_in_single_precision():
+    source = model(
+        "g (float[1, 1, h, w] x) => (y, z) "
+        "{ a = Neg(x) y, z = MaxPool<kernel_shape = [1, 1], strides = [1, 5000]>(a) }"
+    )
+    keywords = {"dims": {"h": 4200, "w": 4099}, "check": False}
+    session = dynshape.InferenceSession(source, None, [need(OPENVINO)], **keywords)
+    check(session, plain(source), {"x": np.ones((1, 1, 4200, 3), np.float32)})
+    assert not session.stats().cpu_runs
