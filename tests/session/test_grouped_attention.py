@@ -6,6 +6,7 @@ import pytest
 
 import dynshape
 from dynshape._runtime import VERSION
+from tests import models
 from tests.rules.cases import Case
 from tests.rules.harness import assert_same, plain
 from tests.runtime.kit import NO_CPU, QNN, TOLERANCE, need, options
@@ -117,3 +118,22 @@ def test_a_window_of_no_keys_gives_weights_of_zero():
     feeds = case.feeds({"seq": 3}, np.random.default_rng(0))
     (weights,) = warmed(case, {"seq": 8}).run(["w"], feeds)
     assert_same(weights, plain(case.model)(feeds)["w"])
+
+
+@pytest.mark.parametrize("scores", ["", ", scores"])
+def test_standard_attention_that_returns_its_cache(scores):
+    """onnxruntime 1.23 returns no cache unless it takes one, and masks a score twice over."""
+    source = models.model(
+        "g (float[1, 2, n, 4] q, float[1, 1, n, 4] k, float[1, 1, past, 4] old, bool[n, t] m) "
+        f"=> (y, keys, values{scores}) {{ y, keys, values{scores} = "
+        "Attention<is_causal = 1, qk_matmul_output_mode = 2>(q, k, k, m, old, old) }",
+        opset=23,
+    )
+    q, k, old = models.floats(1, 2, 3, 4), models.floats(1, 1, 3, 4), models.floats(1, 1, 2, 4)
+    feeds = {"q": q, "k": k, "old": old, "m": np.tri(3, 5, dtype=bool)}
+    dims = {"n": 4, "past": 4}
+    if scores and VERSION < (1, 32):
+        dims = dict.fromkeys(["n", "past", "t"], "exact")
+    session = dynshape.InferenceSession(source, dims=dims)
+    models.check(session, models.plain(source), feeds)
+    assert not session.stats().cpu_runs

@@ -165,7 +165,9 @@ def _fused(node: Node, given: _Operands) -> tuple[Tensor, Tensor]:
     q, k, v = _aligned(node, q, k, v, rescale="scale" not in form)
     shapes = [[*q.shape[:3], v.shape[3]], k.shape, v.shape, [*q.shape[:3], keys]]
     lengths = lengths and at_most(node, lengths, keys)
-    y, _, _, scores = node.emit_all(shapes, q, k, v, bias, None, None, lengths, **changes)
+    # The cache is joined already, and an old kernel refuses to return one that it was not given.
+    bare = replace(node, wanted=[node.wants(0), *[False, False, True] * node.wants(3)])
+    y, _, _, scores = bare.emit_all(shapes, q, k, v, bias, None, None, lengths, **changes)
     return y, scores
 
 
@@ -173,6 +175,9 @@ def _refuse_old_forms(node: Node, given: _Operands) -> None:
     queries, keys = given.queries, given.keys
     if given.lengths and _is_ordered(node) and (is_padded(queries) or is_padded(keys)):
         raise Leak("old versions of onnxruntime disagree on where its queries lie", queries, keys)
+    is_folded = is_padded(keys) or given.start != 0
+    if node.wants(3) and (given.bias or _is_ordered(node)) and is_folded:
+        raise Leak("old versions of onnxruntime give its masked scores values of their own", keys)
     lacks_a_mask = given.q.dtype != FLOAT32 and (given.lengths or node.wants(3))
     if is_padded(keys) and (node.parameters.get("softcap") or lacks_a_mask):
         raise Leak("old versions of onnxruntime cannot mask the keys of this form", keys)
