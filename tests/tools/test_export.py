@@ -351,3 +351,10 @@ def test_each_function_of_sizes_is_exported(function):
     for real in range(12):
         (result,) = session.run(None, {"n": np.array([real])})
         np.testing.assert_array_equal(result, Point({"n": real}).scalar(size))
+
+
+def test_an_input_of_integers_with_five_axes(tmp_path):
+    source = model("g (int64[1, n, 1, 2, 1] x) => (y) { y = Cast<to = 1>(x) }")
+    dynshape.export(source, tmp_path / "out.onnx", dims={"n": 4})
+    feeds = {"x": np.arange(6).reshape(1, 3, 1, 2, 1)}
+    check(ort.InferenceSession(tmp_path / "out.onnx"), plain(source), feeds)
