@@ -21,8 +21,9 @@ from dynshape._compile.ir.registry import Rule, Trait, is_random, operator_of
 from dynshape._compile.passes.state import in_parts
 from dynshape._compile.rules.bands import follow_band
 from dynshape._compile.rules.special_values import follow_suspects
+from dynshape._compile.rules.standard.loops import check_for_steps
 from dynshape._errors import logger
-from dynshape._model.traverse import all_nodes
+from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._plan.case import LeakingNode
 from dynshape._plan.values import Origin
 from dynshape._signals import unless_signalled
@@ -88,6 +89,10 @@ class Walk:
                 # If the model itself fixes these sizes, a plain session infers the same.
                 if unreliable and (any(map(scalars, inputs)) or self.builder.witness is not None):
                     self.builder.unreliable = self._origin(proto)
+                if any(subgraphs(proto)):
+                    op = operator_of(proto, self.builder.opsets)
+                    node = Node(self.builder, self, op, self._origin(proto), {})
+                    check_for_steps(node, proto, self.facts)
                 outputs = self.as_it_is(proto, inferred=not unreliable)
                 # A real size as a value is harmless, unless it may decide a shape.
                 if not reaching or all(isinstance(fact, Tensor) for fact in outputs):

@@ -1,11 +1,11 @@
 """Scan and Loop. ONNX infers no shape for the results of a Loop, so most become a Scan."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, reduce
 
 import numpy as np
-from onnx import GraphProto, ValueInfoProto, numpy_helper
+from onnx import GraphProto, NodeProto, ValueInfoProto, numpy_helper
 
 from dynshape._compile.ir.allocation import allocated
 from dynshape._compile.ir.dependence import GLOBAL
@@ -14,6 +14,7 @@ from dynshape._compile.ir.facts import (
     INT32,
     INT64,
     Axis,
+    Fact,
     Items,
     Leak,
     Tensor,
@@ -29,6 +30,7 @@ from dynshape._compile.rules.standard.control import Emitter, either, known, sub
 from dynshape._compile.rules.standard.layout import moved_axis
 from dynshape._compile.rules.standard.reshape import reshaped
 from dynshape._compile.rules.standard.sequences import items
+from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._sizes import (
     Size,
     all_dims,
@@ -186,6 +188,28 @@ def loop(
     body: GraphProto,
 ) -> list[Tensor]:
     return _Loop(node, body, states).results(trips, condition)
+
+
+def check_for_steps(node: Node, proto: NodeProto, facts: Mapping[str, Fact]) -> None:
+    """Watch the loops in a node that is emitted as it is.
+
+    With no step, what a loop collects has its inferred shape, which static sizes change.
+    """
+    nodes = list(all_nodes([proto]))
+    stored = {t.name: t for each in nodes for body in subgraphs(each) for t in body.initializer}
+    for each in nodes:
+        if each.op_type != "Loop" or len(each.output) <= len(each.input[2:]):
+            continue
+        for name in filter(None, each.input[:2]):
+            x = node.builder.literal(stored[name]) if name in stored else facts.get(name)
+            if not isinstance(x, Tensor) or set(x.shape) - {1}:
+                node.builder.unreliable = node.origin
+            elif known(starts := x if x.dtype == BOOL else node.op("Less", 0, x)) == 1:
+                continue
+            elif node.builder.conditional:
+                node.builder.unreliable = node.origin
+            else:
+                check_in_graph(node, starts)
 
 
 class _Loop:
@@ -359,8 +383,6 @@ class _Loop:
 
     def _open_ended(self, trips: Tensor | None, condition: Tensor | None) -> list[Tensor]:
         """A loop that the data may stop, as it stops a decoder. The body may still see the step."""
-        if self.collects:
-            self._check_for_a_step(trips, condition)
         try:
             with self.node.builder.attempt():
                 return self._as_loop(trips, condition)
@@ -373,16 +395,6 @@ class _Loop:
                 raise
         with self._measuring():
             return self._until_stopped(most, condition or self.yes)
-
-    def _check_for_a_step(self, trips: Tensor | None, condition: Tensor | None) -> None:
-        """With no step, what a loop collects has its inferred shape, which static sizes change."""
-        node = self.node
-        if node.builder.conditional:
-            node.builder.unreliable = node.origin
-            return
-        for starts in filter(None, (trips and node.op("Less", 0, trips), condition)):
-            if known(starts) != 1:
-                check_in_graph(node, starts)
 
     def _until_stopped(self, most: Size, condition: Tensor) -> list[Tensor]:
         """A Scan over the most steps that it can take, which skips those after it has stopped."""
