@@ -196,7 +196,7 @@ class CaseRouter:
             route = self.through(case, case.stages[0], sizes)
         else:
             route = Staged(self, case, sizes, self._resources.leftovers)
-        is_usual = case is self.first and not (case.leaks and case.has_empty_tensor(sizes))
+        is_usual = case is self.first and not case.leaks and case.ladders.keys() >= {*case.free}
         return Guarded(route, self, may_be_refused=not is_usual)
 
     def stage(self, case: Case, stage: Stage) -> StageRouter:
@@ -340,8 +340,9 @@ class CaseRouter:
 class Guarded(Route):
     """Runs `route`, and asks `router` for another route if a guard or a graph fails.
 
-    An unusual request `may_be_refused` by onnxruntime's shape inference, which sees its sizes only
-    in a static graph, and is stricter than the kernels.
+    An unusual request, or a node that no rule took, `may_be_refused` by onnxruntime's shape
+    inference. That sees sizes only in a static graph, is stricter than the kernels, and also visits
+    a branch that is not taken.
     """
 
     route: Route
