@@ -9,7 +9,7 @@ from dynshape._config.buckets import LARGEST_SIZE, Auto, Fixed
 from dynshape._config.settings import Setting
 from dynshape._errors import ConfigError
 from dynshape._plan.values import Requirement
-from dynshape._sizes import Point, Size, all_dims
+from dynshape._sizes import Point, Size, all_dims, substitute, surely_natural, variables
 
 _NEARBY = 2**14
 
@@ -52,10 +52,11 @@ def refuse_unusable(name: str, setting: Setting, requirements: Iterable[Requirem
 def _largest(margin: Size, name: str) -> int | None:
     """The largest size of one dim at which `margin` can be 0 or more, whatever the others are."""
 
-    def fails(size: int, others: int = 0) -> bool:
-        return Point(dict.fromkeys(all_dims([margin]), others) | {name: size})(margin) < 0
+    def fails(size: int) -> bool:
+        return Point(dict.fromkeys(all_dims([margin]), 0) | {name: size})(margin) < 0
 
     if fails(1) or not fails(LARGEST_SIZE):
         return None
     beyond = bisect_left(range(LARGEST_SIZE), True, lo=1, key=fails)
-    return beyond - 1 if fails(beyond, 1) and fails(beyond, LARGEST_SIZE) else None
+    own = {variable: beyond for variable in variables(margin) if variable.name == name}
+    return beyond - 1 if surely_natural(-1 - substitute(margin, own)) else None
