@@ -57,8 +57,8 @@ def holds(guard: Guard, x: Any) -> bool:
         case "finite" if x.dtype.name == "float16" or x.dtype.itemsize == 1 or not x.size:
             return bool(np.isfinite(x).all())
         case "finite":
-            most = LARGEST_OFFSET if x.dtype.kind == "i" else LARGEST_INPUT
-            return bool(x.min() > -most and x.max() < most)
+            most = LARGEST_OFFSET if x.dtype.kind in "iu" else LARGEST_INPUT
+            return -most < float(x.min()) and float(x.max()) < most
         case "nonzero":
             return bool(np.asarray(x).all())
         case "zero":

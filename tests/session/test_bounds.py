@@ -302,3 +302,16 @@ def test_a_large_offset_on_a_device_with_32_bits(nodes):
         feeds = {"x": floats(5, 4), "a": np.array([[offset]])}
         check(session, plain(source), feeds, TOLERANCE[QNN])
         assert session.stats().cpu_runs == cpu_runs
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+def test_a_large_unsigned_offset_on_a_device_with_32_bits():
+    source = model(
+        "g (float[n, 4] x, uint32[1] a) => (y) <int64[1] zero = {0}>"
+        " { end = Cast <to = 7> (a) part = Slice(x, zero, end) y = ReduceSum(part) }"
+    )
+    session = dynshape.InferenceSession(source, None, [need(QNN)], dims={"n": 8}, check=False)
+    for offset, cpu_runs in ((2, 0), (2**31, 1)):
+        feeds = {"x": floats(5, 4), "a": np.array([offset], np.uint32)}
+        check(session, plain(source), feeds, TOLERANCE[QNN])
+        assert session.stats().cpu_runs == cpu_runs

@@ -31,6 +31,7 @@ from dynshape._sizes import (
 )
 
 _FRACTION = "it takes a fraction of a size that the data decides"
+_WIDE = ("int64", "uint64", "uint32")
 
 
 def measured(node: Node, x: Tensor) -> list[Size]:
@@ -46,7 +47,7 @@ def measured(node: Node, x: Tensor) -> list[Size]:
 
 
 def wide_offsets(program: Program) -> tuple[str, ...]:
-    """The inputs of int64 that become offsets, which the model's own nodes would take whole.
+    """The inputs wider than int32 that become offsets, which the model's nodes would take whole.
 
     A device with integers of 32 bits reads the largest int64, a common end of a slice, as -1.
     """
@@ -55,7 +56,7 @@ def wide_offsets(program: Program) -> tuple[str, ...]:
         takes_offset = step.origin.op == "offset" or (step.claims.op, step.op) == ("Trilu", "Less")
         if takes_offset or not wanted.isdisjoint(step.outputs):
             given = map(program.tensors.get, step.reads(deep=False))
-            wanted.update(x.name for x in given if isinstance(x, Tensor) and x.dtype == INT64)
+            wanted.update(x.name for x in given if isinstance(x, Tensor) and x.dtype.name in _WIDE)
     return tuple(name for name, x in program.inputs.items() if x.name in wanted)
 
 
