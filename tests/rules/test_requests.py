@@ -28,11 +28,23 @@ def test_a_size_wraps_as_its_type_does():
     [
         "m = Mod(c, int32{4}); p = Mul(m, int32{1000000000})",
         "m = Mul(c, int32{100000000}); k = Concat<axis=0>(m, m, m, m); p = ReduceSum(k)",
+        "m = Mod(c, int32{8}); p = Add(m, int32{2147483645})",
     ],
 )
 def test_a_size_may_overflow_only_for_some_requests(large):
     nodes = f"s = Shape(x); c = Cast<to=6>(s); {large}; y = Div(p, int32{{7}})"
     serve(Case("float[n] x", nodes), {"n": 8}, n=7)
+
+
+@pytest.mark.parametrize(
+    "large",
+    [
+        "d = Sub(9223372036854775807, s); p = Add(d, 4)",
+        "m = Mod(s, 4); k = Mul(m, 3000000000000000000); c = Concat<axis=0>(k, k);p = CumSum(c, 0)",
+    ],
+)
+def test_a_size_of_int64_may_overflow_too(large):
+    serve(Case("float[n] x", f"s = Shape(x); {large}; y = Div(p, 7)"), {"n": 8}, n=3)
 
 
 def test_a_short_half_precision_request_keeps_its_mean():
@@ -76,6 +88,12 @@ def test_a_shape_that_onnx_infers_wrongly(window):
 def test_a_size_that_broadcasts_as_1_sets_no_limit(size, other, n):
     nodes = f"s = Shape(x); {size}; c = ConstantOfShape(k); y = Add(c, {other})"
     serve(Case("float[n] x", nodes), {"n": 8}, n=n)
+
+
+def test_dims_that_cancel_only_when_they_are_equal_set_no_limit():
+    nodes = "s = Shape(z); r = Slice(x, s, [9223372036854775807], [2]); y = Conv<pads=[1,1]>(r, w)"
+    case = Case("float[1,2,n] x, float[m] z, float[2,2,k] w", nodes)
+    serve(case, {"n": 8, "m": 4, "k": 4}, n=6, m=2, k=3)
 
 
 def test_a_merged_axis_of_one_element_is_spread():
@@ -234,6 +252,35 @@ def test_a_dim_that_is_squeezed_away_after_the_batch():
     case = Case("float[n,m,1,1] x", "Squeeze(x, [1,3])")
     assert not Padded(case.model, poisoned=False).crashes
     serve(case, {"n": 4}, n=3, m=1)
+
+
+_STEP = "g (int64 i, bool c) => (bool d, float[?] o) {d = Identity(c) o = Gather(x, i)}"
+_LOOP = f"Loop<body={_STEP}>(n, bool{{1}})"
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        _LOOP,
+        f"If<then_branch=a () => (p) {{p = {_LOOP}}}, else_branch=b () => (q) {{q = Neg(x)}}>(e)",
+    ],
+)
+def test_a_loop_over_what_the_data_keeps_may_take_no_step(nodes):
+    nodes = f"x = Compress<axis=0>(z, keep); s = Shape(x); n = Gather(s, 0); y = {nodes}"
+    case = Case("float[j,b] z, bool[j] keep", f"m = ReduceSum(z); e = Less(0.0, m); {nodes}")
+    session = session_for(case.model, dims={"j": 4, "b": 4})
+    for keeps in (True, False):
+        feeds = {"z": np.ones((2, 3), "f"), "keep": np.full(2, keeps)}
+        check_session(session, feeds, plain(case.model)(feeds))
+        assert session.stats().cpu_runs == (not keeps)
+
+
+@pytest.mark.parametrize("buckets", [4, "exact"])
+def test_a_branch_that_is_not_taken_may_not_suit_the_sizes(buckets):
+    sides = "then_branch=a () => (p) {p = Squeeze(x, [1])}, else_branch=b () => (q) {q = Neg(x)}"
+    test = "s = Shape(x); n = Gather(s, 1); e = Equal(n, 1)"
+    nodes = f"x = Compress<axis=0>(z, keep); {test}; y = If<{sides}>(e)"
+    serve(Case("float[j,b] z, bool[j] keep", nodes), {"j": buckets, "b": buckets}, j=3, b=3)
 
 
 @pytest.mark.parametrize("given", ['steps, ""', "3, going", "steps, long"])

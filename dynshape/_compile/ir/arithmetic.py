@@ -157,8 +157,9 @@ def _within_range(node: Node, size: Size, dtype: DType) -> Scalar:
             raise Unknown
         wrapped = (size + limit + 1) % (2 * limit + 2) - limit - 1
         return call("single", size) if dtype == FLOAT32 else wrapped
-    # A remainder is 0 at typical sizes, so they say nothing of a large multiple of it.
-    is_steep = any(factor**2 > limit for monomial, factor in terms(size) if monomial)
+    # A remainder is 0 at typical sizes, so they say nothing of a large multiple of it, or of a
+    # size that starts near the limit.
+    is_steep = any(abs(factor * (factor if atoms else 2)) > limit for atoms, factor in terms(size))
     for signed in (size, -size):
         if surely_natural(1 - signed):
             continue

@@ -99,6 +99,13 @@ def _sum_span(x: Tensor) -> Span | None:
     return 0 if x.span[0] >= 0 else -math.inf, math.inf
 
 
+def _fit(node: Node, totals: Sequence[Size], dtype: DType) -> bool:
+    """Whether these sizes stay in the type's range. Only the kernel says how a total overflows."""
+    with suppress(Unknown, OverflowError):
+        return all(in_type(node, total, dtype) == total for total in totals)
+    return False
+
+
 def reduction(
     *ops: str,
     fill: Callable[[DType], float],
@@ -120,9 +127,8 @@ def reduction(
         is_whole = x.dtype in (INT32, INT64) and x.rank == len(chosen) and 0 not in x.shape
         if on_sizes and x.value is not None and is_whole:
             total = reduce(on_sizes, x.value.flat)
-            with suppress(Unknown, OverflowError):  # Only the kernel says how a total overflows.
-                if in_type(node, total, x.dtype) == total:
-                    return node.constant(np.full([1] * x.rank * keepdims, total, object), x.dtype)
+            if _fit(node, [total], x.dtype):
+                return node.constant(np.full([1] * x.rank * keepdims, total, object), x.dtype)
         source = outweighed(node, x, fill(x.dtype), chosen, margin)
         y = node.emit(reduced(x, chosen, keepdims), source)
         return y if 0 in x.shape else y.but(span=span(x))
@@ -326,7 +332,8 @@ def cumulative(node: Node, x: Tensor, *, axis: Any, exclusive: int = 0, reverse:
         join, none = (operator.add, 0) if node.type == "CumSum" else (operator.mul, 1)
         order = slice(None, None, -1 if reverse else 1)
         totals = list(accumulate(x.value[order], join, initial=none))
-        return node.constant((totals[:-1] if exclusive else totals[1:])[order], x.dtype)
+        if _fit(node, totals, x.dtype):
+            return node.constant((totals[:-1] if exclusive else totals[1:])[order], x.dtype)
     node.across(x, [index], SEGMENTABLE)
     source = filled(node, x, int(node.type == "CumProd"), [index]) if reverse else x
     return node.emit(x.axes, source).but(span=_sum_span(x) if node.type == "CumSum" else None)
