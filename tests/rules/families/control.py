@@ -187,6 +187,16 @@ CASES = [
             more = Identity(go); new = Concat<axis=0>(old, x)
         }>""",
     ),
+    # TensorFlow's loops compare their counter with the length as floats.
+    Case(
+        "float[s] x",
+        """n = Size(x); length = Cast<to=1>(n);
+        y, end = Loop("", bool{1}, 0.0, 0) <
+            body = step (int64 i, bool go, float old, int64 at) => (more, new, next) {
+                v = Gather(x, at); new = Add(old, v); next = Add(at, 1);
+                now = Cast<to=1>(next); more = Less(now, length)
+            }>""",
+    ),
     # The count of steps must not presume that a number is natural, which it is only in late steps.
     *(
         Case(

@@ -325,8 +325,10 @@ class _Loop:
             if x.dtype in (INT32, INT64) and (start := known(x)) is not None:
                 given = self._any_states()
                 given[index] = _holding(given[index], start + _GAIN)
-                new = self._trial([step, self.yes, *given], self.body.output[1 + index].name)
-                if new is not None and isinstance(rise := new - start - _GAIN, int) and rise >= 0:
+                name = self.body.output[1 + index].name
+                new, assumed = self._trial([step, self.yes, *given], name)
+                rise = None if new is None or assumed else new - start - _GAIN
+                if isinstance(rise, int) and rise >= 0:
                     found[index] = start, rise
         return found
 
@@ -334,35 +336,37 @@ class _Loop:
         """The steps until this value of the body is false, if it counts up to a size."""
         node = self.node
         counter, *states = self._at_step(_STEP, self._counter(_STEP), self._any_states())
-        truth = self._trial([counter, self.yes, *states], condition)
-        if truth is None or not (margin := arguments(truth, "is_natural")):
+        truth, assumed = self._trial([counter, self.yes, *states], condition)
+        if truth is None or (last := _last_true_step(truth)) is None:
             return None
-        first = substitute(margin[0], dict.fromkeys(variables(_STEP), 0))
-        fall = exact_quotient(first - margin[0], _STEP)
-        if not isinstance(fall, int) or fall < 1:
+        count: Size = last + 2  # The step at which it is false is still taken.
+        # A body that compares its counter as a float, as TensorFlow's do, assumes that it is small.
+        limits = [each for each in map(_last_true_step, assumed) if isinstance(each, int)]
+        if len(limits) < len(assumed) or min(limits, default=0) < 0:
             return None
-        count: Size = first // fall + 2  # The step after which the margin is negative is the last.
+        if limits:
+            node.require(count, "<=", min(limits) + 1)
         return count if node.assumes(count, 1) else maximum(count, 1)
 
-    def _trial(self, given: Sequence[Tensor], name: str) -> Size | None:
+    def _trial(self, given: Sequence[Tensor], name: str) -> tuple[Size | None, list[Size]]:
         """A value of the body for any step, if it follows from sizes. It emits no step.
 
+        The list holds the conditions that it assumes of the step, such as that it is not 0.
         Only the nodes that it needs are walked, or each nested loop would double the work.
         """
         outputs = [ValueInfoProto(name=name)]
         nodes, needed = needed_nodes(self.body.node, [name])
         stored = [tensor for tensor in self.body.initializer if tensor.name in needed]
         part = GraphProto(node=nodes, input=self.body.input, output=outputs, initializer=stored)
-        builder, value = self.node.builder, None
+        builder, value, assumed = self.node.builder, None, []
         with suppress(Leak), builder.attempt(), self.node.body():
             builder.decided, before = frozenset(), len(builder.requirements)
             (result,) = self.node.inline(part, given)
-            # Nothing would check an assumption about the step, such as that it is not 0.
-            assumed = all_dims(each.condition for each in builder.requirements[before:])
-            is_proven = not builder.decided and assumed.isdisjoint(all_dims([_STEP, _GAIN]))
-            value = known(result) if is_proven else None
+            conditions = (each.condition for each in builder.requirements[before:])
+            assumed = [each for each in conditions if all_dims([each]) & all_dims([_STEP, _GAIN])]
+            value = None if builder.decided else known(result)
             raise Leak("it was a trial")
-        return value
+        return value, assumed
 
     def _unrolled(self, most: Size) -> list[Tensor]:
         """A few steps, one after the other, so that the state may change its shape."""
@@ -433,6 +437,15 @@ class _Loop:
         )
         pairs = zip(results, states, strict=True)
         return [viewed_as(node, y.but(dtype=x.dtype), x.shape) for y, x in pairs]
+
+
+def _last_true_step(condition: Size) -> Size | None:
+    """The step up to which a condition holds, if it says that the step has not passed a size."""
+    if not (margin := arguments(condition, "is_natural")):
+        return None
+    first = substitute(margin[0], dict.fromkeys(variables(_STEP), 0))
+    fall = exact_quotient(first - margin[0], _STEP)
+    return first // fall if isinstance(fall, int) and fall >= 1 else None
 
 
 def _holding(x: Tensor, value: Size) -> Tensor:
