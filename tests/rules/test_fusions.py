@@ -372,6 +372,19 @@ def test_one_displaced_kernel_leaves_all_in_floats(kernel):
     assert False in serve(case, n=7)[1]
 
 
+@pytest.mark.parametrize(("scale", "is_exact"), [(0.02 * 0.01, True), (0.05, False)])
+def test_a_layer_of_uint8_keeps_its_kernel_if_that_is_exact(scale, is_exact, tmp_path):
+    weights = f"w = DequantizeLinear(uint8[2,2,3]{{{'255,' * 12}}}, 0.01, uint8{{128}})"
+    bias = f"b = DequantizeLinear(int32[2]{{9, -9}}, {scale}, int32{{0}})"
+    layer = f"{rounded('x', 'd', 0.02)}; {weights}; {bias}; c = Conv<pads=[1,1]>(d, w, b)"
+    case = Case("float[1,2,n] x", f"{layer}; {rounded('c', 'r', 0.11)}; {DISPLACING['a softmax']}")
+    assert False in serve(case, n=7)[1]
+    session_for(case.model, dims={"n": 8}, dump_dir=tmp_path).warmup()
+    nodes = onnx.load(next(tmp_path.glob("*/graph.onnx"))).graph.node
+    (conv,) = (node for node in nodes if node.op_type == "Conv")
+    assert conv.input[0].endswith("~apart") != is_exact
+
+
 def test_kernels_stay_if_no_repair_displaces_one():
     case = Case("float[n,2,7] x", f"{SATURATING}; {DISPLACING['a softmax']}")
     assert True in serve(case, n=3)[1]

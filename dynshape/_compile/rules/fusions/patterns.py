@@ -5,7 +5,7 @@ Each finder takes the last node of a pattern. It may find too much, but never to
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from onnx import NodeProto, TensorProto
 
@@ -42,8 +42,8 @@ def places(wiring: Wiring) -> Iterator[Place]:
 def lossy_kernels(wiring: Wiring) -> Iterator[list[Place]]:
     """The places of each kernel that can differ from its float form by more than a tie.
 
-    A layer's sums may saturate, and its bias is rounded. A softmax rounds its scale, and overflows
-    in short rows. A barrier at the first place leaves the operator in floats.
+    A layer's sums of int8 may saturate, and its bias may be rounded. A softmax rounds its scale,
+    and overflows in short rows. A barrier at the first place leaves the operator in floats.
     """
     by_kernel: defaultdict[int, dict[int | None, Place]] = defaultdict(dict)
     for place in places(wiring):
@@ -57,9 +57,21 @@ def lossy_kernels(wiring: Wiring) -> Iterator[list[Place]]:
         sources = [p.before[-1] for key, p in found.items() if key is not None and p.before]
         zeros = [wiring.tensor(name) for node in sources for name in node.input[2:]]
         types = [each.data_type for each in zeros if each is not None and not each.dims]
-        is_exact = op == "MatMul" and types == [TensorProto.UINT8] * 2
+        is_unsigned = types == [TensorProto.UINT8] * 2
+        is_exact = is_unsigned and _has_exact_bias(wiring, found[0].reader, sources)
         if not is_exact and {*types}.isdisjoint(_OF_16_BITS):  # There are no kernels of 16 bits.
             yield [found[key] for key in _NEEDED_LINKS[op]]
+
+
+def _has_exact_bias(wiring: Wiring, layer: NodeProto, operands: Sequence[NodeProto]) -> bool:
+    """Whether it has none, or one in the steps of its sums, as quantisation tools make it."""
+    if not any(layer.input[2:]):
+        return True
+    if not (bias := wiring.maker(layer.input[2], DEQUANTIZE)):
+        return False
+    scales = (wiring.value(node.input[1]) for node in (bias, *operands))
+    own, *others = (x if isinstance(x, float) else math.nan for x in scales)
+    return math.isclose(own, math.prod(others), rel_tol=1e-6)
 
 
 def _ints(node: NodeProto, name: str) -> list[int]:
