@@ -171,14 +171,17 @@ class Pool:
     def free_memory_beside(self, graph: BucketGraph) -> None:
         """Free the padded inputs of the stage's other buckets, and what their runs have left.
 
-        A static graph takes one block for all its tensors. That seldom fits in the memory that
-        glibc has kept from other buckets, so the two would add up.
+        A static graph takes one block for all its tensors. If that does not fit in the memory that
+        glibc has kept from other buckets, the two add up. For a bucket of under half the largest,
+        they still set no new peak, so it is spared the cost of fresh pages.
         """
-        for other in self.graphs():
-            compiled = other.compiled
-            if compiled and other is not graph and other.job.family == graph.job.family:
+        family = [each for each in self.graphs() if each.job.family == graph.job.family]
+        for other in family:
+            if other is not graph and (compiled := other.compiled):
                 compiled.buffers.clear()
-        memory.return_free()
+        volumes = {each: math.prod(each.job.sizes.values()) for each in family}
+        if 2 * volumes[graph] > max(volumes[each] for each in family if each.runs or each is graph):
+            memory.return_free()
 
     def for_each(self, action: Callable[[Any], object]) -> None:
         """Apply `action` to the onnxruntime session of each loaded graph, and of later ones."""
