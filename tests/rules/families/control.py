@@ -191,8 +191,8 @@ CASES = [
     Case(
         "float[s] x",
         """n = Size(x); length = Cast<to=1>(n);
-        y, end = Loop("", bool{1}, 0.0, 0) <
-            body = step (int64 i, bool go, float old, int64 at) => (more, new, next) {
+        y, end, seen = Loop("", bool{1}, 0.0, 0) <
+            body = step (int64 i, bool go, float old, int64 at) => (more, new, next, v) {
                 v = Gather(x, at); new = Add(old, v); next = Add(at, 1);
                 now = Cast<to=1>(next); more = Less(now, length)
             }>""",
