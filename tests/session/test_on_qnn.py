@@ -193,3 +193,17 @@ def test_a_quantised_mean_whose_sum_overflows_a_half():
     )
     session = dynshape.InferenceSession(source, None, [need(QNN)], dims={"n": 512}, check=False)
     check(session, plain(source), {"x": np.full((1, 2, 400), 200, np.uint8)})
+
+
+@pytest.mark.parametrize("form", ["align_corners = 1", 'padding_mode = "border"'])
+def test_a_wide_image_is_sampled_between_the_right_pixels(form):
+    source = model(
+        f"g (float[1, 1, 2, n] x, float[1, 1, 32, 2] at) => (y) {{ y = GridSample<{form}>(x, at) }}"
+    )
+    session = on_qnn(source, {"n": 3000})
+    at = np.linspace(-1, 1, 64).astype(np.float16).astype(np.float32).reshape(1, 1, 32, 2)
+    at[0, 0, 1, 0] = 5000
+    for width in (1001, 2046):
+        check(session, plain(source), {"x": floats(1, 1, 2, width), "at": at}, 0.03)
+    with pytest.warns(dynshape.DynshapeWarning, match="needs n <= 2048"):
+        check(session, plain(source), {"x": floats(1, 1, 2, 2501), "at": at}, 0.03)

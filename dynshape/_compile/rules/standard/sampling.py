@@ -24,6 +24,7 @@ from dynshape._sizes import Size, at_bucket, call, is_padded, maximum, position,
 
 _KEYS = -0.75  # The parameter of the cubic kernel.
 _FARTHEST = 2.0**62  # onnxruntime takes the start of the image for a place beyond it, or for NaN.
+_WHOLE_IN_HALF = 2048  # A half holds every whole number up to here.
 
 
 @dataclass(frozen=True)
@@ -106,12 +107,24 @@ def _grid_taps(
     node: Node, unit: Tensor, size: Size, mode: str, padding: str, aligned: int
 ) -> list[Tap]:
     """The taps along one axis, for coordinates from -1 to 1."""
-    place = node.op("Mul", node.op("Add", unit, 1), size - 1 if aligned else size)
-    place = node.op("Mul", place if aligned else node.op("Sub", place, 1), 0.5)
-    sane = node.op("Less", node.op("Abs", place), _FARTHEST)
-    place = node.op("Where", sane, place, 0 if aligned else -0.5)
+    target, span = node.builder.target, size - aligned
+    if target.saturates and not target.portable:  # In singles it must round as onnxruntime does.
+        node.require(size * (1 + (padding == "reflection")), "<=", _WHOLE_IN_HALF, real_only=True)
+        if padding != "reflection":  # Farther out nothing changes, but a half would overflow.
+            unit = node.op("Min", node.op("Max", unit, -8), 8)
+        start, place = _in_two_parts(node, unit, size, span)
+    else:
+        place = node.op("Mul", node.op("Add", unit, 1), span)
+        place = node.op("Mul", place if aligned else node.op("Sub", place, 1), 0.5)
+        sane = node.op("Less", node.op("Abs", place), _FARTHEST)
+        start, place = None, node.op("Where", sane, place, 0 if aligned else -0.5)
+
+    def tap(whole: Tensor, weight: Tensor | None) -> Tap:
+        whole = node.op("Add", start, whole) if start else whole
+        return _bordered(node, whole, weight, size, padding, aligned)
+
     if mode == "nearest":
-        return [_bordered(node, node.op("Round", place), None, size, padding, aligned)]
+        return [tap(node.op("Round", place), None)]
     left = node.op("Floor", place)
     part = node.op("Sub", place, left)
     rest = node.op("Sub", node.op("Add", left, 1), place)
@@ -120,10 +133,20 @@ def _grid_taps(
         near, far = (_KEYS + 2, -_KEYS - 3, 0, 1), (_KEYS, -2 * _KEYS, _KEYS, 0)  # `far` from 1 on.
         pairs = ((far, part), (near, part), (near, rest), (far, rest))
         weights = {offset: _polynomial(node, *pair) for offset, pair in enumerate(pairs, -1)}
-    return [
-        _bordered(node, node.op("Add", left, offset), weight, size, padding, aligned)
-        for offset, weight in weights.items()
-    ]
+    return [tap(node.op("Add", left, offset), weight) for offset, weight in weights.items()]
+
+
+def _in_two_parts(node: Node, unit: Tensor, size: Size, span: Size) -> tuple[Tensor, Tensor]:
+    """`(unit * span + size - 1) / 2` as an even number and a small rest.
+
+    One half could not hold both: above 1024 it has no fraction at all.
+    """
+    sixteenths, stride = node.op("Mul", unit, 16), span // 64 * 2
+    coarse = node.op("Round", sixteenths)
+    fine = node.op("Mul", node.op("Sub", sixteenths, coarse), stride)
+    doubled = node.op("Add", node.op("Mul", unit, span % 64), (size - 1) % 4)
+    start = node.op("Add", node.op("Mul", coarse, stride), (size - 1) // 4 * 2)
+    return start, node.op("Add", node.op("Mul", doubled, 0.5), fine)
 
 
 def _polynomial(node: Node, coefficients: Sequence[float], x: Tensor) -> Tensor:
