@@ -315,3 +315,17 @@ def test_a_large_unsigned_offset_on_a_device_with_32_bits():
         feeds = {"x": floats(5, 4), "a": np.array([offset], np.uint32)}
         check(session, plain(source), feeds, TOLERANCE[QNN])
         assert session.stats().cpu_runs == cpu_runs
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+@pytest.mark.parametrize("merge", [False, True])
+def test_large_data_in_a_repair_on_a_device_with_32_bits(merge):
+    source = model(
+        "g (int64[1, n] x) => (y) <int64[4] pads = {0, 1, 0, 1}>"
+        ' { y = Pad <mode = "edge"> (x, pads) }'
+    )
+    keywords = {"dims": {"n": 8}, "merge": merge, "check": False}
+    session = dynshape.InferenceSession(source, None, [need(QNN)], **keywords)
+    for start, cpu_runs in ((2, 0), (2**40, 1)):
+        check(session, plain(source), {"x": start + np.arange(5)[None]})
+        assert session.stats().cpu_runs == cpu_runs

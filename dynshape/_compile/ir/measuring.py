@@ -46,15 +46,16 @@ def measured(node: Node, x: Tensor) -> list[Size]:
     return [of(variable) for variable in variables]
 
 
-def wide_offsets(program: Program) -> tuple[str, ...]:
-    """The inputs wider than int32 that become offsets, which the model's nodes would take whole.
+def wide_inputs(program: Program, repairs: bool) -> tuple[str, ...]:
+    """The inputs wider than int32 that become offsets or, with `repairs`, that reach a repair.
 
-    A device with integers of 32 bits reads the largest int64, a common end of a slice, as -1.
+    The model's own node may take them whole, on the CPU. But a device with integers of 32 bits
+    reads the largest int64, a common end of a slice, as -1.
     """
     wanted: set[str] = set()
     for step in reversed(list(as_run(program.steps))):
         takes_offset = step.origin.op == "offset" or (step.claims.op, step.op) == ("Trilu", "Less")
-        if takes_offset or not wanted.isdisjoint(step.outputs):
+        if takes_offset or (repairs and step.repair) or not wanted.isdisjoint(step.outputs):
             given = map(program.tensors.get, step.reads(deep=False))
             wanted.update(x.name for x in given if isinstance(x, Tensor) and x.dtype.name in _WIDE)
     return tuple(name for name, x in program.inputs.items() if x.name in wanted)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._compile.ir.measuring import wide_offsets
+from dynshape._compile.ir.measuring import wide_inputs
 from dynshape._compile.ir.merging.layouts import Value
 from dynshape._compile.passes import Analysis, Fact, Graph, Host, Program, Static, Tensor
 from dynshape._compile.passes.merging import Merged
@@ -191,8 +191,10 @@ def _guards(stage: Static, program: Program, target: Target) -> Iterator[Guard]:
         yield Guard("numbers", numbers, _SPECIAL_VALUES, "unpadded")
     if finite:
         yield Guard("finite", finite, _SPECIAL_VALUES, "unpadded")
-    if (target.rounds_integers or target.narrows) and (offsets := wide_offsets(stage.program)):
-        yield Guard("finite", offsets, _NOT_FINITE, "unpadded")
+    has_32_bits = target.rounds_integers or target.narrows
+    # A graph for any provider must not refuse the large data that most of them take.
+    if has_32_bits and (wide := wide_inputs(stage.program, repairs=not target.portable)):
+        yield Guard("finite", wide, _NOT_FINITE, "unpadded")
     if program.nan_flag:
         yield Guard("no_flag", (program.nan_flag,), _NOT_FINITE, "unpadded")
     if stage.program.trusting:
