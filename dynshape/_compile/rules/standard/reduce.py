@@ -235,7 +235,8 @@ def _mean(node: Node, x: Tensor, axes: list[int], keepdims: int = 1) -> Tensor:
             divisor = 1 if is_measured(count) else call("divide", count, at_bucket(count))
         elif x.is_float:
             y = total(widened(node, x))
-        elif target.rounds_integers:  # It leaves the model's own mean to the CPU, which is exact.
+        elif target.rounds_integers and not target.portable:
+            # It leaves the model's own mean to the CPU, which is exact. An export has no fallback.
             raise Leak("the provider would round the sum of its integers", count)
         elif x.dtype.itemsize < 8 or lacks_double or target.release < _SUMS_IN_DOUBLE:
             y = total(cast(node, x, INT64))
