@@ -150,3 +150,12 @@ def test_a_chain_of_casts_overflows_where_it_does_in_onnxruntime(casts):
     case = Case("float16[n,2] x", f"t = Mul(x, x); {casts}; y = Sqrt(u)", values={"x": (260, 400)})
     feeds = case.feeds({"n": 3}, np.random.default_rng(0))
     check_session(session_for(case.model, dims={"n": 4}), feeds, plain(case.model)(feeds))
+
+
+@pytest.mark.parametrize("beside", ["", "; z = Sqrt(h)"])
+@pytest.mark.parametrize("kind", ["float", "double"])
+def test_a_cast_to_bool_sees_an_underflow_where_it_does_in_onnxruntime(kind, beside):
+    nodes = f"h = Cast<to=10>(x); y = Cast<to=9>(h){beside}"
+    case = Case(f"{kind}[n,2] x", nodes, values={"x": (1e-10, 1e-9)})
+    feeds = case.feeds({"n": 3}, np.random.default_rng(0))
+    check_session(session_for(case.model, dims={"n": 4}), feeds, plain(case.model)(feeds))

@@ -7,7 +7,7 @@ this is settled on the model's own graph, by explicit casts. Repairs then work i
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Mapping, Set
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper
@@ -15,6 +15,7 @@ from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper
 from dynshape._compile.ir.facts import Opaque
 from dynshape._compile.ir.inference import SizeNames, infer, reads
 from dynshape._compile.ir.registry import Trait, operator_of
+from dynshape._config.target import Target
 from dynshape._model.traverse import all_nodes, defined, inner_names, subgraphs
 
 _HALF, _SINGLE = TensorProto.FLOAT16, TensorProto.FLOAT
@@ -23,17 +24,16 @@ _NUMBERS = {*range(TensorProto.FLOAT, TensorProto.UINT64 + 1)} - {TensorProto.ST
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 _COPYING = ("Identity", "Cast")
 _CASTS = ("Cast", "CastLike")  # The second becomes the first, but only after the optimiser has run.
-
-Kernels = Collection[tuple[str, str, int, int]]  # A domain, an operator, and a range of opsets.
+_ROUNDS_BEFORE_BOOL = (1, 26)
 
 
 def with_explicit_precision(
-    graph: GraphProto, opsets: Mapping[str, int], kernels: Kernels
+    graph: GraphProto, opsets: Mapping[str, int], target: Target
 ) -> list[NodeProto]:
-    """The nodes of `graph`, each in the type that a provider with these kernels runs it in."""
+    """The nodes of `graph`, each in the type that the provider runs it in."""
     if not mentions_halves(graph):
         return list(graph.node)
-    return _Rewriter(graph, opsets, kernels).rewritten(graph, {})
+    return _Rewriter(graph, opsets, target).rewritten(graph, {})
 
 
 def mentions_halves(graph: GraphProto) -> bool:
@@ -48,11 +48,11 @@ def mentions_halves(graph: GraphProto) -> bool:
 
 
 class _Rewriter:
-    def __init__(self, graph: GraphProto, opsets: Mapping[str, int], kernels: Kernels) -> None:
-        self._opsets = opsets
+    def __init__(self, graph: GraphProto, opsets: Mapping[str, int], target: Target) -> None:
+        self._opsets, self._release = opsets, target.release
         self._with_kernel = {
             (domain, op)
-            for domain, op, first, last in kernels
+            for domain, op, first, last in target.half_kernels or ()
             if first <= opsets.get(domain, 0) <= last
         }
         self._with_kernel.add(("", "AffineGrid"))  # The nodes that stand in for it use float16.
@@ -97,7 +97,8 @@ class _Rewriter:
             for name, single in made.items():
                 types[single] = _SINGLE
                 convert(single, name, _HALF, f"{name}~rounded")
-        return _CastChains(result, types, added, {y.name for y in graph.output}).shortened()
+        returned = {y.name for y in graph.output}
+        return _CastChains(result, types, added, returned, self._release).shortened()
 
     def _in_single_precision(
         self, graph: GraphProto, types: Mapping[str, int], halves: set[str]
@@ -180,9 +181,14 @@ class _CastChains:
     """Shortens chains of casts as onnxruntime does, and in its order, which decides what rounds."""
 
     def __init__(
-        self, nodes: list[NodeProto], types: Mapping[str, int], added: Set[str], returned: Set[str]
+        self,
+        nodes: list[NodeProto],
+        types: Mapping[str, int],
+        added: Set[str],
+        returned: Set[str],
+        release: tuple[int, ...],
     ) -> None:
-        self._nodes, self._types, self._added = nodes, types, added
+        self._nodes, self._types, self._added, self._release = nodes, types, added, release
         self._copied: dict[str, str] = {}
         self._readers: defaultdict[str, list[NodeProto]] = defaultdict(list)
         for node in nodes:
@@ -215,9 +221,12 @@ class _CastChains:
         if _HALF not in kinds or types[y] not in _FLOATS:
             return
         widened = [node.output[0] for node in after if node.output[0] not in self._added]
-        if y not in self._added and self._loses(x, y) and any(self._loses(z, y) for z in widened):
+        rounds = y not in self._added and self._loses(x, y)
+        if rounds and any(self._loses(z, y) for z in widened):
             return  # The model itself asks for this rounding.
         is_dropped = bool(after) and after == self._readers[y] and y not in self._returned
+        if is_dropped and rounds and TensorProto.BOOL in map(types.get, widened):
+            is_dropped = self._release < _ROUNDS_BEFORE_BOOL
         for node in after:
             z = node.output[0]
             if types[z] == types[x] and z not in self._returned:

@@ -19,7 +19,7 @@ def rewritten(
     """The nodes to walk, and their opset in the default domain. `graph` stays as it is."""
     nodes, opset = list(graph.node), opsets[""]
     if target.half_kernels is not None:
-        nodes = with_explicit_precision(graph, opsets, target.half_kernels)
+        nodes = with_explicit_precision(graph, opsets, target)
     if OLDEST <= opset < _WITH_WHERE and all(_can_be_raised(n, opset) for n in all_nodes(nodes)):
         nodes, opset = _raised(nodes), _WITH_WHERE
     return nodes, opset
