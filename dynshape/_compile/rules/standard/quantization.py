@@ -149,10 +149,8 @@ def with_neutral_padding(
 
     But x86 multiplies uint8 by int8 before it subtracts the zero point, in sums that saturate.
     Each sum takes two neighbours, so no padding may lie between real elements either.
-    Each is a sum of two neighbours, so these must be the request's own.
     """
     if a.dtype != b.dtype:
-        a, b = compact(node, a, [a.rank - 1]), compact(node, b, [inner_axis(b)])
         a, b = compact(node, a, [a.rank - 1]), compact(node, b, [inner_axis(b)])
         b = filled(node, b, 0, [inner_axis(b)])
     return filled_with(node, a, a_zero, [-1]), b
