@@ -77,3 +77,11 @@ def test_a_write_to_a_long_circular_cache_on_qnn(room):
     feeds = {"old": models.floats(2, 2501, 1), "new": models.floats(2, 3, 1)}
     dims = {"m": 4, "n": 2600} if room == "n" else {"m": 4}
     check_on_qnn(source, dims, feeds | {"at": np.array([2500, 70027])})
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+def test_a_norm_with_no_epsilon_keeps_the_precision_of_the_cpu_on_qnn():
+    case = Case("float[1,2,n] x", "MeanVarianceNormalization<axes=[2]>(x)")
+    source = case.model.SerializeToString()
+    session = dynshape.InferenceSession(source, None, [need(QNN)], dims={"n": 64}, check=False)
+    models.check(session, models.plain(source), {"x": models.floats(1, 2, 5) * 1e-6})

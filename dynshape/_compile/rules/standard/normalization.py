@@ -235,6 +235,9 @@ def standardize(node: Node, x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Te
     normalizes(node, x, axes)
     if not is_padded(count):
         return node.emit(x.axes, x)
+    if node.builder.target.saturates and not node.builder.target.portable:
+        # QNN leaves the model's own node to the CPU.
+        raise Leak("with no epsilon, it would magnify the rounding of half precision")
     with node.repairing("take the norm apart", count):
         return cast(node, statistics(node, x, axes, 0).normalized(node), x.dtype)
 
