@@ -284,6 +284,20 @@ def test_the_core_of_an_export_lands_on_qnn(exported):
     check(session, plain(encoder()), tokens(1, 9), tolerance=5e-2)
 
 
+@pytest.mark.parametrize("providers", [None, [QNN]])
+def test_an_export_samples_between_the_right_pixels_in_either_precision(providers, tmp_path):
+    source = model(
+        "g (float[1, 1, 2, n] x, float[1, 1, 32, 2] at) => (y)"
+        ' { y = GridSample<align_corners = 1, padding_mode = "border">(x, at) }'
+    )
+    dynshape.export(source, path := tmp_path / "out.onnx", dims={"n": 2048}, providers=providers)
+    at = np.linspace(-1, 1, 64).astype(np.float16).astype(np.float32).reshape(1, 1, 32, 2)
+    at[0, 0, 1, 0] = 5000
+    feeds = {"x": floats(1, 1, 2, 1001), "at": at}
+    check(plain(path.read_bytes()), plain(source), feeds, tolerance=1e-6)
+    check(plain_on(QNN, path), plain(source), feeds, tolerance=0.03)
+
+
 def test_what_cannot_be_exported_is_refused(tmp_path):
     (source := tmp_path / "model.onnx").write_bytes(encoder())
     with pytest.raises(ConfigError, match="batch_size has no largest size"):

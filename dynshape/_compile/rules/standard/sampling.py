@@ -107,17 +107,20 @@ def _grid_taps(
     node: Node, unit: Tensor, size: Size, mode: str, padding: str, aligned: int
 ) -> list[Tap]:
     """The taps along one axis, for coordinates from -1 to 1."""
-    target, span = node.builder.target, size - aligned
-    if target.saturates and not target.portable:  # In singles it must round as onnxruntime does.
-        node.require(size * (1 + (padding == "reflection")), "<=", _WHOLE_IN_HALF, real_only=True)
-        if padding != "reflection":  # Farther out nothing changes, but a half would overflow.
-            unit = node.op("Min", node.op("Max", unit, -8), 8)
-        start, place = _in_two_parts(node, unit, size, span)
-    else:
-        place = node.op("Mul", node.op("Add", unit, 1), span)
-        place = node.op("Mul", place if aligned else node.op("Sub", place, 1), 0.5)
-        sane = node.op("Less", node.op("Abs", place), _FARTHEST)
-        start, place = None, node.op("Where", sane, place, 0 if aligned else -0.5)
+    span, reflects = size - aligned, padding == "reflection"
+    place = node.op("Mul", node.op("Add", unit, 1), span)
+    place = node.op("Mul", place if aligned else node.op("Sub", place, 1), 0.5)
+    sane = node.op("Less", node.op("Abs", place), _FARTHEST)
+    start, place = None, node.op("Where", sane, place, 0 if aligned else -0.5)
+    if node.builder.target.saturates:
+        node.require(size * (1 + reflects), "<=", _WHOLE_IN_HALF, real_only=True)
+        # Farther out nothing changes, but a half would overflow.
+        limited = unit if reflects else node.op("Min", node.op("Max", unit, -8), 8)
+        start, small = _in_two_parts(node, limited, size, span)
+        # The graph may also run in singles, where it must round as onnxruntime does.
+        probe = node.op("Min", node.op("Max", unit, 4), 8)
+        in_half = node.op("Equal", node.op("Add", probe, 2**-12), probe)
+        start, place = node.op("Where", in_half, start, 0), node.op("Where", in_half, small, place)
 
     def tap(whole: Tensor, weight: Tensor | None) -> Tap:
         whole = node.op("Add", start, whole) if start else whole
