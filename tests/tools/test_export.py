@@ -298,6 +298,15 @@ def test_an_export_samples_between_the_right_pixels_in_either_precision(provider
     check(plain_on(QNN, path), plain(source), feeds, tolerance=0.03)
 
 
+def test_an_export_checks_an_input_of_a_fixed_shape_before_qnn_narrows_it(tmp_path):
+    source = model("g (float[n, n] x, int64 k) => (y) { y = Trilu(x, k) }")
+    dynshape.export(source, path := tmp_path / "out.onnx", dims={"n": 8}, providers=[QNN])
+    session = plain_on(QNN, path)
+    check(session, plain(source), {"x": floats(3, 3), "k": np.array(1)}, tolerance=1e-2)
+    with pytest.raises(Exception, match="dynshape/an_input_holds"):
+        session.run(None, {"x": floats(3, 3), "k": np.array(2**32)})
+
+
 def test_what_cannot_be_exported_is_refused(tmp_path):
     (source := tmp_path / "model.onnx").write_bytes(encoder())
     with pytest.raises(ConfigError, match="batch_size has no largest size"):

@@ -189,6 +189,12 @@ class SizeGraph(Lowering[str]):
             bounds += [self.constant([0]), self._unknown_one]
         return self.op("Slice", vector, *bounds)
 
+    def shapeless(self, value: str) -> str:
+        """The elements of `value` in an unknown shape. QNN leaves what reads them to the CPU."""
+        if not self._unknown_one:
+            return value
+        return self.op("Reshape", value, self.op("Mul", self._unknown_one, self.integer(-1)))
+
     def of_length(self, vector: str, length: int) -> str:
         """Undo `part`. OpenVINO must know the length of a vector that gives a tensor its shape."""
         return self.op("Reshape", vector, self.constant([length])) if self._distrusts else vector
@@ -339,10 +345,14 @@ def _before(sizes: SizeGraph, case: Case) -> dict[str, str]:
         ]
         for label, conditions in groups.items()
     }
-    given = {name: name for name in stage.inputs}
+    dynamic = dict.fromkeys(each.name for each, _, _ in case.signature.axes())
+    guarded = {name for each in stage.guards if each.reads_inputs for name in each.names}
+    given = {
+        name: sizes.shapeless(name) if name in guarded and name not in dynamic else name
+        for name in stage.inputs
+    }
     tests["an_input_holds_NaN_or_infinity"] = _guarded(sizes, stage, given, on_inputs=True)
     refused = _refused(sizes, tests)
-    dynamic = dict.fromkeys(each.name for each, _, _ in case.signature.axes())
     values = {name: _padded(sizes, name, stage.inputs[name], refused) for name in dynamic}
     return values | {each.name: _computed(sizes, each) for each in stage.size_inputs}
 
