@@ -307,6 +307,16 @@ def test_an_export_checks_an_input_of_a_fixed_shape_before_qnn_narrows_it(tmp_pa
         session.run(None, {"x": floats(3, 3), "k": np.array(2**32)})
 
 
+def test_large_data_in_a_repair_is_checked_for_openvino_in_half_precision(tmp_path):
+    source, path = model("g (int64[1, n] x) => (y) { y = ReduceMax(x) }"), tmp_path / "out.onnx"
+    feeds, on_gpu = {"x": np.full((1, 3), 2**40)}, [(OPENVINO, {"device_type": "GPU"})]
+    dynshape.export(source, path, dims={"n": 8})
+    check(plain(path.read_bytes()), plain(source), feeds)
+    dynshape.export(source, path, dims={"n": 8}, providers=on_gpu)
+    with pytest.raises(Exception, match="dynshape/an_input_holds"):
+        plain(path.read_bytes()).run(None, feeds)
+
+
 def test_what_cannot_be_exported_is_refused(tmp_path):
     (source := tmp_path / "model.onnx").write_bytes(encoder())
     with pytest.raises(ConfigError, match="batch_size has no largest size"):
