@@ -159,3 +159,10 @@ def test_a_cast_to_bool_sees_an_underflow_where_it_does_in_onnxruntime(kind, bes
     case = Case(f"{kind}[n,2] x", nodes, values={"x": (1e-10, 1e-9)})
     feeds = case.feeds({"n": 3}, np.random.default_rng(0))
     check_session(session_for(case.model, dims={"n": 4}), feeds, plain(case.model)(feeds))
+
+
+@pytest.mark.parametrize(("to", "value"), [(3, 0.9999), (9, 1e-10)])
+def test_a_shape_keeps_a_rounding_between_casts(to, value):
+    case = Case("float[n,2] x", f"h = Cast<to=10>(x); y = Cast<to={to}>(h); s = Shape(h)")
+    feeds = {"x": np.full((3, 2), value, np.float32)}
+    check_session(session_for(case.model, dims={"n": 4}), feeds, plain(case.model)(feeds))

@@ -26,7 +26,12 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from dynshape._compile.ir.facts import INT32, INT64, Fact
-from dynshape._compile.rules.fusions.patterns import lossy_kernels, norms_after_a_cast, places
+from dynshape._compile.rules.fusions.patterns import (
+    casts_after_rounding,
+    lossy_kernels,
+    norms_after_a_cast,
+    places,
+)
 from dynshape._compile.rules.fusions.wiring import (
     DEQUANTIZE,
     MOVES,
@@ -62,6 +67,9 @@ def keep_from_lossy_fusions(
     found = [(wiring, place) for wiring in scopes for place in places(wiring)]
     if has_new_casts:
         found += [(wiring, place) for wiring in scopes for place in norms_after_a_cast(wiring)]
+        for wiring in scopes:
+            for cast in [*casts_after_rounding(wiring)]:
+                _Barriers(graph, only_cpu).reader(wiring, cast)
     if not found:
         return
     original = Wiring(model.graph, {}, {})

@@ -287,6 +287,19 @@ def norms_after_a_cast(wiring: Wiring) -> Iterator[Place]:
                 yield Place(node, 1, None, alone=True)
 
 
+def casts_after_rounding(wiring: Wiring) -> Iterator[NodeProto]:
+    """A Cast to float16 is dropped if only casts read it, as when a Shape no longer does.
+
+    `halves` has dropped those that onnxruntime drops in the model, so the others must stay.
+    """
+    floats = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
+    for node in wiring.graph.node:
+        if node.op_type == "Cast" and _attribute(node, "to", 0) not in floats:
+            first = wiring.chain(node.input[0], ["Cast"], past=MOVES - {"Cast"})
+            if first and _attribute(first[-1], "to", 0) == TensorProto.FLOAT16:
+                yield node
+
+
 def _residual_norm(wiring: Wiring, node: NodeProto) -> Iterator[Place]:
     """A sum of rank 3 and its norm become one node, which normalises only the last axis."""
     scale = wiring.tensor(node.input[1])
