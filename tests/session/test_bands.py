@@ -170,3 +170,12 @@ def test_a_nan_reaches_every_query_as_in_the_whole_request(case, value):
     session = session_for(case.model, dims={"n": 16})
     check_session(session, {"x": x}, plain(case.model)({"x": x}), f"with {value}")
     assert session.stats().cpu_runs == 1
+
+
+def test_a_distant_score_may_overflow_float16():
+    rest = (
+        f"half = Cast<to=10>(scores); wide = Cast<to=1>(half); bias = Where(ok, 0.0, {INF});"
+        f"masked = Add(wide, bias); {WEIGHED}"
+    )
+    with pytest.raises(dynshape.ShapeError, match="cannot be split: the Softmax node"):
+        serve(attention(CAUSAL, rest), {"n": 40}, dims={"n": 16})

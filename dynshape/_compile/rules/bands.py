@@ -73,13 +73,19 @@ def follow_band(node: Node, inputs: Sequence[Tensor | None], y: Tensor) -> Tenso
     if node.type == "Attention":
         weights = _fused(node, given[:3], inputs[3:])
     elif axes := _paired_axes(y):
-        if pairs := _pairs(node, given, y, *axes):
+        if (pairs := _pairs(node, given, y, *axes)) and not _may_outweigh(y, pairs):
             known[y.name] = pairs
     elif node.type in _PRODUCTS and len(given) == 2 and given[0].name in known:
         weights = known[given[0].name] if _sums_over_keys(node, *given) else None
     if not (weights and weights.is_weighted and weights.values[::2] == (0, 0)):
         return y
     return _claimed(node, weights, given[2 if node.type == "Attention" else 1], y)
+
+
+def _may_outweigh(y: Tensor, pairs: Pairs) -> bool:
+    """Whether a distant score may overflow float16. No mask that is added hides an infinity."""
+    is_masked = all(isinstance(x, int | float) for x in pairs.values[::2])
+    return y.dtype == "float16" and not (is_masked or pairs.is_weighted)
 
 
 def _sums_over_keys(node: Node, p: Tensor, v: Tensor) -> bool:
@@ -292,7 +298,7 @@ def _fused(node: Node, operands: Sequence[Tensor], others: Sequence[Tensor | Non
     (dim,) = dims
     if any(x.shape[-2] != length or not _operand(node, x, dim, length) for x in (q, k, v)):
         return None
-    if _may_hold_a_mask(node, [q, k]):
+    if q.dtype == "float16" or _may_hold_a_mask(node, [q, k]):
         return None
     scores = Pairs(dim, frozenset(), ("score",) * 3)
     if mask:
