@@ -53,7 +53,7 @@ def check(guards: Iterable[Guard], values: Mapping[str, Any]) -> None:
 def holds(guard: Guard, x: Any) -> bool:
     match guard.test:
         case "finite" | "numbers" if isinstance(x, Cell):
-            return x.is_finite
+            return holds(guard, np.asarray(x)) if x.dtype.kind in "iu" else x.is_finite
         case "finite" if x.dtype.name == "float16" or x.dtype.itemsize == 1 or not x.size:
             return bool(np.isfinite(x).all())
         case "finite":

@@ -368,3 +368,37 @@ def test_onnxruntime_keeps_nan_in_every_vector_lane(op):
     x[range(37), 0, range(37)] = np.nan
     y = plain(Case("float[37,1,37] x", _COMPUTING[op], opset=23).model)({"x": x})["y"]
     assert np.isnan(y.reshape(37, -1)).any(axis=1).all()
+
+
+HALVED = "s = Mul(x, x) h = Cast<to=10>(s) d = Concat<axis=1>(h, h) w = Cast<to=1>(d) t = Sub(w, w)"
+LOOKED_UP = "i = Cast<to=7>(x) t = Gather(table, i)"
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+@pytest.mark.parametrize(
+    ("before", "inside", "entry"),
+    [
+        (
+            HALVED.replace("t = Sub", "e = Sub"),
+            "i = Cast<to=7>(x) f = Gather(table, i) t = Add(e, f)",
+            1,
+        ),
+        ("", HALVED, 1),
+        ("", LOOKED_UP, np.nan),
+        ("", LOOKED_UP, 1),
+    ],
+)
+def test_an_overflow_or_a_large_weight_in_a_subgraph(before, inside, entry):
+    table = np.ones(70_000, "f")
+    table[300] = entry
+    a = f"a () => (float[1,?,?,?] y) {{ {inside} y = ReduceMax<axes=[2,3]>(t) }}"
+    alike = "Neg(u)" if inside == LOOKED_UP else "Concat<axis=1>(u, u)"
+    b = f"b () => (float[1,?,?,?] v) {{ u = ReduceSum(x) v = {alike} }}"
+    text = f"""g (float[1,1,n,2] x) => (z) {{ {before} k = ReduceSum<keepdims=0>(x)
+        c = Less(k, most) z = If<then_branch={a}, else_branch={b}>(c) }}"""
+    model = onnx.load_from_string(models.model(text, table=table, most=np.array(1e6, "f")))
+    session, oracle = session_for(model, dims={"n": 8}), plain(model)
+    for place in range(10):
+        check_session(session, with_one(300, place), oracle(with_one(300, place)))
+    session.run(None, {"x": np.ones((1, 1, 3, 2), "f")})
+    assert session.stats().compiles == (1 if (inside, entry) == (LOOKED_UP, 1) else 2)

@@ -329,3 +329,51 @@ def test_large_data_in_a_repair_on_a_device_with_32_bits(merge):
     for start, cpu_runs in ((2, 0), (2**40, 1)):
         check(session, plain(source), {"x": start + np.arange(5)[None]})
         assert session.stats().cpu_runs == cpu_runs
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "near = Less(r, two)  w = Where(near, r, far)  y = ReduceMin(w)",
+        "w = Expand(far, s)  y = ReduceMax(w)",
+        "w = ConstantOfShape <value = int64[1] {1099511627776}> (s)  y = ReduceMax(w)",
+    ],
+)
+def test_a_large_constant_on_a_device_with_32_bits(nodes):
+    source = model(
+        "g (float[n, 4] x) => (y, z) { s = Shape <end = 1> (x)  n = Squeeze(s)"
+        f" r = Range(zero, n, one)  {nodes}  z = Relu(x) }}",
+        **{name: np.array(n) for n, name in enumerate(["zero", "one", "two"])},
+        far=np.array(2**63 - 1),
+    )
+    session = dynshape.InferenceSession(source, None, [need(QNN)], dims={"n": 8}, check=False)
+    check(session, plain(source), {"x": floats(5, 4)}, TOLERANCE[QNN])
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+def test_large_state_in_a_repair_on_a_device_with_32_bits():
+    source = model(
+        "g (int64[1, n] x, int64[1, past] old) => (y, int64[1, ?] new)"
+        " { new = Concat <axis = 1> (old, x)  y = ReduceMax(new) }"
+    )
+    keywords = {"dims": {"n": 2, "past": 8}, "state": {"old": "new"}, "check": False}
+    session = dynshape.InferenceSession(source, None, [need(QNN)], **keywords)
+    stream = session.stream()
+    for value, most, cpu_runs in ((3, 3, 0), (2**40, 2**40, 1), (5, 2**40, 2)):
+        assert stream.run(["y"], {"x": np.array([[value]])})[0].item() == most
+        assert session.stats().cpu_runs == cpu_runs
+
+
+def test_positions_that_the_data_counts_are_no_large_constant():
+    source = model(
+        "g (int64[1, n] ids) => (y) { real = Greater(ids, zero)  ones = Cast <to = 7> (real)"
+        " at = CumSum(ones, one)  y = Gather(table, at) }",
+        zero=np.array(0),
+        one=np.array(1),
+        table=(16, 4),
+    )
+    session = dynshape.InferenceSession(source, None, [need(QNN)], dims={"n": 8}, check=False)
+    for n in (3, 5):
+        check(session, plain(source), {"ids": np.ones((1, n), np.int64)}, TOLERANCE[QNN])
+    assert (session.stats().compiles, session.stats().cpu_runs) == (1, 0)

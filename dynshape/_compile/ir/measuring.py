@@ -5,17 +5,17 @@ graph computes that itself, and checks what the rules assumed of them.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from onnx.helper import np_dtype_to_tensor_dtype
 
-from dynshape._compile.ir.arithmetic import whole
+from dynshape._compile.ir.arithmetic import LARGEST_INT32, whole
 from dynshape._compile.ir.dependence import GLOBAL
-from dynshape._compile.ir.facts import BOOL, FLOAT32, INT64, Axis, DType, Leak, Tensor
+from dynshape._compile.ir.facts import BOOL, FLOAT32, INT64, Axis, DType, Fact, Leak, Tensor
 from dynshape._compile.ir.lowering import Lowering
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.program import Program, as_run
+from dynshape._compile.ir.program import Program, Step, as_run
 from dynshape._sizes import (
     Atom,
     Call,
@@ -28,6 +28,7 @@ from dynshape._sizes import (
     is_measured,
     of,
     product,
+    terms,
 )
 
 _FRACTION = "it takes a fraction of a size that the data decides"
@@ -59,6 +60,31 @@ def wide_inputs(program: Program, repairs: bool) -> tuple[str, ...]:
             given = map(program.tensors.get, step.reads(deep=False))
             wanted.update(x.name for x in given if isinstance(x, Tensor) and x.dtype.name in _WIDE)
     return tuple(name for name, x in program.inputs.items() if x.name in wanted)
+
+
+def wide_steps(program: Program) -> Iterator[Step]:
+    """The steps on the model's constants of over 32 bits that fixed sizes would fold away."""
+    data, wide = {x.name for x in program.inputs.values()}, set[str]()
+    data.update(x.name for s in as_run(program.steps) for body in s.bodies for x in body.inputs)
+    computed = {name for step in as_run(program.steps) for name in step.outputs} | data
+    for step in as_run(program.steps):
+        if not data.isdisjoint(step.reads()):
+            data.update(step.outputs)
+            continue
+        given = step.claims.inputs[: 1 if step.claims.op == "Slice" else None]  # Ends are clamped.
+        stored = (x for x in given if x and x.name not in computed)
+        filled = step.claims.outputs if step.claims.op == "ConstantOfShape" else ()
+        if any(map(_is_wide, (*stored, *filled))) or not wide.isdisjoint(step.reads()):
+            made = map(program.tensors.get, step.outputs)
+            wide.update(y.name for y in made if isinstance(y, Tensor) and y.dtype.name in _WIDE)
+            yield step
+
+
+def _is_wide(x: Fact | None) -> bool:
+    if not isinstance(x, Tensor) or x.dtype.name not in _WIDE:
+        return False
+    known = () if x.value is None else (n for each in x.value.flat for _, n in terms(each))
+    return any(LARGEST_INT32 < abs(n) < math.inf for n in (*known, *(x.span or ())))
 
 
 def check_sizes(node: Node, conditions: Sequence[Size]) -> None:

@@ -15,9 +15,9 @@ from dynshape._compile.ir.builder import Builder, stored
 from dynshape._compile.ir.calibration import like_its_start
 from dynshape._compile.ir.facts import FINITE, Fact, Opaque, Tensor, axes_of, scalars
 from dynshape._compile.ir.inference import reads
-from dynshape._compile.ir.measuring import measured
+from dynshape._compile.ir.measuring import measured, wide_steps
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.program import Program, nested
+from dynshape._compile.ir.program import Program, Step, nested
 from dynshape._compile.ir.registry import operator
 from dynshape._compile.ir.repairs import compact
 from dynshape._compile.passes.folding import ConstantFolder, Evaluate
@@ -97,11 +97,11 @@ class Graph:
     ) -> Builder:
         return Builder(self.opsets, self._taken, self.target, witness, trusts_nothing)
 
-    def doubted(self, names: Collection[str]) -> set[str]:
+    def doubted(self, names: Collection[str], reads_all: bool = False) -> set[str]:
         """The large weights among these that are not finite, or that are too many to read."""
         stored = (x for x in map(self.constants.get, names) if isinstance(x, Tensor))
         counts = {x.name: Point({})(product(x.shape)) for x in stored if x.span == FINITE}
-        if sum(counts.values()) > _MOST_SCANNED_ELEMENTS:
+        if sum(counts.values()) > _MOST_SCANNED_ELEMENTS and not reads_all:
             return {*counts}
         for name in counts.keys() - self._is_finite.keys():
             self._is_finite[name] = bool(np.isfinite(self.model.array(name)).all())
@@ -215,6 +215,8 @@ class Survey:
         program = replace(program, watched=(*dict.fromkeys([*watched, *(x.name for x in probes)]),))
         if self.graph.target.narrows or self.graph.target.rounds_integers:
             self._require_32_bits(program)
+        for step in screening.unwatched:
+            self._refuse_padding(program, step)
         extents = [size for size in self.builder.extents if is_padded(size)]
         stage = Static(program, self.inputs, results, self.requirements(), extents, kept=kept)
         return replace(stage, screened=screening.inputs, failure_flag=next(iter(flag), ""))
@@ -224,6 +226,8 @@ class Survey:
 
         A request that breaks this is compiled at its own size, where onnxruntime folds those steps.
         """
+        for step in () if self.graph.target.portable else wide_steps(program):
+            self._refuse_padding(program, step)
         for step in nested(program.steps):
             facts = [*map(program.tensors.get, (*step.inputs, *step.outputs))]
             dims = padded_dims(size for x in facts for size in scalars(x))
@@ -232,6 +236,12 @@ class Survey:
                     if at_least(LARGEST_INT32, most) == 0:  # Every request then takes that way out.
                         most *= minimum(dim(min(dims)), 1)
                     self.node_for(step.origin).require(most, "<=", LARGEST_INT32, real_only=True)
+
+    def _refuse_padding(self, program: Program, step: Step) -> None:
+        """Have every request compiled at its own size, if padding reaches this step."""
+        facts = map(program.tensors.get, (*step.inputs, *step.outputs))
+        if dims := padded_dims(size for x in facts for size in scalars(x)):
+            self.node_for(step.origin).require(minimum(dim(min(dims)), 1), "<=", 0, real_only=True)
 
     def node_for(self, origin: Origin) -> Node:
         """A node for steps that no rule emits."""

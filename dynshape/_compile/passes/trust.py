@@ -14,8 +14,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeGuard
 
+import numpy as np
+from onnx import numpy_helper
+
 from dynshape._compile.ir.builder import Builder
-from dynshape._compile.ir.facts import FLOAT32, FLOAT64, Fact, Special, Tensor
+from dynshape._compile.ir.facts import FINITE, FLOAT32, FLOAT64, Fact, Special, Tensor
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import Program, Step, live, nested
 from dynshape._compile.ir.registry import Trait
@@ -62,12 +65,13 @@ class Screening:
 
     inputs    those that must hold no NaN, and those that must be finite
     operands  those that the checks of the inputs do not vouch for, each with a step that reads it
+    unwatched the steps in subgraphs that read such an operand, where nothing can be watched
 
     `doubted` takes the names of tensors, and returns the weights among them that may not be finite.
     """
 
     def __init__(
-        self, program: Program, builder: Builder, doubted: Callable[[set[str]], set[str]]
+        self, program: Program, builder: Builder, doubted: Callable[..., set[str]]
     ) -> None:
         mixing = {origin for origin, _, _ in program.claimed}
         steps = (step for step in nested(program.steps) if step.origin in mixing)
@@ -82,6 +86,7 @@ class Screening:
         self.inputs = numbers, tuple(name for name in reached if name in self._finite)
         target, outermost = builder.target, set(program.steps)
         self.operands: list[tuple[Step, Tensor]] = []
+        self.unwatched: list[Step] = []
         if target.is_npu and target.saturates and not target.portable:
             return  # It has neither NaN nor infinity.
         rounds = target.portable or target.saturates or not target.widens
@@ -95,6 +100,15 @@ class Screening:
             if step in outermost and x.name in (moved if mixes_infinity(step) else computed)
         }
         self.operands += own.values()
+        if inner := {step for step, _ in read if step not in outermost and step.mixes}:
+            unknown = doubted(self._reached, reads_all=True) | _doubted_literals(program)
+            for step in self._followed:
+                steps = (each for body in step.bodies for each in nested(body.steps))
+                if rounds and any(may_overflow(each, program.tensors) for each in steps):
+                    unknown.update(step.outputs)
+            moved, _ = self._made_from(infinite - {*numbers}, unknown)
+            exposed = (step for step in program.steps if not moved.isdisjoint(step.outputs))
+            self.unwatched += [step for step in nested(exposed) if step in inner]
 
     def _follow(self, step: Step) -> None:
         """Pass on what is asked of a step's results to the floats that it reads.
@@ -127,6 +141,16 @@ class Screening:
                 if not (passes_infinity(step) and computed.isdisjoint(read)):
                     computed.update(step.outputs)
         return moved, computed
+
+
+def _doubted_literals(program: Program) -> set[str]:
+    """The large weights of subgraphs that are not finite."""
+    return {
+        each.name
+        for each in program.literals
+        if _is_float(x := program.tensors.get(each.name)) and x.span == FINITE
+        if not np.isfinite(numpy_helper.to_array(each)).all()
+    }
 
 
 def probe(node: Node, reader: Step, x: Tensor) -> Tensor:
