@@ -46,8 +46,11 @@ class Requirement:
     picks_branch: bool = False  # A request that breaks it is as ordinary as one that does not.
     excuse: Size = 0  # Where this is not 0, the model accepts a request that breaks it.
     spares_parts: bool = False  # It holds of a whole request. The parts of one may break it.
+    words: str = ""  # What to tell the user, if the formula would say nothing.
 
     def __str__(self) -> str:
+        if self.words:
+            return f"{self.origin} {self.words}"
         offset = dict(terms(self.left)).get((), 0) if all_dims([self.left]) else 0
         left, right = self.left - offset, self.right - offset  # "n >= 3", not "n - 3 >= 0".
         return f"{self.origin} needs {spell(left)} {self.relation} {spell(right)}"

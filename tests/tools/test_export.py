@@ -144,6 +144,21 @@ def plain_on(provider, path):
     return ort.InferenceSession(path, own, [(provider, settings)], enable_fallback=0)
 
 
+@pytest.mark.parametrize("provider", [CPU, QNN])
+@pytest.mark.parametrize(
+    ("nodes", "large"),
+    [("ReduceMean<axes = [1]>(x)", 2**29), ('Pad<mode = "edge">(x, pads)', 2**40)],
+)
+def test_integers_that_a_device_would_wrap_fail(provider, nodes, large, tmp_path):
+    source = model(f"g (int64[1, n] x) => (y) {{ y = {nodes} }}", pads=np.array([0, 0, 0, 2]))
+    dynshape.export(source, path := tmp_path / "out.onnx", dims={"n": 8})
+    session, x = plain_on(provider, path), np.arange(1, 7)[None]
+    check(session, plain(source), {"x": x * 100})
+    for sign in (1, -1):
+        with pytest.raises(Exception, match=r"too_large_a_number|out_of_range"):
+            session.run(None, {"x": sign * (x + large)})
+
+
 STRIDED_MEAN = model(
     """g (float[1,2,h,w] x, float[1,2,h,w] z) => (float[1,2,a,b] c, float[1,2,1,1] y) {
         s = Add(x, z)  c = Conv<strides = [3, 1]>(s, k)  y = GlobalAveragePool(c) }""",
@@ -310,7 +325,7 @@ def test_an_export_checks_an_input_of_a_fixed_shape_before_qnn_narrows_it(tmp_pa
 def test_large_data_in_a_repair_is_checked_for_openvino_in_half_precision(tmp_path):
     source, path = model("g (int64[1, n] x) => (y) { y = ReduceMax(x) }"), tmp_path / "out.onnx"
     feeds, on_gpu = {"x": np.full((1, 3), 2**40)}, [(OPENVINO, {"device_type": "GPU"})]
-    dynshape.export(source, path, dims={"n": 8})
+    dynshape.export(source, path, dims={"n": 8}, providers=[CPU])
     check(plain(path.read_bytes()), plain(source), feeds)
     dynshape.export(source, path, dims={"n": 8}, providers=on_gpu)
     with pytest.raises(Exception, match="dynshape/an_input_holds"):

@@ -31,6 +31,8 @@ from dynshape._sizes import (
     terms,
 )
 
+# The host clamps a Slice's ends and a Loop's limit, which are often the largest int64.
+_REACHING_THE_GRAPH = {"Slice": slice(1), "Loop": slice(1, None)}
 _FRACTION = "it takes a fraction of a size that the data decides"
 _WIDE = ("int64", "uint64", "uint32")
 
@@ -47,8 +49,8 @@ def measured(node: Node, x: Tensor) -> list[Size]:
     return [of(variable) for variable in variables]
 
 
-def wide_inputs(program: Program, repairs: bool) -> tuple[str, ...]:
-    """The inputs wider than int32 that become offsets or, with `repairs`, that reach a repair.
+def wide_inputs(program: Program) -> tuple[str, ...]:
+    """The inputs wider than int32 that become offsets, or that reach a repair.
 
     The model's own node may take them whole, on the CPU. But a device with integers of 32 bits
     reads the largest int64, a common end of a slice, as -1.
@@ -56,7 +58,7 @@ def wide_inputs(program: Program, repairs: bool) -> tuple[str, ...]:
     wanted: set[str] = set()
     for step in reversed(list(as_run(program.steps))):
         takes_offset = step.origin.op == "offset" or (step.claims.op, step.op) == ("Trilu", "Less")
-        if takes_offset or (repairs and step.repair) or not wanted.isdisjoint(step.outputs):
+        if takes_offset or step.repair or not wanted.isdisjoint(step.outputs):
             given = map(program.tensors.get, step.reads(deep=False))
             wanted.update(x.name for x in given if isinstance(x, Tensor) and x.dtype.name in _WIDE)
     return tuple(name for name, x in program.inputs.items() if x.name in wanted)
@@ -71,7 +73,7 @@ def wide_steps(program: Program) -> Iterator[Step]:
         if not data.isdisjoint(step.reads()):
             data.update(step.outputs)
             continue
-        given = step.claims.inputs[: 1 if step.claims.op == "Slice" else None]  # Ends are clamped.
+        given = step.claims.inputs[_REACHING_THE_GRAPH.get(step.claims.op, slice(None))]
         stored = (x for x in given if x and x.name not in computed)
         filled = step.claims.outputs if step.claims.op == "ConstantOfShape" else ()
         if any(map(_is_wide, (*stored, *filled))) or not wide.isdisjoint(step.reads()):

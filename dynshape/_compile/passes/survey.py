@@ -216,7 +216,7 @@ class Survey:
         if self.graph.target.narrows or self.graph.target.rounds_integers:
             self._require_32_bits(program)
         for step in screening.unwatched:
-            self._refuse_padding(program, step)
+            self._refuse_padding(program, step, "may meet a NaN that no check can see")
         extents = [size for size in self.builder.extents if is_padded(size)]
         stage = Static(program, self.inputs, results, self.requirements(), extents, kept=kept)
         return replace(stage, screened=screening.inputs, failure_flag=next(iter(flag), ""))
@@ -226,8 +226,8 @@ class Survey:
 
         A request that breaks this is compiled at its own size, where onnxruntime folds those steps.
         """
-        for step in () if self.graph.target.portable else wide_steps(program):
-            self._refuse_padding(program, step)
+        for step in wide_steps(program):
+            self._refuse_padding(program, step, "reads a constant that the provider would narrow")
         for step in nested(program.steps):
             facts = [*map(program.tensors.get, (*step.inputs, *step.outputs))]
             dims = padded_dims(size for x in facts for size in scalars(x))
@@ -237,11 +237,12 @@ class Survey:
                         most *= minimum(dim(min(dims)), 1)
                     self.node_for(step.origin).require(most, "<=", LARGEST_INT32, real_only=True)
 
-    def _refuse_padding(self, program: Program, step: Step) -> None:
+    def _refuse_padding(self, program: Program, step: Step, words: str) -> None:
         """Have every request compiled at its own size, if padding reaches this step."""
         facts = map(program.tensors.get, (*step.inputs, *step.outputs))
         if dims := padded_dims(size for x in facts for size in scalars(x)):
             self.node_for(step.origin).require(minimum(dim(min(dims)), 1), "<=", 0, real_only=True)
+            self.builder.requirements[-1] = replace(self.builder.requirements[-1], words=words)
 
     def node_for(self, origin: Origin) -> Node:
         """A node for steps that no rule emits."""

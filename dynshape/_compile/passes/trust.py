@@ -63,9 +63,9 @@ def to_watch(program: Program, target: Target) -> tuple[str, ...]:
 class Screening:
     """What to check of the numbers that reach a node whose answer for NaN changes with the padding.
 
-    inputs    those that must hold no NaN, and those that must be finite
-    operands  those that the checks of the inputs do not vouch for, each with a step that reads it
-    unwatched the steps in subgraphs that read such an operand, where nothing can be watched
+    inputs     those that must hold no NaN, and those that must be finite
+    operands   those that the checks of the inputs do not vouch for, each with a step that reads it
+    unwatched  the steps in subgraphs that read such an operand, where nothing can be watched
 
     `doubted` takes the names of tensors, and returns the weights among them that may not be finite.
     """

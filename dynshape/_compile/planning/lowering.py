@@ -192,9 +192,7 @@ def _guards(stage: Static, program: Program, target: Target) -> Iterator[Guard]:
     if finite:
         yield Guard("finite", finite, _SPECIAL_VALUES, "unpadded")
     has_32_bits = target.rounds_integers or target.narrows
-    # A graph for any provider must not refuse the large data that most of them take.
-    for_any = target.portable and target.rounds_integers  # OpenVINO in halves is portable too.
-    if has_32_bits and (wide := wide_inputs(stage.program, repairs=not for_any)):
+    if has_32_bits and (wide := wide_inputs(stage.program)):
         yield Guard("finite", wide, _NOT_FINITE, "unpadded")
     if program.nan_flag:
         yield Guard("no_flag", (program.nan_flag,), _NOT_FINITE, "unpadded")

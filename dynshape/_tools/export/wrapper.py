@@ -44,7 +44,8 @@ from dynshape._sizes import (
 OLDEST_OPSET = 11  # Pad takes its widths as an input from here on.
 
 PADDED, SIZES = "padded/", "dynshape/sizes"  # Both are a part of the format of bundles.
-FOUND_NAN = "NaN_may_have_reached_the_padding"  # In the name of the node that then fails.
+# The name of the node that fails a request whose run breaks a guard.
+FOUND_NAN = "NaN_may_have_reached_the_padding_or_a_value_is_out_of_range"
 
 # The guards that nodes can test. "runs" needs no node, since a run that fails is an error anyway.
 _TESTED = ("finite", "numbers", "no_nan", "no_flag", "zero", "runs")
@@ -351,7 +352,8 @@ def _before(sizes: SizeGraph, case: Case) -> dict[str, str]:
         name: sizes.shapeless(name) if name in guarded and name not in dynamic else name
         for name in stage.inputs
     }
-    tests["an_input_holds_NaN_or_infinity"] = _guarded(sizes, stage, given, on_inputs=True)
+    unfit = _guarded(sizes, stage, given, on_inputs=True)
+    tests["an_input_holds_NaN_or_infinity_or_too_large_a_number"] = unfit
     refused = _refused(sizes, tests)
     values = {name: _padded(sizes, name, stage.inputs[name], refused) for name in dynamic}
     return values | {each.name: _computed(sizes, each) for each in stage.size_inputs}

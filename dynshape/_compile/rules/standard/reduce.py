@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._compile.ir.arithmetic import Unknown, in_type
+from dynshape._compile.ir.arithmetic import LARGEST_INT32, Unknown, in_type
 from dynshape._compile.ir.calibration import NO_TIE, NO_WEIGHT, outweighed
 from dynshape._compile.ir.dependence import GLOBAL, SEGMENTABLE
 from dynshape._compile.ir.facts import (
@@ -28,6 +28,7 @@ from dynshape._compile.ir.facts import (
     highest,
     lowest,
 )
+from dynshape._compile.ir.measuring import check_in_graph
 from dynshape._compile.ir.merging.layouts import TensorLayout, Value
 from dynshape._compile.ir.merging.moves import (
     chosen,
@@ -235,9 +236,12 @@ def _mean(node: Node, x: Tensor, axes: list[int], keepdims: int = 1) -> Tensor:
             divisor = 1 if is_measured(count) else call("divide", count, at_bucket(count))
         elif x.is_float:
             y = total(widened(node, x))
-        elif target.rounds_integers and not target.portable:
-            # It leaves the model's own mean to the CPU, which is exact. An export has no fallback.
-            raise Leak("the provider would round the sum of its integers", count)
+        elif target.rounds_integers:
+            if not target.portable or node.builder.conditional:
+                # It leaves the model's own mean to the CPU, which is exact.
+                raise Leak("the provider would round the sum of its integers", count)
+            _check_terms(node, terms := cast(node, x, INT64), LARGEST_INT32 // count)
+            y = total(terms)
         elif x.dtype.itemsize < 8 or lacks_double or target.release < _SUMS_IN_DOUBLE:
             y = total(cast(node, x, INT64))
         else:  # The halves of the terms add up exactly, so that only the whole sum is rounded.
@@ -254,6 +258,13 @@ def _mean(node: Node, x: Tensor, axes: list[int], keepdims: int = 1) -> Tensor:
             agrees = node.op("Less", node.op("Abs", gap), node.op("Abs", room))
             mean = node.op("Where", agrees, plain, mean)
         return cast(node, mean.but(span=_sum_span(x)), x.dtype)
+
+
+def _check_terms(node: Node, x: Tensor, most: Size) -> None:
+    """An export has no fallback, so it fails a request whose sum a device could wrap at 32 bits."""
+    low, high = (node.op(op, x, keepdims=0) for op in ("ReduceMin", "ReduceMax"))
+    check_in_graph(node, node.op("Less", node.constant([-most], INT64), low))
+    check_in_graph(node, node.op("Less", high, node.constant([most], INT64)))
 
 
 @rule("GlobalAveragePool", "GlobalMaxPool", traits=Trait.FACTORED)
