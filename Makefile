@@ -9,6 +9,8 @@ VULKAN := $(CURDIR)/.venv-vulkan
 # The oldest that pyproject.toml allows.
 OLDEST_RUNTIME := onnxruntime==1.23.2
 LINUX_X86 := $(filter Linux_x86_64,$(shell uname -s)_$(shell uname -m))
+# SAMPLE=3 has the slow targets run every third case of a test that has many.
+SAMPLE ?= 1
 TORCH ?= torch==2.13.0
 GENERATED := $(addprefix tests/rules/,test_generated_nodes.py test_random_graphs.py test_generated_models.py)
 
@@ -48,7 +50,7 @@ test-install: .venv/.lint
 	env/bin/pip install -q "git+file://$$here"; env/bin/dynshape demo > /dev/null
 
 test-oldest: .venv-oldest/.ready
-	$(OLDEST)/pytest -q -n 2 tests/runtime tests/session tests/test_model.py -k "not piper and not every_length"
+	$(OLDEST)/pytest -q -n 2 --sample $(SAMPLE) tests/runtime tests/session tests/test_model.py -k "not piper and not every_length"
 
 # Vendors' wheels, as published. OpenVINO runs on any x86 processor, and TensorRT judges options.
 ifdef LINUX_X86
@@ -69,7 +71,7 @@ test-webgpu: .venv/.test
 		$(BIN)/pytest -q tests/runtime tests/session/test_binding.py -k webgpu; \
 	else echo "Skipped: WebGPU and a Vulkan device cannot be installed here."; fi
 
-# MIGraphX's own parser and reference target, from Debian's package. SAMPLE=8 takes every eighth hazard.
+# MIGraphX's own parser and reference target, from Debian's package.
 # Where the package cannot be had, the tests skip.
 test-migraphx: .venv/.test
 	-test -e .venv-migraphx/run || tests/migraphx/get.sh .venv-migraphx
@@ -83,8 +85,8 @@ test-node: .venv/.test
 
 # Optimum needs transformers 4 and the exports need transformers 5, which lies in its own folder.
 test-libraries: .venv-libraries/.ready
-	REQUIRE_LIBRARIES=1 $(LIBRARIES)/pytest -q tests/libraries --ignore tests/libraries/test_architectures.py
-	REQUIRE_LIBRARIES=1 PYTHONPATH=.venv-libraries/newest $(LIBRARIES)/pytest -q -n 2 tests/libraries/test_architectures.py
+	REQUIRE_LIBRARIES=1 $(LIBRARIES)/pytest -q --sample $(SAMPLE) tests/libraries --ignore tests/libraries/test_architectures.py
+	REQUIRE_LIBRARIES=1 PYTHONPATH=.venv-libraries/newest $(LIBRARIES)/pytest -q -n 2 --sample $(SAMPLE) tests/libraries/test_architectures.py
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,5 @@
 import os
+from itertools import groupby
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,6 +12,20 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--sample", type=int, default=1, help="of a test with over four cases, run every nth"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    kept = []
+    for _, group in groupby(items, lambda item: item.nodeid.partition("[")[0]):
+        cases = list(group)
+        kept += cases[:: config.getoption("sample")] if len(cases) > 4 else cases
+    items[:] = kept
 
 
 @pytest.fixture(autouse=True)
