@@ -159,6 +159,12 @@ def test_integers_that_a_device_would_wrap_fail(provider, nodes, large, tmp_path
             session.run(None, {"x": sign * (x + large)})
 
 
+def test_an_index_beside_another_output_loads_on_openvino(tmp_path):
+    source = model("g (float[n, 2] x) => (y, z) { a = Add(x, x) y = ArgMax(a) z = Relu(a) }")
+    dynshape.export(source, path := tmp_path / "out.onnx", dims={"n": 8})
+    check(plain_on(OPENVINO, path), plain(source), {"x": floats(5, 2)}, TOLERANCE[OPENVINO])
+
+
 STRIDED_MEAN = model(
     """g (float[1,2,h,w] x, float[1,2,h,w] z) => (float[1,2,a,b] c, float[1,2,1,1] y) {
         s = Add(x, z)  c = Conv<strides = [3, 1]>(s, k)  y = GlobalAveragePool(c) }""",

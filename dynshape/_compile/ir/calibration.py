@@ -16,6 +16,7 @@ from dynshape._compile.ir.repairs import filled, filled_with, mask, where
 NO_WEIGHT = 24.0
 NO_TIE = 2.0**-10
 _STRETCH = 1 + 2.0**-6  # Moves a value that is too large for a margin to change it.
+_COMPARES_FLOATS = 11  # The opset from which Equal takes them.
 
 
 def is_calibrated(node: Node, x: Tensor) -> bool:
@@ -51,7 +52,11 @@ def _numbers(node: Node, x: Tensor, axes: Iterable[int]) -> Tensor:
     x = filled(node, x, 0, axes)
     if node.type.endswith("Softmax"):  # A row with a NaN is all NaN, whatever its padding.
         return x
-    return node.raw("Where", x.axes, node.op("IsNaN", x), node.constant([0], x.dtype), x)
+    zero = node.constant([0], x.dtype)
+    if node.opset < _COMPARES_FLOATS:
+        return node.raw("Where", x.axes, node.op("IsNaN", x), zero, x)
+    # OpenVINO leaves IsNaN to the CPU, and may then join the parts of an export into a cycle.
+    return node.raw("Where", x.axes, node.op("Equal", x, x), x, zero)
 
 
 def like_its_start(node: Node, x: Tensor) -> Tensor:
