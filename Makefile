@@ -9,24 +9,29 @@ VULKAN := $(CURDIR)/.venv-vulkan
 # The oldest that pyproject.toml allows.
 OLDEST_RUNTIME := onnxruntime==1.23.2
 LINUX_X86 := $(filter Linux_x86_64,$(shell uname -s)_$(shell uname -m))
-# SAMPLE=3 has the slow targets run every third case of a test that has many.
+# SAMPLE=3 has test-oldest, test-migraphx and test-libraries run every third case of a test that has many.
 SAMPLE ?= 1
 TORCH ?= torch==2.13.0
 GENERATED := $(addprefix tests/rules/,test_generated_nodes.py test_random_graphs.py test_generated_models.py)
+# These load real models, start many processes or send thousands of requests.
+SLOW := $(addprefix tests/,session/test_real_models.py session/test_properties.py runtime/test_end_to_end.py runtime/test_sharing.py)
 
 # With its telemetry on, onnxruntime 1.32 can keep a forked child from exiting.
 export ORT_DISABLE_TELEMETRY = 1
 # Many tests start a process, which would otherwise compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs test-generated test-install test-oldest test-vendors test-webgpu test-migraphx test-node test-libraries
+.PHONY: demo test lint docs test-slow test-generated test-install test-oldest test-vendors test-webgpu test-migraphx test-node test-libraries
 
 demo: .venv/.base
 	$(BIN)/dynshape demo
 
 # The tests on WebGPU need the device that test-webgpu sets up.
 test: .venv/.test
-	$(BIN)/pytest -q -n 2 -k "not webgpu" --ignore tests/libraries --ignore tests/migraphx $(addprefix --ignore ,$(GENERATED))
+	$(BIN)/pytest -q -n 2 -k "not webgpu" --ignore tests/libraries --ignore tests/migraphx $(addprefix --ignore ,$(GENERATED) $(SLOW))
+
+test-slow: .venv/.test
+	$(BIN)/pytest -q -n 2 -k "not webgpu" $(SLOW)
 
 test-generated: .venv/.test
 	$(BIN)/pytest -q -n 2 $(GENERATED)
