@@ -145,6 +145,7 @@ LOOK_AHEAD = {
     "a mean of the cache for each token": {"y": "m = ReduceMean(all, v1)  y = Sub(a, m)"},
     "the first logits": {"y": "y = Slice(a, v0, v1, v1)"},
     "the weights themselves": {"y": "y = Identity(w)"},
+    "the weights in one row": {"y": "row = Flatten(w)  y = Unsqueeze(row, v0)"},
     "a cache that is changed": {"cache": "all = Concat<axis=1>(old, x)  new = Tanh(all)"},
     "a cache in reverse": {"cache": "all = Concat<axis=1>(old, x)  new = Concat<axis=1>(x, old)"},
     "a cache of other values": {
@@ -401,6 +402,18 @@ def test_the_recurrences_of_a_hybrid_model():
     )
     requests = ({"x": floats(1, count, 2) / 2} for count in (9, 6))
     assert served(source, {"n": 4}, {"c": "cn", "h": "hn"}, *requests) == [True, True]
+
+
+def test_a_window_does_not_run_over_the_seam_of_two_sequences():
+    source = build(
+        """g (float[1,2,n] x, float[1,2,1] h) => (float[1,2,?] y, float[1,2,1] hn) {
+        all = Concat<axis=2>(h, x)  hn = Slice(all, back, far, v2)
+        flat = Concat<axis=0>(v1, v1, back)  row = Reshape(all, flat)  c = Conv(row, kernel)
+        pairs = Concat<axis=0>(v1, back, v2)  z = Reshape(c, pairs)
+        y = Transpose<perm=[0,2,1]>(z) }""",
+        kernel=(1, 1, 3),
+    )
+    assert served(source, {"n": 4}, {"h": "hn"}, {"x": floats(1, 2, 9)}) == [False]
 
 
 NOT_ROWS = {

@@ -112,9 +112,10 @@ def window(prover: Prover, node: NodeProto) -> list[PieceRelation]:
     form, x = attributes_of(node), node.input[0]
     prover.need(x)
     prover.need_same(*node.input[1:])
-    spatial, axes = prover.flow.tensor(x).rank - 2, prover.token_axes(x)
-    if len(axes) != 1 or axes[0] < 2 or prover.context_axes(x):
+    layout, axes = prover.flow.tensor(x).axes, prover.token_axes(x)
+    if len(axes) != 1 or axes[0] < 2 or layout[axes[0]].factors or prover.context_axes(x):
         raise Unproven
+    spatial = len(layout) - 2
     pads, strides = form.get("pads", [0] * 2 * spatial), form.get("strides", [1] * spatial)
     is_padded = any(pads[axes[0] - 2 :: spatial]) or form.get("auto_pad", b"").startswith(b"SAME")
     if is_padded or strides[axes[0] - 2] != 1:

@@ -135,7 +135,10 @@ class Prover:
         x = self.flow.facts[name]
         if type(x) is not Tensor or not self.flow.has_input_dims(x.shape):
             return False
-        return all(self._is_regular(n) for axis in x.axes for n in axis.factors or [axis.size])
+        factors = [axis.factors or [axis.size] for axis in x.axes]
+        # An axis that joins the tokens with the context would pass for one of the context alone.
+        is_mixed = any({*map(self._spans, own)} >= {"tokens", "context"} for own in factors)
+        return not is_mixed and all(self._is_regular(n) for own in factors for n in own)
 
     def conclude(self, name: str) -> tuple[int | None, frozenset[int]]:
         """The axis along which an output's pieces are joined, and the checks that this needs."""
