@@ -86,6 +86,38 @@ def test_a_buffer_of_the_maximum_length_takes_two_graphs(dims):
     assert_two_graphs(session)
 
 
+def given_lengths(biased=False):
+    return Case(
+        """float[1,seq,16] x, int32[1] lasts, float[1,1,seq,total] bias,
+        float[1,1,past,16] old_k, float[1,1,past,16] old_v""",
+        f"""shape = Shape(bias); size = Gather(shape, 3); total = Cast<to=6>(size);
+        y, k, v = com.microsoft.GroupQueryAttention<num_heads=1, kv_num_heads=1>(
+            x, x, x, old_k, old_v, lasts, total{', "", "", "", bias' * biased})""",
+        outputs="y, k, v",
+    ).model.SerializeToString()
+
+
+def one_token(capacity, last, bias):
+    old = {name: models.floats(1, 1, capacity, 16) for name in ("old_k", "old_v")}
+    return old | {"x": models.floats(1, 1, 16), "lasts": np.int32([last]), "bias": bias}
+
+
+def test_a_row_that_ends_in_the_spare_room_of_a_buffer():
+    session = dynshape.InferenceSession(given_lengths(), dims={"seq": 4, "past": 16})
+    feeds = one_token(9, 5, models.floats(1, 1, 1, 4))
+    models.check(session, models.plain(given_lengths()), feeds)
+    assert not session.stats().cpu_runs
+
+
+@pytest.mark.parametrize(("past", "bias"), [(0, -np.inf), (0, np.inf), (2, np.nan), (2, -np.inf)])
+def test_a_single_token_in_a_larger_bucket_whose_bias_is_not_finite(past, bias):
+    source = given_lengths(biased=True)
+    session = dynshape.InferenceSession(source, dims={"seq": 4, "past": 16})
+    feeds = one_token(past, past, np.full((1, 1, 1, past + 1), bias, np.float32))
+    models.check(session, models.plain(source), feeds)
+    assert not session.stats().cpu_runs
+
+
 @pytest.mark.skipif(VERSION < (1, 32), reason="needs a kernel that takes padded tokens")
 def test_a_cache_that_slides():
     case = layer(", local_window_size=4, sliding_window_cache=1")

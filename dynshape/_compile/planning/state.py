@@ -1,19 +1,21 @@
 """Describing a model's state for the plan: how it starts, where it grows, and its spare room."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import replace
 
 from dynshape._compile.ir.registry import Trait, operator
 from dynshape._compile.passes import Analysis, Graph, Tensor
 from dynshape._compile.passes.signature import input_of, signature_of
 from dynshape._compile.passes.state import stands_for_unchanged
-from dynshape._compile.proofs.caches import caches_in
+from dynshape._compile.proofs.caches import caches_in, sources_of
 from dynshape._config.policy import Policy
 from dynshape._errors import ConfigError
 from dynshape._plan.case import SpareRoom
 from dynshape._plan.signature import Input
 from dynshape._plan.state import Axes, State, StateTensor
 from dynshape._sizes import Size, all_dims, dim, is_padded, summands
+
+_LENGTHS = 5  # The input from which an operator that allows for spare room takes its rows' lengths.
 
 
 def state_of(
@@ -126,16 +128,22 @@ def spare_room(graph: Graph, analysis: Analysis) -> SpareRoom | None:
             }
             followers = {name for name in dims if cache in all_dims([analysis.sizes[name]])}
             is_alone = followers == {context, cache} and analysis.sizes[cache] == dim(cache)
-            if is_alone and (extended := _extended(graph, inputs, outputs)):
+            masks = {x.name for x, _, name in analysis.signature.axes() if name == context}
+            others = analysis.signature.inputs.keys() - masks
+            if is_alone and (extended := _extended(graph, inputs, outputs, others)):
                 return SpareRoom(context, cache, tokens, inputs, extended)
     return None
 
 
 def _extended(
-    graph: Graph, caches: Mapping[str, int], growing: Mapping[str, int]
+    graph: Graph, caches: Mapping[str, int], growing: Mapping[str, int], others: Set[str]
 ) -> dict[str, int] | None:
-    """The outputs that continue the caches, if their readers all allow for spare room."""
+    """The outputs that continue the caches, if their readers all allow for spare room.
+
+    The rows' lengths must come from a mask. From `others` they might reach into that room.
+    """
     found: dict[str, int] = {}
+    lengths = set[str]()
     for node, names in zip(graph.nodes, graph.reads, strict=True):
         if count := sum(name in caches for name in names):
             traits = operator(node.domain, node.op_type, graph.opsets.get(node.domain, 1)).traits
@@ -143,5 +151,6 @@ def _extended(
             if Trait.SPARE_ROOM not in traits or len(own) != count:
                 return None
             found |= own
+            lengths.add(node.input[_LENGTHS])
     is_seen = caches.keys() & graph.outputs or any(found.keys() & names for names in graph.reads)
-    return None if is_seen else found
+    return None if is_seen or others & sources_of(graph.nodes, lengths) else found

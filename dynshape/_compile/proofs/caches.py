@@ -1,7 +1,7 @@
 """Finding a model's cache by what its graph does, for `state="auto"`."""
 
 from collections import ChainMap, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from onnx import GraphProto, NodeProto
 
@@ -40,7 +40,8 @@ def caches_in(graph: GraphProto, named: Mapping[str, str | None]) -> dict[str, s
     rest = [(name, output) for name, output in changed.items() if name not in carried]
     is_sound = all(map(fits, named, named.values())) and len({*changed.values()}) == len(changed)
     # A merged decoder computes some of its state in one branch, and only reads it in the other.
-    follow = (kind_of(scope.makers.get(y)) == "If" or scope.follows(y, x) for x, y in rest)
+    rest = [(x, y) for x, y in rest if kind_of(scope.makers.get(y)) != "If"]
+    follow = (x in sources_of(graph.node, [y]) for x, y in rest)
     if carried and is_sound and all(follow):
         return dict(named)
     found: dict[str, list[str]] = defaultdict(list)
@@ -51,6 +52,15 @@ def caches_in(graph: GraphProto, named: Mapping[str, str | None]) -> dict[str, s
                 found[name] += [output] if fits(name, output) else []
     pairs = {name: found[name][0] for name in inputs if len({*found[name]}) == 1}
     return {name: y for name, y in pairs.items() if [*pairs.values()].count(y) == 1}
+
+
+def sources_of(nodes: Sequence[NodeProto], names: Iterable[str]) -> set[str]:
+    """The tensors from whose elements these are computed."""
+    needed = {*names}
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.output) and kind_of(node) not in ("Shape", "Size"):
+            needed.update(reads(node))
+    return needed
 
 
 class _Scope:
@@ -83,14 +93,6 @@ class _Scope:
             pending += {*earlier} - seen
             seen.update(earlier)
         return found
-
-    def follows(self, output: str, name: str) -> bool:
-        """Whether an output is computed from an input."""
-        needed = {output}
-        for node in reversed(self.graph.node):
-            if not needed.isdisjoint(node.output) and kind_of(node) not in ("Shape", "Size"):
-                needed.update(reads(node))
-        return name in needed
 
     def caches(self, name: str) -> Iterator[tuple[str, int]]:
         """The tensors that this one continues for an attention, each with the axis."""

@@ -1,5 +1,6 @@
 """GroupQueryAttention by its own kernel."""
 
+import math
 from dataclasses import replace
 
 from dynshape._compile.ir.facts import INT32, Axis, Leak, Tensor
@@ -21,7 +22,7 @@ from dynshape._compile.rules.standard.heads import (
 )
 from dynshape._compile.rules.standard.index import at_most, table_rows
 from dynshape._compile.rules.standard.slices import sliced
-from dynshape._sizes import Size, at_bucket, maximum
+from dynshape._sizes import Size, at_bucket, equal, is_padded, maximum
 
 
 def fused(
@@ -80,6 +81,11 @@ def _bias(node: Node, given: Inputs, rows: Rows, keys: Size) -> Tensor | None:
     In a first prompt it also ends rows, which the kernel takes as full.
     """
     bias = given.bias and resized(node, given.bias, 3, keys)
+    if bias and rows.is_tiled and is_padded(rows.length):
+        # Only the kernel for several tokens takes a row of NaN for one that is hidden. Both kernels
+        # give NaN for +inf.
+        is_single = node.op("Less", 0, node.constant([equal(rows.length, 1)], INT32))
+        bias = node.op("Where", node.op("And", node.op("IsNaN", bias), is_single), math.inf, bias)
     if not rows.lasts:
         return bias
     order = cast(node, order_of(node, rows, keys), given.q.dtype)
