@@ -395,3 +395,27 @@ def test_kernels_stay_if_no_repair_displaces_one():
 def test_a_barrier_for_small_integers(dtype, opset):
     nodes = "p = Pad(x, [0,0,1,0,0,1]); y = MaxPool<kernel_shape=[2]>(p)"
     assert serve(Case(f"{dtype}[1,1,n] x", nodes, opset), n=3)[0].stats().cpu_runs == 0
+
+
+CONDITIONS = {"an input": "Identity(flag)"}
+
+
+def branched(nodes, result, into, condition):
+    """Both branches of an If hold these nodes."""
+    sides = (f"{side}_branch = {side} () => ({result}) {{ {nodes} }}" for side in ("then", "else"))
+    test = f"two = Shape<start=1, end=2>(x); go = {CONDITIONS[condition]}"
+    return f"{test}; {into} = If(go) <{', '.join(sides)}>"
+
+
+@pytest.mark.parametrize("condition", CONDITIONS)
+@pytest.mark.parametrize("inside", ["the input", "the result", "all"])
+@pytest.mark.parametrize("kernel", ["scales along the inputs", "a softmax"])
+def test_a_kernel_in_a_branch_stays_only_if_its_quantisers_are_there_too(kernel, inside, condition):
+    before, layer = rounded("x", "d", 0.5), KERNELS[kernel].format("d")
+    if inside == "the input":
+        nodes = f"{branched(f'{before}; {layer}', 't', 'u', condition)}; {rounded('u', 'y', 0.06)}"
+    elif inside == "the result":
+        nodes = f"{before}; " + branched(f"{layer}; {rounded('t', 'r', 0.06)}", "r", "y", condition)
+    else:
+        nodes = branched(f"{before}; {layer}; {rounded('t', 'r', 0.06)}", "r", "y", condition)
+    assert True in serve(Case("float[n,2,6] x, bool flag", nodes, outputs="y"), n=3)[1]

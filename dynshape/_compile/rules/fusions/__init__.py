@@ -19,7 +19,8 @@ A repair may displace such a kernel, as the Where before a softmax does. To keep
 then mix the two answers, so on the CPU provider all that can change an answer get a barrier.
 """
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ from dynshape._compile.rules.fusions.wiring import (
     origin,
 )
 from dynshape._config.target import Target
-from dynshape._model.traverse import defined, inner_names, subgraphs
+from dynshape._model.traverse import all_nodes, defined, inner_names, subgraphs
 
 _MAX_TAKES_INTEGERS, _WITH_WHERE = 12, 9  # Opsets.
 
@@ -72,9 +73,11 @@ def keep_from_lossy_fusions(
                 _Barriers(graph, only_cpu).reader(wiring, cast)
     if not found:
         return
-    original = Wiring(model.graph, {}, {})
-    apart = set() if on_npu else {origin(node) for node in model.graph.node}
-    joined = {p.link for p in places(original) if p.kernel and original.is_joined(p)}
+    original, *_ = originals = list(_scopes(model.graph, {}, {}))
+    apart = Counter(() if on_npu else map(origin, all_nodes(model.graph.node)))
+    # Nodes of different subgraphs may share a label. Then it is joined only if all of them are.
+    links = Counter(p.link for w in originals for p in places(w) if p.kernel and w.is_joined(p))
+    joined = {link for link, count in links.items() if count >= apart[link[0]]}
     found = [
         (wiring, place)
         for wiring, place in found
@@ -94,7 +97,7 @@ def keep_from_lossy_fusions(
     barriers = _Barriers(graph, only_cpu)
     lost = [*own.values(), *(p for p in places(original) if label(p.reader) not in labels)]
     lost_fusion = all_apart or any(not p.kernel and (p.before or not p.alone) for p in lost)
-    if only_cpu and _would_mix(model.graph, scopes, lost_fusion):
+    if only_cpu and _would_mix(originals, scopes, joined, lost_fusion):
         kernels = [(wiring, each[0]) for wiring in scopes for each in lossy_kernels(wiring)]
         for wiring, place in (*kernels, *found):
             barriers.add(wiring, place)
@@ -103,10 +106,12 @@ def keep_from_lossy_fusions(
         if not kept or (all_apart and not place.alone):
             barriers.add(wiring, place)
     if on_cpu:
-        _match_signs(graph.graph, original, barriers, only_cpu)
+        _match_signs(graph.graph, originals, barriers, only_cpu)
 
 
-def _would_mix(model: GraphProto, scopes: Sequence[Wiring], lost_fusion: bool) -> bool:
+def _would_mix(
+    originals: Sequence[Wiring], scopes: Sequence[Wiring], joined: Set[Hashable], lost_fusion: bool
+) -> bool:
     """Whether the model has lossy kernels, and a graph cannot give its optimised answer.
 
     What lies in another stage counts as lost, so that all stages decide alike.
@@ -114,14 +119,14 @@ def _would_mix(model: GraphProto, scopes: Sequence[Wiring], lost_fusion: bool) -
     labels = {origin(node)[1] for wiring in scopes for node in wiring.graph.node}
     wanted = {
         place.link
-        for depth, wiring in enumerate(_scopes(model, {}, {}))
+        for depth, wiring in enumerate(originals)
         for kernel in lossy_kernels(wiring)
         if all(map(wiring.is_joined, kernel)) and (not depth or label(kernel[0].reader) in labels)
         for place in kernel
     }
     if not wanted:
         return False
-    return lost_fusion or bool(wanted.difference(*map(_sure_links, scopes)))
+    return lost_fusion or not wanted <= joined or bool(wanted.difference(*map(_sure_links, scopes)))
 
 
 def _sure_links(wiring: Wiring) -> Iterator[Hashable]:
@@ -146,18 +151,22 @@ def _may_sum_padding(wiring: Wiring, weights: Place) -> bool:
     return is_cleared or not b or any(axis.padded for axis in b.axes[-2:])
 
 
-def _match_signs(graph: GraphProto, original: Wiring, add: "_Barriers", only_cpu: bool) -> None:
+def _match_signs(
+    graph: GraphProto, originals: Sequence[Wiring], add: "_Barriers", only_cpu: bool
+) -> None:
     """Have the optimiser make the same int8 values unsigned as it does in the model.
 
     On x86 it does so for a pair of quantisers with one reader, and only then do the layers next to
     it get integer kernels, whose sums may saturate. Readers come and go with Shape and repairs.
     """
-    wanted = {link: original.becomes_unsigned(name) for link, name in _signed_values(original)}
-    if not wanted:
-        return
-    wiring = Wiring(graph, {}, {})
-    unsigned = {name: wanted[link] for link, name in _signed_values(wiring) if link in wanted}
-    for integers, is_unsigned in unsigned.items():
+    wanted = {link: w.becomes_unsigned(x) for w in originals for link, x in _signed_values(w)}
+    unsigned = {
+        (wiring, name): wanted[link]
+        for wiring in (_scopes(graph, {}, {}) if wanted else ())
+        for link, name in _signed_values(wiring)
+        if link in wanted
+    }
+    for (wiring, integers), is_unsigned in unsigned.items():
         if not (node := wiring.lone_dequantizer(integers)):
             continue
         is_shared = wiring.uses(node.output[0]) > 1

@@ -31,7 +31,7 @@ class Place:
     kernel: NodeProto | None = None  # The operator that would run on integers.
 
     @property
-    def link(self) -> Hashable:
+    def link(self) -> tuple[tuple[str, str], int | None]:
         """Which input of which kernel meets a quantiser here, or None for its result."""
         assert self.kernel
         return origin(self.kernel), self.operand if self.kernel is self.reader else None
