@@ -21,6 +21,10 @@ BETWEEN = [
     "k = Gather<axis=1>(x, [0]); u = Concat<axis=1>(t, k)",
     "u, v = Split<axis=2,num_outputs=2>(t); z = Shape(v)",
     "g = com.microsoft.Gelu(t); u = Concat<axis=1>(g, x)",
+    "v, w = Split<axis=2,num_outputs=2>(t); u = Transpose<perm=[0,2,1]>(w); z = Log(v)",
+    "u = Relu(t)",
+    "v, w = Split<axis=2,num_outputs=2>(t); i = Identity(w); u = Cast<to=1>(i); z = Log(v)",
+    "u, k, v = com.microsoft.MultiHeadAttention<num_heads=1>(x, x, t); y2 = Log(v); z = Log(k)",
 ]
 # onnxruntime runs two neighbours that have float16 kernels in float16.
 OVERFLOWING = [
@@ -28,6 +32,11 @@ OVERFLOWING = [
     "u = Concat<axis=1>(t, x); z = Shape(u)",
     "k = Gather<axis=1>(x, [0]); u = Concat<axis=1>(k, t)",
     "s = SequenceConstruct(t, x); u = SequenceAt(s, 0)",
+    # It runs these by their definitions.
+    "r = Relu(t); u = Transpose<perm=[0,2,1]>(r)",
+    "g = Gather<axis=1>(t, [-1]); u = CenterCropPad<axes=[2]>(g, [1])",
+    "u = Softplus(x)",
+    "u = ReduceLogSumExp(t, [1])",
 ]
 
 
@@ -74,6 +83,22 @@ def test_in_a_subgraph():
     (y,) = session_for(case.model, dims={"n": 8}, padding="strict").run(None, feeds)
     assert np.isfinite(y).all()
     assert agree({"y": y}, plain(case.model)(feeds))
+
+
+@pytest.mark.parametrize("then", ["Identity(t)", "Abs(t)", "LogSoftmax(t)"])
+@pytest.mark.parametrize("condition", ["Identity(flag)", "Greater(length, [2])"])
+def test_an_if_that_is_gone_still_rounds(condition, then):
+    nodes = (
+        f"t = Mul(x, x); length = Shape<end=1>(x); c = {condition}; u = If(c) <then_branch = "
+        f"a () => (p) {{ p = {then} }}, else_branch = b () => (o) {{ o = Identity(t) }}>; "
+        "y = Log(u)"
+    )
+    values = {"x": (260, 400), "flag": (1, 1)}
+    case = Case("float16[n,2] x, bool flag", nodes, values=values, outputs="y")
+    feeds = case.feeds({"n": 3}, np.random.default_rng(0))
+    expected = plain(case.model)(feeds)
+    assert not np.isfinite(expected["y"]).any()
+    check_session(session_for(case.model, dims={"n": 8}, padding="strict"), feeds, expected)
 
 
 def test_between_the_stages_of_a_split_model():
@@ -144,6 +169,8 @@ def test_a_model_that_keeps_float32_at_its_ends_can_be_exported(tmp_path):
         "u = Cast<to=11>(t); z = Transpose(t)",
         "c = Concat<axis=1>(t, t); u = Cast<to=1>(c); z = Cast<to=1>(t)",
         "h = CastLike(t, x); u = CastLike(h, x); z = Transpose(u)",
+        "f = Cast<to=1>(t); u = Cast<to=10>(f); z = Identity(u); g = Greater(t, x)",
+        "c = Concat<axis=1>(t, t); d = Dropout(c); u = Cast<to=1>(d)",
     ],
 )
 def test_a_chain_of_casts_overflows_where_it_does_in_onnxruntime(casts):

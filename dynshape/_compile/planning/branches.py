@@ -13,6 +13,7 @@ from onnx import ModelProto, numpy_helper
 from dynshape._compile.passes import Graph, signature_of
 from dynshape._compile.planning.cases import AnalysedCase, make_case
 from dynshape._compile.planning.selection import select, unknown_dim
+from dynshape._compile.rules.halves import explicit_copy
 from dynshape._compile.rules.standard.branches import TracedCondition, conditions, decided
 from dynshape._config.buckets import Follows
 from dynshape._config.policy import Policy
@@ -126,6 +127,8 @@ def branching(graph: Graph, policy: Policy) -> Branch | None:
         modest = all(r.certain or (r.relation, r.right) == (">=", 1) for r in analysis.requirements)
         if picks and modest and not analysis.leaks:
             return None
+    if found and graph.has_new_casts:  # An If rounds what passes it, so its branch alone must too.
+        return Branch(graph, explicit_copy(graph.model.proto, graph.opsets, graph.target))
     return Branch(graph, graph.model.proto) if found else None
 
 
