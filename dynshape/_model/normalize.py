@@ -12,7 +12,6 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
 from dynshape._model.functions import inline_functions
 from dynshape._model.traverse import all_nodes, defined, inner_names, rename, subgraphs
-from dynshape._signals import ignoring
 
 _CONSTANT_TYPES = {
     "value_float": np.float32,
@@ -56,32 +55,14 @@ def _drop_overridden(model: ModelProto) -> None:
     """Drop each initializer of a branch whose name the other branch reads from outside.
 
     onnxruntime feeds both branches all that either reads, and a feed overrides an initializer.
-    One of another type or rank stays, since the branch might not even load without it.
     """
-    kinds = None
     for node in (node for node in all_nodes(model.graph.node) if node.op_type == "If"):
         branches = list(subgraphs(node))
         fed = set[str]().union(*map(_sort, branches))
         for body in branches:
             overridden = fed - {value.name for value in body.output}
             for tensor in [each for each in body.initializer if each.name in overridden]:
-                kinds = kinds or _types_and_ranks(model)
-                if kinds.get(tensor.name) == (tensor.data_type, len(tensor.dims)):
-                    body.initializer.remove(tensor)
-
-
-def _types_and_ranks(model: ModelProto) -> dict[str, tuple[int, int]]:
-    """Those that ONNX can infer. Of several values with one name, the outermost counts."""
-    with ignoring(onnx.shape_inference.InferenceError, ValueError):
-        model = onnx.shape_inference.infer_shapes(model)
-    bodies = [body for node in all_nodes(model.graph.node) for body in subgraphs(node)]
-    kinds = {}
-    for graph in reversed([model.graph, *bodies]):
-        for value in (*graph.input, *graph.value_info, *graph.output):
-            if (kind := value.type.tensor_type).HasField("shape"):
-                kinds[value.name] = kind.elem_type, len(kind.shape.dim)
-        kinds |= {tensor.name: (tensor.data_type, len(tensor.dims)) for tensor in graph.initializer}
-    return kinds
+                body.initializer.remove(tensor)
 
 
 def _rename_shadows(graph: GraphProto, visible: set[str], inner: set[str]) -> None:
