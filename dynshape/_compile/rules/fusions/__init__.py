@@ -16,7 +16,8 @@ them. A barrier goes only where the model itself keeps the operator and a quanti
 On x86, which kernels there are also depends on who reads each int8 value: see `_match_signs`.
 
 A repair may displace such a kernel, as the Where before a softmax does. To keep the others would
-then mix the two answers, so on the CPU provider all that can change an answer get a barrier.
+then mix the two answers, so in a graph that the CPU provider may run, all that can change an answer
+get a barrier.
 """
 
 from collections import Counter
@@ -97,7 +98,7 @@ def keep_from_lossy_fusions(
     barriers = _Barriers(graph, only_cpu)
     lost = [*own.values(), *(p for p in places(original) if label(p.reader) not in labels)]
     lost_fusion = all_apart or any(not p.kernel and (p.before or not p.alone) for p in lost)
-    if only_cpu and _would_mix(originals, scopes, joined, lost_fusion):
+    if on_cpu and _would_mix(originals, scopes, joined, lost_fusion):
         kernels = [(wiring, each[0]) for wiring in scopes for each in lossy_kernels(wiring)]
         for wiring, place in (*kernels, *found):
             barriers.add(wiring, place)
@@ -106,7 +107,7 @@ def keep_from_lossy_fusions(
         if not kept or (all_apart and not place.alone):
             barriers.add(wiring, place)
     if on_cpu:
-        _match_signs(graph.graph, originals, barriers, only_cpu)
+        _match_signs(graph.graph, originals, barriers)
 
 
 def _would_mix(
@@ -151,9 +152,7 @@ def _may_sum_padding(wiring: Wiring, weights: Place) -> bool:
     return is_cleared or not b or any(axis.padded for axis in b.axes[-2:])
 
 
-def _match_signs(
-    graph: GraphProto, originals: Sequence[Wiring], add: "_Barriers", only_cpu: bool
-) -> None:
+def _match_signs(graph: GraphProto, originals: Sequence[Wiring], add: "_Barriers") -> None:
     """Have the optimiser make the same int8 values unsigned as it does in the model.
 
     On x86 it does so for a pair of quantisers with one reader, and only then do the layers next to
@@ -172,7 +171,7 @@ def _match_signs(
         is_shared = wiring.uses(node.output[0]) > 1
         if not is_unsigned and not is_shared:
             add.reader(wiring, node)
-        elif is_unsigned and is_shared and only_cpu:  # On an NPU, this would end a group.
+        elif is_unsigned and is_shared:
             add.after(wiring, node)
 
 
