@@ -15,6 +15,7 @@ Relation = Literal["==", ">=", "<="]
 # A larger number, such as the lowest float in place of missing data, would overflow when squared.
 LARGEST_INPUT = 1e15
 LARGEST_OFFSET = 2**30  # The sum of two smaller integers still fits in 32 bits.
+EXACT_IN_SINGLE = 2**24  # Devices round larger integers in some operators.
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +107,7 @@ class Guard:
     """A check of the real request, for something that the compiler could not prove.
 
     | `test`    | Holds if                                |
-    | finite    | the inputs `names` lie within `LARGEST_INPUT`, or integers `LARGEST_OFFSET` |
+    | finite    | the inputs `names` lie within `LARGEST_INPUT`, or integers `largest_integer` |
     | numbers   | the inputs `names` have no NaN          |
     | nonzero   | the inputs `names` have no 0            |
     | no_nan    | the outputs `names` have no NaN         |
@@ -124,6 +125,7 @@ class Guard:
     reason: str
     otherwise: Literal["unpadded", "copied", "alone"]
     scope: Literal["request", "row"] = "request"
+    largest_integer: int = LARGEST_OFFSET
 
     @property
     def reads_inputs(self) -> bool:

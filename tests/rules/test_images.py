@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.models import floats, model, plain
+from tests.models import check, floats, model, plain
 from tests.rules.harness import session_for
 
 
@@ -54,3 +54,18 @@ def test_resize_spreads_a_nan_no_farther_than_onnxruntime(how, size):
     known = ~np.isnan(expected)
     assert known.any()
     np.testing.assert_allclose(got[known], expected[known], atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+@pytest.mark.parametrize(
+    ("mode", "padding"), [("cubic", "reflection"), ("nearest", "reflection"), ("cubic", "border")]
+)
+def test_samples_too_far_out_for_single_precision(mode, padding):
+    form = f'mode = "{mode}", padding_mode = "{padding}"'
+    text = f"g (float[1,1,4,w] x, float[1,1,n,2] at) => (y) {{ y = GridSample<{form}>(x, at) }}"
+    source = model(text, 20)
+    session = session_for(onnx.load_from_string(source), dims={"w": 64, "n": 32})
+    for factor, cpu_runs in ((3000, 0), (1e6, 1)):
+        feeds = {"x": floats(1, 1, 4, 50), "at": floats(1, 1, 30, 2) * factor}
+        check(session, plain(source), feeds)
+        assert session.stats().cpu_runs == cpu_runs

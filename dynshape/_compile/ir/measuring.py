@@ -5,7 +5,7 @@ graph computes that itself, and checks what the rules assumed of them.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from onnx.helper import np_dtype_to_tensor_dtype
@@ -16,6 +16,7 @@ from dynshape._compile.ir.facts import BOOL, FLOAT32, INT64, Axis, DType, Fact, 
 from dynshape._compile.ir.lowering import Lowering
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import Program, Step, as_run
+from dynshape._plan.values import EXACT_IN_SINGLE
 from dynshape._sizes import (
     Atom,
     Call,
@@ -34,6 +35,8 @@ from dynshape._sizes import (
 # The host clamps a Slice's ends and a Loop's limit, which are often the largest int64.
 _REACHING_THE_GRAPH = {"Slice": slice(1), "Loop": slice(1, None)}
 _FRACTION = "it takes a fraction of a size that the data decides"
+# QNN or OpenVINO computes these on integers exactly in some shapes, and as singles in others.
+_ROUNDING = {"CumSum", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "ReduceMin"}
 _WIDE = ("int64", "uint64", "uint32")
 
 
@@ -55,12 +58,35 @@ def wide_inputs(program: Program) -> tuple[str, ...]:
     The model's own node may take them whole, on the CPU. But a device with integers of 32 bits
     reads the largest int64, a common end of a slice, as -1.
     """
+
+    def narrows(step: Step, _: Sequence[Tensor]) -> bool:
+        takes_offset = step.origin.op == "offset" or (step.claims.op, step.op) == ("Trilu", "Less")
+        return takes_offset or bool(step.repair)
+
+    return _inputs_reaching(program, _WIDE, narrows)
+
+
+def rounded_inputs(program: Program) -> tuple[str, ...]:
+    """The inputs of integers that a device may round in a bucket, but not at their real size."""
+
+    def rounds(step: Step, given: Sequence[Tensor]) -> bool:
+        # One small operand is enough for a comparison to be exact.
+        is_small = any(x.span and max(map(abs, x.span)) < EXACT_IN_SINGLE for x in given)
+        is_padded = any(x.padded_axes for x in given)
+        return step.op in _ROUNDING and is_padded and not (is_small or step.repair)
+
+    return _inputs_reaching(program, (*_WIDE, "int32"), rounds)
+
+
+def _inputs_reaching(
+    program: Program, types: Sequence[str], is_at_risk: Callable[[Step, Sequence[Tensor]], bool]
+) -> tuple[str, ...]:
     wanted: set[str] = set()
     for step in reversed(list(as_run(program.steps))):
-        takes_offset = step.origin.op == "offset" or (step.claims.op, step.op) == ("Trilu", "Less")
-        if takes_offset or step.repair or not wanted.isdisjoint(step.outputs):
-            given = map(program.tensors.get, step.reads(deep=False))
-            wanted.update(x.name for x in given if isinstance(x, Tensor) and x.dtype.name in _WIDE)
+        facts = map(program.tensors.get, step.reads(deep=False))
+        given = [x for x in facts if isinstance(x, Tensor) and x.dtype.name in types]
+        if is_at_risk(step, given) or not wanted.isdisjoint(step.outputs):
+            wanted.update(x.name for x in given)
     return tuple(name for name, x in program.inputs.items() if x.name in wanted)
 
 
@@ -93,6 +119,15 @@ def check_sizes(node: Node, conditions: Sequence[Size]) -> None:
     if node.builder.trusts_nothing:
         raise Leak("nothing could show that the data broke an assumption")
     check_in_graph(node, _cast(node, _InGraph(node).integer(product(conditions)), BOOL))
+
+
+def check_below(node: Node, x: Tensor, most: Scalar) -> None:
+    """Raise the failure flag unless each real element has a magnitude below `most`."""
+    if node.builder.conditional:
+        raise Leak("its repair must check the data, which a subgraph cannot do")
+    low, high = (node.op(op, x, keepdims=0) for op in ("ReduceMin", "ReduceMax"))
+    check_in_graph(node, node.op("Less", node.constant([-most], x.dtype), low))
+    check_in_graph(node, node.op("Less", high, node.constant([most], x.dtype)))
 
 
 def check_in_graph(node: Node, holds: Tensor) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._compile.ir.measuring import wide_inputs
+from dynshape._compile.ir.measuring import rounded_inputs, wide_inputs
 from dynshape._compile.ir.merging.layouts import Value
 from dynshape._compile.passes import Analysis, Fact, Graph, Host, Program, Static, Tensor
 from dynshape._compile.passes.merging import Merged
@@ -18,7 +18,7 @@ from dynshape._plan import Case, Dims, Guard, Port, Stage
 from dynshape._plan.merging import MergedForm, MergedPort
 from dynshape._plan.stage import InPlace, Kept
 from dynshape._plan.tiles import overlap_along
-from dynshape._plan.values import Requirement
+from dynshape._plan.values import EXACT_IN_SINGLE, Requirement
 from dynshape._plan.windows import Along, CannotTile, Chain, Independent, Whole
 from dynshape._sizes import Point, Size, all_dims, at_bucket, product, spell, summands
 
@@ -194,6 +194,8 @@ def _guards(stage: Static, program: Program, target: Target) -> Iterator[Guard]:
     has_32_bits = target.rounds_integers or target.narrows
     if has_32_bits and (wide := wide_inputs(stage.program)):
         yield Guard("finite", wide, _NOT_FINITE, "unpadded")
+    if has_32_bits and (rounded := rounded_inputs(stage.program)):
+        yield Guard("finite", rounded, _NOT_FINITE, "unpadded", largest_integer=EXACT_IN_SINGLE)
     if program.nan_flag:
         yield Guard("no_flag", (program.nan_flag,), _NOT_FINITE, "unpadded")
     if stage.program.trusting:

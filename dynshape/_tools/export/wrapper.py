@@ -19,7 +19,7 @@ from dynshape._compile.ir.lowering import Lowering
 from dynshape._compile.passes import Graph
 from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._plan import Case, Port, Stage
-from dynshape._plan.values import LARGEST_INPUT, LARGEST_OFFSET, SizeTensor, blank
+from dynshape._plan.values import LARGEST_INPUT, SizeTensor, blank
 from dynshape._sizes import (
     Atom,
     Call,
@@ -388,7 +388,7 @@ def _guarded(
             dtype = ports.get(name, Port(FLOAT32)).dtype
             if dtype is not None and (is_float(dtype) or guard.test == "finite"):
                 if guard.test == "finite":
-                    limit = LARGEST_INPUT if is_float(dtype) else LARGEST_OFFSET
+                    limit = LARGEST_INPUT if is_float(dtype) else guard.largest_integer
                     most = sizes.given(limit, FLOAT32)
                     magnitudes = sizes.op("Abs", sizes.cast(values[name], FLOAT32))
                     fails = sizes.op("Not", sizes.op("Less", magnitudes, most))

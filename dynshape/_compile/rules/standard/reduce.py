@@ -28,7 +28,7 @@ from dynshape._compile.ir.facts import (
     highest,
     lowest,
 )
-from dynshape._compile.ir.measuring import check_in_graph
+from dynshape._compile.ir.measuring import check_below
 from dynshape._compile.ir.merging.layouts import TensorLayout, Value
 from dynshape._compile.ir.merging.moves import (
     chosen,
@@ -46,7 +46,8 @@ from dynshape._compile.ir.merging.moves import (
 from dynshape._compile.ir.merging.step import MergeStep
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
-from dynshape._compile.ir.repairs import cast, filled, require_few_axes, widened
+from dynshape._compile.ir.repairs import cast, filled, require_few_axes, viewed_as, widened
+from dynshape._compile.rules.standard.reshape import merged
 from dynshape._plan.merging import Place
 from dynshape._plan.statistics import StatisticKind
 from dynshape._sizes import (
@@ -237,10 +238,11 @@ def _mean(node: Node, x: Tensor, axes: list[int], keepdims: int = 1) -> Tensor:
         elif x.is_float:
             y = total(widened(node, x))
         elif target.rounds_integers:
-            if not target.portable or node.builder.conditional:
+            if not target.portable:
                 # It leaves the model's own mean to the CPU, which is exact.
                 raise Leak("the provider would round the sum of its integers", count)
-            _check_terms(node, terms := cast(node, x, INT64), LARGEST_INT32 // count)
+            # An export has no fallback, so it fails a request whose sum a device could wrap.
+            check_below(node, terms := cast(node, x, INT64), LARGEST_INT32 // count)
             y = total(terms)
         elif x.dtype.itemsize < 8 or lacks_double or target.release < _SUMS_IN_DOUBLE:
             y = total(cast(node, x, INT64))
@@ -258,13 +260,6 @@ def _mean(node: Node, x: Tensor, axes: list[int], keepdims: int = 1) -> Tensor:
             agrees = node.op("Less", node.op("Abs", gap), node.op("Abs", room))
             mean = node.op("Where", agrees, plain, mean)
         return cast(node, mean.but(span=_sum_span(x)), x.dtype)
-
-
-def _check_terms(node: Node, x: Tensor, most: Size) -> None:
-    """An export has no fallback, so it fails a request whose sum a device could wrap at 32 bits."""
-    low, high = (node.op(op, x, keepdims=0) for op in ("ReduceMin", "ReduceMax"))
-    check_in_graph(node, node.op("Less", node.constant([-most], INT64), low))
-    check_in_graph(node, node.op("Less", high, node.constant([most], INT64)))
 
 
 @rule("GlobalAveragePool", "GlobalMaxPool", traits=Trait.FACTORED)
@@ -347,6 +342,14 @@ def cumulative(node: Node, x: Tensor, *, axis: Any, exclusive: int = 0, reverse:
         if _fit(node, totals, x.dtype):
             return node.constant((totals[:-1] if exclusive else totals[1:])[order], x.dtype)
     node.across(x, [index], SEGMENTABLE)
+    is_at_risk = node.builder.target.rounds_integers and x.dtype in (INT32, INT64)
+    is_plain = node.type == "CumSum" and not (exclusive or reverse or 0 in x.shape)
+    if is_at_risk and is_plain and index == x.rank - 2 and is_padded(x.shape[-1]):
+        # QNN adds wrongly along the last axis but one, once the last has more than 32 elements.
+        with node.repairing("sum along an earlier axis", x.shape[-1]):
+            rows = viewed_as(node, x, [merged(x.shape[:index]), *x.axes[index:], 1])
+            sums = node.raw("CumSum", rows.axes, rows, axis=1)
+            return viewed_as(node, sums, x.axes)
     source = filled(node, x, int(node.type == "CumProd"), [index]) if reverse else x
     return node.emit(x.axes, source).but(span=_sum_span(x) if node.type == "CumSum" else None)
 

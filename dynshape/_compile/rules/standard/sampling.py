@@ -14,6 +14,7 @@ from typing import Any
 
 from dynshape._compile.ir.dependence import GLOBAL
 from dynshape._compile.ir.facts import INT32, Axis, Leak, Tensor, finite
+from dynshape._compile.ir.measuring import check_below
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import rule
 from dynshape._compile.ir.repairs import cast, filled, viewed_as, widened
@@ -24,6 +25,7 @@ from dynshape._sizes import Size, at_bucket, call, is_padded, maximum, position,
 
 _KEYS = -0.75  # The parameter of the cubic kernel.
 _FARTHEST = 2.0**62  # onnxruntime takes the start of the image for a place beyond it, or for NaN.
+_FARTHEST_EXACT = 2.0**22  # From twice this on, a single cannot hold the border between pixels.
 _WHOLE_IN_HALF = 2048  # A half holds every whole number up to here.
 
 
@@ -112,10 +114,18 @@ def _grid_taps(
     place = node.op("Mul", place if aligned else node.op("Sub", place, 1), 0.5)
     sane = node.op("Less", node.op("Abs", place), _FARTHEST)
     start, place = None, node.op("Where", sane, place, 0 if aligned else -0.5)
+    is_near = unit.span and max(map(abs, unit.span)) <= 2
+    if (reflects or ("cubic" in mode and padding == "border")) and not is_near:
+        # So far out, the kernel's answer is made of its own rounding.
+        check_below(node, place, _FARTHEST_EXACT)
     if node.builder.target.saturates:
         node.require(size * (1 + reflects), "<=", _WHOLE_IN_HALF, real_only=True)
-        # Farther out nothing changes, but a half would overflow.
-        limited = unit if reflects else node.op("Min", node.op("Max", unit, -8), 8)
+        # Farther out the image repeats or nothing changes, but a half would overflow.
+        if reflects:
+            turns = node.op("Round", node.op("Mul", unit, 1 / 4))
+            limited = node.op("Sub", unit, node.op("Mul", turns, 4))
+        else:
+            limited = node.op("Min", node.op("Max", unit, -8), 8)
         start, small = _in_two_parts(node, limited, size, span)
         # The graph may also run in singles, where it must round as onnxruntime does.
         probe = node.op("Min", node.op("Max", unit, 4), 8)
