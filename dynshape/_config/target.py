@@ -53,6 +53,8 @@ class Target:
     keeps_signed_zeros: bool = False  # Repairs must leave -0.0 as it is, for a later division.
     release: tuple[int, ...] = ()  # Of onnxruntime, whose kernels define the answers.
     operators: frozenset[str] | None = None  # Those that it runs, if it is known to lack some.
+    # If it computes in halves, and leaves all unknown shapes to the CPU: the operators it takes.
+    static_operators: frozenset[str] | None = None
     # If it runs most float16 nodes in float32: the domain, name and opsets of the others.
     half_kernels: frozenset[tuple[str, str, int, int]] | None = None
 

@@ -39,7 +39,9 @@ class ModelSource:
         self.threads: int = backend.session_options.intra_op_num_threads
         self.keeps_memory: bool = backend.session_options.enable_cpu_mem_arena
         policy, archive = replace(self.policy, allows_cpu=backend.allows_cpu), backend.archive
-        self.compiler = Compiler(graph_of(model, backend.target), policy, archive)
+        target = backend.target
+        target = target if backend.allows_cpu else replace(target, static_operators=None)
+        self.compiler = Compiler(graph_of(model, target), policy, archive)
         self.plan, self.extend = self.compiler.plan, self.compiler.extend
         # Plain padding is not meant to give the model's answer.
         checks = policy.check and policy.padding != "plain" and not backend.is_cpu

@@ -10,6 +10,7 @@ import dynshape
 from tests.models import check, decoder, floats, model, plain
 from tests.runtime.kit import NO_CPU, QNN, TOLERANCE, need, options
 from tests.session.test_field_cases import step
+from tests.tools.test_export import plain_on
 
 pytestmark = pytest.mark.filterwarnings("error::dynshape.DynshapeWarning")
 
@@ -207,3 +208,55 @@ def test_a_wide_image_is_sampled_between_the_right_pixels(form):
         check(session, plain(source), {"x": floats(1, 1, 2, width), "at": at}, 0.03)
     with pytest.warns(dynshape.DynshapeWarning, match="needs n <= 2048"):
         check(session, plain(source), {"x": floats(1, 1, 2, 2501), "at": at}, 0.03)
+
+
+def test_a_reflection_far_out_is_right_in_halves():
+    source = model(
+        "g (float[1, 1, 2, n] x, float[1, 1, 32, 2] at) => (y)"
+        ' { y = GridSample<padding_mode = "reflection">(x, at) }'
+    )
+    at = (floats(1, 1, 32, 2) * 100).astype(np.float16).astype(np.float32)
+    check(on_qnn(source, {"n": 64}), plain(source), {"x": floats(1, 1, 2, 51), "at": at}, 0.03)
+
+
+@pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.parametrize("rows", [(8,), (2, 3, 8)])
+def test_running_sums_of_integers_down_the_columns_of_a_wide_bucket(rows, merge):
+    source = model(
+        f"g (int32[{', '.join(map(str, rows))}, n] x) => (y) {{ y = CumSum(x, down) }}",
+        down=np.array(-2),
+    )
+    keywords = {"dims": {"n": 64}, "merge": merge, "check": False}
+    session = dynshape.InferenceSession(source, options(NO_CPU), [need(QNN)], **keywords)
+    x = np.random.default_rng(0).integers(0, 2**26, (*rows, 5), np.int32)
+    check(session, plain(source), {"x": x})
+
+
+@pytest.mark.parametrize("way", ["session", "merged", "export", "export for any provider"])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = MeanVarianceNormalization(x)",
+        "y, indices = MaxPool<kernel_shape = [2, 2], pads = [0, 0, 1, 1]>(x)",
+        "_ = ReduceMax<axes = [3]>(x) y = Hardmax(x)",  # They share a repair.
+        'y = GridSample<mode = "bicubic", padding_mode = "reflection">(x, at)',
+    ],
+)
+def test_a_node_that_is_left_to_the_cpu_keeps_single_precision(nodes, way, tmp_path):
+    outputs = "y, _" if "_ =" in nodes else "y"
+    source = model(
+        f"g (float[1, 2, 3, n] x) => ({outputs}) {{ {nodes} }}", at=floats(1, 2, 4, 2) * 1000
+    )
+    if way.startswith("export"):
+        providers = [QNN] if way == "export" else None
+        dynshape.export(source, path := tmp_path / "out.onnx", dims={"n": 16}, providers=providers)
+        session = plain_on(QNN, path)
+    else:
+        keywords = {"dims": {"n": 16}, "merge": way == "merged", "check": False}
+        session = dynshape.InferenceSession(source, None, [need(QNN)], **keywords)
+    for factor in (1e-6, 1e5):
+        feeds = {"x": floats(1, 2, 3, 11) * factor}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*nodes of the bucket")
+            (got,), (expected,) = (each.run(["y"], feeds) for each in (session, plain(source)))
+        np.testing.assert_allclose(got, expected, atol=1e-5 * np.abs(expected).max())

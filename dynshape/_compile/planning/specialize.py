@@ -26,15 +26,15 @@ from dynshape._compile.ir.program import Body, Step, Verbatim, live, nested
 from dynshape._compile.ir.registry import MICROSOFT, operator
 from dynshape._compile.passes import Fact, Graph, Host, Opaque, Program, Tensor
 from dynshape._compile.passes.trust import without_idle_probes
+from dynshape._compile.planning.off_device import kept_off_device
 from dynshape._compile.rules.fusions import keep_from_lossy_fusions
 from dynshape._compile.rules.qdq import regrouped
 from dynshape._compile.rules.standard.branches import TracedCondition
 from dynshape._model.model import copy_of
 from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._plan.pieces import LARGEST_QUERY
+from dynshape._plan.values import EXACT_IN_SINGLE
 from dynshape._sizes import Expr, Point, all_dims, at_bucket
-
-_EXACT_IN_SINGLE = 2**24
 
 
 def specialize(
@@ -44,6 +44,7 @@ def specialize(
 
     `queries` are as `Proof.queries`.
     """
+    program = kept_off_device(graph, program, bucket)
     program = regrouped(program, graph.target, graph.opsets[""], bucket)
     program = without_idle_probes(program, Point(bucket))
     writer = _NodeWriter(graph, program, Point(bucket))
@@ -154,7 +155,7 @@ class _NodeWriter:
         self._names: dict[str, str] = {}
         sizes = {n for x in program.tensors.values() if isinstance(x, Tensor) for n in x.shape}
         self._rounds_positions = graph.target.narrows and any(
-            self._number(size) > _EXACT_IN_SINGLE for size in sizes
+            self._number(size) > EXACT_IN_SINGLE for size in sizes
         )
         made = {name for step in program.steps for name in step.outputs}
         inner = {name: x for name, x in program.facts.items() if name not in program.outputs}

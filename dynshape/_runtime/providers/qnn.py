@@ -54,6 +54,7 @@ _BUILT_IN = ProviderSpec(
     form=Form.CONTEXT,
     target=Target(
         operators=_OPERATORS,
+        static_operators=_OPERATORS,
         is_npu=True,
         integer_groups=True,
         saturates=True,

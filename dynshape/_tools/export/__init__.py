@@ -68,6 +68,8 @@ def export(
     path, settings = Path(output), (*from_argument(dims), *Environment.read().settings)
     provider, options = next(iter(parse(providers, provider_options).items()), (None, {}))
     target = _target_for(provider, {str(key): str(value) for key, value in options.items()})
+    if core:  # An offline compiler needs every shape, and has no CPU to leave nodes to.
+        target = replace(target, static_operators=None)
     loaded = load_model(model)
     try:
         _refuse_overwriting(loaded, path)
@@ -165,7 +167,7 @@ def _described(
     ]
     for field, test in ("must_be_finite", "finite"), ("must_not_be_nan", "numbers"):
         guards = (guard for guard in case.statics[0].guards if guard.test == test)
-        description[field] = [name for guard in guards for name in guard.names]
+        description[field] = [*dict.fromkeys(name for guard in guards for name in guard.names)]
     description["nan_flag"] = stage.program.nan_flag
     description["failure_flag"] = stage.failure_flag or None
     return description

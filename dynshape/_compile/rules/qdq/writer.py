@@ -118,6 +118,12 @@ class Writer:
         self._constants[name] = SizeTensor(name, dtype, shape, along=value)
         return name
 
+    def shape_of(self, x: str) -> str:
+        """The shape that the bucket gives a tensor, as a constant."""
+        name, sizes = self.name("shape"), tuple(self.count([size]) for size in self.shape(x))
+        self._constants[name] = SizeTensor(name, INT64, (len(sizes),), sizes)
+        return name
+
     def constant_on(self, like: Step, value: float, grid: Grid, shape: tuple[Size, ...]) -> str:
         """The number of the grid that is nearest to `value`, as the result of a dequantiser."""
         stored = self.constant(grid.quantized(value), grid.stored, shape)

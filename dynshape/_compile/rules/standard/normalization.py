@@ -42,7 +42,8 @@ class Statistics:
         return node.op("Mul", x, self.unit) if self.unit else x
 
     def inverse_spread(self, node: Node) -> Tensor:
-        return node.op("Reciprocal", self.absolute(node, self.spread))
+        # QNN takes a Reciprocal even of an unknown shape, and then fails to compile.
+        return node.op("Div", 1, self.absolute(node, self.spread))
 
 
 def normalizes(node: Node, x: Tensor, axes: Sequence[int]) -> None:
@@ -235,8 +236,9 @@ def standardize(node: Node, x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Te
     normalizes(node, x, axes)
     if not is_padded(count):
         return node.emit(x.axes, x)
-    if node.builder.target.saturates and not node.builder.target.portable:
-        # QNN leaves the model's own node to the CPU.
+    target = node.builder.target
+    stays_on_cpu = target.static_operators and node.opset >= 10  # See `planning.off_device`.
+    if target.saturates and not (target.portable or stays_on_cpu):
         raise Leak("with no epsilon, it would magnify the rounding of half precision")
     with node.repairing("take the norm apart", count):
         return cast(node, statistics(node, x, axes, 0).normalized(node), x.dtype)

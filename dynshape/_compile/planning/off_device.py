@@ -1,0 +1,127 @@
+"""Keeps a repair on the CPU if the provider would leave the model's own node there.
+
+Such a node computes in single precision. But its repair is made of common operators, which the
+provider would take and run in halves: a Where that sets the padding would turn 1e5 into 65504.
+The provider takes only static shapes, so each such step gets an operand of unknown shape.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from onnx import NodeProto, TensorProto, helper
+
+from dynshape._compile.ir.arithmetic import LARGEST_INT32
+from dynshape._compile.ir.facts import FLOAT32, FLOAT64, INT64, is_native
+from dynshape._compile.ir.program import Step
+from dynshape._compile.passes import Graph, Program, Tensor
+from dynshape._compile.passes.walk import origin_of
+from dynshape._compile.rules.qdq.writer import Writer
+from dynshape._model.traverse import subgraphs
+from dynshape._plan.values import SizeTensor
+from dynshape._sizes import Point
+
+_SLICE_TAKES_STEPS = 10  # An opset.
+# Forms that QNN refuses of operators that it has: an attribute, and the values that it takes.
+_ONLY_WITH: Mapping[str, Mapping[str, Collection[object]]] = {
+    **{op: {"dilations": ([1], [1, 1], [1, 1, 1])} for op in ("AveragePool", "MaxPool")},
+    "GridSample": {"mode": (b"bilinear", b"linear", b"nearest")},
+    "LpPool": {"ceil_mode": (0,)},
+    "Pad": {"mode": (b"constant", b"edge", b"reflect")},
+    "Resize": {
+        "antialias": (0,),
+        "coordinate_transformation_mode": (
+            b"align_corners",
+            b"asymmetric",
+            b"half_pixel",
+            b"pytorch_half_pixel",
+        ),
+        "mode": (b"linear", b"nearest"),
+    },
+    "RoiAlign": {"mode": (b"avg",)},
+    "ScatterElements": {"reduction": (b"none",)},
+}
+_ONLY_WITH_ONE_RESULT = ("BatchNormalization", "LayerNormalization", "MaxPool")
+# Halves would not do for these even if their operands were already rounded.
+_MAGNIFY_ROUNDING = ("GridSample", "MeanVarianceNormalization")
+
+
+def kept_off_device(graph: Graph, program: Program, bucket: Mapping[str, int]) -> Program:
+    """`program` with the same inputs and outputs."""
+    taken, opset = graph.target.static_operators, graph.opsets[""]
+    if taken is None or opset < _SLICE_TAKES_STEPS:
+        return program
+    writer = Writer(program, graph.target, opset, Point(bucket))
+    # A merged graph has its sizes among its inputs.
+    given: list[SizeTensor | Tensor] = [*program.size_inputs]
+    given += _tensors(program, [x.name for x in program.inputs.values()])
+    sizes = [x for x in given if x.dtype.kind in "iuf" and writer.count(x.shape)]
+    if not (sizes and (kept := _to_keep(graph, program, taken))):
+        return program
+    smallest = min(sizes, key=lambda x: (x.dtype.kind == "f", writer.count(x.shape))).name
+    static = {name for step in program.steps if step not in kept for name in step.reads()}
+    static |= {*(y.name for y in program.outputs.values()), *program.watched}
+    one, start, end = "", *(writer.constant(n, INT64, (1,)) for n in (0, LARGEST_INT32))
+    for step in program.steps:
+        if step not in kept:
+            writer.steps.append(step)
+            continue
+        # A slice of everything, in steps that are known only at run time.
+        one, inputs = one or _unknown_one(writer, step, smallest), [*step.inputs]
+        if ranked := [x for x in _tensors(program, inputs) if x.rank and is_native(x.dtype)]:
+            x = next((x for x in ranked if x.is_float), ranked[0])
+            inputs[inputs.index(x.name)] = writer.add(step, "Slice", x.name, start, end, start, one)
+        shown = [y for y in _tensors(program, step.outputs) if y.name in static]
+        hidden = {y.name: writer.name(y.name) for y in shown if writer.count(y.shape)}
+        outputs = [hidden.get(name, name) for name in step.outputs]
+        writer.steps.append(replace(step, inputs=inputs, outputs=outputs))
+        for name, source in hidden.items():  # What follows is the provider's again.
+            writer.add(step, "Reshape", source, writer.shape_of(name), result=name)
+    return writer.program(writer.steps)
+
+
+def _to_keep(graph: Graph, program: Program, taken: frozenset[str]) -> set[Step]:
+    """The steps for nodes on the CPU that read floats which the provider has not yet rounded."""
+    # A fused operator that is taken apart is meant for the provider.
+    whole = {step.origin for step in program.steps if step.op == step.origin.op}
+    left = {
+        origin_of(node)
+        for node in graph.nodes
+        if _is_refused(node, taken) and not any(subgraphs(node))
+        if not node.domain or origin_of(node) in whole
+    }
+    serving, wanted = set[Step](), set[str]()
+    for step in reversed(program.steps):  # Another node may have made a repair that these share.
+        is_shared = step.repair and step.op == "Where" and not wanted.isdisjoint(step.outputs)
+        if step.origin in left or is_shared:
+            serving.add(step)
+            wanted.update(step.inputs)
+    kept, unrounded = set[Step](), {x.name for x in program.inputs.values()}
+    for step in program.steps:
+        floats = {x.name for x in _tensors(program, step.inputs) if x.dtype in (FLOAT32, FLOAT64)}
+        is_sensitive = step.origin in left and step.origin.op in _MAGNIFY_ROUNDING
+        if step in serving and floats and (floats & unrounded or is_sensitive):
+            kept.add(step)
+        if step in kept or step.op not in taken:
+            unrounded.update(step.outputs)
+    return kept if any(step.op in taken for step in kept) else set()
+
+
+def _is_refused(node: NodeProto, taken: frozenset[str]) -> bool:
+    if node.op_type in _ONLY_WITH_ONE_RESULT and any(node.output[1:]):
+        return True
+    values = _ONLY_WITH.get(node.op_type, {})
+    limited = (each for each in node.attribute if each.name in values)
+    return node.op_type not in taken or any(
+        helper.get_attribute_value(each) not in values[each.name] for each in limited
+    )
+
+
+def _tensors(program: Program, names: Sequence[str]) -> list[Tensor]:
+    return [x for x in map(program.tensors.get, names) if isinstance(x, Tensor)]
+
+
+def _unknown_one(writer: Writer, like: Step, given: str) -> str:
+    """A 1 that onnxruntime cannot fold, since it is made from an input."""
+    flat = writer.add(like, "Reshape", given, writer.constant(-1, INT64, (1,)))
+    first = writer.add(like, "Cast", writer.add_slice(like, flat, 1), to=TensorProto.INT32)
+    return writer.add(like, "Cast", writer.add(like, "Equal", first, first), to=TensorProto.INT64)
