@@ -419,3 +419,19 @@ def test_a_kernel_in_a_branch_stays_only_if_its_quantisers_are_there_too(kernel,
     else:
         nodes = branched(f"{before}; {layer}; {rounded('t', 'r', 0.06)}", "r", "y", condition)
     assert True in serve(Case("float[n,2,6] x, bool flag", nodes, outputs="y"), n=3)[1]
+
+
+@pytest.mark.parametrize("condition", CONDITIONS)
+@pytest.mark.parametrize("kernel", ["a softmax", "a pool whose last window overhangs"])
+def test_a_kernel_that_is_displaced_in_a_branch(kernel, condition):
+    nodes = branched(f"{SATURATING}; {DISPLACING[kernel]}", "y", "out", condition)
+    assert False in serve(Case("float[1,2,n] x, bool flag", nodes), n=7)[1]
+
+
+@pytest.mark.parametrize("condition", CONDITIONS)
+@pytest.mark.parametrize("zero", ["zero", "int8{0}"])
+def test_int8_values_of_a_branch_stay_signed_if_their_zero_point_lies_outside(zero, condition):
+    layer = f"zero = Constant<value=int8 {{0}}>(); {rounded('x', 'd', 0.02, zero)}; "
+    layer += f"{LARGE_WEIGHTS}; c = Conv<pads=[1,1]>(d, w); {rounded('c', 'r', 0.11, zero)}"
+    nodes = branched(f"{layer}; y = Neg(r)", "y", "out", condition)
+    assert True in serve(Case("float[1,2,n] x, bool flag", nodes, outputs="out"), n=7)[1]

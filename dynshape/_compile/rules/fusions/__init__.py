@@ -97,6 +97,8 @@ def keep_from_lossy_fusions(
     all_apart = any(not place.alone for place in (*changed, *own.values()))
     barriers = _Barriers(graph, only_cpu)
     lost = [*own.values(), *(p for p in places(original) if label(p.reader) not in labels)]
+    inner = {label(node) for node in all_nodes(graph.graph.node)}
+    lost += [p for wiring in originals[1:] for p in places(wiring) if label(p.reader) in inner]
     lost_fusion = all_apart or any(not p.kernel and (p.before or not p.alone) for p in lost)
     if on_cpu and _would_mix(originals, scopes, joined, lost_fusion):
         kernels = [(wiring, each[0]) for wiring in scopes for each in lossy_kernels(wiring)]

@@ -43,7 +43,7 @@ class Wiring:
     def __init__(
         self, graph: GraphProto, outer: Mapping[str, TensorProto | None], facts: Mapping[str, Fact]
     ) -> None:
-        self.graph, self.facts = graph, facts
+        self.graph, self.facts, self._is_inner = graph, facts, bool(outer)
         overridable = {value.name for value in graph.input}
         # A constant that the optimiser has yet to compute is None.
         self.constants = {**outer, **{t.name: t for t in graph.initializer}}
@@ -152,7 +152,11 @@ class Wiring:
     def becomes_unsigned(self, integers: str) -> bool:
         maker, reader = self._makers.get(integers), self.lone_dequantizer(integers)
         is_pair = maker is not None and maker.op_type == QUANTIZE
-        return is_pair and reader is not None and self.uses(reader.output[0]) == 1
+        if not (maker and is_pair and reader):
+            return False
+        own = {tensor.name for tensor in self.graph.initializer}  # Not those of an outer graph.
+        is_local = not self._is_inner or own >= {*maker.input[2:], *reader.input[2:]}
+        return is_local and self.uses(reader.output[0]) == 1
 
     def uses(self, name: str) -> int:
         return self._readers[name] + (name in self._returned)
