@@ -187,6 +187,9 @@ class Builder:
         """The dims whose sizes or positions are shown by the size tensors among these names."""
         return {dim for x in self._size_tensors.values() if x.name in names for dim in x.shown}
 
+    def size_tensor(self, name: str) -> SizeTensor | None:
+        return next((x for x in self._size_tensors.values() if x.name == name), None)
+
     def positions_read_by(self, names: Iterable[str]) -> list[Tensor]:
         """The size tensors that vary by position, among the operands of these results."""
         vectors = self._size_tensors.values()
