@@ -135,6 +135,14 @@ def test_a_fusion_that_the_model_blocks(pattern, block):
     assert (session.stats().compiles, session.stats().cpu_runs) == (1, 0)
 
 
+@pytest.mark.parametrize("idle", ["Mul(t, one)", "Mul(one, t)", "Div(t, one)"])
+@pytest.mark.parametrize("pattern", ["a huge divisor", "an inverse"])
+def test_a_factor_that_only_the_static_graph_knows_to_be_1(pattern, idle):
+    before, after = PATTERNS[pattern]
+    one = "s = Shape(x); size = Gather(s, 0); whole = Div(size, size); one = CastLike(whole, t)"
+    assert False in serve(Case("float[n,2,6] x", f"{before}; {one}; u = {idle}; {after}"), n=3)[1]
+
+
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_each_pattern_is_one_that_the_optimiser_gets_wrong(pattern):
     before, after = PATTERNS[pattern]

@@ -101,13 +101,19 @@ class Wiring:
         nodes = []
         while node := self._makers.get(self.source(name)):
             nodes.append(node)
-            if node.op_type in ops:
-                return tuple(nodes)
             if node.op_type in _ARITHMETIC:
                 name, other = sorted(node.input, key=self.is_constant)
                 is_idle = self.value(other) == _ARITHMETIC[node.op_type]
+                if node.op_type in ops:  # If it vanishes, the one before it takes its place.
+                    may_vanish = other == node.input[1] or node.op_type in ("Add", "Mul")
+                    return (
+                        *nodes,
+                        *(self.chain(name, ops, past) if is_idle and may_vanish else ()),
+                    )
                 if not is_idle and not (node.op_type in past and self.is_constant(other)):
                     break
+            elif node.op_type in ops:
+                return tuple(nodes)
             elif node.op_type in past:
                 name = node.input[0]
             else:
