@@ -49,8 +49,7 @@ class Compiler:
         self.graph, self.policy = graph, with_state_pinned(graph, policy)
         self._archive = archive
         self._static: dict[str, Callable[[Mapping[str, int], Sequence[str]], Built]] = {}
-        # For a stage: the dim of tokens, the size from which its graphs report queries, and these.
-        self._queries: dict[str, tuple[str, int, Sequence[str]]] = {}
+        self._proofs: dict[str, tuple[Proof, int]] = {}  # By stage, each with the most tokens.
         self._flows: dict[Graph, Flow] = {}
         self._analysed: dict[str, tuple[AnalysedCase, Static]] = {}
         self._dynamic: dict[str, Callable[[], ModelProto]] = {}
@@ -106,8 +105,9 @@ class Compiler:
     def static_graph(self, key: str, bucket: Mapping[str, int]) -> Built:
         """The graph of a static stage in a bucket. Its large weights are stubs of the model's."""
         self._analyse()
-        tokens, least, queries = self._queries.get(key, ("", 0, ()))
-        return self._static[key](bucket, queries if bucket.get(tokens, least) >= least else ())
+        proof, most = self._proofs.get(key, (None, 0))
+        reports = proof and proof.reports_queries(bucket.get(proof.tokens, most), most)
+        return self._static[key](bucket, proof.queries if proof and reports else ())
 
     def analysed(self, key: str) -> tuple[AnalysedCase, Static]:
         """What a static stage was made from."""
@@ -176,10 +176,9 @@ class Compiler:
                 proofs[name], graphs = prove(flow, step, case.analysis, name, key)
                 self._dynamic |= {own: partial(copy_of, model) for own, model in graphs.items()}
                 if isinstance(proof := proofs[name], Proof) and proof.queries:
-                    least = min(case.maxima[name].size, 2)  # A step of one token pays nothing.
                     stage = case.stages[0]
                     for own in (stage.key, (stage.merged or stage).key):
-                        self._queries[own] = proof.tokens, least, proof.queries
+                        self._proofs[own] = proof, case.maxima[name].size
         return replace(case, proofs=proofs)
 
     def _case(self, branch: Branch | None, change: Change) -> AnalysedCase:

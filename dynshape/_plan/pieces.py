@@ -14,7 +14,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from dynshape._plan.values import LARGEST_INPUT, Requirement, SizeTensor
+from dynshape._plan.values import Requirement, SizeTensor
 from dynshape._sizes import Point, Size, Variable, all_dims, atom_of
 
 START = "<start of the piece>"  # As a dim: how many of the prompt's tokens come before a piece.
@@ -121,10 +121,17 @@ class Proof:
     choices: Choices | None = None
     is_half: bool = False  # Its state or its scores are float16, whatever they are cast to.
     keys: tuple[str, ...] = ()  # The state that holds keys which only a mask hides.
-    # In float16, ordinary numbers can outweigh a mask. The graphs for several tokens then return
-    # the largest magnitude in these tensors. `scale` is the most that multiplies a score.
+    largest_query: float = 0.0  # The weights and the norms may bound the queries.
+    # Otherwise the graphs for several tokens return the largest magnitude in these tensors.
     queries: tuple[str, ...] = ()
-    scale: float = 1.0
+    scale: float = 1.0  # The most that multiplies a score.
+
+    def reports_queries(self, count: int, most: int) -> bool:
+        """Whether the graph for `count` tokens does, if the largest graph takes `most`.
+
+        A step of one token pays nothing for it, unless no other graph can take a piece.
+        """
+        return bool(self.queries) and count >= min(most, 2)
 
     def may_outweigh_mask(self, name: str, keys: NDArray[Any], query: float) -> bool:
         """Whether a score that no piece computes may overflow, or get past its mask.
@@ -135,7 +142,7 @@ class Proof:
         rows = np.moveaxis(keys, next(axes, 0), -2).astype(np.promote_types(keys.dtype, "f"))
         with np.errstate(over="ignore", invalid="ignore"):
             size, gap = (np.abs(x).sum(-1).max(initial=0) for x in (rows, rows - rows[..., :1, :]))
-        query, mask = (query, _HIDING[2]) if self.queries else (LARGEST_INPUT, _HIDING[4])
+        query, mask = max(query, self.largest_query), _HIDING[2 if self.is_half else 4]
         return not query * self.scale * max(float(size), 2 * float(gap)) < 0.99 * mask
 
 

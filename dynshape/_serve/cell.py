@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dynshape._plan.values import LARGEST_INPUT
 from dynshape._runtime import to_ort_value
 
 Shape = tuple[int, ...]
@@ -98,7 +98,7 @@ class Cell:
 
     @property
     def is_finite(self) -> bool:
-        """Whether it has no NaN or infinity.
+        """Whether it has no NaN, and no magnitude that counts as infinity.
 
         After the first scan, only appended rows are scanned.
         """
@@ -172,7 +172,7 @@ def _resized(shape: Shape, axis: int, size: int) -> Shape:
 
 
 def is_finite(array: NDArray[Any]) -> bool:
-    """Tries the sum first, which is twice as quick: a finite sum has only finite terms."""
-    if array.dtype == np.float32 and math.isfinite(np.einsum(array, range(array.ndim), ())):
-        return True
-    return bool(np.isfinite(array).all())
+    """Whether all elements lie within `LARGEST_INPUT`."""
+    if array.dtype == np.float16 or array.dtype.itemsize == 1 or not array.size:
+        return bool(np.isfinite(array).all())
+    return float(array.min()) > -LARGEST_INPUT and float(array.max()) < LARGEST_INPUT

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from dynshape._plan import Guard
 from dynshape._plan.statistics import Statistic, Tally
 from dynshape._serve.cut import Cut, join
-from dynshape._serve.guards import check
+from dynshape._serve.guards import Detour
 from dynshape._serve.work import Feeds, Route, Work
 from dynshape._sizes import Point
 
@@ -71,7 +71,8 @@ class Gathering:
             results |= tally.results(self.sizes)
         floats = (name for name in kinds if results[name].dtype.kind not in "biu")
         extremes = tuple(name for name in floats if kinds[name] in ("max", "min"))
-        check([Guard("finite", extremes, _NAN_IN_EXTREME, "unpadded")], results)
+        if not all(np.isfinite(results[name]).all() for name in extremes):
+            raise Detour(Guard("finite", extremes, _NAN_IN_EXTREME, "unpadded"))
         return [results[name] for name in names]
 
 

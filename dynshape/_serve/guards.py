@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._plan.values import LARGEST_INPUT, LARGEST_OFFSET, Guard
-from dynshape._serve.cell import Cell
+from dynshape._plan.values import LARGEST_OFFSET, Guard
+from dynshape._serve.cell import Cell, is_finite
 
 _FLAGS = ("no_flag", "zero")  # These test outputs that the model does not have.
 
@@ -52,13 +52,13 @@ def check(guards: Iterable[Guard], values: Mapping[str, Any]) -> None:
 
 def holds(guard: Guard, x: Any) -> bool:
     match guard.test:
-        case "finite" | "numbers" if isinstance(x, Cell):
-            return holds(guard, np.asarray(x)) if x.dtype.kind in "iu" else x.is_finite
-        case "finite" if x.dtype.name == "float16" or x.dtype.itemsize == 1 or not x.size:
-            return bool(np.isfinite(x).all())
+        case "finite" if x.dtype.kind in "iu":
+            x = np.asarray(x)
+            return not x.size or (int(x.min()) > -LARGEST_OFFSET and int(x.max()) < LARGEST_OFFSET)
         case "finite":
-            most = LARGEST_OFFSET if x.dtype.kind in "iu" else LARGEST_INPUT
-            return -most < float(x.min()) and float(x.max()) < most
+            return x.is_finite if isinstance(x, Cell) else is_finite(x)
+        case "numbers" if isinstance(x, Cell):
+            return x.is_finite or holds(guard, np.asarray(x))
         case "nonzero":
             return bool(np.asarray(x).all())
         case "zero":

@@ -173,9 +173,9 @@ class InPieces(DirectRoute):
 
 def _reports_queries(case: Case, dim: str, count: int) -> bool:
     """Whether the graph for this many tokens returns `LARGEST_QUERY`."""
-    is_proven = isinstance(proof := case.proofs.get(dim), Proof) and bool(proof.queries)
     is_one_graph = len(case.stages) == len(case.statics) == 1 and not case.unreliable
-    return is_proven and is_one_graph and count >= min(case.maxima[dim].size, 2)
+    proof, most = case.proofs.get(dim), case.maxima[dim].size
+    return is_one_graph and isinstance(proof, Proof) and proof.reports_queries(count, most)
 
 
 def _in_its_graph(

@@ -195,6 +195,9 @@ MAKERS = [
     ("t = Softmax<axis=1>(x)", -np.inf),
     ("t = Conv(x, float[1,1,1,1]{2}); u = Sub(t, t)", np.inf),
     ("t = Conv(x, float[1,1,1,1]{2}); u = Sub(t, t)", -3e38),
+    ("s = Mul(x, x); t = Mul(s, x); u = Sub(t, t)", 1e14),
+    ("s = Conv(x, float[1,1,1,1]{1e9}); t = Pow(s, 2.0); u = Sub(t, t)", 1e12),
+    ("s = Mul(x, 1e9); t = LayerNormalization(s, float[2]{1,1})", 1e14),
 ]
 
 
@@ -401,4 +404,29 @@ def test_an_overflow_or_a_large_weight_in_a_subgraph(before, inside, entry):
     for place in range(10):
         check_session(session, with_one(300, place), oracle(with_one(300, place)))
     session.run(None, {"x": np.ones((1, 1, 3, 2), "f")})
-    assert session.stats().compiles == (1 if (inside, entry) == (LOOKED_UP, 1) else 2)
+    stats = session.stats()
+    assert (stats.compiles, stats.cpu_runs) == (1, 0 if (inside, entry) == (LOOKED_UP, 1) else 10)
+
+
+CUBED = "s = Mul(h, x) u = Mul(s, x) t = Sub(u, u) m = ReduceMax<axes=[2,3]>(t) k = Add(h, m)"
+STEP = "float[1,1,1,1] h"
+REPEATING = {
+    "counted": f"z = Loop(three, yes, start) <body = b (int64 i, bool go, {STEP}) => (go, k)",
+    "open": f"z = Loop(three, yes, start) <body = b (int64 i, bool go, {STEP}) => (more, k)",
+    "scan": "r = Transpose<perm=[2,0,1,3]>(x) z = Scan(start, r) <num_scan_inputs=1, "
+    f"body = b ({STEP}, float[1,1,2] row) => (k)",
+}
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+@pytest.mark.parametrize("kind", REPEATING)
+def test_an_overflow_in_any_step_of_a_loop_is_reported(kind):
+    more = "q = ReduceSum<keepdims=0>(k) more = Less(q, most)" if kind == "open" else ""
+    text = f"""g (float[1,1,n,2] x) => (z) {{ {REPEATING[kind]} {{ {CUBED} {more} }}> }}"""
+    constants = {"start": np.full((1, 1, 1, 1), 1e12, "f"), "most": np.array(3e38, "f")}
+    constants |= {"three": np.array(3), "yes": np.array(True)}
+    model = onnx.load_from_string(models.model(text, 17, **constants))
+    session, oracle = session_for(model, dims={"n": 8}), plain(model)
+    for count, (value, place) in enumerate([(1, 0), *((1e14, place) for place in range(10))]):
+        check_session(session, with_one(value, place), oracle(with_one(value, place)))
+        assert (session.stats().compiles, session.stats().cpu_runs) == (1, count)

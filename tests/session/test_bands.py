@@ -107,15 +107,8 @@ def test_a_refusal_names_the_node_that_is_global(case, culprit):
     [
         f"f = Cast<to=1>(m); off = Mul(f, {LOWEST}); low = Add(scores, off)",
         "on = Cast<to=9>(m); off = Where(on, 3.4028235e38, 0.0); low = Sub(scores, off)",
-        f"on = Greater(x, 0.0); off = Where(on, {LOWEST}, 0.0); "
-        "row = Transpose<perm=[0,1,3,2]>(off); column = Sigmoid(x); low = MatMul(column, row)",
-        "r = Relu(kt); row = Log(r); column = Sigmoid(q); low = MatMul(column, row)",
-        f"on = Greater(kt, 0.0); row = Where(on, kt, {LOWEST}); low = MatMul(q, row)",
-        "on = Greater(kt, 0.0); f = Where(on, kt, -3e30); row = Mul(f, 1e8); low = MatMul(q, row)",
-        f"on = Greater(kt, 0.0); f = Where(on, kt, {LOWEST}); row = MatMul(float[4,4], f);"
-        "low = MatMul(q, row)",
     ],
-    ids=["added", "subtracted", "product", "logarithm", "keys", "scaled keys", "projected keys"],
+    ids=["added", "subtracted"],
 )
 def test_a_second_mask_can_leave_a_row_empty(lowered):
     rest = f"{lowered}; masked = Where(ok, low, {LOWEST}); {WEIGHED}"
@@ -124,10 +117,28 @@ def test_a_second_mask_can_leave_a_row_empty(lowered):
         serve(case, {"n": 40}, dims={"n": 16})
 
 
-def test_a_mask_among_the_keys_of_fused_attention():
-    rest = f"on = Greater(k, 0.0); low = Where(on, k, {LOWEST}); y = Attention(q, low, v, ok)"
-    with pytest.raises(dynshape.ShapeError, match="cannot be split: the Attention node"):
-        serve(attention(CAUSAL, rest, opset=23), {"n": 40}, dims={"n": 16})
+MASKED = f"low = MatMul(column, row); masked = Where(ok, low, {LOWEST}); {WEIGHED}"
+ON = "column = Sigmoid(q); on = Greater(kt, 0.0)"
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+@pytest.mark.parametrize(
+    "rest",
+    [
+        f"{ON}; row = Where(on, 0.0, {LOWEST}); {MASKED}",
+        f"{ON}; r = Relu(kt); row = Log(r); {MASKED}",
+        f"{ON}; f = Where(on, kt, -3e30); row = Mul(f, 1e8); {MASKED}",
+        f"{ON}; f = Where(on, kt, {LOWEST}); row = MatMul(float[4,4], f); {MASKED}",
+        f"on = Greater(k, 0.0); low = Where(on, k, {LOWEST}); y = Attention(q, low, v, ok)",
+    ],
+    ids=["keys", "logarithm", "scaled keys", "projected keys", "fused"],
+)
+def test_a_mask_among_the_keys_is_found_in_the_request(rest):
+    case = attention(CAUSAL, rest, opset=23)
+    session = session_for(case.model, dims={"n": 16})
+    feeds = case.feeds({"n": 40}, np.random.default_rng(0))
+    check_session(session, feeds, plain(case.model)(feeds))
+    assert session.stats().cpu_runs == 1
 
 
 @pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
@@ -177,5 +188,37 @@ def test_a_distant_score_may_overflow_float16():
         f"half = Cast<to=10>(scores); wide = Cast<to=1>(half); bias = Where(ok, 0.0, {INF});"
         f"masked = Add(wide, bias); {WEIGHED}"
     )
+    with pytest.raises(dynshape.ShapeError, match="cannot be split: the Softmax node"):
+        serve(attention(CAUSAL, rest), {"n": 40}, dims={"n": 16})
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+@pytest.mark.parametrize(
+    "rest", [ADDED.format(LOWEST), ADDED.format(INF), "y = Attention(q, k, v, bias)"]
+)
+def test_a_distant_score_may_outweigh_the_mask(rest):
+    """Only the last query meets the first key in a way that overflows, and no tile holds both."""
+    places = PLACES.replace("MatMul(x, float[4,4])", "Mul(x, 1e6)").replace(
+        "Mul(raw, 0.5)", "Neg(raw)"
+    )
+    rest = f"bias = Where(ok, 0.0, {INF}); {rest}" if "Attention" in rest else rest
+    model = Case(FRAMES, f"{places}; {CAUSAL}; {rest}", 23, outputs="y").model
+    session, x = session_for(model, dims={"n": 16}), np.full((1, 2, 40, 4), 1e-6, "f")
+    for cpu_runs, large in enumerate([1e-6, 1e14]):
+        x[0, 0, 0, 0], x[0, 0, 39, 0], x[0, 1, 0, 0], x[0, 1, 39, 0] = large, large, large, -large
+        check_session(session, {"x": x}, plain(model)({"x": x}))
+        assert session.stats().cpu_runs == cpu_runs
+
+
+def test_a_mask_of_keys_beside_an_infinite_band_is_not_taken_for_a_large_score():
+    keys = f"on = Greater(m, 0.0); off = Where(on, 0.0, {LOWEST}); low = Add(scores, off)"
+    rest = f"{keys}; bias = Where(ok, 0.0, {INF}); masked = Add(low, bias); {WEIGHED}"
+    stats = serve(attention(CAUSAL, rest, f"{FRAMES}, float[n] m"), {"n": 40}, dims={"n": 16})
+    assert stats.cpu_runs == 0
+
+
+@pytest.mark.parametrize("changed", ["Exp(scores)", "Log(scores)", "Mul(scores, 1e8)"])
+def test_an_infinite_mask_hides_no_distant_infinity(changed):
+    rest = f"low = {changed}; bias = Where(ok, 0.0, {INF}); masked = Add(low, bias); {WEIGHED}"
     with pytest.raises(dynshape.ShapeError, match="cannot be split: the Softmax node"):
         serve(attention(CAUSAL, rest), {"n": 40}, dims={"n": 16})

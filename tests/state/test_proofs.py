@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 from dynshape import DynshapeWarning, ShapeError
+from dynshape._plan.pieces import LARGEST_QUERY
 from dynshape._runtime import VERSION
 from tests.models import assert_same, check, floats, model, plain
 from tests.state.decoders import session_for
@@ -230,6 +231,33 @@ def test_a_half_query_that_could_outweigh_the_mask_runs_whole(weights, cache, si
         request["q"][1, 1, 0] = query
         check(session, plain(source), request, 2e-2)
         assert session.stats().cpu_runs == cpu_runs
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+@pytest.mark.parametrize("is_normed", [False, True])
+def test_a_query_in_single_precision_is_bounded_by_a_norm_or_else_reported(is_normed, tmp_path):
+    source = build(
+        f"""g (float[1,seq,8] given, float[1,seq,8] x, float[1,past,8] old)
+            => (float[1,seq,8] y, float[1,?,8] new) {{
+        p = Shape<start=1, end=2>(old)  s = Shape<start=1, end=2>(x)  t = Add(p, s)
+        begin = Squeeze(p)  end = Squeeze(t)  keys = Range(i0, end, i1)  own = Range(begin, end, i1)
+        rows = Unsqueeze(own, v1)  causal = LessOrEqual(keys, rows)  new = Concat<axis=1>(old, x)
+        q = {"LayerNormalization(given, gain)" if is_normed else "Neg(given)"}
+        turned = Transpose<perm=[0,2,1]>(new)  scores = MatMul(q, turned)
+        bias = Where(causal, f0, hidden)  masked = Add(scores, bias)  w = Softmax(masked)
+        y = MatMul(w, new) }}""",
+        gain=np.ones(8, "f"),
+        hidden=np.array(-1e30, "f"),
+    )
+    request = {"given": floats(1, 10, 8), "x": floats(1, 10, 8), "old": np.zeros((1, 0, 8), "f")}
+    request["x"][0, 9, 0] = 1e14
+    session = session_for(source, {"seq": [1, 4], "past": 40}, {"old": "new"}, dump_dir=tmp_path)
+    for query, cpu_runs in ((1, 0), (-1e17, 0 if is_normed else 1)):
+        request["given"][0, 1, 0] = query
+        check(session, plain(source), request)
+        assert session.stats().cpu_runs == cpu_runs
+    outputs = {y.name for path in tmp_path.glob("*/*.onnx") for y in onnx.load(path).graph.output}
+    assert (LARGEST_QUERY in outputs) != is_normed
 
 
 def test_an_image_is_cut_around_but_not_through():

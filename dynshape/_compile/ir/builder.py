@@ -130,10 +130,14 @@ class Builder:
         return Point(self.witness)(size)
 
     @contextmanager
-    def subgraph(self) -> Iterator[list[Step]]:
-        """Collect steps apart. They may never run, so what they assume ties no dims."""
+    def subgraph(self, is_apart: bool = False) -> Iterator[list[Step]]:
+        """Collect steps apart. They may never run, so what they assume ties no dims.
+
+        If it `is_apart`, they share no repair with the steps so far, which may come after them.
+        """
         outer = self.steps, self.memo, self.conditional
-        self.steps, self.memo, self.conditional = [], self.memo.new_child(), True
+        self.memo = ChainMap() if is_apart else self.memo.new_child()
+        self.steps, self.conditional = [], True
         try:
             yield self.steps
         finally:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import reduce
-from typing import Literal, TypeAlias
+from typing import Any, TypeAlias
 
 from dynshape._compile.ir.facts import Fact, Tensor
 from dynshape._plan.statistics import StatisticKind
@@ -66,8 +66,14 @@ class Summary:
     epsilon: float | None = None
 
 
-# What an element is known to hold: a number, or a "score", which is any number that masks nothing.
-Known: TypeAlias = float | Literal["score"] | None
+@dataclass(frozen=True, slots=True)
+class Score:
+    """Any number up to this magnitude. Where that is infinite, it may be -inf, but not +inf."""
+
+    most: float
+
+
+Known: TypeAlias = float | Score | None  # What an element is known to hold.
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +82,8 @@ class Pairs:
 
     An element depends on the distance between the two, and on the tensors `sources` at their
     places. `values` are those of keys more than `before` behind the query, of the query's own key,
-    and of keys more than `after` ahead.
+    and of keys more than `after` ahead. They presume that the sources are finite, and that the
+    `factors` among them are small.
     """
 
     dim: str
@@ -85,6 +92,7 @@ class Pairs:
     before: int = 0
     after: int = 0
     is_weighted: bool = False  # After a softmax, an element depends on all of its row in the band.
+    factors: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +102,7 @@ class Band:
     dim: str
     window: Window
     sources: Sequence[str]
+    factors: frozenset[str]  # As in `Pairs`.
 
 
 def grows(size: Size, dim: str) -> bool:
@@ -127,6 +136,7 @@ class Claims:
     inputs: Sequence[Fact | None] = ()  # Without those that the rule takes as parameters.
     outputs: Sequence[Fact | None] = ()
     op: str = ""  # The node's operator. In a subgraph, its origin is the node around it.
+    parameters: Mapping[str, Any] = field(default_factory=dict)
     # The inputs that a Concat puts before, and after, the one that grows.
     borders: tuple[Sequence[str], Sequence[str]] = ((), ())
     places: Sequence[str] = ()  # What holds nothing but the positions that the window describes.

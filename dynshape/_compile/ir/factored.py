@@ -31,7 +31,8 @@ def with_factors_settled(
                 _require_pointwise(node, inputs, results)
                 return results
         except Leak:
-            node.claims, node.mentioned = Claims(node.claims.inputs), set()
+            node.claims = Claims(node.claims.inputs, (), node.claims.op, node.parameters)
+            node.mentioned = set()
         finally:
             node.factored = {}
     return rule(_compacted(node, inputs))

@@ -28,7 +28,7 @@ class Body:
     """A subgraph that was analysed."""
 
     inputs: Sequence[Tensor]
-    steps: Sequence[Step]
+    steps: list[Step]
     outputs: Sequence[Tensor]
 
 

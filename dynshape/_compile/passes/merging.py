@@ -282,7 +282,11 @@ class _Merger:
             if fact.name in graph.values
         }
         fed = {name: x.tensor for name, x in inputs.items()}
-        watched = {x.name: x for x in (graph.values[name].tensor for name in self._program.watched)}
+        probes = (  # One in a subgraph has stayed as it is.
+            graph.values[name].tensor if name in graph.values else self._program.tensors[name]
+            for name in self._program.watched
+        )
+        watched = {x.name: x for x in probes}
         program = graph.builder.program(fed, watched | results, named | watched)
         size_inputs = {
             x.name: size_input

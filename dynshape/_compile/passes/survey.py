@@ -4,6 +4,7 @@ import itertools
 import re
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -13,7 +14,7 @@ from onnx import NodeProto, TypeProto, helper
 from dynshape._compile.ir.arithmetic import LARGEST_INT32, wide_magnitude
 from dynshape._compile.ir.builder import Builder, stored
 from dynshape._compile.ir.calibration import like_its_start
-from dynshape._compile.ir.facts import FINITE, Fact, Opaque, Tensor, axes_of, scalars
+from dynshape._compile.ir.facts import FINITE, Fact, Leak, Opaque, Tensor, axes_of, scalars
 from dynshape._compile.ir.inference import reads
 from dynshape._compile.ir.measuring import measured, wide_steps
 from dynshape._compile.ir.node import Node
@@ -24,8 +25,9 @@ from dynshape._compile.passes.folding import ConstantFolder, Evaluate
 from dynshape._compile.passes.signature import is_placeholder
 from dynshape._compile.passes.stages import Static
 from dynshape._compile.passes.state import with_state_in_place
-from dynshape._compile.passes.trust import Screening, probe, to_watch
+from dynshape._compile.passes.trust import Screening, probe, probe_in_subgraph, to_watch
 from dynshape._compile.passes.walk import Walk, origin_of
+from dynshape._compile.passes.weights import Weights
 from dynshape._compile.rules.halves import mentions_halves
 from dynshape._compile.rules.rewrites import rewritten
 from dynshape._compile.rules.special_values import may_divide_by_repaired_zero
@@ -38,7 +40,6 @@ from dynshape._plan.signature import Input, Signature
 from dynshape._plan.values import Origin, Requirement, blank
 from dynshape._sizes import (
     Kind,
-    Point,
     Size,
     Variable,
     at_bucket,
@@ -47,13 +48,11 @@ from dynshape._sizes import (
     is_padded,
     minimum,
     padded_dims,
-    product,
     shrinks,
     substitute,
 )
 
 _OPSET_FOR_REPAIRS = 17  # For a model that imports no operator of the default domain.
-_MOST_SCANNED_ELEMENTS = 1 << 26
 
 
 class Graph:
@@ -86,7 +85,7 @@ class Graph:
         self.reads = [reads(node) for node in self.nodes]
         self.names = {*self.constants, *(value.name for value in graph.input)}
         self.names.update(name for node in self.nodes for name in node.output)
-        self._is_finite: dict[str, bool] = {}
+        self.weights = Weights(model, self.constants)
         self._taken = self.names | inner_names(self.nodes)
         for names in (*self.reads, self.outputs):
             if missing := set(names) - self.names:
@@ -96,16 +95,6 @@ class Graph:
         self, witness: Mapping[str, int] | None = None, trusts_nothing: bool = False
     ) -> Builder:
         return Builder(self.opsets, self._taken, self.target, witness, trusts_nothing)
-
-    def doubted(self, names: Collection[str], reads_all: bool = False) -> set[str]:
-        """The large weights among these that are not finite, or that are too many to read."""
-        stored = (x for x in map(self.constants.get, names) if isinstance(x, Tensor))
-        counts = {x.name: Point({})(product(x.shape)) for x in stored if x.span == FINITE}
-        if sum(counts.values()) > _MOST_SCANNED_ELEMENTS and not reads_all:
-            return {*counts}
-        for name in counts.keys() - self._is_finite.keys():
-            self._is_finite[name] = bool(np.isfinite(self.model.array(name)).all())
-        return {name for name in counts if not self._is_finite[name]}
 
     def writable(self, state: Mapping[str, str | None]) -> frozenset[str]:
         """The state inputs that one node alone reads, and returns as their output."""
@@ -206,20 +195,27 @@ class Survey:
         flag = {x.name: x for x in [self.builder.failed_check] if x}
         returned = {**returned, **flag}
         program = self.builder.program(inputs, returned, self.facts | replaced | flag)
-        screening = Screening(program, self.builder, self.graph.doubted)
+        screening = Screening(program, self.builder, self.graph.weights)
         watched = to_watch(program, self.graph.target)
-        probes = [probe(self.node_for(step.origin), step, x) for step, x in screening.operands]
+        probes = [y for step, x in screening.operands if (y := self._probe(program, step, x))]
         if probes:
             wanted = {x.name: x for x in probes} | dict(returned)
             program = replace(self.builder.program(inputs, wanted, program.facts), outputs=returned)
         program = replace(program, watched=(*dict.fromkeys([*watched, *(x.name for x in probes)]),))
         if self.graph.target.narrows or self.graph.target.rounds_integers:
             self._require_32_bits(program)
-        for step in screening.unwatched:
-            self._refuse_padding(program, step, "may meet a NaN that no check can see")
         extents = [size for size in self.builder.extents if is_padded(size)]
         stage = Static(program, self.inputs, results, self.requirements(), extents, kept=kept)
         return replace(stage, screened=screening.inputs, failure_flag=next(iter(flag), ""))
+
+    def _probe(self, program: Program, reader: Step, x: Tensor) -> Tensor | None:
+        node = self.node_for(reader.origin)
+        if reader in program.steps:
+            return probe(node, reader, x)
+        with suppress(Leak):
+            return probe_in_subgraph(node, program, reader, x)
+        self._refuse_padding(program, reader, "may meet a NaN that no check can see")
+        return None
 
     def _require_32_bits(self, program: Program) -> None:
         """Keep what steps compute from positions within the provider's integers.

@@ -7,29 +7,31 @@ result itself, and reports its mean in one more output, the NaN flag.
 
 Other nodes, such as a maximum, give an answer for NaN or infinity that changes with the padding.
 The inputs that reach them are *screened*. Where the model may itself make such a number on the way,
-as in a division or in float16, the graph watches the node's operand.
+as in a division or by an overflow, the graph watches the node's operand.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeGuard
 
-import numpy as np
-from onnx import numpy_helper
-
 from dynshape._compile.ir.builder import Builder
-from dynshape._compile.ir.facts import FINITE, FLOAT32, FLOAT64, Fact, Special, Tensor
+from dynshape._compile.ir.facts import FLOAT32, FLOAT64, Fact, Leak, Special, Tensor
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import Program, Step, live, nested
 from dynshape._compile.ir.registry import Trait
 from dynshape._compile.ir.repairs import filled, widened
+from dynshape._compile.passes.magnitudes import Magnitudes
+from dynshape._compile.passes.weights import Weights
 from dynshape._compile.rules.special_values import (
-    may_overflow,
+    largest_operand,
+    may_overflow_halves,
     mixes_infinity,
     passes_infinity,
     sensitive_operands,
 )
 from dynshape._config.target import Target
+from dynshape._plan.values import LARGEST_INPUT
 from dynshape._sizes import Point, at_bucket
 
 _ERF_KEEPS_NAN = (1, 32)
@@ -42,7 +44,7 @@ def can_be_checked(program: Program) -> bool:
     if not all(map(_is_float, program.outputs.values())):
         return False
     made = {name for step in program.steps for name in step.outputs}
-    is_in_reach = made.issuperset(program.trusted)  # Nothing can be watched inside a subgraph.
+    is_in_reach = made.issuperset(program.trusted)  # One in a subgraph has no probe.
     watched = program.trusted.keys() & program.watched
     return is_in_reach and not any(_may_flag_falsely(program, name) for name in watched)
 
@@ -65,50 +67,57 @@ class Screening:
 
     inputs     those that must hold no NaN, and those that must be finite
     operands   those that the checks of the inputs do not vouch for, each with a step that reads it
-    unwatched  the steps in subgraphs that read such an operand, where nothing can be watched
-
-    `doubted` takes the names of tensors, and returns the weights among them that may not be finite.
     """
 
-    def __init__(
-        self, program: Program, builder: Builder, doubted: Callable[..., set[str]]
-    ) -> None:
+    def __init__(self, program: Program, builder: Builder, weights: Weights) -> None:
         mixing = {origin for origin, _, _ in program.claimed}
         steps = (step for step in nested(program.steps) if step.origin in mixing)
         read = [(step, x) for step in steps for x in sensitive_operands(step, program.tensors)]
         self._program, self._followed = program, dict[Step, list[str]]()
         self._reached = {x.name for _, x in read}
         self._finite = {x.name for step, x in read if mixes_infinity(step)}
-        for step in reversed(program.steps if read else ()):
+        # A repair may read a cache in parts, and leave out the step that joined its operand.
+        every = live(builder.steps, program.needed | self._reached)[0] if read else []
+        self._tensors = replace(program, steps=every).tensors
+        for step in reversed(every):
             self._follow(step)
         reached = [name for name in program.inputs if name in self._reached]
         numbers = tuple(name for name in reached if name not in self._finite)
         self.inputs = numbers, tuple(name for name in reached if name in self._finite)
-        target, outermost = builder.target, set(program.steps)
         self.operands: list[tuple[Step, Tensor]] = []
-        self.unwatched: list[Step] = []
-        if target.is_npu and target.saturates and not target.portable:
-            return  # It has neither NaN nor infinity.
+        target, outermost = builder.target, set(program.steps)
+        if read and not (target.is_npu and target.saturates and not target.portable):  # No NaN.
+            is_doubted = self._doubts(builder, weights)
+            # In a subgraph, a loop's variables hide where an operand comes from.
+            self.operands += {
+                (step.claims, x.name): (step, x)
+                for step, x in read
+                if (is_doubted(step, x) if step in outermost else step.mixes)
+            }.values()
+
+    def _doubts(self, builder: Builder, weights: Weights) -> Callable[[Step, Tensor], bool]:
+        """A test of whether a step's operand may hold a number that it must not get."""
+        target, largest = builder.target, weights.among(self._reached)
+        unknown = {name for name, most in largest.items() if most == math.inf}
+        largest |= dict.fromkeys(self._reached.intersection(self._program.inputs), LARGEST_INPUT)
+        magnitudes = Magnitudes(builder.steps, lambda name: largest.get(name, math.inf))
+        infinite = {*self.inputs[0]}
         rounds = target.portable or target.saturates or not target.widens
-        overflowing = (s for s in self._followed if rounds and may_overflow(s, program.tensors))
-        infinite = {*numbers, *(name for step in overflowing for name in step.outputs)}
-        moved, computed = self._made_from(infinite, doubted(self._reached))
-        moved, computed = moved | builder.suspects, computed | builder.suspects
-        own = {
-            (step.claims, x.name): (step, x)
-            for step, x in read
-            if step in outermost and x.name in (moved if mixes_infinity(step) else computed)
-        }
-        self.operands += own.values()
-        if inner := {step for step, _ in read if step not in outermost and step.mixes}:
-            unknown = doubted(self._reached, reads_all=True) | _doubted_literals(program)
-            for step in self._followed:
-                steps = (each for body in step.bodies for each in nested(body.steps))
-                if rounds and any(may_overflow(each, program.tensors) for each in steps):
-                    unknown.update(step.outputs)
-            moved, _ = self._made_from(infinite - {*numbers}, unknown)
-            exposed = (step for step in program.steps if not moved.isdisjoint(step.outputs))
-            self.unwatched += [step for step in nested(exposed) if step in inner]
+        for step in self._followed:
+            if step.bodies or magnitudes.may_overflow(step.claims):
+                unknown.update(step.outputs)
+            elif rounds and may_overflow_halves(step, self._tensors):
+                infinite.update(step.outputs)
+        moved, computed = self._made_from(infinite, unknown)
+
+        def is_doubted(step: Step, x: Tensor) -> bool:
+            if x.name in builder.suspects or not mixes_infinity(step):
+                return x.name in builder.suspects or x.name in computed
+            is_strained = step.claims.band or magnitudes.may_overflow(step.claims)
+            is_large = is_strained and magnitudes.of(x) > largest_operand(step, x)
+            return x.name in moved or bool(is_large)
+
+        return is_doubted
 
     def _follow(self, step: Step) -> None:
         """Pass on what is asked of a step's results to the floats that it reads.
@@ -120,7 +129,7 @@ class Screening:
             return
         is_heavy, takes_mask = Trait.HEAVY in step.traits, Trait.TAKES_MASK in step.traits
         given = step.inputs[:3] if takes_mask else step.reads()
-        floats = [x for x in map(self._program.tensors.get, given) if _is_float(x)]
+        floats = [x for x in map(self._tensors.get, given) if _is_float(x)]
         if is_heavy and step.outputs[0] in self._program.trusted:
             # The weights of a softmax are never infinite, and this result shows their NaN.
             floats = [x for x in floats if x.fill is not Special.ZERO_OR_NAN]
@@ -143,22 +152,26 @@ class Screening:
         return moved, computed
 
 
-def _doubted_literals(program: Program) -> set[str]:
-    """The large weights of subgraphs that are not finite."""
-    return {
-        each.name
-        for each in program.literals
-        if _is_float(x := program.tensors.get(each.name)) and x.span == FINITE
-        if not np.isfinite(numpy_helper.to_array(each)).all()
-    }
-
-
 def probe(node: Node, reader: Step, x: Tensor) -> Tensor:
     """A tensor to watch. It holds a NaN if `x` has a real element that `reader` must not get."""
     node.pointwise(x)
     with node.repairing("check for NaN and infinity", *x.shape):
         y = widened(node, filled(node, x, 0))
-        return node.op("Sub", y, y) if mixes_infinity(reader) else y
+        if not mixes_infinity(reader):
+            return y
+        return node.op("Sqrt", node.op("Sub", largest_operand(reader, x), node.op("Abs", y)))
+
+
+def probe_in_subgraph(node: Node, program: Program, reader: Step, x: Tensor) -> Tensor:
+    """Like `probe`, at the end of the subgraph that holds `reader`. Raises `Leak` if it cannot."""
+    around = [step for step in nested(program.steps) if reader in nested([step])][:-1]
+    if node.builder.target.closed_loops and any(b.inputs for step in around for b in step.bodies):
+        raise Leak("the provider cannot compile a loop that reads the graph around it")
+    with node.builder.subgraph(is_apart=True) as steps:
+        y = probe(node, reader, x.but(refill=None))
+        y = node.raw("Identity", y.axes, y)
+    next(body for body in around[-1].bodies if reader in body.steps).steps.extend(steps)
+    return y
 
 
 def without_idle_probes(program: Program, bucket: Point) -> Program:
@@ -169,8 +182,8 @@ def without_idle_probes(program: Program, bucket: Point) -> Program:
     probes = {
         x.name: (step.origin, bucket(at_bucket(x.shape[-2])))
         for step in program.steps
-        if step.op == "Sub" and step.origin.op.endswith("Attention")
-        if step.outputs[0] in program.watched and step.inputs[0] == step.inputs[1]
+        if step.op == "Sqrt" and step.origin.op.endswith("Attention")
+        if step.outputs[0] in program.watched
         if _is_float(x := program.tensors[step.outputs[0]]) and x.rank in (3, 4)
     }
     single = {origin for origin, tokens in probes.values() if tokens == 1}

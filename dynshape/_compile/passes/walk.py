@@ -221,7 +221,8 @@ class Walk:
         node.wanted = [bool(name) for name in proto.output]
         node.unread = frozenset(i for i, name in enumerate(proto.output) if name in self.unread)
         node.repair = self._parent.repair if self._parent else None
-        node.claims.op, first, known = op.op, len(self.builder.steps), len(self.builder.suspects)
+        node.claims.op, node.claims.parameters = op.op, node.parameters
+        first, known = len(self.builder.steps), len(self.builder.suspects)
         try:
             with self.builder.attempt():
                 if not op.rule and padded and (body := function_body(op, proto, inputs)):

@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -20,19 +19,18 @@ from onnx import (
     shape_inference,
 )
 
-from dynshape._compile.ir.facts import FLOAT32
 from dynshape._compile.ir.inference import reads
 from dynshape._compile.ir.program import Body, Step, Verbatim, live, nested
 from dynshape._compile.ir.registry import MICROSOFT, operator
 from dynshape._compile.passes import Fact, Graph, Host, Opaque, Program, Tensor
 from dynshape._compile.passes.trust import without_idle_probes
+from dynshape._compile.planning.flags import add_largest_query, add_nan_flag
 from dynshape._compile.planning.off_device import kept_off_device
 from dynshape._compile.rules.fusions import keep_from_lossy_fusions
 from dynshape._compile.rules.qdq import regrouped
 from dynshape._compile.rules.standard.branches import TracedCondition
 from dynshape._model.model import copy_of
 from dynshape._model.traverse import all_nodes, subgraphs
-from dynshape._plan.pieces import LARGEST_QUERY
 from dynshape._plan.values import EXACT_IN_SINGLE
 from dynshape._sizes import Expr, Point, all_dims, at_bucket
 
@@ -66,10 +64,7 @@ def specialize(
         if writer.name(fact.name) != name:
             static.node.append(writer.copy(fact, name))
         static.output.append(writer.value_info(name, fact))
-    if program.nan_flag:
-        writer.add_nan_flag(static, program, program.nan_flag)
-    if queries:
-        writer.add_largest_query(static, [program.facts.get(name) for name in queries])
+    writer.add_flags(static, program, queries)
     facts = {writer.name(name): fact for name, fact in program.tensors.items()}
     if graph.target.misselects and any(type(x) is Tensor and x.rank == 5 for x in facts.values()):
         writer.expand_choices(model, program)
@@ -149,7 +144,7 @@ class _NodeWriter:
 
     def __init__(self, graph: Graph, program: Program, point: Point) -> None:
         self.point = point
-        self._graph = graph
+        self._graph, self._watched = graph, program.watched
         self._node_names: Counter[str] = Counter()
         self._numbers = itertools.count()
         self._names: dict[str, str] = {}
@@ -196,47 +191,18 @@ class _NodeWriter:
         node.attribute.extend(self._attribute(step, *pair) for pair in step.attributes.items())
         return node
 
-    def add_nan_flag(self, static: GraphProto, program: Program, nan_flag: str) -> None:
-        """Add the NaN flag: the sum of the watched tensors' means, as plain sums could overflow."""
-        emit = partial(self._emit, static, nan_flag)
-        means, scores = [], {step.inputs[0] for step in program.steps if step.op == "Softmax"}
-        for x in (program.tensors[name] for name in program.watched if name in program.needed):
+    def add_flags(self, static: GraphProto, program: Program, queries: Sequence[str]) -> None:
+        if program.nan_flag:
+            needed = (program.tensors[name] for name in program.watched if name in program.needed)
             # The mean of an empty tensor is NaN.
-            if isinstance(x, Tensor) and all(map(self._number, x.shape)):
-                # OpenVINO cuts its graph at a scalar mean. After attention, that avoids a crash of
-                # its compiler. Before a softmax and an IsNaN, it would join the parts into a cycle.
-                mean = emit("ReduceMean", self.name(x.name), keepdims=int(x.name in scores))
-                mean = emit("Flatten", mean, axis=0)
-                means.append(
-                    mean if x.dtype == FLOAT32 else emit("Cast", mean, to=TensorProto.FLOAT)
-                )
-        if not means:
-            means = [emit("Constant", value=numpy_helper.from_array(np.zeros((1, 1), FLOAT32)))]
-        reduce(partial(emit, "Add"), means)
-        static.node[-1].output[0] = nan_flag
-        static.output.append(helper.make_tensor_value_info(nan_flag, TensorProto.FLOAT, [1, 1]))
-
-    def add_largest_query(self, static: GraphProto, queries: Sequence[Fact | None]) -> None:
-        """Add the largest magnitude in these tensors. It is infinite if a repair replaced one."""
-        emit = partial(self._emit, static, LARGEST_QUERY)
-        present = {x.name for x in static.input} | {y for node in static.node for y in node.output}
-        names = [self.name(x.name) if isinstance(x, Tensor) else None for x in queries]
-        number = np.full((1, 1), 0 if present.issuperset(names) else np.inf, FLOAT32)
-        most = least = emit("Constant", value=numpy_helper.from_array(number))
-        for name in (name for name in names if name and name in present):
-            x = emit("Abs", emit("Flatten", emit("Cast", name, to=TensorProto.FLOAT), axis=0))
-            x = emit("Where", emit("Greater", x, least), x, least)  # The padding may hold NaN.
-            most = emit("Max", most, emit("ReduceMax", x))
-        emit("Identity", most)
-        static.node[-1].output[0] = LARGEST_QUERY
-        static.output.append(
-            helper.make_tensor_value_info(LARGEST_QUERY, TensorProto.FLOAT, [1, 1])
-        )
-
-    def _emit(self, static: GraphProto, label: str, op: str, *inputs: str, **others: Any) -> str:
-        name = f"{label}{next(self._numbers)}"
-        static.node.append(helper.make_node(op, inputs, [name], name, **others))
-        return name
+            full = (x for x in needed if isinstance(x, Tensor) and all(map(self._number, x.shape)))
+            watched = {self.name(x.name): x.dtype for x in full}
+            scores = {self.name(step.inputs[0]) for step in program.steps if step.op == "Softmax"}
+            add_nan_flag(static, program.nan_flag, watched, scores, self._numbers)
+        if queries:
+            facts = map(program.facts.get, queries)
+            names = [self.name(x.name) if isinstance(x, Tensor) else None for x in facts]
+            add_largest_query(static, names, self._numbers)
 
     def expand_choices(self, model: ModelProto, program: Program) -> None:
         """Expand the operands of each Where of rank 5, so that none is broadcast along axis 0.
@@ -309,7 +275,7 @@ class _NodeWriter:
         return self.point(at_bucket(value)) if isinstance(value, Expr) else value
 
     def _body(self, body: Body) -> GraphProto:
-        steps, _ = live(body.steps, (output.name for output in body.outputs))
+        steps, _ = live(body.steps, [*(output.name for output in body.outputs), *self._watched])
         names = [f"{output.name}~{next(self._numbers)}~result" for output in body.outputs]
         return helper.make_graph(
             [*self.nodes(steps), *map(self.copy, body.outputs, names)],

@@ -19,6 +19,7 @@ from dynshape._compile.proofs.flow import (
     output_of,
 )
 from dynshape._compile.proofs.prover import SLICE, PieceRelation, Prover, rule
+from dynshape._compile.rules.halves import mentions_halves
 from dynshape._compile.rules.standard.contraction import labels_of
 from dynshape._plan.pieces import Test
 from dynshape._sizes import Size, all_dims
@@ -42,6 +43,7 @@ _ATTENDING: dict[str, tuple[int, tuple[int, ...]]] = {
     "com.microsoft.Attention": (4, (1,)),
     "com.microsoft.MultiHeadAttention": (6, (3,)),
 }
+_HARMLESS = 1e27  # No score below this gets past a mask in single precision.
 # A mask of keys must be weaker than the one that hides later keys.
 _LOWEST_FILTER, _LOWEST_HALF_FILTER = -1e28, -3e4
 
@@ -55,12 +57,17 @@ def has_half_state(flow: Flow) -> bool:
 class Scores:
     """What bounds the scores that only a mask hides: `queries` times `keys`, times a `scale`.
 
-    The keys are inputs of the state. A scale of infinity says that they give no bound.
+    The keys are inputs of the state. A scale of infinity says that they give no bound, and one of 0
+    that the magnitudes of the scores are known to be small.
     """
 
     def __init__(self, prover: Prover) -> None:
         self._prover, self._flow = prover, prover.flow
         self.queries, self.keys, self.scale = set[str](), set[str](), 0.0
+        pasts, state = {*prover.pasts}, self._flow.state
+        caches = {name for name in state if all_dims(self._flow.tensor(name).shape) & pasts}
+        self.magnitudes = self._flow.magnitudes(caches)
+        is_single = not mentions_halves(self._flow.graph.proto)
         self.has_halves = False  # A score or its mask is float16 at some point.
         for node in self._flow.graph.nodes:
             kind, form, given = kind_of(node), attributes_of(node), partial(input_of, node)
@@ -68,17 +75,22 @@ class Scores:
                 continue
             if kind == "Softmax":
                 if not self._flow.is_pointwise(node, prover.pasts):
-                    self._follow(given(0), 1)
+                    self._follow(given(0), 1, are_scores=is_single)
             elif not form.get("unidirectional"):  # That kernel overwrites the later scores.
                 past, offsets = _ATTENDING[kind]
                 self.queries.add(self._flow.source(given(0)))
                 scale = math.inf if any(map(given, offsets)) else abs(form.get("scale", 1))
                 self._follow(given(past) or given(1), max(scale, 1))
 
-    def _follow(self, name: str, scale: float) -> None:
-        """Go back from a tensor that is multiplied by `scale` on its way to a softmax."""
+    def _follow(self, name: str, scale: float, are_scores: bool = False) -> None:
+        """Go back from a tensor that is multiplied by `scale` on its way to a softmax.
+
+        It stops at small ones that `are_scores` in single precision, and not keys.
+        """
         flow, computable = self._flow, self._prover.computable
         self.has_halves |= (is_half := flow.tensor(name := flow.source(name)).dtype == "float16")
+        if are_scores and self.magnitudes.of(flow.facts[name]) * scale < _HARMLESS:
+            return
         if name in flow.state:
             self.keys.add(name)
             self.scale = max(self.scale, float(scale))
@@ -103,7 +115,7 @@ class Scores:
         elif kind in ("Mul", "Div", *QUANTIZERS) or kind not in (*_KEEPING_SCALE, *_CHOOSING):
             self.scale = math.inf
         for each in cached:
-            self._follow(each, scale)
+            self._follow(each, scale, are_scores and kind not in _PRODUCTS)
 
 
 # Attention that is spelt out.

@@ -17,10 +17,11 @@ from dynshape._compile.ir.program import Step, nested
 from dynshape._compile.ir.registry import MICROSOFT, Trait, is_random, operator_of
 from dynshape._compile.passes import Constraints, Graph, signature_of
 from dynshape._compile.passes.analysis import settled
+from dynshape._compile.passes.magnitudes import Magnitudes
 from dynshape._compile.passes.state import stands_for_unchanged
 from dynshape._compile.passes.walk import origin_of
 from dynshape._errors import ConfigError
-from dynshape._plan.values import Origin, Requirement
+from dynshape._plan.values import LARGEST_INPUT, Origin, Requirement
 from dynshape._sizes import Scalar, Size, all_dims, dim, product, summands
 
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
@@ -128,6 +129,14 @@ class Flow:
         every = self._survey.builder.requirements
         others = {each.condition for each in every if each.origin not in origins}
         return {each.condition for each in every} - others
+
+    def magnitudes(self, checked: Collection[str]) -> Magnitudes:
+        """Those of all tensors, if the host has `checked` these inputs and no others."""
+
+        def given(name: str) -> float:
+            return LARGEST_INPUT if name in checked else self.graph.weights.largest(name)
+
+        return Magnitudes(self._survey.builder.steps, given)
 
     def traits(self, node: NodeProto) -> Trait:
         return operator_of(node, self.graph.opsets).traits

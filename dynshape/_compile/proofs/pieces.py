@@ -28,6 +28,8 @@ from dynshape._plan.values import Origin
 from dynshape._signals import unless_signalled
 from dynshape._sizes import Variable, all_dims, atom_of, dim, spell
 
+_LARGEST_PROVEN_QUERY = 1e21  # With a looser bound, ordinary keys would seem to outweigh the mask.
+
 
 def prove(
     flow: Flow, step: Flow, analysis: Analysis, along: str, key: str
@@ -78,14 +80,24 @@ def _proof(
     proof = Proof(
         tokens, pasts, inputs, state, requirements, graph, checks, joins, refused, opening
     )
-    scores, is_half = Scores(prover), has_half_state(flow)
-    proof = replace(proof, is_half=is_half, keys=tuple(sorted(scores.keys)))
-    if scores.scale and (is_half or scores.has_halves):
-        if scores.scale == math.inf:
-            raise Unproven("nothing bounds its scores, which in float16 may outweigh the mask")
-        queries = branches.in_first(scores.queries) if branches else scores.queries
-        proof = replace(proof, is_half=True, queries=(*sorted(queries),), scale=scores.scale)
-    return proof, {name: model for name, model in graphs.items() if model.graph.output}
+    graphs = {name: model for name, model in graphs.items() if model.graph.output}
+    return _with_scores(proof, prover, branches), graphs
+
+
+def _with_scores(proof: Proof, prover: Prover, branches: "_Branches | None") -> Proof:
+    """Add what each request needs to show that no score outweighs the mask."""
+    flow, scores = prover.flow, Scores(prover)
+    if not scores.scale:
+        return replace(proof, is_half=has_half_state(flow))
+    if scores.scale == math.inf:
+        raise Unproven("nothing bounds its scores, which may outweigh the mask")
+    is_half = has_half_state(flow) or scores.has_halves
+    proof = replace(proof, is_half=is_half, keys=(*sorted(scores.keys),), scale=scores.scale)
+    bounds = (math.inf if is_half else scores.magnitudes.of(flow.facts[n]) for n in scores.queries)
+    if (most := max(bounds, default=math.inf)) * scores.scale < _LARGEST_PROVEN_QUERY:
+        return replace(proof, largest_query=most)
+    queries = branches.in_first(scores.queries) if branches else scores.queries
+    return replace(proof, queries=(*sorted(queries),))
 
 
 def _prover(flow: Flow, along: str, told: Collection[str] = ()) -> Prover:

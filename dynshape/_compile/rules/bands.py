@@ -12,12 +12,13 @@ from dataclasses import replace
 import numpy as np
 from onnx import numpy_helper
 
+from dynshape._compile.ir import spans
 from dynshape._compile.ir.arithmetic import place, spread
-from dynshape._compile.ir.dependence import POINTWISE, Band, Known, Pairs
-from dynshape._compile.ir.facts import BOOL, Tensor, scalars
+from dynshape._compile.ir.dependence import POINTWISE, Band, Known, Pairs, Score
+from dynshape._compile.ir.facts import BOOL, FINITE, Tensor, scalars
 from dynshape._compile.ir.node import Node
-from dynshape._compile.ir.registry import Trait
 from dynshape._compile.ir.repairs import filled
+from dynshape._compile.rules.special_values import LARGEST_OPERAND
 from dynshape._compile.rules.standard.contraction import labels_of
 from dynshape._plan.windows import Window
 from dynshape._sizes import (
@@ -34,7 +35,9 @@ from dynshape._sizes import (
 
 _WIDEST = 1 << 14  # The farthest distance at which a mask is searched for its edge.
 _LOWEST = -1e37  # Exporters mask with the lowest float. No score makes up for that.
-_MASKING_FACTOR = 1e20  # Times a checked input, a larger number can outweigh such a mask.
+_LARGEST_SCORE = 1e30  # Added to any finite number, this is rounded off before it overflows.
+_OF_POSITIONS = Score(2.0**63)
+_PRODUCT = Score(LARGEST_OPERAND**2 * 2**20)  # Each run checks that its operands are no larger.
 _VIEWS = ("Identity", "Expand", "Reshape", "Unsqueeze", "Squeeze", "Tile", "Dropout")
 _PRODUCTS = ("MatMul", "Einsum")
 _KEEP_SCORES = ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Tanh", "Cast", "Transpose", "Gather")
@@ -59,7 +62,7 @@ _ON_NUMBERS: dict[str, Callable[..., float]] = {
     "Mul": operator.mul,
     "Neg": operator.neg,
 }
-_ABSORBING = {"And": 0, "Or": 1, "Add": -math.inf}  # The result, whatever the other operand is.
+_ABSORBING = {"And": 0, "Or": 1}  # The result, whatever the other operand is.
 
 
 def follow_band(node: Node, inputs: Sequence[Tensor | None], y: Tensor) -> Tensor:
@@ -103,14 +106,14 @@ def _claimed(node: Node, weights: Pairs, v: Tensor, y: Tensor) -> Tensor:
     """Claim the window of a band for the node, and have each run check its result for NaN.
 
     The window presumes that every key and value is finite, since any other reaches every query,
-    even at a weight of 0.
+    even at a weight of 0. It also presumes that no distant score outweighs the mask.
     """
     if node.builder.trusts_nothing or not y.is_float:
         return y
     y = y if y.span else filled(node, y, 0)  # A row of the padding may be all masked.
     node.builder.trusted[y.name] = True
-    window = Window(weights.before, weights.after)
-    node.claims.band = Band(weights.dim, window, sorted({*weights.sources, v.name}))
+    window, sources = Window(weights.before, weights.after), sorted({*weights.sources, v.name})
+    node.claims.band = Band(weights.dim, window, sources, weights.factors)
     return y
 
 
@@ -137,8 +140,10 @@ def _pairs(node: Node, inputs: list[Tensor], y: Tensor, query: int, key: int) ->
     if len(own := [each for each in parts if each]) < len(parts):
         return None
     sources = frozenset[str]().union(*(each.sources for each in own))
+    factors = frozenset[str]().union(*(each.factors for each in own))
     before, after = (max((getattr(x, n) for x in own), default=0) for n in ("before", "after"))
-    pairs = Pairs(dim, sources, (None,) * 3, before, after, any(x.is_weighted for x in own))
+    is_weighted = any(x.is_weighted for x in own)
+    pairs = Pairs(dim, sources, (None,) * 3, before, after, is_weighted, factors)
     if node.type == "Softmax":
         axis = y.axis(node.parameters.get("axis", -1 if node.opset >= 13 else 1))
         return _weighted(own[0]) if axis == key == y.rank - 1 else None
@@ -153,8 +158,9 @@ def _pairs(node: Node, inputs: list[Tensor], y: Tensor, query: int, key: int) ->
     keeps_rows = node.type in (*_VIEWS, *_ON_NUMBERS, "Cast", "Where")
     if pairs.is_weighted and not keeps_rows:
         return None
-    if node.type in _PRODUCTS and _may_hold_a_mask(node, inputs):
-        return pairs
+    if node.type in _PRODUCTS:
+        is_plain = len(inputs) == 2 and sources == {x.name for x in inputs}
+        return replace(pairs, values=(_PRODUCT,) * 3, factors=sources) if is_plain else pairs
     behind, diagonal, ahead = (_value(node, y, [x.values[i] for x in own]) for i in range(3))
     return replace(pairs, values=(behind, diagonal, ahead))
 
@@ -166,32 +172,13 @@ def _operand(node: Node, x: Tensor, dim: str, length: Size) -> Pairs | None:
     having = [axis for axis in x.axes if dim in all_dims([axis.size])]
     if len(having) > 1 or any(axis.size != length or axis.factors for axis in having):
         return None
-    is_stored = x.name not in node.builder.makers  # Large weights are only known to be finite.
-    is_bounded = x.span and (is_stored or all(map(math.isfinite, x.span)))
-    is_ordinary = not having and not scalars(x) and is_bounded and not _reaches_a_mask(x)
     only = x.value.flat[0] if x.value is not None and len({*x.value.flat}) == 1 else x.uniform
-    value: Known = only if isinstance(only, int | float) else "score" if is_ordinary else None
-    return Pairs(dim, frozenset([x.name]), (value,) * 3)
-
-
-def _reaches_a_mask(x: Tensor) -> bool:
-    """Whether `x` is known to hold numbers that can lower a score as far as a mask does."""
-    return any(_MASKING_FACTOR < abs(end) < math.inf for end in x.span or ())
-
-
-def _may_hold_a_mask(node: Node, operands: Sequence[Tensor]) -> bool:
-    """Whether a product's operands may hold -inf, or a mask that an unbounded span has absorbed."""
-    pending, seen = list(operands), set[str]()
-    while pending:
-        if _reaches_a_mask(x := pending.pop()):
-            return True
-        step = node.builder.makers.get(x.name)
-        is_unbounded = x.span and not all(map(math.isfinite, x.span))
-        if step and is_unbounded and x.name not in seen:
-            seen.add(x.name)
-            given = step.claims.inputs[: 3 if Trait.TAKES_MASK in step.traits else None]
-            pending += [each for each in given if isinstance(each, Tensor)]
-    return not all(x.span for x in operands)
+    own = frozenset([x.name])
+    if x.span == FINITE and x.name not in node.builder.makers and not scalars(x):  # A large weight.
+        return Pairs(dim, own, (Score(LARGEST_OPERAND),) * 3, factors=own)
+    is_checked = x.is_float and x.value is None
+    score = Score(spans.absolute(x.span or FINITE)[1]) if x.span or is_checked else None
+    return Pairs(dim, own, (only if isinstance(only, int | float) else score,) * 3)
 
 
 def _hides_no_distant_nan(node: Node, weights: Tensor) -> bool:
@@ -218,20 +205,30 @@ def _value(node: Node, y: Tensor, operands: Sequence[Known]) -> Known:
         condition, a, b = operands
         if isinstance(condition, int | float):
             return a if condition else b
-        return a if a == b else None
+        if a == b or y.dtype.kind != "f" or math.inf in (a, b) or None in (a, b):
+            return a if a == b else None
+        return Score(max(map(_magnitude, (a, b))))
     if len(numbers) == len(operands) and op in (*_ON_NUMBERS, "Cast"):
         with np.errstate(all="ignore"):
             exact = numbers[0] if op == "Cast" else _ON_NUMBERS[op](*numbers)
             return float(np.array(exact).astype(y.dtype)) if y.dtype.kind in "biuf" else None
     if op in _ABSORBING and _ABSORBING[op] in numbers:
         return _ABSORBING[op]
-    if op in _PRODUCTS:
-        return "score"
-    if None in operands or op not in _KEEP_SCORES or (op == "Div" and operands[1] in (0, "score")):
+    if None in operands or math.inf in numbers or op not in _KEEP_SCORES:
         return None
-    if op == "Add" and min(numbers, default=0) <= _LOWEST:
-        return min(numbers)
-    return "score" if all(abs(each) < 1e9 for each in numbers) else None
+    sizes = [*map(_magnitude, operands)]
+    if op == "Add" and -math.inf in numbers:
+        return -math.inf
+    if op == "Add" and min(sizes) < _LARGEST_SCORE:
+        return min(numbers) if min(numbers, default=0) <= _LOWEST else Score(sum(sizes))
+    if op == "Div":
+        sizes[1] = 1 / sizes[1] if sizes[1] and operands[1] in numbers else math.inf
+    most = 1 if op == "Tanh" else math.prod(sizes) if op in ("Mul", "Div") else sum(sizes)
+    return Score(most) if most < _LARGEST_SCORE else None
+
+
+def _magnitude(x: Known) -> float:
+    return x.most if isinstance(x, Score) else math.inf if x is None else abs(x)
 
 
 def _from_positions(
@@ -251,17 +248,17 @@ def _from_positions(
         _far(substitute(formula, {near: 0}), far) for near, far in ((j, i), (i, j))
     )
     diagonal = substitute(formula, {i: 0, j: 0})
-    return (behind, diagonal if isinstance(diagonal, int) else "score", ahead), before, after
+    return (behind, diagonal if isinstance(diagonal, int) else _OF_POSITIONS, ahead), before, after
 
 
 def _far(formula: Size, distance: Variable) -> tuple[Known, int]:
     """What a formula is at every distance past some last one, and that distance."""
     if variables(formula) - {distance}:
-        return "score", 0
+        return _OF_POSITIONS, 0
     values = np.asarray(Point({}).along(substitute(formula, {distance: position()}), _WIDEST))
     last = int(np.max(np.flatnonzero(values != values[-1]), initial=0))
     beyond = substitute(formula, {distance: of(distance) + last + 1})  # This is the proof.
-    return (beyond, last) if isinstance(beyond, int) else ("score", 0)
+    return (beyond, last) if isinstance(beyond, int) else (_OF_POSITIONS, 0)
 
 
 def _triangle(node: Node, x: Pairs, k: Tensor | None = None) -> Pairs | None:
@@ -271,8 +268,10 @@ def _triangle(node: Node, x: Pairs, k: Tensor | None = None) -> Pairs | None:
     behind, diagonal, ahead = x.values
     before, after = max(x.before, -offset), max(x.after, offset)
     if node.parameters.get("upper", 1):
-        return Pairs(x.dim, x.sources, (0, diagonal if offset <= 0 else 0, ahead), before, after)
-    return Pairs(x.dim, x.sources, (behind, diagonal if offset >= 0 else 0, 0), before, after)
+        values: tuple[Known, Known, Known] = 0, diagonal if offset <= 0 else 0, ahead
+    else:
+        values = behind, diagonal if offset >= 0 else 0, 0
+    return replace(x, values=values, before=before, after=after)
 
 
 def _weighted(scores: Pairs) -> Pairs | None:
@@ -282,8 +281,7 @@ def _weighted(scores: Pairs) -> Pairs | None:
     shares its weight among every key.
     """
     behind, diagonal, ahead = scores.values
-    is_open = diagonal == "score" or (isinstance(diagonal, int | float) and abs(diagonal) < 1e9)
-    most = _LOWEST if is_open else -math.inf
+    most = _LOWEST if _magnitude(diagonal) < _LARGEST_SCORE else -math.inf
     if scores.is_weighted or not all(isinstance(x, float) and x <= most for x in (behind, ahead)):
         return None
     return replace(scores, values=(0, None, 0), is_weighted=True)
@@ -298,13 +296,13 @@ def _fused(node: Node, operands: Sequence[Tensor], others: Sequence[Tensor | Non
     (dim,) = dims
     if any(x.shape[-2] != length or not _operand(node, x, dim, length) for x in (q, k, v)):
         return None
-    if q.dtype == "float16" or _may_hold_a_mask(node, [q, k]):
+    if q.dtype == "float16" or abs(form.get("scale", 1)) > 1e3:
         return None
-    scores = Pairs(dim, frozenset(), ("score",) * 3)
+    scores = Pairs(dim, frozenset(), (_PRODUCT,) * 3)
     if mask:
         if not (given := node.builder.pairs.get(mask.name)) or not _is_on_last_axes(mask):
             return None
-        hidden: dict[Known, Known] = {0: float(np.finfo(q.dtype).min), 1: "score"}
+        hidden: dict[Known, Known] = {0: float(np.finfo(q.dtype).min), 1: _PRODUCT}
         behind, diagonal, ahead = (hidden.get(x) if mask.dtype == BOOL else x for x in given.values)
         scores = replace(given, values=(behind, diagonal, ahead))
     (behind, diagonal, ahead), lowest = scores.values, float(np.finfo(q.dtype).min)
@@ -313,6 +311,7 @@ def _fused(node: Node, operands: Sequence[Tensor], others: Sequence[Tensor | Non
     scores = replace(
         scores,
         sources=scores.sources | {q.name, k.name},
+        factors=scores.factors | {q.name, k.name},
         values=(behind if left < 0 else lowest, diagonal, ahead if right < 0 else lowest),
         before=scores.before if left < 0 else left,
         after=scores.after if right < 0 else right,

@@ -33,10 +33,12 @@ _UNBOUNDED: dict[str, spans.Bound | None] = {
     **dict.fromkeys(("Constant", "ConstantOfShape", "MeanVarianceNormalization")),
 }
 _POSITIVE: Span = (1e-20, math.inf)
+LARGEST_OPERAND = 4e9  # A sum of products of three such numbers stays finite.
+_LARGEST_SINGLE = 3.4028234e38
 # These make no NaN of an infinity, and do not overflow.
-_PASSING_INFINITY = _SELECTING | {"Abs", "Cast", "Clip", "Max", "Min", "Neg", "Relu", "Where"}
-_PASSING_INFINITY |= {"Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape"}
-_PASSING_INFINITY |= {"Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
+PASSING_INFINITY = _SELECTING | {"Abs", "Cast", "Clip", "Max", "Min", "Neg", "Relu", "Where"}
+PASSING_INFINITY |= {"Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape"}
+PASSING_INFINITY |= {"Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
 
 # The position of the operand at which 0.0 and -0.0 give infinities of opposite signs.
 _DIVISORS = {"Div": 1, "Pow": 0, "Reciprocal": 0}
@@ -67,11 +69,17 @@ def mixes_infinity(step: Step) -> bool:
     return not _MIXING.isdisjoint([step.op, step.claims.op])
 
 
+def largest_operand(step: Step, x: Tensor) -> float:
+    """The most that a step which mixes infinity may be given, or it might overflow by itself."""
+    is_factor = not step.claims.band or x.name in step.claims.band.factors
+    return LARGEST_OPERAND if is_factor else _LARGEST_SINGLE
+
+
 def passes_infinity(step: Step) -> bool:
-    return step.op in _PASSING_INFINITY
+    return step.op in PASSING_INFINITY
 
 
-def may_overflow(step: Step, tensors: Mapping[str, Fact]) -> bool:
+def may_overflow_halves(step: Step, tensors: Mapping[str, Fact]) -> bool:
     """Whether a step may round a finite number to infinity, as ordinary data does in float16."""
     if passes_infinity(step) and step.op != "Cast":
         return False
@@ -93,8 +101,8 @@ def sensitive_operands(step: Step, tensors: Mapping[str, Fact]) -> Iterator[Tens
 def follow_suspects(node: Node, read: Sequence[Fact], steps: Sequence[Step], known: int) -> None:
     """After a node's rule: note the results that may not be finite, though the model's inputs are.
 
-    The rule emitted `steps`, and before that there were `known` suspects. A graph cannot watch a
-    tensor inside a subgraph, so a suspect that may reach a sensitive node there is a leak.
+    The rule emitted `steps`, and before that there were `known` suspects. A suspect that may reach
+    a sensitive node in a subgraph is a leak, since an NPU would lose the NaN that reports it.
     """
     suspects, given = node.builder.suspects, [x for x in read if isinstance(x, Tensor)]
     inherits = len(suspects) > known or any(x.name in suspects or _is_special(x) for x in given)
@@ -118,10 +126,10 @@ def _makes_special(node: Node, inputs: Sequence[Tensor]) -> bool:
     if node.type not in _UNBOUNDED:
         return node.parameters.get("epsilon") == 0
     bound = _UNBOUNDED[node.type]
-    return not (bound and bound(*map(_presumed_span, inputs)))
+    return not (bound and bound(*map(presumed_span, inputs)))
 
 
-def _presumed_span(x: Tensor) -> Span:
+def presumed_span(x: Tensor) -> Span:
     """A tensor that is no suspect has finite real elements, even if its padding has not."""
     is_of_sizes = x.value is not None and all(map(is_positive, x.value.flat))
     return x.span or (_POSITIVE if is_of_sizes else FINITE)
