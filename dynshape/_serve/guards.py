@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dynshape._plan.values import LARGEST_OFFSET, Guard
+from dynshape._plan.values import Guard
 from dynshape._serve.cell import Cell, is_finite
 
 _FLAGS = ("no_flag", "zero")  # These test outputs that the model does not have.
@@ -53,8 +53,8 @@ def check(guards: Iterable[Guard], values: Mapping[str, Any]) -> None:
 def holds(guard: Guard, x: Any) -> bool:
     match guard.test:
         case "finite" if x.dtype.kind in "iu":
-            x = np.asarray(x)
-            return not x.size or (int(x.min()) > -LARGEST_OFFSET and int(x.max()) < LARGEST_OFFSET)
+            x, most = np.asarray(x), guard.largest_integer
+            return not x.size or (int(x.min()) > -most and int(x.max()) < most)
         case "finite":
             return x.is_finite if isinstance(x, Cell) else is_finite(x)
         case "numbers" if isinstance(x, Cell):

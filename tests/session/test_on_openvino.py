@@ -36,6 +36,18 @@ def test_large_integers_are_not_rounded(op, dtype):
     check_on_openvino(source, {"x": 2**25 + np.array([1, 0, 2], dtype)})
 
 
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("node", ["ReduceMin(x)", "Less(x, other)", "Equal(x, other)"])
+def test_integers_that_only_the_bucket_would_round(node, dtype):
+    source = model(f"g ({dtype}[n] x, {dtype}[n] other) => (y) {{ y = {node} }}")
+    session = dynshape.InferenceSession(source, None, [need(OPENVINO)], dims={"n": 64}, check=False)
+    for start, cpu_runs in ((2**23, 0), (2**25, 1)):
+        x = start + np.array([1, 2, 3, 5, 7], dtype)
+        check(session, plain(source), {"x": x, "other": x + 1})
+        assert session.stats().cpu_runs == cpu_runs
+
+
 def test_a_mean_of_integers_of_both_signs():
     source = model("g (int64[n] x) => (y) { y = ReduceMean(x) }")
     check_on_openvino(source, {"x": np.array([-7, 20, 2])})
