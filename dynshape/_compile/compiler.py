@@ -17,7 +17,12 @@ from dynshape._compile.planning.branches import Branch, branching, listed, polic
 from dynshape._compile.planning.cases import AnalysedCase, make_case
 from dynshape._compile.planning.decoders import for_a_decoder
 from dynshape._compile.planning.notices import describe_stage
-from dynshape._compile.planning.specialize import condition_model, host_model, specialize
+from dynshape._compile.planning.specialize import (
+    condition_model,
+    host_model,
+    specialize,
+    whole_model,
+)
 from dynshape._compile.planning.state import state_of, with_state_pinned
 from dynshape._compile.proofs import Flow, prove, proven_axes
 from dynshape._compile.rules.halves import mentions_halves
@@ -194,7 +199,7 @@ class Compiler:
                 graph.model, graph.folder.evaluate, replace(target, half_kernels=frozenset())
             )
             case = make_case(graph, policy, change)
-        self._dynamic[case.key] = lambda: graph.model.proto
+        self._dynamic[case.key] = partial(whole_model, graph)
         for stage, own in zip(case.stages, case.analysis.stages, strict=True):
             if isinstance(own, Host):
                 if own.outputs:  # A stage with no outputs only gathers statistics.

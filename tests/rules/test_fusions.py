@@ -223,13 +223,20 @@ def test_scales_that_are_also_inputs_are_no_constants():
     assert serve(case, model, n=3)[1] == {True, False}
 
 
-def test_weights_outside_a_branch_that_an_input_picks():
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+@pytest.mark.parametrize("on_cpu", [False, True])
+def test_weights_outside_a_branch_that_an_input_picks(on_cpu):
     nodes = (
         f"{BLOCKED_WEIGHTS.format('w')}; y = If(flag) <then_branch = a () => (t) "
         "{ t = MatMul(x, w) }, else_branch = b () => (e) "
-        "{ g = Concat<axis=0>(x, x) e = MatMul(g, w) }>"
+        "{ g = Concat<axis=0>(x, x) e = MatMul(g, w) }>; most = ArgMax(z)"
     )
-    assert False in serve(Case("float[n,16] x, bool flag", nodes, 21), n=3)[1]
+    values = {"z": lambda rng, shape, sizes: np.full(shape, np.nan if on_cpu else 0)}
+    session, matches = serve(
+        Case("float[n,16] x, bool flag, float[n] z", nodes, 21, values=values), n=3
+    )
+    assert False in matches
+    assert session.stats().cpu_runs == on_cpu
 
 
 def test_an_export_has_the_barriers_too(tmp_path):
@@ -405,7 +412,7 @@ def test_a_barrier_for_small_integers(dtype, opset):
     assert serve(Case(f"{dtype}[1,1,n] x", nodes, opset), n=3)[0].stats().cpu_runs == 0
 
 
-CONDITIONS = {"an input": "Identity(flag)"}
+CONDITIONS = {"an input": "Identity(flag)", "a size": "Equal(two, [2])"}
 
 
 def branched(nodes, result, into, condition):

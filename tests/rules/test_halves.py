@@ -23,6 +23,7 @@ BETWEEN = [
     "g = com.microsoft.Gelu(t); u = Concat<axis=1>(g, x)",
     "v, w = Split<axis=2,num_outputs=2>(t); u = Transpose<perm=[0,2,1]>(w); z = Log(v)",
     "u = Relu(t)",
+    "v, w = Split<axis=2,num_outputs=2>(t); u = Abs(w); i = Identity(w); z = Log(v)",
     "v, w = Split<axis=2,num_outputs=2>(t); i = Identity(w); u = Cast<to=1>(i); z = Log(v)",
     "u, k, v = com.microsoft.MultiHeadAttention<num_heads=1>(x, x, t); y2 = Log(v); z = Log(k)",
 ]

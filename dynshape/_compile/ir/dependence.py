@@ -137,6 +137,7 @@ class Claims:
     outputs: Sequence[Fact | None] = ()
     op: str = ""  # The node's operator. In a subgraph, its origin is the node around it.
     parameters: Mapping[str, Any] = field(default_factory=dict)
+    label: str = ""  # The node's own name, also in a subgraph.
     # The inputs that a Concat puts before, and after, the one that grows.
     borders: tuple[Sequence[str], Sequence[str]] = ((), ())
     places: Sequence[str] = ()  # What holds nothing but the positions that the window describes.

@@ -31,7 +31,8 @@ def with_factors_settled(
                 _require_pointwise(node, inputs, results)
                 return results
         except Leak:
-            node.claims = Claims(node.claims.inputs, (), node.claims.op, node.parameters)
+            old = node.claims
+            node.claims = Claims(old.inputs, (), old.op, node.parameters, old.label)
             node.mentioned = set()
         finally:
             node.factored = {}

@@ -123,6 +123,7 @@ def function_body(
     attributes |= {attribute.name: attribute for attribute in node.attribute}
     missing = set(function.input) - {n for n, x in zip(function.input, inputs, strict=False) if x}
     for inner in all_nodes(function.node):
+        inner.name = node.name or next(filter(None, node.output), "")
         inner.input[:] = ["" if name in missing else name for name in inner.input]
         for attribute in list(inner.attribute):
             if attribute.ref_attr_name:

@@ -222,6 +222,7 @@ class Walk:
         node.unread = frozenset(i for i, name in enumerate(proto.output) if name in self.unread)
         node.repair = self._parent.repair if self._parent else None
         node.claims.op, node.claims.parameters = op.op, node.parameters
+        node.claims.label = origin_of(proto).name
         first, known = len(self.builder.steps), len(self.builder.suspects)
         try:
             with self.builder.attempt():

@@ -91,6 +91,14 @@ def host_model(graph: Graph, stage: Host) -> ModelProto:
     return model
 
 
+def whole_model(graph: Graph) -> ModelProto:
+    """All nodes, for any size. In a branch, the If no longer keeps the optimiser from fusing."""
+    if (model := graph.model.proto) is not graph.model.original:
+        model = copy_of(model)
+        keep_from_lossy_fusions(model, graph.model.original, graph.has_new_casts, None, {})
+    return model
+
+
 def condition_model(like: ModelProto, condition: TracedCondition) -> ModelProto:
     """What an If tests, from the inputs that it reads and the results of its Shape nodes."""
     sizes = [
@@ -184,7 +192,9 @@ class _NodeWriter:
             yield node
 
     def _node(self, step: Step) -> NodeProto:
-        label = f"{step.origin.name}/repair" if step.repair else step.origin.name
+        # `fusions` finds a kernel of the model by its name, also if it came from a subgraph.
+        is_own = step.claims.label and step.claims.op == step.op
+        label = (step.claims.label if is_own else step.origin.name) + "/repair" * bool(step.repair)
         node = NodeProto(name=self._unique(label), op_type=step.op, domain=step.domain or None)
         node.input.extend(map(self.name, step.inputs))
         node.output.extend(map(self.name, step.outputs))

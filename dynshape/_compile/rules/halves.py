@@ -153,7 +153,6 @@ class _Rewriter:
                 renamed[name] = self._name(node.output[0], name)
             inner.input[:] = [renamed.get(name, name) for name in inner.input]
             inner.output[:] = [renamed[name] for name in inner.output]
-            inner.name = node.name or node.output[0]
             yield inner
 
     def _in_single_precision(
@@ -189,7 +188,8 @@ class _Rewriter:
                 and self._lacks_kernel(node)
             ):
                 lacking.add(index)
-        returning, wide = {*map(makers.get, returned)}, set[int]()
+        unseen = later_parts & {nodes[index].output[0] for index in copies}
+        returning, wide = {*map(makers.get, returned - unseen)}, set[int]()
         for index, node in enumerate(nodes):
             names = [*filter(None, node.input), *filter(None, node.output)]
             if halves.isdisjoint(names) or any(subgraphs(node)) or not all(map(types.get, names)):

@@ -179,4 +179,4 @@ def label(node: NodeProto) -> str:
 
 def origin(node: NodeProto) -> tuple[str, str]:
     """Its operator, and its label without what tells the steps of one node apart."""
-    return node.op_type, re.sub(r"(/repair)?(~\d+)?$", "", label(node))
+    return node.op_type, re.sub(r"(/repair)?(~\d*)*$", "", label(node))
