@@ -196,8 +196,8 @@ def _in_its_graph(
     chosen = {x.name: x.evaluate(point) for x in stage.size_inputs if x.name in choices.size_inputs}
     sizes = case.signature.sizes({name: x.shape for name, x in feeds.items()})
     assumed = [each for each in case.requirements if each.condition not in choices.decided]
-    is_over = sizes and proof.choices and case.excess(sizes)
-    if not sizes or is_over or Dims(case.signature, case.sizes, assumed).broken(sizes):
+    is_unfit = case.unreliable or (sizes and proof.choices and case.excess(sizes))
+    if not sizes or is_unfit or Dims(case.signature, case.sizes, assumed).broken(sizes):
         raise Objection("a piece of it does not fit the graph that the whole chooses")
     graphs = router.stage(case, stage)
     try:

@@ -108,6 +108,10 @@ LOOK_BACK = {
             wide = Mul(weak, soft)  masked = Where(causal, wide, low)  {SOFTMAX}"""
     },
     "linear": {"weights": "on = Cast<to=1>(causal)  soft = Tanh(scores)  w = Mul(soft, on)"},
+    "linear, with a decay": {
+        "weights": """d = Sub(keys, rows)  f = Cast<to=1>(d)  decay = Sigmoid(f)
+            on = Cast<to=1>(causal)  kept = Mul(on, scores)  w = Mul(kept, decay)"""
+    },
     "einsum": {"sum": 'a = Einsum<equation="bqk,bkd->bqd">(w, all)'},
     "a table of positions": {"x": "place = Gather(places, own)  x = Add(words, place)"},
     "a table that the length chooses": {
@@ -133,6 +137,14 @@ LOOK_AHEAD = {
     "a cap after the mask": {"weights": f"{added('low')}  c = Tanh(masked)  w = Softmax(c)"},
     "a floor after the mask": {"weights": f"{added('low')}  c = Max(masked, weak)  w = Softmax(c)"},
     "a mask after the softmax": {"weights": "u = Softmax(scores)  w = Where(causal, u, f0)"},
+    "a product with 0 that later keys overflow": {
+        "weights": """d = Sub(rows, keys)  f = Cast<to=1>(d)  decay = Mul(f, weak)
+            both = Add(scores, decay)  e = Exp(both)  on = Cast<to=1>(causal)  w = Mul(e, on)"""
+    },
+    "a division by 0 at a later key": {
+        "weights": f"""{added("low")}  u = Softmax(masked)  d = Sub(keys, rows)  e = Sub(d, i6)
+            f = Cast<to=1>(e)  w = Div(u, f)"""
+    },
     "smoothed weights": {"weights": f"{added('low')}  u = Softmax(masked)  w = Add(u, f1)"},
     "keys that the data hides": {
         "weights": f"""good = Greater(scores, f1)  kept = Where(good, scores, low)
@@ -346,6 +358,35 @@ def test_pieces_take_the_rotary_tables_of_the_whole_prompt(rows, graphs, lengths
     assert (session.stats().compiles, session.stats().cpu_runs) == (graphs, 0)
 
 
+@pytest.mark.parametrize(("sizes", "in_pieces"), [([1], False), ([1, 2], True)])
+def test_a_bias_that_hides_the_first_key_from_grouped_attention(sizes, in_pieces):
+    source = build(
+        """g (float[1,seq,16] x, float[1,1,seq,total] bias, float[1,1,past,16] k,
+            float[1,1,past,16] v) => (float[1,seq,16] y, float[1,1,?,16] kn, float[1,1,?,16] vn) {
+        n = Shape<start=3>(bias)  last = Sub(n, v1)  lasts = Cast<to=6>(last)  whole = Cast<to=6>(n)
+        y, kn, vn = com.microsoft.GroupQueryAttention<num_heads=1, kv_num_heads=1>
+            (x, x, x, k, v, lasts, whole, , , , bias) }"""
+    )
+    request = {"x": floats(1, 3, 16), "bias": floats(1, 1, 3, 3)}
+    request["bias"][..., 0] = LOWEST
+    dims = {"seq": sizes, "past": 8}
+    assert served(source, dims, {"k": "kn", "v": "vn"}, request) == [in_pieces]
+
+
+def test_no_piece_is_told_its_tables_in_a_graph_that_cannot_be_trusted():
+    source = build(
+        """g (float[1,n,8] x, float[1,p,8] old, float[1,1,m] z)
+            => (float[1,n,64] y, float[1,?,8] new, float[1,1,?] pooled) {
+        new = Concat<axis=1>(old, x)  t = Shape<start=1, end=2>(new)  long = Greater(t, i6)
+        chosen = Where(long, a, b)  y = MatMul(x, chosen)
+        pooled = MaxPool<kernel_shape=[3], dilations=[2], auto_pad="SAME_UPPER">(z) }""",
+        a=(8, 64),
+        b=(8, 64),
+    )
+    request = {"x": floats(1, 10, 8), "z": floats(1, 1, 9)}
+    assert served(source, {"n": 4, "p": 16, "m": "exact"}, {"old": "new"}, request) == [False]
+
+
 MHA = "com.microsoft.MultiHeadAttention<num_heads=2"
 FUSED = {
     "causal": ("y, kn, vn = Attention<is_causal=1, {heads}>(x, x, x, , k, v)", True),
@@ -451,6 +492,12 @@ NOT_ROWS = {
         "b,2",
         "t = Transpose(x)  s = Shape(x)  m = Reshape(t, s)  hn = Add(h, m)",
     ),
+    "turned at one size only": (
+        "b,2",
+        """u = Add(h, x)  n = Shape<end=1>(x)  is_two = Equal(n, v2)  hn = If(is_two) <
+            then_branch = a () => (float[?,?] o) { o = Transpose(u) },
+            else_branch = b () => (float[?,?] o) { o = Identity(u) }>""",
+    ),
     "a pair of rows": ("b,c", "t = Transpose(x)  m = MatMul(x, t)  hn = Add(h, m)"),
 }
 
@@ -474,6 +521,17 @@ def test_select_moves_the_heads_of_a_row_together_and_leaves_what_has_no_rows():
     stream.run(["hn"], {"x": floats(3, 2)})
     stream.select([2, 0])
     assert_same([*stream.state.values()], [floats(3, 2)[[2, 0]].ravel(), np.ones(1, np.float32)])
+
+
+def test_select_refuses_a_constant_state_whose_layers_lie_along_the_batch():
+    source = build(
+        """g (float[b] x, float[rows] h) => (float[2,b] y, float[rows] same) {
+            b = Shape(x)  s = Concat<axis=0>(v2, b)  m = Reshape(h, s)  y = Add(m, x)
+            same = Identity(h) }"""
+    )
+    stream = session_for(source, None, {"h": "same"}).stream({"h": floats(4)})
+    with pytest.raises(ShapeError, match=r"select: .* rows"):
+        stream.select([1, 0])
 
 
 def test_select_does_not_take_the_length_of_a_source_for_the_batch():
@@ -507,6 +565,10 @@ NOT_POSITIONS = {
     "prepended": "new = Concat<axis=1>(x, old)",
     "rescaled": "all = Concat<axis=1>(old, x)  new = Softmax(all)",
     "evicted by an input": "all = Concat<axis=1>(old, x)  new = Slice(all, start, far, v1)",
+    "evicted by single tokens": """all = Concat<axis=1>(old, x)  s = Shape<start=1>(x)
+        is_one = Equal(s, v1)  new = If(is_one) <
+            then_branch = a () => (float[1,?] o) { o = Slice(all, v1, far, v1) },
+            else_branch = b () => (float[1,?] o) { o = Identity(all) }>""",
     "reversed": "all = Concat<axis=1>(old, x)  s = Neg(far)  new = Slice(all, back, s, v1, back)",
 }
 

@@ -22,7 +22,7 @@ from dynshape._compile.proofs.prover import SLICE, PieceRelation, Prover, rule
 from dynshape._compile.rules.halves import mentions_halves
 from dynshape._compile.rules.standard.contraction import labels_of
 from dynshape._plan.pieces import Test
-from dynshape._sizes import Size, all_dims
+from dynshape._sizes import Size, all_dims, equal
 
 # After these, a score differs from the same chain applied to 0 by about the score's own size.
 _MASKING = ("Add", "Sub", "Mul", "Div", "Max", "Min", "Clip", "Where", "Cast")
@@ -221,7 +221,10 @@ def _is_cleared(prover: Prover, reader: NodeProto, name: str) -> bool:
         factors = (
             sorted(inputs, key=prover.computable.__contains__) if kind == "Mul" else inputs[:1]
         )
-        return any(_is_cleared(prover, reader, each) for each in factors)
+        zero = next((each for each in factors if _is_cleared(prover, reader, each)), None)
+        if zero and kind in ("Mul", "Div"):
+            _need_zero_kept(prover, reader, node, inputs[inputs[0] == zero])
+        return zero is not None
     if kind != "Where":
         return False
     chosen, other = (_is_cleared(prover, reader, each) for each in inputs[1:])
@@ -231,6 +234,18 @@ def _is_cleared(prover: Prover, reader: NodeProto, name: str) -> bool:
     condition = prover.host.op("Not", condition) if chosen else condition
     _need_masked(prover, reader, "cleared", condition, name)
     return True
+
+
+def _need_zero_kept(prover: Prover, reader: NodeProto, node: NodeProto, other: str) -> None:
+    """Require that a Mul or a Div by `other` makes no NaN of a 0 that no piece computes."""
+    flow, host = prover.flow, prover.host
+    if not (prover.token_axes(other) and prover.context_axes(other)):
+        return
+    if other in prover.computable:
+        zero = host.op(node.op_type, host.constant(0, flow.tensor(other).dtype), host.shared(other))
+        _need_masked(prover, reader, "cleared", zero, other)
+    elif node.op_type == "Div" or flow.is_suspect(other):
+        raise Unproven("hides later keys by a product with 0, which may be NaN")
 
 
 def _need_masked(prover: Prover, node: NodeProto, test: Test, mask: str | None, like: str) -> None:
@@ -274,6 +289,8 @@ def grouped_attention(prover: Prover, node: NodeProto) -> list[PieceRelation]:
     prover.need_same(cos, sin, sinks, q_norm, k_norm)
     if bias:
         _need_bias(prover, bias, keys)
+        why = f"{origin_of(node)} would get a single key, which its bias cannot hide"
+        prover.check("zero", host.op("Identity", host.constant(equal(keys, 1))), why)
     # The operator places each row's tokens by `lasts`, in one way for a first prompt and in another
     # later. It also ignores all but the first of a first prompt's positions.
     ends = host.constant(keys - 1, flow.tensor(lasts).dtype)

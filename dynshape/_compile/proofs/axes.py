@@ -1,6 +1,6 @@
 """Which axes of a model's state are surely its rows, and which its positions."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import ne
 
 from onnx import NodeProto
@@ -20,12 +20,14 @@ from dynshape._compile.proofs.flow import (
     kind_of,
     reason_of,
 )
+from dynshape._model.traverse import all_nodes
 from dynshape._plan.state import Axes
 from dynshape._signals import unless_signalled
 from dynshape._sizes import Size, Variable, all_dims, atom_of, dim, terms
 
 _Found = dict[str, tuple[int, int]]
 
+_SQUEEZING = ("If", "Squeeze", "Unsqueeze", "Identity", "Constant")
 # The operators that append to a cache along the axis before its last: its input for each output.
 CACHING: Mapping[str, Mapping[int, int]] = {
     "Attention": {1: 4, 2: 5},
@@ -69,12 +71,14 @@ def proven_axes(flows: Sequence[Flow], is_complete: bool) -> tuple[Axes, Axes]:
 
 def _positions(flow: Flow, flows: Sequence[Flow]) -> _Found:
     """For each state that a branch changes, the axis at whose end a step adds its positions."""
-    found, growth = {}, set[Size]()
+    found, growth, unsure = {}, set[Size](), _after_picks(flow)
     for name, output in flow.pairs.items():
         reader = flow if name in flow.signature.inputs else _reader_of(name, flows)
+        fault = Unproven(f"the state {name} does not keep each position")
+        if output in unsure and (not reader or reader is flow):
+            raise fault
         if not output or (reader and name not in reader.state):
             continue
-        fault = Unproven(f"the state {name} does not keep each position")
         if not reader or type(new := reader.facts[output]) is not Tensor:
             raise fault
         old = reader.tensor(name).shape
@@ -90,6 +94,18 @@ def _positions(flow: Flow, flows: Sequence[Flow]) -> _Found:
         growth.add(added)
         if len(growth) > 1:
             raise Unproven(f"the state {name} grows at another pace than the rest")
+    return found
+
+
+def _after_picks(flow: Flow) -> set[str]:
+    """The tensors whose earlier positions come through a branch that other sizes would not take."""
+    found = set[str]()
+    for node in flow.graph.nodes:
+        for name in filter(None, node.output):
+            before, axis = extended_by(node, name) or ("", 0)
+            grows = before and type(x := flow.facts[before]) is Tensor and all_dims([x.shape[axis]])
+            if flow.has_picked(node) or not found.isdisjoint([before] if grows else reads(node)):
+                found.add(name)
     return found
 
 
@@ -146,7 +162,9 @@ def _rows(flow: Flow) -> _Found:
             "the model does not show which axis of its state is the batch. Export it with a "
             "dynamic batch"
         )
-    _require_rows_apart(flow, batch)
+    # Where a row has several entries, only the nodes that read them show how they lie.
+    is_wide = any(batch in all_dims([n]) and n != dim(batch) for _, x in held for n in x.shape)
+    _require_rows_apart(flow, batch, flow.graph.outputs if is_wide else flow.pairs.values())
     axes: dict[str, tuple[int, int] | None] = {}
     for name, x in held:
         having = [axis for axis, size in enumerate(x.shape) if batch in all_dims([size])]
@@ -159,8 +177,13 @@ def _rows(flow: Flow) -> _Found:
     return {name: own for name, own in axes.items() if own}
 
 
-def _require_rows_apart(flow: Flow, batch: str) -> None:
-    """Each row of the next state must come from that row of the state and of the request."""
+def _only_squeezes(node: NodeProto) -> bool:
+    """As the If does that exporters write for a Squeeze of an axis that may not be 1."""
+    return all(kind_of(each) in _SQUEEZING for each in all_nodes([node]))
+
+
+def _require_rows_apart(flow: Flow, batch: str, results: Iterable[str | None]) -> None:
+    """Each row of these results must come from that row of the state and of the request."""
     # Each tensor whose rows may be mixed, with the node that mixes them.
     mixed: dict[str, NodeProto] = {}
     for node in flow.graph.nodes:
@@ -172,10 +195,11 @@ def _require_rows_apart(flow: Flow, batch: str) -> None:
         dims = all_dims(size for n in (*reads(node), *outputs) for size in scalars(flow.facts[n]))
         # A scale that all rows share treats them alike, so they can still be reordered.
         is_apart = Trait.ROUNDS_TOGETHER in traits or kind_of(node) in CACHING
-        if batch in dims and not (is_apart or flow.is_pointwise(node, [batch])):
+        is_unseen = flow.has_picked(node) and not _only_squeezes(node)
+        if batch in dims and (is_unseen or not (is_apart or flow.is_pointwise(node, [batch]))):
             causes.append(node)
         if causes:
             cause = min(causes, key=lambda each: kind_of(each) == "Range")
             mixed |= {name: cause for name in outputs if flow.value(name) is None}
-    for name in filter(mixed.__contains__, filter(None, flow.pairs.values())):
+    for name in filter(mixed.__contains__, filter(None, results)):
         raise Unproven(f"{origin_of(mixed[name])} may mix or move the rows of the batch")

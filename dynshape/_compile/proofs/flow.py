@@ -11,7 +11,7 @@ from typing import Any
 from onnx import NodeProto, helper
 
 from dynshape._compile.ir.dependence import POINTWISE
-from dynshape._compile.ir.facts import Leak, Tensor, scalars
+from dynshape._compile.ir.facts import FINITE, Leak, Tensor, scalars
 from dynshape._compile.ir.inference import captures, reads
 from dynshape._compile.ir.program import Step, nested
 from dynshape._compile.ir.registry import MICROSOFT, Trait, is_random, operator_of
@@ -21,6 +21,7 @@ from dynshape._compile.passes.magnitudes import Magnitudes
 from dynshape._compile.passes.state import stands_for_unchanged
 from dynshape._compile.passes.walk import origin_of
 from dynshape._errors import ConfigError
+from dynshape._model.traverse import subgraphs
 from dynshape._plan.values import LARGEST_INPUT, Origin, Requirement
 from dynshape._sizes import Scalar, Size, all_dims, dim, product, summands
 
@@ -129,6 +130,20 @@ class Flow:
         every = self._survey.builder.requirements
         others = {each.condition for each in every if each.origin not in origins}
         return {each.condition for each in every} - others
+
+    def has_picked(self, node: NodeProto) -> bool:
+        """Whether sizes choose a branch in this node, of which only one side was walked."""
+        return origin_of(node) in self._picking and any(subgraphs(node))
+
+    @cached_property
+    def _picking(self) -> set[Origin]:
+        return {each.origin for each in self._survey.builder.requirements if each.picks_branch}
+
+    def is_suspect(self, name: str) -> bool:
+        """Whether a tensor may hold NaN or infinity, though the inputs hold ordinary numbers."""
+        x = self.tensor(name)
+        may_overflow = x.dtype == "float16" and (x.span or FINITE) == FINITE
+        return may_overflow or x.name in self._survey.builder.suspects
 
     def magnitudes(self, checked: Collection[str]) -> Magnitudes:
         """Those of all tensors, if the host has `checked` these inputs and no others."""
