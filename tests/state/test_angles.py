@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dynshape
-from tests.models import check, floats, plain
+from tests.models import assert_same, check, floats, plain
 from tests.runtime.kit import NO_CPU, QNN, need, options
 from tests.state.test_proofs import build
 
@@ -59,3 +59,18 @@ def test_an_export_for_any_provider_has_the_models_angles(angles, tmp_path):
     source, path = rotating(angles), tmp_path / "padded.onnx"
     dynshape.export(source, path, dims={"seq": 4, "past": 1024})
     check(plain(path.read_bytes()), plain(source), step(1000, 3), 5e-4)
+
+
+def test_packed_requests_keep_their_precision_on_qnn():
+    source = build(
+        f"""g (float[b,seq,4] x) => (float[b,seq,4] y) {{ s = Shape<start=1, end=2>(x)
+        n = Squeeze(s)  own = Range(i0, n, i1)  {OUTER}  cos = Cos(h)  y = Mul(x, cos) }}""",
+        rates=np.float32([0.9, 0.3, 0.07, 0.001]),
+    )
+    dims, requests = {"b": 1, "seq": 512}, [{"x": floats(1, n, 4)} for n in (17, 400)]
+    session = dynshape.InferenceSession(
+        source, options(NO_CPU), [need(QNN)], dims=dims, merge=True, check=False
+    )
+    for feeds, results in zip(requests, session.run_many(None, requests), strict=True):
+        assert_same(results, plain(source).run(None, feeds), 5e-3)
+    assert [bucket.runs for bucket in session.stats().buckets] == [1]

@@ -5,7 +5,7 @@ angle of 1000 is off by up to a quarter. So there an angle is taken apart into w
 of 0 and what that size adds. Both have tables that onnxruntime can compute beforehand.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.spans import within
 from dynshape._compile.rules.standard.elementwise import POINTWISE, merge_elementwise, pointwise
+from dynshape._plan.values import SizeTensor
 from dynshape._sizes import (
     Call,
     Expr,
@@ -25,6 +26,7 @@ from dynshape._sizes import (
     Variable,
     at_bucket,
     dim,
+    has_positions,
     is_padded,
     padded_dims,
     position,
@@ -45,15 +47,22 @@ _WIDEST = 2048  # Elements in a row of a table.
 
 @rule("Sin", "Cos", traits=POINTWISE | Trait.INFALLIBLE)
 def wave(node: Node, x: Tensor) -> Tensor:
-    dims: set[str] = set()
+    leaves: list[SizeTensor] = []
     is_rounded = node.builder.target.saturates and x.dtype == FLOAT32
     is_narrow = product(map(_one_if_padded, x.shape)) in range(_WIDEST + 1)
-    if not (is_rounded and is_narrow and _degree(node, x, dims) == 1 and dims):
+    is_straight = is_rounded and is_narrow and _degree(node, x, leaves) == 1
+    dims = padded_dims(value for each in leaves for value in _values(each))
+    vectors = (each for each in leaves if any(map(has_positions, _values(each))))
+    lengths = {n for each in vectors for n in each.shape if is_padded(n)}
+    if not (is_straight and (dims or lengths)):
         return pointwise(node, [x], within(-1, 1), keeps_zero=node.type == "Sin")
     with node.repairing("look up what half precision would round", *map(dim, dims)):
         zeros = dict.fromkeys(dims, 0)
-        start, near = (_again(node, x, zeros, how) for how in (lambda n: n, _one_if_padded))
-        cos, sin = node.op("Cos", start), node.op("Sin", start)
+        start = _again(
+            node, x, zeros, lambda n: at_bucket(n) if n in lengths else _one_if_padded(n)
+        )
+        cos, sin = (_spread(node, node.op(op, start), x, lengths) for op in ("Cos", "Sin"))
+        near = _again(node, x, zeros, _one_if_padded)
         for name in sorted(dims):
             far = _again(node, x, zeros | {name: _FAR}, _one_if_padded)
             slope = node.op("Div", node.op("Sub", far, near), _FAR)
@@ -67,6 +76,19 @@ def wave(node: Node, x: Tensor) -> Tensor:
 
 
 merging_rule("Sin", "Cos")(merge_elementwise)
+
+
+def _spread(node: Node, table: Tensor, x: Tensor, lengths: Collection[Size]) -> Tensor:
+    """A table in the shape of `x`. It is read by position, as that restarts in a packed row."""
+    for axis, size in enumerate(x.shape):
+        if size in lengths:
+            places = node.builder.vector(position(), [Axis(size)], INT64)
+            table = node.op("Gather", table, places, axis=axis)
+    return table if table.shape == x.shape else node.op("Expand", table, shape=[*x.shape])
+
+
+def _values(x: SizeTensor) -> Sequence[Scalar]:
+    return x.elements if x.along is None else [x.along]
 
 
 def _one_if_padded(size: Size) -> Size:
@@ -92,12 +114,11 @@ def _degree_of(value: Scalar) -> int:
     return max((sum(map(of_atom, atoms)) for atoms, _ in terms), default=0)
 
 
-def _degree(node: Node, x: Tensor, dims: set[str], depth: int = 0) -> int:
-    """That of `x` as a polynomial in positions and real sizes. Adds those sizes to `dims`."""
+def _degree(node: Node, x: Tensor, leaves: list[SizeTensor], depth: int = 0) -> int:
+    """That of `x` as a polynomial in positions and real sizes. Collects their `leaves`."""
     if (known := node.builder.size_tensor(x.name)) and known.shape == x.shape:
-        values = known.elements if known.along is None else [known.along]
-        dims |= padded_dims(values)
-        return max(map(_degree_of, values), default=0)
+        leaves.append(known)
+        return max(map(_degree_of, _values(known)), default=0)
     if not (step := node.builder.makers.get(x.name)):
         return _CURVED if known or x.padded_axes else 0
     *inputs, y = (each for each in step.facts if isinstance(each, Tensor))
@@ -110,7 +131,7 @@ def _degree(node: Node, x: Tensor, dims: set[str], depth: int = 0) -> int:
     if _combined(step.op, [0, 0]):  # Most operators are ruled out before their inputs are seen.
         return _CURVED
     inputs = inputs[:1] if step.op in _VIEWS else inputs
-    return _combined(step.op, [_degree(node, each, dims, depth + 1) for each in inputs])
+    return _combined(step.op, [_degree(node, each, leaves, depth + 1) for each in inputs])
 
 
 def _again(node: Node, x: Tensor, at: Mapping[str, int], resized: Callable[[Size], Size]) -> Tensor:
