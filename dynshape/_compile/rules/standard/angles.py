@@ -1,11 +1,11 @@
 """Sines and cosines of angles that grow with a size, as rotary positions do with the cache.
 
 With fixed sizes, onnxruntime computes them beforehand in single precision. In half precision, an
-angle of 1000 is off by up to a quarter. So there an angle is taken apart into what it is for a size
-of 0 and what that size adds. Both have tables that onnxruntime can compute beforehand.
+angle of 1000 is off by up to a quarter. So there an angle is taken apart into what each size and
+position adds to it. Those have tables that onnxruntime can compute beforehand.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,14 +24,15 @@ from dynshape._sizes import (
     Scalar,
     Size,
     Variable,
-    at_bucket,
     dim,
     has_positions,
     is_padded,
+    of,
     padded_dims,
     position,
     product,
     substitute,
+    variables,
 )
 
 _VIEWS = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Expand")
@@ -41,6 +42,7 @@ _SUMS |= {"signed"}
 _PRODUCTS = {"Mul", "MatMul", "Einsum", "multiply"}
 _CURVED = 2  # The degree of whatever is not known to be a straight line.
 _FAR = 1 << 16  # A slope is measured over this many positions, so that rounding hardly affects it.
+_BASE, _DIGITS = 256, 3  # Tables by digit stay small, and are the same in every bucket.
 _MOST_STEPS = 16
 _WIDEST = 2048  # Elements in a row of a table.
 
@@ -54,37 +56,44 @@ def wave(node: Node, x: Tensor) -> Tensor:
     dims = padded_dims(value for each in leaves for value in _values(each))
     vectors = (each for each in leaves if any(map(has_positions, _values(each))))
     lengths = {n for each in vectors for n in each.shape if is_padded(n)}
-    if not (is_straight and (dims or lengths)):
+    if not (is_straight and len(lengths) < 2 and (dims or lengths)):
         return pointwise(node, [x], within(-1, 1), keeps_zero=node.type == "Sin")
-    with node.repairing("look up what half precision would round", *map(dim, dims)):
-        zeros = dict.fromkeys(dims, 0)
-        start = _again(
-            node, x, zeros, lambda n: at_bucket(n) if n in lengths else _one_if_padded(n)
-        )
-        cos, sin = (_spread(node, node.op(op, start), x, lengths) for op in ("Cos", "Sin"))
-        near = _again(node, x, zeros, _one_if_padded)
-        for name in sorted(dims):
-            far = _again(node, x, zeros | {name: _FAR}, _one_if_padded)
-            slope = node.op("Div", node.op("Sub", far, near), _FAR)
-            rows = [Axis(at_bucket(dim(name)) + 1), *[Axis(1)] * x.rank]
-            turns = node.op("Mul", node.builder.vector(position(), rows, FLOAT32), slope)
-            row = node.constant(dim(name), INT64)
-            c, s = (node.op("Gather", node.op(op, turns), row) for op in ("Cos", "Sin"))
-            cc, cs, sc, ss = (node.op("Mul", a, b) for a in (cos, sin) for b in (c, s))
-            cos, sin = node.op("Sub", cc, ss), node.op("Add", sc, cs)
-        return sin if node.type == "Sin" else cos
+    with node.repairing("look up what half precision would round", *lengths, *map(dim, dims)):
+        zeros: dict[Variable, Size] = {Variable(name, Kind.REAL): 0 for name in sorted(dims)}
+        zeros |= dict.fromkeys(variables(position()) if lengths else (), 0)
+        start = _again(node, x, zeros)
+        cos, sin = node.op("Cos", start), node.op("Sin", start)
+        for variable in zeros:
+            rise = node.op("Sub", _again(node, x, zeros | {variable: _FAR}), start)
+            length = next(iter(lengths)) if variable.kind is Kind.POSITION else None
+            for c, s in _by_digit(node, x, node.op("Div", rise, _FAR), of(variable), length):
+                cc, cs, sc, ss = (node.op("Mul", a, b) for a in (cos, sin) for b in (c, s))
+                cos, sin = node.op("Sub", cc, ss), node.op("Add", sc, cs)
+        y = sin if node.type == "Sin" else cos
+        return y if y.shape == x.shape else node.op("Expand", y, shape=[*x.shape])
 
 
 merging_rule("Sin", "Cos")(merge_elementwise)
 
 
-def _spread(node: Node, table: Tensor, x: Tensor, lengths: Collection[Size]) -> Tensor:
-    """A table in the shape of `x`. It is read by position, as that restarts in a packed row."""
-    for axis, size in enumerate(x.shape):
-        if size in lengths:
-            places = node.builder.vector(position(), [Axis(size)], INT64)
-            table = node.op("Gather", table, places, axis=axis)
-    return table if table.shape == x.shape else node.op("Expand", table, shape=[*x.shape])
+def _by_digit(
+    node: Node, x: Tensor, slope: Tensor, count: Size, length: Size | None
+) -> Iterator[list[Tensor]]:
+    """For each digit of `count`, the cosine and the sine of what it adds to an angle.
+
+    With a `length`, it counts the positions along that axis of `x`.
+    """
+    node.require(count if length is None else length, "<=", _BASE**_DIGITS - 1)
+    axis, rank = (0, x.rank + 1) if length is None else (x.shape.index(length), x.rank)
+    rows = [Axis(_BASE if index == axis else 1) for index in range(rank)]
+    for unit in (_BASE**power for power in range(_DIGITS)):
+        angles = node.op("Mul", node.builder.vector(position() * unit, rows, FLOAT32), slope)
+        digit = count // unit % _BASE
+        if length is None:
+            index = node.constant(digit, INT64)
+        else:
+            index = node.builder.vector(digit, [Axis(length)], INT64)
+        yield [node.op("Gather", node.op(op, angles), index, axis=axis) for op in ("Cos", "Sin")]
 
 
 def _values(x: SizeTensor) -> Sequence[Scalar]:
@@ -134,9 +143,10 @@ def _degree(node: Node, x: Tensor, leaves: list[SizeTensor], depth: int = 0) -> 
     return _combined(step.op, [_degree(node, each, leaves, depth + 1) for each in inputs])
 
 
-def _again(node: Node, x: Tensor, at: Mapping[str, int], resized: Callable[[Size], Size]) -> Tensor:
-    """What `x` holds if its numbers are computed `at` these sizes, with its axes `resized`."""
-    given, shape = {Variable(n, Kind.REAL): at[n] for n in at}, [*map(resized, x.shape)]
+def _again(node: Node, x: Tensor, at: Mapping[Variable, Size]) -> Tensor:
+    """What `x` holds `at` these sizes and this position along its padded axes, which become 1."""
+    shape = [*map(_one_if_padded, x.shape)]
+    given = {v: n for v, n in at.items() if v.kind is Kind.REAL or x.padded_axes}
     if (known := node.builder.size_tensor(x.name)) and known.along is not None:
         return node.builder.vector(substitute(known.along, given), [*map(Axis, shape)], x.dtype)
     if known:
@@ -145,7 +155,7 @@ def _again(node: Node, x: Tensor, at: Mapping[str, int], resized: Callable[[Size
     if not (step := node.builder.makers.get(x.name)):
         return x
     operands = step.facts[: 1 if step.op in _VIEWS else -1]
-    inputs = [_again(node, t, at, resized) for t in operands if isinstance(t, Tensor)]
+    inputs = [_again(node, t, at) for t in operands if isinstance(t, Tensor)]
     if step.op in _VIEWS:
         return node.op("Expand" if step.op == "Expand" else "Reshape", *inputs, shape=shape)
     return node.op(step.op, *inputs, **{key: _plain(v) for key, v in step.attributes.items()})
