@@ -55,7 +55,7 @@ test-install: .venv/.lint
 	env/bin/pip install -q "git+file://$$here"; env/bin/dynshape demo > /dev/null
 
 test-oldest: .venv-oldest/.ready
-	$(OLDEST)/pytest -q -n 2 --sample $(SAMPLE) tests/runtime tests/session tests/test_model.py -k "not piper and not every_length"
+	$(OLDEST)/pytest -q -n 2 --sample $(SAMPLE) tests/runtime tests/session tests/test_model.py tests/rules/test_fusions.py -k "not piper and not every_length"
 
 # Vendors' wheels, as published. OpenVINO runs on any x86 processor, and TensorRT judges options.
 ifdef LINUX_X86

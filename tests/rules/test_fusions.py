@@ -1,5 +1,7 @@
 """A session answers as onnxruntime does with its optimiser or without, never in a third way."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -151,6 +153,17 @@ def test_each_pattern_is_one_that_the_optimiser_gets_wrong(pattern):
     if agree(plain(case.model)(feeds), plain(case.model, optimized=False)(feeds)):
         pytest.skip("this onnxruntime does not make the fusion")
     assert len(serve(case)[1]) == 1
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize("blocked", ["d", "k"])
+def test_a_norm_of_data_far_from_0_stays_apart_on_older_releases(blocked, block):
+    nodes = "; ".join(norm()).replace("t = ", "r = ").replace("(u", "(r")
+    made = re.search(rf"{blocked} = ([^;]*);", nodes)
+    rest = nodes[made.end() :].replace(f"({blocked},", "(u,")
+    nodes = f"{nodes[: made.start()]} t = {made[1]}; {BLOCKS[block]}; {rest}"
+    session, _ = serve(Case("float[n,2,6] x", nodes, values={"x": (300, 301)}), n=3)
+    assert session.stats().cpu_runs == 0
 
 
 @pytest.mark.parametrize("block", BLOCKS)

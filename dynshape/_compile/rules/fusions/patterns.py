@@ -252,6 +252,16 @@ def _near_layer_norm(wiring: Wiring, node: NodeProto) -> Iterator[Place]:
                 yield Place(node, operand, None)
 
 
+def _cancelling_norm(wiring: Wiring, node: NodeProto) -> Iterator[Place]:
+    """In older releases a fused layer norm loses the variance of data that lie far from 0."""
+    ops = ["Mul", "Div", *_DEVIATION, "Sub", "ReduceMean"]
+    for operand, name in enumerate(node.input):
+        if nodes := wiring.makers(name, ops):
+            names = [name, *(x for each in nodes[:-2] for x in each.input), *nodes[-2].input[1:]]
+            before = (each for x in names for each in wiring.chain(x, ops))
+            yield Place(node, operand, tuple(before), alone=True)
+
+
 def _near_norm(wiring: Wiring, node: NodeProto) -> Iterator[Place]:
     """A fused norm takes its mean to keep its axes, and its epsilon to be a constant scalar.
 
@@ -328,7 +338,7 @@ _FINDERS: Mapping[str, tuple[Callable[[Wiring, NodeProto], Iterator[Place]], ...
     "MatMul": (_quantized_weights, _transposed_by_a_vector, _scaled_operand, _into_a_kernel),
     "Gemm": (_quantized_weights, _idle_transpose, _into_a_kernel),
     "Transpose": (_idle_transpose, _no_zero_point),
-    "Add": (_dequantized_bias, _into_a_kernel),
+    "Add": (_dequantized_bias, _cancelling_norm, _into_a_kernel),
     "Resize": (_unordered_axes, _into_a_kernel),
     "BatchNormalization": (_moved_channels,),
     "Mul": (_inverse, _widening_scale, _into_a_kernel),
