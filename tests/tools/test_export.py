@@ -18,7 +18,7 @@ from dynshape._sizes import Point, call, dim
 from dynshape._sizes.functions import FUNCTIONS
 from dynshape._tools.export import check as trial
 from dynshape._tools.export import wrapper
-from dynshape._tools.export.wrapper import SizeGraph
+from dynshape._tools.export.sizes import SizeGraph
 from dynshape._trials import varied_inputs
 from tests.models import (
     assert_same,

@@ -3,43 +3,30 @@
 An export joins them to the core in one model. A bundle keeps them as two small models.
 """
 
-import itertools
 import math
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from functools import partial, reduce
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
-from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, helper
 
-from dynshape._compile.ir.arithmetic import whole
-from dynshape._compile.ir.facts import FLOAT32, FLOAT64, INT64, DType, is_float
-from dynshape._compile.ir.lowering import Lowering
+from dynshape._compile.ir.facts import FLOAT32, FLOAT64, INT64, is_float
 from dynshape._compile.passes import Graph
 from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._plan import Case, Port, Stage
 from dynshape._plan.values import LARGEST_INPUT, SizeTensor, blank
 from dynshape._sizes import (
-    Atom,
-    Call,
-    Expr,
     Kind,
-    Point,
     Scalar,
     Size,
     Variable,
-    at_bucket,
     at_least,
     dim,
     equal,
-    has_positions,
     is_padded,
-    minimum,
-    of,
     spell,
     substitute,
 )
+from dynshape._tools.export.sizes import SizeGraph, value_info
 
 OLDEST_OPSET = 11  # Pad takes its widths as an input from here on.
 
@@ -49,184 +36,7 @@ FOUND_NAN = "NaN_may_have_reached_the_padding_or_a_value_is_out_of_range"
 
 # The guards that nodes can test. "runs" needs no node, since a run that fails is an error anyway.
 _TESTED = ("finite", "numbers", "no_nan", "no_flag", "zero", "runs")
-_LARGEST_TABLE, _LARGE_FACTOR = 2**18, 2**20
 _PADDABLE = {"float32", "float64", "int32", "int64", "uint8", "int8"}
-
-
-class SizeGraph(Lowering[str]):
-    """Adds nodes to `graph` that compute sizes from the real sizes of the dims and a bucket.
-
-    It `distrusts` a provider that might take these nodes, and compute them in fewer bits.
-    """
-
-    def __init__(
-        self,
-        graph: GraphProto,
-        taken: Collection[str],
-        bucket: Mapping[str, int],
-        distrusts: bool = False,
-    ) -> None:
-        self.graph, self.bucket = graph, bucket
-        self.real: dict[str, str] = {}  # The value that holds each dim's real size.
-        self._taken, self._distrusts = taken, distrusts
-        self._unknown_one = ""
-        self._constants: dict[bytes, str] = {}
-        self._numbers = itertools.count()
-        self._length = 0  # Of the axis whose positions the present formula uses.
-        self._done: dict[tuple[Atom, int], str] = {}
-
-    def name(self, base: str) -> str:
-        while (name := f"dynshape/{base}_{next(self._numbers)}") in self._taken:
-            pass
-        return name
-
-    def op(self, op: str, *inputs: str, label: str = "", output: str = "", **others: Any) -> str:
-        name = self.name(label or op)
-        self.graph.node.append(helper.make_node(op, inputs, [output or name], name, **others))
-        return output or name
-
-    def constant(self, values: Any, dtype: Any = np.int64) -> str:
-        tensor = numpy_helper.from_array(np.array(values, dtype))
-        if (key := tensor.SerializeToString()) not in self._constants:
-            tensor.name = self._constants[key] = self.name("constant")
-            self.graph.initializer.append(tensor)
-        return self._constants[key]
-
-    def cast(self, value: str, dtype: DType) -> str:
-        return self.op("Cast", value, to=helper.np_dtype_to_tensor_dtype(dtype))
-
-    def is_given(self, size: Scalar) -> bool:
-        return not isinstance(size, Expr)
-
-    def given(self, size: Scalar, dtype: DType) -> str:
-        return self.constant([size], dtype)
-
-    def atom(self, atom: Atom) -> str:
-        if (key := (atom, self._length * has_positions(of(atom)))) not in self._done:
-            if isinstance(atom, Call):
-                self._done[key] = self._looked_up(of(atom)) or self.call(atom)
-            else:
-                assert isinstance(atom, Variable)
-                self._done[key] = self._variable(atom)
-        return self._done[key]
-
-    def integer(self, size: Scalar) -> str:
-        if found := self._looked_up(size):
-            return found
-        value = super().integer(size)
-        if self._distrusts and isinstance(size, Expr) and _has_large_factor(size):
-            return self.op("Add", value, self._refuse_32_bits())
-        return value
-
-    def _refuse_32_bits(self) -> str:
-        """A 0, made by nodes that fail on a provider whose integers cannot hold 2**32."""
-        root = self.op("Mul", self._unknown_one, self.given(2**16, INT64))
-        again = self.op("Div", self.op("Mul", root, root), root)
-        is_wide = self.cast(self.op("Equal", again, root), INT64)
-        return _refused(self, {"a_size_needs_64_bits_which_the_provider_lacks": [is_wide]})
-
-    def _looked_up(self, size: Scalar) -> str | None:
-        """A provider may have only 32 bits, so a formula that needs more is read from a table."""
-        if not (self._distrusts and isinstance(size, Expr) and _needs_64_bits(size)):
-            return None
-        names = sorted({each.name for each in size.variables if each.kind is Kind.REAL})
-        counts = [self.bucket.get(name, _LARGEST_TABLE) + 1 for name in names]
-        length = self._length if has_positions(size) else 1
-        if math.prod(counts) * length > _LARGEST_TABLE:
-            return None
-        grid = [each.ravel() for each in np.indices(counts)]
-        if has_positions(size):
-            rows = zip(*(each.tolist() for each in grid), strict=True) if names else [()]
-            points = (Point(dict(zip(names, row, strict=True)), self.bucket) for row in rows)
-            table = np.stack([point.along(size, length) for point in points])
-        else:
-            values = Point(dict(zip(names, grid, strict=True)), self.bucket).scalar(size)
-            table = np.broadcast_to(values, math.prod(counts))[:, None]
-        if whole(size) == size and np.abs(table).max() >= 2**31:
-            return None
-        index: Size = 0
-        for name, count in zip(names, counts, strict=True):
-            index = index * count + minimum(dim(name), count - 1)
-        dtype = INT64 if whole(size) == size else FLOAT64
-        row = self.op("Gather", self.constant(table, dtype), self.integer(index))
-        return self.part(self.op("Reshape", row, self.constant([length])), 0, length)
-
-    def pair_shared_nodes(self) -> None:
-        """Pass each vector that several nodes read through two copies, if some nodes use doubles.
-
-        OpenVINO leaves those to the CPU, and moves a lone node between them to a later part of the
-        graph. If that node has other readers, the parts then form a cycle.
-        """
-        nodes, double = [*self.graph.node], helper.make_attribute("to", TensorProto.DOUBLE)
-        if not (self._distrusts and any(double in node.attribute for node in nodes)):
-            return
-        readers = Counter(name for node in nodes for name in {*node.input})
-        self.graph.ClearField("node")
-        for node in nodes:
-            self.graph.node.append(node)
-            if readers[name := node.output[0]] > 1 and node.op_type != "SequenceAt":
-                self.graph.node[-1].output[0] = own = self.name("shared")
-                self.op("Concat", self.op("Concat", own, axis=0), axis=0, output=name)
-
-    def _variable(self, variable: Variable) -> str:
-        if variable.kind is Kind.POSITION:
-            return self.part(self.constant(np.arange(self._length)), 0, self._length)
-        if variable.kind is Kind.BUCKET:
-            return self.given(self.bucket[variable.name], INT64)
-        return self.real[variable.name]
-
-    def part(self, vector: str, start: int, end: int) -> str:
-        """Some elements of a vector. The first vector that is given must be an input's shape.
-
-        An NPU takes any node whose shapes are static, and may divide integers in half precision.
-        To keep these nodes off it, the step is a 1 that is known only at run time, which leaves
-        the shape of all that follows unknown.
-        """
-        bounds = [self.constant([start]), self.constant([end])]
-        if self._distrusts:
-            if not self._unknown_one:
-                size = self.op("Gather", vector, bounds[0])
-                self._unknown_one = self.cast(self.op("Less", self.integer(-1), size), INT64)
-            bounds += [self.constant([0]), self._unknown_one]
-        return self.op("Slice", vector, *bounds)
-
-    def shapeless(self, value: str) -> str:
-        """The elements of `value` in an unknown shape. QNN leaves what reads them to the CPU."""
-        if not self._unknown_one:
-            return value
-        return self.op("Reshape", value, self.op("Mul", self._unknown_one, self.integer(-1)))
-
-    def of_length(self, vector: str, length: int) -> str:
-        """Undo `part`. OpenVINO must know the length of a vector that gives a tensor its shape."""
-        return self.op("Reshape", vector, self.constant([length])) if self._distrusts else vector
-
-    def vector(self, sizes: Sequence[Scalar], floats: bool = False) -> str:
-        parts = [*map(self.double if floats else self.integer, sizes)]
-        return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0)
-
-    def along(self, formula: Scalar, length: int, floats: bool) -> str:
-        self._length = length
-        value = self.vector([formula], floats)
-        return (
-            value if has_positions(formula) else self.op("Expand", value, self.constant([length]))
-        )
-
-    def allocated(self, shape: Sequence[Size]) -> list[int]:
-        return [Point(self.bucket)(at_bucket(size)) for size in shape]
-
-
-def _has_large_factor(size: Expr) -> bool:
-    return any(atoms and abs(factor) >= _LARGE_FACTOR for atoms, factor in size.terms)
-
-
-def _needs_64_bits(size: Expr) -> bool:
-    """Whether a formula has a fraction, or a number whose products may overflow 32 bits."""
-    calls = [atom for atoms, _ in size.terms for atom in atoms if isinstance(atom, Call)]
-    return _has_large_factor(size) or any(
-        whole(of(each)) != of(each)
-        or any(isinstance(x, Expr) and _needs_64_bits(x) for x in each.args)
-        for each in calls
-    )
 
 
 def can_be_wrapped(case: Case) -> bool:
@@ -283,7 +93,7 @@ def pad_graph(
     sizes = SizeGraph(graph, stage.inputs, bucket)
     values = _before(sizes, case)
     for name, x in case.signature.inputs.items():
-        graph.input.append(_value_info(name, x.dtype, x.shape))
+        graph.input.append(value_info(name, x.dtype, x.shape))
     ports = {**stage.inputs, **{x.name: Port(x.dtype, x.shape) for x in stage.size_inputs}}
     shapes = {name: sizes.allocated(port.shape or ()) for name, port in ports.items()}
     for name, port in ports.items():
@@ -291,10 +101,10 @@ def pad_graph(
         if vector_scalars and not shape:
             value = sizes.op("Reshape", value, sizes.constant(shape := [1]))
         sizes.op("Identity", value, output=PADDED + name)
-        graph.output.append(_value_info(PADDED + name, port.dtype, shape))
+        graph.output.append(value_info(PADDED + name, port.dtype, shape))
     if dims := case.signature.dims:
         sizes.op("Concat", *(sizes.real[name] for name in dims), axis=0, output=PADDED + SIZES)
-        graph.output.append(_value_info(PADDED + SIZES, INT64, [len(dims)]))
+        graph.output.append(value_info(PADDED + SIZES, INT64, [len(dims)]))
     return _model(graph), {name: shapes[name] for name in stage.inputs}
 
 
@@ -303,18 +113,18 @@ def slice_graph(case: Case, bucket: Mapping[str, int]) -> ModelProto:
     (stage,), graph = case.stages, GraphProto(name="slice")
     sizes = SizeGraph(graph, stage.outputs, bucket)
     if dims := case.signature.dims:
-        graph.input.append(_value_info(PADDED + SIZES, INT64, [len(dims)]))
+        graph.input.append(value_info(PADDED + SIZES, INT64, [len(dims)]))
         sizes.real = {name: sizes.part(PADDED + SIZES, i, i + 1) for i, name in enumerate(dims)}
     flags = (name for guard in stage.guards if not guard.reads_inputs for name in guard.names)
     results = {**dict.fromkeys(flags, Port(FLOAT32)), **stage.outputs}
     # A provider may return a scalar as a vector, so these have no declared shape.
-    graph.input.extend(_value_info(PADDED + name, y.dtype, None) for name, y in results.items())
+    graph.input.extend(value_info(PADDED + name, y.dtype, None) for name, y in results.items())
     values = {name: PADDED + name for name in results}
     for name, y in stage.outputs.items():
         if not y.shape:
             values[name] = sizes.op("Reshape", values[name], sizes.constant([]))
         shape = [size if isinstance(size, int) else spell(size) for size in y.shape or ()]
-        graph.output.append(_value_info(name, y.dtype, shape))
+        graph.output.append(value_info(name, y.dtype, shape))
     _after(sizes, stage, values)
     return _model(graph)
 
@@ -354,7 +164,7 @@ def _before(sizes: SizeGraph, case: Case) -> dict[str, str]:
     }
     unfit = _guarded(sizes, stage, given, on_inputs=True)
     tests["an_input_holds_NaN_or_infinity_or_too_large_a_number"] = unfit
-    refused = _refused(sizes, tests)
+    refused = sizes.refused(tests)
     values = {name: _padded(sizes, name, stage.inputs[name], refused) for name in dynamic}
     return values | {each.name: _computed(sizes, each) for each in stage.size_inputs}
 
@@ -369,7 +179,7 @@ def _after(sizes: SizeGraph, stage: Stage, results: Mapping[str, str]) -> None:
                 "Slice", values[name], starts, sizes.of_length(ends, len(y.shape))
             )
     tests = _guarded(sizes, stage, values, on_inputs=False)
-    refused = _refused(sizes, {FOUND_NAN: tests}) if tests else None
+    refused = sizes.refused({FOUND_NAN: tests}) if tests else None
     for name in filter(values.__contains__, stage.outputs):
         if refused:
             shape = sizes.op("Add", sizes.op("Shape", values[name]), refused)
@@ -400,26 +210,6 @@ def _guarded(
                 count = sizes.op("ReduceSum", sizes.cast(fails, FLOAT32), keepdims=0)
                 passing.append(sizes.cast(sizes.op("Less", count, sizes.given(1, FLOAT32)), INT64))
     return passing
-
-
-def _refused(sizes: SizeGraph, tests: Mapping[str, Sequence[str]]) -> str:
-    """A value that is 0 if all the tests give 1, and otherwise 1.
-
-    A request that breaks a test fails here already, in a SequenceAt that has its label. Providers
-    leave sequences to the CPU, and that is needed: OpenVINO and QNN let a Gather out of range pass,
-    and on one thread OpenVINO hides the failure of any node. In case one ever takes these nodes,
-    the caller must make the request fail again.
-    """
-    one = checked = all_hold = sizes.integer(1)
-    for label, values in tests.items():
-        if values:
-            holds = reduce(partial(sizes.op, "Mul"), values)
-            index = sizes.op("Reshape", sizes.op("Sub", one, holds), sizes.constant([]))
-            sequence = sizes.op("SequenceConstruct", checked)
-            checked = sizes.op("SequenceAt", sequence, index, label=label)
-            sizes.graph.value_info.append(_value_info(checked, INT64, [1]))
-            all_hold = sizes.op("Mul", all_hold, holds)
-    return sizes.of_length(sizes.op("Sub", checked, all_hold), 1)
 
 
 def _padded(sizes: SizeGraph, name: str, x: Port, refused: str) -> str:
@@ -464,13 +254,6 @@ def _rename(graph: GraphProto, names: Mapping[str, str]) -> None:
         node.output[:] = [names.get(name, name) for name in node.output]
         for output in (value for body in subgraphs(node) for value in body.output):
             output.name = names.get(output.name, output.name)
-
-
-def _value_info(
-    name: str, dtype: DType | None, shape: Sequence[int | str] | None
-) -> ValueInfoProto:
-    assert dtype is not None
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
 
 
 def _model(graph: GraphProto) -> ModelProto:
