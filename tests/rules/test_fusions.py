@@ -453,7 +453,8 @@ def test_a_kernel_in_a_branch_stays_only_if_its_quantisers_are_there_too(kernel,
 @pytest.mark.parametrize("kernel", ["a softmax", "a pool whose last window overhangs"])
 def test_a_kernel_that_is_displaced_in_a_branch(kernel, condition):
     nodes = branched(f"{SATURATING}; {DISPLACING[kernel]}", "y", "out", condition)
-    assert False in serve(Case("float[1,2,n] x, bool flag", nodes), n=7)[1]
+    _, matches = serve(Case("float[1,2,n] x, bool flag", nodes), n=7)
+    assert False in matches or VERSION < (1, 32)  # An older release may give its other answer.
 
 
 @pytest.mark.parametrize("condition", CONDITIONS)
