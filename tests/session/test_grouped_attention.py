@@ -109,13 +109,29 @@ def test_a_row_that_ends_in_the_spare_room_of_a_buffer():
     assert not session.stats().cpu_runs
 
 
-@pytest.mark.parametrize(("past", "bias"), [(0, -np.inf), (0, np.inf), (2, np.nan), (2, -np.inf)])
+@pytest.mark.parametrize(("past", "bias"), [(0, -np.inf), (0, np.inf), (2, -np.inf)])
 def test_a_single_token_in_a_larger_bucket_whose_bias_is_not_finite(past, bias):
     source = given_lengths(biased=True)
     session = dynshape.InferenceSession(source, dims={"seq": 4, "past": 16})
     feeds = one_token(past, past, np.full((1, 1, 1, past + 1), bias, np.float32))
     models.check(session, models.plain(source), feeds)
     assert not session.stats().cpu_runs
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("nan", ["a row of the bias", "its last key", "the cache"])
+def test_a_nan_among_the_scores_that_no_visible_key_follows(nan, tokens):
+    """The kernel gives NaN or 0 for such a query, by how many hidden keys come after it."""
+    source, past = given_lengths(biased=True), 8 - tokens
+    feeds = one_token(past, 7, np.zeros((1, 1, tokens, 8), np.float32))
+    feeds["x"] = models.floats(1, tokens, 16)
+    if nan == "the cache":
+        feeds["old_k"][:], feeds["bias"][..., past:] = np.nan, -np.inf
+    else:
+        feeds["bias"][..., -1 if nan == "its last key" else 0 :] = np.nan
+    session = dynshape.InferenceSession(source, dims={"seq": 4, "past": 16})
+    with pytest.warns(dynshape.DynshapeWarning, match="NaN"):
+        models.check(session, models.plain(source), feeds)
 
 
 @pytest.mark.skipif(VERSION < (1, 32), reason="needs a kernel that takes padded tokens")

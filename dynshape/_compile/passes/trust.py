@@ -75,7 +75,7 @@ class Screening:
         read = [(step, x) for step in steps for x in sensitive_operands(step, program.tensors)]
         self._program, self._followed = program, dict[Step, list[str]]()
         self._reached = {x.name for _, x in read}
-        self._finite = {x.name for step, x in read if mixes_infinity(step)}
+        self._finite = {x.name for step, x in read if mixes_infinity(step, x)}
         # A repair may read a cache in parts, and leave out the step that joined its operand.
         every = live(builder.steps, program.needed | self._reached)[0] if read else []
         self._tensors = replace(program, steps=every).tensors
@@ -111,7 +111,7 @@ class Screening:
         moved, computed = self._made_from(infinite, unknown)
 
         def is_doubted(step: Step, x: Tensor) -> bool:
-            if x.name in builder.suspects or not mixes_infinity(step):
+            if x.name in builder.suspects or not mixes_infinity(step, x):
                 return x.name in builder.suspects or x.name in computed
             is_strained = step.claims.band or magnitudes.may_overflow(step.claims)
             is_large = is_strained and magnitudes.of(x) > largest_operand(step, x)
@@ -157,7 +157,7 @@ def probe(node: Node, reader: Step, x: Tensor) -> Tensor:
     node.pointwise(x)
     with node.repairing("check for NaN and infinity", *x.shape):
         y = widened(node, filled(node, x, 0))
-        if not mixes_infinity(reader):
+        if not mixes_infinity(reader, x):
             return y
         return node.op("Sqrt", node.op("Sub", largest_operand(reader, x), node.op("Abs", y)))
 

@@ -53,12 +53,14 @@ def orders_nan(step: Step) -> bool:
     return not _ORDERING.isdisjoint([step.op, step.claims.op])
 
 
-def mixes_infinity(step: Step) -> bool:
+def mixes_infinity(step: Step, x: Tensor | None = None) -> bool:
     """Whether the kernel and its repair multiply other elements by 0, or mask them differently.
 
     One of them may then give NaN for an infinity where the other does not. Tiles of attention
-    under a band leave out the products with far keys.
+    under a band leave out the products with far keys. A bias, given as `x`, may be infinite.
     """
+    if x and x is _ordered_bias(step):
+        return False
     if step.claims.band:
         return True
     if step.op in _RESIZING:
@@ -67,6 +69,12 @@ def mixes_infinity(step: Step) -> bool:
     if step.claims.op in _RESIZING:
         return step.op in ("Mul", "MatMul")
     return not _MIXING.isdisjoint([step.op, step.claims.op])
+
+
+def _ordered_bias(step: Step) -> Tensor | None:
+    """In float32, this kernel hides a row if its maximum loses a NaN, as it may before padding."""
+    given = step.claims.inputs[10:11] if step.claims.op == "GroupQueryAttention" else ()
+    return next((x for x in given if isinstance(x, Tensor) and x.dtype == "float32"), None)
 
 
 def largest_operand(step: Step, x: Tensor) -> float:
@@ -93,6 +101,8 @@ def sensitive_operands(step: Step, tensors: Mapping[str, Fact]) -> Iterator[Tens
     if is_padded and (orders_nan(step) or mixes_infinity(step)):
         # Attention's mask and cache come after its queries, keys and values.
         own, band = step.claims.inputs[: None if step.op == "Einsum" else 3], step.claims.band
+        if bias := _ordered_bias(step):  # It may hide all keys after a cached one that is NaN.
+            own = [*step.claims.inputs[:4], bias]
         for x in map(tensors.get, band.sources) if band else own:
             if isinstance(x, Tensor) and x.is_float and x.value is None and 0 not in x.shape:
                 yield x
