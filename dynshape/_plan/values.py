@@ -80,9 +80,13 @@ class SizeTensor:
     # The dims whose sizes or positions its real elements may depend on.
     shown: frozenset[str] = frozenset()
 
+    @property
+    def values(self) -> tuple[Scalar, ...]:
+        return self.elements if self.along is None else (self.along,)
+
     @cached_property
     def is_input(self) -> bool:
-        return any(map(is_padded, self.elements if self.along is None else [self.along]))
+        return any(map(is_padded, self.values))
 
     def evaluate(self, point: Point) -> NDArray[Any]:
         shape = [point(at_bucket(size)) for size in self.shape]

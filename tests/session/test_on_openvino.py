@@ -11,6 +11,7 @@ from dynshape._runtime.providers import installation
 from tests.models import check, floats, model, plain
 from tests.rules.test_hazards import load
 from tests.runtime.kit import OPENVINO, TOLERANCE, need
+from tests.session.test_on_qnn import LATE, OF_ONE_INTEGER, OF_SEVERAL, check_positions, on_sizes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nodes of the bucket:dynshape.DynshapeWarning")
 
@@ -203,3 +204,19 @@ def test_pooled_indices_that_are_not_exact_in_single_precision():
     session = dynshape.InferenceSession(source, None, [need(OPENVINO)], **keywords)
     check(session, plain(source), {"x": np.ones((1, 1, 4200, 3), np.float32)})
     assert not session.stats().cpu_runs
+
+
+@pytest.mark.parametrize("name", OF_ONE_INTEGER)
+def test_a_function_of_one_integer_is_exact(name):
+    source = on_sizes(OF_ONE_INTEGER[name])
+    session = dynshape.InferenceSession(source, None, [need(OPENVINO)], dims=LATE, check=False)
+    check_positions(session, source, tolerance=TOLERANCE[OPENVINO])
+    assert session.stats().compiles == 1
+
+
+@pytest.mark.parametrize("name", ["a wide integer", "doubles"])
+def test_what_32_bits_would_spoil_of_sizes_is_folded(name):
+    source = on_sizes(OF_SEVERAL[name])
+    session = dynshape.InferenceSession(source, None, [need(OPENVINO)], dims=LATE, check=False)
+    with pytest.warns(dynshape.DynshapeWarning, match="what the provider would round"):
+        check_positions(session, source, [3001], TOLERANCE[OPENVINO])

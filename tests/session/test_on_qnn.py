@@ -8,6 +8,7 @@ import pytest
 
 import dynshape
 from tests.models import check, decoder, floats, model, plain
+from tests.rules.cases import Case
 from tests.runtime.kit import NO_CPU, QNN, TOLERANCE, need, options
 from tests.session.test_field_cases import step
 from tests.tools.test_export import plain_on
@@ -260,3 +261,80 @@ def test_a_node_that_is_left_to_the_cpu_keeps_single_precision(nodes, way, tmp_p
             warnings.filterwarnings("ignore", ".*nodes of the bucket")
             (got,), (expected,) = (each.run(["y"], feeds) for each in (session, plain(source)))
         np.testing.assert_allclose(got, expected, atol=1e-5 * np.abs(expected).max())
+
+
+# What follows from sizes. With those fixed, onnxruntime computes it beforehand on the CPU.
+POSITIONS = """p = Shape<end=1>(old)  s = Shape<end=1>(x)  t = Add(p, s)  begin = Squeeze(p)
+    end = Squeeze(t)  own = Range(begin, end, 1)  rows = Unsqueeze(own, [1])  all = Range(0, end, 1)
+    at = Cast<to=1>(rows)  keys = Cast<to=1>(all)  total = Cast<to=1>(end)"""
+OF_ONE_INTEGER = {
+    "buckets of distances": """d = Sub(all, rows)  far = Abs(d)  f = Cast<to=1>(far)
+        a = Div(f, 16.0)  b = Log(a)  c = Mul(b, 7.6943736)  i = Cast<to=7>(c)  near = Less(far, 16)
+        bucket = Where(near, far, i)  odd = Mod(bucket, 2)  k = Cast<to=1>(odd)""",
+    "an overflow": "a = Pow(total, 7.0)  k = Log(a)",
+    "a wide integer": "a = Pow(s, 17)  b = Mod(a, 7)  k = Cast<to=1>(b)",
+    "a floor": "a = Mul(at, 0.3333333)  b = Floor(a)  k = Mod<fmod=1>(b, 2.0)",
+}
+OF_SEVERAL = {
+    "a difference": "a = Sub(keys, at)  k = Sigmoid(a)",
+    "rates by length": """long = Greater(end, 100)  rates = Where(long, [0.79, 0.3], [0.9, 0.6])
+        a = Mul(at, rates)  k = Cos(a)""",
+    "scalars": "a = Cast<to=1>(s)  n = Squeeze(a)  b = Pow(total, n)  k = Log(b)",
+    "a comparison": "a = Cast<to=1>(begin)  b = Less(keys, a)  k = Cast<to=1>(b)",
+    "a sum": """a = ConstantOfShape<value = float[1] {100000}>(s)  b = ReduceSum(a)
+        k = Div(b, 100000.0)""",
+    "a wide integer": "a = Pow(rows, s)  b = Mod(a, 7)  k = Cast<to=1>(b)",
+    "doubles": """a = Cast<to=11>(rows)  b = Add(a, double{1e9})  c = Div(b, double{7})
+        d = Sub(c, double{142857142})  k = Cast<to=1>(d)""",
+}
+LATE = {"n": 4, "past": 4096}
+
+
+def on_sizes(nodes):
+    inputs, nodes = "float[n,1] x, float[past,1] old", f"{POSITIONS}  {nodes}  y = Mul(x, k)"
+    return Case(inputs, nodes, outputs="y").model.SerializeToString()
+
+
+def check_positions(session, source, pasts=(17, 3001), tolerance=5e-3):
+    for past in pasts:
+        feeds = {"x": np.ones((3, 1), np.float32), "old": np.zeros((past, 1), np.float32)}
+        (got,), (expected,) = (each.run(None, feeds) for each in (session, plain(source)))
+        np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.parametrize("name", OF_ONE_INTEGER)
+def test_a_function_of_one_integer_is_looked_up(name, merge):
+    source, keywords = on_sizes(OF_ONE_INTEGER[name]), {"merge": merge, "check": False}
+    session = dynshape.InferenceSession(source, options(NO_CPU), [need(QNN)], dims=LATE, **keywords)
+    check_positions(session, source)
+    assert session.stats().compiles == 1
+
+
+@pytest.mark.parametrize("way", ["session", "merged", "export"])
+@pytest.mark.parametrize("name", OF_SEVERAL)
+def test_what_halves_would_spoil_of_sizes_stays_on_the_cpu(name, way, tmp_path):
+    source, providers = on_sizes(OF_SEVERAL[name]), [need(QNN)]
+    if way == "export":
+        dynshape.export(source, path := tmp_path / "out.onnx", dims=LATE)
+        check_positions(plain_on(QNN, path), source)
+        return
+    keywords = {"dims": LATE, "merge": way == "merged", "check": False}
+    with pytest.warns(dynshape.DynshapeWarning, match="nodes of the bucket"):
+        session = dynshape.InferenceSession(source, None, providers, **keywords)
+        check_positions(session, source)
+    assert (session.stats().compiles, session.stats().cpu_runs) == (1, 0)
+
+
+def test_with_no_cpu_only_sizes_that_halves_would_spoil_take_a_compile():
+    source = on_sizes(OF_SEVERAL["a difference"])
+    check_positions(session := on_qnn(source, LATE), source, [17, 500])
+    assert session.stats().compiles == 1
+    with pytest.warns(dynshape.DynshapeWarning, match="what the provider would round"):
+        check_positions(session, source, [3001])
+
+
+def test_a_core_that_halves_would_spoil_is_refused(tmp_path):
+    source = on_sizes(OF_SEVERAL["rates by length"])
+    with pytest.raises(dynshape.DynshapeError, match="what the provider would round"):
+        dynshape.export(source, tmp_path / "core.onnx", dims=LATE, core=True, providers=[QNN])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from dynshape._compile.ir.facts import (
 )
 from dynshape._compile.ir.node import Node
 from dynshape._sizes import (
+    Atom,
     Call,
     Expr,
     Kind,
@@ -260,6 +262,39 @@ def wide_magnitude(x: Fact | None) -> Size | None:
     most: Size = sum(substitute(part, ends) for part in parts)
     is_known = not (is_measured(most) or has_positions(most))
     return most if is_known and max(typical(most)) > LARGEST_INT32 else None
+
+
+def largest(value: Scalar, limit: int, shape: Sequence[Scalar] = ()) -> float:
+    """A bound on the magnitude of `value`, at the positions of `shape`, if no dim passes `limit`.
+
+    A divisor that follows from sizes is taken to be at least 1.
+    """
+
+    @cache
+    def of_atom(atom: Atom) -> float:
+        if isinstance(atom, Variable):
+            is_position = atom.kind is Kind.POSITION
+            return max((largest(n, limit) for n in shape), default=0) if is_position else limit
+        assert isinstance(atom, Call)
+        bounds = [*map(of_value, atom.args)]
+        match atom.function:
+            case "is_natural" | "is_zero" | "less":
+                return 1
+            case "add" | "subtract":
+                return sum(bounds)
+            case "multiply":
+                return math.prod(bounds)
+            case "divide" | "floordiv":
+                quotient = bounds[0] / (1 if isinstance(atom.args[1], Expr) else bounds[1] or 1)
+                return quotient + (atom.function == "floordiv")
+        return math.sqrt(bounds[0]) if atom.function == "sqrt" else max(bounds)
+
+    def of_value(part: Scalar) -> float:
+        if not isinstance(part, Expr):
+            return abs(part)
+        return sum(abs(factor) * math.prod(map(of_atom, atoms)) for atoms, factor in part.terms)
+
+    return of_value(value)
 
 
 def plain_values(x: Tensor) -> Any:

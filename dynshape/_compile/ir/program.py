@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -129,6 +129,9 @@ class Program:
     drops_checks: bool  # A node that no rule covers was dropped, and it may reject some sizes.
     # Those of `trusted` whose NaN a later step could hide, and the probes of `passes.trust`.
     watched: Sequence[str] = ()
+    # In a bucket above these sizes, the device would spoil the steps that follow from sizes alone.
+    exact_up_to: Mapping[str, int] = field(default_factory=dict)
+    merged_sizes: frozenset[str] = frozenset()  # The inputs of a merged graph that hold sizes.
 
     @cached_property
     def nan_flag(self) -> str | None:

@@ -22,6 +22,7 @@ from dynshape._compile.ir.program import Program, Step, nested
 from dynshape._compile.ir.registry import operator
 from dynshape._compile.ir.repairs import compact
 from dynshape._compile.passes.folding import ConstantFolder, Evaluate
+from dynshape._compile.passes.rounding import Risk, risk_of
 from dynshape._compile.passes.signature import is_placeholder
 from dynshape._compile.passes.stages import Static
 from dynshape._compile.passes.state import with_state_in_place
@@ -53,6 +54,7 @@ from dynshape._sizes import (
 )
 
 _OPSET_FOR_REPAIRS = 17  # For a model that imports no operator of the default domain.
+_SLICE_TAKES_STEPS = 10  # An opset.
 
 
 class Graph:
@@ -104,6 +106,11 @@ class Graph:
                 readers.setdefault(name, []).append(node)
         alone = {name: nodes[0] for name, nodes in readers.items() if len(nodes) == 1}
         return frozenset(name for name, node in alone.items() if state[name] in node.output)
+
+    @property
+    def can_leave_to_cpu(self) -> bool:
+        """Whether a static graph can keep steps off the device: see `planning.off_device`."""
+        return self.target.static_operators is not None and self.opsets[""] >= _SLICE_TAKES_STEPS
 
     @cached_property
     def declared(self) -> dict[str, TypeProto]:
@@ -204,6 +211,8 @@ class Survey:
         program = replace(program, watched=(*dict.fromkeys([*watched, *(x.name for x in probes)]),))
         if self.graph.target.narrows or self.graph.target.rounds_integers:
             self._require_32_bits(program)
+        if risk := risk_of(program, self.graph.target):
+            program = self._kept_exact(program, risk)
         extents = [size for size in self.builder.extents if is_padded(size)]
         stage = Static(program, self.inputs, results, self.requirements(), extents, kept=kept)
         return replace(stage, screened=screening.inputs, failure_flag=next(iter(flag), ""))
@@ -232,6 +241,17 @@ class Survey:
                     if at_least(LARGEST_INT32, most) == 0:  # Every request then takes that way out.
                         most *= minimum(dim(min(dims)), 1)
                     self.node_for(step.origin).require(most, "<=", LARGEST_INT32, real_only=True)
+
+    def _kept_exact(self, program: Program, risk: Risk) -> Program:
+        """Leave the steps on sizes to the CPU, or else have onnxruntime fold them at each size."""
+        if self.graph.can_leave_to_cpu:
+            return replace(program, exact_up_to=dict.fromkeys(risk.dims, risk.limit))
+        for name in sorted(risk.dims):
+            self.node_for(risk.step.origin).require(dim(name), "<=", risk.limit, real_only=True)
+            words = f"computes from {name} what the provider would round"
+            words += f" once that is above {risk.limit}" * bool(risk.limit)
+            self.builder.requirements[-1] = replace(self.builder.requirements[-1], words=words)
+        return program
 
     def _refuse_padding(self, program: Program, step: Step, words: str) -> None:
         """Have every request compiled at its own size, if padding reaches this step."""

@@ -1,7 +1,8 @@
-"""Keeps a repair on the CPU if the provider would leave the model's own node there.
+"""Keeps steps on the CPU where the model with fixed sizes would compute there.
 
-Such a node computes in single precision. But its repair is made of common operators, which the
-provider would take and run in halves: a Where that sets the padding would turn 1e5 into 65504.
+A node that the provider leaves to the CPU computes in single precision. But its repair is made of
+common operators, which the provider would take and run in halves: a Where that sets the padding
+would turn 1e5 into 65504. The same goes for what follows from sizes: see `passes.rounding`.
 The provider takes only static shapes, so each such step gets an operand of unknown shape.
 """
 
@@ -14,13 +15,13 @@ from dynshape._compile.ir.arithmetic import LARGEST_INT32
 from dynshape._compile.ir.facts import FLOAT32, FLOAT64, INT64, is_native
 from dynshape._compile.ir.program import Step
 from dynshape._compile.passes import Graph, Program, Tensor
+from dynshape._compile.passes.rounding import without_data
 from dynshape._compile.passes.walk import origin_of
 from dynshape._compile.rules.qdq.writer import Writer
 from dynshape._model.traverse import subgraphs
 from dynshape._plan.values import SizeTensor
 from dynshape._sizes import Point
 
-_SLICE_TAKES_STEPS = 10  # An opset.
 # Forms that QNN refuses of operators that it has: an attribute, and the values that it takes.
 _ONLY_WITH: Mapping[str, Mapping[str, Collection[object]]] = {
     **{op: {"dilations": ([1], [1, 1], [1, 1, 1])} for op in ("AveragePool", "MaxPool")},
@@ -48,28 +49,32 @@ _MAGNIFY_ROUNDING = ("GridSample", "MeanVarianceNormalization")
 def kept_off_device(graph: Graph, program: Program, bucket: Mapping[str, int]) -> Program:
     """`program` with the same inputs and outputs."""
     taken, opset = graph.target.static_operators, graph.opsets[""]
-    if taken is None or opset < _SLICE_TAKES_STEPS:
+    if taken is None or not graph.can_leave_to_cpu:
         return program
     writer = Writer(program, graph.target, opset, Point(bucket))
     # A merged graph has its sizes among its inputs.
     given: list[SizeTensor | Tensor] = [*program.size_inputs]
     given += _tensors(program, [x.name for x in program.inputs.values()])
     sizes = [x for x in given if x.dtype.kind in "iuf" and writer.count(x.shape)]
-    if not (sizes and (kept := _to_keep(graph, program, taken))):
+    if not (sizes and (kept := _to_keep(graph, program, taken) | _on_sizes(program, bucket))):
         return program
-    smallest = min(sizes, key=lambda x: (x.dtype.kind == "f", writer.count(x.shape))).name
+    smallest = min(
+        sizes, key=lambda x: (x.dtype == FLOAT64, x.dtype.kind == "f", writer.count(x.shape))
+    ).name
     static = {name for step in program.steps if step not in kept for name in step.reads()}
     static |= {*(y.name for y in program.outputs.values()), *program.watched}
-    one, start, end = "", *(writer.constant(n, INT64, (1,)) for n in (0, LARGEST_INT32))
+    one, flat, start, end = "", *(writer.constant(n, INT64, (1,)) for n in (-1, 0, LARGEST_INT32))
     for step in program.steps:
         if step not in kept:
             writer.steps.append(step)
             continue
         # A slice of everything, in steps that are known only at run time.
         one, inputs = one or _unknown_one(writer, step, smallest), [*step.inputs]
-        if ranked := [x for x in _tensors(program, inputs) if x.rank and is_native(x.dtype)]:
-            x = next((x for x in ranked if x.is_float), ranked[0])
-            inputs[inputs.index(x.name)] = writer.add(step, "Slice", x.name, start, end, start, one)
+        if native := [x for x in _tensors(program, inputs) if is_native(x.dtype)]:
+            x = min(native, key=lambda x: (not x.rank, not x.is_float))
+            name = x.name if x.rank else writer.add(step, "Reshape", x.name, flat)
+            name = writer.add(step, "Slice", name, start, end, start, one)
+            inputs[inputs.index(x.name)] = name if x.rank else writer.add(step, "Squeeze", name)
         shown = [y for y in _tensors(program, step.outputs) if y.name in static]
         hidden = {y.name: writer.name(y.name) for y in shown if writer.count(y.shape)}
         outputs = [hidden.get(name, name) for name in step.outputs]
@@ -77,6 +82,19 @@ def kept_off_device(graph: Graph, program: Program, bucket: Mapping[str, int]) -
         for name, source in hidden.items():  # What follows is the provider's again.
             writer.add(step, "Reshape", source, writer.shape_of(name), result=name)
     return writer.program(writer.steps)
+
+
+def _on_sizes(program: Program, bucket: Mapping[str, int]) -> set[Step]:
+    """The steps that follow from real sizes and no data, if the device would spoil some here."""
+    if all(bucket.get(name, limit + 1) <= limit for name, limit in program.exact_up_to.items()):
+        return set()
+    sized = {x.name for x in program.size_inputs} | program.merged_sizes
+    kept = set[Step]()
+    for step in without_data(program, program.inputs.keys() - program.merged_sizes):
+        if not sized.isdisjoint(step.reads()):
+            sized.update(step.outputs)
+            kept.add(step)
+    return kept
 
 
 def _to_keep(graph: Graph, program: Program, taken: frozenset[str]) -> set[Step]:
@@ -117,7 +135,8 @@ def _is_refused(node: NodeProto, taken: frozenset[str]) -> bool:
 
 
 def _tensors(program: Program, names: Sequence[str]) -> list[Tensor]:
-    return [x for x in map(program.tensors.get, names) if isinstance(x, Tensor)]
+    facts = (program.inputs.get(name) or program.tensors.get(name) for name in names)
+    return [x for x in facts if isinstance(x, Tensor)]
 
 
 def _unknown_one(writer: Writer, like: Step, given: str) -> str:

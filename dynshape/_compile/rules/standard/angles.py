@@ -53,8 +53,8 @@ def wave(node: Node, x: Tensor) -> Tensor:
     is_rounded = node.builder.target.saturates and x.dtype == FLOAT32
     is_narrow = product(map(_one_if_padded, x.shape)) in range(_WIDEST + 1)
     is_straight = is_rounded and is_narrow and _degree(node, x, leaves) == 1
-    dims = padded_dims(value for each in leaves for value in _values(each))
-    vectors = (each for each in leaves if any(map(has_positions, _values(each))))
+    dims = padded_dims(value for each in leaves for value in each.values)
+    vectors = (each for each in leaves if any(map(has_positions, each.values)))
     lengths = {n for each in vectors for n in each.shape if is_padded(n)}
     if not (is_straight and len(lengths) < 2 and (dims or lengths)):
         return pointwise(node, [x], within(-1, 1), keeps_zero=node.type == "Sin")
@@ -96,10 +96,6 @@ def _by_digit(
         yield [node.op("Gather", node.op(op, angles), index, axis=axis) for op in ("Cos", "Sin")]
 
 
-def _values(x: SizeTensor) -> Sequence[Scalar]:
-    return x.elements if x.along is None else [x.along]
-
-
 def _one_if_padded(size: Size) -> Size:
     return 1 if is_padded(size) else size
 
@@ -127,7 +123,7 @@ def _degree(node: Node, x: Tensor, leaves: list[SizeTensor], depth: int = 0) -> 
     """That of `x` as a polynomial in positions and real sizes. Collects their `leaves`."""
     if (known := node.builder.size_tensor(x.name)) and known.shape == x.shape:
         leaves.append(known)
-        return max(map(_degree_of, _values(known)), default=0)
+        return max(map(_degree_of, known.values), default=0)
     if not (step := node.builder.makers.get(x.name)):
         return _CURVED if known or x.padded_axes else 0
     *inputs, y = (each for each in step.facts if isinstance(each, Tensor))

@@ -1,0 +1,189 @@
+"""Finding where a device would spoil what follows from sizes and constants alone.
+
+With fixed sizes, onnxruntime computes all of that beforehand, on the CPU. In a bucket the real
+sizes are inputs, so the device computes it, perhaps in halves or with 32-bit integers. A few
+roundings do no more harm there than in any layer. But some steps magnify them: a Floor, the sine of
+a large angle, a difference of large numbers, or a division that follows an overflow.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from dynshape._compile.ir.arithmetic import largest, whole
+from dynshape._compile.ir.facts import BOOL, FLOAT64, Tensor
+from dynshape._compile.ir.program import Program, Step, as_run
+from dynshape._compile.ir.registry import Trait
+from dynshape._compile.rules.tables import is_lookup
+from dynshape._config.target import Target
+from dynshape._plan.values import EXACT_IN_SINGLE
+from dynshape._sizes import Expr, Scalar, has_positions, padded_dims, product
+
+_LEAST_HALF, _EXACT_IN_HALF, _LARGEST_HALF = 2**-14, 2048, 65504
+_LARGE = 8  # Halves up to this are within 0.004 of their numbers.
+_MOVING = {"Abs", "Clip", "Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND"}
+_MOVING |= {"Identity", "Max", "Min", "Neg", "Pad", "ReduceMax", "ReduceMin", "Relu", "Reshape"}
+_MOVING |= {"ScatterElements", "ScatterND", "Slice", "Split", "Squeeze", "Tile", "Transpose"}
+_MOVING |= {"Cast", "CastLike", "Trilu", "Unsqueeze", "Where"}
+_SUMS = {"Add", "Sub", "Sum"}
+_PRODUCTS = {"Einsum", "MatMul", "Mul"}
+_TOTALS = {"CumSum", "ReduceL1", "ReduceSum"}
+_STEPPED = {"ArgMax", "ArgMin", "Ceil", "Floor", "Hardmax", "Mod", "OneHot", "Round", "TopK"}
+_COMPARING = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_STEEP = {"Cos", "Cosh", "Exp", "Sin", "Sinh", "Tan"}
+_UNBOUNDED = {"BitShift", "ReduceProd"}
+_WIDENING = {"Pow", *_PRODUCTS, *_TOTALS, *_UNBOUNDED}
+
+
+class Risk(NamedTuple):
+    """The device may spoil this step once one of these dims passes the limit."""
+
+    step: Step
+    dims: frozenset[str]
+    limit: int
+
+
+class _Numbers(NamedTuple):
+    most: float = 1  # About the largest magnitude. Weights that were left on disk count as 1.
+    is_whole: bool = False
+    grows: bool = False  # With a dim.
+
+    @property
+    def fit_halves(self) -> bool:
+        return self.is_whole and self.most <= _EXACT_IN_HALF
+
+    @property
+    def is_mask(self) -> bool:
+        return not self.grows and (self.most >= 1e9 or self.most in (1e4, _LARGEST_HALF))
+
+
+def risk_of(program: Program, target: Target, is_packed: bool = False) -> Risk | None:
+    """If requests are packed, positions are inputs too."""
+    if not (target.saturates or target.narrows):
+        return None
+    given = {
+        x.name: padded_dims([*x.values, *x.shape])
+        for x in program.size_tensors
+        if x.is_input or (is_packed and any(map(has_positions, x.values)))
+    }
+    steps = [*without_data(program, set(program.inputs))]
+    dims = {name: own for name, own in given.items() if own}
+    for step in steps:
+        if own := frozenset[str]().union(*(dims.get(name, ()) for name in step.reads())):
+            dims |= dict.fromkeys(step.outputs, own)
+    risk = None
+    for limit in (*(EXACT_IN_SINGLE >> power for power in range(25)), 0):
+        spoilt = _spoilt(program, steps, target, limit) if limit else iter(())
+        if not (found := [step for step in spoilt if step.outputs[0] in dims]):
+            break
+        reaching = frozenset[str]().union(*(dims[step.outputs[0]] for step in found))
+        risk = Risk(found[0], reaching | (risk.dims if risk else frozenset()), limit // 2)
+    return risk
+
+
+def without_data(program: Program, inputs: set[str]) -> Iterator[Step]:
+    """The steps that none of these inputs reach, and that onnxruntime folds if sizes are fixed."""
+    data = {x.name for name, x in program.inputs.items() if name in inputs}
+    data.update(x.name for s in as_run(program.steps) for body in s.bodies for x in body.inputs)
+    for step in as_run(program.steps):
+        if step.traits & (Trait.RANDOM | Trait.DEQUANTIZES) or not data.isdisjoint(step.reads()):
+            data.update(step.outputs)
+        else:
+            yield step
+
+
+def _spoilt(program: Program, steps: Sequence[Step], target: Target, limit: int) -> Iterator[Step]:
+    """The steps that are at risk if no dim is above the limit."""
+    known = {x.name: _given(x.values, x.shape, limit) for x in program.size_tensors}
+
+    def numbers(x: Tensor, computed: _Numbers) -> _Numbers:
+        if x.dtype == BOOL:
+            return _Numbers(1, True)
+        if x.value is not None and x.dtype.kind in "iuf":
+            return _given([*x.value.flat], (), limit)
+        if x.formula is not None:
+            return _given([x.formula], x.shape, limit)
+        most = max(map(abs, x.span)) if x.span else math.inf
+        is_stored = x.name not in known and x.name not in made
+        if most < computed.most or (is_stored and most < math.inf):
+            computed = _Numbers(most, computed.is_whole)
+        return computed._replace(is_whole=computed.is_whole or not x.is_float)
+
+    made = {name for step in steps for name in step.outputs}
+    for step in steps:
+        inputs, outputs = (
+            [x for x in map(program.tensors.get, names) if isinstance(x, Tensor)]
+            for names in (step.inputs, step.outputs)
+        )
+        if not (inputs and outputs):
+            continue
+        data = [x for x in inputs if x.is_float] if step.op in _MOVING else inputs
+        data = data or [x for x in inputs if x.dtype == outputs[0].dtype] or inputs
+        data = data[:1] if step.op in _TOTALS or step.op.startswith("Gather") else data
+        operands = [numbers(x, known.get(x.name, _Numbers())) for x in data]
+        result = _result(step, data, operands, limit)
+        if step.op == "ConstantOfShape" and (element := outputs[0].uniform) is not None:
+            result = _given([element], (), limit)
+        known |= {y.name: numbers(y, result) for y in outputs}
+        if step.repair and not is_lookup(step):  # Its rule has allowed for the provider.
+            continue
+        y = outputs[0]
+        is_wide = y.formula is None and known[y.name].most > EXACT_IN_SINGLE
+        if data[0].is_float or y.is_float:
+            in_halves = target.saturates and data[0].is_float and _magnifies(step.op, operands, y)
+            if in_halves or FLOAT64 in (data[0].dtype, y.dtype):
+                yield step
+        elif is_wide and (step.op in _WIDENING or is_lookup(step)):
+            yield step
+
+
+def _given(values: Sequence[Scalar], shape: Sequence[Scalar], limit: int) -> _Numbers:
+    most = max((largest(each, limit, shape) for each in values), default=0)
+    is_whole = all(whole(each) is not None or each in (math.inf, -math.inf) for each in values)
+    return _Numbers(most, is_whole, any(isinstance(each, Expr) for each in values))
+
+
+def _result(step: Step, data: Sequence[Tensor], given: Sequence[_Numbers], limit: int) -> _Numbers:
+    op, sizes = step.op, [each.most for each in given]
+    most, grows = max(sizes), any(each.grows for each in given)
+    if op in _SUMS:
+        most = sum(sizes)
+    elif op in _PRODUCTS:
+        most = math.prod(sizes) if all(sizes) else 0
+    elif op in _TOTALS:
+        most, grows = most * largest(product(data[0].shape), limit), True
+    elif op == "Mod":
+        most, grows = sizes[1], given[1].grows
+    elif op == "Div":
+        span = data[1].span
+        most = sizes[0] / (min(map(abs, span)) if span and span[0] * span[1] > 0 else 1)
+    elif op in ("Exp", "Pow"):
+        base, exponent = (math.e, most) if op == "Exp" else sizes
+        most = math.exp(min(math.log(max(base, 1)) * exponent, 100)) if exponent else 1
+    elif op in ("Log", "Sqrt"):
+        most = math.sqrt(most) if op == "Sqrt" else math.log(most + math.e)
+    elif op in _UNBOUNDED and most > 1:
+        most = math.inf
+    stays_whole = op in _MOVING or op in _SUMS or op in _PRODUCTS or op in _TOTALS
+    is_whole = op in _STEPPED - {"Mod", "TopK"} or (stays_whole and all(x.is_whole for x in given))
+    return _Numbers(most, is_whole, grows)
+
+
+def _magnifies(op: str, given: Sequence[_Numbers], y: Tensor) -> bool:
+    """Whether a step on floats may make much of their being rounded to halves."""
+    are_whole = all(x.is_whole for x in given)
+    if op in _COMPARING:  # One exact operand is enough among whole numbers.
+        return not (are_whole and any(x.fit_halves or x.is_mask for x in given))
+    if all(x.fit_halves for x in given) and op != "Mod":
+        return False
+    if op in _STEPPED or not y.is_float:
+        return not (are_whole and y.dtype == BOOL)
+    if op in _SUMS:
+        large = [x for x in given if x.most > _LARGE and not x.is_mask]
+        return len(large) > 1 and any(x.grows for x in large)
+    if op in _STEEP or op == "Pow":
+        if given[-1].most > _LARGE:
+            return True
+    elif op in _MOVING or (op == "Mul" and are_whole):
+        return False
+    return any(x.most > _LARGEST_HALF or 0 < x.most < _LEAST_HALF for x in given)
