@@ -56,7 +56,14 @@ _LAYER = """
 """
 
 
-def layers(count=2, keys="repeated", weights="masked", causal=True, source="past_key_values"):
+def layers(
+    count=2,
+    keys="repeated",
+    weights="masked",
+    causal=True,
+    source="past_key_values",
+    wave="wave = Sin(turn)",
+):
     """The nodes from `input_ids` and `attention_mask` to `logits` and the presents."""
     text = f"""
         total = Shape<start=1>(attention_mask)  count = Shape<start=1>(input_ids)
@@ -66,7 +73,7 @@ def layers(count=2, keys="repeated", weights="masked", causal=True, source="past
         flags = Cast<to=9>(attention_mask)  kept = Unsqueeze(flags, middle)
         seen = {"And(kept, before)" if causal else "Identity(kept)"}
         bias = Where(seen, zero, lowest)
-        words = Gather(table, input_ids)  turn = Cast<to=1>(rows)  wave = Sin(turn)
+        words = Gather(table, input_ids)  turn = Cast<to=1>(rows)  {wave}
         x0 = Add(words, wave)"""
     for index in range(count):
         body = _LAYER.format(keys=KEYS[keys], weights=WEIGHTS[weights])

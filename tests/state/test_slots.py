@@ -377,3 +377,20 @@ def test_slots_run_whole_on_qnn():
     chats = chats_after(session, SOURCE, (3, 11, 6), tolerance=0.1)
     assert [together(session, chats) for _ in range(2)] == [1, 1]
     assert (session.stats().compiles, session.stats().cpu_runs) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    "wave",
+    [
+        "a = Mul(turn, turn)  b = Mul(a, a)  wave = Sin(b)",
+        "a = Mul(turn, turn)  w = Gather(table, step)  b = Mul(a, w)  c = Mul(b, a)  wave = Sin(c)",
+    ],
+    ids=["from a table", "on the CPU"],
+)
+def test_slots_keep_what_follows_from_positions_exact_on_qnn(wave):
+    warnings.filterwarnings("ignore", ".*nodes of the bucket")
+    source, keywords = decoder(wave=wave), {"dims": DIMS, "merge": True, "check": False}
+    session = dynshape.InferenceSession(source, None, [need(QNN)], **keywords)
+    chats = chats_after(session, source, (3, 21, 6), tolerance=0.1)
+    assert [together(session, chats) for _ in range(2)] == [1, 1]
+    assert (session.stats().compiles, session.stats().cpu_runs) == (2, 0)
