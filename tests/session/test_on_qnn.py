@@ -263,6 +263,45 @@ def test_a_node_that_is_left_to_the_cpu_keeps_single_precision(nodes, way, tmp_p
         np.testing.assert_allclose(got, expected, atol=1e-5 * np.abs(expected).max())
 
 
+HEADS = "float[1,2,n,4] x, float[1,1,n,4] k, float[1,1,n,2] v"
+REFUSED_FORMS = [
+    Case(f"{HEADS}, bool[1,1,n,n] m", "Attention<is_causal=1>(x, k, v, m)", 24),
+    Case(HEADS, 'Attention(x, k, v, "", "", "", [5])', 24),
+    Case("float[2,n,4] x", "LayerNormalization<axis=1>(x, x)"),
+    Case("float[2,n] x, float fill", "Pad(x, [0,-1,0,2], fill)"),
+    Case("float[1,n] x", "ReduceProd(x, [0])"),
+    Case("float[2,n,3,3] x", 'Resize<mode="linear">(x, "", [1.0,2,1,1])', 19),
+    Case(
+        "float[1,2,5,6] x, float[n,5] at",
+        "MaxRoiPool<pooled_shape=[2,2]>(x, at)",
+        values={"at": (0, 0.4)},
+    ),
+    Case(
+        "float[n,1,3] x",
+        """_, y = LSTM<hidden_size=2, direction="reverse", activations=["Sigmoid","Tanh","Relu"]>(
+        x, float[1,8,3], float[1,8,2])""",
+        outputs="y",
+    ),
+    Case(
+        "float[n] x",
+        """y = Loop(2, "", x) <body = step (int64 i, bool go, float[?] old) => (more, new) {
+        more = Identity(go); new = Concat<axis=0>(old, x) }>""",
+    ),
+]
+
+
+@pytest.mark.parametrize("case", REFUSED_FORMS, ids=lambda case: case.model.graph.node[0].op_type)
+def test_a_form_that_is_left_to_the_cpu_keeps_single_precision(case):
+    source, feeds = case.model.SerializeToString(), case.feeds({"n": 7}, np.random.default_rng(0))
+    feeds["x"] *= 1e5
+    session = dynshape.InferenceSession(source, None, [need(QNN)], dims={"n": 8}, check=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*nodes of the bucket")
+        (got,), (expected,) = (each.run(None, feeds) for each in (session, plain(source)))
+    np.testing.assert_allclose(got, expected, atol=1e-5 * np.abs(expected).max())
+    assert not session.stats().cpu_runs
+
+
 # What follows from sizes. With those fixed, onnxruntime computes it beforehand on the CPU.
 POSITIONS = """p = Shape<end=1>(old)  s = Shape<end=1>(x)  t = Add(p, s)  begin = Squeeze(p)
     end = Squeeze(t)  own = Range(begin, end, 1)  rows = Unsqueeze(own, [1])  all = Range(0, end, 1)
@@ -338,3 +377,22 @@ def test_a_core_that_halves_would_spoil_is_refused(tmp_path):
     source = on_sizes(OF_SEVERAL["rates by length"])
     with pytest.raises(dynshape.DynshapeError, match="what the provider would round"):
         dynshape.export(source, tmp_path / "core.onnx", dims=LATE, core=True, providers=[QNN])
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "k = Div(keys, total)",
+        "a = Sub(all, rows)  b = Cast<to=1>(a)  k = Mul(b, 0.25)",
+        "a = Slice(float[9], s, [9])  k = Softmax(a)",
+        "a = Less(rows, all)  b = Where(a, -3e38, 0.0)  c = Equal(b, 0.0)  k = Cast<to=1>(c)",
+    ],
+)
+def test_what_halves_only_round_of_sizes_stays_on_the_device(nodes):
+    check_positions(session := on_qnn(source := on_sizes(nodes), LATE), source)
+    assert session.stats().compiles == 1
+
+
+def test_strings_are_no_sizes(tmp_path):
+    source = Case("string[n] x", "Cast<to=1>(x)").model.SerializeToString()
+    assert dynshape.export(source, tmp_path / "out.onnx", dims={"n": 8})["sizes"] == {"n": 8}

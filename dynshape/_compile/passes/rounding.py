@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from dynshape._compile.ir.arithmetic import largest, whole
-from dynshape._compile.ir.facts import BOOL, FLOAT64, Tensor
+from dynshape._compile.ir.facts import BOOL, FLOAT64, STRING, Tensor
 from dynshape._compile.ir.program import Program, Step, as_run
 from dynshape._compile.ir.registry import Trait
 from dynshape._compile.rules.tables import is_lookup
@@ -94,7 +94,8 @@ def without_data(program: Program, inputs: set[str]) -> Iterator[Step]:
 
 def _spoilt(program: Program, steps: Sequence[Step], target: Target, limit: int) -> Iterator[Step]:
     """The steps that are at risk if no dim is above the limit."""
-    known = {x.name: _given(x.values, x.shape, limit) for x in program.size_tensors}
+    numeric = (x for x in program.size_tensors if x.dtype != STRING)
+    known = {x.name: _given(x.values, x.shape, limit) for x in numeric}
 
     def numbers(x: Tensor, computed: _Numbers) -> _Numbers:
         if x.dtype == BOOL:
@@ -184,6 +185,6 @@ def _magnifies(op: str, given: Sequence[_Numbers], y: Tensor) -> bool:
     if op in _STEEP or op == "Pow":
         if given[-1].most > _LARGE:
             return True
-    elif op in _MOVING or (op == "Mul" and are_whole):
+    elif op in _MOVING or op.endswith("Softmax") or (op == "Mul" and are_whole):
         return False
     return any(x.most > _LARGEST_HALF or 0 < x.most < _LEAST_HALF for x in given)

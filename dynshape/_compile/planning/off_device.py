@@ -12,19 +12,19 @@ from dataclasses import replace
 from onnx import NodeProto, TensorProto, helper
 
 from dynshape._compile.ir.arithmetic import LARGEST_INT32
-from dynshape._compile.ir.facts import FLOAT32, FLOAT64, INT64, is_native
+from dynshape._compile.ir.facts import BOOL, FLOAT32, FLOAT64, INT64, is_native
 from dynshape._compile.ir.program import Step
 from dynshape._compile.passes import Graph, Program, Tensor
 from dynshape._compile.passes.rounding import without_data
 from dynshape._compile.passes.walk import origin_of
 from dynshape._compile.rules.qdq.writer import Writer
-from dynshape._model.traverse import subgraphs
 from dynshape._plan.values import SizeTensor
 from dynshape._sizes import Point
 
 # Forms that QNN refuses of operators that it has: an attribute, and the values that it takes.
 _ONLY_WITH: Mapping[str, Mapping[str, Collection[object]]] = {
     **{op: {"dilations": ([1], [1, 1], [1, 1, 1])} for op in ("AveragePool", "MaxPool")},
+    **{op: {"activations": (), "clip": ()} for op in ("GRU", "LSTM")},
     "GridSample": {"mode": (b"bilinear", b"linear", b"nearest")},
     "LpPool": {"ceil_mode": (0,)},
     "Pad": {"mode": (b"constant", b"edge", b"reflect")},
@@ -43,7 +43,7 @@ _ONLY_WITH: Mapping[str, Mapping[str, Collection[object]]] = {
 }
 _ONLY_WITH_ONE_RESULT = ("BatchNormalization", "LayerNormalization", "MaxPool")
 # Halves would not do for these even if their operands were already rounded.
-_MAGNIFY_ROUNDING = ("GridSample", "MeanVarianceNormalization")
+_MAGNIFY_ROUNDING = ("GridSample", "MaxRoiPool", "MeanVarianceNormalization")
 
 
 def kept_off_device(graph: Graph, program: Program, bucket: Mapping[str, int]) -> Program:
@@ -68,6 +68,8 @@ def kept_off_device(graph: Graph, program: Program, bucket: Mapping[str, int]) -
         if step not in kept:
             writer.steps.append(step)
             continue
+        if step.op == "Max" and step.origin.op == "Attention" and static.isdisjoint(step.outputs):
+            step = replace(step, op="Identity", inputs=step.inputs[:1])  # See `above_padding`.
         # A slice of everything, in steps that are known only at run time.
         one, inputs = one or _unknown_one(writer, step, smallest), [*step.inputs]
         if native := [x for x in _tensors(program, inputs) if is_native(x.dtype)]:
@@ -104,7 +106,7 @@ def _to_keep(graph: Graph, program: Program, taken: frozenset[str]) -> set[Step]
     left = {
         origin_of(node)
         for node in graph.nodes
-        if _is_refused(node, taken) and not any(subgraphs(node))
+        if _is_refused(node, taken) or _refuses_operands(node, program)
         if not node.domain or origin_of(node) in whole
     }
     serving, wanted = set[Step](), set[str]()
@@ -121,6 +123,9 @@ def _to_keep(graph: Graph, program: Program, taken: frozenset[str]) -> set[Step]
             kept.add(step)
         if step in kept or step.op not in taken:
             unrounded.update(step.outputs)
+    # On the device, a mask of -inf would become -65504, which scores in singles can outweigh.
+    attending = {step.origin for step in kept if step.origin.op == "Attention"}
+    kept |= {step for step in serving if step.origin in attending}
     return kept if any(step.op in taken for step in kept) else set()
 
 
@@ -132,6 +137,26 @@ def _is_refused(node: NodeProto, taken: frozenset[str]) -> bool:
     return node.op_type not in taken or any(
         helper.get_attribute_value(each) not in values[each.name] for each in limited
     )
+
+
+def _refuses_operands(node: NodeProto, program: Program) -> bool:
+    facts = [*map(program.facts.get, node.input)]
+    given = {index: x for index, x in enumerate(facts) if isinstance(x, Tensor)}
+    if not (x := given.get(0)):
+        return False
+    match node.op_type:
+        case "Attention":  # Queries from the device are rounded anyway, whatever a cache holds.
+            has_flags = 3 in given and given[3].dtype == BOOL
+            return (has_flags or 6 in given) and node.input[0] in program.inputs
+        case "LayerNormalization" | "RMSNormalization":
+            axis = next((each.i for each in node.attribute if each.name == "axis"), -1)
+            return axis not in (-1, x.rank - 1)
+        case "Pad":  # A value that is not a constant, or a list of axes.
+            return (2 in given and given[2].value is None) or 3 in given
+        case "Resize":
+            y = program.facts.get(node.output[0])
+            return isinstance(y, Tensor) and y.shape[:2] != x.shape[:2]
+    return node.op_type in ("MaxRoiPool", "ReduceProd")
 
 
 def _tensors(program: Program, names: Sequence[str]) -> list[Tensor]:
