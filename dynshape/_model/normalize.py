@@ -1,6 +1,7 @@
 """The normal form of a graph: no local functions, no Constant nodes, producers first.
 
 No subgraph reuses a name of a graph around it, so a name means one value wherever it can be read.
+No two nodes share a label, even in different subgraphs.
 """
 
 import heapq
@@ -11,7 +12,7 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
 from dynshape._model.functions import inline_functions
-from dynshape._model.traverse import all_nodes, defined, inner_names, rename, subgraphs
+from dynshape._model.traverse import all_nodes, defined, inner_names, label, rename, subgraphs
 
 _CONSTANT_TYPES = {
     "value_float": np.float32,
@@ -38,6 +39,7 @@ def normalize(model: ModelProto) -> ModelProto:
     _sort(model.graph)
     _drop_overridden(model)
     _rename_shadows(model.graph, defined(model.graph), inner_names(model.graph.node))
+    _label_apart(model.graph)
     return model
 
 
@@ -82,10 +84,20 @@ def _rename_shadows(graph: GraphProto, visible: set[str], inner: set[str]) -> No
             _rename_shadows(body, visible | defined(body), inner)
 
 
+def _label_apart(graph: GraphProto) -> None:
+    """Nodes of different subgraphs may end up in one graph, and are then found by their labels."""
+    taken = set[str]()
+    inner = (each for node in graph.node for body in subgraphs(node) for each in body.node)
+    for node in (*graph.node, *all_nodes(inner)):
+        while (own := label(node).rstrip("~")) in taken:
+            node.name = f"{own}#{len(taken)}"
+        taken.add(own)
+
+
 def _lift_constants(graph: GraphProto) -> None:
     lifted = []
     for index, node in enumerate(graph.node):
-        if (value := _constant_value(node)) is not None:
+        if (value := constant_value(node)) is not None:
             graph.initializer.append(value)
             graph.initializer[-1].name = node.output[0]
             lifted.append(index)
@@ -93,7 +105,7 @@ def _lift_constants(graph: GraphProto) -> None:
         del graph.node[index]
 
 
-def _constant_value(node: NodeProto) -> TensorProto | None:
+def constant_value(node: NodeProto) -> TensorProto | None:
     if node.op_type != "Constant" or node.domain not in ("", "ai.onnx"):
         return None
     if len(node.attribute) != 1 or len(node.output) != 1:

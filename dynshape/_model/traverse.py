@@ -20,6 +20,11 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
             yield from all_nodes(body.node)
 
 
+def label(node: NodeProto) -> str:
+    """A node goes by its name, or else by its first output."""
+    return node.name or next(filter(None, node.output), "")
+
+
 def defined(graph: GraphProto) -> set[str]:
     """The names that `graph` itself gives to values, apart from those in its subgraphs."""
     names = {name for node in graph.node for name in node.output}

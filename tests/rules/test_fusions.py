@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import dynshape
+from dynshape._model.traverse import all_nodes
 from dynshape._runtime import VERSION
 from tests.rules.cases import Case
 from tests.rules.harness import agree, check_session, plain, session_for
@@ -464,3 +465,42 @@ def test_int8_values_of_a_branch_stay_signed_if_their_zero_point_lies_outside(ze
     layer += f"{LARGE_WEIGHTS}; c = Conv<pads=[1,1]>(d, w); {rounded('c', 'r', 0.11, zero)}"
     nodes = branched(f"{layer}; y = Neg(r)", "y", "out", condition)
     assert True in serve(Case("float[1,2,n] x, bool flag", nodes, outputs="out"), n=7)[1]
+
+
+def looped(nodes, result):
+    """A loop of two steps over `x`, whose body reads it as `item`."""
+    return (
+        "out = Loop(2, bool{1}, x) <body = steps (int64 i, bool on, float[n,2,6] item) => "
+        f"(still, {result}) {{ still = Identity(on); {nodes} }}>"
+    )
+
+
+@pytest.mark.parametrize("shape", ["", "; s = Shape(d)"])
+@pytest.mark.parametrize("in_loop", [False, True])
+@pytest.mark.parametrize("zero", ["Constant<value=int8 {0}>()", "Cast<to=3>(0)"])
+def test_int8_values_whose_zero_point_is_the_result_of_a_node(zero, in_loop, shape):
+    layer = f"zero = {zero}; {rounded('item', 'd', 0.02, 'zero')}; {LARGE_WEIGHTS}; "
+    layer += f"c = Conv<pads=[1,1]>(d, w); {rounded('c', 'r', 0.11, 'zero')}{shape}; "
+    layer += "y = Reshape(r, s)" if shape else "y = Neg(r)"
+    nodes = looped(layer, "y") if in_loop else f"item = Abs(x); {layer}"
+    session, matches = serve(Case("float[n,2,6] x", nodes), n=3)
+    assert True in matches
+    assert session.stats().cpu_runs == 0
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+def test_a_kernel_in_a_subgraph_of_another_stage():
+    inner = SATURATING.replace("(x,", "(item,") + "; u = Unique(x); v = ReduceMax(u); e = Div(r, v)"
+    after = re.sub(r"\b([dwcr]q?)\b", r"\g<1>2", SATURATING.replace("(x,", "(out,"))
+    case = Case("float[n,2,6] x", f"{looped(inner, 'e')}; {after}", values={"x": (0.5, 1.5)})
+    assert False in serve(case, n=3)[1]
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+def test_a_node_of_a_branch_may_have_the_name_of_one_outside():
+    nodes = branched("t = Concat<axis=0>(x, x); e = MatMul(t, float[2,2])", "e", "u", "an input")
+    case = Case("float[n,2] x, bool flag", f"{nodes}; z = ArgMax(u)")
+    for node in all_nodes(case.model.graph.node):
+        node.name = {"t": "same", "z": "same"}.get(node.output[0], "")
+    feeds = {"x": np.full((3, 2), np.nan, np.float32), "flag": np.array(True)}
+    check_session(session_for(case.model, dims={"n": 8}), feeds, plain(case.model)(feeds))

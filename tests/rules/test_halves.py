@@ -111,6 +111,13 @@ def test_between_the_stages_of_a_split_model():
     assert agree({"y": y}, plain(case.model)(feeds))
 
 
+def test_a_node_that_runs_by_its_definition_on_the_host():
+    nodes = "u = Unique(f); h = Cast<to=10>(u); y = Relu(h); z = MatMul(f, float[2,2])"
+    case = Case("float[n,2] f", nodes)
+    feeds = case.feeds({"n": 3}, np.random.default_rng(0))
+    check_session(session_for(case.model, dims={"n": 8}), feeds, plain(case.model)(feeds))
+
+
 _DIVIDED = (
     "p = Pow(d, float16{16384}); v = ReduceMean<axes=[-1]>(p); e = Add(v, float16{14336}); "
     "q = Sqrt(e); r = Div(d, q); k = Mul(r, float16[4]); y = Add(k, float16[4])"

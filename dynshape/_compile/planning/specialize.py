@@ -68,7 +68,7 @@ def specialize(
     facts = {writer.name(name): fact for name, fact in program.tensors.items()}
     if graph.target.misselects and any(type(x) is Tensor and x.rank == 5 for x in facts.values()):
         writer.expand_choices(model, program)
-    keep_from_lossy_fusions(model, graph.model.original, graph.has_new_casts, graph.target, facts)
+    keep_from_lossy_fusions(model, graph.model, graph.has_new_casts, graph.target, facts)
     return model
 
 
@@ -87,7 +87,7 @@ def host_model(graph: Graph, stage: Host) -> ModelProto:
         else:
             array = formula.evaluate(Point({}))
             model.graph.initializer.append(numpy_helper.from_array(array, formula.name))
-    keep_from_lossy_fusions(model, graph.model.original, graph.has_new_casts, None, {})
+    keep_from_lossy_fusions(model, graph.model, graph.has_new_casts, None, {})
     return model
 
 
@@ -95,7 +95,7 @@ def whole_model(graph: Graph) -> ModelProto:
     """All nodes, for any size. In a branch, the If no longer keeps the optimiser from fusing."""
     if (model := graph.model.proto) is not graph.model.original:
         model = copy_of(model)
-        keep_from_lossy_fusions(model, graph.model.original, graph.has_new_casts, None, {})
+        keep_from_lossy_fusions(model, graph.model, graph.has_new_casts, None, {})
     return model
 
 

@@ -148,7 +148,8 @@ class _Rewriter:
             return
         ends = (value.name for value in (*body.input, *body.output))
         renamed = dict(zip(ends, (*names, node.output[0]), strict=True))
-        for inner in body.node:
+        for index, inner in enumerate(body.node):
+            inner.name += f"~{index}" if index else ""
             for name in {*inner.output} - renamed.keys():
                 renamed[name] = self._name(node.output[0], name)
             inner.input[:] = [renamed.get(name, name) for name in inner.input]

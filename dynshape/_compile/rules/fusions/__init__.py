@@ -20,7 +20,6 @@ then mix the two answers, so in a graph that the CPU provider may run, all that 
 get a barrier.
 """
 
-from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
@@ -40,18 +39,18 @@ from dynshape._compile.rules.fusions.wiring import (
     QUANTIZE,
     Place,
     Wiring,
-    label,
     origin,
 )
 from dynshape._config.target import Target
-from dynshape._model.traverse import all_nodes, defined, inner_names, subgraphs
+from dynshape._model.model import Model
+from dynshape._model.traverse import all_nodes, defined, inner_names, label, subgraphs
 
 _MAX_TAKES_INTEGERS, _WITH_WHERE = 12, 9  # Opsets.
 
 
 def keep_from_lossy_fusions(
     graph: ModelProto,
-    model: ModelProto,
+    model: Model,
     has_new_casts: bool,
     target: Target | None,
     facts: Mapping[str, Fact],
@@ -74,11 +73,9 @@ def keep_from_lossy_fusions(
                 _Barriers(graph, only_cpu).reader(wiring, cast)
     if not found:
         return
-    original, *_ = originals = list(_scopes(model.graph, {}, {}))
-    apart = Counter(() if on_npu else map(origin, all_nodes(model.graph.node)))
-    # Nodes of different subgraphs may share a label. Then it is joined only if all of them are.
-    links = Counter(p.link for w in originals for p in places(w) if p.kernel and w.is_joined(p))
-    joined = {link for link, count in links.items() if count >= apart[link[0]]}
+    original, *_ = originals = list(_scopes(model.original.graph, {}, {}))
+    apart = set() if on_npu else {*map(origin, all_nodes(original.graph.node))}
+    joined = {p.link for w in originals for p in places(w) if p.kernel and w.is_joined(p)}
     found = [
         (wiring, place)
         for wiring, place in found
@@ -97,10 +94,10 @@ def keep_from_lossy_fusions(
     all_apart = any(not place.alone for place in (*changed, *own.values()))
     barriers = _Barriers(graph, only_cpu)
     lost = [*own.values(), *(p for p in places(original) if label(p.reader) not in labels)]
-    inner = {label(node) for node in all_nodes(graph.graph.node)}
-    lost += [p for wiring in originals[1:] for p in places(wiring) if label(p.reader) in inner]
+    run = _may_run(graph.graph, model.proto.graph)
+    lost += [p for wiring in originals[1:] for p in places(wiring) if origin(p.reader)[1] in run]
     lost_fusion = all_apart or any(not p.kernel and (p.before or not p.alone) for p in lost)
-    if on_cpu and _would_mix(originals, scopes, joined, lost_fusion):
+    if on_cpu and _would_mix(originals, scopes, run, lost_fusion):
         kernels = [(wiring, each[0]) for wiring in scopes for each in lossy_kernels(wiring)]
         for wiring, place in (*kernels, *found):
             barriers.add(wiring, place)
@@ -112,24 +109,30 @@ def keep_from_lossy_fusions(
         _match_signs(graph.graph, originals, barriers)
 
 
+def _may_run(graph: GraphProto, model: GraphProto) -> set[str]:
+    """The labels in all stages of a request. A branch that `graph` has left out never runs."""
+    here = {origin(node)[1] for node in all_nodes(graph.node)}
+    groups = ({origin(each)[1] for each in all_nodes([node])} for node in model.node)
+    return here.union(*filter(here.isdisjoint, groups))
+
+
 def _would_mix(
-    originals: Sequence[Wiring], scopes: Sequence[Wiring], joined: Set[Hashable], lost_fusion: bool
+    originals: Sequence[Wiring], scopes: Sequence[Wiring], run: Set[str], lost_fusion: bool
 ) -> bool:
     """Whether the model has lossy kernels, and a graph cannot give its optimised answer.
 
     What lies in another stage counts as lost, so that all stages decide alike.
     """
-    labels = {origin(node)[1] for wiring in scopes for node in wiring.graph.node}
     wanted = {
         place.link
-        for depth, wiring in enumerate(originals)
+        for wiring in originals
         for kernel in lossy_kernels(wiring)
-        if all(map(wiring.is_joined, kernel)) and (not depth or label(kernel[0].reader) in labels)
+        if all(map(wiring.is_joined, kernel)) and origin(kernel[0].reader)[1] in run
         for place in kernel
     }
     if not wanted:
         return False
-    return lost_fusion or not wanted <= joined or bool(wanted.difference(*map(_sure_links, scopes)))
+    return lost_fusion or bool(wanted.difference(*map(_sure_links, scopes)))
 
 
 def _sure_links(wiring: Wiring) -> Iterator[Hashable]:
@@ -160,12 +163,12 @@ def _match_signs(graph: GraphProto, originals: Sequence[Wiring], add: "_Barriers
     On x86 it does so for a pair of quantisers with one reader, and only then do the layers next to
     it get integer kernels, whose sums may saturate. Readers come and go with Shape and repairs.
     """
-    wanted = {link: w.becomes_unsigned(x) for w in originals for link, x in _signed_values(w)}
+    wanted = {link: w.becomes_unsigned(x) for w in originals for link, x, _ in _activations(w)}
     unsigned = {
         (wiring, name): wanted[link]
         for wiring in (_scopes(graph, {}, {}) if wanted else ())
-        for link, name in _signed_values(wiring)
-        if link in wanted
+        for link, name, zero in _activations(wiring)
+        if link in wanted and zero and zero.data_type == TensorProto.INT8
     }
     for (wiring, integers), is_unsigned in unsigned.items():
         if not (node := wiring.lone_dequantizer(integers)):
@@ -175,10 +178,13 @@ def _match_signs(graph: GraphProto, originals: Sequence[Wiring], add: "_Barriers
             add.reader(wiring, node)
         elif is_unsigned and is_shared:
             add.after(wiring, node)
+        if is_unsigned and wiring.graph is not graph:
+            for each in filter(None, (wiring.maker(integers, QUANTIZE), node)):
+                add.own_zero_point(wiring, each)
 
 
-def _signed_values(wiring: Wiring) -> Iterator[tuple[Hashable, str]]:
-    """Each link of a kernel at which an int8 activation is converted, and its integers."""
+def _activations(wiring: Wiring) -> Iterator[tuple[Hashable, str, TensorProto | None]]:
+    """Each link of a kernel at which an activation is converted, its integers and their zero."""
     for place in places(wiring):
         if place.kernel is place.reader and place.before and len(place.before) == 1:
             node, integers = place.before[0], wiring.source(place.before[0].input[0])
@@ -186,9 +192,8 @@ def _signed_values(wiring: Wiring) -> Iterator[tuple[Hashable, str]]:
             node, integers = place.reader, wiring.source(place.reader.output[0])
         else:
             continue
-        types = [each.data_type for each in map(wiring.tensor, node.input[2:]) if each]
-        if types == [TensorProto.INT8] and not wiring.is_constant(integers):
-            yield place.link, integers
+        if any(node.input[2:]) and not wiring.is_constant(integers):
+            yield place.link, integers, wiring.tensor(node.input[2])
 
 
 def _scopes(
@@ -242,6 +247,12 @@ class _Barriers:
         """Give the input of `reader` a second one, which computes nothing and is not dropped."""
         y = self._name(f"{reader.input[0]}~apart")
         wiring.insert(reader, helper.make_node("Flatten", reader.input[:1], [y], y, axis=0))
+
+    def own_zero_point(self, wiring: Wiring, quantizer: NodeProto) -> None:
+        """Copy a zero point into the subgraph that reads it. All constants were moved out."""
+        for zero in filter(None, map(wiring.tensor, quantizer.input[2:])):
+            (own := wiring.graph.initializer.add()).CopyFrom(zero)
+            own.name = quantizer.input[2] = self._name(f"{quantizer.input[2]}~own")
 
     def _name(self, name: str) -> str:
         while name in self._taken:

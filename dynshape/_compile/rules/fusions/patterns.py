@@ -16,8 +16,8 @@ from dynshape._compile.rules.fusions.wiring import (
     QUANTIZE,
     Place,
     Wiring,
-    label,
 )
+from dynshape._model.traverse import label
 
 # The optimiser may fold these into a layer before them, or into a quantiser after them.
 _AFTER_A_LAYER = MOVES | {"Add", "BatchNormalization", "Clip", "MaxPool", "Mul", "Relu"}

@@ -10,6 +10,8 @@ from onnx import GraphProto, NodeProto, TensorProto, numpy_helper
 from dynshape._compile.ir.facts import Fact, Tensor
 from dynshape._compile.ir.inference import reads
 from dynshape._model.external import is_external
+from dynshape._model.normalize import constant_value
+from dynshape._model.traverse import label
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 _ARITHMETIC = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}  # With the operand that changes nothing.
@@ -43,7 +45,7 @@ class Wiring:
     def __init__(
         self, graph: GraphProto, outer: Mapping[str, TensorProto | None], facts: Mapping[str, Fact]
     ) -> None:
-        self.graph, self.facts, self._is_inner = graph, facts, bool(outer)
+        self.graph, self.facts, self._outer = graph, facts, outer
         overridable = {value.name for value in graph.input}
         # A constant that the optimiser has yet to compute is None.
         self.constants = {**outer, **{t.name: t for t in graph.initializer}}
@@ -70,7 +72,7 @@ class Wiring:
             if node.op_type == DEQUANTIZE:
                 self._dequantizers[names[0]] = node
             elif all(name in self.constants for name in names):
-                self.constants.update(dict.fromkeys(filter(None, node.output)))
+                self.constants |= dict.fromkeys(filter(None, node.output), constant_value(node))
 
     def source(self, name: str) -> str:
         return self._aliases.get(name, name)
@@ -160,8 +162,8 @@ class Wiring:
         is_pair = maker is not None and maker.op_type == QUANTIZE
         if not (maker and is_pair and reader):
             return False
-        own = {tensor.name for tensor in self.graph.initializer}  # Not those of an outer graph.
-        is_local = not self._is_inner or own >= {*maker.input[2:], *reader.input[2:]}
+        zeros = {*map(self.source, (*maker.input[2:], *reader.input[2:]))}
+        is_local = all(map(self.is_constant, zeros)) and zeros.isdisjoint(self._outer)
         return is_local and self.uses(reader.output[0]) == 1
 
     def uses(self, name: str) -> int:
@@ -170,11 +172,6 @@ class Wiring:
     def insert(self, at: NodeProto, new: NodeProto, offset: int = 0) -> None:
         index = next(i for i, node in enumerate(self.graph.node) if node is at)
         self.graph.node.insert(index + offset, new)
-
-
-def label(node: NodeProto) -> str:
-    """A step is named after its node in the model, or else after that node's first output."""
-    return node.name or next(filter(None, node.output), "")
 
 
 def origin(node: NodeProto) -> tuple[str, str]:
