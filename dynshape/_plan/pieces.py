@@ -14,7 +14,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from dynshape._plan.values import Requirement, SizeTensor
+from dynshape._plan.values import LARGEST_INPUT, Requirement, SizeTensor
 from dynshape._sizes import Point, Size, Variable, all_dims, atom_of
 
 START = "<start of the piece>"  # As a dim: how many of the prompt's tokens come before a piece.
@@ -121,7 +121,7 @@ class Proof:
     choices: Choices | None = None
     is_half: bool = False  # Its state or its scores are float16, whatever they are cast to.
     keys: tuple[str, ...] = ()  # The state that holds keys which only a mask hides.
-    largest_query: float = 0.0  # The weights and the norms may bound the queries.
+    largest_query: float = LARGEST_INPUT  # The weights and the norms may bound the queries.
     # Otherwise the graphs for several tokens return the largest magnitude in these tensors.
     queries: tuple[str, ...] = ()
     scale: float = 1.0  # The most that multiplies a score.
@@ -142,7 +142,8 @@ class Proof:
         rows = np.moveaxis(keys, next(axes, 0), -2).astype(np.promote_types(keys.dtype, "f"))
         with np.errstate(over="ignore", invalid="ignore"):
             size, gap = (np.abs(x).sum(-1).max(initial=0) for x in (rows, rows - rows[..., :1, :]))
-        query, mask = max(query, self.largest_query), _HIDING[2 if self.is_half else 4]
+        query = query if self.queries else self.largest_query
+        mask = _HIDING[2 if self.is_half else 4]
         return not query * self.scale * max(float(size), 2 * float(gap)) < 0.99 * mask
 
 

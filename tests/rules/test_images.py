@@ -69,3 +69,5 @@ def test_samples_too_far_out_for_single_precision(mode, padding):
         feeds = {"x": floats(1, 1, 4, 50), "at": floats(1, 1, 30, 2) * factor}
         check(session, plain(source), feeds)
         assert session.stats().cpu_runs == cpu_runs
+    check(session, plain(source), feeds | {"at": floats(1, 1, 70, 2)})  # Each tile checks itself.
+    assert (session.stats().compiles, session.stats().cpu_runs) == (1, 1)

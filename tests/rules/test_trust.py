@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from onnx import numpy_helper
 
 import dynshape
 from dynshape._compile.ir.registry import Trait, all_rules
@@ -222,6 +223,79 @@ def test_so_do_those_that_the_model_makes(maker, value, reader, settings):
         check_session(session, with_one(value, place), oracle(with_one(value, place)))
 
 
+SIZE = "s = Shape(c); n = Gather(s, 2); f = Cast<to=1>(n)"
+# The same, of a tensor that is surely finite and small. Bounds on the way must not overlook them.
+OVERLOOKED = [
+    ("a = Relu(c); b = Add(a, 1.0); e = Add(b, 1e-9); d = Sub(e, 1.0); t = Div(a, d)", -1),
+    ("w = ReduceMin(c); r = Sqrt(w); t = Conv(c, r)", -1),
+    ("a = Sigmoid(x); i = Cast<to=7>(a); f = Cast<to=1>(i); t = Sqrt(f)", np.nan),
+    (f"{SIZE}; g = Mul(f, 1e-30); d = Div(c, g); t = Sub(d, d)", 1e12),
+    (f"{SIZE}; g = Mul(f, 1e38); h = Sub(g, g); big = Greater(c, 2.0); t = Where(big, h, c)", 3),
+    ("a = Flatten<axis=3>(c); g = Gemm<alpha=inf>(a, float[2,1]{1,0}); t = Unsqueeze(g, [0,1])", 0),
+]
+
+
+@pytest.mark.parametrize(("maker", "value"), OVERLOOKED)
+def test_and_those_that_a_bound_could_overlook(maker, value):
+    nodes = f"c = Conv(x, float[1,1,1,1]{{1}}); {maker}; y = ReduceMax(t); z = GlobalMaxPool(t)"
+    model = Case("float[1,1,n,2] x", nodes, outputs="y, z").model
+    session, oracle = session_for(model, dims={"n": 16}), plain(model)
+    for place in range(10):
+        check_session(session, with_one(value, place), oracle(with_one(value, place)))
+    assert session.stats().cpu_runs >= 5
+
+
+@pytest.mark.parametrize(
+    ("inputs", "nodes", "opset"),
+    [
+        *(("", f"a = {op}(c); b = Sub(1.0, a); t = Sqrt(b)", 18) for op in ("Tanh", "Sigmoid")),
+        ("", "a = Softplus(c); t = Sqrt(a)", 18),
+        ("", "t = Pad<pads=[0,0,0,0,0,0,1,0], value=nan>(c)", 10),
+        (
+            "",
+            "t = LayerNormalization(c, float[2]{1,1})",
+            18,
+        ),  # An old kernel's variance may be < 0.
+        (", float[n,3] m", "t = Attention(c, float[1,1,3,2], float[1,1,3,2], m)", 23),
+    ],
+)
+def test_a_kernel_that_may_make_a_nan_of_ordinary_numbers_is_probed(inputs, nodes, opset):
+    nodes = f"c = Conv(x, float[1,1,1,1]{{1}}); {nodes}; y = GlobalMaxPool(t)"
+    assert Padded(
+        Case(f"float[1,1,n,2] x{inputs}", nodes, opset).model, False
+    ).stage.program.watched
+
+
+@pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.parametrize(
+    ("nodes", "value"),
+    [
+        ("k = Reshape(w, [1,1,2,1]); y = ConvTranspose(x, k)", np.inf),
+        ("y = ConvTranspose(x, float[1,1,2,1]{inf,1})", 1),
+        ('y = Einsum<equation="abnk,k,abnk->ak">(x, float[2]{inf,1}, x)', 1),
+        ('y = Einsum<equation="k,k,k,k,k,abnc->ak">(w, w, w, w, w, x)', 1e9),
+    ],
+)
+def test_a_weight_that_would_make_nan_of_the_zeros_in_the_padding(nodes, value, merge):
+    model = Case("float[b,1,n,2] x, float[2] w", nodes).model
+    feeds = with_one(1, 0) | {"w": np.float32([value, 1])}
+    session = session_for(model, dims={"b": 2, "n": 8}, merge=merge)
+    check_session(session, feeds, plain(model)(feeds))
+
+
+def test_a_large_weight_of_a_subgraph_that_is_inlined():
+    table = np.ones(70_000, "f")
+    table[7] = np.nan
+    a, b = (f"g () => (float[?] t) {{ t = {op} }}" for op in ("Gather(table, i)", "Cast<to=1>(i)"))
+    choice = f"If<then_branch={a}, else_branch={b}>(bool{{1}})"
+    model = Case("int64[n] i", f"u = {choice}; y = ReduceMax(u)").model
+    model.graph.node[0].attribute[0].g.initializer.append(numpy_helper.from_array(table, "table"))
+    session = padded(model)
+    for count, ids in enumerate([[1, 2, 3], [1, 7, 3]]):
+        check_session(session, {"i": np.array(ids)}, plain(model)({"i": np.array(ids)}))
+        assert session.stats().cpu_runs == count
+
+
 @pytest.mark.parametrize("settings", [{}, {"merge": True}], ids=str)
 @pytest.mark.parametrize("reader", [*READERS, "ReduceMax(t, [2])"])
 def test_so_does_an_overflow_of_float16(reader, settings):
@@ -420,7 +494,7 @@ REPEATING = {
 
 @pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
 @pytest.mark.parametrize("kind", REPEATING)
-def test_an_overflow_in_any_step_of_a_loop_is_reported(kind):
+def test_an_overflow_in_any_step_of_a_loop_is_reported(kind, tmp_path):
     more = "q = ReduceSum<keepdims=0>(k) more = Less(q, most)" if kind == "open" else ""
     text = f"""g (float[1,1,n,2] x) => (z) {{ {REPEATING[kind]} {{ {CUBED} {more} }}> }}"""
     constants = {"start": np.full((1, 1, 1, 1), 1e12, "f"), "most": np.array(3e38, "f")}
@@ -430,3 +504,8 @@ def test_an_overflow_in_any_step_of_a_loop_is_reported(kind):
     for count, (value, place) in enumerate([(1, 0), *((1e14, place) for place in range(10))]):
         check_session(session, with_one(value, place), oracle(with_one(value, place)))
         assert (session.stats().compiles, session.stats().cpu_runs) == (1, count)
+    if kind != "open":  # No graph for every provider can hold that one.
+        dynshape.export(model.SerializeToString(), tmp_path / "z.onnx", dims={"n": 8})
+        exported = plain(onnx.load(tmp_path / "z.onnx"))
+        assert_same(exported(with_one(1, 0))["z"], oracle(with_one(1, 0))["z"])
+        assert exported(with_one(1e14, 9)) is None

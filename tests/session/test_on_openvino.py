@@ -49,6 +49,17 @@ def test_integers_that_only_the_bucket_would_round(node, dtype):
         assert session.stats().cpu_runs == cpu_runs
 
 
+def test_a_check_for_nan_in_a_branch():
+    source = model(
+        "g (float[1, 1, n, 2] x) => (z) <float most = {99}> {"
+        "total = ReduceSum<keepdims = 0>(x) c = Less(total, most) z = If<"
+        "then_branch = a () => (float[?, ?, ?, ?] k) "
+        "{ q = Mul(x, x) u = MaxPool<kernel_shape = [2, 1]>(q) k = ReduceSum(u) },"
+        "else_branch = b () => (float[?, ?, ?, ?] v) { v = ReduceSum(x) }>(c) }"
+    )
+    check_on_openvino(source, {"x": floats(1, 1, 5, 2)})
+
+
 def test_a_mean_of_integers_of_both_signs():
     source = model("g (int64[n] x) => (y) { y = ReduceMean(x) }")
     check_on_openvino(source, {"x": np.array([-7, 20, 2])})

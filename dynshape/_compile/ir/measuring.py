@@ -16,6 +16,7 @@ from dynshape._compile.ir.facts import BOOL, FLOAT32, INT64, Axis, DType, Fact, 
 from dynshape._compile.ir.lowering import Lowering
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import Program, Step, as_run
+from dynshape._compile.ir.repairs import filled
 from dynshape._plan.values import EXACT_IN_SINGLE
 from dynshape._sizes import (
     Atom,
@@ -125,7 +126,8 @@ def check_below(node: Node, x: Tensor, most: Scalar) -> None:
     """Raise the failure flag unless each real element has a magnitude below `most`."""
     if node.builder.conditional:
         raise Leak("its repair must check the data, which a subgraph cannot do")
-    low, high = (node.op(op, x, keepdims=0) for op in ("ReduceMin", "ReduceMax"))
+    x = filled(node, x, 0)  # Without their rules, these claim nothing, and each tile checks itself.
+    low, high = (node.raw(op, [], x, keepdims=0) for op in ("ReduceMin", "ReduceMax"))
     check_in_graph(node, node.op("Less", node.constant([-most], x.dtype), low))
     check_in_graph(node, node.op("Less", high, node.constant([most], x.dtype)))
 

@@ -88,10 +88,11 @@ def in_type(span: Span | None, dtype: DType) -> Span | None:
         limit = float(np.finfo(dtype).max)
         if any(math.isfinite(bound) and abs(bound) > limit for bound in span):
             return None
+        low, high = (float(dtype.type(bound)) for bound in span)
         if span[0] == span[1]:
-            return (float(dtype.type(span[0])),) * 2
-        tiny = float(np.finfo(dtype).tiny)
-        return 0 if 0 < span[0] < tiny else span[0], 0 if -tiny < span[1] < 0 else span[1]
+            return low, high
+        low, high, tiny = min(low, span[0]), max(high, span[1]), float(np.finfo(dtype).tiny)
+        return 0 if 0 < low < tiny else low, 0 if -tiny < high < 0 else high
     limits = np.iinfo(dtype)
     if not limits.min <= span[0] <= span[1] <= limits.max:
         return None

@@ -14,7 +14,7 @@ import numpy as np
 
 from dynshape._compile.ir import spans
 from dynshape._compile.ir.dependence import Claims
-from dynshape._compile.ir.facts import FINITE, FLOAT32, FLOAT64, INT64, STRING, Fact, Tensor
+from dynshape._compile.ir.facts import FLOAT32, FLOAT64, INT64, STRING, Fact, Tensor
 from dynshape._compile.ir.program import Step, nested
 from dynshape._compile.rules.special_values import PASSING_INFINITY, presumed_span
 from dynshape._sizes import Size
@@ -79,7 +79,7 @@ class Magnitudes:
         """Whether a node may make an infinity of finite numbers, even in single precision."""
         results = [y for y in node.outputs if isinstance(y, Tensor) and y.is_float]
         if not results or node.op in PASSING_INFINITY - {"Cast"}:
-            return False
+            return _factor(node) == math.inf
         most = max(map(self.of, results))
         if node.op in _MEANS:
             most *= _terms(node)
@@ -93,7 +93,7 @@ class Magnitudes:
         return not most / (1 + float(kind.eps) / 8) <= float(kind.max)  # So little is rounded off.
 
     def _bound(self, y: Tensor) -> _Bound:
-        if math.isfinite(most := spans.absolute(y.span or FINITE)[1]):
+        if math.isfinite(most := spans.absolute(presumed_span(y))[1]):
             return _Bound(most)
         if not y.is_float:
             return _Bound(math.inf if y.dtype == STRING else 256.0**y.dtype.itemsize)
@@ -158,8 +158,10 @@ def _number(x: Fact | None) -> float:
 def _factor(node: Claims) -> float:
     """The most that a node's parameters can multiply by, such as Gemm's alpha or what Pad adds."""
     lists = (each if isinstance(each, list) else [each] for each in node.parameters.values())
-    floats = (x for each in lists for x in each if isinstance(x, float) and math.isfinite(x))
-    return math.prod(max(abs(x), 1) for x in floats)
+    floats = [abs(x) for each in lists for x in each if isinstance(x, float)]
+    if node.op != "Clip" and not all(map(math.isfinite, floats)):
+        return math.inf
+    return math.prod(max(x, 1) for x in floats if x < math.inf)
 
 
 def _attended(node: Claims) -> list[Tensor]:

@@ -87,7 +87,7 @@ class Screening:
         self.operands: list[tuple[Step, Tensor]] = []
         target, outermost = builder.target, set(program.steps)
         if read and not (target.is_npu and target.saturates and not target.portable):  # No NaN.
-            is_doubted = self._doubts(builder, weights)
+            is_doubted = self._doubts(builder, weights, [step for step, _ in read])
             # In a subgraph, a loop's variables hide where an operand comes from.
             self.operands += {
                 (step.claims, x.name): (step, x)
@@ -95,12 +95,17 @@ class Screening:
                 if (is_doubted(step, x) if step in outermost else step.mixes)
             }.values()
 
-    def _doubts(self, builder: Builder, weights: Weights) -> Callable[[Step, Tensor], bool]:
+    def _doubts(
+        self, builder: Builder, weights: Weights, readers: list[Step]
+    ) -> Callable[[Step, Tensor], bool]:
         """A test of whether a step's operand may hold a number that it must not get."""
         target, largest = builder.target, weights.among(self._reached)
-        unknown = {name for name, most in largest.items() if most == math.inf}
         largest |= dict.fromkeys(self._reached.intersection(self._program.inputs), LARGEST_INPUT)
         magnitudes = Magnitudes(builder.steps, lambda name: largest.get(name, math.inf))
+        # No step makes a weight, a constant of a subgraph, or a float that follows from sizes.
+        given = (x for step in (*self._followed, *readers) for x in step.claims.inputs)
+        stored = (x for x in given if _is_float(x) and x.name not in builder.makers)
+        unknown = {x.name for x in stored if magnitudes.of(x) == math.inf}
         infinite = {*self.inputs[0]}
         rounds = target.portable or target.saturates or not target.widens
         for step in self._followed:
@@ -156,7 +161,7 @@ def probe(node: Node, reader: Step, x: Tensor) -> Tensor:
     """A tensor to watch. It holds a NaN if `x` has a real element that `reader` must not get."""
     node.pointwise(x)
     with node.repairing("check for NaN and infinity", *x.shape):
-        y = widened(node, filled(node, x, 0))
+        y = widened(node, filled(node, x.but(value=None), 0))  # Or no step would make it.
         if not mixes_infinity(reader, x):
             return y
         return node.op("Sqrt", node.op("Sub", largest_operand(reader, x), node.op("Abs", y)))
@@ -165,7 +170,12 @@ def probe(node: Node, reader: Step, x: Tensor) -> Tensor:
 def probe_in_subgraph(node: Node, program: Program, reader: Step, x: Tensor) -> Tensor:
     """Like `probe`, at the end of the subgraph that holds `reader`. Raises `Leak` if it cannot."""
     around = [step for step in nested(program.steps) if reader in nested([step])][:-1]
-    if node.builder.target.closed_loops and any(b.inputs for step in around for b in step.bodies):
+    target = node.builder.target  # The Loop that stands for a Scan reads that graph in any case.
+    if (
+        target.closed_loops
+        and not target.lacks_scan
+        and any(b.inputs for step in around for b in step.bodies)
+    ):
         raise Leak("the provider cannot compile a loop that reads the graph around it")
     with node.builder.subgraph(is_apart=True) as steps:
         y = probe(node, reader, x.but(refill=None))

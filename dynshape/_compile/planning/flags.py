@@ -53,7 +53,7 @@ class _Flag:
         self,
         graph: GraphProto,
         watched: Mapping[str, DType],
-        scores: Collection[str] = (),
+        scores: Collection[str] | None = None,
         terms: Sequence[str] = (),
     ) -> None:
         """Give a graph one more output, from its last node: `terms` plus the means."""
@@ -64,8 +64,10 @@ class _Flag:
                 terms.append(emit("Identity", self._out_of(node, inner, graph)))
         for name, dtype in own.items():
             # OpenVINO cuts its graph at a scalar mean. After attention, that avoids a crash of
-            # its compiler. Before a softmax and an IsNaN, it would join the parts into a cycle.
-            mean = emit("Flatten", emit("ReduceMean", name, keepdims=int(name in scores)), axis=0)
+            # its compiler. Before a softmax and an IsNaN, it would join the parts into a cycle,
+            # and in a subgraph, which names no `scores`, it would fail to compile.
+            is_scalar = scores is not None and name not in scores
+            mean = emit("Flatten", emit("ReduceMean", name, keepdims=int(not is_scalar)), axis=0)
             terms.append(mean if dtype == FLOAT32 else emit("Cast", mean, to=TensorProto.FLOAT))
         total = reduce(partial(emit, "Add"), terms or [emit("Constant", value=_number(0))])
         graph.output.append(_declared(total))

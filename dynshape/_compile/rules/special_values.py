@@ -6,18 +6,30 @@ from collections.abc import Iterator, Mapping, Sequence
 from onnx import NodeProto
 
 from dynshape._compile.ir import spans
-from dynshape._compile.ir.arithmetic import is_positive
-from dynshape._compile.ir.facts import FINITE, STRING, Fact, Leak, Span, Tensor, scalars
+from dynshape._compile.ir.arithmetic import is_positive, whole
+from dynshape._compile.ir.facts import (
+    FINITE,
+    FLOAT32,
+    STRING,
+    Fact,
+    Leak,
+    Span,
+    Tensor,
+    hull,
+    scalars,
+)
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import Step, nested
+from dynshape._compile.ir.registry import Trait
 from dynshape._model.traverse import all_nodes
-from dynshape._sizes import padded_dims
+from dynshape._sizes import Call, Expr, Scalar, atom_of, padded_dims
 
 _SELECTING = {"GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin", "TopK"}
 _ORDERING = _SELECTING | {"ArgMax", "ArgMin", "Hardmax", "MaxRoiPool", "Normalizer"}
 _ORDERING |= {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"}
 _MIXING = {"DeformConv", "GridSample", "MaxRoiPool", "RoiAlign"}
-_MIXING |= {"Attention", "Einsum", "GroupQueryAttention", "LinearAttention"}
+_WEIGHING_ZEROS = {"ConvTranspose", "Einsum"}  # Even a constant may meet the padding's zeros.
+_MIXING |= _WEIGHING_ZEROS | {"Attention", "GroupQueryAttention", "LinearAttention"}
 _RESIZING = {"Resize", "Upsample"}
 
 # These can make NaN or infinity of finite numbers. Some have a function that says when they do not.
@@ -32,7 +44,9 @@ _UNBOUNDED: dict[str, spans.Bound | None] = {
     **dict.fromkeys(("ReduceLogSum", "ReduceProd", "CumProd", "Inverse", "BitCast")),
     **dict.fromkeys(("Constant", "ConstantOfShape", "MeanVarianceNormalization")),
 }
-_POSITIVE: Span = (1e-20, math.inf)
+_ON_SIZES: dict[str, spans.Bound] = {"add": spans.added, "multiply": spans.multiplied}
+_ON_SIZES |= {"divide": spans.divided, "sqrt": spans.rooted}
+_ANY_SIZE: Span = (1, 2.0**40)
 LARGEST_OPERAND = 4e9  # A sum of products of three such numbers stays finite.
 _LARGEST_SINGLE = 3.4028234e38
 # These make no NaN of an infinity, and do not overflow.
@@ -79,6 +93,8 @@ def _ordered_bias(step: Step) -> Tensor | None:
 
 def largest_operand(step: Step, x: Tensor) -> float:
     """The most that a step which mixes infinity may be given, or it might overflow by itself."""
+    if step.op == "Einsum" and len(step.inputs) > 3:
+        return float(LARGEST_OPERAND ** (3 / len(step.inputs)))
     is_factor = not step.claims.band or x.name in step.claims.band.factors
     return LARGEST_OPERAND if is_factor else _LARGEST_SINGLE
 
@@ -103,8 +119,12 @@ def sensitive_operands(step: Step, tensors: Mapping[str, Fact]) -> Iterator[Tens
         own, band = step.claims.inputs[: None if step.op == "Einsum" else 3], step.claims.band
         if bias := _ordered_bias(step):  # It may hide all keys after a cached one that is NaN.
             own = [*step.claims.inputs[:4], bias]
+        if step.claims.op == "ConvTranspose":
+            own = own[1:2]
         for x in map(tensors.get, band.sources) if band else own:
-            if isinstance(x, Tensor) and x.is_float and x.value is None and 0 not in x.shape:
+            if not (isinstance(x, Tensor) and x.is_float) or 0 in x.shape:
+                continue
+            if x.value is None or (step.op in _WEIGHING_ZEROS and not (band or scalars(x))):
                 yield x
 
 
@@ -118,8 +138,9 @@ def follow_suspects(node: Node, read: Sequence[Fact], steps: Sequence[Step], kno
     inherits = len(suspects) > known or any(x.name in suspects or _is_special(x) for x in given)
     if node.claims.band or not (inherits or _makes_special(node, given)):  # A band is checked.
         return
-    results = (y for y in node.claims.outputs if isinstance(y, Tensor))
-    suspects.update(y.name for y in results if y.is_float and not y.span)
+    results = (y for y in node.claims.outputs if isinstance(y, Tensor) and y.is_float)
+    is_heavy = Trait.HEAVY in node.operator.traits  # Its span may overlook its weights.
+    suspects.update(y.name for y in results if is_heavy or not y.span)
     for inner in nested(each for step in steps for body in step.bodies for each in body.steps):
         if inner.mixes and not all(x.span for x in sensitive_operands(inner, {})):
             raise Leak(f"a NaN or an infinity of its own may reach the {inner.claims.op} in it")
@@ -132,17 +153,29 @@ def _is_special(x: Tensor) -> bool:
 
 def _makes_special(node: Node, inputs: Sequence[Tensor]) -> bool:
     if node.type in ("Cast", "CastLike"):  # Its result then lacks a span only if it overflows.
-        return inputs[0].dtype == STRING or bool(inputs[0].span)
+        wraps = node.parameters.get("saturate") == 0
+        return inputs[0].dtype == STRING or bool(inputs[0].span) or wraps
     if node.type not in _UNBOUNDED:
-        return node.parameters.get("epsilon") == 0
+        return bool(node.parameters.get("epsilon", 1) <= 0)
     bound = _UNBOUNDED[node.type]
     return not (bound and bound(*map(presumed_span, inputs)))
 
 
 def presumed_span(x: Tensor) -> Span:
     """A tensor that is no suspect has finite real elements, even if its padding has not."""
-    is_of_sizes = x.value is not None and all(map(is_positive, x.value.flat))
-    return x.span or (_POSITIVE if is_of_sizes else FINITE)
+    if x.span or x.value is None or not all(map(is_positive, x.value.flat)):
+        return x.span or FINITE
+    return hull(*map(_span_of_positive, x.value.flat)) or FINITE
+
+
+def _span_of_positive(value: Scalar) -> Span | None:
+    if not isinstance(value, Expr):
+        return value, value
+    if whole(value) is not None or not isinstance(atom := atom_of(value), Call):
+        return _ANY_SIZE
+    parts = [*map(_span_of_positive, atom.args)]
+    span = _ON_SIZES.get(atom.function, hull)(*parts) if all(parts) else None
+    return spans.in_type(span, FLOAT32)
 
 
 def may_divide_by_repaired_zero(nodes: Sequence[NodeProto]) -> bool:

@@ -35,7 +35,8 @@ def cast_to(node: Node, x: Tensor, *, to: int, **rounding: Any) -> Tensor:
     if x.dtype == STRING:
         x = filled(node, x, "0")
     y = node.emit(x.axes, x).but(dtype=dtype)
-    span = x.span
+    # A span overlooks NaN, which as an integer lies outside it and shows in no check.
+    span = None if x.is_float and not y.is_float else x.span
     if not span and x.dtype.kind in "biu":
         span = lowest(x.dtype), highest(x.dtype)
         # Only half precision can overflow, and zeros in the padding do not.

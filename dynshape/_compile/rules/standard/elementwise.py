@@ -38,6 +38,7 @@ from dynshape._sizes import at_least, call, maximum, minimum, product, typical
 
 POINTWISE = Trait.POINTWISE | Trait.FACTORED | Trait.EMPTY
 _ARITHMETIC = POINTWISE | Trait.INFALLIBLE | Trait.KEEPS_NAN
+_SLIP = 4e-6  # Kernels pass the ends of a function's range, so sqrt(1 - tanh(x)) may be NaN.
 
 
 def pointwise(
@@ -154,11 +155,12 @@ elementwise("Round", span=any_finite, known=_NEAREST, keeps_zero=True)
 elementwise("Reciprocal", span=spans.inverted, known=_INVERSE)
 elementwise("Log", span=spans.logged)
 elementwise("Relu", span=rising(lambda a: max(a, 0)), known=_RECTIFIED, keeps_zero=True)
-elementwise("Tanh", "Erf", span=within(-1, 1), keeps_zero=True, keeps_nan=True)
-elementwise("Sign", "Softsign", span=within(-1, 1), keeps_zero=True)
-elementwise("Sigmoid", span=within(0, 1), keeps_nan=True)
+elementwise("Tanh", "Erf", span=within(-1 - _SLIP, 1 + _SLIP), keeps_zero=True, keeps_nan=True)
+elementwise("Sign", span=within(-1, 1), keeps_zero=True)
+elementwise("Softsign", span=within(-1 - _SLIP, 1 + _SLIP), keeps_zero=True)
+elementwise("Sigmoid", span=within(0, 1 + _SLIP), keeps_nan=True)
 elementwise("HardSigmoid", span=within(0, 1))
-elementwise("Softplus", span=within(0, math.inf))
+elementwise("Softplus", span=within(-_SLIP, math.inf))
 elementwise("Gelu", span=any_finite, keeps_zero=True, keeps_nan=True)
 elementwise("LeakyRelu", "Mish", "HardSwish", "Swish", "Asinh", span=any_finite, keeps_zero=True)
 elementwise("Elu", "Selu", "Celu", "Atan", span=any_finite)  # QNN gives up to 1e-4 for 0.
