@@ -312,6 +312,7 @@ OF_ONE_INTEGER = {
         bucket = Where(near, far, i)  odd = Mod(bucket, 2)  k = Cast<to=1>(odd)""",
     "an overflow": "a = Pow(total, 7.0)  k = Log(a)",
     "a wide integer": "a = Pow(s, 17)  b = Mod(a, 7)  k = Cast<to=1>(b)",
+    "a remainder": "a = Add(all, rows)  b = Mod(a, 7)  k = Cast<to=1>(b)",
     "a floor": "a = Mul(at, 0.3333333)  b = Floor(a)  k = Mod<fmod=1>(b, 2.0)",
 }
 OF_SEVERAL = {
@@ -323,6 +324,7 @@ OF_SEVERAL = {
     "a sum": """a = ConstantOfShape<value = float[1] {100000}>(s)  b = ReduceSum(a)
         k = Div(b, 100000.0)""",
     "a wide integer": "a = Pow(rows, s)  b = Mod(a, 7)  k = Cast<to=1>(b)",
+    "a remainder": "a = Add(s, 4)  b = Add(all, rows)  c = Mod(b, a)  k = Cast<to=1>(c)",
     "doubles": """a = Cast<to=11>(rows)  b = Add(a, double{1e9})  c = Div(b, double{7})
         d = Sub(c, double{142857142})  k = Cast<to=1>(d)""",
 }

@@ -128,13 +128,13 @@ def _spoilt(program: Program, steps: Sequence[Step], target: Target, limit: int)
         known |= {y.name: numbers(y, result) for y in outputs}
         if step.repair and not is_lookup(step):  # Its rule has allowed for the provider.
             continue
-        y = outputs[0]
+        y, is_rounded = outputs[0], target.rounds_integers and step.op in ("Div", "Mod")
         is_wide = y.formula is None and known[y.name].most > EXACT_IN_SINGLE
         if data[0].is_float or y.is_float:
             in_halves = target.saturates and data[0].is_float and _magnifies(step.op, operands, y)
             if in_halves or FLOAT64 in (data[0].dtype, y.dtype):
                 yield step
-        elif is_wide and (step.op in _WIDENING or is_lookup(step)):
+        elif is_rounded or (is_wide and (step.op in _WIDENING or is_lookup(step))):
             yield step
 
 

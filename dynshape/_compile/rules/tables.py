@@ -36,7 +36,7 @@ _LIMITS = [1 << power for power in range(14, 7, -1)]  # For a dim.
 def tabulated(node: Node, y: Tensor) -> Tensor:
     """The result of a node, read from a table if the provider would round it on the way."""
     builder, leaves = node.builder, list[Tensor]()
-    if y.value is not None or y.formula is not None or y.dtype == BOOL or not _is_at_risk(node, y):
+    if y.value is not None or y.dtype == BOOL or not _is_at_risk(node, y):
         return y
     if not _follows(builder, node.claims, leaves, [_MOST_NODES]) or not leaves:
         return y
@@ -60,7 +60,7 @@ def tabulated(node: Node, y: Tensor) -> Tensor:
         index = _as_index(node, x, values)
         if start:
             index = node.raw("Add", x.axes, index, node.constant(-start, index.dtype))
-        return node.raw("Gather", y.axes, table, index).but(span=y.span)
+        return node.raw("Gather", y.axes, table, index).but(span=y.span, formula=y.formula)
 
 
 def is_lookup(step: Step) -> bool:
@@ -70,6 +70,10 @@ def is_lookup(step: Step) -> bool:
 def _is_at_risk(node: Node, y: Tensor) -> bool:
     target, given = node.builder.target, [x for x in node.claims.inputs if isinstance(x, Tensor)]
     if not (target.saturates or target.narrows) or node.claims.op not in _FOLLOWED:
+        return False
+    if target.rounds_integers and node.type in ("Div", "Mod") and not y.is_float:
+        return y.name in node.builder.makers  # The host divides a vector of positions.
+    if y.formula is not None:
         return False
     makers = (node.builder.makers.get(x.name) for x in given)
     if any(each and is_lookup(each) for each in makers):
