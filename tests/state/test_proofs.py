@@ -112,6 +112,10 @@ LOOK_BACK = {
         "weights": """d = Sub(keys, rows)  f = Cast<to=1>(d)  decay = Sigmoid(f)
             on = Cast<to=1>(causal)  kept = Mul(on, scores)  w = Mul(kept, decay)"""
     },
+    "values from a cache that may not be finite": {
+        "x": "e = Exp(words)  x = Log(e)",
+        "sum": "values = MatMul(all, wq)  a = MatMul(w, values)",
+    },
     "einsum": {"sum": 'a = Einsum<equation="bqk,bkd->bqd">(w, all)'},
     "a table of positions": {"x": "place = Gather(places, own)  x = Add(words, place)"},
     "a table that the length chooses": {
@@ -144,6 +148,18 @@ LOOK_AHEAD = {
     "a division by 0 at a later key": {
         "weights": f"""{added("low")}  u = Softmax(masked)  d = Sub(keys, rows)  e = Sub(d, i6)
             f = Cast<to=1>(e)  w = Div(u, f)"""
+    },
+    "values that a later key makes infinite": {
+        "sum": """d = Sub(keys, i6)  e = Sub(d, v2)  f = Cast<to=1>(e)  g = Unsqueeze(f, v1)
+            values = Div(all, g)  b = MatMul(w, values)  a = Tanh(b)"""
+    },
+    "a weight that one key divides by 0": {
+        "sum": """d = Sub(keys, i6)  e = Sub(d, v2)  f = Cast<to=1>(e)  g = Div(w, f)
+            b = MatMul(g, all)  a = Tanh(b)"""
+    },
+    "a third factor that is infinite at a later key": {
+        "sum": """d = Sub(keys, rows)  e = Sub(d, i6)  f = Cast<to=1>(e)  g = Reciprocal(f)
+            a = Einsum<equation="bqk,qk,bkd->bqd">(w, g, all)"""
     },
     "smoothed weights": {"weights": f"{added('low')}  u = Softmax(masked)  w = Add(u, f1)"},
     "keys that the data hides": {

@@ -18,8 +18,9 @@ from dynshape._compile.proofs.flow import (
     kind_of,
     output_of,
 )
-from dynshape._compile.proofs.prover import SLICE, PieceRelation, Prover, rule
+from dynshape._compile.proofs.prover import CARRIED, SLICE, PieceRelation, Prover, rule
 from dynshape._compile.rules.halves import mentions_halves
+from dynshape._compile.rules.special_values import PASSING_INFINITY
 from dynshape._compile.rules.standard.contraction import labels_of
 from dynshape._plan.pieces import Test
 from dynshape._sizes import Size, all_dims, equal
@@ -36,6 +37,7 @@ _KEEPING_SCALE = (
     *("Cast", "Mul", "Div", "Neg", "Tanh", "Relu", "LeakyRelu"),
 )
 _CHOOSING = ("Max", "Min", "Clip", "Where", "Concat", "Split", "Tile")
+_KEEPING_FINITE = {*PASSING_INFINITY, *_PRODUCTS, *QUANTIZERS, "Add", "Sub", "Mul"}
 # The position of the cached keys, and those of any weights that the operator applies to queries.
 _ATTENDING: dict[str, tuple[int, tuple[int, ...]]] = {
     "Softmax": (0, ()),
@@ -150,8 +152,12 @@ def weighed(prover: Prover, node: NodeProto) -> list[PieceRelation]:
             raise Unproven
     if any(prover.context_axes(n) != axes for n, axes in zip(node.input, summed, strict=True)):
         raise Unproven
-    if not any(_is_cleared(prover, node, name) for name in node.input):
+    factors = [*node.input]
+    if not (zero := next((name for name in factors if _is_cleared(prover, node, name)), None)):
         raise Unproven("sums over keys that no mask is known to hide")
+    factors.remove(zero)
+    for name in factors:
+        _need_zero_kept(prover, node, "Mul", name)
     return [SLICE]
 
 
@@ -223,7 +229,7 @@ def _is_cleared(prover: Prover, reader: NodeProto, name: str) -> bool:
         )
         zero = next((each for each in factors if _is_cleared(prover, reader, each)), None)
         if zero and kind in ("Mul", "Div"):
-            _need_zero_kept(prover, reader, node, inputs[inputs[0] == zero])
+            _need_zero_kept(prover, reader, kind, inputs[inputs[0] == zero])
         return zero is not None
     if kind != "Where":
         return False
@@ -236,16 +242,29 @@ def _is_cleared(prover: Prover, reader: NodeProto, name: str) -> bool:
     return True
 
 
-def _need_zero_kept(prover: Prover, reader: NodeProto, node: NodeProto, other: str) -> None:
-    """Require that a Mul or a Div by `other` makes no NaN of a 0 that no piece computes."""
-    flow, host = prover.flow, prover.host
-    if not (prover.token_axes(other) and prover.context_axes(other)):
+def _need_zero_kept(prover: Prover, reader: NodeProto, op: str, name: str) -> None:
+    """Require that a Mul or a Div by this tensor makes no NaN of a 0 that no piece computes."""
+    flow, host, name = prover.flow, prover.host, prover.flow.source(name)
+    x, has_keys = flow.tensor(name), bool(prover.context_axes(name))
+    has_pairs = has_keys and bool(prover.token_axes(name))
+    node = flow.makers.get(name)
+    inputs = [*filter(None, node.input if node else ())]
+    # What continues a cache becomes state, which the session checks.
+    is_cache = any(prover.known[each].relation is CARRIED for each in inputs)
+    if not x.is_float or (op == "Mul" and (is_cache or name in flow.graph.constants)):
         return
-    if other in prover.computable:
-        zero = host.op(node.op_type, host.constant(0, flow.tensor(other).dtype), host.shared(other))
-        _need_masked(prover, reader, "cleared", zero, other)
-    elif node.op_type == "Div" or flow.is_suspect(other):
-        raise Unproven("hides later keys by a product with 0, which may be NaN")
+    is_safe = op == "Mul" and not flow.is_suspect(name)
+    if name in prover.computable and (prover.computable[name] or not is_safe):
+        zero = host.op(op, host.constant(0, x.dtype), host.shared(name))
+        if has_pairs:
+            _need_masked(prover, reader, "cleared", zero, name)
+        else:
+            prover.check("zero", zero, f"{origin_of(reader)} would make NaN of a hidden key's 0")
+    elif not is_safe:
+        if op == "Div" or has_pairs or not has_keys or kind_of(node) not in _KEEPING_FINITE:
+            raise Unproven("hides later keys by a product with 0, which may be NaN")
+        for each in inputs:  # It may only be a suspect because the cache is.
+            _need_zero_kept(prover, reader, op, each)
 
 
 def _need_masked(prover: Prover, node: NodeProto, test: Test, mask: str | None, like: str) -> None:
@@ -358,6 +377,7 @@ def _need_caches(prover: Prover, node: NodeProto, qkv: list[str], pasts: list[st
         or any(map(prover.token_axes, caches))
     ):
         raise Unproven
+    _need_zero_kept(prover, node, "Mul", caches[-1])
     return lengths.pop()
 
 
