@@ -504,3 +504,20 @@ def test_a_node_of_a_branch_may_have_the_name_of_one_outside():
         node.name = {"t": "same", "z": "same"}.get(node.output[0], "")
     feeds = {"x": np.full((3, 2), np.nan, np.float32), "flag": np.array(True)}
     check_session(session_for(case.model, dims={"n": 8}), feeds, plain(case.model)(feeds))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "zero", "end"),
+    [
+        ("float[1,2,n] x", "uint8{128}", "y = Neg(r)"),
+        ("float[n,2,6] x", "int8{0}", "s = Shape(d); y = Reshape(r, s)"),
+    ],
+    ids=["a repair", "a Shape"],
+)
+def test_two_quantisers_stay_apart_if_their_readers_change(inputs, zero, end):
+    def layer(x, y):
+        return f"{y}c = Conv<pads=[1,1]>({x}, w); {rounded(f'{y}c', y, 0.11, zero)}"
+
+    nodes = f"{LARGE_WEIGHTS}; {rounded('x', 'a', 0.02, zero)}; {layer('a', 'b')}; "
+    nodes += f"{rounded('b', 'd', 0.047, zero)}; {layer('d', 'r')}; {end}"
+    assert False in serve(Case(inputs, nodes, values={"x": (0.2, 0.9)}), n=3)[1]

@@ -145,7 +145,20 @@ class Wiring:
         ]
         results = [node.output[0] for node in before]
         uses = [(self._readers[name], name in self._returned) for name in results]
-        return (place.kernel and (place.link, self.is_joined(place)), *nodes, *uses)
+        # Two quantisers become one of a new scale, which matters to all that meet its values.
+        is_rescaled = before and before[-1].op_type == place.reader.op_type == QUANTIZE
+        after = self._on_the_grid(place.reader.output[0]) if is_rescaled else ()
+        return (place.kernel and (place.link, self.is_joined(place)), *nodes, *uses, after)
+
+    def _on_the_grid(self, integers: str) -> frozenset[tuple[str, str]]:
+        """The nodes that read these integers, perhaps dequantised or moved."""
+        names, found = {integers}, set()
+        for node in self.graph.node:
+            if not names.isdisjoint(node.input) and node.op_type != "Identity":
+                found.add((label(node), node.op_type))
+            if not names.isdisjoint(node.input[:1]) and node.op_type in (DEQUANTIZE, *_CROSSED):
+                names.update(node.output)
+        return frozenset(found)
 
     def is_joined(self, place: Place) -> bool:
         """Whether nothing keeps a kernel apart from the quantiser at this place."""
