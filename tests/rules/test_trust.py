@@ -162,6 +162,9 @@ SPECIAL = [
     ('Resize<mode="linear">(x, , [1.0,1.0,1.5,1.0])', np.inf),
     ('Resize<mode="cubic">(x, , [1.0,1.0,2.0,2.0])', -np.inf),
     ("Attention<is_causal=1>(x, x, x)", -np.inf),
+    ("RMSNormalization<axis=2>(x, x)", 1e20),
+    ("LayerNormalization<axis=2>(x, x)", 1e20),
+    ("GroupNormalization<num_groups=1>(x, [1.0], [0.0])", 3e38),
 ]
 
 

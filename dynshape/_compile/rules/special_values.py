@@ -31,6 +31,9 @@ _MIXING = {"DeformConv", "GridSample", "MaxRoiPool", "RoiAlign"}
 _WEIGHING_ZEROS = {"ConvTranspose", "Einsum"}  # Even a constant may meet the padding's zeros.
 _MIXING |= _WEIGHING_ZEROS | {"Attention", "GroupQueryAttention", "LinearAttention"}
 _RESIZING = {"Resize", "Upsample"}
+# Taken apart, these overflow elsewhere than their kernels, which may use doubles or other sums.
+_SQUARING = {"GroupNormalization", "LayerNormalization", "RMSNormalization"}
+_SQUARING |= {"SimplifiedLayerNormalization"}
 
 # These can make NaN or infinity of finite numbers. Some have a function that says when they do not.
 _UNBOUNDED: dict[str, spans.Bound | None] = {
@@ -75,7 +78,7 @@ def mixes_infinity(step: Step, x: Tensor | None = None) -> bool:
     """
     if x and x is _ordered_bias(step):
         return False
-    if step.claims.band:
+    if step.claims.band or (step.repair and step.claims.op in _SQUARING):
         return True
     if step.op in _RESIZING:
         mode = step.attributes.get("mode", "nearest")
