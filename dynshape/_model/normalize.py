@@ -5,7 +5,7 @@ No two nodes share a label, even in different subgraphs.
 """
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 import onnx
@@ -86,12 +86,13 @@ def _rename_shadows(graph: GraphProto, visible: set[str], inner: set[str]) -> No
 
 def _label_apart(graph: GraphProto) -> None:
     """Nodes of different subgraphs may end up in one graph, and are then found by their labels."""
-    taken = set[str]()
+    taken = Counter[str]()
     inner = (each for node in graph.node for body in subgraphs(node) for each in body.node)
     for node in (*graph.node, *all_nodes(inner)):
         while (own := label(node).rstrip("~")) in taken:
-            node.name = f"{own}#{len(taken)}"
-        taken.add(own)
+            taken[own] += 1
+            node.name = f"{own}#{taken[own]}"
+        taken[own] = 1
 
 
 def _lift_constants(graph: GraphProto) -> None:
