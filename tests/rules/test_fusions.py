@@ -521,3 +521,17 @@ def test_two_quantisers_stay_apart_if_their_readers_change(inputs, zero, end):
     nodes = f"{LARGE_WEIGHTS}; {rounded('x', 'a', 0.02, zero)}; {layer('a', 'b')}; "
     nodes += f"{rounded('b', 'd', 0.047, zero)}; {layer('d', 'r')}; {end}"
     assert False in serve(Case(inputs, nodes, values={"x": (0.2, 0.9)}), n=3)[1]
+
+
+def test_a_block_that_keeps_a_relu_from_costing_a_product_its_kernel():
+    weights = f"DequantizeLinear(int8[6,6]{{{'127,' * 36}}}, 0.002, int8{{0}})"
+    nodes = f"w = {weights}; {rounded('x', 'd', 0.02)}; t = MatMul(d, w); {BLOCKS['a Reshape']}; "
+    nodes += f"r = Relu(u); {rounded('r', 'e', 0.013)}; v = {weights}; y = MatMul(e, v)"
+    assert False in serve(Case("float[n,2,6] x", nodes, values={"x": (0.2, 1)}), n=3)[1]
+
+
+def test_a_block_that_makes_the_int8_input_of_a_layer_unsigned():
+    nodes = f"{LARGE_WEIGHTS}; {signed('x', 't', 0.02)}; {BLOCKS['a Reshape']}; "
+    nodes += f"c = Conv<pads=[1,1]>(u, w); {signed('c', 'r', 0.11)}; h = Abs(r); "
+    nodes += f"{signed('h', 'e', 0.05)}; k = Conv<pads=[1,1]>(e, w); {signed('k', 'y', 0.3)}"
+    assert False in serve(Case("float[1,2,n] x", nodes, values={"x": (0.2, 1)}), n=3)[1]

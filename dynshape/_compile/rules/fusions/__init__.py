@@ -123,16 +123,18 @@ def _would_mix(
 
     What lies in another stage counts as lost, so that all stages decide alike.
     """
-    wanted = {
-        place.link
+    kernels = [
+        (wiring, kernel)
         for wiring in originals
         for kernel in lossy_kernels(wiring)
         if all(map(wiring.is_joined, kernel)) and origin(kernel[0].reader)[1] in run
-        for place in kernel
-    }
-    if not wanted:
+    ]
+    if not kernels:
         return False
-    return lost_fusion or bool(wanted.difference(*map(_sure_links, scopes)))
+    wanted = {place.link for _, kernel in kernels for place in kernel}
+    ours = {wiring.circumstances(kernel) for wiring in scopes for kernel in lossy_kernels(wiring)}
+    is_alike = ours.issuperset(wiring.circumstances(kernel) for wiring, kernel in kernels)
+    return lost_fusion or not is_alike or bool(wanted.difference(*map(_sure_links, scopes)))
 
 
 def _sure_links(wiring: Wiring) -> Iterator[Hashable]:

@@ -56,6 +56,7 @@ class Wiring:
         self._makers: dict[str, NodeProto] = {}
         self._readers: Counter[str] = Counter()
         self._dequantizers: dict[str, NodeProto] = {}  # By their integers.
+        self._clipped: set[str] = set()
         quantized: dict[Hashable, str] = {}
         for node in graph.node:
             same = self.source(node.input[0]) if node.op_type == "Identity" else None
@@ -68,6 +69,7 @@ class Wiring:
                 continue
             names = [self.source(name) for name in reads(node)]
             self._readers.update(names)
+            self._clipped.update(names[:1] if node.op_type in ("Clip", "Relu") else ())
             self._makers.update(dict.fromkeys(filter(None, node.output), node))
             if node.op_type == DEQUANTIZE:
                 self._dequantizers[names[0]] = node
@@ -166,6 +168,23 @@ class Wiring:
             return False
         results = [] if place.kernel is place.reader else [n.output[0] for n in place.before]
         return all(self._readers[name] == 1 and name not in self._returned for name in results)
+
+    def circumstances(self, kernel: Sequence[Place]) -> Hashable:
+        """What else decides which kernel an operator gets, if it is joined with its quantisers.
+
+        A move of int8 values gets quantisers of its own, which become unsigned. A Relu or a Clip
+        that alone reads the result leaves the operator in floats, unless a quantiser replaces it.
+        """
+        node, chains = kernel[0].reader, (p.before for p in kernel if p.kernel is p.reader)
+        moves = (
+            each.op_type
+            for chain in filter(None, chains)
+            for zero in map(self.tensor, chain[-1].input[2:])
+            if zero and zero.data_type == TensorProto.INT8
+            for each in chain[:-1]
+        )
+        is_clipped = self.uses(node.output[0]) == 1 and node.output[0] in self._clipped
+        return origin(node), is_clipped, *moves
 
     def lone_dequantizer(self, integers: str) -> NodeProto | None:
         return self._dequantizers.get(integers) if self.uses(integers) == 1 else None
