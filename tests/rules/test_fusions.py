@@ -535,3 +535,10 @@ def test_a_block_that_makes_the_int8_input_of_a_layer_unsigned():
     nodes += f"c = Conv<pads=[1,1]>(u, w); {signed('c', 'r', 0.11)}; h = Abs(r); "
     nodes += f"{signed('h', 'e', 0.05)}; k = Conv<pads=[1,1]>(e, w); {signed('k', 'y', 0.3)}"
     assert False in serve(Case("float[1,2,n] x", nodes, values={"x": (0.2, 1)}), n=3)[1]
+
+
+def test_an_int8_layer_keeps_its_kernel_if_a_repair_reads_it_through_an_equal_pair():
+    nodes = f"{LARGE_WEIGHTS}; {signed('x', 'd', 0.02)}; c = Conv<pads=[1,1]>(d, w); "
+    nodes += f"{signed('c', 'r', 0.11)}; {signed('r', 'e', 0.11)}; "
+    case = Case("float[1,2,n] x", nodes + "y = InstanceNormalization(e, float[2], float[2])")
+    assert True in serve(case, n=7)[1]

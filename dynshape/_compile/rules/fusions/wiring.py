@@ -56,6 +56,7 @@ class Wiring:
         self._makers: dict[str, NodeProto] = {}
         self._readers: Counter[str] = Counter()
         self._dequantizers: dict[str, NodeProto] = {}  # By their integers.
+        self._quantizers: dict[str, NodeProto] = {}  # By their floats.
         self._clipped: set[str] = set()
         quantized: dict[Hashable, str] = {}
         for node in graph.node:
@@ -71,6 +72,8 @@ class Wiring:
             self._readers.update(names)
             self._clipped.update(names[:1] if node.op_type in ("Clip", "Relu") else ())
             self._makers.update(dict.fromkeys(filter(None, node.output), node))
+            if node.op_type == QUANTIZE:
+                self._quantizers[names[0]] = node
             if node.op_type == DEQUANTIZE:
                 self._dequantizers[names[0]] = node
             elif all(name in self.constants for name in names):
@@ -187,7 +190,17 @@ class Wiring:
         return origin(node), is_clipped, *moves
 
     def lone_dequantizer(self, integers: str) -> NodeProto | None:
-        return self._dequantizers.get(integers) if self.uses(integers) == 1 else None
+        """The only reader of these integers, once pairs of quantisers in a row have been merged."""
+        node = self._dequantizers.get(integers) if self.uses(integers) == 1 else None
+        if (
+            node
+            and self.uses(node.output[0]) == 1
+            and (again := self._quantizers.get(node.output[0]))
+        ):
+            zeros = map(self.tensor, (*node.input[2:], *again.input[2:]))
+            if [zero and zero.data_type for zero in zeros] == [TensorProto.INT8] * 2:
+                return self.lone_dequantizer(again.output[0])
+        return node
 
     def becomes_unsigned(self, integers: str) -> bool:
         maker, reader = self._makers.get(integers), self.lone_dequantizer(integers)
