@@ -3,11 +3,15 @@
 import json
 from functools import partial
 
+import numpy as np
 import pytest
 
 import dynshape
 from tests.models import check, floats, model, plain
 from tests.quantized.kit import dims, qdq, quantised, requests, share_of_error
+from tests.rules import harness
+from tests.rules.cases import Case
+from tests.rules.test_fusions import SATURATING
 from tests.runtime.kit import NO_CPU, OPENVINO, QNN, need, options
 
 _FLOAT_TYPES = (0x0216, 0x0232)  # QNN's codes for half and single precision.
@@ -135,3 +139,17 @@ def test_a_compile_that_fails_on_a_repair_names_it(x, wanted):
     session = unchecked(source, options(NO_CPU), [need(QNN)], dims={"n": 8})
     with pytest.raises(dynshape.ProviderError, match=wanted):
         session.warmup()
+
+
+@pytest.mark.filterwarnings("ignore::dynshape.DynshapeWarning")
+def test_a_layer_that_qnn_leaves_in_a_branch_on_the_cpu_does_not_saturate():
+    """At fixed sizes the If is gone, and the layer runs on the NPU."""
+    nodes = (
+        "n = Shape<end=1>(x); many = Greater(n, [2]); u = If(many) <then_branch = a () => (r) "
+        f"{{ {SATURATING} }}, else_branch = b () => (o) {{ o = Neg(x) }}>; y = Abs(u)"
+    )
+    case = Case("float[n,2,6] x", nodes, values={"x": (0.2, 1)})
+    feeds = case.feeds({"n": 3}, np.random.default_rng(0))
+    session = unchecked(case.model.SerializeToString(), options(), [need(QNN)], dims={"n": 8})
+    expected = harness.plain(case.model, optimized=False)(feeds)["y"]
+    np.testing.assert_allclose(session.run(None, feeds)[0], expected, atol=0.12)

@@ -107,6 +107,10 @@ def keep_from_lossy_fusions(
             barriers.add(wiring, place)
     if on_cpu:
         _match_signs(graph.graph, originals, barriers)
+    else:  # A device may leave a subgraph to the CPU's kernels, though fixed sizes would inline it.
+        for wiring in scopes[1:]:
+            for kernel in [*lossy_kernels(wiring)]:
+                barriers.add(wiring, kernel[0])
 
 
 def _may_run(graph: GraphProto, model: GraphProto) -> set[str]:
