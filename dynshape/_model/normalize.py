@@ -89,7 +89,7 @@ def _label_apart(graph: GraphProto) -> None:
     taken = Counter[str]()
     inner = (each for node in graph.node for body in subgraphs(node) for each in body.node)
     for node in (*graph.node, *all_nodes(inner)):
-        while (own := label(node).rstrip("~")) in taken:
+        while (own := str(label(node)).rstrip("~")) in taken:  # A damaged name is bytes.
             taken[own] += 1
             node.name = f"{own}#{taken[own]}"
         taken[own] = 1

@@ -542,3 +542,17 @@ def test_an_int8_layer_keeps_its_kernel_if_a_repair_reads_it_through_an_equal_pa
     nodes += f"{signed('c', 'r', 0.11)}; {signed('r', 'e', 0.11)}; "
     case = Case("float[1,2,n] x", nodes + "y = InstanceNormalization(e, float[2], float[2])")
     assert True in serve(case, n=7)[1]
+
+
+def test_of_two_equal_pairs_only_the_second_becomes_unsigned():
+    nodes = f"{LARGE_WEIGHTS}; {signed('x', 'd', 0.02)}; c = Conv<pads=[1,1]>(d, w); "
+    nodes += f"{signed('c', 'r', 0.11)}; s = Shape(rq); u = Reshape(r, s); "
+    nodes += f"{signed('u', 'e', 0.11)}; k = Conv<pads=[1,1]>(e, w); {signed('k', 'y', 0.3)}"
+    assert True in serve(Case("float[n,2,6] x", nodes, values={"x": (0.2, 1)}), n=3)[1]
+
+
+def test_an_if_on_a_constant_leaves_all_layers_in_floats():
+    layer = f"k = Conv<pads=[1,1]>(r, w); {rounded('k', 'p', 0.3)}"
+    nodes = f"{SATURATING}; go = Less(1.0, 2.0); y = If(go) <then_branch = a () => (p) "
+    nodes += f"{{ {layer} }}, else_branch = b () => (o) {{ o = Neg(r) }}>"
+    assert False in serve(Case("float[n,2,6] x", nodes, values={"x": (0.2, 1)}), n=3)[1]

@@ -138,6 +138,9 @@ def _would_mix(
     wanted = {place.link for _, kernel in kernels for place in kernel}
     ours = {wiring.circumstances(kernel) for wiring in scopes for kernel in lossy_kernels(wiring)}
     is_alike = ours.issuperset(wiring.circumstances(kernel) for wiring, kernel in kernels)
+    # The optimiser inlines an If on a constant, and then joins what `originals` show apart.
+    ifs = ((w, node) for w in originals for node in w.graph.node if node.op_type == "If")
+    is_alike &= not any(wiring.is_constant(node.input[0]) for wiring, node in ifs)
     return lost_fusion or not is_alike or bool(wanted.difference(*map(_sure_links, scopes)))
 
 
@@ -181,7 +184,9 @@ def _match_signs(graph: GraphProto, originals: Sequence[Wiring], add: "_Barriers
             continue
         is_shared = wiring.uses(node.output[0]) > 1
         if not is_unsigned and not is_shared:
-            add.reader(wiring, node)
+            add.reader(wiring, first := wiring.dequantizers[integers])
+            if first is not node:  # A later pair may have to become unsigned.
+                add.after(wiring, first)
         elif is_unsigned and is_shared:
             add.after(wiring, node)
         if is_unsigned and wiring.graph is not graph:

@@ -55,7 +55,7 @@ class Wiring:
         self._aliases: dict[str, str] = {}
         self._makers: dict[str, NodeProto] = {}
         self._readers: Counter[str] = Counter()
-        self._dequantizers: dict[str, NodeProto] = {}  # By their integers.
+        self.dequantizers: dict[str, NodeProto] = {}  # By their integers.
         self._quantizers: dict[str, NodeProto] = {}  # By their floats.
         self._clipped: set[str] = set()
         quantized: dict[Hashable, str] = {}
@@ -75,7 +75,7 @@ class Wiring:
             if node.op_type == QUANTIZE:
                 self._quantizers[names[0]] = node
             if node.op_type == DEQUANTIZE:
-                self._dequantizers[names[0]] = node
+                self.dequantizers[names[0]] = node
             elif all(name in self.constants for name in names):
                 self.constants |= dict.fromkeys(filter(None, node.output), constant_value(node))
 
@@ -191,7 +191,7 @@ class Wiring:
 
     def lone_dequantizer(self, integers: str) -> NodeProto | None:
         """The only reader of these integers, once pairs of quantisers in a row have been merged."""
-        node = self._dequantizers.get(integers) if self.uses(integers) == 1 else None
+        node = self.dequantizers.get(integers) if self.uses(integers) == 1 else None
         if (
             node
             and self.uses(node.output[0]) == 1
