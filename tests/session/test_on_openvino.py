@@ -11,7 +11,14 @@ from dynshape._runtime.providers import installation
 from tests.models import check, floats, model, plain
 from tests.rules.test_hazards import load
 from tests.runtime.kit import OPENVINO, TOLERANCE, need
-from tests.session.test_on_qnn import LATE, OF_ONE_INTEGER, OF_SEVERAL, check_positions, on_sizes
+from tests.session.test_on_qnn import (
+    LATE,
+    OF_ONE_INTEGER,
+    OF_SEVERAL,
+    PAST_32_BITS,
+    check_positions,
+    on_sizes,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nodes of the bucket:dynshape.DynshapeWarning")
 
@@ -225,7 +232,7 @@ def test_a_function_of_one_integer_is_exact(name):
     assert session.stats().compiles == 1
 
 
-@pytest.mark.parametrize("name", ["a wide integer", "doubles"])
+@pytest.mark.parametrize("name", PAST_32_BITS)
 def test_what_32_bits_would_spoil_of_sizes_is_folded(name):
     source = on_sizes(OF_SEVERAL[name])
     session = dynshape.InferenceSession(source, None, [need(OPENVINO)], dims=LATE, check=False)

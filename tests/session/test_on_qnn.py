@@ -325,9 +325,17 @@ OF_SEVERAL = {
         k = Div(b, 100000.0)""",
     "a wide integer": "a = Pow(rows, s)  b = Mod(a, 7)  k = Cast<to=1>(b)",
     "a remainder": "a = Add(s, 4)  b = Add(all, rows)  c = Mod(b, a)  k = Cast<to=1>(c)",
+    "partial sums": "a = Mul(keys, 0.0)  b = Div(1.0, total)  c = Add(a, b)  k = CumSum(c, 0)",
+    "a small divisor": """a = Div(2.0, total)  b = Div(total, a)  i = Cast<to=7>(b)
+        j = Add(rows, i)  c = Cast<to=1>(j)  d = Mul(c, 0.37)  e = Floor(d)
+        k = Mod<fmod=1>(e, 5.0)""",
+    "a narrow integer": "a = Cast<to=2>(rows)  k = Cast<to=1>(a)",
+    "a wide comparison": """a = Mul(rows, 100001)  b = Mul(t, 100001)  c = Sub(b, 100002)
+        d = Greater(a, c)  k = Cast<to=1>(d)""",
     "doubles": """a = Cast<to=11>(rows)  b = Add(a, double{1e9})  c = Div(b, double{7})
         d = Sub(c, double{142857142})  k = Cast<to=1>(d)""",
 }
+PAST_32_BITS = ["a wide integer", "a narrow integer", "a wide comparison", "doubles"]
 LATE = {"n": 4, "past": 4096}
 
 
@@ -357,7 +365,8 @@ def test_a_function_of_one_integer_is_looked_up(name, merge):
 def test_what_halves_would_spoil_of_sizes_stays_on_the_cpu(name, way, tmp_path):
     source, providers = on_sizes(OF_SEVERAL[name]), [need(QNN)]
     if way == "export":
-        dynshape.export(source, path := tmp_path / "out.onnx", dims=LATE)
+        named = [QNN] if name in PAST_32_BITS else None
+        dynshape.export(source, path := tmp_path / "out.onnx", dims=LATE, providers=named)
         check_positions(plain_on(QNN, path), source)
         return
     keywords = {"dims": LATE, "merge": way == "merged", "check": False}
@@ -373,6 +382,55 @@ def test_with_no_cpu_only_sizes_that_halves_would_spoil_take_a_compile():
     assert session.stats().compiles == 1
     with pytest.warns(dynshape.DynshapeWarning, match="what the provider would round"):
         check_positions(session, source, [3001])
+
+
+@pytest.mark.parametrize("name", PAST_32_BITS)
+def test_an_export_for_any_provider_is_refused_if_32_bits_would_spoil_it(name, tmp_path):
+    with pytest.raises(dynshape.DynshapeError, match="what the provider would round"):
+        dynshape.export(on_sizes(OF_SEVERAL[name]), tmp_path / "out.onnx", dims=LATE)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "a = Sub(at, total)  k = Sigmoid(a)",
+        """a = Add(rows, s)  b = Cast<to=1>(a)  c = Mul(b, 0.37)  d = Floor(c)
+        k = Mod<fmod=1>(d, 5.0)""",
+    ],
+)
+def test_a_dim_that_is_not_padded_counts_towards_what_halves_would_spoil(nodes):
+    source, dims = on_sizes(nodes), {"n": 4, "past": "exact"}
+    with pytest.warns(dynshape.DynshapeWarning, match="nodes of the bucket|at their own size"):
+        session = dynshape.InferenceSession(source, None, [need(QNN)], dims=dims, check=False)
+        check_positions(session, source, [70001])
+
+
+def test_what_follows_from_sizes_through_the_host_is_not_rounded():
+    source = on_sizes("""a = Cast<to=1>(own)  b = Unique(a)  c = Unsqueeze(b, [1])
+        d = Mul(c, [0.3333, 0.79])  e = Sin(d)  f = Mul(e, x)  k = MatMul(f, float[2,2])""")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", dynshape.DynshapeWarning)  # That the model is split.
+        session = dynshape.InferenceSession(source, None, [need(QNN)], dims=LATE, check=False)
+        check_positions(session, source, [3001])
+
+
+@pytest.mark.parametrize(("rates", "level"), [("given", "ENABLE_ALL"), ("[3.0]", "DISABLE_ALL")])
+def test_an_angle_that_onnxruntime_does_not_fold_stays_within_halves(rates, level):
+    inputs, chosen = "float[n,1] x, float[past,1] old, float[1] given", options()
+    chosen.graph_optimization_level = getattr(type(chosen.graph_optimization_level), f"ORT_{level}")
+    nodes = f"{POSITIONS}  a = Mul(at, {rates})  b = Sin(a)  y = Mul(b, given)"
+    source = Case(inputs, nodes, outputs="y").model.SerializeToString()
+    session = dynshape.InferenceSession(source, chosen, [need(QNN)], dims=LATE, check=False)
+    feeds = {"x": floats(3, 1), "old": floats(1, 1), "given": np.float32([100])}
+    (got,), (expected,) = (each.run(None, feeds) for each in (session, plain(source)))
+    np.testing.assert_allclose(got, expected, atol=10)
+
+
+def test_in_singles_an_export_rounds_a_late_angle_as_onnxruntime_does(tmp_path):
+    source = on_sizes("a = Mul(at, [0.79,0.5623,0.3162])  k = Cos(a)")
+    dynshape.export(source, path := tmp_path / "out.onnx", dims={"n": 4, "past": 32768})
+    check_positions(plain(str(path)), source, [30001], 1e-6)
+    check_positions(plain_on(QNN, path), source, [30001])
 
 
 def test_a_core_that_halves_would_spoil_is_refused(tmp_path):

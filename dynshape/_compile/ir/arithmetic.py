@@ -1,7 +1,7 @@
 """Arithmetic on known values, so that shape computations become sizes instead of nodes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -267,7 +267,7 @@ def wide_magnitude(x: Fact | None) -> Size | None:
 def largest(value: Scalar, limit: int, shape: Sequence[Scalar] = ()) -> float:
     """A bound on the magnitude of `value`, at the positions of `shape`, if no dim passes `limit`.
 
-    A divisor that follows from sizes is taken to be at least 1.
+    A whole divisor is taken to be at least 1.
     """
 
     @cache
@@ -285,8 +285,10 @@ def largest(value: Scalar, limit: int, shape: Sequence[Scalar] = ()) -> float:
             case "multiply":
                 return math.prod(bounds)
             case "divide" | "floordiv":
-                quotient = bounds[0] / (1 if isinstance(atom.args[1], Expr) else bounds[1] or 1)
-                return quotient + (atom.function == "floordiv")
+                divisor = least(atom.args[1])
+                return (bounds[0] / divisor if divisor else math.inf) + (atom.function != "divide")
+            case "floor" | "round" | "round_down":
+                return bounds[0] + 1
         return math.sqrt(bounds[0]) if atom.function == "sqrt" else max(bounds)
 
     def of_value(part: Scalar) -> float:
@@ -294,7 +296,31 @@ def largest(value: Scalar, limit: int, shape: Sequence[Scalar] = ()) -> float:
             return abs(part)
         return sum(abs(factor) * math.prod(map(of_atom, atoms)) for atoms, factor in part.terms)
 
+    def least(part: Scalar) -> float:
+        """The least magnitude but 0, or 0 if that is not known."""
+        if not isinstance(part, Expr):
+            return abs(part)
+        if whole(part) is not None or not isinstance(atom := atom_of(part), Call):
+            return 1
+        bounds = [*map(least, atom.args)]
+        match atom.function:
+            case "multiply":
+                return math.prod(bounds)
+            case "divide":
+                return bounds[0] / (of_value(atom.args[1]) or 1)
+            case "sqrt":
+                return math.sqrt(bounds[0])
+            case "add" | "subtract" if not is_positive(part):
+                return 0
+        return min(bounds)
+
     return of_value(value)
+
+
+def dims_with_buckets(values: Iterable[Scalar]) -> frozenset[str]:
+    """The dims that `largest` holds to its limit, whether they are padded or not."""
+    found = (each for value in values for each in variables(value))
+    return frozenset(each.name for each in found if each.kind in (Kind.REAL, Kind.BUCKET))
 
 
 def plain_values(x: Tensor) -> Any:

@@ -53,6 +53,7 @@ class Builder:
         self.ties: list[Size] = []  # Differences that the graph forces to be zero.
         self.memo: ChainMap[Hashable, Tensor] = ChainMap()
         self.makers: dict[str, Step] = {}
+        self.stored: set[str] = set()  # The model's constants.
         self.extents: dict[Size, None] = {}  # The size of every axis, in order.
         self.decided: frozenset[str] = frozenset()  # Dims whose sizes chose what is emitted.
         self.unreliable: Origin | None = None
@@ -207,6 +208,7 @@ class Builder:
         copy.CopyFrom(proto)
         copy.name = self.name(proto.name or "constant")
         self._literals.append(copy)
+        self.stored.add(copy.name)
         self.suspect_unbounded([x := stored(copy, lambda: numpy_helper.to_array(copy))])
         return x
 

@@ -10,10 +10,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dynshape._compile.ir.arithmetic import largest, whole
+import numpy as np
+
+from dynshape._compile.ir.arithmetic import dims_with_buckets, largest, whole
 from dynshape._compile.ir.facts import BOOL, FLOAT64, STRING, Tensor
-from dynshape._compile.ir.program import Program, Step, as_run
+from dynshape._compile.ir.program import Program, Step, as_run, live
 from dynshape._compile.ir.registry import Trait
+from dynshape._compile.rules.standard.angles import is_spare
 from dynshape._compile.rules.tables import is_lookup
 from dynshape._config.target import Target
 from dynshape._plan.values import EXACT_IN_SINGLE
@@ -29,7 +32,7 @@ _SUMS = {"Add", "Sub", "Sum"}
 _PRODUCTS = {"Einsum", "MatMul", "Mul"}
 _TOTALS = {"CumSum", "ReduceL1", "ReduceSum"}
 _STEPPED = {"ArgMax", "ArgMin", "Ceil", "Floor", "Hardmax", "Mod", "OneHot", "Round", "TopK"}
-_COMPARING = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_COMPARING = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Sign"}
 _STEEP = {"Cos", "Cosh", "Exp", "Sin", "Sinh", "Tan"}
 _UNBOUNDED = {"BitShift", "ReduceProd"}
 _WIDENING = {"Pow", *_PRODUCTS, *_TOTALS, *_UNBOUNDED}
@@ -61,13 +64,14 @@ def risk_of(program: Program, target: Target, is_packed: bool = False) -> Risk |
     """If requests are packed, positions are inputs too."""
     if not (target.saturates or target.narrows):
         return None
-    given = {
-        x.name: padded_dims([*x.values, *x.shape])
+    dims = {
+        x.name: dims_with_buckets([*x.values, *x.shape])
         for x in program.size_tensors
-        if x.is_input or (is_packed and any(map(has_positions, x.values)))
+        if x.is_input or (is_packed and any(map(has_positions, x.values)) and padded_dims(x.shape))
     }
-    steps = [*without_data(program, set(program.inputs))]
-    dims = {name: own for name, own in given.items() if own}
+    firm = [step for step in as_run(program.steps) if not is_spare(step)]
+    _, needed = live(firm, (y.name for y in program.outputs.values()))
+    steps = [s for s in without_data(program, set(program.inputs)) if needed & {*s.outputs}]
     for step in steps:
         if own := frozenset[str]().union(*(dims.get(name, ()) for name in step.reads())):
             dims |= dict.fromkeys(step.outputs, own)
@@ -128,14 +132,28 @@ def _spoilt(program: Program, steps: Sequence[Step], target: Target, limit: int)
         known |= {y.name: numbers(y, result) for y in outputs}
         if step.repair and not is_lookup(step):  # Its rule has allowed for the provider.
             continue
-        y, is_rounded = outputs[0], target.rounds_integers and step.op in ("Div", "Mod")
-        is_wide = y.formula is None and known[y.name].most > EXACT_IN_SINGLE
-        if data[0].is_float or y.is_float:
-            in_halves = target.saturates and data[0].is_float and _magnifies(step.op, operands, y)
-            if in_halves or FLOAT64 in (data[0].dtype, y.dtype):
+        if data[0].is_float:
+            # What is safe in halves is also safe in the singles that stand in for doubles.
+            is_coarse = target.saturates or data[0].dtype == FLOAT64
+            if is_coarse and _magnifies(step.op, operands, outputs[0], limit):
                 yield step
-        elif is_rounded or (is_wide and (step.op in _WIDENING or is_lookup(step))):
+        elif _outgrows(step, operands, outputs[0], result.most, target):
             yield step
+
+
+def _outgrows(step: Step, given: Sequence[_Numbers], y: Tensor, most: float, to: Target) -> bool:
+    """Whether a step on integers may need more bits than the device gives it."""
+    wide = [x.most > EXACT_IN_SINGLE and (to.narrows or to.rounds_integers) for x in given]
+    if step.op in ("Div", "Mod"):
+        return to.rounds_integers or wide[0]
+    if step.op in _COMPARING:  # One small operand is enough for it to be exact.
+        return all(wide)
+    if y.dtype.kind not in "iu":
+        return False
+    if y.dtype.itemsize < 4:  # A device may saturate where the CPU wraps.
+        return most > np.iinfo(y.dtype).max
+    is_wide = min(most, max(map(abs, y.span or (math.inf,)))) > EXACT_IN_SINGLE
+    return is_wide and y.formula is None and (step.op in _WIDENING or is_lookup(step))
 
 
 def _given(values: Sequence[Scalar], shape: Sequence[Scalar], limit: int) -> _Numbers:
@@ -170,11 +188,15 @@ def _result(step: Step, data: Sequence[Tensor], given: Sequence[_Numbers], limit
     return _Numbers(most, is_whole, grows)
 
 
-def _magnifies(op: str, given: Sequence[_Numbers], y: Tensor) -> bool:
+def _magnifies(op: str, given: Sequence[_Numbers], y: Tensor, limit: int) -> bool:
     """Whether a step on floats may make much of their being rounded to halves."""
     are_whole = all(x.is_whole for x in given)
     if op in _COMPARING:  # One exact operand is enough among whole numbers.
         return not (are_whole and any(x.fit_halves or x.is_mask for x in given))
+    if op == "CumSum":  # A device rounds each partial sum, and those errors add up.
+        count = max((largest(size, limit) for size in y.shape), default=1)
+        if count > _LARGE and not given[0]._replace(most=given[0].most * count).fit_halves:
+            return True
     if all(x.fit_halves for x in given) and op != "Mod":
         return False
     if op in _STEPPED or not y.is_float:

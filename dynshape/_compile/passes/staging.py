@@ -34,7 +34,7 @@ class Stager:
         self._light = set(new_dims).difference(*map(self._dims, self._heavy))
         self._hosts = survey.hosts | {i for i in range(len(nodes)) if self._dims(i) & self._light}
         self._early = self._ahead_of_the_graphs()
-        self._hosts |= self._early
+        self._hosts |= self._early | self._after_the_host_on_sizes()
         self._known = {
             name: fact
             for name, fact in survey.facts.items()
@@ -124,6 +124,25 @@ class Stager:
         for index in reversed(sources):
             early.update(sources[index] if index in early else ())
         return early
+
+    def _after_the_host_on_sizes(self) -> set[int]:
+        """The nodes that no data reaches, after one that is on the host, if a device may round.
+
+        With fixed sizes onnxruntime folds them all, but a later stage would take them for data.
+        """
+        graph, given = self._graph, self._input_dims()
+        data, hosted, found = set(self._survey.inputs), set[str](), set[int]()
+        for index, node in enumerate(graph.nodes):
+            facts = [self._survey.facts[name] for name in node.output if name]
+            is_known = all(isinstance(y, Tensor) and y.value is not None for y in facts)
+            if is_known and all_dims(size for y in facts for size in scalars(y)) <= given:
+                continue
+            if is_random(node, self._survey.facts) or not data.isdisjoint(graph.reads[index]):
+                data.update(node.output)
+            elif index in self._hosts or not hosted.isdisjoint(graph.reads[index]):
+                hosted.update(node.output)
+                found.add(index)
+        return found if graph.target.saturates or graph.target.narrows else set()
 
     def _prelude(self, group: Sequence[int], stage: Static) -> set[int]:
         """The nodes before a stage's first weights, if they alone keep it from being tiled.

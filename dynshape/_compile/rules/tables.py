@@ -8,7 +8,7 @@ onnxruntime can compute beforehand too, and the graph only looks the results up.
 import math
 from collections.abc import Sequence
 
-from dynshape._compile.ir.arithmetic import largest, whole
+from dynshape._compile.ir.arithmetic import dims_with_buckets, largest, whole
 from dynshape._compile.ir.builder import Builder
 from dynshape._compile.ir.dependence import Claims
 from dynshape._compile.ir.facts import BOOL, INT32, INT64, Axis, Tensor, is_native, scalars
@@ -41,8 +41,9 @@ def tabulated(node: Node, y: Tensor) -> Tensor:
     if not _follows(builder, node.claims, leaves, [_MOST_NODES]) or not leaves:
         return y
     x, values = leaves[0], _integers(builder, leaves[0])
-    dims = padded_dims([*values, *x.shape])
-    if not dims or any((e.shape, _integers(builder, e)) != (y.shape, values) for e in leaves):
+    dims = dims_with_buckets(sizes := [*values, *x.shape])
+    is_one = all((each.shape, _integers(builder, each)) == (y.shape, values) for each in leaves)
+    if not (is_one and padded_dims(sizes)):
         return y
     ends = {n: max(largest(each, n, x.shape) for each in values) for n in _LIMITS}
     limit = next((n for n, end in ends.items() if end <= _FARTHEST), 0)
@@ -50,7 +51,7 @@ def tabulated(node: Node, y: Tensor) -> Tensor:
     unknown = 1 if any(map(is_padded, values)) or len(x.padded_axes) > 1 else math.inf
     if any(builder.caches.largest.get(name, unknown) > limit for name in dims):
         return y
-    with node.repairing("look up what the provider would round", *map(dim, dims)):
+    with node.repairing("look up what the provider would round", *sizes):
         for name in sorted(dims):
             node.require(dim(name), "<=", limit)
         end = int(ends[limit])

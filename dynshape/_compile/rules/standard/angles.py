@@ -13,6 +13,7 @@ from onnx import AttributeProto, helper
 
 from dynshape._compile.ir.facts import FLOAT32, INT64, Axis, Tensor
 from dynshape._compile.ir.node import Node
+from dynshape._compile.ir.program import Step
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.spans import within
 from dynshape._compile.rules.standard.elementwise import POINTWISE, merge_elementwise, pointwise
@@ -41,8 +42,11 @@ _SUMS = {*_VIEWS, "Transpose", "Concat", "Cast", "Add", "Sub", "add", "subtract"
 _SUMS |= {"signed"}
 _PRODUCTS = {"Mul", "MatMul", "Einsum", "multiply"}
 _CURVED = 2  # The degree of whatever is not known to be a straight line.
-_FAR = 1 << 16  # A slope is measured over this many positions, so that rounding hardly affects it.
+# A slope is measured over this many positions. Rounding then hardly affects it, and the angle still
+# fits a half, in case onnxruntime's optimiser is off and leaves the tables to the device.
+_FAR = 1 << 10
 _BASE, _DIGITS = 256, 3  # Tables by digit stay small, and are the same in every bucket.
+_SLACK = 2**-6  # A sine this far from the tables' comes from an angle that a device has rounded.
 _MOST_STEPS = 16
 _WIDEST = 2048  # Elements in a row of a table.
 
@@ -69,11 +73,22 @@ def wave(node: Node, x: Tensor) -> Tensor:
             for c, s in _by_digit(node, x, node.op("Div", rise, _FAR), of(variable), length):
                 cc, cs, sc, ss = (node.op("Mul", a, b) for a in (cos, sin) for b in (c, s))
                 cos, sin = node.op("Sub", cc, ss), node.op("Add", sc, cs)
-        y = sin if node.type == "Sin" else cos
-        return y if y.shape == x.shape else node.op("Expand", y, shape=[*x.shape])
+        # Rounding must not take it past 1, since the model may take the root of 1 - y * y.
+        y = node.op("Min", node.op("Max", sin if node.type == "Sin" else cos, -1), 1)
+        # The graph may also run in singles, where it must round the angle as onnxruntime does.
+        plain, probe = pointwise(node, [x], within(-1, 1)), node.op("Add", y, 4)
+        in_half = node.op("Equal", node.op("Add", probe, 2**-12), probe)
+        slack = node.op("Where", in_half, node.constant(0, FLOAT32), _SLACK)
+        is_close = node.op("Less", node.op("Abs", node.op("Sub", plain, y)), slack)
+        return node.op("Where", is_close, plain, y).but(span=(-1, 1))
 
 
 merging_rule("Sin", "Cos")(merge_elementwise)
+
+
+def is_spare(step: Step) -> bool:
+    """Whether a sine is either folded, or used only where the tables bear it out."""
+    return step.op in ("Cos", "Sin") and step.op == step.claims.op and step.repair is not None
 
 
 def _by_digit(
@@ -125,7 +140,7 @@ def _degree(node: Node, x: Tensor, leaves: list[SizeTensor], depth: int = 0) -> 
         leaves.append(known)
         return max(map(_degree_of, known.values), default=0)
     if not (step := node.builder.makers.get(x.name)):
-        return _CURVED if known or x.padded_axes else 0
+        return 0 if x.name in node.builder.stored else _CURVED
     *inputs, y = (each for each in step.facts if isinstance(each, Tensor))
     is_exact = x.dtype == FLOAT32 or (step.op != "Div" and x.dtype == inputs[0].dtype == INT64)
     is_plain = y.shape == x.shape and not any(a.factors for t in (y, *inputs) for a in t.axes)
