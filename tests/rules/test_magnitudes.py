@@ -5,8 +5,10 @@ import math
 import numpy as np
 import pytest
 
+from dynshape._compile.ir.facts import FINITE
 from dynshape._compile.passes.magnitudes import Magnitudes
 from tests.rules.cases import Case
+from tests.rules.families import FAMILIES
 from tests.rules.harness import Padded, plain
 
 MOST = 1e6
@@ -66,3 +68,34 @@ def test_a_norm_bounds_any_input(nodes):
 def test_a_model_may_be_deeper_than_the_stack():
     chain = "; ".join(f"t{i + 1} = Add(t{i}, x)" for i in range(1100))
     assert bound_of(f"t0 = Neg(x); {chain}; y = Neg(t1100)", 1)[1] < 1e4
+
+
+# In these, a float may decide a size, or whether a loop ever ends.
+STEERED = ("Loop", "Range", "Resize", "Roi", "Upsample")
+CASES = [
+    case
+    for family in FAMILIES
+    for case in getattr(family, "CASES", [])
+    if case.static and "float[" in case.inputs and not any(op in case.nodes for op in STEERED)
+]
+EXTREMES = [[1e15], [-1e15], [0], [1e15, -1e15], [1e-30, 0, -1e-30], [1e15, 0, 1e-40, 9, -100]]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_each_rule_bounds_its_results_for_extreme_inputs(case):
+    """A result with a span is also finite, unless some step is known to risk an overflow."""
+    padded, run, rng = Padded(case.model, False), plain(case.model), np.random.default_rng(0)
+    program, sizes = padded.stage.program, padded.all_sizes(case.buckets(padded.analysis.free))
+    magnitudes = Magnitudes(program.steps, lambda name: 1e15)
+    is_safe = not any(s.bodies or magnitudes.may_overflow(s.claims) for s in program.steps)
+    for values in EXTREMES:
+        feeds = case.feeds(sizes, rng)
+        for x in (x for x in feeds.values() if x.dtype == "float32"):
+            x[...] = rng.choice(values, x.shape)
+        for name, y in (run(feeds) or {}).items():
+            if getattr(y, "dtype", None) in ("float32", "float64", "int32", "int64"):
+                fact, numbers = program.facts[name], y[np.isfinite(y)].astype("d")
+                low, high = fact.span or FINITE
+                assert ((low <= numbers) & (numbers <= high)).all(), values
+                assert (np.abs(numbers) <= magnitudes.of(fact) * 1.001).all(), values
+                assert numbers.size == y.size or not (fact.span and is_safe), values

@@ -165,6 +165,15 @@ SPECIAL = [
     ("RMSNormalization<axis=2>(x, x)", 1e20),
     ("LayerNormalization<axis=2>(x, x)", 1e20),
     ("GroupNormalization<num_groups=1>(x, [1.0], [0.0])", 3e38),
+    ("MeanVarianceNormalization(x)", 1e20),
+    ('f = Flatten(x); y = ai.onnx.ml.Normalizer<norm="L2">(f)', 1e20),
+    (
+        "f = Reshape(x, [1,2,-1]); w = ReduceMean<keepdims=0>(f, [0,1]); "
+        "y = com.microsoft.SkipLayerNormalization(f, f, w)",
+        1e20,
+    ),
+    ("t = Transpose<perm=[0,1,3,2]>(x); s = MatMul(x, t); y = Det(s)", np.inf),
+    ('y, i = MaxPool<kernel_shape=[3,1], strides=[2,1], auto_pad="SAME_UPPER">(x)', -np.inf),
 ]
 
 
@@ -512,3 +521,72 @@ def test_an_overflow_in_any_step_of_a_loop_is_reported(kind, tmp_path):
         exported = plain(onnx.load(tmp_path / "z.onnx"))
         assert_same(exported(with_one(1, 0))["z"], oracle(with_one(1, 0))["z"])
         assert exported(with_one(1e14, 9)) is None
+
+
+@pytest.mark.parametrize(
+    ("nodes", "value"),
+    [
+        ("m = ReduceMean(h); w = Sqrt(m); c = Conv(h, w); t = Neg(c)", -99),
+        ("t = HardSigmoid<alpha=inf>(h)", 0),
+        ("r = Relu(h); s = Sum(r, 1e-9, 1.0, -1.0); t = Div(r, s)", 0),
+        ("e = Slice(h, [0], [0], [3]); m = ReduceMax(e, [3]); t = Mul(m, h)", 0),
+        (
+            "a = Mul(h, 9.0); b = Tanh(a); c = Mul(b, 3e38); q, s, z = DynamicQuantizeLinear(c); "
+            "r = Relu(b); t = Mul(s, r)",
+            -1,
+        ),
+        ("t = SimplifiedLayerNormalization<epsilon=-0.6>(h, float[2])", 0),
+        ("m = Div(0.0, h); t = Attention(h, float[1,1,2,2], float[1,1,2,2], m)", 0),
+    ],
+)
+def test_a_nan_that_a_bound_might_overlook(nodes, value):
+    """The product has the host check `x`, so only the bounds decide whether `t` is probed."""
+    nodes = f"h = MatMul(x, float[2,2]{{1,0,0,1}}); {nodes}; y = ReduceMax(t); u = ReduceMin(t)"
+    model = Case("float[1,1,n,2] x", nodes, 23, outputs="y,u").model
+    session, oracle = padded(model), plain(model)
+    for place in range(10):
+        check_session(session, with_one(value, place), oracle(with_one(value, place)))
+    assert session.stats().cpu_runs == 10
+
+
+@pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "z = Neg(x); m = Pad(z, [0,0,0,0,0,1])",
+        "m = Pad(x, [0,0,0,0,0,1], -0.0)",
+        "a = Abs(x); z = Mul(a, -0.0); r = Clip(z, -0.0, 1.0); "
+        "m = MaxPool<kernel_shape=[2], pads=[0,1]>(r)",
+    ],
+)
+def test_a_border_of_zeros_keeps_its_sign(nodes, merge):
+    model = Case("float[1,1,n] x", f"{nodes}; y = Div(1.0, m)").model
+    feeds = {"x": np.ones((1, 1, 5), "f")}
+    check_session(padded(model, padding="strict", merge=merge), feeds, plain(model)(feeds))
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"), [("uint8", 0), ("float", -np.inf), ("float", np.finfo("f").min)]
+)
+@pytest.mark.parametrize("form", ["", ', strides=[2], auto_pad="SAME_UPPER"'])
+def test_the_index_of_a_window_that_holds_only_the_lowest_value(kind, value, form):
+    case = Case(f"{kind}[1,2,n] x", f"y, i = MaxPool<kernel_shape=[3]{form}>(x)")
+    feeds = case.feeds({"n": 5}, np.random.default_rng(0))
+    feeds["x"][:] = value
+    check_session(padded(case.model), feeds, plain(case.model)(feeds))
+
+
+def test_the_sum_of_a_window_overflows_as_in_the_kernel():
+    model = Case("float[1,1,n] x", "AveragePool<kernel_shape=[3], pads=[1,1]>(x)").model
+    feeds = {"x": np.full((1, 1, 5), 3e38, "f")}
+    check_session(padded(model), feeds, plain(model)(feeds))
+
+
+def test_an_infinite_rate_at_the_last_step_of_linear_attention():
+    nodes = "y, s = com.microsoft.LinearAttention<q_num_heads=1, kv_num_heads=1>(x, x, x, , d, r)"
+    case = Case("float[1,n,2] x, float[1,n,1] d, float[1,n,1] r", nodes)
+    if VERSION < (1, 32):
+        pytest.skip("this onnxruntime lacks the operator")
+    feeds = case.feeds({"n": 5}, np.random.default_rng(0))
+    feeds["r"][0, -1] = np.inf
+    check_session(padded(case.model), feeds, plain(case.model)(feeds))

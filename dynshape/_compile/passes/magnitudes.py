@@ -23,11 +23,12 @@ _MOST_TERMS = 2**31  # Stands for a count that depends on the request.
 
 # A result is no larger than 1, or than the largest float that the node reads.
 _CHOOSING = PASSING_INFINITY | {"Compress", "DepthToSpace", "GatherElements", "GatherND", "Trilu"}
-_CHOOSING |= {"DynamicQuantizeLinear", "Gelu", "HardSwish", "Mish", "QuickGelu", "Sqrt", "Swish"}
+_CHOOSING |= {"Gelu", "HardSwish", "Mish", "QuickGelu", "Sqrt", "Swish"}
 _MEANS = {"AveragePool", "GlobalAveragePool", "ReduceMean"}
 _SUMS = {"Add", "BiasGelu", "Ceil", "FastGelu", "Floor", "Mean", "Round", "Softplus", "Sub", "Sum"}
 # A result is a sum of products, each of which takes at most one element of each operand.
 _PRODUCTS = {"DequantizeLinear", "Elu", "LeakyRelu", "Mul", "PRelu", "RotaryEmbedding"}
+_PRODUCTS |= {"DynamicQuantizeLinear"}  # Its range is the difference of two elements.
 _ROW_PRODUCTS = {"DynamicQuantizeMatMul", "MatMul", "MatMulIntegerToFloat", "MatMulNBits"}
 _LONG_PRODUCTS = {"Conv", "ConvTranspose", "CumSum", "Einsum", "FusedMatMul", "Gemm", "ReduceSum"}
 _INTERPOLATING = {"GridSample", "Resize", "RoiAlign", "Upsample"}
@@ -78,8 +79,10 @@ class Magnitudes:
     def may_overflow(self, node: Claims) -> bool:
         """Whether a node may make an infinity of finite numbers, even in single precision."""
         results = [y for y in node.outputs if isinstance(y, Tensor) and y.is_float]
+        if _factor(node) == math.inf:
+            return True
         if not results or node.op in PASSING_INFINITY - {"Cast"}:
-            return _factor(node) == math.inf
+            return False
         most = max(map(self.of, results))
         if node.op in _MEANS:
             most *= _terms(node)

@@ -27,6 +27,7 @@ from dynshape._compile.rules.special_values import (
     largest_operand,
     may_overflow_halves,
     mixes_infinity,
+    orders_nan,
     passes_infinity,
     sensitive_operands,
 )
@@ -118,7 +119,9 @@ class Screening:
         def is_doubted(step: Step, x: Tensor) -> bool:
             if x.name in builder.suspects or not mixes_infinity(step, x):
                 return x.name in builder.suspects or x.name in computed
-            is_strained = step.claims.band or magnitudes.may_overflow(step.claims)
+            is_strained = (
+                step.claims.band or orders_nan(step) or magnitudes.may_overflow(step.claims)
+            )
             is_large = is_strained and magnitudes.of(x) > largest_operand(step, x)
             return x.name in moved or bool(is_large)
 

@@ -27,13 +27,14 @@ from dynshape._sizes import Call, Expr, Scalar, atom_of, padded_dims
 _SELECTING = {"GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin", "TopK"}
 _ORDERING = _SELECTING | {"ArgMax", "ArgMin", "Hardmax", "MaxRoiPool", "Normalizer"}
 _ORDERING |= {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"}
-_MIXING = {"DeformConv", "GridSample", "MaxRoiPool", "RoiAlign"}
+_MIXING = {"DeformConv", "Det", "GridSample", "MaxRoiPool", "RoiAlign"}
 _WEIGHING_ZEROS = {"ConvTranspose", "Einsum"}  # Even a constant may meet the padding's zeros.
 _MIXING |= _WEIGHING_ZEROS | {"Attention", "GroupQueryAttention", "LinearAttention"}
 _RESIZING = {"Resize", "Upsample"}
 # Taken apart, these overflow elsewhere than their kernels, which may use doubles or other sums.
 _SQUARING = {"GroupNormalization", "LayerNormalization", "RMSNormalization"}
-_SQUARING |= {"SimplifiedLayerNormalization"}
+_SQUARING |= {"MeanVarianceNormalization", "Normalizer", "SimplifiedLayerNormalization"}
+_SQUARING |= {"SkipLayerNormalization", "SkipSimplifiedLayerNormalization"}
 
 # These can make NaN or infinity of finite numbers. Some have a function that says when they do not.
 _UNBOUNDED: dict[str, spans.Bound | None] = {
@@ -52,6 +53,7 @@ _ON_SIZES |= {"divide": spans.divided, "sqrt": spans.rooted}
 _ANY_SIZE: Span = (1, 2.0**40)
 LARGEST_OPERAND = 4e9  # A sum of products of three such numbers stays finite.
 _LARGEST_SINGLE = 3.4028234e38
+_LARGEST_POOLED = 3.4e38  # Short of the lowest float, at which older kernels find no maximum.
 # These make no NaN of an infinity, and do not overflow.
 PASSING_INFINITY = _SELECTING | {"Abs", "Cast", "Clip", "Max", "Min", "Neg", "Relu", "Where"}
 PASSING_INFINITY |= {"Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape"}
@@ -80,6 +82,8 @@ def mixes_infinity(step: Step, x: Tensor | None = None) -> bool:
         return False
     if step.claims.band or (step.repair and step.claims.op in _SQUARING):
         return True
+    if step.op == "MaxPool":  # The index of a maximum of -inf may point at the border.
+        return any(step.outputs[1:])
     if step.op in _RESIZING:
         mode = step.attributes.get("mode", "nearest")
         return getattr(mode, "s", mode) not in (b"nearest", "nearest")
@@ -98,6 +102,8 @@ def largest_operand(step: Step, x: Tensor) -> float:
     """The most that a step which mixes infinity may be given, or it might overflow by itself."""
     if step.op == "Einsum" and len(step.inputs) > 3:
         return float(LARGEST_OPERAND ** (3 / len(step.inputs)))
+    if step.op == "MaxPool":
+        return _LARGEST_POOLED
     is_factor = not step.claims.band or x.name in step.claims.band.factors
     return LARGEST_OPERAND if is_factor else _LARGEST_SINGLE
 
@@ -119,7 +125,10 @@ def sensitive_operands(step: Step, tensors: Mapping[str, Fact]) -> Iterator[Tens
     is_padded = padded_dims(size for x in step.facts for size in scalars(x))
     if is_padded and (orders_nan(step) or mixes_infinity(step)):
         # Attention's mask and cache come after its queries, keys and values.
-        own, band = step.claims.inputs[: None if step.op == "Einsum" else 3], step.claims.band
+        takes_all = step.op == "Einsum" or step.claims.op in _SQUARING
+        own, band = step.claims.inputs[: None if takes_all else 3], step.claims.band
+        if step.op == "LinearAttention":  # Its decay may be -inf, unlike its rate.
+            own = [*own, *step.claims.inputs[5:]]
         if bias := _ordered_bias(step):  # It may hide all keys after a cached one that is NaN.
             own = [*step.claims.inputs[:4], bias]
         if step.claims.op == "ConvTranspose":
@@ -142,8 +151,10 @@ def follow_suspects(node: Node, read: Sequence[Fact], steps: Sequence[Step], kno
     if node.claims.band or not (inherits or _makes_special(node, given)):  # A band is checked.
         return
     results = (y for y in node.claims.outputs if isinstance(y, Tensor) and y.is_float)
-    is_heavy = Trait.HEAVY in node.operator.traits  # Its span may overlook its weights.
-    suspects.update(y.name for y in results if is_heavy or not y.span)
+    # A span may overlook an operand, as a convolution's does its weights, and so may all after it.
+    is_hidden = any(x.span and x.name in suspects for x in given)
+    may_overlook = is_hidden or Trait.HEAVY in node.operator.traits
+    suspects.update(y.name for y in results if may_overlook or not y.span)
     for inner in nested(each for step in steps for body in step.bodies for each in body.steps):
         if inner.mixes and not all(x.span for x in sensitive_operands(inner, {})):
             raise Leak(f"a NaN or an infinity of its own may reach the {inner.claims.op} in it")
@@ -158,6 +169,8 @@ def _makes_special(node: Node, inputs: Sequence[Tensor]) -> bool:
     if node.type in ("Cast", "CastLike"):  # Its result then lacks a span only if it overflows.
         wraps = node.parameters.get("saturate") == 0
         return inputs[0].dtype == STRING or bool(inputs[0].span) or wraps
+    if node.type.startswith("Reduce") and 0 in inputs[0].shape:
+        return True
     if node.type not in _UNBOUNDED:
         return bool(node.parameters.get("epsilon", 1) <= 0)
     bound = _UNBOUNDED[node.type]

@@ -162,8 +162,8 @@ elementwise("Sigmoid", span=within(0, 1 + _SLIP), keeps_nan=True)
 elementwise("HardSigmoid", span=within(0, 1))
 elementwise("Softplus", span=within(-_SLIP, math.inf))
 elementwise("Gelu", span=any_finite, keeps_zero=True, keeps_nan=True)
-elementwise("LeakyRelu", "Mish", "HardSwish", "Swish", "Asinh", span=any_finite, keeps_zero=True)
-elementwise("Elu", "Selu", "Celu", "Atan", span=any_finite)  # QNN gives up to 1e-4 for 0.
+elementwise("LeakyRelu", "Mish", "Swish", "Asinh", span=any_finite, keeps_zero=True)
+elementwise("Elu", "Selu", "Celu", "Atan", "HardSwish", span=any_finite)  # On QNN, f(0) is not 0.
 elementwise("Mean", "PRelu", "ThresholdedRelu", "Shrink", span=any_finite)
 elementwise("Exp", keeps_nan=True)
 elementwise("Tan", "Sinh", "Cosh", "Asin", "Acos", "Acosh", "Atanh")
@@ -230,7 +230,8 @@ def add_all(node: Node, *terms: Tensor) -> Tensor:
         if refuses_to_broadcast(node.type, node.opset):
             _require_one_shape(node, terms)
         return reduce(partial(node.op, "Add"), terms)
-    return pointwise(node, terms, spans.added, keeps_zero=True)
+    # A partial sum is rounded too, and may lose the small term that keeps the total from 0.
+    return pointwise(node, terms, spans.added if len(terms) < 3 else any_finite, keeps_zero=True)
 
 
 @rule("Pow", since=7, traits=_ARITHMETIC)

@@ -56,6 +56,9 @@ def pad(
     shifted = {}  # For the axes that the operator itself cannot pad, each position's source.
     # QNN may leave a copied border unset in a bucket's shape, though it is right in the request's.
     may_mispad = node.builder.target.mispads and bool(x.padded_axes)
+    # A fill of 0 may have either sign, so the padding cannot stand for such a border.
+    may_be_zero = x.is_float and not (constant and constant.uniform)
+    is_signed = may_be_zero and node.builder.target.keeps_signed_zeros
     for axis, (size, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
         if (before, after) == (0, 0):
             continue
@@ -70,7 +73,8 @@ def pad(
         for border in (before, after) if mode == "reflect" else ():
             reason = "it reflects more elements than the axis has"
             node.require(border, "<=", kept - 1, real_only=True, because=reason)
-        if mode == "constant" and (is_padded(before) or room != total):
+        is_moved = is_padded(before) or room != total or (is_signed and is_padded(size))
+        if mode == "constant" and is_moved:
             inside = _is_inside(size, before)
             shifted[axis] = select(inside, position() - before, at_bucket(size))
         elif mode != "constant" and (may_mispad or any(map(is_padded, (size, before, after)))):

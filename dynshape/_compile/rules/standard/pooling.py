@@ -6,7 +6,7 @@ from functools import reduce
 from typing import Any
 
 from dynshape._compile.ir.calibration import is_calibrated, least_of
-from dynshape._compile.ir.facts import Leak, Tensor, UnreliableShape, finite, lowest
+from dynshape._compile.ir.facts import FINITE, Leak, Tensor, UnreliableShape, finite, lowest
 from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import rule
 from dynshape._compile.ir.repairs import along, cast, widened
@@ -14,6 +14,7 @@ from dynshape._compile.rules.standard.window import Sweep, bordered, needs_shift
 from dynshape._sizes import Size, at_bucket, call, ceil_divide, clamp, maximum, position
 
 _ONE_DIVISOR = (1, 32)  # This release of onnxruntime divides alike at every opset. 1.24 does not.
+_FINDS_LOWEST = (1, 32)  # 1.24 gives an index outside a window that holds only the lowest value.
 
 
 def pooling(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -46,8 +47,9 @@ def _require_elements(node: Node, sweep: Sweep) -> None:
 @rule("MaxPool")
 @pooling
 def max_pool(node: Node, x: Tensor, window: Sequence[Sweep], shape: list[Size]) -> list[Tensor]:
-    # Data that is never negative can have a border of 0, unless the indices would show a tie.
-    natural = x.span and x.span[0] >= 0 and x.is_float and not node.wants(1)
+    # Data that is never negative can have a border of 0, unless an index or a sign shows a tie.
+    shows_ties = node.wants(1) or node.builder.target.keeps_signed_zeros
+    natural = x.span and x.span[0] >= 0 and x.is_float and not shows_ties
     fill = node.constant(0 if natural else lowest(x.dtype), x.dtype)
     if is_calibrated(node, x) and not (natural or node.wants(1)):
         fill = least_of(node, x)
@@ -56,7 +58,8 @@ def max_pool(node: Node, x: Tensor, window: Sequence[Sweep], shape: list[Size]) 
     if node.wants(1):
         node.across(x, range(x.rank))
         shifted = bool(changes) and needs_shift(node, window)
-        if shifted and not x.is_float:
+        may_stray = node.builder.target.release < _FINDS_LOWEST and any(x.padded_axes)
+        if (shifted or may_stray) and not x.is_float:
             raise Leak("its indices could point at the border")
         befores = [0, 0, *(s.before if shifted else 0 for s in window)]
         axes = list(zip(source.shape, x.shape, befores, strict=True))
@@ -139,14 +142,17 @@ def _mean(
     source, changes = bordered(node, x, window, None)
     kernel, channels = [s.taps for s in window], at_bucket(x.shape[1])
     # A power of two scales exactly, and keeps a sum within half precision.
-    scale = 2.0 ** -(math.prod(kernel) - 1).bit_length()
+    scale, target = 2.0 ** -(math.prod(kernel) - 1).bit_length(), node.builder.target
+    is_unbounded = not (target.calibrated or math.isfinite(sum(x.span or FINITE)))
+    if is_unbounded and target.half_kernels is not None:
+        scale = 1.0  # On the CPU, a sum of any size must overflow where the kernel's does.
     weights = node.op("Expand", node.constant([scale], x.dtype), shape=[channels, 1, *kernel])
     form = {"strides": [s.stride for s in window], "dilations": [s.dilation for s in window]}
     sums = node.raw("Conv", shape, source, weights, group=channels, pads=changes["pads"], **form)
     factors = [call("multiply", counts[0], scale), *counts[1:]]
     vectors = (along(node, each, sums, axis, x.dtype) for axis, each in enumerate(factors, 2))
     divisor = reduce(lambda a, b: node.op("Mul", a, b), vectors)
-    mean, target = node.op("Div", sums, divisor), node.builder.target
+    mean = node.op("Div", sums, divisor)
     if target.saturates and node.made_by(x, "Cast") and x.span == (0, 1):
         # A mean of flags is compared with thresholds, but QNN's 25 / 25 is not 1. So correct it.
         rest = node.op("Sub", sums, node.op("Mul", mean, divisor))
