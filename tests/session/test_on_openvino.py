@@ -232,6 +232,13 @@ def test_a_function_of_one_integer_is_exact(name):
     assert session.stats().compiles == 1
 
 
+def test_a_floor_does_not_depend_on_how_the_device_divides():
+    source = on_sizes("a = Mul(keys, 41.0)  b = Div(a, total)  k = Floor(b)")
+    session = dynshape.InferenceSession(source, None, [need(OPENVINO)], dims=LATE, check=False)
+    with pytest.warns(dynshape.DynshapeWarning, match="what the provider would round"):
+        check_positions(session, source, [38], TOLERANCE[OPENVINO])
+
+
 @pytest.mark.parametrize("name", PAST_32_BITS)
 def test_what_32_bits_would_spoil_of_sizes_is_folded(name):
     source = on_sizes(OF_SEVERAL[name])

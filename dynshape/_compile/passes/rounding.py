@@ -3,7 +3,8 @@
 With fixed sizes, onnxruntime computes all of that beforehand, on the CPU. In a bucket the real
 sizes are inputs, so the device computes it, perhaps in halves or with 32-bit integers. A few
 roundings do no more harm there than in any layer. But some steps magnify them: a Floor, the sine of
-a large angle, a difference of large numbers, or a division that follows an overflow.
+a large angle, a difference of large numbers, or a division that follows an overflow. In singles,
+too, the last bit of a quotient can decide a Floor.
 """
 
 import math
@@ -50,6 +51,7 @@ class _Numbers(NamedTuple):
     most: float = 1  # About the largest magnitude. Weights that were left on disk count as 1.
     is_whole: bool = False
     grows: bool = False  # With a dim.
+    is_rough: bool = False  # Its last bit may differ from onnxruntime's, even in singles.
 
     @property
     def fit_halves(self) -> bool:
@@ -111,7 +113,7 @@ def _spoilt(program: Program, steps: Sequence[Step], target: Target, limit: int)
         most = max(map(abs, x.span)) if x.span else math.inf
         is_stored = x.name not in known and x.name not in made
         if most < computed.most or (is_stored and most < math.inf):
-            computed = _Numbers(most, computed.is_whole)
+            computed = computed._replace(most=most, grows=False)
         return computed._replace(is_whole=computed.is_whole or not x.is_float)
 
     made = {name for step in steps for name in step.outputs}
@@ -135,7 +137,10 @@ def _spoilt(program: Program, steps: Sequence[Step], target: Target, limit: int)
         if data[0].is_float:
             # What is safe in halves is also safe in the singles that stand in for doubles.
             is_coarse = target.saturates or data[0].dtype == FLOAT64
-            if is_coarse and _magnifies(step.op, operands, outputs[0], limit):
+            jumps = step.op in _STEPPED or step.op in _COMPARING or not outputs[0].is_float
+            if (jumps and any(x.is_rough for x in operands)) or (
+                is_coarse and _magnifies(step.op, operands, outputs[0], limit)
+            ):
                 yield step
         elif _outgrows(step, operands, outputs[0], result.most, target):
             yield step
@@ -185,7 +190,11 @@ def _result(step: Step, data: Sequence[Tensor], given: Sequence[_Numbers], limit
         most = math.inf
     stays_whole = op in _MOVING or op in _SUMS or op in _PRODUCTS or op in _TOTALS
     is_whole = op in _STEPPED - {"Mod", "TopK"} or (stays_whole and all(x.is_whole for x in given))
-    return _Numbers(most, is_whole, grows)
+    # A device may divide by multiplying, join a sum with a product, or approximate a function.
+    halves = op == "Div" and math.frexp(data[1].uniform or 0)[0] == 0.5
+    is_kept = op in _MOVING or op == "Mul" or halves
+    is_rough = any(x.is_rough for x in given) if is_kept else grows and not is_whole
+    return _Numbers(most, is_whole, grows, is_rough and data[0].is_float and not is_lookup(step))
 
 
 def _magnifies(op: str, given: Sequence[_Numbers], y: Tensor, limit: int) -> bool:
