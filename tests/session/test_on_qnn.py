@@ -433,6 +433,26 @@ def test_in_singles_an_export_rounds_a_late_angle_as_onnxruntime_does(tmp_path):
     check_positions(plain_on(QNN, path), source, [30001])
 
 
+def test_packed_requests_read_a_long_table():
+    nodes = """s = Shape<start=1,end=2>(x)  e = Squeeze(s)  p = Range(0, e, 1)
+        q = Unsqueeze(p, [1])  z = Add(q, e)  f = Cast<to=1>(z)  a = Mul(f, 0.3333)  k = Floor(a)
+        y = Mul(x, k)"""
+    source = Case("float[b,n,4] x", nodes).model.SerializeToString()
+    keywords = {"dims": {"b": 2, "n": 64}, "merge": True, "check": False}
+    session = dynshape.InferenceSession(source, options(NO_CPU), [need(QNN)], **keywords)
+    requests = [{"x": np.ones((1, n, 4), np.float32)} for n in (20, 11, 7)]
+    for got, feeds in zip(session.run_many(None, requests), requests, strict=True):
+        np.testing.assert_allclose(got, plain(source).run(None, feeds), rtol=5e-3)
+
+
+def test_frames_are_gathered_from_a_signal_that_is_long_only_in_its_bucket():
+    source = Case("float[3,n] x, int64[60,2] at", "Gather<axis=1>(x, at)").model.SerializeToString()
+    keywords = {"dims": {"n": 40000}, "check": False}
+    session = dynshape.InferenceSession(source, options(NO_CPU), [need(QNN)], **keywords)
+    feeds = {"x": floats(3, 1000), "at": np.arange(0, 960, 8).reshape(60, 2)}
+    np.testing.assert_allclose(session.run(None, feeds), plain(source).run(None, feeds), atol=5e-3)
+
+
 def test_a_core_that_halves_would_spoil_is_refused(tmp_path):
     source = on_sizes(OF_SEVERAL["rates by length"])
     with pytest.raises(dynshape.DynshapeError, match="what the provider would round"):

@@ -68,6 +68,8 @@ def specialize(
     facts = {writer.name(name): fact for name, fact in program.tensors.items()}
     if graph.target.misselects and any(type(x) is Tensor and x.rank == 5 for x in facts.values()):
         writer.expand_choices(model, program)
+    if graph.target.misgathers and any(node.op_type == "Gather" for node in static.node):
+        writer.flatten_indices(model, program)
     keep_from_lossy_fusions(model, graph.model, graph.has_new_casts, graph.target, facts)
     return model
 
@@ -214,13 +216,9 @@ class _NodeWriter:
             names = [self.name(x.name) if isinstance(x, Tensor) else None for x in facts]
             add_largest_query(static, names, self._numbers)
 
-    def expand_choices(self, model: ModelProto, program: Program) -> None:
-        """Expand the operands of each Where of rank 5, so that none is broadcast along axis 0.
-
-        A lower rank is no way out: onnxruntime raises it to move a Transpose past the Where.
-        The shapes are inferred, since merging and quantising add steps that have no facts.
-        """
-        static, typed, nodes = model.graph, copy_of(model), []
+    def _shapes(self, model: ModelProto, program: Program) -> dict[str, list[int]]:
+        """They are inferred, since merging and quantising add steps that have no facts."""
+        static, typed = model.graph, copy_of(model)
         facts = {self.name(fact.name): fact for fact in program.facts.values()}
         custom = {name for node in static.node if node.domain for name in node.output}
         typed.graph.value_info.extend(self.value_info(n, facts[n]) for n in custom & facts.keys())
@@ -229,6 +227,37 @@ class _NodeWriter:
         for value in (*static.input, *typed.graph.value_info, *static.output):
             if (kind := value.type.tensor_type).HasField("shape"):
                 shapes[value.name] = [each.dim_value for each in kind.shape.dim]
+        return shapes
+
+    def flatten_indices(self, model: ModelProto, program: Program) -> None:
+        """Gather along the last axis by a vector: in large tensors, QNN misreads other indices."""
+        static, shapes, nodes = model.graph, self._shapes(model, program), []
+
+        def reshape(x: str, y: str, sizes: Sequence[int]) -> NodeProto:
+            name = f"{y}~{next(self._numbers)}~sizes"
+            static.initializer.append(numpy_helper.from_array(np.array(sizes, np.int64), name))
+            return helper.make_node("Reshape", [x, name], [y], self._unique(name))
+
+        for node in static.node:
+            nodes.append(node)
+            if node.op_type != "Gather" or node.domain:
+                continue
+            x, indices = (shapes.get(name, [0]) for name in node.input)
+            is_last = next((each.i for each in node.attribute), 0) in (-1, len(x) - 1)
+            if is_last and all([*x, *indices]) and len(indices) > 1:
+                flat, found = (f"{node.output[0]}~{next(self._numbers)}~flat" for _ in range(2))
+                nodes.insert(-1, reshape(node.input[1], flat, [-1]))
+                nodes.append(reshape(found, node.output[0], [*x[:-1], *indices]))
+                node.input[1], node.output[0] = flat, found
+        static.ClearField("node")
+        static.node.extend(nodes)
+
+    def expand_choices(self, model: ModelProto, program: Program) -> None:
+        """Expand the operands of each Where of rank 5, so that none is broadcast along axis 0.
+
+        A lower rank is no way out: onnxruntime raises it to move a Transpose past the Where.
+        """
+        static, shapes, nodes = model.graph, self._shapes(model, program), []
 
         def emit(op: str, x: str, *sizes: int) -> str:
             name = f"{x}~{next(self._numbers)}~rows"
