@@ -47,6 +47,7 @@ _CURVED = 2  # The degree of whatever is not known to be a straight line.
 _FAR = 1 << 10
 _BASE, _DIGITS = 256, 3  # Tables by digit stay small, and are the same in every bucket.
 _SLACK = 2**-6  # A sine this far from the tables' comes from an angle that a device has rounded.
+_HAS_WHERE = 9  # An opset.
 _MOST_STEPS = 16
 _WIDEST = 2048  # Elements in a row of a table.
 
@@ -54,7 +55,7 @@ _WIDEST = 2048  # Elements in a row of a table.
 @rule("Sin", "Cos", traits=POINTWISE | Trait.INFALLIBLE)
 def wave(node: Node, x: Tensor) -> Tensor:
     leaves: list[SizeTensor] = []
-    is_rounded = node.builder.target.saturates and x.dtype == FLOAT32
+    is_rounded = node.builder.target.saturates and x.dtype == FLOAT32 and node.opset >= _HAS_WHERE
     is_narrow = product(map(_one_if_padded, x.shape)) in range(_WIDEST + 1)
     is_straight = is_rounded and is_narrow and _degree(node, x, leaves) == 1
     dims = padded_dims(value for each in leaves for value in each.values)
@@ -77,8 +78,8 @@ def wave(node: Node, x: Tensor) -> Tensor:
         y = node.op("Min", node.op("Max", sin if node.type == "Sin" else cos, -1), 1)
         # The graph may also run in singles, where it must round the angle as onnxruntime does.
         plain, probe = pointwise(node, [x], within(-1, 1)), node.op("Add", y, 4)
-        in_half = node.op("Equal", node.op("Add", probe, 2**-12), probe)
-        slack = node.op("Where", in_half, node.constant(0, FLOAT32), _SLACK)
+        in_single = node.op("Less", probe, node.op("Add", probe, 2**-12))
+        slack = node.op("Where", in_single, node.constant(_SLACK, FLOAT32), 0)
         is_close = node.op("Less", node.op("Abs", node.op("Sub", plain, y)), slack)
         return node.op("Where", is_close, plain, y).but(span=(-1, 1))
 
