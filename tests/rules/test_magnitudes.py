@@ -70,8 +70,8 @@ def test_a_model_may_be_deeper_than_the_stack():
     assert bound_of(f"t0 = Neg(x); {chain}; y = Neg(t1100)", 1)[1] < 1e4
 
 
-# In these, a float may decide a size, or whether a loop ever ends.
-STEERED = ("Loop", "Range", "Resize", "Roi", "Upsample")
+# In these, a float may decide a size, the end of a loop, or a place that crashes older kernels.
+STEERED = ("GridSample", "Loop", "Range", "Resize", "Roi", "Upsample")
 CASES = [
     case
     for family in FAMILIES
