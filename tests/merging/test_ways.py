@@ -8,7 +8,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 import dynshape
 from dynshape._runtime import RUN_ERRORS
 from tests.merging.kit import attention, check_many, check_shared, graph_runs, merging, sequence
-from tests.models import centring, decoder, encoder, floats, model, tokens
+from tests.models import centring, decoder, encoder, floats, model, plain, tokens
 from tests.rules import test_hazards as hazards
 from tests.rules.cases import Case
 
@@ -296,6 +296,17 @@ def test_fused_attention_whose_mask_is_a_length_for_each_row(call, batch):
     if call.startswith("Attention"):
         with pytest.raises(InvalidArgument):
             session.run(None, given[0] | {"ends": np.array([-1], np.int32)})
+
+
+def test_causal_attention_in_half_precision_gets_a_mask_of_four_axes():
+    case = Case("float16[1,2,seq,4] x", "Attention<is_causal=1>(x, x, x)", 23)
+    source, rng = case.model.SerializeToString(), np.random.default_rng(0)
+    session = merging(source, {"seq": 8})
+    given = [case.feeds({"seq": n}, rng) for n in (2, 3)]
+    results = session.run_many(None, given)
+    assert graph_runs(session) == 1
+    for feeds, (y,) in zip(given, results, strict=True):
+        np.testing.assert_allclose(y, plain(source).run(None, feeds)[0], atol=1e-2)
 
 
 @pytest.mark.parametrize("mask", [", mask", ""])

@@ -208,7 +208,8 @@ def where(node: Node, condition: Tensor, x: Tensor, other: Fill | Tensor) -> Ten
         chosen = node.raw("And", x.axes, condition, x)
     elif x.dtype == "float16" and node.builder.target.half_kernels is not None:
         # If onnxruntime widened it, it would also drop the rounding that came before.
-        chosen = where(node, condition, cast(node, x, FLOAT32), cast(node, other, FLOAT32))
+        single = cast(node, x, FLOAT32).but(axes=x.axes)  # A cast constant has only its own.
+        chosen = where(node, condition, single, cast(node, other, FLOAT32))
         chosen = cast(node, chosen, x.dtype)
     elif x.is_float and x.dtype.name in _SELECTABLE and node.builder.target.keeps_signed_zeros:
         # onnxruntime's Where turns -0.0 into 0.0, but only in its first choice, so `x` goes second.
