@@ -590,3 +590,15 @@ def test_an_infinite_rate_at_the_last_step_of_linear_attention():
     feeds = case.feeds({"n": 5}, np.random.default_rng(0))
     feeds["r"][0, -1] = np.inf
     check_session(padded(case.model), feeds, plain(case.model)(feeds))
+
+
+def test_a_loop_that_nothing_reads_needs_no_check():
+    nodes = """y = Loop(two, bool{1}, x) <body = l (int64 i, bool go, float[n,2] v) => (on, w) {
+        on = Identity(go)  w = Neg(v)
+        idle = Scan(v, f) <num_scan_inputs = 1, body = s (float[n,2] u, float e) => (t) {
+            m = ReduceMax(u, [0])  t = Max(m, x) }> }>"""
+    case = Case("float[n,2] x, float[2] f, int64 two", nodes, values={"two": (2, 2)}, outputs="y")
+    session = session_for(case.model, dims={"n": 8})
+    feeds = case.feeds({"n": 3}, np.random.default_rng(0))
+    check_session(session, feeds, plain(case.model)(feeds))
+    assert (session.stats().compiles, session.stats().cpu_runs) == (1, 0)

@@ -68,8 +68,8 @@ def specialize(
     facts = {writer.name(name): fact for name, fact in program.tensors.items()}
     if graph.target.misselects and any(type(x) is Tensor and x.rank == 5 for x in facts.values()):
         writer.expand_choices(model, program)
-    if graph.target.misgathers and any(node.op_type == "Gather" for node in static.node):
-        writer.flatten_indices(model, program)
+    if graph.target.misgathers and any(n.op_type == "Gather" for n in all_nodes(static.node)):
+        writer.flatten_indices(static, writer.shapes(model, program))
     keep_from_lossy_fusions(model, graph.model, graph.has_new_casts, graph.target, facts)
     return model
 
@@ -158,6 +158,7 @@ class _NodeWriter:
         self._node_names: Counter[str] = Counter()
         self._numbers = itertools.count()
         self._names: dict[str, str] = {}
+        self._bodies: set[str] = set()  # The names of the subgraphs that padding reaches.
         sizes = {n for x in program.tensors.values() if isinstance(x, Tensor) for n in x.shape}
         self._rounds_positions = graph.target.narrows and any(
             self._number(size) > EXACT_IN_SINGLE for size in sizes
@@ -208,7 +209,10 @@ class _NodeWriter:
             needed = (program.tensors[name] for name in program.watched if name in program.needed)
             # The mean of an empty tensor is NaN.
             full = (x for x in needed if isinstance(x, Tensor) and all(map(self._number, x.shape)))
-            watched = {self.name(x.name): x.dtype for x in full}
+            # A loop or an If that nothing reads is dropped from a subgraph, with its probes.
+            present = {y for node in all_nodes(static.node) for y in node.output}
+            present |= {x.name for x in static.input} | {x.name for x in static.initializer}
+            watched = {name: x.dtype for x in full if (name := self.name(x.name)) in present}
             scores = {self.name(step.inputs[0]) for step in program.steps if step.op == "Softmax"}
             add_nan_flag(static, program.nan_flag, watched, scores, self._numbers)
         if queries:
@@ -216,22 +220,33 @@ class _NodeWriter:
             names = [self.name(x.name) if isinstance(x, Tensor) else None for x in facts]
             add_largest_query(static, names, self._numbers)
 
-    def _shapes(self, model: ModelProto, program: Program) -> dict[str, list[int]]:
+    def shapes(self, model: ModelProto, program: Program) -> dict[str, list[int]]:
         """They are inferred, since merging and quantising add steps that have no facts."""
         static, typed = model.graph, copy_of(model)
         facts = {self.name(fact.name): fact for fact in program.facts.values()}
         custom = {name for node in static.node if node.domain for name in node.output}
         typed.graph.value_info.extend(self.value_info(n, facts[n]) for n in custom & facts.keys())
-        typed = shape_inference.infer_shapes(typed)
+        sizes = [t for t in static.initializer if t.data_type == t.INT64 and sum(t.dims) <= 8]
+        for body in self._padded(all_nodes(typed.graph.node)):  # ONNX sees no outer constants.
+            body.initializer.extend(sizes)
+        inferred = shape_inference.infer_shapes(typed).graph
         shapes = {tensor.name: [*tensor.dims] for tensor in static.initializer}
-        for value in (*static.input, *typed.graph.value_info, *static.output):
+        inner = (
+            x for g in self._padded(all_nodes(inferred.node)) for x in (*g.input, *g.value_info)
+        )
+        for value in (*inner, *static.input, *inferred.value_info, *static.output):
             if (kind := value.type.tensor_type).HasField("shape"):
                 shapes[value.name] = [each.dim_value for each in kind.shape.dim]
         return shapes
 
-    def flatten_indices(self, model: ModelProto, program: Program) -> None:
+    def _padded(self, nodes: Iterable[NodeProto]) -> list[GraphProto]:
+        return [body for node in nodes for body in subgraphs(node) if body.name in self._bodies]
+
+    def flatten_indices(self, static: GraphProto, shapes: Mapping[str, list[int]]) -> None:
         """Gather along the last axis by a vector: in large tensors, QNN misreads other indices."""
-        static, shapes, nodes = model.graph, self._shapes(model, program), []
+        nodes = []
+        for body in self._padded(static.node):
+            self.flatten_indices(body, shapes)
 
         def reshape(x: str, y: str, sizes: Sequence[int]) -> NodeProto:
             name = f"{y}~{next(self._numbers)}~sizes"
@@ -257,7 +272,7 @@ class _NodeWriter:
 
         A lower rank is no way out: onnxruntime raises it to move a Transpose past the Where.
         """
-        static, shapes, nodes = model.graph, self._shapes(model, program), []
+        static, shapes, nodes = model.graph, self.shapes(model, program), []
 
         def emit(op: str, x: str, *sizes: int) -> str:
             name = f"{x}~{next(self._numbers)}~rows"
@@ -316,9 +331,11 @@ class _NodeWriter:
     def _body(self, body: Body) -> GraphProto:
         steps, _ = live(body.steps, [*(output.name for output in body.outputs), *self._watched])
         names = [f"{output.name}~{next(self._numbers)}~result" for output in body.outputs]
+        nodes = [*self.nodes(steps), *map(self.copy, body.outputs, names)]
+        self._bodies.add(name := f"body~{next(self._numbers)}")
         return helper.make_graph(
-            [*self.nodes(steps), *map(self.copy, body.outputs, names)],
-            f"body~{next(self._numbers)}",
+            nodes,
+            name,
             [self.value_info(x.name, x) for x in body.inputs],
             [*map(self.value_info, names, body.outputs)],
         )
