@@ -43,6 +43,7 @@ class Target:
     closed_loops: bool = False  # It cannot compile a loop whose body reads the graph around it.
     lacks_fused: bool = False  # It lacks onnxruntime's own attention and fused norms.
     lacks_lengths: bool = False  # Its recurrent layers take no sequence lengths.
+    folds: bool = True  # What follows from constants alone is computed beforehand, in singles.
     portable: bool = False  # The graph must also be right with infinities and single precision.
     is_npu: bool = False  # Its users want even light nodes kept off the CPU.
     integer_groups: bool = False  # It runs any operator between quantisers in 8 or 16 bits.

@@ -25,6 +25,7 @@ from dynshape._runtime.ort import (
     LOAD_ERRORS,
     assigned_nodes,
     half_kernels,
+    native,
     placement_of,
     run_of,
 )
@@ -138,7 +139,11 @@ class Loader:
         # Only the CPU's attention kernel is known to be right on a cache that it writes into.
         in_place = self.runs_in_place and not first.spec.memory
         halves = half_kernels() if first.name == CPU else None
-        return replace(first.target, writes_in_place=in_place, half_kernels=halves)
+        # Other devices fold constants themselves, and advise turning the optimiser off.
+        level = self.session_options.graph_optimization_level
+        is_off = level == native.GraphOptimizationLevel.ORT_DISABLE_ALL
+        folds = not is_off or first.target.static_operators is None
+        return replace(first.target, writes_in_place=in_place, half_kernels=halves, folds=folds)
 
     @cached_property
     def identity(self) -> dict[str, Any]:

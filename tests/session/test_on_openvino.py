@@ -232,8 +232,22 @@ def test_a_function_of_one_integer_is_exact(name):
     assert session.stats().compiles == 1
 
 
-def test_a_floor_does_not_depend_on_how_the_device_divides():
-    source = on_sizes("a = Mul(keys, 41.0)  b = Div(a, total)  k = Floor(b)")
+def test_a_long_bucket_gets_a_long_table():
+    source, dims = on_sizes(OF_ONE_INTEGER["buckets of distances"]), {"n": 4, "past": 32768}
+    session = dynshape.InferenceSession(source, None, [need(OPENVINO)], dims=dims, check=False)
+    check_positions(session, source, [17, 30001], TOLERANCE[OPENVINO])
+    assert session.stats().compiles == 1
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "a = Mul(keys, 41.0)  b = Div(a, total)  k = Floor(b)",
+        "a = Mul(keys, total)  b = Mul(a, 0.7)  c = Mul(b, 10.0)  k = Floor(c)",
+    ],
+)
+def test_a_floor_does_not_depend_on_how_the_device_divides_or_joins_factors(nodes):
+    source = on_sizes(nodes)
     session = dynshape.InferenceSession(source, None, [need(OPENVINO)], dims=LATE, check=False)
     with pytest.warns(dynshape.DynshapeWarning, match="what the provider would round"):
         check_positions(session, source, [38], TOLERANCE[OPENVINO])

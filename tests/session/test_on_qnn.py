@@ -329,6 +329,12 @@ OF_SEVERAL = {
     "a small divisor": """a = Div(2.0, total)  b = Div(total, a)  i = Cast<to=7>(b)
         j = Add(rows, i)  c = Cast<to=1>(j)  d = Mul(c, 0.37)  e = Floor(d)
         k = Mod<fmod=1>(e, 5.0)""",
+    "a reciprocal": """a = Mul(total, [0.01, 0.03])  b = Reciprocal(a)  c = Mul(at, b)
+        k = Cos(c)""",
+    "a tangent": "a = Sub(keys, at)  b = Div(a, total)  k = Tan(b)",
+    "a softmax": "a = Mul(keys, 0.7071)  k = Softmax(a)",
+    "a cancellation": "a = Div(at, total)  b = Sub(a, 1.0)  k = Mul(b, total)",
+    "a logarithm": "a = Div(at, total)  b = Log(a)  k = Mul(b, total)",
     "a narrow integer": "a = Cast<to=2>(rows)  k = Cast<to=1>(a)",
     "a wide comparison": """a = Mul(rows, 100001)  b = Mul(t, 100001)  c = Sub(b, 100002)
         d = Greater(a, c)  k = Cast<to=1>(d)""",
@@ -414,16 +420,22 @@ def test_what_follows_from_sizes_through_the_host_is_not_rounded():
         check_positions(session, source, [3001])
 
 
-@pytest.mark.parametrize(("rates", "level"), [("given", "ENABLE_ALL"), ("[3.0]", "DISABLE_ALL")])
-def test_an_angle_that_onnxruntime_does_not_fold_stays_within_halves(rates, level):
+def test_an_angle_that_onnxruntime_does_not_fold_stays_within_halves():
     inputs, chosen = "float[n,1] x, float[past,1] old, float[1] given", options()
-    chosen.graph_optimization_level = getattr(type(chosen.graph_optimization_level), f"ORT_{level}")
-    nodes = f"{POSITIONS}  a = Mul(at, {rates})  b = Sin(a)  y = Mul(b, given)"
+    nodes = f"{POSITIONS}  a = Mul(at, given)  b = Sin(a)  y = Mul(b, given)"
     source = Case(inputs, nodes, outputs="y").model.SerializeToString()
     session = dynshape.InferenceSession(source, chosen, [need(QNN)], dims=LATE, check=False)
     feeds = {"x": floats(3, 1), "old": floats(1, 1), "given": np.float32([100])}
     (got,), (expected,) = (each.run(None, feeds) for each in (session, plain(source)))
     np.testing.assert_allclose(got, expected, atol=10)
+
+
+def test_with_no_optimiser_to_fold_its_tables_an_angle_stays_on_the_cpu():
+    source, chosen = on_sizes("a = Mul(at, [1000.0, 3.0])  k = Sin(a)"), options()
+    chosen.graph_optimization_level = type(chosen.graph_optimization_level).ORT_DISABLE_ALL
+    with pytest.warns(dynshape.DynshapeWarning, match="nodes of the bucket"):
+        session = dynshape.InferenceSession(source, chosen, [need(QNN)], dims=LATE, check=False)
+        check_positions(session, source, [1, 300])
 
 
 def test_in_singles_an_export_rounds_a_late_angle_as_onnxruntime_does(tmp_path):
@@ -445,9 +457,17 @@ def test_packed_requests_read_a_long_table():
         np.testing.assert_allclose(got, plain(source).run(None, feeds), rtol=5e-3)
 
 
-def test_frames_are_gathered_from_a_signal_that_is_long_only_in_its_bucket():
-    source = Case("float[3,n] x, int64[60,2] at", "Gather<axis=1>(x, at)").model.SerializeToString()
-    keywords = {"dims": {"n": 40000}, "check": False}
+IN_A_BRANCH = """s = Shape<end=1>(at)  c = Greater(s, [5])  y = If(c) <
+    then_branch = a () => (p) {
+        u = Unsqueeze(x, [0])  v = Squeeze(u, [0])  p = Gather<axis=1>(v, at)
+    },
+    else_branch = b () => (q) { r = Neg(x)  q = Gather<axis=1>(r, at) }>"""
+
+
+@pytest.mark.parametrize("nodes", ["y = Gather<axis=1>(x, at)", IN_A_BRANCH], ids=["own", "branch"])
+def test_frames_are_gathered_from_a_signal_that_is_long_only_in_its_bucket(nodes):
+    source = Case("float[3,n] x, int64[m,2] at", nodes, outputs="y").model.SerializeToString()
+    keywords = {"dims": {"n": 40000, "m": "exact"}, "check": False}
     session = dynshape.InferenceSession(source, options(NO_CPU), [need(QNN)], **keywords)
     feeds = {"x": floats(3, 1000), "at": np.arange(0, 960, 8).reshape(60, 2)}
     np.testing.assert_allclose(session.run(None, feeds), plain(source).run(None, feeds), atol=5e-3)

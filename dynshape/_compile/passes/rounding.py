@@ -9,6 +9,7 @@ too, the last bit of a quotient can decide a Floor.
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
@@ -52,6 +53,8 @@ class _Numbers(NamedTuple):
     is_whole: bool = False
     grows: bool = False  # With a dim.
     is_rough: bool = False  # Its last bit may differ from onnxruntime's, even in singles.
+    is_fusible: bool = False  # A sum or a product, which a device may join with a later factor.
+    is_loose: bool = False  # Rounded numbers may have cancelled, so its error is not relative.
 
     @property
     def fit_halves(self) -> bool:
@@ -194,7 +197,14 @@ def _result(step: Step, data: Sequence[Tensor], given: Sequence[_Numbers], limit
     halves = op == "Div" and math.frexp(data[1].uniform or 0)[0] == 0.5
     is_kept = op in _MOVING or op == "Mul" or halves
     is_rough = any(x.is_rough for x in given) if is_kept else grows and not is_whole
-    return _Numbers(most, is_whole, grows, is_rough and data[0].is_float and not is_lookup(step))
+    if not data[0].is_float or is_lookup(step):
+        return _Numbers(most, is_whole, grows)
+    is_fusible = any(x.is_fusible for x in given)
+    is_rough |= op == "Mul" and is_fusible and grows and not is_whole
+    is_fusible = op in _SUMS or op == "Mul" or (is_kept and is_fusible)
+    cancels = (op in _SUMS or op == "Log") and any(x.grows and not x.is_whole for x in given)
+    is_loose = not is_whole and (cancels or any(x.is_loose for x in given))
+    return _Numbers(most, is_whole, grows, is_rough, is_fusible, is_loose)
 
 
 def _magnifies(op: str, given: Sequence[_Numbers], y: Tensor, limit: int) -> bool:
@@ -213,9 +223,13 @@ def _magnifies(op: str, given: Sequence[_Numbers], y: Tensor, limit: int) -> boo
     if op in _SUMS:
         large = [x for x in given if x.most > _LARGE and not x.is_mask]
         return len(large) > 1 and any(x.grows for x in large)
+    if op in _PRODUCTS and any(a.is_loose and b.most > _LARGE for a, b in permutations(given, 2)):
+        return True
+    if op.endswith("Softmax"):
+        return given[0].grows and given[0].most > _LARGE
     if op in _STEEP or op == "Pow":
         if given[-1].most > _LARGE:
             return True
-    elif op in _MOVING or op.endswith("Softmax") or (op == "Mul" and are_whole):
+    elif op in _MOVING or (op == "Mul" and are_whole):
         return False
     return any(x.most > _LARGEST_HALF or 0 < x.most < _LEAST_HALF for x in given)

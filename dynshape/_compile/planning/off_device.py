@@ -77,6 +77,12 @@ def kept_off_device(graph: Graph, program: Program, bucket: Mapping[str, int]) -
             name = x.name if x.rank else writer.add(step, "Reshape", x.name, flat)
             name = writer.add(step, "Slice", name, start, end, start, one)
             inputs[inputs.index(x.name)] = name if x.rank else writer.add(step, "Squeeze", name)
+            # QNN claims these two even at an unknown shape, and then fails to compile.
+            if step.op == "Reciprocal":
+                step, inputs = replace(step, op="Div"), [writer.constant(1, x.dtype, ()), *inputs]
+            elif step.op == "Tan":
+                parts = [writer.add(step, op, *inputs) for op in ("Sin", "Cos")]
+                step, inputs = replace(step, op="Div"), parts
         shown = [y for y in _tensors(program, step.outputs) if y.name in static]
         hidden = {y.name: writer.name(y.name) for y in shown if writer.count(y.shape)}
         outputs = [hidden.get(name, name) for name in step.outputs]

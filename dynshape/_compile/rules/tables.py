@@ -31,6 +31,7 @@ _FOLLOWED |= {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Reciprocal", 
 _MOST_NODES = 32
 _FARTHEST = 1 << 16  # The last integer in a table.
 _LIMITS = [1 << power for power in range(14, 7, -1)]  # For a dim.
+_SCALES = (1, 4, 16)  # Of both, if a bucket needs a longer table.
 
 
 def tabulated(node: Node, y: Tensor) -> Tensor:
@@ -45,11 +46,16 @@ def tabulated(node: Node, y: Tensor) -> Tensor:
     is_one = all((each.shape, _integers(builder, each)) == (y.shape, values) for each in leaves)
     if not (is_one and padded_dims(sizes)):
         return y
-    ends = {n: max(largest(each, n, x.shape) for each in values) for n in _LIMITS}
-    limit = next((n for n, end in ends.items() if end <= _FARTHEST), 0)
     # Plain positions are folded without a table unless they are packed, so they risk no fallback.
     unknown = 1 if any(map(is_padded, values)) or len(x.padded_axes) > 1 else math.inf
-    if any(builder.caches.largest.get(name, unknown) > limit for name in dims):
+    most = max(builder.caches.largest.get(name, unknown) for name in dims)
+    # Only a provider that computes in halves can leave these steps to the CPU instead.
+    scales = _SCALES if unknown == 1 and not builder.target.saturates else _SCALES[:1]
+    for scale in scales:
+        ends = {n * scale: max(largest(e, n * scale, x.shape) for e in values) for n in _LIMITS}
+        if (limit := next((n for n, end in ends.items() if end <= _FARTHEST * scale), 0)) >= most:
+            break
+    else:
         return y
     with node.repairing("look up what the provider would round", *sizes):
         for name in sorted(dims):

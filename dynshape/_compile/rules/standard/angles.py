@@ -43,7 +43,7 @@ _SUMS |= {"signed"}
 _PRODUCTS = {"Mul", "MatMul", "Einsum", "multiply"}
 _CURVED = 2  # The degree of whatever is not known to be a straight line.
 # A slope is measured over this many positions. Rounding then hardly affects it, and the angle still
-# fits a half, in case onnxruntime's optimiser is off and leaves the tables to the device.
+# fits a half, in case an export runs with no optimiser, which leaves the tables to the device.
 _FAR = 1 << 10
 _BASE, _DIGITS = 256, 3  # Tables by digit stay small, and are the same in every bucket.
 _SLACK = 2**-6  # A sine this far from the tables' comes from an angle that a device has rounded.
@@ -54,10 +54,10 @@ _WIDEST = 2048  # Elements in a row of a table.
 
 @rule("Sin", "Cos", traits=POINTWISE | Trait.INFALLIBLE)
 def wave(node: Node, x: Tensor) -> Tensor:
-    leaves: list[SizeTensor] = []
-    is_rounded = node.builder.target.saturates and x.dtype == FLOAT32 and node.opset >= _HAS_WHERE
+    target, leaves = node.builder.target, list[SizeTensor]()
+    is_rounded = target.saturates and x.dtype == FLOAT32 and node.opset >= _HAS_WHERE
     is_narrow = product(map(_one_if_padded, x.shape)) in range(_WIDEST + 1)
-    is_straight = is_rounded and is_narrow and _degree(node, x, leaves) == 1
+    is_straight = is_rounded and is_narrow and target.folds and _degree(node, x, leaves) == 1
     dims = padded_dims(value for each in leaves for value in each.values)
     vectors = (each for each in leaves if any(map(has_positions, each.values)))
     lengths = {n for each in vectors for n in each.shape if is_padded(n)}
