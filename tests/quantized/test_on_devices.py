@@ -66,6 +66,19 @@ def test_qnn_takes_the_whole_graph(name, bits, counts, tmp_path):
     assert len(float_nodes(tmp_path)) in counts, float_nodes(tmp_path)
 
 
+def test_qnn_quantises_a_length_in_one_graph():
+    source = model(
+        "g (float[1, n] x) => (float[1, n] y) "
+        "{ s = Shape<start = 1>(x) f = Cast<to = 1>(s) y = Mul(x, f) }"
+    )
+    sent = [{"x": floats(1, n)} for n in (15, 11, 7)]
+    source = quantised(source, sent, 8)
+    session = unchecked(source, options(NO_CPU), [need(QNN)], dims={"n": 16})
+    for feeds in sent:
+        assert share_of_error(session.run(None, feeds), plain(source).run(None, feeds)) < 0.02
+    assert session.stats().compiles == 1
+
+
 @pytest.mark.parametrize(("bits", "width"), [(8, 32), (16, 4)])
 def test_qnn_joins_many_short_rows(bits, width):
     source = model(

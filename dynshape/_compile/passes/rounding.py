@@ -137,7 +137,10 @@ def _spoilt(program: Program, steps: Sequence[Step], target: Target, limit: int)
         known |= {y.name: numbers(y, result) for y in outputs}
         if step.repair and not is_lookup(step):  # Its rule has allowed for the provider.
             continue
-        if data[0].is_float:
+        if Trait.QUANTIZES in step.traits:  # A last bit moves its result by one step at most.
+            if target.saturates and operands[0].most > _LARGEST_HALF and not operands[0].is_mask:
+                yield step
+        elif data[0].is_float:
             # What is safe in halves is also safe in the singles that stand in for doubles.
             is_coarse = target.saturates or data[0].dtype == FLOAT64
             jumps = step.op in _STEPPED or step.op in _COMPARING or not outputs[0].is_float
