@@ -181,7 +181,7 @@ def _after(sizes: SizeGraph, stage: Stage, results: Mapping[str, str]) -> None:
     tests = _guarded(sizes, stage, values, on_inputs=False)
     refused = sizes.refused({FOUND_NAN: tests}) if tests else None
     for name in filter(values.__contains__, stage.outputs):
-        if refused and not stage.outputs[name].shape:  # A scalar has no size to add to.
+        if refused and stage.outputs[name].shape == ():  # A scalar has no size to add to.
             vector = sizes.op("Expand", values[name], sizes.op("Add", sizes.integer(1), refused))
             sizes.op("Reshape", vector, sizes.constant([]), output=name)
         elif refused:
