@@ -13,8 +13,8 @@ LINUX_X86 := $(filter Linux_x86_64,$(shell uname -s)_$(shell uname -m))
 SAMPLE ?= 1
 TORCH ?= torch==2.13.0
 GENERATED := $(addprefix tests/rules/,test_generated_nodes.py test_random_graphs.py test_generated_models.py)
-# These load real models, start many processes or send thousands of requests.
-SLOW := $(addprefix tests/,session/test_real_models.py session/test_properties.py runtime/test_end_to_end.py runtime/test_sharing.py)
+# These load real models, start many processes, send thousands of requests or compile much for QNN.
+SLOW := $(addprefix tests/,session/test_real_models.py session/test_on_qnn.py session/test_properties.py runtime/test_end_to_end.py runtime/test_sharing.py)
 
 # With its telemetry on, onnxruntime 1.32 can keep a forked child from exiting.
 export ORT_DISABLE_TELEMETRY = 1
