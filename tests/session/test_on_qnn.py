@@ -459,7 +459,8 @@ def test_packed_requests_read_a_long_table():
 
 IN_A_BRANCH = """s = Shape<end=1>(at)  c = Greater(s, [5])  y = If(c) <
     then_branch = a () => (p) {
-        u = Unsqueeze(x, [0])  v = Squeeze(u, [0])  p = Gather<axis=1>(v, at)
+        g = com.microsoft.QuickGelu(x)
+        u = Unsqueeze(g, [0])  v = Squeeze(u, [0])  p = Gather<axis=1>(v, at)
     },
     else_branch = b () => (q) { r = Neg(x)  q = Gather<axis=1>(r, at) }>"""
 

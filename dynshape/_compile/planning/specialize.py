@@ -223,11 +223,13 @@ class _NodeWriter:
     def shapes(self, model: ModelProto, program: Program) -> dict[str, list[int]]:
         """They are inferred, since merging and quantising add steps that have no facts."""
         static, typed = model.graph, copy_of(model)
-        facts = {self.name(fact.name): fact for fact in program.facts.values()}
-        custom = {name for node in static.node if node.domain for name in node.output}
-        typed.graph.value_info.extend(self.value_info(n, facts[n]) for n in custom & facts.keys())
+        facts = {self.name(name): fact for name, fact in program.tensors.items()}
+        bodies = self._padded(all_nodes(typed.graph.node))
+        for each in (typed.graph, *bodies):
+            custom = {name for node in each.node if node.domain for name in node.output}
+            each.value_info.extend(self.value_info(n, facts[n]) for n in custom & facts.keys())
         sizes = [t for t in static.initializer if t.data_type == t.INT64 and sum(t.dims) <= 8]
-        for body in self._padded(all_nodes(typed.graph.node)):  # ONNX sees no outer constants.
+        for body in bodies:  # ONNX sees no outer constants.
             body.initializer.extend(sizes)
         inferred = shape_inference.infer_shapes(typed).graph
         shapes = {tensor.name: [*tensor.dims] for tensor in static.initializer}
