@@ -243,6 +243,7 @@ def test_a_long_bucket_gets_a_long_table():
     "nodes",
     [
         "a = Mul(keys, 41.0)  b = Div(a, total)  k = Floor(b)",
+        "a = Add(keys, at)  b = Clip(a, 0.0, 4000.0)  c = Div(b, 41.0)  k = Floor(c)",
         "a = Mul(keys, total)  b = Mul(a, 0.7)  c = Mul(b, 10.0)  k = Floor(c)",
     ],
 )

@@ -332,6 +332,8 @@ OF_SEVERAL = {
     "a reciprocal": """a = Mul(total, [0.01, 0.03])  b = Reciprocal(a)  c = Mul(at, b)
         k = Cos(c)""",
     "a tangent": "a = Sub(keys, at)  b = Div(a, total)  k = Tan(b)",
+    "a clipped difference": """a = Clip(keys, 0.0, 4000.0)  b = Clip(at, 0.0, 4000.0)
+        c = Sub(a, b)  k = Sigmoid(c)""",
     "a softmax": "a = Mul(keys, 0.7071)  k = Softmax(a)",
     "a cancellation": "a = Div(at, total)  b = Sub(a, 1.0)  k = Mul(b, total)",
     "a logarithm": "a = Div(at, total)  b = Log(a)  k = Mul(b, total)",
@@ -472,6 +474,12 @@ def test_frames_are_gathered_from_a_signal_that_is_long_only_in_its_bucket(nodes
     session = dynshape.InferenceSession(source, options(NO_CPU), [need(QNN)], **keywords)
     feeds = {"x": floats(3, 1000), "at": np.arange(0, 960, 8).reshape(60, 2)}
     np.testing.assert_allclose(session.run(None, feeds), plain(source).run(None, feeds), atol=5e-3)
+
+
+def test_2049_of_sizes_is_greater_than_2048():
+    source = on_sizes("a = Max(keys, at)  b = Greater(a, 2048.0)  k = Cast<to=1>(b)")
+    with pytest.warns(dynshape.DynshapeWarning, match="what the provider would round"):
+        check_positions(on_qnn(source, LATE), source, [2047])
 
 
 def test_a_core_that_halves_would_spoil_is_refused(tmp_path):

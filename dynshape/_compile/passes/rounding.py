@@ -51,7 +51,7 @@ class Risk(NamedTuple):
 class _Numbers(NamedTuple):
     most: float = 1  # About the largest magnitude. Weights that were left on disk count as 1.
     is_whole: bool = False
-    grows: bool = False  # With a dim.
+    grows: bool = False  # With a dim, though perhaps only up to a bound.
     is_rough: bool = False  # Its last bit may differ from onnxruntime's, even in singles.
     is_fusible: bool = False  # A sum or a product, which a device may join with a later factor.
     is_loose: bool = False  # Rounded numbers may have cancelled, so its error is not relative.
@@ -116,7 +116,7 @@ def _spoilt(program: Program, steps: Sequence[Step], target: Target, limit: int)
         most = max(map(abs, x.span)) if x.span else math.inf
         is_stored = x.name not in known and x.name not in made
         if most < computed.most or (is_stored and most < math.inf):
-            computed = computed._replace(most=most, grows=False)
+            computed = computed._replace(most=most)
         return computed._replace(is_whole=computed.is_whole or not x.is_float)
 
     made = {name for step in steps for name in step.outputs}
@@ -183,7 +183,7 @@ def _result(step: Step, data: Sequence[Tensor], given: Sequence[_Numbers], limit
     elif op in _TOTALS:
         most, grows = most * largest(product(data[0].shape), limit), True
     elif op == "Mod":
-        most, grows = sizes[1], given[1].grows
+        most = sizes[1]
     elif op == "Div":
         span = data[1].span
         most = sizes[0] / (min(map(abs, span)) if span and span[0] * span[1] > 0 else 1)
@@ -214,7 +214,9 @@ def _magnifies(op: str, given: Sequence[_Numbers], y: Tensor, limit: int) -> boo
     """Whether a step on floats may make much of their being rounded to halves."""
     are_whole = all(x.is_whole for x in given)
     if op in _COMPARING:  # One exact operand is enough among whole numbers.
-        return not (are_whole and any(x.fit_halves or x.is_mask for x in given))
+        # But 2049 is rounded to 2048.
+        is_exact = any(x.most < _EXACT_IN_HALF or x.is_mask for x in given)
+        return not (are_whole and (is_exact or all(x.fit_halves for x in given)))
     if op == "CumSum":  # A device rounds each partial sum, and those errors add up.
         count = max((largest(size, limit) for size in y.shape), default=1)
         if count > _LARGE and not given[0]._replace(most=given[0].most * count).fit_halves:
