@@ -334,6 +334,8 @@ OF_SEVERAL = {
     "a tangent": "a = Sub(keys, at)  b = Div(a, total)  k = Tan(b)",
     "a clipped difference": """a = Clip(keys, 0.0, 4000.0)  b = Clip(at, 0.0, 4000.0)
         c = Sub(a, b)  k = Sigmoid(c)""",
+    "an inverse of a gap": "a = Div(at, total)  b = Sub(1.0, a)  k = Reciprocal(b)",
+    "a norm": "a = ReduceL2(keys)  b = Div(keys, a)  k = Mul(b, 8.0)",
     "a softmax": "a = Mul(keys, 0.7071)  k = Softmax(a)",
     "a cancellation": "a = Div(at, total)  b = Sub(a, 1.0)  k = Mul(b, total)",
     "a logarithm": "a = Div(at, total)  b = Log(a)  k = Mul(b, total)",

@@ -37,6 +37,10 @@ _STEPPED = {"ArgMax", "ArgMin", "Ceil", "Floor", "Hardmax", "Mod", "OneHot", "Ro
 _COMPARING = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Sign"}
 _STEEP = {"Cos", "Cosh", "Exp", "Sin", "Sinh", "Tan"}
 _UNBOUNDED = {"BitShift", "ReduceProd"}
+_GENTLE = {"ConstantOfShape", "Erf", "LogSoftmax", "Sigmoid", "Softmax", "Tanh"}
+_STEEP_NEAR_0 = {"Div", "Log", "Pow", "Reciprocal", "Sqrt"}
+_UNDERSTOOD = _MOVING | _SUMS | _PRODUCTS | _TOTALS | _STEPPED | _COMPARING | _STEEP
+_UNDERSTOOD |= _GENTLE | _STEEP_NEAR_0
 _WIDENING = {"Pow", *_PRODUCTS, *_TOTALS, *_UNBOUNDED}
 
 
@@ -138,15 +142,18 @@ def _spoilt(program: Program, steps: Sequence[Step], target: Target, limit: int)
         if step.repair and not is_lookup(step):  # Its rule has allowed for the provider.
             continue
         if Trait.QUANTIZES in step.traits:  # A last bit moves its result by one step at most.
-            if target.saturates and operands[0].most > _LARGEST_HALF and not operands[0].is_mask:
+            overflows = operands[0].most > _LARGEST_HALF and not operands[0].is_mask
+            if target.saturates and (overflows or operands[0].is_loose):
                 yield step
         elif data[0].is_float:
             # What is safe in halves is also safe in the singles that stand in for doubles.
             is_coarse = target.saturates or data[0].dtype == FLOAT64
             jumps = step.op in _STEPPED or step.op in _COMPARING or not outputs[0].is_float
-            if (jumps and any(x.is_rough for x in operands)) or (
-                is_coarse and _magnifies(step.op, operands, outputs[0], limit)
-            ):
+            is_spoilt = is_coarse and (
+                _may_cancel(step.op, data, operands)
+                or _magnifies(step.op, operands, outputs[0], limit)
+            )
+            if is_spoilt or (jumps and any(x.is_rough for x in operands)):
                 yield step
         elif _outgrows(step, operands, outputs[0], result.most, target):
             yield step
@@ -208,6 +215,14 @@ def _result(step: Step, data: Sequence[Tensor], given: Sequence[_Numbers], limit
     cancels = (op in _SUMS or op == "Log") and any(x.grows and not x.is_whole for x in given)
     is_loose = not is_whole and (cancels or any(x.is_loose for x in given))
     return _Numbers(most, is_whole, grows, is_rough, is_fusible, is_loose)
+
+
+def _may_cancel(op: str, data: Sequence[Tensor], given: Sequence[_Numbers]) -> bool:
+    """Whether a step may take rounded numbers from each other, or divide by what that leaves."""
+    if op in _STEEP_NEAR_0:
+        return given[-1 if op == "Div" else 0].is_loose
+    sums_products = op in ("Einsum", "MatMul") and data[0].shape[-1:] != (1,)
+    return (sums_products or op not in _UNDERSTOOD) and any(x.grows for x in given)
 
 
 def _magnifies(op: str, given: Sequence[_Numbers], y: Tensor, limit: int) -> bool:
