@@ -423,6 +423,13 @@ def test_a_division_by_a_negative_zero(repaired, merge):
     check_session(padded(model, padding="strict", merge=merge), feeds, expected)
 
 
+def test_an_export_for_any_provider_keeps_that_sign(tmp_path):
+    model = Case("float[1,n] x", "z = Neg(x); m = Pad(z, [0,0,0,1], 1.0); y = Div(1.0, m)").model
+    dynshape.export(model.SerializeToString(), tmp_path / "y.onnx", dims={"n": 8})
+    feeds = {"x": np.float32([[1, 0, 2]])}
+    assert plain(onnx.load(tmp_path / "y.onnx"))(feeds)["y"].tolist() == [[-1, -np.inf, -0.5, 1]]
+
+
 def test_a_zero_factor_does_not_make_a_constant():
     model = Case("float[n] x, float f", "z = Mul(f, 0.0); y = Pad(x, [0,2], z)").model
     feeds = {"x": np.ones(2, "f"), "f": np.array(np.inf, "f")}

@@ -75,8 +75,6 @@ class Graph:
             self.opsets["" if opset.domain == "ai.onnx" else opset.domain] = opset.version
         self.nodes, self.opsets[""] = rewritten(graph, self.opsets, target)
         self.has_new_casts = target.half_kernels is not None and mentions_halves(graph)
-        if may_divide_by_repaired_zero(self.nodes) and not target.is_npu:
-            self.target = replace(target, keeps_signed_zeros=True)
         self.folder = ConstantFolder(evaluate, self.opsets)
         self.constants: dict[str, Fact] = {
             tensor.name: stored(tensor, partial(model.array, tensor.name))
@@ -84,6 +82,9 @@ class Graph:
         }
         for sparse in graph.sparse_initializer:
             self.constants[sparse.values.name] = Opaque(sparse.values.name, TypeProto())
+        has_signed_zeros = target.portable or not target.is_npu
+        if has_signed_zeros and may_divide_by_repaired_zero(self.nodes, self.constants):
+            self.target = replace(target, keeps_signed_zeros=True)
         self.reads = [reads(node) for node in self.nodes]
         self.names = {*self.constants, *(value.name for value in graph.input)}
         self.names.update(name for node in self.nodes for name in node.output)

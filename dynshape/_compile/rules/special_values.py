@@ -194,11 +194,14 @@ def _span_of_positive(value: Scalar) -> Span | None:
     return spans.in_type(span, FLOAT32)
 
 
-def may_divide_by_repaired_zero(nodes: Sequence[NodeProto]) -> bool:
+def may_divide_by_repaired_zero(nodes: Sequence[NodeProto], constants: Mapping[str, Fact]) -> bool:
     """Whether an element that has been through the Where of a repair may become a divisor."""
     repaired: set[str] = set()
     for node in all_nodes(nodes):
-        if node.op_type in _DIVISORS and node.input[_DIVISORS[node.op_type]] in repaired:
+        exponent = constants.get(node.input[1]) if node.op_type == "Pow" else None
+        multiplies = isinstance(exponent, Tensor) and (exponent.span or FINITE)[0] >= 0
+        divides = node.op_type in _DIVISORS and not multiplies
+        if divides and node.input[_DIVISORS[node.op_type]] in repaired:
             return True
         passes = node.op_type not in _LOSING_THE_SIGN and not repaired.isdisjoint(node.input)
         if passes or node.op_type in _PASSING_A_FILL:
