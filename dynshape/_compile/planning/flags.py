@@ -1,5 +1,6 @@
 """The outputs that a static graph has for the executor's checks, beside those of the model."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -11,6 +12,8 @@ from dynshape._compile.ir.facts import FLOAT32, DType
 from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._plan.pieces import LARGEST_QUERY
 
+_PLAIN = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.INT32, TensorProto.INT64)
+
 
 def add_nan_flag(
     static: GraphProto,
@@ -20,7 +23,8 @@ def add_nan_flag(
     numbers: Iterator[int],
 ) -> None:
     """Add the sum of the means of the `watched` tensors. Plain sums could overflow."""
-    _Flag(name, numbers).add_means(static, watched, scores)
+    flag = _Flag(name, numbers)
+    flag.add_means(static, watched, scores, [] if watched else flag.unknown_zero(static))
     static.node[-1].output[0] = static.output[-1].name = name
 
 
@@ -48,6 +52,22 @@ class _Flag:
         name = next(self._names)
         graph.node.append(helper.make_node(op, inputs, [name], name, **attributes))
         return name
+
+    def unknown_zero(self, graph: GraphProto) -> list[str]:
+        """A 0 that is made from an input, if one will do. OpenVINO refuses a constant output."""
+        kinds = {x.name: x.type.tensor_type for x in graph.input}
+        counts = {
+            name: math.prod(each.dim_value for each in kind.shape.dim)
+            for name, kind in kinds.items()
+            if kind.elem_type in _PLAIN and kind.shape.dim
+        }
+        if not (name := min(filter(counts.get, counts), key=counts.__getitem__, default="")):
+            return []
+        emit = partial(self.emit, graph)
+        first = emit("Constant", value=numpy_helper.from_array(np.zeros(1, np.int64)))
+        x = emit("Gather", emit("Flatten", name, axis=0), first, axis=1)
+        x = emit("Cast", x, to=TensorProto.FLOAT)
+        return [emit("Cast", emit("Less", x, x), to=TensorProto.FLOAT)]
 
     def add_means(
         self,
