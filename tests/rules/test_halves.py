@@ -56,8 +56,9 @@ def test_a_square_above_the_largest_half(between, merge):
 
 
 @pytest.mark.parametrize("providers", [None, ["CPUExecutionProvider"]])
-def test_in_an_export(providers, tmp_path):
-    case = Case("float16[1,n,2] x", f"t = Mul(x, x); {BETWEEN[0]}; y = Log(u)")
+@pytest.mark.parametrize("between", [BETWEEN[0], "u = ReduceL2(t, [1])", *OVERFLOWING[-2:]])
+def test_in_an_export(between, providers, tmp_path):
+    case = Case("float16[1,n,2] x", f"t = Mul(x, x); {between}; y = Log(u)")
     path, feeds = tmp_path / "out.onnx", {"x": np.full((1, 3, 2), 300, np.float16)}
     dynshape.export(case.model.SerializeToString(), path, dims={"n": 8}, providers=providers)
     assert agree(plain(onnx.load(path))(feeds), plain(case.model)(feeds))

@@ -32,6 +32,8 @@ _EXPLICIT = "Its casts say in which precision each float16 node runs."  # A grap
 _DEFINED_AT = dict.fromkeys(("Relu", "Softplus", "ReduceL2", "ReduceLogSumExp"), range(18, 19))
 _DEFINED_AT |= dict.fromkeys(("CenterCropPad", "GroupNormalization"), range(18, 2**31))
 _SAFE_IN_HALVES = ("CenterCropPad", "Relu")  # A device would overflow in the others.
+# So a portable graph leaves these two whole, and in float16: their definitions overflow in Exp.
+_EXPONENTIAL = ("ReduceLogSumExp", "Softplus")
 # ONNX does not know onnxruntime's own operators. Most results have the type of the first input.
 _TYPED_BY = {"DequantizeLinear": 1, "EmbedLayerNormalization": 2, "GatherBlockQuantized": 2}
 _TYPED_BY |= {"MatMulIntegerToFloat": 2, "QAttention": 3}
@@ -83,12 +85,13 @@ class _Rewriter:
             if first <= opsets.get(domain, 0) <= last
         }
         self._with_kernel.add(("", "AffineGrid"))  # The nodes that stand in for it use float16.
-        self._by_definition = {
+        by_definition = {
             op
             for op, valid in _DEFINED_AT.items()
             if target.half_kernels and opsets[""] in valid and ("", op) not in self._with_kernel
-            if op in _SAFE_IN_HALVES or not target.portable
         }
+        self._inlined = by_definition & {*_SAFE_IN_HALVES} if target.portable else by_definition
+        self._whole = by_definition & {*_EXPONENTIAL}
         self._taken = defined(graph) | inner_names(graph.node)
 
     def rewritten(self, graph: GraphProto, outer: Mapping[str, int]) -> list[NodeProto]:
@@ -116,7 +119,7 @@ class _Rewriter:
                 inner = self.rewritten(body, types)
                 del body.node[:]
                 body.node.extend(inner)
-            if index not in wide:
+            if index not in wide or node.op_type in self._whole:
                 result.append(node)
                 continue
             for name in node.input:
@@ -140,7 +143,7 @@ class _Rewriter:
         """A node, or the nodes of its definition."""
         op, body, names = operator_of(node, self._opsets), None, [*filter(None, node.input)]
         is_half = all(map(types.get, names)) and any(types[name] == _HALF for name in names)
-        if is_half and not op.domain and op.op in self._by_definition:
+        if is_half and not op.domain and op.op in self._inlined:
             given = [Tensor(n, helper.tensor_dtype_to_np_dtype(types[n]), ()) for n in names]
             body = function_body(op, node, given)
         if not body:
