@@ -14,7 +14,7 @@ SAMPLE ?= 1
 TORCH ?= torch==2.13.0
 GENERATED := $(addprefix tests/rules/,test_generated_nodes.py test_random_graphs.py test_generated_models.py)
 # These load real models, start many processes, send thousands of requests or compile much for QNN.
-SLOW := $(addprefix tests/,session/test_real_models.py session/test_on_qnn.py session/test_properties.py runtime/test_end_to_end.py runtime/test_sharing.py)
+SLOW := $(addprefix tests/,session/test_real_models.py session/test_on_qnn.py session/test_on_sizes.py session/test_properties.py runtime/test_end_to_end.py runtime/test_sharing.py)
 
 # With its telemetry on, onnxruntime 1.32 can keep a forked child from exiting.
 export ORT_DISABLE_TELEMETRY = 1
@@ -73,7 +73,7 @@ test-webgpu: .venv/.test
 		set -ex; \
 		export LD_LIBRARY_PATH=$(VULKAN)/lib VK_ICD_FILENAMES=$$(echo $(VULKAN)/share/vulkan/icd.d/lvp_icd.*.json); \
 		export ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 REQUIRE_PROVIDER=WebGpuExecutionProvider; \
-		$(BIN)/pytest -q tests/runtime tests/session/test_binding.py -k webgpu; \
+		$(BIN)/pytest -q tests/runtime tests/session/test_binding.py tests/session/test_on_sizes.py -k webgpu; \
 	else echo "Skipped: WebGPU and a Vulkan device cannot be installed here."; fi
 
 # MIGraphX's own parser and reference target, from Debian's package.

@@ -14,6 +14,7 @@ from dynshape._bundle.manifest import Manifest, StoredGraph
 from dynshape._config.policy import Policy
 from dynshape._config.settings import SettingSource
 from dynshape._errors import ConfigError, DynshapeError, ProviderError, ShapeError
+from dynshape._plan.stage import size_graph_key
 from dynshape._runtime import VERSION, Compiled, Factory, Form, Job, Loader, Run, differences, fork
 from dynshape._runtime.options import Snapshot
 from dynshape._runtime.providers.choice import parse
@@ -77,9 +78,14 @@ class BundleSource:
         saved = self._graphs[job.key].saved
         try:
             if saved.form == Form.LINKED:
-                return self._from_linked(job.key)
-            self.folder.graph(saved.graph, saved.home)
-            return self._loader.load(self.folder.path, saved)
+                compiled = self._from_linked(job.key)
+            else:
+                self.folder.graph(saved.graph, saved.home)
+                compiled = self._loader.load(self.folder.path, saved)
+            if name := self._manifest.cpu_graphs.get(size_graph_key(job.family, job.sizes)):
+                size_graph = self._loader.load_size_graph(self.folder.graph(name))
+                compiled = replace(compiled, size_graph=size_graph)
+            return compiled
         except ProviderError as error:
             raise ProviderError(
                 f"The graph {job.label} of the bundle {self.folder.path} does not load on "

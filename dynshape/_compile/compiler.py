@@ -4,7 +4,7 @@ import base64
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -17,9 +17,11 @@ from dynshape._compile.planning.branches import Branch, branching, listed, polic
 from dynshape._compile.planning.cases import AnalysedCase, make_case
 from dynshape._compile.planning.decoders import for_a_decoder
 from dynshape._compile.planning.notices import describe_stage
+from dynshape._compile.planning.size_graph import split
 from dynshape._compile.planning.specialize import (
     condition_model,
     host_model,
+    size_model,
     specialize,
     whole_model,
 )
@@ -33,6 +35,7 @@ from dynshape._plan import Change, Condition, Path, Plan
 from dynshape._plan.case import Measure
 from dynshape._plan.codec import CodecError, decode, encode
 from dynshape._plan.pieces import Proof
+from dynshape._plan.stage import size_graph_key
 from dynshape._plan.state import State
 
 # A static graph, and a description of how to use it.
@@ -53,7 +56,7 @@ class Compiler:
     def __init__(self, graph: Graph, policy: Policy, archive: Archive | None = None) -> None:
         self.graph, self.policy = graph, with_state_pinned(graph, policy)
         self._archive = archive
-        self._static: dict[str, Callable[[Mapping[str, int], Sequence[str]], Built]] = {}
+        self._static: dict[str, tuple[AnalysedCase, Static, Program]] = {}
         self._proofs: dict[str, tuple[Proof, int]] = {}  # By stage, each with the most tokens.
         self._flows: dict[Graph, Flow] = {}
         self._analysed: dict[str, tuple[AnalysedCase, Static]] = {}
@@ -112,7 +115,23 @@ class Compiler:
         self._analyse()
         proof, most = self._proofs.get(key, (None, 0))
         reports = proof and proof.reports_queries(bucket.get(proof.tokens, most), most)
-        return self._static[key](bucket, proof.queries if proof and reports else ())
+        case, stage, program = self._static[key]
+        program, _ = split(case.graph, program, bucket)
+        model = specialize(case.graph, program, bucket, proof.queries if proof and reports else ())
+        return model, describe_stage(case.analysis, stage, bucket)
+
+    def size_graph(self, key: str, bucket: Mapping[str, int]) -> ModelProto | None:
+        """What the CPU computes for that graph from its size inputs, if anything."""
+
+        def made() -> ModelProto:
+            case, _, program = self._static[key]
+            _, own = split(case.graph, program, bucket)
+            return size_model(case.graph, own, bucket) if own else ModelProto(ir_version=0)
+
+        if not self.graph.target.is_inexact:
+            return None
+        proto = self._archived(size_graph_key(key, bucket), made)
+        return proto if proto.graph.output else None
 
     def analysed(self, key: str) -> tuple[AnalysedCase, Static]:
         """What a static stage was made from."""
@@ -128,10 +147,13 @@ class Compiler:
         """A graph for the CPU: a whole branch, a condition, or a stage that is not static."""
         if key == f"model {self.graph.proto.name}":
             return self.graph.model.proto
+        return self._archived(key, lambda: self._dynamic[key]())
+
+    def _archived(self, key: str, make: Callable[[], ModelProto]) -> ModelProto:
         if self._archive and (text := self._archive.get(self._archive_key(key))):
             return ModelProto.FromString(base64.b64decode(text))
         self._analyse()
-        proto = self._dynamic[key]()
+        proto = make()
         if self._archive:
             text = base64.b64encode(proto.SerializeToString()).decode()
             self._archive.put(self._archive_key(key), text)
@@ -206,9 +228,9 @@ class Compiler:
                     self._dynamic[stage.key] = partial(host_model, graph, own)
                 continue
             self._analysed[stage.key] = case, own
-            self._static[stage.key] = partial(_built, case, own, own.program)
+            self._static[stage.key] = case, own, own.program
             if stage.merged and (merged := case.merged.get(own)):
-                self._static[stage.merged.key] = partial(_built, case, own, merged.program)
+                self._static[stage.merged.key] = case, own, merged.program
         return replace(case, when=self._path_to(branch)) if branch else case
 
     def _path_to(self, branch: Branch) -> Path:
@@ -240,17 +262,6 @@ class Compiler:
         asked = json.dumps([self.graph.target, policy], default=_as_data)
         model = self.graph.model.proto.SerializeToString(deterministic=True)
         return hashlib.sha256(model + asked.encode()).digest()
-
-
-def _built(
-    case: AnalysedCase,
-    stage: Static,
-    program: Program,
-    bucket: Mapping[str, int],
-    queries: Sequence[str],
-) -> Built:
-    model = specialize(case.graph, program, bucket, queries)
-    return model, describe_stage(case.analysis, stage, bucket)
 
 
 def _as_data(value: Any) -> Any:

@@ -29,6 +29,7 @@ class Release(tuple[int, ...]):
 class Target:
     """The defaults describe a provider that runs every operator as ONNX defines it."""
 
+    is_inexact: bool = False  # Its arithmetic may differ from the CPU's, if only in a last bit.
     saturates: bool = False  # It computes in half precision, with no infinity.
     misgathers: bool = False  # It gathers wrongly, with no error, along the last axis but one.
     mispads: bool = False  # Some forms of Pad, and of a MaxPool's border, are silently wrong.
@@ -43,7 +44,6 @@ class Target:
     closed_loops: bool = False  # It cannot compile a loop whose body reads the graph around it.
     lacks_fused: bool = False  # It lacks onnxruntime's own attention and fused norms.
     lacks_lengths: bool = False  # Its recurrent layers take no sequence lengths.
-    folds: bool = True  # What follows from constants alone is computed beforehand, in singles.
     portable: bool = False  # The graph must also be right with infinities and single precision.
     is_npu: bool = False  # Its users want even light nodes kept off the CPU.
     integer_groups: bool = False  # It runs any operator between quantisers in 8 or 16 bits.

@@ -98,3 +98,8 @@ class Stage:
             f"one padded request would take {total / 2**30:.0f} GiB, and the limit is "
             f"{MOST_REQUEST_BYTES >> 30} GiB. Use smaller buckets."
         )
+
+
+def size_graph_key(key: str, bucket: Mapping[str, int]) -> str:
+    """Names the size graph that goes with the graph of this key in a bucket."""
+    return f"sizes of {key} {sorted(bucket.items())}"

@@ -5,7 +5,7 @@
 
 from dynshape._runtime import fork, memory
 from dynshape._runtime.factory import Factory, differences
-from dynshape._runtime.job import Compiled, Job, Run, Saved, Verdict
+from dynshape._runtime.job import Compiled, Job, Run, Saved, SizeGraph, Verdict
 from dynshape._runtime.loading import Loader
 from dynshape._runtime.options import idle_session
 from dynshape._runtime.ort import CPU, RUN_ERRORS, VERSION, onnxruntime_module, quietly
@@ -23,6 +23,7 @@ __all__ = [
     "Loader",
     "Run",
     "Saved",
+    "SizeGraph",
     "Verdict",
     "differences",
     "fork",

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 # (output names, feeds, run options or None) -> outputs
 Run = Callable[[list[str], dict[str, Any], Any], list[Any]]
+# From the size inputs of a static graph to those of its inputs that follow from them.
+SizeGraph = Callable[[Mapping[str, Any]], dict[str, Any]]
 
 
 class Open(Protocol):
@@ -95,4 +97,5 @@ class Compiled:
     run_in_place: Any = None
     key: str = ""  # Of its compiled code.
     verdict: Verdict | None = None  # From an earlier start.
+    size_graph: SizeGraph | None = None
     buffers: list[Any] = field(default_factory=list)

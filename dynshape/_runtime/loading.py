@@ -17,7 +17,7 @@ from dynshape._runtime import arena
 from dynshape._runtime.capture import CannotCapture, Captured
 from dynshape._runtime.device import Device
 from dynshape._runtime.factory import Factory
-from dynshape._runtime.job import Compiled, Job, Opened, Run, Saved
+from dynshape._runtime.job import Compiled, Job, Opened, Run, Saved, SizeGraph
 from dynshape._runtime.opening import ONE_GROUP, Opening, open_group
 from dynshape._runtime.options import NO_CPU
 from dynshape._runtime.ort import (
@@ -25,7 +25,6 @@ from dynshape._runtime.ort import (
     LOAD_ERRORS,
     assigned_nodes,
     half_kernels,
-    native,
     placement_of,
     run_of,
 )
@@ -79,10 +78,16 @@ class Loader:
         self, graph: bytes | Path, entries: Mapping[str, object] | None = None, **fields: object
     ) -> Run:
         """A graph that is no bucket, and may be dynamic. Raises ProviderError."""
-        context = "onnxruntime cannot load the graph on the CPU: "
-        return run_of(
-            loaded(lambda: self._factory.open_on_cpu(graph, entries or {}, **fields), context)
-        )
+        return run_of(self._opened_on_cpu(graph, entries, **fields))
+
+    def load_size_graph(
+        self, graph: bytes | Path, entries: Mapping[str, object] | None = None
+    ) -> SizeGraph:
+        """It has no threads or profile of its own, since each bucket has one such small graph."""
+        fields = {"intra_op_num_threads": 1, "enable_profiling": False}
+        session = self._opened_on_cpu(graph, entries, **fields)
+        run, names = run_of(session), [each.name for each in session.get_outputs()]
+        return lambda sizes: dict(zip(names, run(names, {**sizes}, None), strict=True))
 
     def ready(self, opening: Opening, open_: Callable[[], Opened]) -> Compiled:
         """Call `open_`, and prepare its session to run. If capture fails, it is called again."""
@@ -139,11 +144,7 @@ class Loader:
         # Only the CPU's attention kernel is known to be right on a cache that it writes into.
         in_place = self.runs_in_place and not first.spec.memory
         halves = half_kernels() if first.name == CPU else None
-        # Other devices fold constants themselves, and advise turning the optimiser off.
-        level = self.session_options.graph_optimization_level
-        is_off = level == native.GraphOptimizationLevel.ORT_DISABLE_ALL
-        folds = not is_off or first.target.static_operators is None
-        return replace(first.target, writes_in_place=in_place, half_kernels=halves, folds=folds)
+        return replace(first.target, writes_in_place=in_place, half_kernels=halves)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -157,6 +158,12 @@ class Loader:
     def close(self) -> None:
         """Give back the shared arena's free memory. Graphs that are loaded keep working."""
         self._release()
+
+    def _opened_on_cpu(
+        self, graph: bytes | Path, entries: Mapping[str, object] | None, **fields: object
+    ) -> Any:
+        context = "onnxruntime cannot load the graph on the CPU: "
+        return loaded(lambda: self._factory.open_on_cpu(graph, entries or {}, **fields), context)
 
     def _captured(self, open_: Callable[[], Opened], device: Device) -> tuple[Opened, Run]:
         try:

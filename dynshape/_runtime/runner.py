@@ -3,12 +3,15 @@
 import json
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnxruntime
 
 from dynshape._runtime.device import DeviceArray, Shape, bind, run_bound
+from dynshape._runtime.job import Run
 from dynshape._runtime.ort import LOAD_ERRORS, TURN, FreedInTurn, quietly, run_of
 from dynshape._runtime.providers.spec import ProviderSpec
 from dynshape._runtime.values import dtype_for, to_numpy
@@ -21,11 +24,14 @@ SCALAR_OUTPUTS = "dynshape.scalar_outputs"  # A key of a static graph's metadata
 
 
 class Runner(FreedInTurn):
-    """Runs a session, and undoes what `compiling/fitting.py` did to its scalars."""
+    """Runs a session, and undoes what `compiling/fitting.py` did to its inputs and outputs."""
 
     def __init__(self, session: Any, exclusive: bool, spec: ProviderSpec) -> None:
         self.session, self.exclusive = session, exclusive
         self.run_on_host_feeds = run_of(session)
+        if spec.refuses_echoes:
+            outputs = {each.name for each in session.get_outputs()}
+            self.run_on_host_feeds = partial(_run_and_echo, self.run_on_host_feeds, outputs)
         inputs = session.get_inputs() if spec.vector_scalars else []
         metadata = session.get_modelmeta().custom_metadata_map if spec.widens_scalars else {}
         self._vectors = [each.name for each in inputs if each.shape == [1]]
@@ -68,6 +74,16 @@ class Runner(FreedInTurn):
             }
             del binding, values  # They may hold the device's memory.
         return [results[name] for name in names]
+
+
+def _run_and_echo(
+    run: Run, outputs: set[str], names: list[str], feeds: dict[str, Any], options: Any
+) -> list[Any]:
+    if outputs.issuperset(names):
+        return run(names, feeds, options)
+    made = [name for name in names if name in outputs]
+    results = dict(zip(made, run(made, feeds, options), strict=True)) if made else {}
+    return [results[name] if name in outputs else copy(feeds[name]) for name in names]
 
 
 def layouts(values: list[Any]) -> Layouts | None:

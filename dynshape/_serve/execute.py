@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dynshape._runtime import RUN_ERRORS, Compiled, quietly
+from dynshape._runtime import RUN_ERRORS, Compiled, SizeGraph, quietly
 from dynshape._serve.guards import Guards, check
 from dynshape._serve.place import Layout
 from dynshape._serve.pool import BucketGraph
@@ -20,11 +20,12 @@ from dynshape._serve.work import DirectRoute, Feeds
 class Buffers:
     """The padded inputs of one graph. They serve one run at a time, and are used again."""
 
-    __slots__ = ("copies", "feeds", "layout", "repeats")
+    __slots__ = ("copies", "feeds", "layout", "repeats", "size_graph")
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, size_graph: SizeGraph | None) -> None:
+        self.size_graph = size_graph
         self.feeds = {n: np.full(x.shape, x.fill, x.dtype) for n, x in layout.inputs.items()}
-        self.feeds |= {name: array.copy() for name, array in layout.size_inputs.items()}
+        self.feeds |= {name: array.copy() for name, array in self._sizes(layout).items()}
         self._take(layout)
 
     def arrange(self, layout: Layout) -> None:
@@ -32,9 +33,13 @@ class Buffers:
         if layout.real_elements != layout.padded_elements:  # Or else the copies cover it all.
             for name, view, _ in (*self.copies, *self.repeats):
                 view[...] = layout.inputs[name].fill
-        for name, array in layout.size_inputs.items():
+        for name, array in self._sizes(layout).items():
             self.feeds[name][...] = array
         self._take(layout)
+
+    def _sizes(self, layout: Layout) -> Mapping[str, NDArray[Any]]:
+        sizes = layout.size_inputs
+        return {**sizes, **self.size_graph(sizes)} if self.size_graph else sizes
 
     def _take(self, layout: Layout) -> None:
         feeds = self.feeds
@@ -112,7 +117,7 @@ class Execution(DirectRoute):
         except IndexError:
             if layout.is_large and not self.resources.source.keeps_memory:
                 pool.free_memory_beside(graph)
-            buffers = Buffers(layout)
+            buffers = Buffers(layout, compiled.size_graph)
         if buffers.layout is not layout:
             buffers.arrange(layout)
         try:

@@ -70,6 +70,8 @@ class ModelSource:
 
     def compile(self, job: Job) -> Compiled:
         compiled = self.backend.compile(job)
+        if proto := self.compiler.size_graph(job.family, job.sizes):
+            compiled = replace(compiled, size_graph=self.backend.size_graph(proto))
         return compiled if self.examiner else replace(compiled, verdict=None)
 
     def warn_of_cpu_nodes(self, job: Job, compiled: Compiled) -> None:

@@ -89,6 +89,7 @@ class Unpadded:
             names = reference.watchable([unpadded, static], program.facts)
             point = Point(sample.real, job.sizes)
             feeds = {each.name: each.evaluate(point) for each in program.size_inputs}
+            feeds |= self._derived(job.sizes, feeds)
             for value in (each for each in static.graph.input if each.name not in feeds):
                 shape = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
                 feeds[value.name] = _padded(sample.feeds[value.name], shape)
@@ -121,12 +122,18 @@ class Unpadded:
     def _feeds(self, sample: Sample) -> dict[str, Any]:
         """A sample's feeds, with the size inputs, and zeros for inputs that no node reads."""
         point, signature = Point(sample.real), self._case.signature
-        feeds = {**sample.feeds, **{each.name: each.evaluate(point) for each in self._sizes}}
+        sizes = {each.name: each.evaluate(point) for each in self._sizes}
+        derived = {} if self._nodes else self._derived(sample.real, sizes)
+        feeds = {**sample.feeds, **sizes, **derived}
         unread = [n for n, x in signature.inputs.items() if n not in feeds and not x.optional]
         if self._is_whole and unread:
             layouts = signature.layouts(sample.real)
             feeds |= zero_inputs({name: layouts[name] for name in unread})
         return feeds
+
+    def _derived(self, bucket: Mapping[str, int], sizes: Answer) -> Answer:
+        proto = self._compiler.size_graph(self._key, bucket)
+        return self._backend.size_graph(proto)(sizes) if proto else {}
 
     def _perturbed(self, sample: Sample) -> Iterator[dict[str, Any]]:
         """Feeds for the graph that rounds differently. Their floats are perturbed slightly too."""

@@ -27,6 +27,7 @@ from dynshape._errors import ConfigError, DynshapeWarning, ProviderError, Unsafe
 from dynshape._plan import Case, Plan
 from dynshape._plan.buckets import Ladder
 from dynshape._plan.codec import encode
+from dynshape._plan.stage import size_graph_key
 from dynshape._plan.windows import Whole
 from dynshape._runtime import Form, Saved
 from dynshape._serve.execute import Execution
@@ -200,9 +201,13 @@ def _write(
     graphs = [StoredGraph(j.family, j.sizes, each) for j, each in zip(jobs, saved, strict=True)]
     whole = {case.key for case in plan.cases}
     keys = [key for key in source.compiler.dynamic_keys() if fallback or key not in whole]
-    cpu_graphs = {key: f"cpu-{number}.onnx" for number, key in enumerate(keys)}
+    protos = {key: source.compiler.dynamic_graph(key) for key in keys}
+    for graph in graphs:
+        if proto := source.compiler.size_graph(graph.stage, graph.sizes):
+            protos[size_graph_key(graph.stage, graph.sizes)] = proto
+    cpu_graphs = {key: f"cpu-{number}.onnx" for number, key in enumerate(protos)}
     for key, name in cpu_graphs.items():
-        backend.save_for_cpu(source.compiler.dynamic_graph(key), folder / name)
+        backend.save_for_cpu(protos[key], folder / name)
     (folder / PLAN).write_text(encode(plan, Plan), encoding="utf-8")
     release = source.compiler.graph.target.release
     assert isinstance(release, Release)
@@ -284,11 +289,12 @@ def _for_other_languages(
         return []  # Only dynshape would know to send its requests to the CPU.
     buckets = []
     for number, graph in enumerate(own):
-        pad, shapes = pad_graph(case, graph.sizes, spec.vector_scalars)
+        size_graph = source.compiler.size_graph(graph.stage, graph.sizes)
+        pad, shapes = pad_graph(case, graph.sizes, spec.vector_scalars, size_graph)
         ends = {f"pad-{number}.onnx": pad, f"slice-{number}.onnx": slice_graph(case, graph.sizes)}
         for name, proto in ends.items():
             try:
-                source.backend.load_on_cpu(data := proto.SerializeToString())
+                source.backend.load_on_cpu(data := source.model.serialize(proto))
             except ProviderError as error:  # Such as for a type that the CPU cannot pad.
                 warn(f"Only dynshape can run this bundle, since {error}")
                 return []

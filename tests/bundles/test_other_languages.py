@@ -26,8 +26,11 @@ class Program:
         self.folder = folder
         self.buckets = json.loads((folder / "bundle.json").read_text())["buckets"]
 
+    def opened(self, file):
+        return plain(self.folder / file)
+
     def step(self, file, values):
-        session = plain(self.folder / file)
+        session = self.opened(file)
         results = session.run(None, {x.name: values[x.name] for x in session.get_inputs()})
         return {y.name: each for y, each in zip(session.get_outputs(), results, strict=True)}
 

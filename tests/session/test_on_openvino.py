@@ -11,14 +11,6 @@ from dynshape._runtime.providers import installation
 from tests.models import check, floats, model, plain
 from tests.rules.test_hazards import load
 from tests.runtime.kit import OPENVINO, TOLERANCE, need
-from tests.session.test_on_qnn import (
-    LATE,
-    OF_ONE_INTEGER,
-    OF_SEVERAL,
-    PAST_32_BITS,
-    check_positions,
-    on_sizes,
-)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nodes of the bucket:dynshape.DynshapeWarning")
 
@@ -35,6 +27,11 @@ def test_an_input_that_only_lends_its_shape():
         "{ s = Shape(like) e = Exp(x) spread = Expand(e, s) y = ReduceSum(spread) }"
     )
     check_on_openvino(source, {"like": floats(3, seed=1) + 5, "x": floats(3)})
+
+
+def test_an_input_that_is_also_an_output():
+    source = model("g (float[n] x) => (x, y) { y = ReduceMean(x) }")
+    check_on_openvino(source, {"x": floats(3)})
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
@@ -187,7 +184,7 @@ def test_a_hash_of_positions_does_not_overflow_32_bits(mixed, size, tmp_path):
         session = dynshape.InferenceSession(source, None, [provider], dims={"n": 16}, check=False)
         check(session, plain(source), feeds, TOLERANCE[OPENVINO])
     assert [bucket.sizes for bucket in session.stats().buckets] == [{"n": size}]
-    with pytest.raises(Exception, match=r"needs_64_bits|the export would fail"):
+    with pytest.raises(Exception, match=r"needs_64_bits|what a device would round"):
         dynshape.export(source, path, dims={"n": 16})
         ort.InferenceSession(path, None, [provider], enable_fallback=0).run(None, feeds)
 
@@ -222,41 +219,3 @@ def test_pooled_indices_that_are_not_exact_in_single_precision():
     session = dynshape.InferenceSession(source, None, [need(OPENVINO)], **keywords)
     check(session, plain(source), {"x": np.ones((1, 1, 4200, 3), np.float32)})
     assert not session.stats().cpu_runs
-
-
-@pytest.mark.parametrize("name", OF_ONE_INTEGER)
-def test_a_function_of_one_integer_is_exact(name):
-    source = on_sizes(OF_ONE_INTEGER[name])
-    session = dynshape.InferenceSession(source, None, [need(OPENVINO)], dims=LATE, check=False)
-    check_positions(session, source, tolerance=TOLERANCE[OPENVINO])
-    assert session.stats().compiles == 1
-
-
-def test_a_long_bucket_gets_a_long_table():
-    source, dims = on_sizes(OF_ONE_INTEGER["buckets of distances"]), {"n": 4, "past": 32768}
-    session = dynshape.InferenceSession(source, None, [need(OPENVINO)], dims=dims, check=False)
-    check_positions(session, source, [17, 30001], TOLERANCE[OPENVINO])
-    assert session.stats().compiles == 1
-
-
-@pytest.mark.parametrize(
-    "nodes",
-    [
-        "a = Mul(keys, 41.0)  b = Div(a, total)  k = Floor(b)",
-        "a = Add(keys, at)  b = Clip(a, 0.0, 4000.0)  c = Div(b, 41.0)  k = Floor(c)",
-        "a = Mul(keys, total)  b = Mul(a, 0.7)  c = Mul(b, 10.0)  k = Floor(c)",
-    ],
-)
-def test_a_floor_does_not_depend_on_how_the_device_divides_or_joins_factors(nodes):
-    source = on_sizes(nodes)
-    session = dynshape.InferenceSession(source, None, [need(OPENVINO)], dims=LATE, check=False)
-    with pytest.warns(dynshape.DynshapeWarning, match="what the provider would round"):
-        check_positions(session, source, [38], TOLERANCE[OPENVINO])
-
-
-@pytest.mark.parametrize("name", PAST_32_BITS)
-def test_what_32_bits_would_spoil_of_sizes_is_folded(name):
-    source = on_sizes(OF_SEVERAL[name])
-    session = dynshape.InferenceSession(source, None, [need(OPENVINO)], dims=LATE, check=False)
-    with pytest.warns(dynshape.DynshapeWarning, match="what the provider would round"):
-        check_positions(session, source, [3001], TOLERANCE[OPENVINO])

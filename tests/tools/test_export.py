@@ -18,7 +18,7 @@ from dynshape._sizes import Point, call, dim
 from dynshape._sizes.functions import FUNCTIONS
 from dynshape._tools.export import check as trial
 from dynshape._tools.export import wrapper
-from dynshape._tools.export.sizes import SizeGraph
+from dynshape._tools.export.sizes import SizeNodes
 from dynshape._trials import varied_inputs
 from tests.models import (
     assert_same,
@@ -395,7 +395,7 @@ def test_each_function_of_sizes_is_exported(function):
     count = 1 if function in single else 3 if function == "choose" else 2
     size = call(function, *(first, dim("n") - 3, 7)[:count])
     graph = onnx.GraphProto(name="g", input=[onnx.helper.make_tensor_value_info("n", 7, [1])])
-    sizes = SizeGraph(graph, {"n"}, {"n": 16})
+    sizes = SizeNodes(graph, {"n"}, {"n": 16})
     sizes.real["n"] = "n"
     graph.output.add(name=sizes.double(size))
     opsets = [onnx.helper.make_opsetid("", 11)]

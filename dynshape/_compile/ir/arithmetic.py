@@ -1,7 +1,7 @@
 """Arithmetic on known values, so that shape computations become sizes instead of nodes."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -264,17 +264,15 @@ def wide_magnitude(x: Fact | None) -> Size | None:
     return most if is_known and max(typical(most)) > LARGEST_INT32 else None
 
 
-def largest(value: Scalar, limit: int, shape: Sequence[Scalar] = ()) -> float:
-    """A bound on the magnitude of `value`, at the positions of `shape`, if no dim passes `limit`.
-
-    A whole divisor is taken to be at least 1.
-    """
+def largest(value: Scalar, bucket: Mapping[str, int], shape: Sequence[Scalar] = ()) -> float:
+    """A bound on the magnitude of `value` in a bucket, at the positions of `shape`."""
 
     @cache
     def of_atom(atom: Atom) -> float:
+        if isinstance(atom, Variable) and atom.kind is Kind.POSITION:
+            return max((largest(size, bucket) for size in shape), default=0)
         if isinstance(atom, Variable):
-            is_position = atom.kind is Kind.POSITION
-            return max((largest(n, limit) for n in shape), default=0) if is_position else limit
+            return math.inf if atom.kind is Kind.DATA else bucket.get(atom.name, math.inf)
         assert isinstance(atom, Call)
         bounds = [*map(of_value, atom.args)]
         match atom.function:
@@ -285,7 +283,8 @@ def largest(value: Scalar, limit: int, shape: Sequence[Scalar] = ()) -> float:
             case "multiply":
                 return math.prod(bounds)
             case "divide" | "floordiv":
-                divisor = least(atom.args[1])
+                divisor = atom.args[1]  # One that is whole and not 0 is at least 1.
+                divisor = whole(divisor) is not None if isinstance(divisor, Expr) else abs(divisor)
                 return (bounds[0] / divisor if divisor else math.inf) + (atom.function != "divide")
             case "floor" | "round" | "round_down":
                 return bounds[0] + 1
@@ -296,31 +295,7 @@ def largest(value: Scalar, limit: int, shape: Sequence[Scalar] = ()) -> float:
             return abs(part)
         return sum(abs(factor) * math.prod(map(of_atom, atoms)) for atoms, factor in part.terms)
 
-    def least(part: Scalar) -> float:
-        """The least magnitude but 0, or 0 if that is not known."""
-        if not isinstance(part, Expr):
-            return abs(part)
-        if whole(part) is not None or not isinstance(atom := atom_of(part), Call):
-            return 1
-        bounds = [*map(least, atom.args)]
-        match atom.function:
-            case "multiply":
-                return math.prod(bounds)
-            case "divide":
-                return bounds[0] / (of_value(atom.args[1]) or 1)
-            case "sqrt":
-                return math.sqrt(bounds[0])
-            case "add" | "subtract" if not is_positive(part):
-                return 0
-        return min(bounds)
-
     return of_value(value)
-
-
-def dims_with_buckets(values: Iterable[Scalar]) -> frozenset[str]:
-    """The dims that `largest` holds to its limit, whether they are padded or not."""
-    found = (each for value in values for each in variables(value))
-    return frozenset(each.name for each in found if each.kind in (Kind.REAL, Kind.BUCKET))
 
 
 def plain_values(x: Tensor) -> Any:

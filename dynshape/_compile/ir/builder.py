@@ -53,7 +53,6 @@ class Builder:
         self.ties: list[Size] = []  # Differences that the graph forces to be zero.
         self.memo: ChainMap[Hashable, Tensor] = ChainMap()
         self.makers: dict[str, Step] = {}
-        self.stored: set[str] = set()  # The model's constants.
         self.extents: dict[Size, None] = {}  # The size of every axis, in order.
         self.decided: frozenset[str] = frozenset()  # Dims whose sizes chose what is emitted.
         self.unreliable: Origin | None = None
@@ -192,9 +191,6 @@ class Builder:
         """The dims whose sizes or positions are shown by the size tensors among these names."""
         return {dim for x in self._size_tensors.values() if x.name in names for dim in x.shown}
 
-    def size_tensor(self, name: str) -> SizeTensor | None:
-        return next((x for x in self._size_tensors.values() if x.name == name), None)
-
     def positions_read_by(self, names: Iterable[str]) -> list[Tensor]:
         """The size tensors that vary by position, among the operands of these results."""
         vectors = self._size_tensors.values()
@@ -208,7 +204,6 @@ class Builder:
         copy.CopyFrom(proto)
         copy.name = self.name(proto.name or "constant")
         self._literals.append(copy)
-        self.stored.add(copy.name)
         self.suspect_unbounded([x := stored(copy, lambda: numpy_helper.to_array(copy))])
         return x
 

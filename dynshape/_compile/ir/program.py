@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -129,9 +129,20 @@ class Program:
     drops_checks: bool  # A node that no rule covers was dropped, and it may reject some sizes.
     # Those of `trusted` whose NaN a later step could hide, and the probes of `passes.trust`.
     watched: Sequence[str] = ()
-    # In a bucket above these sizes, the device would spoil the steps that follow from sizes alone.
-    exact_up_to: Mapping[str, int] = field(default_factory=dict)
     merged_sizes: frozenset[str] = frozenset()  # The inputs of a merged graph that hold sizes.
+    alone: Program | None = None  # What a merged graph was made from.
+    off_device: frozenset[Step] = frozenset()  # In an export, steps on sizes that need the CPU.
+
+    def with_steps(self, steps: Sequence[Step]) -> Program:
+        """This program with those of the steps that it needs. It keeps all its size inputs."""
+        steps, needed = live(steps, [*(y.name for y in self.outputs.values()), *self.watched])
+        return replace(
+            self,
+            steps=steps,
+            size_tensors=[x for x in self.size_tensors if x.name in needed or x.is_input],
+            literals=[x for x in self.literals if x.name in needed],
+            needed=frozenset(needed),
+        )
 
     @cached_property
     def nan_flag(self) -> str | None:
@@ -154,8 +165,7 @@ class Program:
         facts = (*self.inputs.values(), *self.outputs.values())
         sizes: list[Scalar] = [s for fact in facts if isinstance(fact, Tensor) for s in fact.shape]
         for formula in self.size_tensors:
-            along = () if formula.along is None else (formula.along,)
-            sizes += (*formula.shape, *formula.elements, *along)
+            sizes += (*formula.shape, *formula.values)
         for step in nested(self.steps):
             for value in step.attributes.values():
                 sizes += value if isinstance(value, list) else [value]

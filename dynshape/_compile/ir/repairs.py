@@ -1,6 +1,7 @@
 """The few kinds of repair that rules are made of. Each does nothing where it already holds."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 
 from onnx.helper import np_dtype_to_tensor_dtype
@@ -157,6 +158,13 @@ def above_padding(node: Node, scores: Tensor) -> Tensor:
             floored = node.op("Max", scores, least)
             node.builder.memo[key] = floored.but(span=hull(scores.span, least.span))
     return node.builder.memo[key]
+
+
+def for_the_cpu(step: Step) -> Step:
+    """`step` without what `above_padding` does, since single precision keeps such scores apart."""
+    least = step.facts[1] if step.op == "Max" and step.repair and step.facts else None
+    is_floor = isinstance(least, Tensor) and least.uniform == _LEAST_SCORE
+    return replace(step, op="Identity", inputs=step.inputs[:1]) if is_floor else step
 
 
 def mask(node: Node, axes: Sequence[Axis], along: Iterable[int]) -> Tensor:

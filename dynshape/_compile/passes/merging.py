@@ -17,7 +17,6 @@ from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.program import Body, Program, Step, Verbatim
 from dynshape._compile.ir.registry import operator
 from dynshape._compile.passes.analysis import Analysis, Constraints, analyse
-from dynshape._compile.passes.rounding import risk_of
 from dynshape._compile.passes.stages import Static
 from dynshape._compile.passes.survey import Graph
 from dynshape._compile.passes.walk import Walk
@@ -25,7 +24,7 @@ from dynshape._errors import DynshapeError
 from dynshape._plan.merging import MergedSizeInput
 from dynshape._plan.values import Origin
 from dynshape._signals import unless_signalled
-from dynshape._sizes import Size, all_dims, at_least, dim, equal, has_positions
+from dynshape._sizes import Size, all_dims, dim, equal, has_positions
 
 # An input with no packed axis is stored and computed on once for each segment, even unused ones.
 _MOST_ELEMENTS_PER_SEGMENT = 4096
@@ -207,7 +206,7 @@ def _merge(graph: Graph, analysis: Analysis, batching: Batching) -> Merged:
             origin = step.origin
             merger.visit(step)
         origin = None
-        return _kept_exact(graph, stage.program, merger.finished(analysis, inputs), merger.made)
+        return merger.finished(analysis, inputs)
     except Leak as leak:
         raise _Refused(Obstacle(str(leak), origin)) from leak
     except unless_signalled(LookupError, ValueError, TypeError, ArithmeticError) as error:
@@ -215,22 +214,6 @@ def _merge(graph: Graph, analysis: Analysis, batching: Batching) -> Merged:
             f"dynshape's own rule for merging {origin or 'the inputs and outputs'} failed, which "
             f"is worth reporting: {error!r}. The model runs with merge=False."
         ) from error
-
-
-def _kept_exact(graph: Graph, alone: Program, merged: Merged, made: Mapping[str, Fact]) -> Merged:
-    """As `Survey` does for one request. Packed positions are inputs, so more may be at risk."""
-    if not (risk := risk_of(alone, graph.target, bool(merged.batching.packed))):
-        return merged
-    if graph.can_leave_to_cpu:
-        limits, sizes = dict.fromkeys(risk.dims, risk.limit), frozenset(merged.size_inputs)
-        facts = {**merged.program.facts, **made}  # Its steps know only the shapes of one request.
-        program = replace(merged.program, facts=facts, exact_up_to=limits, merged_sizes=sizes)
-        return replace(merged, program=program)
-    if not risk.limit:
-        reason = "the provider would round what it computes from sizes"
-        raise _Refused(Obstacle(reason, risk.step.origin))
-    fitting = (at_least(risk.limit, dim(name, padded=False)) for name in sorted(risk.dims))
-    return replace(merged, conditions=[*merged.conditions, *fitting])
 
 
 class _Merger:
@@ -248,10 +231,6 @@ class _Merger:
         self._formulas = {formula.name: formula for formula in program.size_tensors}
         identity = operator("", "Identity", graph.opsets[""])
         self._node = Node(builder, Walk(builder, {}), identity, Origin("nan_flag", "output"), {})
-
-    @property
-    def made(self) -> dict[str, Tensor]:
-        return {x.tensor.name: x.tensor for x in self._graph.values.values()}
 
     def fed(self, x: Tensor) -> Value:
         layout = self._batching.layout(x.axes)
@@ -308,7 +287,9 @@ class _Merger:
             for name in self._program.watched
         )
         watched = {x.name: x for x in probes}
-        program = graph.builder.program(fed, watched | results, named | watched)
+        # Its steps know only the shapes of one request.
+        made = {x.tensor.name: x.tensor for x in graph.values.values()}
+        program = graph.builder.program(fed, watched | results, named | watched | made)
         size_inputs = {
             x.name: size_input
             for size_input, x in graph.size_inputs.items()
@@ -319,6 +300,8 @@ class _Merger:
             program,
             outputs=results,
             watched=list(watched),
+            merged_sizes=frozenset(size_inputs),
+            alone=self._program,
             inputs={**program.inputs, **{n: graph.size_inputs[s] for n, s in size_inputs.items()}},
             size_tensors=[
                 *program.size_tensors,

@@ -142,7 +142,7 @@ class Stager:
             elif index in self._hosts or not hosted.isdisjoint(graph.reads[index]):
                 hosted.update(node.output)
                 found.add(index)
-        return found if graph.target.saturates or graph.target.narrows else set()
+        return found if graph.target.is_inexact else set()
 
     def _prelude(self, group: Sequence[int], stage: Static) -> set[int]:
         """The nodes before a stage's first weights, if they alone keep it from being tiled.

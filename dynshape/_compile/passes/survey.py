@@ -22,7 +22,6 @@ from dynshape._compile.ir.program import Program, Step, nested
 from dynshape._compile.ir.registry import operator
 from dynshape._compile.ir.repairs import compact
 from dynshape._compile.passes.folding import ConstantFolder, Evaluate
-from dynshape._compile.passes.rounding import risk_of
 from dynshape._compile.passes.signature import is_placeholder
 from dynshape._compile.passes.stages import Static
 from dynshape._compile.passes.state import with_state_in_place
@@ -149,7 +148,6 @@ class Survey:
         self._walk = Walk(self.builder, self.facts)
         self._walk.unread = self.graph.names.difference(*self.graph.reads, self.graph.outputs)
         self.builder.note(x for x in self.inputs.values() if isinstance(x, Tensor))
-        self.builder.stored.update(self.graph.constants)
         self.builder.suspect_unbounded(self.graph.constants.values())
         self._measure(self.inputs)
         if self.graph.target.calibrated and not self.builder.caches.state:
@@ -213,7 +211,6 @@ class Survey:
         program = replace(program, watched=(*dict.fromkeys([*watched, *(x.name for x in probes)]),))
         if self.graph.target.narrows or self.graph.target.rounds_integers:
             self._require_32_bits(program)
-        program = self._kept_exact(program)
         extents = [size for size in self.builder.extents if is_padded(size)]
         stage = Static(program, self.inputs, results, self.requirements(), extents, kept=kept)
         return replace(stage, screened=screening.inputs, failure_flag=next(iter(flag), ""))
@@ -242,22 +239,6 @@ class Survey:
                     if at_least(LARGEST_INT32, most) == 0:  # Every request then takes that way out.
                         most *= minimum(dim(min(dims)), 1)
                     self.node_for(step.origin).require(most, "<=", LARGEST_INT32, real_only=True)
-
-    def _kept_exact(self, program: Program) -> Program:
-        """Leave the steps on sizes to the CPU, or else have onnxruntime fold them at each size."""
-        risk = risk_of(program, target := self.graph.target)
-        if risk and self.graph.can_leave_to_cpu:
-            program = replace(program, exact_up_to=dict.fromkeys(risk.dims, risk.limit))
-            # An export may also meet a provider that takes steps of any shape.
-            risk = risk_of(program, Target(narrows=target.narrows))
-        if not risk:
-            return program
-        for name in sorted(risk.dims):
-            self.node_for(risk.step.origin).require(dim(name), "<=", risk.limit, real_only=True)
-            words = f"computes from {name} what the provider would round"
-            words += f" once that is above {risk.limit}" * bool(risk.limit)
-            self.builder.requirements[-1] = replace(self.builder.requirements[-1], words=words)
-        return program
 
     def _refuse_padding(self, program: Program, step: Step, words: str) -> None:
         """Have every request compiled at its own size, if padding reaches this step."""

@@ -22,7 +22,6 @@ from dynshape._compile.passes.state import in_parts
 from dynshape._compile.rules.bands import follow_band
 from dynshape._compile.rules.special_values import follow_suspects
 from dynshape._compile.rules.standard.loops import check_for_steps
-from dynshape._compile.rules.tables import tabulated
 from dynshape._errors import logger
 from dynshape._model.traverse import all_nodes, subgraphs
 from dynshape._plan.case import LeakingNode
@@ -241,7 +240,7 @@ class Walk:
                         f"the formula for its size nests over {_DEEPEST_FORMULA} calls", *deep
                     )
                 if results and results[0]:
-                    results[0] = follow_band(node, inputs, tabulated(node, results[0]))
+                    results[0] = follow_band(node, inputs, results[0])
                 follow_suspects(node, facts, self.builder.steps[first:], known)
                 return results
         except unless_signalled(LookupError, ValueError, TypeError, ArithmeticError) as error:

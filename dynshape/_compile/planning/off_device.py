@@ -2,7 +2,7 @@
 
 A node that the provider leaves to the CPU computes in single precision. But its repair is made of
 common operators, which the provider would take and run in halves: a Where that sets the padding
-would turn 1e5 into 65504. The same goes for what follows from sizes: see `passes.rounding`.
+would turn 1e5 into 65504. An export keeps some steps on sizes there too.
 The provider takes only static shapes, so each such step gets an operand of unknown shape.
 """
 
@@ -14,11 +14,11 @@ from onnx import NodeProto, TensorProto, helper
 from dynshape._compile.ir.arithmetic import LARGEST_INT32
 from dynshape._compile.ir.facts import BOOL, FLOAT32, FLOAT64, INT64, is_native
 from dynshape._compile.ir.program import Step
+from dynshape._compile.ir.repairs import for_the_cpu
 from dynshape._compile.passes import Graph, Program, Tensor
-from dynshape._compile.passes.rounding import without_data
 from dynshape._compile.passes.walk import origin_of
 from dynshape._compile.rules.qdq.writer import Writer
-from dynshape._plan.values import SizeTensor
+from dynshape._plan.values import Origin, SizeTensor
 from dynshape._sizes import Point
 
 # Forms that QNN refuses of operators that it has: an attribute, and the values that it takes.
@@ -56,7 +56,7 @@ def kept_off_device(graph: Graph, program: Program, bucket: Mapping[str, int]) -
     given: list[SizeTensor | Tensor] = [*program.size_inputs]
     given += _tensors(program, [x.name for x in program.inputs.values()])
     sizes = [x for x in given if x.dtype.kind in "iuf" and writer.count(x.shape)]
-    if not (sizes and (kept := _to_keep(graph, program, taken) | _on_sizes(program, bucket))):
+    if not (sizes and (kept := _to_keep(graph, program, taken) | program.off_device)):
         return program
     smallest = min(
         sizes, key=lambda x: (x.dtype == FLOAT64, x.dtype.kind == "f", writer.count(x.shape))
@@ -68,8 +68,7 @@ def kept_off_device(graph: Graph, program: Program, bucket: Mapping[str, int]) -
         if step not in kept:
             writer.steps.append(step)
             continue
-        if step.op == "Max" and step.origin.op == "Attention" and static.isdisjoint(step.outputs):
-            step = replace(step, op="Identity", inputs=step.inputs[:1])  # See `above_padding`.
+        step = for_the_cpu(step) if static.isdisjoint(step.outputs) else step
         # A slice of everything, in steps that are known only at run time.
         one, inputs = one or _unknown_one(writer, step, smallest), [*step.inputs]
         if native := [x for x in _tensors(program, inputs) if is_native(x.dtype)]:
@@ -92,29 +91,23 @@ def kept_off_device(graph: Graph, program: Program, bucket: Mapping[str, int]) -
     return writer.program(writer.steps)
 
 
-def _on_sizes(program: Program, bucket: Mapping[str, int]) -> set[Step]:
-    """The steps that follow from real sizes and no data, if the device would spoil some here."""
-    if all(bucket.get(name, limit + 1) <= limit for name, limit in program.exact_up_to.items()):
+def left_to_cpu(graph: Graph, program: Program) -> set[Origin]:
+    """The nodes that the provider is known to refuse."""
+    if (taken := graph.target.static_operators) is None:
         return set()
-    sized = {x.name for x in program.size_inputs} | program.merged_sizes
-    kept = set[Step]()
-    for step in without_data(program, program.inputs.keys() - program.merged_sizes):
-        if not sized.isdisjoint(step.reads()):
-            sized.update(step.outputs)
-            kept.add(step)
-    return kept
-
-
-def _to_keep(graph: Graph, program: Program, taken: frozenset[str]) -> set[Step]:
-    """The steps for nodes on the CPU that read floats which the provider has not yet rounded."""
     # A fused operator that is taken apart is meant for the provider.
     whole = {step.origin for step in program.steps if step.op == step.origin.op}
-    left = {
+    return {
         origin_of(node)
         for node in graph.nodes
         if _is_refused(node, taken) or _refuses_operands(node, program)
         if not node.domain or origin_of(node) in whole
     }
+
+
+def _to_keep(graph: Graph, program: Program, taken: frozenset[str]) -> set[Step]:
+    """The steps for nodes on the CPU that read floats which the provider has not yet rounded."""
+    left = left_to_cpu(graph, program)
     serving, wanted = set[Step](), set[str]()
     for step in reversed(program.steps):  # Another node may have made a repair that these share.
         is_shared = step.repair and step.op == "Where" and not wanted.isdisjoint(step.outputs)

@@ -16,7 +16,6 @@ from onnx import (
     ValueInfoProto,
     helper,
     numpy_helper,
-    shape_inference,
 )
 
 from dynshape._compile.ir.inference import reads
@@ -25,6 +24,7 @@ from dynshape._compile.ir.registry import MICROSOFT, operator
 from dynshape._compile.passes import Fact, Graph, Host, Opaque, Program, Tensor
 from dynshape._compile.passes.trust import without_idle_probes
 from dynshape._compile.planning.flags import add_largest_query, add_nan_flag
+from dynshape._compile.planning.misreads import Misreads
 from dynshape._compile.planning.off_device import kept_off_device
 from dynshape._compile.rules.fusions import keep_from_lossy_fusions
 from dynshape._compile.rules.qdq import regrouped
@@ -46,6 +46,22 @@ def specialize(
     program = regrouped(program, graph.target, graph.opsets[""], bucket)
     program = without_idle_probes(program, Point(bucket))
     writer = _NodeWriter(graph, program, Point(bucket))
+    model = _written(graph, program, writer)
+    writer.add_flags(model.graph, program, queries)
+    facts = {writer.name(name): fact for name, fact in program.tensors.items()}
+    writer.avoid_misreads(model, facts)
+    keep_from_lossy_fusions(model, graph.model, graph.has_new_casts, graph.target, facts)
+    return model
+
+
+def size_model(graph: Graph, program: Program, bucket: Mapping[str, int]) -> ModelProto:
+    """The size graph of one bucket, for the CPU."""
+    model = _written(graph, program, _NodeWriter(graph, program, Point(bucket)))
+    keep_from_lossy_fusions(model, graph.model, graph.has_new_casts, None, {})
+    return model
+
+
+def _written(graph: Graph, program: Program, writer: "_NodeWriter") -> ModelProto:
     model = _shell(graph, program.needed - program.inputs.keys())
     if MICROSOFT not in graph.opsets and any(s.domain == MICROSOFT for s in nested(program.steps)):
         model.opset_import.append(helper.make_opsetid(MICROSOFT, 1))
@@ -64,13 +80,6 @@ def specialize(
         if writer.name(fact.name) != name:
             static.node.append(writer.copy(fact, name))
         static.output.append(writer.value_info(name, fact))
-    writer.add_flags(static, program, queries)
-    facts = {writer.name(name): fact for name, fact in program.tensors.items()}
-    if graph.target.misselects and any(type(x) is Tensor and x.rank == 5 for x in facts.values()):
-        writer.expand_choices(model, program)
-    if graph.target.misgathers and any(n.op_type == "Gather" for n in all_nodes(static.node)):
-        writer.flatten_indices(static, writer.shapes(model, program))
-    keep_from_lossy_fusions(model, graph.model, graph.has_new_casts, graph.target, facts)
     return model
 
 
@@ -220,93 +229,15 @@ class _NodeWriter:
             names = [self.name(x.name) if isinstance(x, Tensor) else None for x in facts]
             add_largest_query(static, names, self._numbers)
 
-    def shapes(self, model: ModelProto, program: Program) -> dict[str, list[int]]:
-        """They are inferred, since merging and quantising add steps that have no facts."""
-        static, typed = model.graph, copy_of(model)
-        facts = {self.name(name): fact for name, fact in program.tensors.items()}
-        bodies = self._padded(all_nodes(typed.graph.node))
-        for each in (typed.graph, *bodies):
-            custom = {name for node in each.node if node.domain for name in node.output}
-            each.value_info.extend(self.value_info(n, facts[n]) for n in custom & facts.keys())
-        sizes = [t for t in static.initializer if t.data_type == t.INT64 and sum(t.dims) <= 8]
-        for body in bodies:  # ONNX sees no outer constants.
-            body.initializer.extend(sizes)
-        inferred = shape_inference.infer_shapes(typed).graph
-        shapes = {tensor.name: [*tensor.dims] for tensor in static.initializer}
-        inner = (
-            x for g in self._padded(all_nodes(inferred.node)) for x in (*g.input, *g.value_info)
-        )
-        for value in (*inner, *static.input, *inferred.value_info, *static.output):
-            if (kind := value.type.tensor_type).HasField("shape"):
-                shapes[value.name] = [each.dim_value for each in kind.shape.dim]
-        return shapes
-
-    def _padded(self, nodes: Iterable[NodeProto]) -> list[GraphProto]:
-        return [body for node in nodes for body in subgraphs(node) if body.name in self._bodies]
-
-    def flatten_indices(self, static: GraphProto, shapes: Mapping[str, list[int]]) -> None:
-        """Gather along the last axis by a vector: in large tensors, QNN misreads other indices."""
-        nodes = []
-        for body in self._padded(static.node):
-            self.flatten_indices(body, shapes)
-
-        def reshape(x: str, y: str, sizes: Sequence[int]) -> NodeProto:
-            name = f"{y}~{next(self._numbers)}~sizes"
-            static.initializer.append(numpy_helper.from_array(np.array(sizes, np.int64), name))
-            return helper.make_node("Reshape", [x, name], [y], self._unique(name))
-
-        for node in static.node:
-            nodes.append(node)
-            if node.op_type != "Gather" or node.domain:
-                continue
-            x, indices = (shapes.get(name, [0]) for name in node.input)
-            is_last = next((each.i for each in node.attribute), 0) in (-1, len(x) - 1)
-            if is_last and all([*x, *indices]) and len(indices) > 1:
-                flat, found = (f"{node.output[0]}~{next(self._numbers)}~flat" for _ in range(2))
-                nodes.insert(-1, reshape(node.input[1], flat, [-1]))
-                nodes.append(reshape(found, node.output[0], [*x[:-1], *indices]))
-                node.input[1], node.output[0] = flat, found
-        static.ClearField("node")
-        static.node.extend(nodes)
-
-    def expand_choices(self, model: ModelProto, program: Program) -> None:
-        """Expand the operands of each Where of rank 5, so that none is broadcast along axis 0.
-
-        A lower rank is no way out: onnxruntime raises it to move a Transpose past the Where.
-        """
-        static, shapes, nodes = model.graph, self.shapes(model, program), []
-
-        def emit(op: str, x: str, *sizes: int) -> str:
-            name = f"{x}~{next(self._numbers)}~rows"
-            array = np.array(sizes, np.int64)
-            static.initializer.append(numpy_helper.from_array(array, f"{name}~sizes"))
-            nodes.append(helper.make_node(op, [x, f"{name}~sizes"], [name], name))
-            return name
-
-        def expanded(x: str, rows: int, rest: Sequence[int]) -> str:
-            if (maker := dequantizers.get(x)) and max(rest) == 1:  # A fill must stay in its group.
-                name = f"{x}~{next(self._numbers)}~rows"
-                inputs = [expanded(maker.input[0], rows, rest), *maker.input[1:]]
-                nodes.append(
-                    helper.make_node(maker.op_type, inputs, [name], name, None, maker.domain)
-                )
-                return name
-            # QNN cannot expand booleans of rank 5.
-            return emit("Reshape", emit("Expand", emit("Reshape", x, 1, -1), rows, 1), rows, *rest)
-
-        dequantizers = {n.output[0]: n for n in static.node if n.op_type == "DequantizeLinear"}
-        for node in static.node:
-            own = [shapes.get(name, [0]) for name in node.input] if node.op_type == "Where" else []
-            own = [[1] * (5 - len(shape)) + shape for shape in own]
-            rows = max((shape[0] for shape in own), default=0)
-            for index, (first, *rest) in enumerate(own):
-                if first == 1 < rows and all(rest) and max(map(len, own)) == 5:
-                    node.input[index] = expanded(node.input[index], rows, rest)
-            nodes.append(node)
-        read = {name for node in nodes for name in reads(node)} | program.outputs.keys()
-        unread = dequantizers.keys() - read
-        static.ClearField("node")
-        static.node.extend(node for node in nodes if node.output[0] not in unread)
+    def avoid_misreads(self, model: ModelProto, facts: Mapping[str, Fact]) -> None:
+        target, nodes = self._graph.target, [*all_nodes(model.graph.node)]
+        custom = {name for node in nodes if node.domain for name in node.output} & facts.keys()
+        known = {name: self.value_info(name, facts[name]) for name in custom}
+        misreads = Misreads(model, self._bodies, known, self._numbers)
+        if target.misselects and any(type(x) is Tensor and x.rank == 5 for x in facts.values()):
+            misreads.expand_choices()
+        if target.misgathers:
+            misreads.flatten_indices(model.graph)
 
     def _unique(self, label: str) -> str:
         count = self._node_names[label]

@@ -31,7 +31,7 @@ from dynshape._runtime.compiling.inspection import (
 from dynshape._runtime.compiling.sharing import WeightSharing
 from dynshape._runtime.compiling.weights import linked
 from dynshape._runtime.factory import Factory
-from dynshape._runtime.job import Compiled, Job, Opened, Placement, Run, Saved, Verdict
+from dynshape._runtime.job import Compiled, Job, Opened, Placement, Run, Saved, SizeGraph, Verdict
 from dynshape._runtime.loading import Loader, loaded
 from dynshape._runtime.ort import CPU, placement_of
 from dynshape._runtime.providers.spec import Form
@@ -167,6 +167,9 @@ class Backend(Loader):
         proto = with_free_dims(proto) if self.overrides else proto
         graph, entries = linked(self._model, proto)
         return self.load_on_cpu(graph, entries, **fields)
+
+    def size_graph(self, proto: ModelProto) -> SizeGraph:
+        return self.load_size_graph(*linked(self._model, proto))
 
     def for_trial(self, proto: ModelProto, label: str) -> Run:
         """A static graph on the provider, for a run or two. It is neither cached nor dumped."""

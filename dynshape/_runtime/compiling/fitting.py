@@ -22,6 +22,8 @@ def fitted(model: ModelProto, provider: Provider) -> ModelProto:
         model = _without_scalar_inputs(model)
     if spec.widens_scalars:
         model = _with_scalar_outputs_listed(model)
+    if spec.refuses_echoes:
+        model = _without_echoes(model)
     if spec.miscounts_inputs:
         model = _with_inputs_in_step(model)
     if any(map(provider_variable, spec.cache_variables)):
@@ -54,6 +56,19 @@ def _with_scalar_outputs_listed(model: ModelProto) -> ModelProto:
             types = {value.name: value.type.tensor_type for value in inferred}
     if scalars := [n for n, each in types.items() if each.HasField("shape") and not each.shape.dim]:
         (model := copy_of(model)).metadata_props.add(key=SCALAR_OUTPUTS, value=json.dumps(scalars))
+    return model
+
+
+def _without_echoes(model: ModelProto) -> ModelProto:
+    """Leaves out the outputs that are inputs, unless there is no other. `Runner` copies those."""
+    inputs = {value.name for value in model.graph.input}
+    if (
+        0
+        < len(made := [y for y in model.graph.output if y.name not in inputs])
+        < len(model.graph.output)
+    ):
+        (model := copy_of(model)).graph.ClearField("output")
+        model.graph.output.extend(made)
     return model
 
 

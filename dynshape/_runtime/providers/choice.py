@@ -65,7 +65,7 @@ class Provider:
     @property
     def target(self) -> Target:
         """What it needs of repairs, with these options."""
-        target = self.spec.target
+        target = replace(self.spec.target, is_inexact=self.name != CPU)
         if target.saturates or not self.spec.in_halves(self.settings):
             return target
         # It turns an infinite constant into the largest half, but a sum may still be infinite.

@@ -123,6 +123,7 @@ class ProviderSpec:
     in_halves: Callable[[ProviderOptions], bool] = lambda settings: False
     vector_scalars: bool = False  # It needs each scalar input as a vector of one element.
     widens_scalars: bool = False  # It may return a scalar output as a vector of one element.
+    refuses_echoes: bool = False  # It loads no graph with nodes in which an input is an output.
     miscounts_inputs: bool = False  # After an input that no node reads, it feeds each one wrongly.
     # It leaves the inputs' quantisers and the outputs' dequantisers to the CPU on purpose.
     offloads_quantizers: bool = False

@@ -30,6 +30,7 @@ from dynshape._session.compiling import graph_of
 from dynshape._sizes import Point, Size, at_bucket, at_least, shrinks, spell_with_buckets
 from dynshape._tools.export.branches import ways_into
 from dynshape._tools.export.check import ExportCheck
+from dynshape._tools.export.tables import with_tables
 from dynshape._tools.export.wrapper import OLDEST_OPSET, wrapped
 from dynshape._writing import replacing
 
@@ -115,10 +116,11 @@ def _target_for(provider: str | None, settings: dict[str, str]) -> Target:
 
 def _one_graph(graph: Graph, policy: Policy, path: Path, core: bool) -> dict[str, Any]:
     case = make_case(graph, policy, _PRESUMES_NOTHING)
-    stage, bucket = only_stage(case), last_bucket(case)
+    only_stage(case)
+    bucket = last_bucket(case)
     if not core and graph.opsets[""] < OLDEST_OPSET:
         raise ConfigError(f"Export needs opset {OLDEST_OPSET} or later. Convert the model.")
-    proto = specialize(graph, stage.program, bucket)
+    case, proto = _core(case, bucket)
     proto = proto if core else wrapped(graph, case, proto, bucket)
     trial = ExportCheck(graph.model, case, bucket)
     trial.refuse_gaps()
@@ -135,12 +137,11 @@ def _with_state(graph: Graph, policy: Policy, path: Path) -> dict[str, Any]:
         last_bucket(case)
     cores: list[tuple[ModelProto, Path, Mapping[str, int]]] = []
     graphs = []
-    for case, ways in zip(cases, ways_into(graph, cases, policy), strict=True):
-        (stage,) = case.analysis.statics
-        for bucket in case.buckets(case.statics[0]):
+    for branch, ways in zip(cases, ways_into(graph, cases, policy), strict=True):
+        for bucket in branch.buckets(branch.statics[0]):
             own = path.with_stem(f"{path.stem}.{len(cores) + 1}") if cores else path
             _refuse_overwriting(graph.model, own)
-            proto = specialize(case.graph, stage.program, bucket)
+            case, proto = _core(branch, bucket)
             ExportCheck(graph.model, case, bucket).compare(proto, is_core=True, ways=ways)
             cores.append((proto, own, bucket))
             for way in ways:
@@ -150,6 +151,12 @@ def _with_state(graph: Graph, policy: Policy, path: Path) -> dict[str, Any]:
     for proto, own, sizes in cores:
         _write_graph(graph.model, proto, own, FORMAT_WITH_STATE, sizes)
     return {"format": FORMAT_WITH_STATE, "state": policy.state.pinned, "graphs": graphs}
+
+
+def _core(case: AnalysedCase, bucket: Mapping[str, int]) -> tuple[AnalysedCase, ModelProto]:
+    """The static graph of a bucket, and the case as that graph has it."""
+    case = with_tables(case, bucket)
+    return case, specialize(case.graph, case.analysis.statics[0].program, bucket)
 
 
 def _described(

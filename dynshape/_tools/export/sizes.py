@@ -32,7 +32,7 @@ from dynshape._sizes import (
 _LARGEST_TABLE, _LARGE_FACTOR = 2**18, 2**20
 
 
-class SizeGraph(Lowering[str]):
+class SizeNodes(Lowering[str]):
     """Adds nodes to `graph` that compute sizes from the real sizes of the dims and a bucket.
 
     It `distrusts` a provider that might take these nodes, and compute them in fewer bits.

@@ -26,7 +26,7 @@ from dynshape._sizes import (
     spell,
     substitute,
 )
-from dynshape._tools.export.sizes import SizeGraph, value_info
+from dynshape._tools.export.sizes import SizeNodes, value_info
 
 OLDEST_OPSET = 11  # Pad takes its widths as an input from here on.
 
@@ -54,7 +54,7 @@ def can_be_wrapped(case: Case) -> bool:
 def wrapped(graph: Graph, case: Case, core: ModelProto, bucket: Mapping[str, int]) -> ModelProto:
     """A model with the original's inputs and outputs. It takes `core` apart."""
     (stage,), outer = case.stages, GraphProto(name=core.graph.name)
-    sizes = SizeGraph(
+    sizes = SizeNodes(
         outer, graph.names, bucket, distrusts=graph.target.rounds_integers or graph.target.narrows
     )
     inner = _before(sizes, case)
@@ -64,10 +64,7 @@ def wrapped(graph: Graph, case: Case, core: ModelProto, bucket: Mapping[str, int
     is_quantized = any(node.op_type == "DequantizeLinear" for node in core.graph.node)
     for value in (value for value in core.graph.output if value.name in results):
         outer.value_info.add(name=results[value.name], type=value.type)
-    _rename(core.graph, inner | results)
-    outer.node.extend(core.graph.node)
-    outer.initializer.extend(core.graph.initializer)
-    outer.sparse_initializer.extend(core.graph.sparse_initializer)
+    _take_in(outer, core.graph, inner | results)
     for name, y in stage.outputs.items():
         if is_quantized and name in results and any(map(is_padded, y.shape or ())):
             # onnxruntime would copy a quantiser past the Slice, and then get its int8 type wrong.
@@ -83,18 +80,25 @@ def wrapped(graph: Graph, case: Case, core: ModelProto, bucket: Mapping[str, int
 
 
 def pad_graph(
-    case: Case, bucket: Mapping[str, int], vector_scalars: bool
+    case: Case, bucket: Mapping[str, int], vector_scalars: bool, size_graph: ModelProto | None
 ) -> tuple[ModelProto, dict[str, list[int]]]:
     """From a request to the core's inputs and `SIZES`, each with `PADDED` before its name.
 
     It also returns the largest shape of each input. Some providers take a scalar as a vector.
+    The core's `size_graph` is taken apart, and becomes the end of this one.
     """
     (stage,), graph = case.stages, GraphProto(name="pad")
-    sizes = SizeGraph(graph, stage.inputs, bucket)
+    sizes = SizeNodes(graph, stage.inputs, bucket)
     values = _before(sizes, case)
     for name, x in case.signature.inputs.items():
         graph.input.append(value_info(name, x.dtype, x.shape))
     ports = {**stage.inputs, **{x.name: Port(x.dtype, x.shape) for x in stage.size_inputs}}
+    if size_graph:
+        for y in size_graph.graph.output:
+            kind = y.type.tensor_type
+            dtype = np.dtype(helper.tensor_dtype_to_np_dtype(kind.elem_type))
+            ports[y.name] = Port(dtype, tuple(each.dim_value for each in kind.shape.dim))
+        _take_in(graph, size_graph.graph, values)
     shapes = {name: sizes.allocated(port.shape or ()) for name, port in ports.items()}
     for name, port in ports.items():
         value, shape = values.get(name, name), shapes[name]
@@ -105,13 +109,15 @@ def pad_graph(
     if dims := case.signature.dims:
         sizes.op("Concat", *(sizes.real[name] for name in dims), axis=0, output=PADDED + SIZES)
         graph.output.append(value_info(PADDED + SIZES, INT64, [len(dims)]))
-    return _model(graph), {name: shapes[name] for name in stage.inputs}
+    model = size_graph or _model(graph)  # The nodes of the user's model need its own opsets.
+    model.graph.CopyFrom(graph)
+    return model, {name: shapes[name] for name in stage.inputs}
 
 
 def slice_graph(case: Case, bucket: Mapping[str, int]) -> ModelProto:
     """From the core's outputs and `SIZES`, each with `PADDED` before its name, to the results."""
     (stage,), graph = case.stages, GraphProto(name="slice")
-    sizes = SizeGraph(graph, stage.outputs, bucket)
+    sizes = SizeNodes(graph, stage.outputs, bucket)
     if dims := case.signature.dims:
         graph.input.append(value_info(PADDED + SIZES, INT64, [len(dims)]))
         sizes.real = {name: sizes.part(PADDED + SIZES, i, i + 1) for i, name in enumerate(dims)}
@@ -129,7 +135,7 @@ def slice_graph(case: Case, bucket: Mapping[str, int]) -> ModelProto:
     return _model(graph)
 
 
-def _before(sizes: SizeGraph, case: Case) -> dict[str, str]:
+def _before(sizes: SizeNodes, case: Case) -> dict[str, str]:
     """Check and pad a request. Returns the value of each input of the core that is not as given."""
     (stage,), agreeing = case.stages, []
     for each, axis, name in case.signature.axes():
@@ -169,7 +175,7 @@ def _before(sizes: SizeGraph, case: Case) -> dict[str, str]:
     return values | {each.name: _computed(sizes, each) for each in stage.size_inputs}
 
 
-def _after(sizes: SizeGraph, stage: Stage, results: Mapping[str, str]) -> None:
+def _after(sizes: SizeNodes, stage: Stage, results: Mapping[str, str]) -> None:
     """Slice and check the core's `results`, and give them the names of the stage's outputs."""
     values = dict(results)
     for name, y in stage.outputs.items():
@@ -192,7 +198,7 @@ def _after(sizes: SizeGraph, stage: Stage, results: Mapping[str, str]) -> None:
 
 
 def _guarded(
-    sizes: SizeGraph, stage: Stage, values: Mapping[str, str], on_inputs: bool
+    sizes: SizeNodes, stage: Stage, values: Mapping[str, str], on_inputs: bool
 ) -> list[str]:
     """For each tensor that a guard of the stage tests, 1 if it passes and otherwise 0."""
     ports, passing = {**stage.outputs, **stage.inputs}, []
@@ -215,7 +221,7 @@ def _guarded(
     return passing
 
 
-def _padded(sizes: SizeGraph, name: str, x: Port, refused: str) -> str:
+def _padded(sizes: SizeNodes, name: str, x: Port, refused: str) -> str:
     """An input at its bucket's shape. A request that is `refused` is made too large for that shape.
 
     No width is negative, so nothing is ever cropped, and no provider can let the Reshape pass.
@@ -241,7 +247,7 @@ def _padded(sizes: SizeGraph, name: str, x: Port, refused: str) -> str:
     return sizes.op("Reshape", value, allocated, label="the_request_must_fit_the_bucket")
 
 
-def _computed(sizes: SizeGraph, formula: SizeTensor) -> str:
+def _computed(sizes: SizeNodes, formula: SizeTensor) -> str:
     shape, floats = sizes.allocated(formula.shape), formula.dtype.kind == "f"
     if formula.along is None:
         value = sizes.vector(formula.elements, floats)
@@ -251,12 +257,16 @@ def _computed(sizes: SizeGraph, formula: SizeTensor) -> str:
     return sizes.op("Reshape", value, sizes.constant(shape), label="sizes")
 
 
-def _rename(graph: GraphProto, names: Mapping[str, str]) -> None:
+def _take_in(outer: GraphProto, graph: GraphProto, names: Mapping[str, str]) -> None:
+    """Append the contents of `graph`, whose tensors get these new names."""
     for node in all_nodes(graph.node):
         node.input[:] = [names.get(name, name) for name in node.input]
         node.output[:] = [names.get(name, name) for name in node.output]
         for output in (value for body in subgraphs(node) for value in body.output):
             output.name = names.get(output.name, output.name)
+    outer.node.extend(graph.node)
+    outer.initializer.extend(graph.initializer)
+    outer.sparse_initializer.extend(graph.sparse_initializer)
 
 
 def _model(graph: GraphProto) -> ModelProto:

@@ -9,7 +9,7 @@ from typing import Any
 
 from dynshape._compile.ir.dependence import Claims
 from dynshape._compile.ir.facts import INT64, DType, Tensor
-from dynshape._compile.ir.program import Program, Step, live, nested
+from dynshape._compile.ir.program import Program, Step, nested
 from dynshape._compile.ir.registry import MICROSOFT, Trait
 from dynshape._compile.rules.qdq.grids import Grid, grid_of
 from dynshape._config.target import Target
@@ -36,10 +36,7 @@ class Writer:
         self._numbers = itertools.count()
 
     def program(self, steps: Sequence[Step]) -> Program:
-        returned = [y.name for y in self._program.outputs.values()]
-        steps, needed = live(steps, [*returned, *self._program.watched])
-        constants = [c for c in self._constants.values() if c.name in needed or c.is_input]
-        return replace(self._program, steps=steps, size_tensors=constants, needed=frozenset(needed))
+        return replace(self._program, size_tensors=[*self._constants.values()]).with_steps(steps)
 
     # Reading.
 

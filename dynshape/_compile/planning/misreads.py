@@ -1,0 +1,124 @@
+"""Changes to a finished graph, for forms that QNN misreads at some shapes with no error.
+
+The shapes are inferred, since merging and quantising add steps that have no facts.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+from onnx import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    ValueInfoProto,
+    helper,
+    numpy_helper,
+    shape_inference,
+)
+
+from dynshape._compile.ir.inference import reads
+from dynshape._model.model import copy_of
+from dynshape._model.traverse import all_nodes, subgraphs
+
+
+class Misreads:
+    """`bodies` names the subgraphs that padding reaches. `known` has what ONNX cannot infer."""
+
+    def __init__(
+        self,
+        model: ModelProto,
+        bodies: Collection[str],
+        known: Mapping[str, ValueInfoProto],
+        numbers: Iterator[int],
+    ) -> None:
+        self._model, self._bodies, self._known, self._numbers = model, bodies, known, numbers
+
+    def flatten_indices(self, graph: GraphProto) -> None:
+        """Gather along the last axis by a vector: in large tensors, QNN misreads other indices."""
+        nodes = []
+        for body in self._padded(graph.node):
+            self.flatten_indices(body)
+        for node in graph.node:
+            nodes.append(node)
+            if node.op_type != "Gather" or node.domain:
+                continue
+            x, indices = (self._shapes.get(name, [0]) for name in node.input)
+            is_last = next((each.i for each in node.attribute), 0) in (-1, len(x) - 1)
+            if is_last and all([*x, *indices]) and len(indices) > 1:
+                flat, found = self._name(node.input[1]), self._name(node.output[0])
+                nodes.insert(-1, self._shaped(graph, "Reshape", node.input[1], flat, [-1]))
+                sizes = [*x[:-1], *indices]
+                nodes.append(self._shaped(graph, "Reshape", found, node.output[0], sizes))
+                node.input[1], node.output[0] = flat, found
+        graph.ClearField("node")
+        graph.node.extend(nodes)
+
+    def expand_choices(self) -> None:
+        """Expand the operands of each Where of rank 5, so that none is broadcast along axis 0.
+
+        A lower rank is no way out: onnxruntime raises it to move a Transpose past the Where.
+        """
+        graph, shapes, nodes = self._model.graph, self._shapes, []
+
+        def emit(op: str, x: str, *sizes: int) -> str:
+            nodes.append(self._shaped(graph, op, x, name := self._name(x), sizes))
+            return name
+
+        def expanded(x: str, rows: int, rest: Sequence[int]) -> str:
+            if (maker := dequantizers.get(x)) and max(rest) == 1:  # A fill must stay in its group.
+                name = self._name(x)
+                inputs = [expanded(maker.input[0], rows, rest), *maker.input[1:]]
+                nodes.append(
+                    helper.make_node(maker.op_type, inputs, [name], name, None, maker.domain)
+                )
+                return name
+            # QNN cannot expand booleans of rank 5.
+            return emit("Reshape", emit("Expand", emit("Reshape", x, 1, -1), rows, 1), rows, *rest)
+
+        dequantizers = {n.output[0]: n for n in graph.node if n.op_type == "DequantizeLinear"}
+        for node in graph.node:
+            own = [shapes.get(name, [0]) for name in node.input] if node.op_type == "Where" else []
+            own = [[1] * (5 - len(shape)) + shape for shape in own]
+            rows = max((shape[0] for shape in own), default=0)
+            for index, (first, *rest) in enumerate(own):
+                if first == 1 < rows and all(rest) and max(map(len, own)) == 5:
+                    node.input[index] = expanded(node.input[index], rows, rest)
+            nodes.append(node)
+        read = {name for node in nodes for name in reads(node)} | {y.name for y in graph.output}
+        unread = dequantizers.keys() - read
+        graph.ClearField("node")
+        graph.node.extend(node for node in nodes if node.output[0] not in unread)
+
+    @cached_property
+    def _shapes(self) -> dict[str, list[int]]:
+        graph, typed = self._model.graph, copy_of(self._model)
+        bodies = self._padded(all_nodes(typed.graph.node))
+        for each in (typed.graph, *bodies):
+            custom = {name for node in each.node if node.domain for name in node.output}
+            each.value_info.extend(self._known[name] for name in custom & self._known.keys())
+        sizes = [t for t in graph.initializer if t.data_type == t.INT64 and sum(t.dims) <= 8]
+        for body in bodies:  # ONNX sees no outer constants.
+            body.initializer.extend(sizes)
+        inferred = shape_inference.infer_shapes(typed).graph
+        shapes = {tensor.name: [*tensor.dims] for tensor in graph.initializer}
+        inner = (
+            x for g in self._padded(all_nodes(inferred.node)) for x in (*g.input, *g.value_info)
+        )
+        for value in (*inner, *graph.input, *inferred.value_info, *graph.output):
+            if (kind := value.type.tensor_type).HasField("shape"):
+                shapes[value.name] = [each.dim_value for each in kind.shape.dim]
+        return shapes
+
+    def _padded(self, nodes: Iterable[NodeProto]) -> list[GraphProto]:
+        return [body for node in nodes for body in subgraphs(node) if body.name in self._bodies]
+
+    def _name(self, like: str) -> str:
+        return f"{like}~{next(self._numbers)}~reshaped"
+
+    def _shaped(
+        self, graph: GraphProto, op: str, x: str, y: str, sizes: Sequence[int]
+    ) -> NodeProto:
+        name = self._name(y)
+        graph.initializer.append(numpy_helper.from_array(np.array(sizes, np.int64), name))
+        return helper.make_node(op, [x, name], [y], name)

@@ -1,0 +1,82 @@
+"""Taking out of a program the steps on sizes that a device would spoil: see `passes.rounding`.
+
+They make up its *size graph*, which the CPU runs on the size inputs. The static graph takes the
+results as further inputs, so it has the very numbers that onnxruntime folds into a frozen model.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+
+from dynshape._compile.ir.facts import is_native
+from dynshape._compile.ir.program import Body, Step, as_run, live
+from dynshape._compile.ir.repairs import for_the_cpu
+from dynshape._compile.passes import Graph, Program, Tensor
+from dynshape._compile.passes.rounding import spoilt
+from dynshape._compile.planning.off_device import left_to_cpu
+from dynshape._sizes import Point, at_bucket, product
+
+
+def split(
+    graph: Graph, program: Program, bucket: Mapping[str, int]
+) -> tuple[Program, Program | None]:
+    """What is left for the device, and the size graph if there is one."""
+    if not (results := at_risk(graph, program, bucket)):
+        return program, None
+    # An output passes from the CPU through no node, since even a copy may round it.
+    returned = {name: results[y.name] for name, y in program.outputs.items() if y.name in results}
+    ports = {name: y.but(name=name) for name, y in returned.items()}
+    rest = given(replace(program, outputs={**program.outputs, **ports}), results)
+    read = {name: y for name, y in results.items() if name in rest.needed}
+    rest = replace(rest, inputs={**rest.inputs, **read, **ports})
+    return rest, computing(program, read | returned)
+
+
+def at_risk(graph: Graph, program: Program, bucket: Mapping[str, int]) -> dict[str, Tensor]:
+    """The results of spoilt steps, as far as the rest of the program needs them."""
+    if not graph.target.is_inexact:
+        return {}
+    point, unrounded = Point(bucket), read_by_cpu(graph, program.alone or program)
+    results: dict[str, Tensor] = {}
+    for step in spoilt(program, graph.weights, bucket, unrounded=unrounded):
+        made = [program.tensors.get(name) for name in step.outputs if name]
+        arrays = [y for y in made if isinstance(y, Tensor) and is_native(y.dtype)]
+        if sum(point(at_bucket(product(y.shape))) > 0 for y in arrays) == len(made):
+            results |= {y.name: y for y in arrays}
+    needed = given(program, results).needed if results else frozenset()
+    return {name: y for name, y in results.items() if name in needed}
+
+
+def read_by_cpu(graph: Graph, program: Program) -> set[str]:
+    """The outputs, and the operands of nodes that the provider refuses."""
+    left = left_to_cpu(graph, program)
+    operands = (x for step in program.steps if step.origin in left for x in step.claims.inputs if x)
+    return {x.name for x in (*operands, *program.outputs.values())}
+
+
+def given(program: Program, results: Mapping[str, Tensor]) -> Program:
+    """`program` without the steps that lead only to these results, even in its subgraphs."""
+    steps = _without_makers(program.steps, results, program.watched)
+    return replace(program, facts={**results, **program.facts}).with_steps(steps)
+
+
+def computing(program: Program, results: Mapping[str, Tensor]) -> Program:
+    """The part of `program` that makes these results from all its size inputs."""
+    inputs = {name: x for name, x in program.inputs.items() if name in program.merged_sizes}
+    steps, _ = live([*as_run(program.steps)], (y.name for y in results.values()))
+    inner = {each for step in steps for body in step.bodies for each in as_run(body.steps)}
+    part = replace(program, inputs=inputs, outputs=results, watched=())
+    return part.with_steps([for_the_cpu(step) for step in steps if step not in inner])
+
+
+def _without_makers(
+    steps: Iterable[Step], names: Collection[str], watched: Collection[str]
+) -> list[Step]:
+    def pruned(body: Body) -> Body:
+        wanted = [*(y.name for y in body.outputs), *watched]
+        return replace(body, steps=live(_without_makers(body.steps, names, watched), wanted)[0])
+
+    kept = []
+    for step in (each for each in steps if not any(name in names for name in each.outputs)):
+        bodies = {key: pruned(x) for key, x in step.attributes.items() if isinstance(x, Body)}
+        kept.append(replace(step, attributes={**step.attributes, **bodies}) if bodies else step)
+    return kept
