@@ -110,6 +110,48 @@ def test_a_batch_of_volumes(nodes, merge):
     check(session, plain(source), {"x": floats(2, 3, 2, 2, 3)}, TOLERANCE[QNN])
 
 
+@pytest.mark.parametrize(
+    ("keys", "product"),
+    [
+        (["b", 1], "MatMul(u, k)"),
+        ([1, 4], "MatMul(u, k)"),
+        ([4], "MatMul(u, k)"),
+        ([4], 'Einsum<equation = "bhwc,hkc->bhwk">(u, k)'),
+    ],
+)
+def test_keys_that_heads_or_rows_share(keys, product):
+    """QNN is right for 13 queries, but for 32 it reads past the keys, and may crash."""
+    source = model(
+        f"g (float[b, 4, n, 32] x, float[n, 32] c, float[{', '.join(map(str, keys))}, 32, 32] k) "
+        f"=> (y) {{ u = Mul(x, c)  y = {product} }}"
+    )
+    k = floats(*(2 if size == "b" else size for size in keys), 32, 32) / 32
+    feeds = {"x": floats(2, 4, 13, 32), "c": floats(13, 32), "k": k}
+    check(on_qnn(source, {"b": 2, "n": 32}), plain(source), feeds, TOLERANCE[QNN])
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "q = QuantizeLinear(k, fine, zero)  d = DequantizeLinear(q, fine, zero)",
+        "d = DequantizeLinear(w, fine, zero)",
+    ],
+)
+def test_quantised_keys_that_rows_share(keys):
+    def grid(x):
+        return f"{x}q = QuantizeLinear({x}, step, zero) {x}d = DequantizeLinear({x}q, step, zero)"
+
+    source = model(
+        "g (float[b, 4, n, 32] x, float[n, 32] c, float[4, 32, 32] k) => (yd) "
+        "<float step = {0.125}, float fine = {0.002}, uint8 zero = {128}> "
+        f"{{ {keys} {grid('x')} {grid('c')} u = Mul(xd, cd) {grid('u')} "
+        f"y = MatMul(ud, d) {grid('y')} }}",
+        w=np.random.default_rng(0).integers(100, 156, (4, 32, 32), np.uint8),
+    )
+    feeds = {"x": floats(2, 4, 13, 32), "c": floats(13, 32), "k": floats(4, 32, 32) / 32}
+    check(on_qnn(source, {"b": 2, "n": 32}), plain(source), feeds, tolerance=0.26)  # Two steps.
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_extremes_of_int64(sign):
     source = model("g (int64[n] x) => (low, high) { low = ReduceMin(x) high = ReduceMax(x) }")

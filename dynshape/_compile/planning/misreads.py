@@ -3,6 +3,8 @@
 The shapes are inferred, since merging and quantising add steps that have no facts.
 """
 
+import math
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
@@ -11,6 +13,7 @@ from onnx import (
     GraphProto,
     ModelProto,
     NodeProto,
+    TensorProto,
     ValueInfoProto,
     helper,
     numpy_helper,
@@ -20,6 +23,8 @@ from onnx import (
 from dynshape._compile.ir.inference import reads
 from dynshape._model.model import copy_of
 from dynshape._model.traverse import all_nodes, subgraphs
+
+_GROUPED = {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16}
 
 
 class Misreads:
@@ -85,10 +90,71 @@ class Misreads:
                 if first == 1 < rows and all(rest) and max(map(len, own)) == 5:
                     node.input[index] = expanded(node.input[index], rows, rest)
             nodes.append(node)
-        read = {name for node in nodes for name in reads(node)} | {y.name for y in graph.output}
-        unread = dequantizers.keys() - read
-        graph.ClearField("node")
-        graph.node.extend(node for node in nodes if node.output[0] not in unread)
+        _replace_nodes(graph, nodes)
+
+    def expand_factors(self, graph: GraphProto) -> None:
+        """Expand the second factor of each product that has several matrices, but not one each.
+
+        Examples are keys that all heads share, and positions that all rows share. QNN reads past
+        their end if the first factor has 16 or 24 rows, though not if it has 13 or 17.
+        """
+        for body in self._padded(graph.node):
+            self.expand_factors(body)
+        stored, nodes = {each.name: each.data_type for each in self._model.graph.initializer}, []
+        dequantizers = {n.output[0]: n for n in graph.node if n.op_type == "DequantizeLinear"}
+
+        def expanded(x: str, sizes: Sequence[int]) -> str:
+            nodes.append(self._shaped(graph, "Expand", x, name := self._name(x), sizes))
+            return name
+
+        def in_group(x: str, sizes: Sequence[int]) -> str:
+            """Like `expanded`, but a quantised product still reads a DequantizeLinear."""
+            if not (maker := dequantizers.get(x)):
+                return expanded(x, sizes)
+            form = {each.name: each.i for each in maker.attribute}
+            kinds = {stored.get(name) for name in maker.input[::2]}  # With the zero point's.
+            if form.get("block_size") or kinds.isdisjoint(_GROUPED):
+                return expanded(x, sizes)
+            rank, grid = len(self._shapes[x]), maker.input[1:]
+
+            def converted(op: str, source: str) -> str:
+                name, axis = self._name(x), form.get("axis", 1) % rank - rank
+                nodes.append(
+                    helper.make_node(op, [source, *grid], [name], name, None, maker.domain)
+                )
+                if math.prod(self._shapes.get(grid[0], [])) > 1:  # A scale for each channel.
+                    nodes[-1].attribute.append(helper.make_attribute("axis", axis))
+                return name
+
+            if maker.input[0] in stored:
+                return converted("DequantizeLinear", expanded(maker.input[0], sizes))
+            return converted("DequantizeLinear", converted("QuantizeLinear", expanded(x, sizes)))
+
+        for node in graph.node:
+            if (batch := self._batch(node)) and 0 not in (own := self._shapes[node.input[1]]):
+                is_short = 1 < math.prod(own[:-2]) < math.prod(batch)
+                # Weights in floats are read rightly, if only leading axes repeat them.
+                rest = own[next((i for i, size in enumerate(own) if size > 1), 0) : -2]
+                if is_short and not (node.input[1] in stored and rest == batch[-len(rest) :]):
+                    node.input[1] = in_group(node.input[1], [*batch, *own[-2:]])
+                    if node.op_type == "Einsum":
+                        a, b, y = _terms(node)
+                        node.attribute[0].s = f"{a},{y[:-2]}{b[-2:]}->{y}".encode()
+            nodes.append(node)
+        _replace_nodes(graph, nodes)
+
+    def _batch(self, node: NodeProto) -> list[int]:
+        """The leading axes of a product of matrices. For any other node there are none."""
+        if node.op_type == "Einsum" and (terms := _terms(node)):
+            a, b, y = (term[:-2] for term in terms)
+            is_product = a == y and y.endswith(b) and {*y}.isdisjoint(terms[1][-2:])
+        else:
+            turned = any(each.i for each in node.attribute if each.name.startswith("transBatch"))
+            is_product = node.op_type in ("MatMul", "FusedMatMul") and not turned
+        if not is_product or not all(name in self._shapes for name in node.input):
+            return []
+        batches = [self._shapes[name][:-2] for name in node.input]
+        return [*np.broadcast_shapes(*batches)] if all(map(all, batches)) else []
 
     @cached_property
     def _shapes(self) -> dict[str, list[int]]:
@@ -122,3 +188,20 @@ class Misreads:
         name = self._name(y)
         graph.initializer.append(numpy_helper.from_array(np.array(sizes, np.int64), name))
         return helper.make_node(op, [x, name], [y], name)
+
+
+def _terms(einsum: NodeProto) -> tuple[str, ...]:
+    """The labels of two operands and a result, if all are letters and none repeats in a term."""
+    match = re.fullmatch(r"(\w+),(\w+)->(\w+)", einsum.attribute[0].s.decode().replace(" ", ""))
+    terms = match.groups() if match else ()
+    return terms if all(len({*term}) == len(term) for term in terms) else ()
+
+
+def _replace_nodes(graph: GraphProto, nodes: Sequence[NodeProto]) -> None:
+    """Give `graph` these nodes, less each DequantizeLinear that is no longer read."""
+    if len(nodes) > len(graph.node):
+        read = {name for node in nodes for name in reads(node)} | {y.name for y in graph.output}
+        graph.ClearField("node")
+        graph.node.extend(
+            node for node in nodes if node.op_type != "DequantizeLinear" or node.output[0] in read
+        )

@@ -236,6 +236,8 @@ class _NodeWriter:
         misreads = Misreads(model, self._bodies, known, self._numbers)
         if target.misselects and any(type(x) is Tensor and x.rank == 5 for x in facts.values()):
             misreads.expand_choices()
+        if target.misselects:
+            misreads.expand_factors(model.graph)
         if target.misgathers:
             misreads.flatten_indices(model.graph)
 
