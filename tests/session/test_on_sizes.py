@@ -9,7 +9,7 @@ import dynshape
 from dynshape._compile.compiler import Compiler
 from dynshape._session import source_of
 from tests.bundles.test_other_languages import Program
-from tests.models import plain
+from tests.models import encoder, plain
 from tests.rules.cases import Case
 from tests.runtime.kit import NO_CPU, OPENVINO, QNN, WEBGPU, need, options
 from tests.tools.test_export import plain_on
@@ -102,9 +102,9 @@ def on(provider, source, dims=LATE, **keywords):
     )
 
 
-def size_graph_of(session):
+def size_graph_of(session, bucket=LATE):
     compiler = source_of(session).compiler
-    return compiler.size_graph(compiler.plan.cases[0].stages[0].key, LATE)
+    return compiler.size_graph(compiler.plan.cases[0].stages[0].key, bucket)
 
 
 @DEVICES
@@ -134,6 +134,11 @@ def test_webgpu_gets_the_buckets_of_the_cpu():
 def test_what_is_harmless_needs_no_size_graph(nodes):
     check_positions(session := on(QNN, source := on_sizes(nodes)), source, [3001], 0.03)
     assert size_graph_of(session) is None
+
+
+def test_a_masked_encoder_needs_no_size_graph():
+    session = on(QNN, encoder(), dims := {"batch_size": 2, "sequence_length": 16})
+    assert size_graph_of(session, dims) is None
 
 
 def test_the_cpu_provider_needs_no_size_graph():

@@ -4,7 +4,7 @@ With fixed sizes, onnxruntime computes all that follows from sizes and constants
 CPU. In a bucket the real sizes are inputs, so a device would compute it, perhaps in halves or with
 32-bit integers. There a last bit can decide a Floor, and an angle of 1000 is off by a quarter.
 
-So such a step counts as *spoilt* unless it is shown to be harmless: it only moves numbers, or it
+So such a node counts as *spoilt* unless it is shown to be harmless: it only moves numbers, or it
 computes on whole numbers that are small enough to be exact, or it is a layer like any other.
 """
 
@@ -15,10 +15,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from onnx import AttributeProto, helper
 
 from dynshape._compile.ir.arithmetic import largest, whole
-from dynshape._compile.ir.facts import BOOL, FLOAT64, INT32, INT64, Tensor, is_native
+from dynshape._compile.ir.dependence import Claims
+from dynshape._compile.ir.facts import BOOL, FLOAT64, INT32, INT64, Fact, Tensor, is_native
 from dynshape._compile.ir.program import Program, Step, as_run
 from dynshape._compile.ir.registry import Trait
 from dynshape._compile.passes.magnitudes import Magnitudes
@@ -27,7 +27,8 @@ from dynshape._plan.values import EXACT_IN_SINGLE
 from dynshape._sizes import Expr, Scalar
 
 _LEAST_HALF, _LARGEST_HALF = 2**-14, 65504
-_LEAST_WIDTH = 16  # Of the weights of a layer.
+# A layer's weights are at least so wide. Its numbers are no larger, unlike raw positions.
+_LEAST_WIDTH, _LARGEST_IN_LAYER = 16, 256
 
 _CHOICES = {"Clip", "Concat", "Max", "Min", "Where"}
 _MOVES = _CHOICES | {"Abs", "ConstantOfShape", "Expand", "Flatten", "Gather", "Identity", "Neg"}
@@ -35,14 +36,16 @@ _MOVES |= {"Relu", "Reshape", "Slice", "Squeeze", "Transpose", "Trilu", "Unsquee
 # Devices get some forms of these wrong, so they count as moves only where there is leeway.
 _PLACING = {"Pad", "ScatterElements", "ScatterND"}
 _PICKING = {"GatherElements", "GatherND", "ReduceMax", "ReduceMin", "Split", "Tile"}
+_CASTS = {"Cast", "CastLike"}
 _COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _ON_WHOLE_NUMBERS = _COMPARISONS | {"Add", "And", "Mul", "Not", "Or", "Sub", "Xor"}
+_JUMPING = _COMPARISONS | _CASTS | {"Ceil", "Div", "Floor", "Mod", "OneHot", "Round", "Sign"}
 _SCALING = {"Div", "Mul", "Reciprocal", "Sqrt"}
-_SMOOTH = _SCALING | {"Add", "Atan", "Conv", "Cos", "Cosh", "CumSum", "Einsum", "Erf", "Exp"}
-_SMOOTH |= {"Gemm", "LayerNormalization", "Log", "LogSoftmax", "MatMul", "Mean", "Pow", "ReduceL1"}
-_SMOOTH |= {"ReduceL2", "ReduceMean", "ReduceSum", "Sigmoid", "Sin", "Sinh", "Softmax", "Softplus"}
-_SMOOTH |= {"Gelu", "Sub", "Sum", "Tan", "Tanh"}
-_JUMPING = _COMPARISONS | {"Cast", "Ceil", "Div", "Floor", "Mod", "OneHot", "Round", "Sign"}
+_LAYERS = {"Conv", "Einsum", "Gemm", "MatMul", "Resize"}
+_AFTER_LAYERS = _LAYERS | {"Add", "Erf", "Gelu", "LayerNormalization", "Mul", "Sigmoid", "Tanh"}
+_SMOOTH = _SCALING | _AFTER_LAYERS | {"Atan", "Cos", "Cosh", "CumSum", "Exp", "Log", "LogSoftmax"}
+_SMOOTH |= {"Mean", "Pow", "QuantizeLinear", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum"}
+_SMOOTH |= {"Sin", "Sinh", "Softmax", "Softplus", "Sub", "Sum", "Tan"}
 
 
 class Leeway(Enum):
@@ -74,7 +77,7 @@ def spoilt(
     """The steps that follow from real sizes alone, and are not shown to be harmless in a bucket.
 
     A float that is named in `unrounded` may not even be moved on the device. A merged graph has
-    fewer facts, so its nodes are judged, and these names are given, as they are for one request.
+    fewer facts, so it is judged, and these names are given, as for one request.
     """
     if not (steps := on_sizes(program)):
         return []
@@ -105,82 +108,90 @@ def _data(program: Program) -> set[str]:
 
 
 class _Judge:
-    """Follows bounds on numbers through the steps that read no data."""
+    """Follows bounds on numbers through the nodes that read no data."""
 
     def __init__(
         self, program: Program, weights: Weights, bucket: Mapping[str, int], leeway: Leeway
     ) -> None:
         self._program, self._weights, self._bucket, self._leeway = program, weights, bucket, leeway
-        self._makers: dict[str, Step] = {}
         numeric = (x for x in program.size_tensors if is_native(x.dtype))
         self._known = {x.name: self._bounds(x.values, x.shape) for x in numeric}
+        self._computed: set[str] = set()
+        self._layered: set[str] = set()  # The results of layers, which count as data does.
 
     def spoilt(self, unrounded: Collection[str]) -> Iterator[Step]:
-        data = _data(self._program)
-        for step in (each for each in as_run(self._program.steps) if data.isdisjoint(each.outputs)):
-            self._makers |= dict.fromkeys(step.outputs, step)
-            inputs, outputs = self._numeric(step.inputs), self._numeric(step.outputs)
-            if is_understood := bool(inputs and outputs) and not step.domain:
-                operands = _operands(step, inputs, outputs[0])
-                result = _result(step, [*map(self._numbers, operands)], outputs[0])
-                self._known |= {y.name: result for y in outputs}
-            # A node that reads data is never folded, and its rule has allowed for the provider.
-            read = [x.name for x in step.claims.inputs if x]
-            is_folded = bool(step.claims.op or read) and data.isdisjoint(read)
-            if any(y.is_float and y.name in unrounded for y in outputs) or (
-                is_folded and not (is_understood and self._is_harmless(step, operands, outputs[0]))
-            ):
+        data, steps = _data(self._program), [*as_run(self._program.steps)]
+        # A node that reads data is never folded, and its rule has allowed for the provider.
+        harmless = {step.claims: True for step in steps if not data.isdisjoint(step.outputs)}
+        for step in (each for each in steps if data.isdisjoint(each.outputs)):
+            if (node := step.claims) not in harmless:
+                is_ours = not (node.op or node.inputs)  # Such as a probe.
+                harmless[node] = is_ours or self._follow(node)
+            made = (self._program.tensors.get(name) for name in step.outputs if name in unrounded)
+            if not harmless[node] or any(isinstance(y, Tensor) and y.is_float for y in made):
                 yield step
 
-    def _is_harmless(self, step: Step, operands: Sequence[Tensor], y: Tensor) -> bool:
-        are_exact, is_strict = all(map(self._is_exact, operands)), self._leeway is Leeway.NONE
-        if is_strict and any(x.dtype == FLOAT64 for x in (*operands, y)):
+    def _follow(self, node: Claims) -> bool:
+        """Note the bounds of a node's results, and return whether it is harmless."""
+        inputs, outputs = _numeric(node.inputs), _numeric(node.outputs)
+        self._computed.update(y.name for y in node.outputs if y)
+        if not (outputs and (operands := _operands(node, inputs, outputs[0]))):
             return False
-        if _moves(step):
-            is_across = step.op == "Gather" and not step.repair and _attribute(step, "axis")
-            is_doubtful = is_across or step.op not in _MOVES
-            return (y.is_float or are_exact) and not (is_strict and is_doubtful)
-        if step.op == "Cast" and y.is_float:  # It rounds once, as the device does a constant.
+        result = _result(node, [*map(self._numbers, operands)], outputs[0])
+        self._known |= {y.name: result for y in outputs}
+        if is_layer := self._is_layer(node, operands):
+            self._layered.update(y.name for y in outputs)
+        is_across = node.op == "Gather" and node.parameters.get("axis")
+        is_doubtful = is_across or node.op in _PLACING or node.op in _PICKING
+        has_doubles = any(x.dtype == FLOAT64 for x in (*operands, *outputs))
+        if self._leeway is Leeway.NONE and (is_doubtful or has_doubles):
+            return False
+        return is_layer or self._is_harmless(node, operands, outputs[0])
+
+    def _is_harmless(self, node: Claims, operands: Sequence[Tensor], y: Tensor) -> bool:
+        are_exact = all(map(self._is_exact, operands))
+        if _moves(node):
+            return y.is_float or are_exact
+        if node.op in _CASTS and y.is_float:  # It rounds once, as the device does a constant.
             return operands[0].is_float or are_exact
-        is_whole = step.op in _ON_WHOLE_NUMBERS or (step.op == "Cast" and y.dtype != BOOL)
+        is_whole = node.op in _ON_WHOLE_NUMBERS or (node.op in _CASTS and y.dtype != BOOL)
         if is_whole and are_exact and self._is_exact(y):
             return True
-        if step.op == "Mul" and y.is_float and _FLAGS in map(self._numbers, operands):
+        if node.op == "Mul" and y.is_float and _FLAGS in map(self._numbers, operands):
             return True  # It keeps a number or clears it, as in making a mask.
-        if self._is_layer(step) or (step.op == "Add" and self._adds_bias(operands)):
-            return True
         if self._leeway is Leeway.SINGLES:
-            return self._suits_singles(step, operands, y)
-        return not is_strict and self._suits_halves(step, operands, y)
+            return self._suits_singles(node.op, operands, y)
+        return self._leeway is Leeway.HALVES and self._suits_halves(node.op, operands, y)
 
-    def _suits_halves(self, step: Step, operands: Sequence[Tensor], y: Tensor) -> bool:
+    def _suits_halves(self, op: str, operands: Sequence[Tensor], y: Tensor) -> bool:
         """Within the range of halves, a product keeps the relative error of its factors."""
-        if Trait.QUANTIZES in step.traits:  # A last bit moves its result by one step at most.
+        if op == "QuantizeLinear":  # A last bit moves its result by one step at most.
             return self._numbers(operands[0]).most <= _LARGEST_HALF
         ranges = map(self._numbers, (*operands, y))
         is_within = all(x.least >= _LEAST_HALF and x.most <= _LARGEST_HALF for x in ranges)
-        return step.op in _SCALING and y.is_float and is_within
+        return op in _SCALING and y.is_float and is_within
 
-    def _suits_singles(self, step: Step, operands: Sequence[Tensor], y: Tensor) -> bool:
+    def _suits_singles(self, op: str, operands: Sequence[Tensor], y: Tensor) -> bool:
         """A result must vary smoothly, or else come from the very operands that the CPU has."""
-        if (step.op in _SMOOTH or Trait.QUANTIZES in step.traits) and _is_single(operands[0]):
+        if op in _SMOOTH and _is_single(operands[0]):
             return True
-        computed = (x for x in operands if x.name in self._makers or not _is_single(x))
+        computed = (x for x in operands if x.name in self._computed or not _is_single(x))
         are_alike = all(map(self._is_exact, computed))
-        return step.op in _JUMPING and are_alike and (_is_single(y) or self._is_exact(y))
+        return op in _JUMPING and are_alike and (_is_single(y) or self._is_exact(y))
 
-    def _is_layer(self, step: Step) -> bool:
-        """Whether it applies a matrix of weights. Such work is what a device is for."""
-        floats = [x for x in self._numeric(step.inputs) if x.is_float]
-        widths = ([n for n in x.shape if isinstance(n, int) and n >= _LEAST_WIDTH] for x in floats)
-        if Trait.HEAVY not in step.traits or not any(len(each) > 1 for each in widths):
+    def _is_layer(self, node: Claims, operands: Sequence[Tensor]) -> bool:
+        """Whether it works on weights, which is what a device is for, or on the results of that."""
+        others = [x for x in operands if x.name not in self._layered]
+        if len(others) == len(operands):
+            is_table = node.op == "Resize" and not others[0].padded_axes
+            if not (is_table or (node.op in _LAYERS and any(map(_is_matrix, others)))):
+                return False
+        elif _moves(node):
+            return True
+        elif node.op not in _AFTER_LAYERS and not (node.op == "Div" and operands[1] in others):
             return False
-        sizes = (min(self._numbers(x).most, self._magnitudes.of(x)) for x in floats)
-        return max(sizes) <= _LARGEST_HALF
-
-    def _adds_bias(self, operands: Sequence[Tensor]) -> bool:
-        makers = [self._makers[x.name] for x in operands if x.name in self._makers]
-        return len(makers) == 1 and self._is_layer(makers[0])
+        sizes = (min(self._numbers(x).most, self._magnitudes.of(x)) for x in others)
+        return all(x.is_float for x in others) and max(sizes, default=0) <= _LARGEST_IN_LAYER
 
     @cached_property
     def _magnitudes(self) -> Magnitudes:
@@ -214,43 +225,48 @@ class _Judge:
         varies = any(isinstance(each, Expr) for each in values)
         return _Numbers(0 if varies else min(filter(None, sizes)), most)
 
-    def _numeric(self, names: Sequence[str]) -> list[Tensor]:
-        """The facts of these tensors, or none unless each is known to hold plain numbers."""
-        facts = [self._program.tensors.get(name) for name in names if name]
-        tensors = [x for x in facts if isinstance(x, Tensor) and is_native(x.dtype)]
-        return tensors if len(tensors) == len(facts) else []
+
+def _numeric(facts: Sequence[Fact | None]) -> list[Tensor]:
+    """Those that are given, or none unless each is known to hold plain numbers."""
+    tensors = [x for x in facts if type(x) is Tensor and is_native(x.dtype)]
+    return tensors if len(tensors) == len([*filter(None, facts)]) else []
+
+
+def _is_matrix(x: Tensor) -> bool:
+    return sum(isinstance(size, int) and size >= _LEAST_WIDTH for size in x.shape) > 1
 
 
 def _is_single(x: Tensor) -> bool:
     return x.is_float and x.dtype != FLOAT64
 
 
-def _moves(step: Step) -> bool:
-    is_plain = _attribute(step, "reduction") in (None, "none", b"none")
-    return step.op in _MOVES or step.op in _PICKING or (step.op in _PLACING and is_plain)
+def _moves(node: Claims) -> bool:
+    is_plain = node.parameters.get("reduction") in (None, "none")
+    return node.op in _MOVES or node.op in _PICKING or (node.op in _PLACING and is_plain)
 
 
-def _operands(step: Step, inputs: Sequence[Tensor], y: Tensor) -> Sequence[Tensor]:
+def _operands(node: Claims, inputs: Sequence[Tensor], y: Tensor) -> Sequence[Tensor]:
     """The inputs whose numbers go into the result, unlike a shape or an index."""
-    if step.op == "ConstantOfShape":
+    if node.op == "ConstantOfShape":
         return [y]
-    if step.op in _CHOICES or step.op in _PLACING:
+    if node.op in _CHOICES or node.op in _PLACING:
         return [x for x in inputs if x.dtype == y.dtype]
-    return inputs[:1] if _moves(step) else inputs
+    return inputs[:1] if _moves(node) or node.op in _CASTS or node.op == "Resize" else inputs
 
 
-def _result(step: Step, given: Sequence[_Numbers], y: Tensor) -> _Numbers:
+def _result(node: Claims, given: Sequence[_Numbers], y: Tensor) -> _Numbers:
     least, most = [x.least for x in given], [x.most for x in given]
     is_whole = all(x.is_whole for x in given)
-    if (_moves(step) and step.op != "Pad") or (step.op == "Cast" and y.dtype.kind != "u"):
-        return _Numbers(min(least, default=0), max(most, default=math.inf), is_whole)
-    match step.op:
+    has_own_numbers = node.op == "Pad" or (node.op == "Clip" and node.parameters)
+    if (_moves(node) and not has_own_numbers) or (node.op in _CASTS and y.dtype.kind != "u"):
+        return _Numbers(min(least), max(most), is_whole)
+    match node.op:
         case "Add" | "Sub":
             return _Numbers(is_whole, sum(most), is_whole)
         case "Mul":
             return _Numbers(math.prod(least), math.prod(most) if all(most) else 0, is_whole)
         case "Div" | "Reciprocal":
-            low, high = (least[0], most[0]) if step.op == "Div" else (1, 1)
+            low, high = (least[0], most[0]) if node.op == "Div" else (1, 1)
             return _Numbers(low / (most[-1] or 1), high / least[-1] if least[-1] else math.inf)
         case "Sqrt":
             return _Numbers(math.sqrt(least[0]), math.sqrt(most[0]))
@@ -259,8 +275,3 @@ def _result(step: Step, given: Sequence[_Numbers], y: Tensor) -> _Numbers:
         case "Mod":
             return _Numbers(is_whole, most[1], is_whole)
     return _Numbers()
-
-
-def _attribute(step: Step, name: str) -> object:
-    value = step.attributes.get(name)
-    return helper.get_attribute_value(value) if isinstance(value, AttributeProto) else value

@@ -5,9 +5,8 @@ the export looks its results up. Where that would take too much room, the steps 
 if they can only round, or if they can be kept on the CPU.
 """
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,32 +15,53 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
-from dynshape._compile.ir.facts import BOOL, INT32, axes_of, span_of
-from dynshape._compile.ir.program import live
-from dynshape._compile.passes import Graph, Program, Tensor
+from dynshape._compile.ir.facts import BOOL, INT32, axes_of
+from dynshape._compile.ir.program import Step, live
+from dynshape._compile.ir.repairs import linear
+from dynshape._compile.passes import Graph, Program, Static, Tensor
 from dynshape._compile.passes.rounding import Leeway, on_sizes, spoilt
 from dynshape._compile.planning.cases import AnalysedCase
 from dynshape._compile.planning.size_graph import at_risk, computing, given, read_by_cpu
 from dynshape._compile.planning.specialize import size_model
 from dynshape._compile.rules.qdq.writer import Writer
 from dynshape._errors import UnsafePaddingError
-from dynshape._plan.values import EXACT_IN_SINGLE, Requirement, SizeTensor
+from dynshape._plan.values import EXACT_IN_SINGLE, SizeTensor
 from dynshape._runtime import RUN_ERRORS, quietly
 from dynshape._runtime.compiling import reference
 from dynshape._runtime.loading import loaded
-from dynshape._signals import ignoring
-from dynshape._sizes import Point, Size, all_dims, at_bucket, dim, padded_dims
+from dynshape._sizes import (
+    Call,
+    Expr,
+    Point,
+    Scalar,
+    Size,
+    all_dims,
+    at_bucket,
+    dim,
+    has_positions,
+    of,
+    padded_dims,
+    polynomial,
+)
 
-_MOST_RUNS, _MOST_COMPUTED = 1 << 17, 1 << 28  # For one table. The second counts elements.
-_MOST_STORED = 1 << 23  # Elements in one table.
+_MOST_STORED, _MOST_COMPUTED = 1 << 23, 1 << 28  # Elements, for one table.
+_MOST_RUNS = 1 << 16
+
+
+class _Variants(NamedTuple):
+    """The different values that some size inputs take in a bucket."""
+
+    examples: Sequence[Mapping[str, int]]  # Real sizes that give each.
+    place: Size  # Counts through all real sizes.
+    numbers: NDArray[Any]  # The variant at each place.
 
 
 class _Table(NamedTuple):
     """A tensor at all real sizes. It often only shifts with them, so a row is stored just once."""
 
+    variants: _Variants
+    choices: NDArray[Any]  # For each variant, the numbers of the tensor's rows.
     rows: NDArray[Any]
-    choices: NDArray[Any]  # For each set of sizes, the numbers of the tensor's rows.
-    place: Size  # Where a request's sizes are among those.
 
 
 def with_tables(case: AnalysedCase, bucket: Mapping[str, int]) -> AnalysedCase:
@@ -49,12 +69,9 @@ def with_tables(case: AnalysedCase, bucket: Mapping[str, int]) -> AnalysedCase:
     graph, (stage,) = case.graph, case.analysis.statics
     if not (results := at_risk(graph, stage.program, bucket)):
         return case
-    tables = {
-        name: table
-        for name, y in results.items()
-        if (table := _table(graph, stage.program, y, bucket, stage.requirements))
-    }
-    program = _kept_safe(graph, _looking_up(graph, stage.program, tables, bucket), bucket)
+    tables = {y: table for y in results.values() if (table := _table(graph, stage, y, bucket))}
+    program = _looking_up(graph, stage.program, tables, bucket)
+    program = _kept_safe(graph, stage.program, program, {y.name for y in tables}, bucket)
     return replace(
         case,
         analysis=replace(case.analysis, stages=[replace(stage, program=program)]),
@@ -62,107 +79,125 @@ def with_tables(case: AnalysedCase, bucket: Mapping[str, int]) -> AnalysedCase:
     )
 
 
-def _table(
-    graph: Graph,
-    whole: Program,
-    y: Tensor,
-    bucket: Mapping[str, int],
-    requirements: Sequence[Requirement],
-) -> _Table | None:
+def _table(graph: Graph, stage: Static, y: Tensor, bucket: Mapping[str, int]) -> _Table | None:
     """None if it would be too large, or hold integers that a device may round."""
-    program = computing(whole, {y.name: y})
-    program = replace(program, size_tensors=_read_by(program))
-    dims = sorted(padded_dims(value for x in program.size_inputs for value in x.values))
-    counts = [bucket[name] + 1 for name in dims]
-    *outer, width = [Point(bucket)(at_bucket(size)) for size in y.shape] or [1]
-    runs, height = math.prod(counts), math.prod(outer)
-    if runs > _MOST_RUNS or runs * height * width > _MOST_COMPUTED or runs * height > _MOST_STORED:
+    program = _without_unread_sizes(computing(stage.program, {y.name: y}))
+    *outer, width = [n for size in y.shape if (n := Point(bucket)(at_bucket(size))) > 1] or [1]
+    height, variants = math.prod(outer), _variants(program, stage, bucket)
+    most_runs = min(_MOST_RUNS, _MOST_COMPUTED // (height * width), _MOST_STORED // height)
+    if not variants or not 0 < len(variants.examples) <= most_runs:
         return None
-    numbers: dict[bytes, int] = {}
-    choices = np.zeros((runs, height), INT32)
-    for run, result in _at_each_size(graph, program, bucket, dims, requirements):
+    run = loaded(partial(reference, graph.model, size_model(graph, program, bucket)))
+    numbers, choices, options = dict[bytes, int](), list[list[int]](), quietly()
+    for sizes in variants.examples:
+        feeds = {x.name: x.evaluate(Point(sizes, bucket)) for x in program.size_inputs}
+        try:
+            (result,) = run([y.name], feeds, options)
+        except RUN_ERRORS:  # So does the model at these sizes, unless it takes another branch.
+            result = np.zeros(height * width, y.dtype)
         rows = result.reshape(height, width).view(f"V{width * y.dtype.itemsize}").ravel().tolist()
-        choices[run] = [numbers.setdefault(row, len(numbers)) for row in rows]
-        if len(numbers) * width + choices.size > _MOST_STORED:
+        choices.append([numbers.setdefault(row, len(numbers)) for row in rows])
+        if len(numbers) * width > _MOST_STORED:
             return None
     stored = np.frombuffer(b"".join(numbers), y.dtype).reshape(-1, width)
-    if not stored.size or (not y.is_float and np.abs(stored.astype(float)).max() > EXACT_IN_SINGLE):
+    is_wide = not y.is_float and np.abs(stored.astype(float)).max() > EXACT_IN_SINGLE
+    return None if is_wide else _Table(variants, np.array(choices, INT32), stored)
+
+
+def _variants(program: Program, stage: Static, bucket: Mapping[str, int]) -> _Variants | None:
+    """Sizes that the export refuses count as the first variant."""
+    formulas = [value for x in program.size_inputs for value in x.values]
+    dims = sorted(padded_dims(formulas))
+    counts = [bucket[name] + 1 for name in dims]
+    if (total := math.prod(counts)) > _MOST_STORED:
         return None
-    place: Size = 0
-    for name, count in zip(dims, counts, strict=True):
-        place = place * count + dim(name)
-    return _Table(stored, choices, place)
+    grid: dict[str, Any] = dict(zip(dims, map(np.ravel, np.indices(counts)), strict=True))
+    point, is_served, kinds = Point(grid, bucket), np.ones(total, bool), np.zeros(total, np.int64)
+    with np.errstate(all="ignore"):
+        for condition in {each.condition for each in stage.requirements}:
+            if all_dims([condition]) <= grid.keys():
+                is_served &= point.scalar(condition) != 0
+        for part in dict.fromkeys(part for each in formulas for part in _without_positions(each)):
+            _, own = np.unique(np.broadcast_to(point.scalar(part), total), return_inverse=True)
+            _, kinds = np.unique(kinds * total + own, return_inverse=True)
+    served, numbers = np.flatnonzero(is_served), np.zeros(total, INT32)
+    _, first, numbers[served] = np.unique(kinds[served], return_index=True, return_inverse=True)
+    examples = [
+        {name: int(grid[name][at]) for name in dims} for at in served[first[: _MOST_RUNS + 1]]
+    ]
+    return _Variants(examples, linear(map(dim, dims), counts), numbers)
 
 
-def _at_each_size(
-    graph: Graph,
-    program: Program,
-    bucket: Mapping[str, int],
-    dims: Sequence[str],
-    requirements: Sequence[Requirement],
-) -> Iterator[tuple[int, NDArray[Any]]]:
-    """The one result of a size graph. Sizes that the export or the model refuses are left out."""
-    run = loaded(partial(reference, graph.model, size_model(graph, program, bucket)))
-    conditions = {each.condition for each in requirements if all_dims([each.condition]) <= {*dims}}
-    names, options = [*program.outputs], quietly()
-    for number, sizes in enumerate(itertools.product(*(range(bucket[n] + 1) for n in dims))):
-        point = Point(dict(zip(dims, sizes, strict=True)), bucket)
-        with ignoring(*RUN_ERRORS):
-            if all(map(point, conditions)):
-                feeds = {x.name: x.evaluate(point) for x in program.size_inputs}
-                yield number, run(names, feeds, options)[0]
+def _without_positions(value: Scalar) -> Iterator[Scalar]:
+    """The largest parts of a formula that are the same at every position."""
+    if not (isinstance(value, Expr) and has_positions(value)):
+        yield value
+        return
+    placed = [atoms for atoms, _ in value.terms if any(has_positions(of(each)) for each in atoms)]
+    yield polynomial({atoms: factor for atoms, factor in value.terms if atoms not in placed})
+    for atom in (each for atoms in placed for each in atoms):
+        if not has_positions(of(atom)):
+            yield of(atom)
+        elif isinstance(atom, Call):
+            yield from (part for argument in atom.args for part in _without_positions(argument))
 
 
 def _looking_up(
-    graph: Graph, program: Program, tables: Mapping[str, _Table], bucket: Mapping[str, int]
+    graph: Graph, program: Program, tables: Mapping[Tensor, _Table], bucket: Mapping[str, int]
 ) -> Program:
-    writer, literals = Writer(program, graph.target, graph.opsets[""], Point(bucket)), []
-    facts, places = dict[str, Tensor](), dict[Size, SizeTensor]()
+    writer = Writer(program, graph.target, graph.opsets[""], Point(bucket))
+    literals, places = list[TensorProto](), dict[Size, SizeTensor]()
+    done: dict[tuple[str, tuple[int, ...], str, bytes], str] = {}
 
-    def stored(array: NDArray[Any]) -> str:
-        literals.append(numpy_helper.from_array(array, name := writer.name("table")))
-        facts[name] = Tensor(name, array.dtype, axes_of(array.shape), span=span_of(array))
-        return name
+    def look_up(like: Step, table: NDArray[Any], index: str) -> str:
+        if (key := (index, table.shape, table.dtype.name, table.tobytes())) not in done:
+            literals.append(numpy_helper.from_array(table, name := writer.name("table")))
+            done[key] = writer.add(like, "Gather", name, index)
+        return done[key]
 
-    for name, (rows, choices, place) in tables.items():
-        y, maker = program.tensors[name], writer.makers[name]
-        assert isinstance(y, Tensor)
+    for y, ((_, place, numbers), choices, rows) in tables.items():
+        maker, is_flags = writer.makers[y.name], y.dtype == BOOL  # An NPU gathers no booleans.
         index = places.setdefault(place, SizeTensor(writer.name("sizes"), INT32, (1,), (place,)))
-        numbers = rows.astype(INT32) if y.dtype == BOOL else rows  # An NPU gathers no booleans.
-        chosen = writer.add(maker, "Gather", stored(choices), index.name)
-        found = writer.add(maker, "Gather", stored(numbers), chosen)
-        if y.dtype == BOOL:
-            found = writer.add(maker, "Cast", found, to=TensorProto.BOOL)
-        writer.add(maker, "Reshape", found, writer.shape_of(name), result=name)
-        facts[name] = y.but(span=span_of(rows))
-    rest = given(program, {name: facts[name] for name in tables})
+        found = look_up(maker, choices, look_up(maker, numbers, index.name))
+        found = look_up(maker, rows.astype(INT32) if is_flags else rows, found)
+        found = writer.add(maker, "Cast", found, to=TensorProto.BOOL) if is_flags else found
+        writer.add(maker, "Reshape", found, writer.shape_of(y.name), result=y.name)
+    rest = given(program, {y.name: y for y in tables})
     written = writer.program([*writer.steps, *rest.steps])
-    written = replace(written, size_tensors=[*written.size_tensors, *places.values()])
-    return replace(
-        written,
-        size_tensors=_read_by(written),
-        literals=[*written.literals, *literals],
-        facts={**program.facts, **facts},
-    )
+    sizes, literals = [*written.size_tensors, *places.values()], [*written.literals, *literals]
+    facts = {x.name: Tensor(x.name, x.dtype, axes_of(x.shape)) for x in places.values()}
+    written = replace(written, size_tensors=sizes, literals=literals, facts={**rest.facts, **facts})
+    return _without_unread_sizes(written)
 
 
-def _read_by(program: Program) -> list[SizeTensor]:
-    return [x for x in program.size_tensors if x.name in program.needed]
+def _without_unread_sizes(program: Program) -> Program:
+    read = [x for x in program.size_tensors if x.name in program.needed]
+    return replace(program, size_tensors=read)
 
 
-def _kept_safe(graph: Graph, program: Program, bucket: Mapping[str, int]) -> Program:
-    """Deal with the steps that got no table."""
-    target, find = graph.target, partial(spoilt, program, graph.weights, bucket)
-    left = find(Leeway.HALVES if target.saturates else Leeway.SINGLES)
-    if graph.can_leave_to_cpu and {*left} <= {*program.steps}:
-        kept = find(Leeway.HALVES, read_by_cpu(graph, program))
-        leading, _ = live(on_sizes(program), (name for step in kept for name in step.outputs))
-        program = replace(program, off_device=frozenset(leading))
+def _kept_safe(
+    graph: Graph,
+    original: Program,
+    program: Program,
+    tabled: Collection[str],
+    bucket: Mapping[str, int],
+) -> Program:
+    """Deal with the steps of the `original` that `program` still has."""
+
+    def left(leeway: Leeway, unrounded: Collection[str] = ()) -> dict[str, Step]:
+        steps = spoilt(original, graph.weights, bucket, leeway, unrounded)
+        made = {name: step for step in steps for name in step.outputs if name in program.needed}
+        return {name: x for name, x in made.items() if name not in tabled or name in unrounded}
+
+    at_fault = left(Leeway.HALVES if graph.target.saturates else Leeway.SINGLES)
+    if graph.can_leave_to_cpu and {*at_fault.values()} <= {*program.steps}:  # In no subgraph.
+        kept, _ = live(on_sizes(program), left(Leeway.HALVES, read_by_cpu(graph, original)))
+        program = replace(program, off_device=frozenset(kept))
         # An export for any provider may also meet one that takes steps of any shape.
-        left = find(Leeway.SINGLES) if target.portable else []
-    if left:
+        at_fault = left(Leeway.SINGLES) if graph.target.portable else {}
+    if step := next(iter(at_fault.values()), None):
         raise UnsafePaddingError(
-            f"In this bucket, {left[0].origin} computes from sizes what a device would round, and "
+            f"In this bucket, {step.origin} computes from sizes what a device would round, and "
             "a table of its results would be too large. Choose smaller sizes, or build a bundle."
         )
     return program
