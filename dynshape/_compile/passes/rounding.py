@@ -32,10 +32,11 @@ _LEAST_WIDTH, _LARGEST_IN_LAYER = 16, 256
 
 _CHOICES = {"Clip", "Concat", "Max", "Min", "Where"}
 _MOVES = _CHOICES | {"Abs", "ConstantOfShape", "Expand", "Flatten", "Gather", "Identity", "Neg"}
-_MOVES |= {"Relu", "Reshape", "Slice", "Squeeze", "Transpose", "Trilu", "Unsqueeze"}
+_MOVES |= {"Relu", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose"}
+_MOVES |= {"Trilu", "Unsqueeze"}
 # Devices get some forms of these wrong, so they count as moves only where there is leeway.
 _PLACING = {"Pad", "ScatterElements", "ScatterND"}
-_PICKING = {"GatherElements", "GatherND", "ReduceMax", "ReduceMin", "Split", "Tile"}
+_PICKING = {"GatherElements", "GatherND", "ReduceMax", "ReduceMin"}
 _CASTS = {"Cast", "CastLike"}
 _COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _ON_WHOLE_NUMBERS = _COMPARISONS | {"Add", "And", "Mul", "Not", "Or", "Sub", "Xor"}
