@@ -173,6 +173,9 @@ def _resized(shape: Shape, axis: int, size: int) -> Shape:
 
 def is_finite(array: NDArray[Any]) -> bool:
     """Whether all elements lie within `LARGEST_INPUT`."""
+    # One pass settles it for a token's few numbers. For many, BLAS might start threads.
+    if array.dtype == np.float32 and array.size < 4096 and np.vdot(array, array) < LARGEST_INPUT:
+        return True
     if array.dtype == np.float16 or array.dtype.itemsize == 1 or not array.size:
         return bool(np.isfinite(array).all())
     return float(array.min()) > -LARGEST_INPUT and float(array.max()) < LARGEST_INPUT
