@@ -309,6 +309,12 @@ HEADS = "float[1,2,n,4] x, float[1,1,n,4] k, float[1,1,n,2] v"
 REFUSED_FORMS = [
     Case(f"{HEADS}, bool[1,1,n,n] m", "Attention<is_causal=1>(x, k, v, m)", 24),
     Case(HEADS, 'Attention(x, k, v, "", "", "", [5])', 24),
+    # A query of zeros is the same in halves.
+    Case(
+        "float[1,1,n,4] x, float[1,1,n,4] k, bool[1,1,n,n] m",
+        "q = Mul(k, 0.0); y = Attention(q, k, x, m)",
+        24,
+    ),
     Case("float[2,n,4] x", "LayerNormalization<axis=1>(x, x)"),
     Case("float[2,n] x, float fill", "Pad(x, [0,-1,0,2], fill)"),
     Case("float[1,n] x", "ReduceProd(x, [0])"),

@@ -97,10 +97,11 @@ def left_to_cpu(graph: Graph, program: Program) -> set[Origin]:
         return set()
     # A fused operator that is taken apart is meant for the provider.
     whole = {step.origin for step in program.steps if step.op == step.origin.op}
+    rounded = {y for node in graph.nodes if not _is_refused(node, taken) for y in node.output}
     return {
         origin_of(node)
         for node in graph.nodes
-        if _is_refused(node, taken) or _refuses_operands(node, program)
+        if _is_refused(node, taken) or _refuses_operands(node, program, rounded)
         if not node.domain or origin_of(node) in whole
     }
 
@@ -138,15 +139,16 @@ def _is_refused(node: NodeProto, taken: frozenset[str]) -> bool:
     )
 
 
-def _refuses_operands(node: NodeProto, program: Program) -> bool:
+def _refuses_operands(node: NodeProto, program: Program, rounded: set[str]) -> bool:
     facts = [*map(program.facts.get, node.input)]
     given = {index: x for index, x in enumerate(facts) if isinstance(x, Tensor)}
     if not (x := given.get(0)):
         return False
     match node.op_type:
-        case "Attention":  # Queries from the device are rounded anyway, whatever a cache holds.
+        case "Attention":  # A cache that the device has joined to new keys is rounded anyway.
             has_flags = 3 in given and given[3].dtype == BOOL
-            return (has_flags or 6 in given) and node.input[0] in program.inputs
+            floats = (node.input[index] for index, each in given.items() if each.is_float)
+            return (has_flags or 6 in given) and not rounded.issuperset(floats)
         case "LayerNormalization" | "RMSNormalization":
             axis = next((each.i for each in node.attribute if each.name == "axis"), -1)
             return axis not in (-1, x.rank - 1)
