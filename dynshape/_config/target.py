@@ -33,7 +33,7 @@ class Target:
     saturates: bool = False  # It computes in half precision, with no infinity.
     misgathers: bool = False  # It gathers wrongly, with no error, along the last axis but one.
     mispads: bool = False  # Some forms of Pad, and of a MaxPool's border, are silently wrong.
-    misselects: bool = False  # It misreads some broadcasts in a MatMul, and in a Where of rank 5.
+    misselects: bool = False  # At some sizes it misreads a broadcast, with no error.
     misscales: bool = False  # Its Resize takes the ratio of the sizes for the scale.
     turns_outputs: bool = True  # It can transpose a tensor that the graph also returns.
     rounds_integers: bool = False  # Its integers have 32 bits and no Neg, and may be rounded.

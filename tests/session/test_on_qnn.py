@@ -152,6 +152,27 @@ def test_quantised_keys_that_rows_share(keys):
     check(on_qnn(source, {"b": 2, "n": 32}), plain(source), feeds, tolerance=0.26)  # Two steps.
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "u = Add(x, c)  y = LayerNormalization(u, w, w)",
+        "v = Sum(c, x)  u = Add(v, x)  y = LayerNormalization(u, w)",
+        "s = Shape(x)  u = Expand(c, s)  y = LayerNormalization(u, w)",
+        "m = ReduceMax<axes = [2]>(x)  u = Mul(m, c)  y = LayerNormalization(u, w)",
+        "u = Mul(x, c)  t = Transpose<perm = [0, 2, 1]>(u)  y = MatMul(k, t)",
+    ],
+)
+def test_positions_that_rows_share(nodes):
+    """QNN is right for 13 positions, but not for 32."""
+    source = model(
+        f"g (float[b, n, 64] x, float[n, 64] c) => (y) {{ {nodes} }}",
+        w=(64,),
+        k=floats(5, 64) / 64,
+    )
+    feeds = {"x": floats(2, 13, 64), "c": floats(13, 64)}
+    check(on_qnn(source, {"b": 2, "n": 32}), plain(source), feeds, TOLERANCE[QNN])
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_extremes_of_int64(sign):
     source = model("g (int64[n] x) => (low, high) { low = ReduceMin(x) high = ReduceMax(x) }")

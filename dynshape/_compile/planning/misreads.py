@@ -25,6 +25,9 @@ from dynshape._model.model import copy_of
 from dynshape._model.traverse import all_nodes, subgraphs
 
 _GROUPED = {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16}
+_SPREADING = {"Add", "Expand", "Mul", "Sum"}  # QNN runs an Expand as a Mul.
+# QNN hands no exchange of axes on through these.
+_RESTORING = {"Conv", "Einsum", "Equal", "Gather", "Gemm", "Greater", "Less", "MatMul", "Softmax"}
 
 
 class Misreads:
@@ -105,6 +108,7 @@ class Misreads:
 
         def expanded(x: str, sizes: Sequence[int]) -> str:
             nodes.append(self._shaped(graph, "Expand", x, name := self._name(x), sizes))
+            self._shapes[name] = [*sizes]
             return name
 
         def in_group(x: str, sizes: Sequence[int]) -> str:
@@ -122,6 +126,7 @@ class Misreads:
                 nodes.append(
                     helper.make_node(op, [source, *grid], [name], name, None, maker.domain)
                 )
+                self._shapes[name] = [*sizes]
                 if math.prod(self._shapes.get(grid[0], [])) > 1:  # A scale for each channel.
                     nodes[-1].attribute.append(helper.make_attribute("axis", axis))
                 return name
@@ -142,6 +147,58 @@ class Misreads:
                         node.attribute[0].s = f"{a},{y[:-2]}{b[-2:]}->{y}".encode()
             nodes.append(node)
         _replace_nodes(graph, nodes)
+
+    def flatten_matrices(self, graph: GraphProto) -> None:
+        """Join the last two axes wherever one matrix is spread over several, as positions are.
+
+        At sizes such as [2, 32, 64], QNN exchanges two axes to compute that. A later norm, or a
+        product that broadcasts, then misreads the result. Only what reaches those is changed.
+        """
+        for body in self._padded(graph.node):
+            self.flatten_matrices(body)
+        reaching, nodes = set[str](), []
+        for node in reversed(graph.node):
+            is_handed_on = node.op_type not in _RESTORING and reaching.intersection(node.output)
+            if is_handed_on or self._misreads_exchanged(node):
+                reaching.update(node.input)
+
+        def emit(op: str, x: str, *sizes: int) -> str:
+            nodes.append(self._shaped(graph, op, x, name := self._name(x), sizes))
+            return name
+
+        for node in graph.node:
+            is_exposed = node.op_type in _SPREADING and node.output[0] in reaching
+            y = self._shapes.get(node.output[0], []) if is_exposed else []
+            if len(y) < 3 or min(y[-3:]) < 2:
+                nodes.append(node)
+                continue
+            data = node.input[:1] if node.op_type == "Expand" else node.input
+            shapes = [([1] * len(y) + self._shapes.get(name, [0]))[-len(y) :] for name in data]
+            if not all(map(all, [y, *shapes])) or [1, *y[-2:]] not in [x[-3:] for x in shapes]:
+                nodes.append(node)
+                continue
+            for index, shape in enumerate(shapes):
+                x, area = node.input[index], math.prod(shape[-2:])
+                if 1 < area < math.prod(y[-2:]):
+                    x, area = emit("Expand", x, *shape[:-2], *y[-2:]), math.prod(y[-2:])
+                node.input[index] = emit("Reshape", x, *shape[:-2], area)
+            if node.op_type == "Expand":
+                flat = emit("Expand", node.input[0], *y[:-2], math.prod(y[-2:]))
+                nodes.append(self._shaped(graph, "Reshape", flat, node.output[0], y))
+            else:
+                flat = self._name(node.output[0])
+                nodes += [node, self._shaped(graph, "Reshape", flat, node.output[0], y)]
+                node.output[0] = flat
+        _replace_nodes(graph, nodes)
+
+    def _misreads_exchanged(self, node: NodeProto) -> bool:
+        """onnxruntime fuses a ReduceMean into a norm. A product with one matrix is safe."""
+        if node.op_type == "ReduceMean" or re.search("(Layer|RMS)Normalization", node.op_type):
+            return True
+        if not self._batch(node):
+            return False
+        a, b = (self._shapes[name][:-2] for name in node.input)
+        return a != b and math.prod(b) > 1
 
     def _batch(self, node: NodeProto) -> list[int]:
         """The leading axes of a product of matrices. For any other node there are none."""

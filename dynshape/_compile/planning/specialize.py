@@ -238,6 +238,7 @@ class _NodeWriter:
             misreads.expand_choices()
         if target.misselects:
             misreads.expand_factors(model.graph)
+            misreads.flatten_matrices(model.graph)
         if target.misgathers:
             misreads.flatten_indices(model.graph)
 
