@@ -127,9 +127,19 @@ def test_webgpu_gets_the_buckets_of_the_cpu():
         "a = Sub(all, rows)  b = Abs(a)  c = Min(b, 8)  k = Gather(float[9], c)",
         "a = Less(rows, all)  b = Where(a, -3e38, 0.0)  c = Add(b, x)  k = Softmax(c)",
         "a = Less(rows, all)  b = Cast<to=1>(a)  c = Mul(b, -60000.0)  k = Max(c, x)",
+        """a = Less(rows, all)  b = Where(a, -3e38, 0.0)  c = Gather(float[5000], all)
+        d = Add(c, b)  k = Max(d, x)""",
+        "a = Less(rows, all)  b = Where(a, -3e38, 0.0)  c = Equal(b, 0.0)  k = Cast<to=1>(c)",
         "a = Gather(float[5000,16], own)  b = MatMul(a, float[16,16])  k = Add(b, float[16])",
     ],
-    ids=["distances", "a chosen mask", "a scaled mask", "a layer"],
+    ids=[
+        "distances",
+        "a chosen mask",
+        "a scaled mask",
+        "a masked bias",
+        "a mask of a mask",
+        "a layer",
+    ],
 )
 def test_what_is_harmless_needs_no_size_graph(nodes):
     check_positions(session := on(QNN, source := on_sizes(nodes)), source, [3001], 0.03)

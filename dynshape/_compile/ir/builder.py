@@ -221,6 +221,7 @@ class Builder:
             outputs,
             facts,
             steps,
+            tuple(self.steps),
             [formula for formula in self._size_tensors.values() if formula.name in needed],
             [literal for literal in self._literals if literal.name in needed],
             frozenset(needed),

@@ -117,6 +117,7 @@ class Program:
     outputs: Mapping[str, Fact]
     facts: Mapping[str, Fact]  # By the names of the user's model.
     steps: Sequence[Step]
+    emitted: Sequence[Step]  # All that rules made, whether they are needed or not.
     size_tensors: Sequence[SizeTensor]
     literals: Sequence[TensorProto]
     needed: frozenset[str]

@@ -27,6 +27,7 @@ from dynshape._plan.values import EXACT_IN_SINGLE
 from dynshape._sizes import Expr, Scalar
 
 _LEAST_HALF, _LARGEST_HALF = 2**-14, 65504
+_LEAST_MASK = 1e4
 # A layer's weights are at least so wide. Its numbers are no larger, unlike raw positions.
 _LEAST_WIDTH, _LARGEST_IN_LAYER = 16, 256
 
@@ -101,8 +102,9 @@ def on_sizes(program: Program) -> list[Step]:
 def _data(program: Program) -> set[str]:
     """The tensors that onnxruntime could not fold even if sizes were fixed."""
     data = {x.name for name, x in program.inputs.items() if name not in program.merged_sizes}
-    data.update(x.name for s in as_run(program.steps) for body in s.bodies for x in body.inputs)
-    for step in as_run(program.steps):
+    steps = [*as_run(program.emitted)]  # A node's operand may be dropped, and its parts be read.
+    data.update(x.name for step in steps for body in step.bodies for x in body.inputs)
+    for step in steps:
         if step.traits & (Trait.RANDOM | Trait.DEQUANTIZES) or not data.isdisjoint(step.reads()):
             data.update(filter(None, step.outputs))
     return data
@@ -121,13 +123,13 @@ class _Judge:
         self._layered: set[str] = set()  # The results of layers, which count as data does.
 
     def spoilt(self, unrounded: Collection[str]) -> Iterator[Step]:
-        data, steps = _data(self._program), [*as_run(self._program.steps)]
-        # A node that reads data is never folded, and its rule has allowed for the provider.
-        harmless = {step.claims: True for step in steps if not data.isdisjoint(step.outputs)}
-        for step in (each for each in steps if data.isdisjoint(each.outputs)):
+        data, harmless = _data(self._program), dict[Claims, bool]()
+        for step in (each for each in as_run(self._program.steps) if data.isdisjoint(each.outputs)):
             if (node := step.claims) not in harmless:
-                is_ours = not (node.op or node.inputs)  # Such as a probe.
-                harmless[node] = is_ours or self._follow(node)
+                # A node that reads data is never folded, and its rule has allowed for the provider.
+                read = [x.name for x in node.inputs if x]
+                is_folded = bool(node.op or read) and data.isdisjoint(read)
+                harmless[node] = not is_folded or self._follow(node)
             made = (self._program.tensors.get(name) for name in step.outputs if name in unrounded)
             if not harmless[node] or any(isinstance(y, Tensor) and y.is_float for y in made):
                 yield step
@@ -160,6 +162,13 @@ class _Judge:
             return True
         if node.op == "Mul" and y.is_float and _FLAGS in map(self._numbers, operands):
             return True  # It keeps a number or clears it, as in making a mask.
+        is_sign = node.op in _COMPARISONS and operands[0].is_float and operands[1].uniform == 0
+        if is_sign and self._numbers(operands[0]).least >= _LEAST_HALF:
+            return True  # No rounding makes such a number 0.
+        if node.op == "Add" and y.is_float:
+            small, mask = sorted(map(self._numbers, operands), key=lambda x: x.least)
+            if mask.least >= _LEAST_MASK and small.most <= _LARGEST_IN_LAYER:
+                return True  # It keeps a number or hides it.
         if self._leeway is Leeway.SINGLES:
             return self._suits_singles(node.op, operands, y)
         return self._leeway is Leeway.HALVES and self._suits_halves(node.op, operands, y)
@@ -216,15 +225,16 @@ class _Judge:
             return self._bounds([x.uniform])
         least, most, is_whole = self._known.get(x.name, _Numbers())
         most = min(most, max(map(abs, x.span))) if x.span else most
-        return _Numbers(1, most, True) if is_whole or not x.is_float else _Numbers(least, most)
+        is_whole |= not x.is_float
+        return _Numbers(max(least, is_whole), most, is_whole)
 
     def _bounds(self, values: Sequence[Scalar], shape: Sequence[Scalar] = ()) -> _Numbers:
         sizes = [largest(each, self._bucket, shape) for each in values]
         most = math.inf if any(map(math.isnan, sizes)) else max(sizes, default=0)
-        if all(whole(each) is not None for each in values):
-            return _Numbers(1, most, True)
-        varies = any(isinstance(each, Expr) for each in values)
-        return _Numbers(0 if varies else min(filter(None, sizes)), most)
+        is_whole = all(whole(each) is not None for each in values)
+        if any(isinstance(each, Expr) for each in values):
+            return _Numbers(is_whole, most, is_whole)
+        return _Numbers(min(filter(None, sizes), default=math.inf), most, is_whole)
 
 
 def _numeric(facts: Sequence[Fact | None]) -> list[Tensor]:
@@ -260,15 +270,18 @@ def _result(node: Claims, given: Sequence[_Numbers], y: Tensor) -> _Numbers:
     is_whole = all(x.is_whole for x in given)
     has_own_numbers = node.op == "Pad" or (node.op == "Clip" and node.parameters)
     if (_moves(node) and not has_own_numbers) or (node.op in _CASTS and y.dtype.kind != "u"):
-        return _Numbers(min(least), max(most), is_whole)
+        return _Numbers(min(least) if y.is_float else 1, max(most), is_whole)
     match node.op:
         case "Add" | "Sub":
             return _Numbers(is_whole, sum(most), is_whole)
         case "Mul":
-            return _Numbers(math.prod(least), math.prod(most) if all(most) else 0, is_whole)
+            return _Numbers(
+                math.prod(least) if all(least) else 0, math.prod(most) if all(most) else 0, is_whole
+            )
         case "Div" | "Reciprocal":
             low, high = (least[0], most[0]) if node.op == "Div" else (1, 1)
-            return _Numbers(low / (most[-1] or 1), high / least[-1] if least[-1] else math.inf)
+            lowest = low / most[-1] if y.is_float and 0 < most[-1] < math.inf else 0
+            return _Numbers(lowest, high / least[-1] if 0 < least[-1] < math.inf else math.inf)
         case "Sqrt":
             return _Numbers(math.sqrt(least[0]), math.sqrt(most[0]))
         case "Ceil" | "Floor" | "Round":
