@@ -82,8 +82,8 @@ def _bias(node: Node, given: Inputs, rows: Rows, keys: Size) -> Tensor | None:
     """
     bias = given.bias and resized(node, given.bias, 3, keys)
     if bias and rows.is_tiled and is_padded(rows.length):
-        # Only the kernel for several tokens takes a row of NaN for one that is hidden. Both kernels
-        # give NaN for +inf.
+        # The rule turns the infinite bias of a single key into NaN. The kernel for several tokens
+        # would take that row for one that is hidden, but both kernels give NaN for +inf.
         is_single = node.op("Less", 0, node.constant([equal(rows.length, 1)], INT32))
         bias = node.op("Where", node.op("And", node.op("IsNaN", bias), is_single), math.inf, bias)
     if not rows.lasts:
