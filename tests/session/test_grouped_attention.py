@@ -148,9 +148,10 @@ def test_an_exported_model_serves_prompts_and_steps(tmp_path):
     chat(layer(), onnxruntime.InferenceSession(path).run)
 
 
-def test_qnn_runs_every_node_of_both_graphs():
-    session = warmed(layer(), DIMS | {"batch": 1, "past": 12}, options(NO_CPU), [need(QNN)])
-    chat(layer(), session.run, (5, 1, 3), tolerance=TOLERANCE[QNN])
+@pytest.mark.parametrize(("rows", "turns"), [(1, (5, 1, 3)), (2, (5, 1))])
+def test_qnn_runs_every_node_of_both_graphs(rows, turns):
+    session = warmed(layer(), DIMS | {"batch": rows, "past": 12}, options(NO_CPU), [need(QNN)])
+    chat(layer(), session.run, turns, rows=rows, tolerance=TOLERANCE[QNN])
     assert_two_graphs(session)
 
 

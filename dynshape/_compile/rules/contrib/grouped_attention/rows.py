@@ -114,15 +114,21 @@ def order_of(node: Node, rows: Rows, keys: Size) -> Tensor:
     """0 for the keys that each query sees, and -inf for the others."""
     window, causal = window_of(node), node.parameters.get("causal", 1)
 
+    def ends_before(last: Tensor, key: Tensor) -> Tensor:
+        # QNN cannot compile a comparison with a minimum of integers that broadcasts.
+        flags = node.op("Less", last, key)
+        if not rows.lasts:
+            return flags
+        return node.op("Or", flags, node.op("Less", by_row(node, rows.lasts), key))
+
     def order() -> Tensor:
         here, key = places(node, rows.length, 2, rows.start), places(node, keys, 3)
         last = here if causal else node.op("Add", places(node, 1, 2, rows.start), rows.length - 1)
-        if rows.lasts:
-            last = node.op("Min", last, by_row(node, rows.lasts))
-        added = node.op("Where", node.op("Less", last, key), -math.inf, node.constant(0, FLOAT32))
+        added = node.op("Where", ends_before(last, key), -math.inf, node.constant(0, FLOAT32))
         if window < 0:
             return added
-        inside = node.op("Less", here if rows.is_tiled else last, places(node, keys, 3, window))
+        far = places(node, keys, 3, window)
+        inside = node.op("Less", here, far) if rows.is_tiled else ends_before(last, far)
         return node.op("Where", inside, added, -math.inf)
 
     return shared(node, ("order", rows.key, keys, window, causal), order)
