@@ -42,10 +42,12 @@ from dynshape._sizes import (
     of,
     padded_dims,
     polynomial,
+    product,
 )
 
-_MOST_STORED, _MOST_COMPUTED = 1 << 23, 1 << 28  # Elements, for one table.
+_MOST_STORED, _MOST_COMPUTED = 1 << 23, 1 << 31  # Elements, for one table.
 _MOST_RUNS = 1 << 16
+_COST_OF_A_STEP = 2000  # In elements.
 
 
 class _Variants(NamedTuple):
@@ -82,9 +84,12 @@ def with_tables(case: AnalysedCase, bucket: Mapping[str, int]) -> AnalysedCase:
 def _table(graph: Graph, stage: Static, y: Tensor, bucket: Mapping[str, int]) -> _Table | None:
     """None if it would be too large, or hold integers that a device may round."""
     program = _without_unread_sizes(computing(stage.program, {y.name: y}))
-    *outer, width = [n for size in y.shape if (n := Point(bucket)(at_bucket(size))) > 1] or [1]
+    point, made = Point(bucket), [step.facts[-1] for step in on_sizes(program)]
+    counts = [point(at_bucket(product(x.shape))) for x in made if isinstance(x, Tensor)]
+    work = sum(counts) + _COST_OF_A_STEP * len(made)
+    *outer, width = [n for size in y.shape if (n := point(at_bucket(size))) > 1] or [1]
     height, variants = math.prod(outer), _variants(program, stage, bucket)
-    most_runs = min(_MOST_RUNS, _MOST_COMPUTED // (height * width), _MOST_STORED // height)
+    most_runs = min(_MOST_RUNS, _MOST_COMPUTED // work, _MOST_STORED // height)
     if not variants or not 0 < len(variants.examples) <= most_runs:
         return None
     run = loaded(partial(reference, graph.model, size_model(graph, program, bucket)))
