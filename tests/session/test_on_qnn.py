@@ -173,6 +173,12 @@ def test_positions_that_rows_share(nodes):
     check(on_qnn(source, {"b": 2, "n": 32}), plain(source), feeds, TOLERANCE[QNN])
 
 
+def test_a_gather_into_five_axes():
+    source = model("g (float[64, 4, 1, 4] x, int64[b, n] i) => (y) { y = Gather<axis = 1>(x, i) }")
+    feeds = {"x": floats(64, 4, 1, 4), "i": np.array([[0, 3, 1, 2, 0]])}
+    check(on_qnn(source, {"b": 2, "n": 8}), plain(source), feeds, TOLERANCE[QNN])
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_extremes_of_int64(sign):
     source = model("g (int64[n] x) => (low, high) { low = ReduceMin(x) high = ReduceMax(x) }")

@@ -43,7 +43,10 @@ class Misreads:
         self._model, self._bodies, self._known, self._numbers = model, bodies, known, numbers
 
     def flatten_indices(self, graph: GraphProto) -> None:
-        """Gather along the last axis by a vector: in large tensors, QNN misreads other indices."""
+        """Gather by a vector along the last axis, or into five axes.
+
+        Otherwise QNN misreads large tensors in the first case, and may fail in the second.
+        """
         nodes = []
         for body in self._padded(graph.node):
             self.flatten_indices(body)
@@ -52,11 +55,11 @@ class Misreads:
             if node.op_type != "Gather" or node.domain:
                 continue
             x, indices = (self._shapes.get(name, [0]) for name in node.input)
-            is_last = next((each.i for each in node.attribute), 0) in (-1, len(x) - 1)
-            if is_last and all([*x, *indices]) and len(indices) > 1:
+            axis = next((each.i for each in node.attribute), 0) % max(len(x), 1)
+            sizes = [*x[:axis], *indices, *x[axis + 1 :]]
+            if (axis == len(x) - 1 or len(sizes) == 5) and all([*x, *indices]) and len(indices) > 1:
                 flat, found = self._name(node.input[1]), self._name(node.output[0])
                 nodes.insert(-1, self._shaped(graph, "Reshape", node.input[1], flat, [-1]))
-                sizes = [*x[:-1], *indices]
                 nodes.append(self._shaped(graph, "Reshape", found, node.output[0], sizes))
                 node.input[1], node.output[0] = flat, found
         graph.ClearField("node")
