@@ -215,18 +215,20 @@ class _NodeWriter:
 
     def add_flags(self, static: GraphProto, program: Program, queries: Sequence[str]) -> None:
         if program.nan_flag:
-            needed = (program.tensors[name] for name in program.watched if name in program.needed)
-            # The mean of an empty tensor is NaN.
-            full = (x for x in needed if isinstance(x, Tensor) and all(map(self._number, x.shape)))
-            # A loop or an If that nothing reads is dropped from a subgraph, with its probes.
+            # A probe may be idle, or be dropped with a loop that nothing in its subgraph reads.
             present = {y for node in all_nodes(static.node) for y in node.output}
             present |= {x.name for x in static.input} | {x.name for x in static.initializer}
-            watched = {name: x.dtype for x in full if (name := self.name(x.name)) in present}
+            facts = (
+                program.tensors[name] for name in program.watched if self.name(name) in present
+            )
+            # The mean of an empty tensor is NaN.
+            full = (x for x in facts if isinstance(x, Tensor) and all(map(self._number, x.shape)))
+            watched = {self.name(x.name): x.dtype for x in full}
             scores = {self.name(step.inputs[0]) for step in program.steps if step.op == "Softmax"}
             add_nan_flag(static, program.nan_flag, watched, scores, self._numbers)
         if queries:
-            facts = map(program.facts.get, queries)
-            names = [self.name(x.name) if isinstance(x, Tensor) else None for x in facts]
+            found = map(program.facts.get, queries)
+            names = [self.name(x.name) if isinstance(x, Tensor) else None for x in found]
             add_largest_query(static, names, self._numbers)
 
     def avoid_misreads(self, model: ModelProto, facts: Mapping[str, Fact]) -> None:
