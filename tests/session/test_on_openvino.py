@@ -11,6 +11,7 @@ from dynshape._runtime.providers import installation
 from tests.models import check, floats, model, plain
 from tests.rules.test_hazards import load
 from tests.runtime.kit import OPENVINO, TOLERANCE, need
+from tests.session.test_grouped_attention import chat, layer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nodes of the bucket:dynshape.DynshapeWarning")
 
@@ -198,6 +199,12 @@ def test_an_export_that_computes_in_doubles_loads(tmp_path):
     dynshape.export(source, path, dims={"n": 1024})
     exported = ort.InferenceSession(path, None, [provider], enable_fallback=0)
     check(exported, plain(source), {"x": floats(1, 1, 2, 971)}, TOLERANCE[OPENVINO])
+
+
+def test_an_export_that_has_a_size_as_a_scalar_and_as_a_vector_loads(tmp_path):
+    provider, path = need(OPENVINO), tmp_path / "out.onnx"
+    dynshape.export(layer().model.SerializeToString(), path, dims={"batch": 2, "seq": 8, "past": 8})
+    chat(layer(), ort.InferenceSession(path, None, [provider], enable_fallback=0).run, (5, 1))
 
 
 def test_an_axis_whose_positions_are_not_exact_in_single_precision():

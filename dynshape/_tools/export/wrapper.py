@@ -254,6 +254,8 @@ def _computed(sizes: SizeNodes, formula: SizeTensor) -> str:
     else:
         value = sizes.along(formula.along, math.prod(shape), floats)
     value = sizes.cast(value, formula.dtype)
+    if not shape:  # OpenVINO refuses a Reshape to a scalar: see `pair_shared_nodes` for the harm.
+        return sizes.op("Gather", value, sizes.constant(0), label="sizes")
     return sizes.op("Reshape", value, sizes.constant(shape), label="sizes")
 
 
