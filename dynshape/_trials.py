@@ -14,7 +14,7 @@ Layouts = Mapping[str, tuple[Sequence[int], np.dtype[Any]]]  # The shape and typ
 ACCELERATOR_TOLERANCE = 2e-2  # Accelerators compute in half precision.
 NOISE_MARGIN = 4  # Two samples of one rounding noise can be this far apart.
 _TOLERANCE = 1e-4
-_HALF_TOLERANCE = 4e-3
+HALF_TOLERANCE = 4e-3
 _MASKED = 1e4  # Models mask scores and ban tokens with values of this size or more.
 
 
@@ -106,5 +106,5 @@ def allowed_error(wanted: Any, tolerance: float | None = None) -> float:
 
 def _relative(wanted: Any, tolerance: float | None) -> float:
     if tolerance is None:
-        return _HALF_TOLERANCE if wanted.dtype == np.float16 else _TOLERANCE
+        return HALF_TOLERANCE if wanted.dtype == np.float16 else _TOLERANCE
     return tolerance

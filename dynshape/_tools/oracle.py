@@ -4,11 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from onnx import ModelProto, NodeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from dynshape._compile.ir.registry import operator_of
 from dynshape._compile.passes import Tensor
 from dynshape._compile.planning.reference import returning, rounding_factors, with_other_rounding
+from dynshape._compile.rules.halves import mentions_halves
 from dynshape._errors import ProviderError
 from dynshape._model import Model
 from dynshape._model.model import copy_of
@@ -16,7 +17,7 @@ from dynshape._model.traverse import all_nodes
 from dynshape._runtime import RUN_ERRORS, Run, onnxruntime_module, quietly
 from dynshape._runtime.compiling import Backend
 from dynshape._tools.requests import Feeds
-from dynshape._trials import NOISE_MARGIN, compared
+from dynshape._trials import HALF_TOLERANCE, NOISE_MARGIN, compared
 
 Answer = dict[str, Any]
 
@@ -93,6 +94,17 @@ class Oracle:
         return Backend(self._model, options).on_cpu(
             with_other_rounding(self._model.proto, self._facts)
         )
+
+
+def tolerance_on_cpu(model: Model) -> float | None:
+    """That of float16, even for wider outputs, unless the model only stores weights in it."""
+    graph = model.proto.graph
+    computed_with = {
+        x for node in all_nodes(graph.node) if node.op_type != "Cast" for x in node.input
+    }
+    weights = (x for x in graph.initializer if x.name in computed_with)
+    rest = GraphProto(input=graph.input, node=graph.node, initializer=weights)
+    return HALF_TOLERANCE if mentions_halves(rest) else None
 
 
 def without_randomness(model: Model) -> ModelProto | None:

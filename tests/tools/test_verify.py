@@ -3,7 +3,8 @@ import onnxruntime as ort
 import pytest
 
 import dynshape
-from dynshape._tools.oracle import Oracle
+from dynshape._model import load_model
+from dynshape._tools.oracle import Oracle, tolerance_on_cpu
 from tests.models import centring, decoder, detector, encoder, floats, model
 from tests.runtime.kit import QNN, need
 
@@ -234,3 +235,15 @@ def test_an_output_that_is_all_noise_is_not_passed_on_the_word_of_another(roundi
     verification = dynshape.verify(source, samples=4)
     assert verification.checked == 4  # Larger requests would tell no more.
     assert not verification.mismatch and "'y' differs, but" in verification.inconclusive
+
+
+@pytest.mark.parametrize(
+    ("nodes", "tolerance"),
+    [
+        ("h = Cast<to=10>(x)  p = MatMul(h, w)  y = Cast<to=1>(p)", 4e-3),
+        ("s = Cast<to=1>(w)  y = MatMul(x, s)", None),
+    ],
+)
+def test_a_float32_output_has_the_tolerance_of_the_type_that_computed_it(nodes, tolerance):
+    source = model(f"g (float[n,2] x) => (y) {{ {nodes} }}", w=np.eye(2, dtype=np.float16))
+    assert tolerance_on_cpu(load_model(source)) == tolerance

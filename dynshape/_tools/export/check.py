@@ -19,7 +19,7 @@ from dynshape._runtime.loading import loaded
 from dynshape._sizes import Point, at_bucket
 from dynshape._tools.export.branches import Way
 from dynshape._tools.export.wrapper import FOUND_NAN
-from dynshape._tools.oracle import REJECTIONS, Answer, Oracle
+from dynshape._tools.oracle import REJECTIONS, Answer, Oracle, tolerance_on_cpu
 from dynshape._tools.requests import Domain, Feeds, MadeUp, Sizes, spell_sizes
 from dynshape._trials import compared
 
@@ -62,6 +62,7 @@ class ExportCheck:
         if not (oracle := self._oracle):
             return
         theirs, (stage,) = self._opened(exported), self._case.analysis.statics
+        tolerance = tolerance_on_cpu(self._model)
         served = (each for way in ways for each in islice(self._served(way), _RUNS))
         for sizes, feeds, answer in served:
             run = partial(_run_core, theirs, stage, Point(sizes, self._bucket))
@@ -72,7 +73,7 @@ class ExportCheck:
                     continue  # Made-up numbers may lie outside the domain of a Log, say.
                 raise _refusal(sizes, f"would fail ({str(error).strip()})") from error
             for name in filter(results.__contains__, answer):
-                error_size, difference = compared(results[name], answer[name])
+                error_size, difference = compared(results[name], answer[name], tolerance)
                 steady = difference and not oracle.random(feeds, answer, [name])
                 if steady and error_size > oracle.noise(feeds, answer, {name: error_size})[name]:
                     raise _refusal(sizes, f"would be wrong: {name} {difference}")

@@ -23,7 +23,7 @@ from dynshape._serve.feeds import checked
 from dynshape._session import InferenceSession, source_of
 from dynshape._session.compiling import graph_of
 from dynshape._tools.arrays import read_npz
-from dynshape._tools.oracle import Oracle, without_randomness
+from dynshape._tools.oracle import Oracle, tolerance_on_cpu, without_randomness
 from dynshape._tools.requests import Domain, Feeds, MadeUp, Sizes, cropped
 from dynshape._tools.verify.evidence import Evidence
 from dynshape._tools.verify.judge import Judge
@@ -97,8 +97,9 @@ def verify(
     )
     loaded, configured = load_as_configured(model, sess_options)
     with closing(loaded), padded(model) as session:
-        if tolerance is None and session.get_providers()[0] != CPU:
-            tolerance = ACCELERATOR_TOLERANCE
+        if tolerance is None:
+            is_cpu = session.get_providers()[0] == CPU
+            tolerance = tolerance_on_cpu(loaded) if is_cpu else ACCELERATOR_TOLERANCE
         graph, cases = graph_of(loaded), source_of(session).compiler.cases
         scenarios = _made_up(graph, cases, rng) if real is None else [_cut(graph, cases, real)]
         evidence = Evidence(graph, scenarios, real is not None, tolerance)
