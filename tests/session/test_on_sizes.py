@@ -65,6 +65,15 @@ FORMS = {
     "joined factors": """a = Mul(keys, total)  b = Mul(a, 0.7)  c = Mul(b, 10.0)  d = Floor(c)
         k = Mod<fmod=1>(d, 5.0)""",
     "low scores": "a = Add(keys, 70000.0)  b = Neg(a)  k = Softmax(b)",
+    "a floor of a mean": """a = Min(keys, 0.0)  b = Add(a, float[3,1]{3,7,11})
+        c = ReduceMean(b, [1])  d = Floor(c)  e = Ceil(c)  k = Add(d, e)""",
+    "a mean of integers": "a = ReduceMean(all)  k = Cast<to=1>(a)",
+    "negative indices": """a = Sub(rows, end)  b = Gather(int64[4]{1,2,3,4}, a)
+        k = Cast<to=1>(b)""",
+    "five axes": """a = Mul(rows, int64[2,1,1,1,1]{-1,3})  b = Less(all, a)  c = Cast<to=1>(b)
+        k = Reshape(c, [2, 3, -1])""",
+    "a layer that overflows": """a = Sub(rows, begin)  b = Cast<to=1>(a)  c = Expand(b, [1, 16])
+        d = MatMul(c, float[16,16])  e = Mul(d, 16.0)  f = Mul(e, e)  k = Mul(f, 0.0001)""",
     "in a branch": """sum = ReduceSum<keepdims=0>(x)  c = Greater(sum, 0.0)  k = If(c) <
         then_branch = a () => (u) { r = Mul(at, 0.79)  w = Sin(r)  u = Mul(w, x) },
         else_branch = b () => (v) { v = Neg(x) }>""",
@@ -163,6 +172,19 @@ def test_an_output_that_follows_from_sizes_is_not_rounded(provider):
         each.run(None, request(3001)) for each in (on(provider, source), plain(source))
     )
     np.testing.assert_array_equal(got, expected)
+
+
+def test_an_output_that_is_a_size_is_not_narrowed():
+    source = on_sizes("j = Mul(t, 10000000)  k = Neg(x)", "y, j")
+    assert on(OPENVINO, source).run(["j"], request(2997))[0].tolist() == [3 * 10**10]
+
+
+@pytest.mark.parametrize("merge", [False, True])
+def test_doubles_from_sizes_may_meet_data(merge):
+    source = on_sizes("""a = Cast<to=11>(rows)  b = Sin(a)  c = Cast<to=11>(x)  d = Mul(b, c)
+        k = Cast<to=1>(d)""")
+    providers, chosen = [need(QNN)], {"dims": LATE, "check": False, "merge": merge}
+    check_positions(dynshape.InferenceSession(source, None, providers, **chosen), source, [3001])
 
 
 @pytest.mark.parametrize("exported", [False, True])

@@ -198,6 +198,21 @@ class Builder:
         facts = (x for name in names if name in self.makers for x in self.makers[name].facts)
         return [x for x in facts if isinstance(x, Tensor) and x.name in varying]
 
+    def is_on_sizes(self, tensors: Iterable[Fact | None]) -> bool:
+        """Whether these surely follow from sizes and small constants alone."""
+        seen, pending = {x.name for x in self._size_tensors.values()}, [*filter(None, tensors)]
+        while pending:
+            if (x := pending.pop()).name in seen:
+                continue
+            seen.add(x.name)
+            if step := self.makers.get(x.name):
+                if step.bodies or step.traits & (Trait.RANDOM | Trait.DEQUANTIZES):
+                    return False
+                pending += step.facts
+            elif not isinstance(x, Tensor) or x.value is None:
+                return False
+        return True
+
     def literal(self, proto: TensorProto) -> Tensor:
         """A constant of a subgraph or a function, moved to the main graph."""
         copy = TensorProto()

@@ -132,7 +132,7 @@ class Program:
     watched: Sequence[str] = ()
     merged_sizes: frozenset[str] = frozenset()  # The inputs of a merged graph that hold sizes.
     alone: Program | None = None  # What a merged graph was made from.
-    off_device: frozenset[Step] = frozenset()  # In an export, steps on sizes that need the CPU.
+    off_device: frozenset[Step] = frozenset()  # Steps with sizes that need the CPU.
 
     def with_steps(self, steps: Sequence[Step]) -> Program:
         """This program with those of the steps that it needs. It keeps all its size inputs."""

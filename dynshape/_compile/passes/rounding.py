@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dynshape._compile.ir.arithmetic import largest, whole
+from dynshape._compile.ir.arithmetic import largest, plain_values, whole
 from dynshape._compile.ir.dependence import Claims
 from dynshape._compile.ir.facts import BOOL, FLOAT64, INT32, INT64, Fact, Tensor, is_native
 from dynshape._compile.ir.program import Program, Step, as_run
@@ -27,15 +27,15 @@ from dynshape._plan.values import EXACT_IN_SINGLE
 from dynshape._sizes import Expr, Scalar
 
 _LEAST_HALF, _LARGEST_HALF = 2**-14, 65504
-_LEAST_MASK = 1e4
-# A layer's weights are at least so wide. Its numbers are no larger, unlike raw positions.
-_LEAST_WIDTH, _LARGEST_IN_LAYER = 16, 256
+_LEAST_MASK, _LARGEST_SCORE = 1e4, 256
+# A layer's weights are at least so wide. Its operands are no larger, unlike raw positions.
+_LEAST_WIDTH, _LARGEST_IN_LAYER = 16, 16
 
 _CHOICES = {"Clip", "Concat", "Max", "Min", "Where"}
 _MOVES = _CHOICES | {"Abs", "ConstantOfShape", "Expand", "Flatten", "Gather", "Identity", "Neg"}
 _MOVES |= {"Relu", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose"}
 _MOVES |= {"Trilu", "Unsqueeze"}
-# Devices get some forms of these wrong, so they count as moves only where there is leeway.
+# These count as moves only where there is leeway: see `_is_doubtful`.
 _PLACING = {"Pad", "ScatterElements", "ScatterND"}
 _PICKING = {"GatherElements", "GatherND", "ReduceMax", "ReduceMin"}
 _CASTS = {"Cast", "CastLike"}
@@ -142,12 +142,11 @@ class _Judge:
             return False
         result = _result(node, [*map(self._numbers, operands)], outputs[0])
         self._known |= {y.name: result for y in outputs}
-        if is_layer := self._is_layer(node, operands):
+        if is_layer := self._is_layer(node, operands, outputs[0]):
             self._layered.update(y.name for y in outputs)
-        is_across = node.op == "Gather" and node.parameters.get("axis")
-        is_doubtful = is_across or node.op in _PLACING or node.op in _PICKING
-        has_doubles = any(x.dtype == FLOAT64 for x in (*operands, *outputs))
-        if self._leeway is Leeway.NONE and (is_doubtful or has_doubles):
+        if self._leeway is Leeway.NONE and _is_doubtful(node, [*operands, *outputs]):
+            return False
+        if self._leeway is not Leeway.SINGLES and _is_misread(node, inputs):
             return False
         return is_layer or self._is_harmless(node, operands, outputs[0])
 
@@ -167,7 +166,7 @@ class _Judge:
             return True  # No rounding makes such a number 0.
         if node.op == "Add" and y.is_float:
             small, mask = sorted(map(self._numbers, operands), key=lambda x: x.least)
-            if mask.least >= _LEAST_MASK and small.most <= _LARGEST_IN_LAYER:
+            if mask.least >= _LEAST_MASK and small.most <= _LARGEST_SCORE:
                 return True  # It keeps a number or hides it.
         if self._leeway is Leeway.SINGLES:
             return self._suits_singles(node.op, operands, y)
@@ -189,7 +188,7 @@ class _Judge:
         are_alike = all(map(self._is_exact, computed))
         return op in _JUMPING and are_alike and (_is_single(y) or self._is_exact(y))
 
-    def _is_layer(self, node: Claims, operands: Sequence[Tensor]) -> bool:
+    def _is_layer(self, node: Claims, operands: Sequence[Tensor], y: Tensor) -> bool:
         """Whether it works on weights, which is what a device is for, or on the results of that."""
         others = [x for x in operands if x.name not in self._layered]
         if len(others) == len(operands):
@@ -201,7 +200,8 @@ class _Judge:
         elif node.op not in _AFTER_LAYERS and not (node.op == "Div" and operands[1] in others):
             return False
         sizes = (min(self._numbers(x).most, self._magnitudes.of(x)) for x in others)
-        return all(x.is_float for x in others) and max(sizes, default=0) <= _LARGEST_IN_LAYER
+        is_small = max(sizes, default=0) <= _LARGEST_IN_LAYER
+        return y.is_float and is_small and self._magnitudes.of(y) <= _LARGEST_HALF
 
     @cached_property
     def _magnitudes(self) -> Magnitudes:
@@ -241,6 +241,20 @@ def _numeric(facts: Sequence[Fact | None]) -> list[Tensor]:
     """Those that are given, or none unless each is known to hold plain numbers."""
     tensors = [x for x in facts if type(x) is Tensor and is_native(x.dtype)]
     return tensors if len(tensors) == len([*filter(None, facts)]) else []
+
+
+def _is_doubtful(node: Claims, tensors: Sequence[Tensor]) -> bool:
+    """Whether devices get some such nodes wrong. QNN crashes on many that have five axes."""
+    is_across = node.op == "Gather" and node.parameters.get("axis")
+    is_odd = any(x.dtype == FLOAT64 or x.rank > 4 for x in tensors)
+    return is_across or node.op in _PLACING or node.op in _PICKING or is_odd
+
+
+def _is_misread(node: Claims, inputs: Sequence[Tensor]) -> bool:
+    """Whether it may gather integers by a negative index, which QNN takes only as a constant."""
+    if node.op != "Gather" or inputs[0].is_float or plain_values(inputs[1]) is not None:
+        return False
+    return not (span := inputs[1].span) or span[0] < 0
 
 
 def _is_matrix(x: Tensor) -> bool:

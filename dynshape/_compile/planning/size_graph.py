@@ -7,7 +7,7 @@ results as further inputs, so it has the very numbers that onnxruntime folds int
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from dynshape._compile.ir.facts import is_native
+from dynshape._compile.ir.facts import FLOAT64, is_native
 from dynshape._compile.ir.program import Body, Step, as_run, live
 from dynshape._compile.ir.repairs import for_the_cpu
 from dynshape._compile.passes import Graph, Program, Tensor
@@ -20,14 +20,20 @@ def split(
     graph: Graph, program: Program, bucket: Mapping[str, int]
 ) -> tuple[Program, Program | None]:
     """What is left for the device, and the size graph if there is one."""
-    if not (results := at_risk(graph, program, bucket)):
+    results = at_risk(graph, program, bucket)
+    # An output passes from the CPU through no node, since even a copy may round or narrow it.
+    sizes = {x.name for x in program.size_inputs} | program.merged_sizes
+    passed = results.keys() | (sizes if graph.target.narrows else ())
+    outputs = program.outputs.items()
+    returned = {name: y for name, y in outputs if y.name in passed and isinstance(y, Tensor)}
+    if not (results or returned):
         return program, None
-    # An output passes from the CPU through no node, since even a copy may round it.
-    returned = {name: results[y.name] for name, y in program.outputs.items() if y.name in results}
     ports = {name: y.but(name=name) for name, y in returned.items()}
     rest = given(replace(program, outputs={**program.outputs, **ports}), results)
     read = {name: y for name, y in results.items() if name in rest.needed}
     rest = replace(rest, inputs={**rest.inputs, **read, **ports})
+    if any(y.dtype == FLOAT64 for y in read.values()):  # QNN takes doubles, but not as inputs.
+        rest = replace(rest, off_device=_on_doubles(rest))
     return rest, computing(program, read | returned)
 
 
@@ -66,6 +72,12 @@ def computing(program: Program, results: Mapping[str, Tensor]) -> Program:
     inner = {each for step in steps for body in step.bodies for each in as_run(body.steps)}
     part = replace(program, inputs=inputs, outputs=results, watched=())
     return part.with_steps([for_the_cpu(step) for step in steps if step not in inner])
+
+
+def _on_doubles(program: Program) -> frozenset[Step]:
+    facts = program.tensors.items()
+    doubles = {name for name, x in facts if isinstance(x, Tensor) and x.dtype == FLOAT64}
+    return frozenset(step for step in program.steps if doubles & {*step.inputs, *step.outputs})
 
 
 def _without_makers(

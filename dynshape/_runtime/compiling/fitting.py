@@ -62,11 +62,8 @@ def _with_scalar_outputs_listed(model: ModelProto) -> ModelProto:
 def _without_echoes(model: ModelProto) -> ModelProto:
     """Leaves out the outputs that are inputs, unless there is no other. `Runner` copies those."""
     inputs = {value.name for value in model.graph.input}
-    if (
-        0
-        < len(made := [y for y in model.graph.output if y.name not in inputs])
-        < len(model.graph.output)
-    ):
+    made = [y for y in model.graph.output if y.name not in inputs]
+    if 0 < len(made) < len(model.graph.output):
         (model := copy_of(model)).graph.ClearField("output")
         model.graph.output.extend(made)
     return model

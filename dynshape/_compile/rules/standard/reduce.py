@@ -48,6 +48,7 @@ from dynshape._compile.ir.node import Node
 from dynshape._compile.ir.registry import Trait, merging_rule, rule
 from dynshape._compile.ir.repairs import cast, filled, require_few_axes, viewed_as, widened
 from dynshape._compile.rules.standard.reshape import merged
+from dynshape._config.target import Target
 from dynshape._plan.merging import Place
 from dynshape._plan.statistics import StatisticKind
 from dynshape._sizes import (
@@ -219,6 +220,8 @@ def _mean(node: Node, x: Tensor, axes: list[int], keepdims: int = 1) -> Tensor:
     shape = reduced(x, axes, keepdims)
     if not is_padded(count):
         return node.emit(shape, x).but(span=None if count == 0 else _sum_span(x))
+    if not is_measured(count) and node.builder.is_on_sizes(node.claims.inputs):
+        target = Target(release=target.release)  # The CPU will compute it: see `passes.rounding`.
 
     def total(terms: Tensor) -> Tensor:
         return node.op("ReduceSum", terms, axes=axes, keepdims=keepdims)
