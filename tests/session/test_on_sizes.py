@@ -74,6 +74,9 @@ FORMS = {
         k = Reshape(c, [2, 3, -1])""",
     "a layer that overflows": """a = Sub(rows, begin)  b = Cast<to=1>(a)  c = Expand(b, [1, 16])
         d = MatMul(c, float[16,16])  e = Mul(d, 16.0)  f = Mul(e, e)  k = Mul(f, 0.0001)""",
+    "a signed zero": """a = Sub(total, 100.0)  b = Mul(a, 0.0)  c = Add(keys, 1.0)  d = Div(c, b)
+        k = Atan(d)""",
+    "a remainder of floats": "a = Sub(all, rows)  b = Cast<to=1>(a)  k = Mod<fmod=1>(b, 0.1)",
     "in a branch": """sum = ReduceSum<keepdims=0>(x)  c = Greater(sum, 0.0)  k = If(c) <
         then_branch = a () => (u) { r = Mul(at, 0.79)  w = Sin(r)  u = Mul(w, x) },
         else_branch = b () => (v) { v = Neg(x) }>""",
@@ -306,7 +309,12 @@ def test_with_no_room_for_a_table_a_core_may_round_a_product(nodes, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "core"),
-    [("a difference", True), ("a tie in a quotient", False), ("a wide comparison", False)],
+    [
+        ("a difference", True),
+        ("a tie in a quotient", False),
+        ("a wide comparison", False),
+        ("a remainder of floats", False),
+    ],
 )
 def test_an_export_that_a_device_could_spoil_is_refused(name, core, tmp_path):
     with pytest.raises(dynshape.UnsafePaddingError, match="what a device would round"):

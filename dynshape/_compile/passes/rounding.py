@@ -181,11 +181,14 @@ class _Judge:
         return op in _SCALING and y.is_float and is_within
 
     def _suits_singles(self, op: str, operands: Sequence[Tensor], y: Tensor) -> bool:
-        """A result must vary smoothly, or else come from the very operands that the CPU has."""
+        """A result must vary smoothly, or else come from the very operands that the CPU has.
+
+        A device takes a remainder by way of the quotient, so only one of whole numbers is exact.
+        """
         if op in _SMOOTH and _is_single(operands[0]):
             return True
         computed = (x for x in operands if x.name in self._computed or not _is_single(x))
-        are_alike = all(map(self._is_exact, computed))
+        are_alike = all(map(self._is_exact, operands if op == "Mod" else computed))
         return op in _JUMPING and are_alike and (_is_single(y) or self._is_exact(y))
 
     def _is_layer(self, node: Claims, operands: Sequence[Tensor], y: Tensor) -> bool:

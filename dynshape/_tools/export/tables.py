@@ -123,7 +123,9 @@ def _variants(program: Program, stage: Static, bucket: Mapping[str, int]) -> _Va
             if all_dims([condition]) <= grid.keys():
                 is_served &= point.scalar(condition) != 0
         for part in dict.fromkeys(part for each in formulas for part in _without_positions(each)):
-            _, own = np.unique(np.broadcast_to(point.scalar(part), total), return_inverse=True)
+            values = np.broadcast_to(point.scalar(part), total)
+            bits = values.view(f"i{values.itemsize}") if values.dtype.kind == "f" else values
+            _, own = np.unique(bits, return_inverse=True)  # Bits tell -0.0 from 0.0.
             _, kinds = np.unique(kinds * total + own, return_inverse=True)
     served, numbers = np.flatnonzero(is_served), np.zeros(total, INT32)
     _, first, numbers[served] = np.unique(kinds[served], return_index=True, return_inverse=True)
