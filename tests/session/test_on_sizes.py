@@ -177,6 +177,18 @@ def test_an_output_that_follows_from_sizes_is_not_rounded(provider):
     np.testing.assert_array_equal(got, expected)
 
 
+@DEVICES
+def test_a_branch_that_is_not_taken_may_divide_by_zero(provider):
+    source = on_sizes("""sum = ReduceSum<keepdims=0>(x)  c = Less(sum, 0.0)  k = If(c) <
+        then_branch = a () => (u) { z = Sub(rows, 39)  r = Div(1000, z)  w = Cast<to=1>(r)
+            u = Mul(w, x) },
+        else_branch = b () => (v) { v = Neg(x) }>""")
+    session = dynshape.InferenceSession(source, None, [need(provider)], dims=LATE, check=False)
+    check_positions(session, source, [38])
+    taken = request(50) | {"x": -request(50)["x"]}
+    np.testing.assert_allclose(session.run(None, taken), plain(source).run(None, taken), 5e-3)
+
+
 def test_an_output_that_is_a_size_is_not_narrowed():
     source = on_sizes("j = Mul(t, 10000000)  k = Neg(x)", "y, j")
     assert on(OPENVINO, source).run(["j"], request(2997))[0].tolist() == [3 * 10**10]

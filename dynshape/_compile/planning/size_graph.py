@@ -4,8 +4,11 @@ They make up its *size graph*, which the CPU runs on the size inputs. The static
 results as further inputs, so it has the very numbers that onnxruntime folds into a frozen model.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+
+from onnx import TensorProto
+from onnx.helper import np_dtype_to_tensor_dtype
 
 from dynshape._compile.ir.facts import FLOAT64, is_native
 from dynshape._compile.ir.program import Body, Step, as_run, live
@@ -71,7 +74,26 @@ def computing(program: Program, results: Mapping[str, Tensor]) -> Program:
     steps, _ = live([*as_run(program.steps)], (y.name for y in results.values()))
     inner = {each for step in steps for body in step.bodies for each in as_run(body.steps)}
     part = replace(program, inputs=inputs, outputs=results, watched=())
-    return part.with_steps([for_the_cpu(step) for step in steps if step not in inner])
+    always, own = {*program.steps}, (step for step in steps if step not in inner)
+    safe = (each for step in own for each in ([step] if step in always else _unfailing(step)))
+    return part.with_steps([*map(for_the_cpu, safe)])
+
+
+def _unfailing(step: Step) -> Iterator[Step]:
+    """A step of a branch that may not be taken. An integer divisor of 0, which can crash, is 1."""
+    x = step.facts[0] if step.op in ("Div", "Mod") else None
+    if isinstance(x, Tensor) and not x.is_float:
+        (a, b), kind = step.inputs, np_dtype_to_tensor_dtype(x.dtype)
+        is_set, is_zero, extra, divisor = (f"{step.outputs[0]}~divisor{n}" for n in range(4))
+        for op, inputs, y, form in (
+            ("Cast", [b], is_set, {"to": TensorProto.BOOL}),
+            ("Not", [is_set], is_zero, {}),
+            ("Cast", [is_zero], extra, {"to": kind}),
+            ("Add", [b, extra], divisor, {}),
+        ):
+            yield replace(step, op=op, inputs=inputs, outputs=[y], attributes=form)
+        step = replace(step, inputs=[a, divisor])
+    yield step
 
 
 def _on_doubles(program: Program) -> frozenset[Step]:
