@@ -53,7 +53,8 @@ _BUILT_IN = ProviderSpec(
     links=True,
     form=Form.CONTEXT,
     target=Target(
-        operators=_OPERATORS,
+        # It mixes the rows of a GroupNormalization of rank 3, and compiles few of the others.
+        operators=_OPERATORS - {"GroupNormalization"},
         static_operators=_OPERATORS,
         is_npu=True,
         integer_groups=True,
