@@ -160,6 +160,13 @@ def test_quantised_keys_that_rows_share(keys):
         "s = Shape(x)  u = Expand(c, s)  y = LayerNormalization(u, w)",
         "m = ReduceMax<axes = [2]>(x)  u = Mul(m, c)  y = LayerNormalization(u, w)",
         "u = Mul(x, c)  t = Transpose<perm = [0, 2, 1]>(u)  y = MatMul(k, t)",
+        "u = Add(x, c)  m = MatMul(u, square)  y = LayerNormalization(m, w)",
+        "m = ReduceMax<axes = [1]>(c)  u = Mul(x, m)  y = LayerNormalization(u, w)",
+        "t = Transpose<perm = [1, 0, 2]>(x)  d = Unsqueeze(c, one)  a = Add(t, d) "
+        "u = Transpose<perm = [1, 0, 2]>(a)  y = LayerNormalization(u, w)",
+        "t = Transpose<perm = [0, 2, 1]>(x)  v = Conv(t, taps) "
+        "m = ReduceMax<axes = [1], keepdims = 0>(c)  a = Mul(v, m) "
+        "u = Transpose<perm = [0, 2, 1]>(a)  y = LayerNormalization(u, w)",
     ],
 )
 def test_positions_that_rows_share(nodes):
@@ -168,9 +175,38 @@ def test_positions_that_rows_share(nodes):
         f"g (float[b, n, 64] x, float[n, 64] c) => (y) {{ {nodes} }}",
         w=(64,),
         k=floats(5, 64) / 64,
+        square=(floats(64, 64) - 1) / 8,
+        taps=(floats(64, 64, 1) - 1) / 8,
+        one=np.array([1]),
     )
     feeds = {"x": floats(2, 13, 64), "c": floats(13, 64)}
     check(on_qnn(source, {"b": 2, "n": 32}), plain(source), feeds, TOLERANCE[QNN])
+
+
+@pytest.mark.parametrize("positions", ["c, step, zero", "w, step, zero"])
+def test_quantised_positions_that_rows_share(positions):
+    source = model(
+        "g (uint8[b, 32, 64] x, uint8[32, 64] c) => (y) "
+        "<float step = {0.03}, float fine = {0.004}, uint8 zero = {128}> "
+        f"{{ xd = DequantizeLinear(x, step, zero)  cd = DequantizeLinear({positions}) "
+        "u = Add(xd, cd)  uq = QuantizeLinear(u, step, zero) ud = DequantizeLinear(uq, step, zero) "
+        "l = LpNormalization(ud)  q = QuantizeLinear(l, fine, zero) "
+        "y = DequantizeLinear(q, fine, zero) }",
+        w=(c := np.random.default_rng(0).integers(80, 176, (32, 64), np.uint8)),
+    )
+    x = np.random.default_rng(1).integers(80, 176, (3, 32, 64), np.uint8)
+    check(on_qnn(source, {"b": 4}), plain(source), {"x": x, "c": c}, tolerance=0.02)
+
+
+@pytest.mark.parametrize("after", ["Identity", "Relu"])
+def test_a_group_norm_in_a_padded_batch(after):
+    source = model(
+        "g (float[b, 8, 16] x) => (y) "
+        f"{{ u = GroupNormalization<num_groups = 4>(x, w, w)  y = {after}(u) }}",
+        opset=21,
+        w=(8,),
+    )
+    check(on_qnn(source, {"b": 2}), plain(source), {"x": floats(1, 8, 16)}, TOLERANCE[QNN])
 
 
 def test_a_gather_into_five_axes():

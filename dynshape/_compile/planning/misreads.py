@@ -24,10 +24,11 @@ from dynshape._compile.ir.inference import reads
 from dynshape._model.model import copy_of
 from dynshape._model.traverse import all_nodes, subgraphs
 
+_Step = tuple[str, list[int]]  # An operator, and the shape of its result.
 _GROUPED = {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16}
 _SPREADING = {"Add", "Expand", "Mul", "Sum"}  # QNN runs an Expand as a Mul.
-# QNN hands no exchange of axes on through these.
-_RESTORING = {"Conv", "Einsum", "Equal", "Gather", "Gemm", "Greater", "Less", "MatMul", "Softmax"}
+# QNN hands no rearranged tensor on through these.
+_RESTORING = {"Conv", "Equal", "Greater", "Less", "Softmax"}
 
 
 class Misreads:
@@ -106,102 +107,96 @@ class Misreads:
         """
         for body in self._padded(graph.node):
             self.expand_factors(body)
-        stored, nodes = {each.name: each.data_type for each in self._model.graph.initializer}, []
-        dequantizers = {n.output[0]: n for n in graph.node if n.op_type == "DequantizeLinear"}
-
-        def expanded(x: str, sizes: Sequence[int]) -> str:
-            nodes.append(self._shaped(graph, "Expand", x, name := self._name(x), sizes))
-            self._shapes[name] = [*sizes]
-            return name
-
-        def in_group(x: str, sizes: Sequence[int]) -> str:
-            """Like `expanded`, but a quantised product still reads a DequantizeLinear."""
-            if not (maker := dequantizers.get(x)):
-                return expanded(x, sizes)
-            form = {each.name: each.i for each in maker.attribute}
-            kinds = {stored.get(name) for name in maker.input[::2]}  # With the zero point's.
-            if form.get("block_size") or kinds.isdisjoint(_GROUPED):
-                return expanded(x, sizes)
-            rank, grid = len(self._shapes[x]), maker.input[1:]
-
-            def converted(op: str, source: str) -> str:
-                name, axis = self._name(x), form.get("axis", 1) % rank - rank
-                nodes.append(
-                    helper.make_node(op, [source, *grid], [name], name, None, maker.domain)
-                )
-                self._shapes[name] = [*sizes]
-                if math.prod(self._shapes.get(grid[0], [])) > 1:  # A scale for each channel.
-                    nodes[-1].attribute.append(helper.make_attribute("axis", axis))
-                return name
-
-            if maker.input[0] in stored:
-                return converted("DequantizeLinear", expanded(maker.input[0], sizes))
-            return converted("DequantizeLinear", converted("QuantizeLinear", expanded(x, sizes)))
-
+        nodes = list[NodeProto]()
         for node in graph.node:
             if (batch := self._batch(node)) and 0 not in (own := self._shapes[node.input[1]]):
                 is_short = 1 < math.prod(own[:-2]) < math.prod(batch)
                 # Weights in floats are read rightly, if only leading axes repeat them.
                 rest = own[next((i for i, size in enumerate(own) if size > 1), 0) : -2]
-                if is_short and not (node.input[1] in stored and rest == batch[-len(rest) :]):
-                    node.input[1] = in_group(node.input[1], [*batch, *own[-2:]])
+                is_weight = node.input[1] in self._stored
+                if is_short and not (is_weight and rest == batch[-len(rest) :]):
+                    steps = [("Expand", [*batch, *own[-2:]])]
+                    node.input[1] = self._grown(graph, nodes, node.input[1], steps)
                     if node.op_type == "Einsum":
                         a, b, y = _terms(node)
                         node.attribute[0].s = f"{a},{y[:-2]}{b[-2:]}->{y}".encode()
             nodes.append(node)
         _replace_nodes(graph, nodes)
 
-    def flatten_matrices(self, graph: GraphProto) -> None:
-        """Join the last two axes wherever one matrix is spread over several, as positions are.
+    def repeat_operands(self, graph: GraphProto) -> None:
+        """Repeat what is broadcast along an axis of under 8, such as the positions of a few rows.
 
-        At sizes such as [2, 32, 64], QNN exchanges two axes to compute that. A later norm, or a
-        product that broadcasts, then misreads the result. Only what reaches those is changed.
+        If the operand's next axis is a multiple of 8 (of 4, in 16-bit integers), QNN rearranges the
+        result. A later norm, or a product that broadcasts, is then wrong in all rows but the
+        first. Any two axes may end up next to each other, since onnxruntime moves transposes.
         """
         for body in self._padded(graph.node):
-            self.flatten_matrices(body)
-        reaching, nodes = set[str](), []
+            self.repeat_operands(body)
+        reaching, widths, nodes = set[str](), [], list[NodeProto]()
         for node in reversed(graph.node):
-            is_handed_on = node.op_type not in _RESTORING and reaching.intersection(node.output)
-            if is_handed_on or self._misreads_exchanged(node):
+            if self._misreads_rearranged(node):
                 reaching.update(node.input)
-
-        def emit(op: str, x: str, *sizes: int) -> str:
-            nodes.append(self._shaped(graph, op, x, name := self._name(x), sizes))
-            return name
-
+                widths.append(self._shapes.get(node.input[0], [])[-1:])
+            elif node.op_type not in _RESTORING and reaching.intersection(node.output):
+                reaching.update(node.input)
         for node in graph.node:
             is_exposed = node.op_type in _SPREADING and node.output[0] in reaching
-            y = self._shapes.get(node.output[0], []) if is_exposed else []
-            if len(y) < 3 or min(y[-3:]) < 2:
-                nodes.append(node)
-                continue
-            data = node.input[:1] if node.op_type == "Expand" else node.input
-            shapes = [([1] * len(y) + self._shapes.get(name, [0]))[-len(y) :] for name in data]
-            if not all(map(all, [y, *shapes])) or [1, *y[-2:]] not in [x[-3:] for x in shapes]:
-                nodes.append(node)
-                continue
-            for index, shape in enumerate(shapes):
-                x, area = node.input[index], math.prod(shape[-2:])
-                if 1 < area < math.prod(y[-2:]):
-                    x, area = emit("Expand", x, *shape[:-2], *y[-2:]), math.prod(y[-2:])
-                node.input[index] = emit("Reshape", x, *shape[:-2], area)
-            if node.op_type == "Expand":
-                flat = emit("Expand", node.input[0], *y[:-2], math.prod(y[-2:]))
-                nodes.append(self._shaped(graph, "Reshape", flat, node.output[0], y))
-            else:
-                flat = self._name(node.output[0])
-                nodes += [node, self._shaped(graph, "Reshape", flat, node.output[0], y)]
-                node.output[0] = flat
+            if is_exposed and len(y := self._shapes.get(node.output[0], [])) > 2:
+                for index, x in enumerate(node.input[: 1 if node.op_type == "Expand" else None]):
+                    own = self._shapes.get(x, [0])
+                    # A bias or a norm's own scale is safe, and must stay as it is to be fused.
+                    is_bias = node.op_type in ("Add", "Sum") and math.prod(own) in own
+                    is_round = any(size > 4 and size % 4 == 0 for size in own)
+                    if is_round and all(own) and not is_bias and own not in widths:
+                        node.input[index] = self._grown(graph, nodes, x, [*_repeats(own, y)])
+            nodes.append(node)
         _replace_nodes(graph, nodes)
 
-    def _misreads_exchanged(self, node: NodeProto) -> bool:
+    def _misreads_rearranged(self, node: NodeProto) -> bool:
         """onnxruntime fuses a ReduceMean into a norm. A product with one matrix is safe."""
-        if node.op_type == "ReduceMean" or re.search("(Layer|RMS)Normalization", node.op_type):
+        if node.op_type == "ReduceMean" or re.search("(Layer|Lp|RMS)Normalization", node.op_type):
             return True
         if not self._batch(node):
             return False
         a, b = (self._shapes[name][:-2] for name in node.input)
         return a != b and math.prod(b) > 1
+
+    def _grown(
+        self, graph: GraphProto, nodes: list[NodeProto], x: str, steps: Sequence[_Step]
+    ) -> str:
+        """Add to `nodes` the `steps` from `x`. A quantised node still reads a DequantizeLinear."""
+        if not steps:
+            return x
+        rank, maker = len(self._shapes[x]), self._dequantizers.get(x)
+
+        def emit(op: str, *inputs: str, axis: int | None = None) -> str:
+            name, domain = self._name(x), maker.domain if maker and op != "Concat" else None
+            nodes.append(helper.make_node(op, inputs, [name], name, None, domain, axis=axis))
+            return name
+
+        def converted(op: str, source: str, like: NodeProto) -> str:
+            if math.prod(self._shapes.get(like.input[1], [])) == 1:
+                return emit(op, source, *like.input[1:])
+            axis = next((each.i for each in like.attribute if each.name == "axis"), 1)
+            return emit(op, source, *like.input[1:], axis=axis % rank - rank)
+
+        is_weight = maker is not None and maker.input[0] in self._stored
+        y, before = maker.input[0] if maker and is_weight else x, self._shapes[x]
+        for op, sizes in steps:
+            if op == "Concat":
+                axis = next(i for i, size in enumerate(before) if size != sizes[i])
+                y = emit(op, *[y] * sizes[axis], axis=axis)
+            else:
+                nodes.append(self._shaped(graph, op, y, y := self._name(x), sizes))
+            if maker and not is_weight:
+                y = converted("DequantizeLinear", converted("QuantizeLinear", y, maker), maker)
+            before = sizes
+        if maker and is_weight:
+            y = converted("DequantizeLinear", y, maker)
+        if maker:
+            self._dequantizers[y] = nodes[-1]
+        self._shapes[y] = before
+        return y
 
     def _batch(self, node: NodeProto) -> list[int]:
         """The leading axes of a product of matrices. For any other node there are none."""
@@ -215,6 +210,21 @@ class Misreads:
             return []
         batches = [self._shapes[name][:-2] for name in node.input]
         return [*np.broadcast_shapes(*batches)] if all(map(all, batches)) else []
+
+    @cached_property
+    def _stored(self) -> dict[str, int]:
+        return {each.name: each.data_type for each in self._model.graph.initializer}
+
+    @cached_property
+    def _dequantizers(self) -> dict[str, NodeProto]:
+        """Those that can be in a group, by their results. A zero point shows the type too."""
+        return {
+            node.output[0]: node
+            for node in all_nodes(self._model.graph.node)
+            if node.op_type == "DequantizeLinear"
+            and not any(each.name == "block_size" and each.i for each in node.attribute)
+            and not _GROUPED.isdisjoint(map(self._stored.get, node.input[::2]))
+        }
 
     @cached_property
     def _shapes(self) -> dict[str, list[int]]:
@@ -248,6 +258,17 @@ class Misreads:
         name = self._name(y)
         graph.initializer.append(numpy_helper.from_array(np.array(sizes, np.int64), name))
         return helper.make_node(op, [x, name], [y], name)
+
+
+def _repeats(own: Sequence[int], y: Sequence[int]) -> Iterator[_Step]:
+    """The steps that spread the shape `own` over the short axes of `y`. All NPUs have Concat."""
+    full = [1] * (len(y) - len(own)) + [*own]
+    axes = [axis for axis, size in enumerate(y) if full[axis] == 1 < size < 8]
+    if axes and len(own) < len(y):
+        yield "Reshape", [*full]
+    for axis in axes:
+        full[axis] = y[axis]
+        yield "Concat", [*full]
 
 
 def _terms(einsum: NodeProto) -> tuple[str, ...]:

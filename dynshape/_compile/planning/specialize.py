@@ -240,7 +240,7 @@ class _NodeWriter:
             misreads.expand_choices()
         if target.misselects:
             misreads.expand_factors(model.graph)
-            misreads.flatten_matrices(model.graph)
+            misreads.repeat_operands(model.graph)
         if target.misgathers:
             misreads.flatten_indices(model.graph)
 
