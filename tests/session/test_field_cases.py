@@ -141,3 +141,9 @@ def test_unusual_masks(mask):
     check(dynshape.InferenceSession(encoder()), plain(encoder()), feeds)
     feeds = step(3, 2) | {"attention_mask": np.array([mask])}
     check(dynshape.InferenceSession(decoder(), dims={"past": 8, "seq": 4}), plain(decoder()), feeds)
+
+
+def test_a_mean_of_integers_wraps_wherever_onnxruntime_does():
+    source = model("g (int32[n] x) => (y) { y = ReduceMean(x) }")
+    session = dynshape.InferenceSession(source, dims={"n": 8})
+    check(session, plain(source), {"x": np.full(5, 2**30, np.int32)})

@@ -9,7 +9,7 @@ import dynshape
 from dynshape._compile.compiler import Compiler
 from dynshape._session import source_of
 from tests.bundles.test_other_languages import Program
-from tests.models import encoder, plain
+from tests.models import check, encoder, model, plain
 from tests.rules.cases import Case
 from tests.runtime.kit import NO_CPU, OPENVINO, QNN, WEBGPU, need, options
 from tests.tools.test_export import plain_on
@@ -156,6 +156,29 @@ def test_webgpu_gets_the_buckets_of_the_cpu():
 def test_what_is_harmless_needs_no_size_graph(nodes):
     check_positions(session := on(QNN, source := on_sizes(nodes)), source, [3001], 0.03)
     assert size_graph_of(session) is None
+
+
+@pytest.mark.parametrize("dtype", ["int64", "float"])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Gather(t, back)",
+        "y = GatherElements(t, back)",
+        "i = Neg(s)  y = Gather(t, i)",
+        "i = Gather(backwards, r)  y = Gather(t, i)",
+        "u = Gather(t, r)  i = Unsqueeze(back, last)  y = ScatterND(t, i, u)",
+    ],
+)
+def test_sizes_count_from_the_end_of_data(nodes, dtype):
+    source = model(
+        f"""g (float[n] x, {dtype}[12] t) => (y) <int64 zero = {{0}}, int64 one = {{1}}> {{
+        s = Size(x)  r = Range(zero, s, one)  back = Sub(r, s)  {nodes} }}""",
+        backwards=-1 - np.arange(300) % 12,
+        last=np.array([1]),
+    )
+    session = dynshape.InferenceSession(source, None, [need(QNN)], dims={"n": 8}, check=False)
+    table = np.arange(12).astype(np.float32 if dtype == "float" else dtype)
+    check(session, plain(source), {"x": np.zeros(5, np.float32), "t": table}, 1e-3)
 
 
 def test_a_masked_encoder_needs_no_size_graph():

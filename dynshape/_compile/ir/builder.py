@@ -53,6 +53,7 @@ class Builder:
         self.ties: list[Size] = []  # Differences that the graph forces to be zero.
         self.memo: ChainMap[Hashable, Tensor] = ChainMap()
         self.makers: dict[str, Step] = {}
+        self.fed: set[str] = set()  # The inputs of the graph, and those of its subgraphs.
         self.extents: dict[Size, None] = {}  # The size of every axis, in order.
         self.decided: frozenset[str] = frozenset()  # Dims whose sizes chose what is emitted.
         self.unreliable: Origin | None = None
@@ -199,18 +200,15 @@ class Builder:
         return [x for x in facts if isinstance(x, Tensor) and x.name in varying]
 
     def is_on_sizes(self, tensors: Iterable[Fact | None]) -> bool:
-        """Whether these surely follow from sizes and small constants alone."""
-        seen, pending = {x.name for x in self._size_tensors.values()}, [*filter(None, tensors)]
+        """Whether these follow from sizes and constants alone."""
+        seen, pending = set[str](), [x.name for x in tensors if x]
         while pending:
-            if (x := pending.pop()).name in seen:
-                continue
-            seen.add(x.name)
-            if step := self.makers.get(x.name):
-                if step.bodies or step.traits & (Trait.RANDOM | Trait.DEQUANTIZES):
-                    return False
-                pending += step.facts
-            elif not isinstance(x, Tensor) or x.value is None:
+            step = self.makers.get(name := pending.pop())
+            if name in self.fed or (step and step.traits & (Trait.RANDOM | Trait.DEQUANTIZES)):
                 return False
+            new = {*step.reads()} - seen if step else set()
+            pending += new
+            seen |= new
         return True
 
     def literal(self, proto: TensorProto) -> Tensor:

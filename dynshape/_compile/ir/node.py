@@ -181,7 +181,8 @@ class Node:
     def argument(self, like: Tensor, shape: Shape | None = None) -> Tensor:
         """A new input of a `Body`."""
         axes = axes_of(like.axes if shape is None else shape)
-        return Tensor(self.builder.name("argument"), like.dtype, tuple(a.bare for a in axes))
+        self.builder.fed.add(name := self.builder.name("argument"))
+        return Tensor(name, like.dtype, tuple(a.bare for a in axes))
 
     @contextmanager
     def repairing(self, action: str, *sizes: Scalar) -> Iterator[None]:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dynshape._compile.ir.arithmetic import largest, plain_values, whole
+from dynshape._compile.ir.arithmetic import largest, whole
 from dynshape._compile.ir.dependence import Claims
 from dynshape._compile.ir.facts import BOOL, FLOAT64, INT32, INT64, Fact, Tensor, is_native
 from dynshape._compile.ir.program import Program, Step, as_run
@@ -146,8 +146,6 @@ class _Judge:
             self._layered.update(y.name for y in outputs)
         if self._leeway is Leeway.NONE and _is_doubtful(node, [*operands, *outputs]):
             return False
-        if self._leeway is not Leeway.SINGLES and _is_misread(node, inputs):
-            return False
         return is_layer or self._is_harmless(node, operands, outputs[0])
 
     def _is_harmless(self, node: Claims, operands: Sequence[Tensor], y: Tensor) -> bool:
@@ -251,13 +249,6 @@ def _is_doubtful(node: Claims, tensors: Sequence[Tensor]) -> bool:
     is_across = node.op == "Gather" and node.parameters.get("axis")
     is_odd = any(x.dtype == FLOAT64 or x.rank > 4 for x in tensors)
     return is_across or node.op in _PLACING or node.op in _PICKING or is_odd
-
-
-def _is_misread(node: Claims, inputs: Sequence[Tensor]) -> bool:
-    """Whether it may gather integers by a negative index, which QNN takes only as a constant."""
-    if node.op != "Gather" or inputs[0].is_float or plain_values(inputs[1]) is not None:
-        return False
-    return not (span := inputs[1].span) or span[0] < 0
 
 
 def _is_matrix(x: Tensor) -> bool:

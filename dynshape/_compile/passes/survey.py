@@ -148,6 +148,7 @@ class Survey:
         self._walk = Walk(self.builder, self.facts)
         self._walk.unread = self.graph.names.difference(*self.graph.reads, self.graph.outputs)
         self.builder.note(x for x in self.inputs.values() if isinstance(x, Tensor))
+        self.builder.fed.update(x.name for x in self.inputs.values())
         self.builder.suspect_unbounded(self.graph.constants.values())
         self._measure(self.inputs)
         if self.graph.target.calibrated and not self.builder.caches.state:

@@ -47,6 +47,11 @@ def in_range(node: Node, indices: Tensor, sizes: Sequence[Size]) -> Tensor:
         return filled(node, from_the_front(node, indices, sizes), 0)
     if any(map(is_padded, sizes)):
         return from_the_front(node, filled(node, indices, 0), sizes)
+    # QNN counts from the end only for constants, which these are in a frozen model.
+    is_misread = node.builder.target.rounds_integers and not node.is_part
+    is_misread = is_misread and _may_be_negative(indices) and plain_values(indices) is None
+    if is_misread and node.builder.is_on_sizes([indices]):
+        return filled(node, from_the_front(node, indices, sizes), 0)
     span = indices.span
     if span and all(surely_natural(n + int(min(span[0], -span[1] - 1))) for n in sizes):
         return indices
@@ -67,7 +72,8 @@ def _checked_by_size(node: Node, indices: Tensor, size: Size) -> Tensor | None:
             node.require(index, ">=", 0, certain=True, real_only=True)
             node.require(index, "<=", size - 1, certain=True, real_only=True)
         rewritten = np.array(front, object).reshape(indices.value.shape)
-        return node.constant(rewritten, indices.dtype) if is_padded(size) else indices
+        varies = is_padded(size) or scalars(indices)
+        return node.constant(rewritten, indices.dtype) if varies else indices
     if indices.formula is None or not (ends := bounds(indices)) or not surely_natural(ends[0]):
         return None
     shifts = is_padded(indices.formula)  # Then the padding runs past the real end.
@@ -92,10 +98,14 @@ def from_the_front(node: Node, indices: Tensor, sizes: Sequence[Size]) -> Tensor
 
 def not_negative(node: Node, indices: Tensor, size: Size) -> Tensor:
     """`indices` counted from the front of a fixed axis, since an NPU misreads negative ones."""
-    span, ends = indices.span, bounds(indices)
-    if not isinstance(size, int) or (span and span[0] >= 0) or (ends and surely_natural(ends[0])):
+    if not (isinstance(size, int) and _may_be_negative(indices)):
         return indices
     return from_the_front(node, indices, [size]).but(span=(0, size + 1))
+
+
+def _may_be_negative(indices: Tensor) -> bool:
+    span, ends = indices.span, bounds(indices)
+    return not ((span and span[0] >= 0) or (ends and surely_natural(ends[0])))
 
 
 def at_most(node: Node, counts: Tensor, limit: Size, fill: int = 0) -> Tensor:

@@ -247,14 +247,16 @@ def _mean(node: Node, x: Tensor, axes: list[int], keepdims: int = 1) -> Tensor:
             # An export has no fallback, so it fails a request whose sum a device could wrap.
             check_below(node, terms := cast(node, x, INT64), LARGEST_INT32 // count)
             y = total(terms)
-        elif x.dtype.itemsize < 8 or lacks_double or target.release < _SUMS_IN_DOUBLE:
+        elif target.release < _SUMS_IN_DOUBLE:
+            y = total(x)
+        elif x.dtype.itemsize < 8 or lacks_double:
             y = total(cast(node, x, INT64))
         else:  # The halves of the terms add up exactly, so that only the whole sum is rounded.
             terms = cast(node, x, FLOAT64)
             high = node.op("Mul", node.op("Floor", node.op("Div", terms, 2**32)), 2**32)
             y = node.op("Add", total(high), total(node.op("Sub", terms, high)))
         by = node.constant([divisor] if y.rank else divisor, y.dtype)
-        by = by if y.is_float else by.but(span=(1, highest(INT64)))
+        by = by if y.is_float else by.but(span=(1, highest(y.dtype)))
         mean = node.op("Div", y, by)
         if x.is_float and target.portable and target.runs("Abs", "Less", "Where"):
             # That rounds twice. Take the plain quotient wherever it agrees, so did not overflow.
