@@ -198,6 +198,53 @@ def test_quantised_positions_that_rows_share(positions):
     check(on_qnn(source, {"b": 4}), plain(source), {"x": x, "c": c}, tolerance=0.02)
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "t = Transpose<perm = [0, 3, 1, 2]>(x)  v = Conv<strides = [2, 2]>(t, k)",
+        "a = Add(x, c)  t = Transpose<perm = [0, 3, 1, 2]>(a)  v = Conv(t, k)",
+    ],
+)
+def test_a_pointwise_convolution_of_a_low_image_before_a_norm(nodes):
+    source = model(
+        f"g (float[1, 4, n, 64] x, float[n, 64] c) => (y) {{ {nodes} "
+        "u = Transpose<perm = [0, 2, 3, 1]>(v)  y = LayerNormalization(u, w) }",
+        k=(floats(64, 64, 1, 1) - 1) / 8,
+        w=(64,),
+    )
+    feeds = {"x": floats(1, 4, 13, 64), "c": floats(13, 64)}
+    check(on_qnn(source, {"n": 32}), plain(source), feeds, TOLERANCE[QNN])
+
+
+@pytest.mark.parametrize("norm", ["RMSNormalization<axis = 2>", "SimplifiedLayerNormalization"])
+def test_a_narrow_rms_norm(norm):
+    source = model(f"g (float[b, n, 32] x) => (y) {{ y = {norm}(x, w) }}", opset=23, w=(32,))
+    session = on_qnn(source, {"b": 2, "n": 32})
+    check(session, plain(source), {"x": floats(2, 13, 32)}, TOLERANCE[QNN])
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_an_rms_norm_of_an_input_in_8_bits(is_whole):
+    parts = {"p": "Pow(d, two)", "m": "ReduceMean(p, last)", "a": "Add(m, least)", "s": "Sqrt(a)"}
+    parts |= {"r": "Div(one, s)", "z": "Mul(d, r)", "y": "Mul(g, z)"}
+    nodes = "".join(
+        f"{y}f = {node} {y}q = QuantizeLinear({y}f, step, zero) "
+        f"{y} = DequantizeLinear({y}q, step, zero) "
+        for y, node in ({"y": "RMSNormalization(d, g)"} if is_whole else parts).items()
+    )
+    numbers = {"two": 192, "one": 160, "least": 129, "g": np.arange(120, 184)}
+    source = model(
+        "g (uint8[b, n, 64] x) => (y) <float step = {0.03125}, uint8 zero = {128}> { "
+        + "".join(f"{x} = DequantizeLinear({x}q, step, zero) " for x in numbers)
+        + f"d = DequantizeLinear(x, step, zero) {nodes} }}",
+        opset=23,
+        last=np.array([-1]),
+        **{f"{x}q": np.array(value, np.uint8) for x, value in numbers.items()},
+    )
+    x = np.random.default_rng(0).integers(70, 186, (2, 13, 64), np.uint8)
+    check(on_qnn(source, {"b": 2, "n": 32}), plain(source), {"x": x}, tolerance=0.1)
+
+
 @pytest.mark.parametrize("after", ["Identity", "Relu"])
 def test_a_group_norm_in_a_padded_batch(after):
     source = model(

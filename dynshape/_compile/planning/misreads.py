@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from onnx import (
@@ -24,11 +25,21 @@ from dynshape._compile.ir.inference import reads
 from dynshape._model.model import copy_of
 from dynshape._model.traverse import all_nodes, subgraphs
 
-_Step = tuple[str, list[int]]  # An operator, and the shape of its result.
 _GROUPED = {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16}
 _SPREADING = {"Add", "Expand", "Mul", "Sum"}  # QNN runs an Expand as a Mul.
-# QNN hands no rearranged tensor on through these.
-_RESTORING = {"Conv", "Equal", "Greater", "Less", "Softmax"}
+# QNN hands no rearranged tensor on through these, or through a convolution with a window.
+_RESTORING = {"Equal", "Greater", "Less", "Softmax"}
+_SQUARING = {"Pow", "RMSNormalization", "SimplifiedLayerNormalization"}
+_VIEWS = {"DequantizeLinear", "Identity", "QuantizeLinear", "Reshape", "Squeeze", "Unsqueeze"}
+
+
+class _Step(NamedTuple):
+    """A node that reads `copies` of one tensor, and then `constants`."""
+
+    op: str
+    constants: Sequence[Sequence[int]] = ()
+    copies: int = 1
+    axis: int | None = None
 
 
 class Misreads:
@@ -115,42 +126,104 @@ class Misreads:
                 rest = own[next((i for i, size in enumerate(own) if size > 1), 0) : -2]
                 is_weight = node.input[1] in self._stored
                 if is_short and not (is_weight and rest == batch[-len(rest) :]):
-                    steps = [("Expand", [*batch, *own[-2:]])]
-                    node.input[1] = self._grown(graph, nodes, node.input[1], steps)
+                    step = _Step("Expand", [sizes := [*batch, *own[-2:]]])
+                    node.input[1] = self._after(graph, nodes, node.input[1], step)
+                    self._shapes[node.input[1]] = sizes
                     if node.op_type == "Einsum":
                         a, b, y = _terms(node)
                         node.attribute[0].s = f"{a},{y[:-2]}{b[-2:]}->{y}".encode()
             nodes.append(node)
         _replace_nodes(graph, nodes)
 
-    def repeat_operands(self, graph: GraphProto) -> None:
-        """Repeat what is broadcast along an axis of under 8, such as the positions of a few rows.
+    def keep_rows(self, graph: GraphProto) -> None:
+        """Keep QNN from rearranging a tensor that reaches a norm, or a product that broadcasts.
 
-        If the operand's next axis is a multiple of 8 (of 4, in 16-bit integers), QNN rearranges the
-        result. A later norm, or a product that broadcasts, is then wrong in all rows but the
-        first. Any two axes may end up next to each other, since onnxruntime moves transposes.
+        Those are then wrong in all rows but the first. It rearranges the results of a few nodes, if
+        an axis of under 8 comes before a multiple of 8 (of 4, in 16-bit integers).
         """
         for body in self._padded(graph.node):
-            self.repeat_operands(body)
+            self.keep_rows(body)
         reaching, widths, nodes = set[str](), [], list[NodeProto]()
         for node in reversed(graph.node):
             if self._misreads_rearranged(node):
                 reaching.update(node.input)
                 widths.append(self._shapes.get(node.input[0], [])[-1:])
-            elif node.op_type not in _RESTORING and reaching.intersection(node.output):
+            elif reaching.intersection(node.output) and not self._restores(node):
                 reaching.update(node.input)
         for node in graph.node:
-            is_exposed = node.op_type in _SPREADING and node.output[0] in reaching
-            if is_exposed and len(y := self._shapes.get(node.output[0], [])) > 2:
-                for index, x in enumerate(node.input[: 1 if node.op_type == "Expand" else None]):
-                    own = self._shapes.get(x, [0])
-                    # A bias or a norm's own scale is safe, and must stay as it is to be fused.
-                    is_bias = node.op_type in ("Add", "Sum") and math.prod(own) in own
-                    is_round = any(size > 4 and size % 4 == 0 for size in own)
-                    if is_round and all(own) and not is_bias and own not in widths:
-                        node.input[index] = self._grown(graph, nodes, x, [*_repeats(own, y)])
+            y = self._shapes.get(node.output[0], []) if node.output[0] in reaching else []
+            if len(y) > 2 and node.op_type in _SPREADING:
+                self._repeat_operands(graph, nodes, node, widths)
+            elif len(y) == 4 and node.op_type == "Conv":
+                self._skip_lines(graph, nodes, node)
             nodes.append(node)
         _replace_nodes(graph, nodes)
+
+    def flatten_rms_norms(self) -> None:
+        """QNN misreads a batch in an RMS norm of up to 32 channels, or of a quantised input.
+
+        One matrix is safe. QNN also makes that norm of quantised nodes that start with a Pow, but
+        not if the Pow reads a copy.
+        """
+        graph, nodes = self._model.graph, list[NodeProto]()
+        direct = {x.name for x in graph.input}
+        for node in graph.node:
+            x, after = node.input[0] if node.input else "", []
+            if x in direct and node.op_type in _VIEWS:
+                direct.add(node.output[0])
+            shape = self._shapes.get(x, []) if node.op_type in _SQUARING else []
+            is_grouped = x in self._dequantizers
+            is_batch = math.prod(shape[:-2]) > 1 and all(shape)
+            if is_batch and (shape[-1] <= 32 or (is_grouped and x in direct)):
+                if node.op_type == "Pow":
+                    steps = [_Step("Max", copies=2)] if is_grouped else []
+                    node.input[0] = self._after(graph, nodes, x, *steps)
+                elif self._is_plain_norm(node, shape):
+                    for axis in (each for each in node.attribute if each.name == "axis"):
+                        axis.i = -1
+                    step = _Step("Reshape", [[-1, shape[-1]]])
+                    node.input[0], flat = self._after(graph, nodes, x, step), self._name(x)
+                    after = [self._shaped(graph, "Reshape", flat, node.output[0], shape)]
+                    node.output[0] = flat
+            nodes += [node, *after]
+        _replace_nodes(graph, nodes)
+
+    def _is_plain_norm(self, node: NodeProto, shape: Sequence[int]) -> bool:
+        """Whether it spans the last axis alone, with a vector for a scale and no statistics."""
+        axis = next((each.i for each in node.attribute if each.name == "axis"), -1)
+        is_last = axis in (-1, len(shape) - 1)
+        return is_last and len(self._shapes.get(node.input[1], [])) == 1 == len(node.output)
+
+    def _repeat_operands(
+        self, graph: GraphProto, nodes: list[NodeProto], node: NodeProto, widths: list[list[int]]
+    ) -> None:
+        """Repeat what is broadcast along a short axis, such as the positions of a few rows.
+
+        Any axis counts, since onnxruntime moves transposes. A bias or the scale of a norm is safe,
+        and must stay as it is to be fused.
+        """
+        y = self._shapes[node.output[0]]
+        for index, x in enumerate(node.input[: 1 if node.op_type == "Expand" else None]):
+            own = self._shapes.get(x, [0])
+            is_bias = node.op_type in ("Add", "Sum") and math.prod(own) in own
+            is_round = any(size > 4 and size % 4 == 0 for size in own)
+            if is_round and all(own) and not is_bias and own not in widths:
+                node.input[index] = self._after(graph, nodes, x, *_repeats(own, y))
+
+    def _skip_lines(self, graph: GraphProto, nodes: list[NodeProto], conv: NodeProto) -> None:
+        """Let a Slice take the vertical stride of a convolution with no window, in a low image."""
+        form = {each.name: each.ints for each in conv.attribute}
+        strides, x = form.get("strides", [1]), self._shapes.get(conv.input[0], [0] * 4)
+        is_plain = not (self._restores(conv) or any(form.get("pads", ())))
+        has_steps = any(not each.domain and each.version > 9 for each in self._model.opset_import)
+        if is_plain and has_steps and strides[0] > 1 and 1 < x[2] < 8:
+            step = _Step("Slice", [[0], [x[2]], [2], [strides[0]]])
+            conv.input[0], strides[0] = self._after(graph, nodes, conv.input[0], step), 1
+
+    def _restores(self, node: NodeProto) -> bool:
+        if node.op_type == "Conv":
+            return math.prod(self._shapes.get(node.input[1], [])[2:]) > 1
+        return node.op_type in _RESTORING
 
     def _misreads_rearranged(self, node: NodeProto) -> bool:
         """onnxruntime fuses a ReduceMean into a norm. A product with one matrix is safe."""
@@ -161,41 +234,34 @@ class Misreads:
         a, b = (self._shapes[name][:-2] for name in node.input)
         return a != b and math.prod(b) > 1
 
-    def _grown(
-        self, graph: GraphProto, nodes: list[NodeProto], x: str, steps: Sequence[_Step]
-    ) -> str:
+    def _after(self, graph: GraphProto, nodes: list[NodeProto], x: str, *steps: _Step) -> str:
         """Add to `nodes` the `steps` from `x`. A quantised node still reads a DequantizeLinear."""
         if not steps:
             return x
         rank, maker = len(self._shapes[x]), self._dequantizers.get(x)
 
-        def emit(op: str, *inputs: str, axis: int | None = None) -> str:
-            name, domain = self._name(x), maker.domain if maker and op != "Concat" else None
+        def emit(op: str, *inputs: str, domain: str | None = None, axis: int | None = None) -> str:
+            name = self._name(x)
             nodes.append(helper.make_node(op, inputs, [name], name, None, domain, axis=axis))
             return name
 
         def converted(op: str, source: str, like: NodeProto) -> str:
-            if math.prod(self._shapes.get(like.input[1], [])) == 1:
-                return emit(op, source, *like.input[1:])
-            axis = next((each.i for each in like.attribute if each.name == "axis"), 1)
-            return emit(op, source, *like.input[1:], axis=axis % rank - rank)
+            axis = next((each.i for each in like.attribute if each.name == "axis"), 1) % rank - rank
+            by_channel = math.prod(self._shapes.get(like.input[1], [])) > 1
+            grid, domain = like.input[1:], like.domain or None
+            return emit(op, source, *grid, domain=domain, axis=axis if by_channel else None)
 
         is_weight = maker is not None and maker.input[0] in self._stored
-        y, before = maker.input[0] if maker and is_weight else x, self._shapes[x]
-        for op, sizes in steps:
-            if op == "Concat":
-                axis = next(i for i, size in enumerate(before) if size != sizes[i])
-                y = emit(op, *[y] * sizes[axis], axis=axis)
-            else:
-                nodes.append(self._shaped(graph, op, y, y := self._name(x), sizes))
+        y = maker.input[0] if maker and is_weight else x
+        for step in steps:
+            constants = (self._constant(graph, x, each) for each in step.constants)
+            y = emit(step.op, *[y] * step.copies, *constants, axis=step.axis)
             if maker and not is_weight:
                 y = converted("DequantizeLinear", converted("QuantizeLinear", y, maker), maker)
-            before = sizes
         if maker and is_weight:
             y = converted("DequantizeLinear", y, maker)
         if maker:
             self._dequantizers[y] = nodes[-1]
-        self._shapes[y] = before
         return y
 
     def _batch(self, node: NodeProto) -> list[int]:
@@ -218,9 +284,11 @@ class Misreads:
     @cached_property
     def _dequantizers(self) -> dict[str, NodeProto]:
         """Those that can be in a group, by their results. A zero point shows the type too."""
+        graph = self._model.graph
         return {
             node.output[0]: node
-            for node in all_nodes(self._model.graph.node)
+            for scope in (graph, *self._padded(all_nodes(graph.node)))
+            for node in scope.node
             if node.op_type == "DequantizeLinear"
             and not any(each.name == "block_size" and each.i for each in node.attribute)
             and not _GROUPED.isdisjoint(map(self._stored.get, node.input[::2]))
@@ -255,9 +323,13 @@ class Misreads:
     def _shaped(
         self, graph: GraphProto, op: str, x: str, y: str, sizes: Sequence[int]
     ) -> NodeProto:
-        name = self._name(y)
-        graph.initializer.append(numpy_helper.from_array(np.array(sizes, np.int64), name))
+        name = self._constant(graph, y, sizes)
         return helper.make_node(op, [x, name], [y], name)
+
+    def _constant(self, graph: GraphProto, like: str, sizes: Sequence[int]) -> str:
+        name = self._name(like)
+        graph.initializer.append(numpy_helper.from_array(np.array(sizes, np.int64), name))
+        return name
 
 
 def _repeats(own: Sequence[int], y: Sequence[int]) -> Iterator[_Step]:
@@ -265,10 +337,9 @@ def _repeats(own: Sequence[int], y: Sequence[int]) -> Iterator[_Step]:
     full = [1] * (len(y) - len(own)) + [*own]
     axes = [axis for axis, size in enumerate(y) if full[axis] == 1 < size < 8]
     if axes and len(own) < len(y):
-        yield "Reshape", [*full]
+        yield _Step("Reshape", [full])
     for axis in axes:
-        full[axis] = y[axis]
-        yield "Concat", [*full]
+        yield _Step("Concat", copies=y[axis], axis=axis)
 
 
 def _terms(einsum: NodeProto) -> tuple[str, ...]:

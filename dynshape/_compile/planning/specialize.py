@@ -240,7 +240,8 @@ class _NodeWriter:
             misreads.expand_choices()
         if target.misselects:
             misreads.expand_factors(model.graph)
-            misreads.repeat_operands(model.graph)
+            misreads.keep_rows(model.graph)
+            misreads.flatten_rms_norms()
         if target.misgathers:
             misreads.flatten_indices(model.graph)
 
