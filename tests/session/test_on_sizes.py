@@ -181,6 +181,43 @@ def test_sizes_count_from_the_end_of_data(nodes, dtype):
     check(session, plain(source), {"x": np.zeros(5, np.float32), "t": table}, 1e-3)
 
 
+def test_data_counts_from_the_end_of_integers_that_follow_from_sizes():
+    source = Case("int64[n] i", "s = Size(i)  t = Mul(s, [1, 2, 3, 4])  y = Gather(t, i)").model
+    source = source.SerializeToString()
+    check(on(QNN, source, {"n": 8}), plain(source), {"i": np.array([-1, 0, -4, 3, -2])})
+
+
+@pytest.mark.parametrize(
+    ("nodes", "way"),
+    [
+        *(("y = Div(x, large)", way) for way in ("alone", "merged", "exported")),
+        ("a = Expand(large, [4])  b = Neg(a)  y = Div(x, b)", "alone"),
+        ("a = Pow(f, 20.5)  y = Div(x, a)", "alone"),
+        ("a = Mul(large, [0.0, 1.0, 0.0, 0.0])  b = Add(x, a)  y = ArgMax<axis=-1>(b)", "merged"),
+        ("c = Less(x, 0.0)  a = Where(c, large, x)  y = Greater(a, 1.0)", "alone"),
+    ],
+)
+def test_a_size_that_is_too_large_for_a_half_may_meet_data(nodes, way, tmp_path):
+    nodes = f"s = Shape<start=1,end=2>(x)  f = Cast<to=1>(s)  large = Mul(f, 1e5)  {nodes}"
+    source = Case("float[b,n,4] x", nodes, outputs="y").model.SerializeToString()
+    dims = {"b": 2, "n": 8}
+    session = dynshape.InferenceSession(
+        source, None, [need(QNN)], dims=dims, check=False, merge=way == "merged"
+    )
+    if way == "exported":
+        dynshape.export(source, tmp_path / "out.onnx", dims=dims)
+        session = plain_on(QNN, tmp_path / "out.onnx")
+    feeds = {"x": np.arange(-10, 10, dtype=np.float32).reshape(1, 5, 4)}
+    got, expected = (each.run(None, feeds) for each in (session, plain(source)))
+    np.testing.assert_allclose(got, expected, 2e-3, 1e-10)
+
+
+@pytest.mark.parametrize("nodes", ["a = Neg(total)", "a = Pow(total, 0.7)", "a = ReduceSum(keys)"])
+def test_a_division_by_a_small_size_stays_on_the_device(nodes):
+    source = on_sizes(f"{nodes}  k = Div(x, a)")
+    check_positions(on(QNN, source), source, [38])
+
+
 def test_a_masked_encoder_needs_no_size_graph():
     session = on(QNN, encoder(), dims := {"batch_size": 2, "sequence_length": 16})
     assert size_graph_of(session, dims) is None

@@ -18,12 +18,12 @@ import numpy as np
 
 from dynshape._compile.ir.arithmetic import largest, whole
 from dynshape._compile.ir.dependence import Claims
-from dynshape._compile.ir.facts import BOOL, FLOAT64, INT32, INT64, Fact, Tensor, is_native
+from dynshape._compile.ir.facts import BOOL, FLOAT32, FLOAT64, INT32, INT64, Fact, Tensor, is_native
 from dynshape._compile.ir.program import Program, Step, as_run
 from dynshape._compile.ir.registry import Trait
 from dynshape._compile.passes.magnitudes import Magnitudes
 from dynshape._compile.passes.weights import Weights
-from dynshape._plan.values import EXACT_IN_SINGLE
+from dynshape._plan.values import EXACT_IN_SINGLE, Origin
 from dynshape._sizes import Expr, Scalar
 
 _LEAST_HALF, _LARGEST_HALF = 2**-14, 65504
@@ -42,6 +42,8 @@ _CASTS = {"Cast", "CastLike"}
 _COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _ON_WHOLE_NUMBERS = _COMPARISONS | {"Add", "And", "Mul", "Not", "Or", "Sub", "Xor"}
 _JUMPING = _COMPARISONS | _CASTS | {"Ceil", "Div", "Floor", "Mod", "OneHot", "Round", "Sign"}
+_MISREADING = _COMPARISONS | {"ArgMax", "ArgMin", "Div", "IsNaN", "Sign", "TopK"}
+_KEEPING_LARGE = _CASTS | {"Add", "Div", "Mul", "Sub", "Sum"}
 _SCALING = {"Div", "Mul", "Reciprocal", "Sqrt"}
 _LAYERS = {"Conv", "Einsum", "Gemm", "MatMul", "Resize"}
 _AFTER_LAYERS = _LAYERS | {"Add", "Erf", "Gelu", "LayerNormalization", "Mul", "Sigmoid", "Tanh"}
@@ -86,6 +88,17 @@ def spoilt(
     found = {*_Judge(program.alone or program, weights, bucket, leeway).spoilt(unrounded)}
     origins = {step.origin for step in found if program.alone}
     return [step for step in steps if step in found or step.origin in origins]
+
+
+def overwhelmed(
+    program: Program, weights: Weights, bucket: Mapping[str, int]
+) -> dict[Origin, dict[int, bool]]:
+    """The operands of nodes on data that may get, from sizes, a float too large for a half.
+
+    QNN rounds such a constant to infinity, but these nodes take one that it is fed for a NaN.
+    Each operand comes with whether a bound shows that, or none is known.
+    """
+    return dict(_Judge(program.alone or program, weights, bucket, Leeway.NONE).overwhelmed())
 
 
 def on_sizes(program: Program) -> list[Step]:
@@ -133,6 +146,27 @@ class _Judge:
             made = (self._program.tensors.get(name) for name in step.outputs if name in unrounded)
             if not harmless[node] or any(isinstance(y, Tensor) and y.is_float for y in made):
                 yield step
+
+    def overwhelmed(self) -> Iterator[tuple[Origin, dict[int, bool]]]:
+        program, data, large = self._program, _data(self._program), set[str]()
+        sizes = {x.name for x in program.size_inputs}
+        fed = sizes.union(*(step.outputs for step in self.spoilt(())))
+        sized = sizes.union(*(step.outputs for step in on_sizes(program))) - self._layered
+        for step in program.steps:
+            node, suspects = step.claims, dict[int, bool]()
+            is_misreading = node.op in _MISREADING and not data.isdisjoint(step.outputs)
+            for index, x in enumerate(node.inputs):
+                if not (isinstance(x, Tensor) and x.dtype == FLOAT32):
+                    continue
+                least, most, _ = self._numbers(x) if x.name in sized else _FLAGS
+                if is_unknown := most == math.inf and least <= _LARGEST_HALF:  # So not followed.
+                    most = self._magnitudes.of(x) if is_misreading else 0
+                if x.name in large or (most > _LARGEST_HALF and (is_unknown or x.name in fed)):
+                    suspects[index] = not is_unknown
+            if suspects and is_misreading and (node.op != "Div" or 1 in suspects):
+                yield step.origin, suspects
+            elif suspects and (_moves(node) or node.op in _KEEPING_LARGE):
+                large.update(y.name for y in node.outputs if y)
 
     def _follow(self, node: Claims) -> bool:
         """Note the bounds of a node's results, and return whether it is harmless."""

@@ -10,19 +10,23 @@ from dataclasses import replace
 from onnx import TensorProto
 from onnx.helper import np_dtype_to_tensor_dtype
 
-from dynshape._compile.ir.facts import FLOAT64, is_native
+from dynshape._compile.ir.facts import FLOAT32, FLOAT64, is_native
 from dynshape._compile.ir.program import Body, Step, as_run, live
 from dynshape._compile.ir.repairs import for_the_cpu
 from dynshape._compile.passes import Graph, Program, Tensor
-from dynshape._compile.passes.rounding import spoilt
+from dynshape._compile.passes.rounding import overwhelmed, spoilt
 from dynshape._compile.planning.off_device import left_to_cpu
+from dynshape._compile.rules.qdq.writer import Writer
 from dynshape._sizes import Point, at_bucket, product
+
+_INFINITE_HALF = 2**16
 
 
 def split(
     graph: Graph, program: Program, bucket: Mapping[str, int]
 ) -> tuple[Program, Program | None]:
     """What is left for the device, and the size graph if there is one."""
+    program = sparing(graph, program, bucket)
     results = at_risk(graph, program, bucket)
     # An output passes from the CPU through no node, since even a copy may round or narrow it.
     sizes = {x.name for x in program.size_inputs} | program.merged_sizes
@@ -36,8 +40,35 @@ def split(
     read = {name: y for name, y in results.items() if name in rest.needed}
     rest = replace(rest, inputs={**rest.inputs, **read, **ports})
     if any(y.dtype == FLOAT64 for y in read.values()):  # QNN takes doubles, but not as inputs.
-        rest = replace(rest, off_device=_on_doubles(rest))
+        rest = replace(rest, off_device=rest.off_device | _on_doubles(rest))
     return rest, computing(program, read | returned)
+
+
+def sparing(graph: Graph, program: Program, bucket: Mapping[str, int]) -> Program:
+    """`program`, in which no node misreads a size that is too large for a half.
+
+    The device clips it as it does a constant, unless the graph is portable. That still loses a
+    quotient, so the CPU divides. It does not compare, since ties break on the way from the device.
+    """
+    if not (graph.can_leave_to_cpu and (found := overwhelmed(program, graph.weights, bucket))):
+        return program
+    is_portable = graph.target.portable
+    left = {node for node, x in found.items() if node.op == "Div" and (x[1] or is_portable)}
+    clipped = {} if is_portable else {node: found[node] for node in found.keys() - left}
+    writer = Writer(program, graph.target, graph.opsets[""], Point(bucket))
+    low, high = (writer.constant(end, FLOAT32) for end in (-_INFINITE_HALF, _INFINITE_HALF))
+    for step in program.steps:
+        inputs = [*step.inputs]
+        for index in clipped.get(step.origin, ()) if step.op == step.origin.op else ():
+            above = writer.add(step, "Max", inputs[index], low)
+            inputs[index] = writer.add(step, "Min", above, high)
+        writer.steps.append(step if inputs == [*step.inputs] else replace(step, inputs=inputs))
+
+    def marked(each: Program) -> Program:
+        own = frozenset(step for step in each.steps if step.origin in left)
+        return replace(each, off_device=own, alone=each.alone and marked(each.alone))
+
+    return marked(writer.program(writer.steps))
 
 
 def at_risk(graph: Graph, program: Program, bucket: Mapping[str, int]) -> dict[str, Tensor]:
@@ -56,8 +87,8 @@ def at_risk(graph: Graph, program: Program, bucket: Mapping[str, int]) -> dict[s
 
 
 def read_by_cpu(graph: Graph, program: Program) -> set[str]:
-    """The outputs, and the operands of nodes that the provider refuses."""
-    left = left_to_cpu(graph, program)
+    """The outputs, and the operands of nodes that the provider refuses or is spared."""
+    left = left_to_cpu(graph, program) | {step.origin for step in program.off_device}
     operands = (x for step in program.steps if step.origin in left for x in step.claims.inputs if x)
     return {x.name for x in (*operands, *program.outputs.values())}
 

@@ -21,7 +21,7 @@ from dynshape._compile.ir.repairs import linear
 from dynshape._compile.passes import Graph, Program, Static, Tensor
 from dynshape._compile.passes.rounding import Leeway, on_sizes, spoilt
 from dynshape._compile.planning.cases import AnalysedCase
-from dynshape._compile.planning.size_graph import at_risk, computing, given, read_by_cpu
+from dynshape._compile.planning.size_graph import at_risk, computing, given, read_by_cpu, sparing
 from dynshape._compile.planning.specialize import size_model
 from dynshape._compile.rules.qdq.writer import Writer
 from dynshape._errors import UnsafePaddingError
@@ -69,8 +69,10 @@ class _Table(NamedTuple):
 def with_tables(case: AnalysedCase, bucket: Mapping[str, int]) -> AnalysedCase:
     """A case of one stage, for this bucket alone. Raises if a device could spoil its answer."""
     graph, (stage,) = case.graph, case.analysis.statics
-    if not (results := at_risk(graph, stage.program, bucket)):
+    spared = sparing(graph, stage.program, bucket)
+    if not (results := at_risk(graph, spared, bucket)) and spared is stage.program:
         return case
+    stage = replace(stage, program=spared)
     tables = {y: table for y in results.values() if (table := _table(graph, stage, y, bucket))}
     program = _looking_up(graph, stage.program, tables, bucket)
     program = _kept_safe(graph, stage.program, program, {y.name for y in tables}, bucket)
@@ -199,7 +201,7 @@ def _kept_safe(
     at_fault = left(Leeway.HALVES if graph.target.saturates else Leeway.SINGLES)
     if graph.can_leave_to_cpu and {*at_fault.values()} <= {*program.steps}:  # In no subgraph.
         kept, _ = live(on_sizes(program), left(Leeway.HALVES, read_by_cpu(graph, original)))
-        program = replace(program, off_device=frozenset(kept))
+        program = replace(program, off_device=program.off_device.union(kept))
         # An export for any provider may also meet one that takes steps of any shape.
         at_fault = left(Leeway.SINGLES) if graph.target.portable else {}
     if step := next(iter(at_fault.values()), None):
