@@ -18,7 +18,7 @@ import numpy as np
 
 from dynshape._compile.ir.arithmetic import largest, whole
 from dynshape._compile.ir.dependence import Claims
-from dynshape._compile.ir.facts import BOOL, FLOAT32, FLOAT64, INT32, INT64, Fact, Tensor, is_native
+from dynshape._compile.ir.facts import BOOL, FLOAT64, INT32, INT64, Fact, Tensor, is_native
 from dynshape._compile.ir.program import Program, Step, as_run
 from dynshape._compile.ir.registry import Trait
 from dynshape._compile.passes.magnitudes import Magnitudes
@@ -156,7 +156,7 @@ class _Judge:
             node, suspects = step.claims, dict[int, bool]()
             is_misreading = node.op in _MISREADING and not data.isdisjoint(step.outputs)
             for index, x in enumerate(node.inputs):
-                if not (isinstance(x, Tensor) and x.dtype == FLOAT32):
+                if not (isinstance(x, Tensor) and _is_single(x)):
                     continue
                 least, most, _ = self._numbers(x) if x.name in sized else _FLAGS
                 if is_unknown := most == math.inf and least <= _LARGEST_HALF:  # So not followed.

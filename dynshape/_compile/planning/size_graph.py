@@ -4,13 +4,14 @@ They make up its *size graph*, which the CPU runs on the size inputs. The static
 results as further inputs, so it has the very numbers that onnxruntime folds into a frozen model.
 """
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from onnx import TensorProto
 from onnx.helper import np_dtype_to_tensor_dtype
 
-from dynshape._compile.ir.facts import FLOAT32, FLOAT64, is_native
+from dynshape._compile.ir.facts import FLOAT64, is_native
 from dynshape._compile.ir.program import Body, Step, as_run, live
 from dynshape._compile.ir.repairs import for_the_cpu
 from dynshape._compile.passes import Graph, Program, Tensor
@@ -18,8 +19,6 @@ from dynshape._compile.passes.rounding import overwhelmed, spoilt
 from dynshape._compile.planning.off_device import left_to_cpu
 from dynshape._compile.rules.qdq.writer import Writer
 from dynshape._sizes import Point, at_bucket, product
-
-_INFINITE_HALF = 2**16
 
 
 def split(
@@ -55,11 +54,14 @@ def sparing(graph: Graph, program: Program, bucket: Mapping[str, int]) -> Progra
     is_portable = graph.target.portable
     left = {node for node, x in found.items() if node.op == "Div" and (x[1] or is_portable)}
     clipped = {} if is_portable else {node: found[node] for node in found.keys() - left}
+    facts = ((step.origin, step.claims.inputs[:1]) for step in (program.alone or program).steps)
+    types = {node: x.dtype for node, first in facts for x in first if isinstance(x, Tensor)}
     writer = Writer(program, graph.target, graph.opsets[""], Point(bucket))
-    low, high = (writer.constant(end, FLOAT32) for end in (-_INFINITE_HALF, _INFINITE_HALF))
     for step in program.steps:
         inputs = [*step.inputs]
         for index in clipped.get(step.origin, ()) if step.op == step.origin.op else ():
+            dtype = types[step.origin]
+            low, high = (writer.constant(end, dtype) for end in (-math.inf, math.inf))
             above = writer.add(step, "Max", inputs[index], low)
             inputs[index] = writer.add(step, "Min", above, high)
         writer.steps.append(step if inputs == [*step.inputs] else replace(step, inputs=inputs))
