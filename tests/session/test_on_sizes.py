@@ -192,6 +192,7 @@ def test_data_counts_from_the_end_of_integers_that_follow_from_sizes():
     [
         *(("y = Div(x, large)", way) for way in ("alone", "merged", "exported")),
         ("a = Expand(large, [4])  b = Neg(a)  y = Div(x, b)", "alone"),
+        ("a = Mul(f, 4000.0)  y = Div(x, a)", "merged"),
         ("a = Pow(f, 20.5)  y = Div(x, a)", "alone"),
         ("a = Mul(large, [0.0, 1.0, 0.0, 0.0])  b = Add(x, a)  y = ArgMax<axis=-1>(b)", "merged"),
         ("a = Cast<to=10>(large)  b = Cast<to=10>(x)  y = Less(b, a)", "merged"),
