@@ -76,6 +76,21 @@ def test_requests_are_packed_in_groups(tmp_path):
     assert set(outside_groups(tmp_path)) == {"Where"}  # On the CPU, a softmax takes its -inf.
 
 
+def test_the_mask_of_a_shared_run_is_in_a_group(tmp_path):
+    source = model(
+        f"g (float[b, 1, n] x) => (y) <{STEP}> {{ {pair('x', 'd')} s = Sigmoid(d) {pair('s', 'h')}"
+        f"{pair('w', 'k')} c = Conv<pads = [1, 1]>(h, k) {pair('c', 'y')} }}",
+        w=(1, 1, 3),
+    )
+    dims = {"b": 2, "n": 8}
+    session = dynshape.InferenceSession(source, dims=dims, merge=True, dump_dir=tmp_path)
+    many = [{"x": floats(1, 1, n)} for n in (7, 6)]
+    for feeds, got in zip(many, session.run_many(None, many), strict=True):
+        assert_same(got, plain(source).run(None, feeds), tolerance=0.051)
+    assert [bucket.runs for bucket in session.stats().buckets] == [1]
+    assert not outside_groups(tmp_path)
+
+
 def test_a_large_image_is_tiled():
     source = qdq("convolutions", 8)
     session = dynshape.InferenceSession(source, dims={"h": 16, "w": 16})

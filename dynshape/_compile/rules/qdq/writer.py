@@ -28,7 +28,8 @@ class Writer:
         self.steps: list[Step] = []
         self.grids: dict[str, Grid] = {}  # Each tensor that is known to lie on one.
         self.dequantized: set[str] = set()  # Also those with a scale for each channel.
-        self.in_model = {fact.name for fact in program.facts.values()}
+        own = (program.alone or program).facts  # A merged graph has facts of inner tensors too.
+        self.in_model = {fact.name for name, fact in program.facts.items() if name in own}
         self._program, self._point = program, point
         self._constants = {each.name: each for each in program.size_tensors}
         self.makers = {name: step for step in nested(program.steps) for name in step.outputs}
