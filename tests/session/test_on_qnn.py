@@ -245,6 +245,21 @@ def test_an_rms_norm_of_an_input_in_8_bits(is_whole):
     check(on_qnn(source, {"b": 2, "n": 32}), plain(source), {"x": x}, tolerance=0.1)
 
 
+def test_a_tanh_of_16_positions_in_16_bits():
+    def grid(x, by="fine"):
+        return f"{x}q = QuantizeLinear({x}, {by}, zero) {x}d = DequantizeLinear({x}q, {by}, zero)"
+
+    source = model(
+        "g (float[1, n, 64] x) => (yd) <uint16 zero = {32768}> "
+        f"{{ {grid('x', 'step')} t = Tanh(xd) {grid('t')} y = ReduceMax(td, one) {grid('y')} }}",
+        opset=21,
+        step=np.float32(2**-13),
+        fine=np.float32(2**-15),
+        one=np.array([1]),
+    )
+    check(on_qnn(source, {"n": 16}), plain(source), {"x": floats(1, 11, 64) - 2}, tolerance=0.002)
+
+
 @pytest.mark.parametrize("after", ["Identity", "Relu"])
 def test_a_group_norm_in_a_padded_batch(after):
     source = model(

@@ -25,7 +25,8 @@ from dynshape._compile.ir.inference import reads
 from dynshape._model.model import copy_of
 from dynshape._model.traverse import all_nodes, subgraphs
 
-_GROUPED = {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16}
+_WIDE = {TensorProto.INT16, TensorProto.UINT16}
+_GROUPED = {TensorProto.INT8, TensorProto.UINT8, *_WIDE}
 _SPREADING = {"Add", "Expand", "Mul", "Sum"}  # QNN runs an Expand as a Mul.
 # QNN hands no rearranged tensor on through these, or through a convolution with a window.
 _RESTORING = {"Equal", "Greater", "Less", "Softmax"}
@@ -168,25 +169,45 @@ class Misreads:
         graph, nodes = self._model.graph, list[NodeProto]()
         direct = {x.name for x in graph.input}
         for node in graph.node:
-            x, after = node.input[0] if node.input else "", []
+            x = node.input[0] if node.input else ""
             if x in direct and node.op_type in _VIEWS:
                 direct.add(node.output[0])
             shape = self._shapes.get(x, []) if node.op_type in _SQUARING else []
             is_grouped = x in self._dequantizers
             is_batch = math.prod(shape[:-2]) > 1 and all(shape)
             if is_batch and (shape[-1] <= 32 or (is_grouped and x in direct)):
-                if node.op_type == "Pow":
-                    steps = [_Step("Max", copies=2)] if is_grouped else []
-                    node.input[0] = self._after(graph, nodes, x, *steps)
-                elif self._is_plain_norm(node, shape):
+                if node.op_type != "Pow" and self._is_plain_norm(node, shape):
                     for axis in (each for each in node.attribute if each.name == "axis"):
                         axis.i = -1
-                    step = _Step("Reshape", [[-1, shape[-1]]])
-                    node.input[0], flat = self._after(graph, nodes, x, step), self._name(x)
-                    after = [self._shaped(graph, "Reshape", flat, node.output[0], shape)]
-                    node.output[0] = flat
-            nodes += [node, *after]
+                    self._run_at(nodes, node, [-1, shape[-1]])
+                    continue
+                if node.op_type == "Pow" and is_grouped:
+                    node.input[0] = self._after(graph, nodes, x, _Step("Max", copies=2))
+            nodes.append(node)
         _replace_nodes(graph, nodes)
+
+    def fold_tanhs(self) -> None:
+        """In 16-bit integers, QNN misplaces the elements of a Tanh of one matrix with 16 lines."""
+        graph, nodes = self._model.graph, list[NodeProto]()
+        for node in graph.node:
+            maker = self._dequantizers.get(node.input[0]) if node.op_type == "Tanh" else None
+            is_wide = maker and self._stored.get(maker.input[-1]) in _WIDE
+            shape = self._shapes.get(node.input[0], []) if is_wide else []
+            if 16 in shape and all(shape) and (1 in shape or len(shape) == 2):
+                self._run_at(nodes, node, [8, 2, -1])
+            else:
+                nodes.append(node)
+        _replace_nodes(graph, nodes)
+
+    def _run_at(self, nodes: list[NodeProto], node: NodeProto, sizes: Sequence[int]) -> None:
+        """Add to `nodes` a node that keeps its operand's shape, with a Reshape on each side."""
+        graph, x, y = self._model.graph, node.input[0], node.output[0]
+        if (maker := self._dequantizers.get(x)) and self._is_by_channel(maker):
+            nodes.append(node)  # Its scales would lose their axis.
+            return
+        node.input[0] = self._after(graph, nodes, x, _Step("Reshape", [sizes]))
+        node.output[0] = self._name(y)
+        nodes += [node, self._shaped(graph, "Reshape", node.output[0], y, self._shapes[x])]
 
     def _is_plain_norm(self, node: NodeProto, shape: Sequence[int]) -> bool:
         """Whether it spans the last axis alone, with a vector for a scale and no statistics."""
@@ -247,9 +268,8 @@ class Misreads:
 
         def converted(op: str, source: str, like: NodeProto) -> str:
             axis = next((each.i for each in like.attribute if each.name == "axis"), 1) % rank - rank
-            by_channel = math.prod(self._shapes.get(like.input[1], [])) > 1
-            grid, domain = like.input[1:], like.domain or None
-            return emit(op, source, *grid, domain=domain, axis=axis if by_channel else None)
+            form = axis if self._is_by_channel(like) else None
+            return emit(op, source, *like.input[1:], domain=like.domain or None, axis=form)
 
         is_weight = maker is not None and maker.input[0] in self._stored
         y = maker.input[0] if maker and is_weight else x
@@ -263,6 +283,9 @@ class Misreads:
         if maker:
             self._dequantizers[y] = nodes[-1]
         return y
+
+    def _is_by_channel(self, dequantizer: NodeProto) -> bool:
+        return math.prod(self._shapes.get(dequantizer.input[1], [])) > 1
 
     def _batch(self, node: NodeProto) -> list[int]:
         """The leading axes of a product of matrices. For any other node there are none."""

@@ -242,6 +242,7 @@ class _NodeWriter:
             misreads.expand_factors(model.graph)
             misreads.keep_rows(model.graph)
             misreads.flatten_rms_norms()
+            misreads.fold_tanhs()
         if target.misgathers:
             misreads.flatten_indices(model.graph)
 
