@@ -31,9 +31,8 @@ class Target:
 
     is_inexact: bool = False  # Its arithmetic may differ from the CPU's, if only in a last bit.
     saturates: bool = False  # It computes in half precision, with no infinity.
-    misgathers: bool = False  # It gathers wrongly, with no error, along the last axis but one.
     mispads: bool = False  # Some forms of Pad, and of a MaxPool's border, are silently wrong.
-    misselects: bool = False  # At some sizes it misreads a broadcast, with no error.
+    misreads: bool = False  # At some shapes it gathers or broadcasts wrongly, with no error.
     misscales: bool = False  # Its Resize takes the ratio of the sizes for the scale.
     turns_outputs: bool = True  # It can transpose a tensor that the graph also returns.
     rounds_integers: bool = False  # Its integers have 32 bits and no Neg, and may be rounded.
@@ -64,4 +63,4 @@ class Target:
 
 
 # For a graph whose provider is not known: every workaround that changes no answer.
-ANY_PROVIDER = Target(misgathers=True, mispads=True, misselects=True, turns_outputs=False)
+ANY_PROVIDER = Target(mispads=True, misreads=True, turns_outputs=False)

@@ -490,3 +490,16 @@ def test_frames_are_gathered_from_a_signal_that_is_long_only_in_its_bucket(nodes
     session = dynshape.InferenceSession(source, options(NO_CPU), [need(QNN)], **keywords)
     feeds = {"x": floats(3, 1000), "at": np.arange(0, 960, 8).reshape(60, 2)}
     np.testing.assert_allclose(session.run(None, feeds), plain(source).run(None, feeds), atol=5e-3)
+
+
+@pytest.mark.parametrize("merge", [False, True])
+def test_one_large_divisor_becomes_a_vector_in_a_batch(merge):
+    source = model(
+        "g (float[b, n, 4] x) => (y) { m = ReduceSum(x, axes) y = Div(x, m) }",
+        axes=np.array([1, 2]),
+    )
+    keywords = {"dims": {"b": 2, "n": 64}, "merge": merge, "check": False}
+    session = dynshape.InferenceSession(source, options(NO_CPU), [need(QNN)], **keywords)
+    for factor in (1, 150):
+        feeds = {"x": np.full((1, 50, 4), factor, np.float32)}
+        np.testing.assert_allclose(session.run(None, feeds), plain(source).run(None, feeds), 0.01)

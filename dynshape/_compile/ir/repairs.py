@@ -282,7 +282,7 @@ def gathered(node: Node, x: Tensor, axis: int, source: Size, new: Axis) -> Tenso
                 source = clamp(source, 0, at_bucket(x.shape[axis]) - 1)
             indices = node.builder.vector(source, [new], INT32)
             axes = [*x.axes[:axis], new, *x.axes[axis + 1 :]]
-            risky = node.builder.target.misgathers and x.rank > 2
+            risky = node.builder.target.misreads and x.rank > 2
             if risky and all(min(typical(at_bucket(n))) > 0 for n in (*x.shape, new.size)):
                 # onnxruntime may transpose any axis to the last but one, but not through this view.
                 outer, inner = product(x.shape[:axis]), product(x.shape[axis + 1 :])

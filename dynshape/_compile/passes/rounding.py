@@ -98,9 +98,7 @@ def overwhelmed(
     QNN rounds such a constant to infinity, but these nodes take one that it is fed for a NaN.
     Each operand comes with whether a bound shows that, or none is known.
     """
-    # Merging makes a vector of one divisor, and QNN then takes a subnormal reciprocal for 0.
-    limit = 1 / _LEAST_HALF if program.alone else _LARGEST_HALF
-    return dict(_Judge(program.alone or program, weights, bucket, Leeway.NONE).overwhelmed(limit))
+    return dict(_Judge(program.alone or program, weights, bucket, Leeway.NONE).overwhelmed())
 
 
 def on_sizes(program: Program) -> list[Step]:
@@ -149,7 +147,7 @@ class _Judge:
             if not harmless[node] or any(isinstance(y, Tensor) and y.is_float for y in made):
                 yield step
 
-    def overwhelmed(self, limit: float) -> Iterator[tuple[Origin, dict[int, bool]]]:
+    def overwhelmed(self) -> Iterator[tuple[Origin, dict[int, bool]]]:
         program, data, large = self._program, _data(self._program), set[str]()
         sizes = {x.name for x in program.size_inputs}
         fed = sizes.union(*(step.outputs for step in self.spoilt(())))
@@ -161,9 +159,9 @@ class _Judge:
                 if not (isinstance(x, Tensor) and _is_single(x)):
                     continue
                 least, most, _ = self._numbers(x) if x.name in sized else _FLAGS
-                if is_unknown := most == math.inf and least <= limit:  # So it is not followed.
+                if is_unknown := most == math.inf and least <= _LARGEST_HALF:  # Not followed.
                     most = self._magnitudes.of(x) if is_misreading else 0
-                if x.name in large or (most > limit and (is_unknown or x.name in fed)):
+                if x.name in large or (most > _LARGEST_HALF and (is_unknown or x.name in fed)):
                     suspects[index] = not is_unknown
             if suspects and is_misreading and (node.op != "Div" or 1 in suspects):
                 yield step.origin, suspects

@@ -1,32 +1,24 @@
 """Changes to a finished graph, for forms that QNN misreads at some shapes with no error.
 
-The shapes are inferred, since merging and quantising add steps that have no facts.
+Its emulator showed each of them in a bucket, where the model frozen at a request's sizes is right.
 """
 
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from onnx import (
     GraphProto,
-    ModelProto,
     NodeProto,
     TensorProto,
-    ValueInfoProto,
     helper,
-    numpy_helper,
-    shape_inference,
 )
 
-from dynshape._compile.ir.inference import reads
-from dynshape._model.model import copy_of
-from dynshape._model.traverse import all_nodes, subgraphs
+from dynshape._compile.planning.editing import Editor, Insert, replace_nodes
 
 _WIDE = {TensorProto.INT16, TensorProto.UINT16}
-_GROUPED = {TensorProto.INT8, TensorProto.UINT8, *_WIDE}
+_LARGEST_DIVISOR = 2**14  # Its reciprocal is the least normal half.
 _SPREADING = {"Add", "Expand", "Mul", "Sum"}  # QNN runs an Expand as a Mul.
 # QNN hands no rearranged tensor on through these, or through a convolution with a window.
 _RESTORING = {"Equal", "Greater", "Less", "Softmax"}
@@ -34,26 +26,16 @@ _SQUARING = {"Pow", "RMSNormalization", "SimplifiedLayerNormalization"}
 _VIEWS = {"DequantizeLinear", "Identity", "QuantizeLinear", "Reshape", "Squeeze", "Unsqueeze"}
 
 
-class _Step(NamedTuple):
-    """A node that reads `copies` of one tensor, and then `constants`."""
-
-    op: str
-    constants: Sequence[Sequence[int]] = ()
-    copies: int = 1
-    axis: int | None = None
-
-
-class Misreads:
-    """`bodies` names the subgraphs that padding reaches. `known` has what ONNX cannot infer."""
-
-    def __init__(
-        self,
-        model: ModelProto,
-        bodies: Collection[str],
-        known: Mapping[str, ValueInfoProto],
-        numbers: Iterator[int],
-    ) -> None:
-        self._model, self._bodies, self._known, self._numbers = model, bodies, known, numbers
+class Misreads(Editor):
+    def avoid_all(self) -> None:
+        graph = self._model.graph
+        self.expand_choices()
+        self.expand_factors(graph)
+        self.keep_rows(graph)
+        self.flatten_rms_norms()
+        self.fold_tanhs()
+        self.scale_divisors()
+        self.flatten_indices(graph)
 
     def flatten_indices(self, graph: GraphProto) -> None:
         """Gather by a vector along the last axis, or into five axes.
@@ -109,7 +91,7 @@ class Misreads:
                 if first == 1 < rows and all(rest) and max(map(len, own)) == 5:
                     node.input[index] = expanded(node.input[index], rows, rest)
             nodes.append(node)
-        _replace_nodes(graph, nodes)
+        replace_nodes(graph, nodes)
 
     def expand_factors(self, graph: GraphProto) -> None:
         """Expand the second factor of each product that has several matrices, but not one each.
@@ -127,14 +109,14 @@ class Misreads:
                 rest = own[next((i for i, size in enumerate(own) if size > 1), 0) : -2]
                 is_weight = node.input[1] in self._stored
                 if is_short and not (is_weight and rest == batch[-len(rest) :]):
-                    step = _Step("Expand", [sizes := [*batch, *own[-2:]]])
+                    step = Insert("Expand", [sizes := [*batch, *own[-2:]]])
                     node.input[1] = self._after(graph, nodes, node.input[1], step)
                     self._shapes[node.input[1]] = sizes
                     if node.op_type == "Einsum":
                         a, b, y = _terms(node)
                         node.attribute[0].s = f"{a},{y[:-2]}{b[-2:]}->{y}".encode()
             nodes.append(node)
-        _replace_nodes(graph, nodes)
+        replace_nodes(graph, nodes)
 
     def keep_rows(self, graph: GraphProto) -> None:
         """Keep QNN from rearranging a tensor that reaches a norm, or a product that broadcasts.
@@ -158,7 +140,7 @@ class Misreads:
             elif len(y) == 4 and node.op_type == "Conv":
                 self._skip_lines(graph, nodes, node)
             nodes.append(node)
-        _replace_nodes(graph, nodes)
+        replace_nodes(graph, nodes)
 
     def flatten_rms_norms(self) -> None:
         """QNN misreads a batch in an RMS norm of up to 32 channels, or of a quantised input.
@@ -182,9 +164,9 @@ class Misreads:
                     self._run_at(nodes, node, [-1, shape[-1]])
                     continue
                 if node.op_type == "Pow" and is_grouped:
-                    node.input[0] = self._after(graph, nodes, x, _Step("Max", copies=2))
+                    node.input[0] = self._after(graph, nodes, x, Insert("Max", copies=2))
             nodes.append(node)
-        _replace_nodes(graph, nodes)
+        replace_nodes(graph, nodes)
 
     def fold_tanhs(self) -> None:
         """In 16-bit integers, QNN misplaces the elements of a Tanh of one matrix with 16 lines."""
@@ -197,17 +179,39 @@ class Misreads:
                 self._run_at(nodes, node, [8, 2, -1])
             else:
                 nodes.append(node)
-        _replace_nodes(graph, nodes)
+        replace_nodes(graph, nodes)
 
-    def _run_at(self, nodes: list[NodeProto], node: NodeProto, sizes: Sequence[int]) -> None:
-        """Add to `nodes` a node that keeps its operand's shape, with a Reshape on each side."""
-        graph, x, y = self._model.graph, node.input[0], node.output[0]
-        if (maker := self._dequantizers.get(x)) and self._is_by_channel(maker):
-            nodes.append(node)  # Its scales would lose their axis.
-            return
-        node.input[0] = self._after(graph, nodes, x, _Step("Reshape", [sizes]))
-        node.output[0] = self._name(y)
-        nodes += [node, self._shaped(graph, "Reshape", node.output[0], y, self._shapes[x])]
+    def scale_divisors(self) -> None:
+        """QNN takes the reciprocal of a large divisor for 0, unless that is a single number.
+
+        A batch makes several of such a number. A root cannot be so large, and must stay as it is
+        for its norm to be fused. To scale by a power of two changes no bit.
+        """
+        graph, nodes = self._model.graph, list[NodeProto]()
+        safe = {n.output[0] for n in graph.node if n.op_type in ("DequantizeLinear", "Sqrt")}
+
+        def emit(op: str, *inputs: str) -> str:
+            nodes.append(helper.make_node(op, inputs, [name := self._name(inputs[0])], name))
+            return name
+
+        for node in graph.node:
+            d = node.input[1] if node.op_type == "Div" else ""
+            kind = self._types[d].elem_type if d in self._types and d not in safe else 0
+            is_several = math.prod(self._shapes.get(d, [])) > 1
+            is_on_device = all(self._shapes.get(node.output[0], [0]))
+            if not (
+                is_several and is_on_device and kind in (TensorProto.FLOAT, TensorProto.FLOAT16)
+            ):
+                nodes.append(node)
+                continue
+            dtype = helper.tensor_dtype_to_np_dtype(kind)
+            most, less, same = (
+                self._constant(graph, d, each, dtype) for each in (_LARGEST_DIVISOR, 0.25, 1)
+            )
+            scale = emit("Where", emit("Greater", emit("Abs", d), most), less, same)
+            y, node.input[1], node.output[0] = node.output[0], emit("Mul", d, scale), self._name(d)
+            nodes += [node, helper.make_node("Mul", [node.output[0], scale], [y], self._name(y))]
+        replace_nodes(graph, nodes)
 
     def _is_plain_norm(self, node: NodeProto, shape: Sequence[int]) -> bool:
         """Whether it spans the last axis alone, with a vector for a scale and no statistics."""
@@ -238,7 +242,7 @@ class Misreads:
         is_plain = not (self._restores(conv) or any(form.get("pads", ())))
         has_steps = any(not each.domain and each.version > 9 for each in self._model.opset_import)
         if is_plain and has_steps and strides[0] > 1 and 1 < x[2] < 8:
-            step = _Step("Slice", [[0], [x[2]], [2], [strides[0]]])
+            step = Insert("Slice", [[0], [x[2]], [2], [strides[0]]])
             conv.input[0], strides[0] = self._after(graph, nodes, conv.input[0], step), 1
 
     def _restores(self, node: NodeProto) -> bool:
@@ -255,38 +259,6 @@ class Misreads:
         a, b = (self._shapes[name][:-2] for name in node.input)
         return a != b and math.prod(b) > 1
 
-    def _after(self, graph: GraphProto, nodes: list[NodeProto], x: str, *steps: _Step) -> str:
-        """Add to `nodes` the `steps` from `x`. A quantised node still reads a DequantizeLinear."""
-        if not steps:
-            return x
-        rank, maker = len(self._shapes[x]), self._dequantizers.get(x)
-
-        def emit(op: str, *inputs: str, domain: str | None = None, axis: int | None = None) -> str:
-            name = self._name(x)
-            nodes.append(helper.make_node(op, inputs, [name], name, None, domain, axis=axis))
-            return name
-
-        def converted(op: str, source: str, like: NodeProto) -> str:
-            axis = next((each.i for each in like.attribute if each.name == "axis"), 1) % rank - rank
-            form = axis if self._is_by_channel(like) else None
-            return emit(op, source, *like.input[1:], domain=like.domain or None, axis=form)
-
-        is_weight = maker is not None and maker.input[0] in self._stored
-        y = maker.input[0] if maker and is_weight else x
-        for step in steps:
-            constants = (self._constant(graph, x, each) for each in step.constants)
-            y = emit(step.op, *[y] * step.copies, *constants, axis=step.axis)
-            if maker and not is_weight:
-                y = converted("DequantizeLinear", converted("QuantizeLinear", y, maker), maker)
-        if maker and is_weight:
-            y = converted("DequantizeLinear", y, maker)
-        if maker:
-            self._dequantizers[y] = nodes[-1]
-        return y
-
-    def _is_by_channel(self, dequantizer: NodeProto) -> bool:
-        return math.prod(self._shapes.get(dequantizer.input[1], [])) > 1
-
     def _batch(self, node: NodeProto) -> list[int]:
         """The leading axes of a product of matrices. For any other node there are none."""
         if node.op_type == "Einsum" and (terms := _terms(node)):
@@ -300,69 +272,15 @@ class Misreads:
         batches = [self._shapes[name][:-2] for name in node.input]
         return [*np.broadcast_shapes(*batches)] if all(map(all, batches)) else []
 
-    @cached_property
-    def _stored(self) -> dict[str, int]:
-        return {each.name: each.data_type for each in self._model.graph.initializer}
 
-    @cached_property
-    def _dequantizers(self) -> dict[str, NodeProto]:
-        """Those that can be in a group, by their results. A zero point shows the type too."""
-        graph = self._model.graph
-        return {
-            node.output[0]: node
-            for scope in (graph, *self._padded(all_nodes(graph.node)))
-            for node in scope.node
-            if node.op_type == "DequantizeLinear"
-            and not any(each.name == "block_size" and each.i for each in node.attribute)
-            and not _GROUPED.isdisjoint(map(self._stored.get, node.input[::2]))
-        }
-
-    @cached_property
-    def _shapes(self) -> dict[str, list[int]]:
-        graph, typed = self._model.graph, copy_of(self._model)
-        bodies = self._padded(all_nodes(typed.graph.node))
-        for each in (typed.graph, *bodies):
-            custom = {name for node in each.node if node.domain for name in node.output}
-            each.value_info.extend(self._known[name] for name in custom & self._known.keys())
-        sizes = [t for t in graph.initializer if t.data_type == t.INT64 and sum(t.dims) <= 8]
-        for body in bodies:  # ONNX sees no outer constants.
-            body.initializer.extend(sizes)
-        inferred = shape_inference.infer_shapes(typed).graph
-        shapes = {tensor.name: [*tensor.dims] for tensor in graph.initializer}
-        inner = (
-            x for g in self._padded(all_nodes(inferred.node)) for x in (*g.input, *g.value_info)
-        )
-        for value in (*inner, *graph.input, *inferred.value_info, *graph.output):
-            if (kind := value.type.tensor_type).HasField("shape"):
-                shapes[value.name] = [each.dim_value for each in kind.shape.dim]
-        return shapes
-
-    def _padded(self, nodes: Iterable[NodeProto]) -> list[GraphProto]:
-        return [body for node in nodes for body in subgraphs(node) if body.name in self._bodies]
-
-    def _name(self, like: str) -> str:
-        return f"{like}~{next(self._numbers)}~reshaped"
-
-    def _shaped(
-        self, graph: GraphProto, op: str, x: str, y: str, sizes: Sequence[int]
-    ) -> NodeProto:
-        name = self._constant(graph, y, sizes)
-        return helper.make_node(op, [x, name], [y], name)
-
-    def _constant(self, graph: GraphProto, like: str, sizes: Sequence[int]) -> str:
-        name = self._name(like)
-        graph.initializer.append(numpy_helper.from_array(np.array(sizes, np.int64), name))
-        return name
-
-
-def _repeats(own: Sequence[int], y: Sequence[int]) -> Iterator[_Step]:
+def _repeats(own: Sequence[int], y: Sequence[int]) -> Iterator[Insert]:
     """The steps that spread the shape `own` over the short axes of `y`. All NPUs have Concat."""
     full = [1] * (len(y) - len(own)) + [*own]
     axes = [axis for axis, size in enumerate(y) if full[axis] == 1 < size < 8]
     if axes and len(own) < len(y):
-        yield _Step("Reshape", [full])
+        yield Insert("Reshape", [full])
     for axis in axes:
-        yield _Step("Concat", copies=y[axis], axis=axis)
+        yield Insert("Concat", copies=y[axis], axis=axis)
 
 
 def _terms(einsum: NodeProto) -> tuple[str, ...]:
@@ -370,13 +288,3 @@ def _terms(einsum: NodeProto) -> tuple[str, ...]:
     match = re.fullmatch(r"(\w+),(\w+)->(\w+)", einsum.attribute[0].s.decode().replace(" ", ""))
     terms = match.groups() if match else ()
     return terms if all(len({*term}) == len(term) for term in terms) else ()
-
-
-def _replace_nodes(graph: GraphProto, nodes: Sequence[NodeProto]) -> None:
-    """Give `graph` these nodes, less each DequantizeLinear that is no longer read."""
-    if len(nodes) > len(graph.node):
-        read = {name for node in nodes for name in reads(node)} | {y.name for y in graph.output}
-        graph.ClearField("node")
-        graph.node.extend(
-            node for node in nodes if node.op_type != "DequantizeLinear" or node.output[0] in read
-        )

@@ -49,7 +49,8 @@ def specialize(
     model = _written(graph, program, writer)
     writer.add_flags(model.graph, program, queries)
     facts = {writer.name(name): fact for name, fact in program.tensors.items()}
-    writer.avoid_misreads(model, facts)
+    if graph.target.misreads:
+        writer.avoid_misreads(model, facts)
     keep_from_lossy_fusions(model, graph.model, graph.has_new_casts, graph.target, facts)
     return model
 
@@ -232,19 +233,10 @@ class _NodeWriter:
             add_largest_query(static, names, self._numbers)
 
     def avoid_misreads(self, model: ModelProto, facts: Mapping[str, Fact]) -> None:
-        target, nodes = self._graph.target, [*all_nodes(model.graph.node)]
+        nodes = all_nodes(model.graph.node)
         custom = {name for node in nodes if node.domain for name in node.output} & facts.keys()
         known = {name: self.value_info(name, facts[name]) for name in custom}
-        misreads = Misreads(model, self._bodies, known, self._numbers)
-        if target.misselects and any(type(x) is Tensor and x.rank == 5 for x in facts.values()):
-            misreads.expand_choices()
-        if target.misselects:
-            misreads.expand_factors(model.graph)
-            misreads.keep_rows(model.graph)
-            misreads.flatten_rms_norms()
-            misreads.fold_tanhs()
-        if target.misgathers:
-            misreads.flatten_indices(model.graph)
+        Misreads(model, self._bodies, known, self._numbers).avoid_all()
 
     def _unique(self, label: str) -> str:
         count = self._node_names[label]
