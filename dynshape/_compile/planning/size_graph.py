@@ -46,14 +46,14 @@ def split(
 def sparing(graph: Graph, program: Program, bucket: Mapping[str, int]) -> Program:
     """`program`, in which no node misreads a size that is too large for a half.
 
-    The device clips it as it does a constant, unless the graph is portable. That still loses a
-    quotient, so the CPU divides. It does not compare, since ties break on the way from the device.
+    The device clips it as it does a constant. That still loses a quotient, so the CPU divides. In a
+    portable graph the CPU takes all these nodes, since other providers would clip a NaN.
     """
     if not (graph.can_leave_to_cpu and (found := overwhelmed(program, graph.weights, bucket))):
         return program
     is_portable = graph.target.portable
-    left = {node for node, x in found.items() if node.op == "Div" and (x[1] or is_portable)}
-    clipped = {} if is_portable else {node: found[node] for node in found.keys() - left}
+    left = {node for node, x in found.items() if is_portable or (node.op == "Div" and x[1])}
+    clipped = {node: operands for node, operands in found.items() if node not in left}
     facts = ((step.origin, step.claims.inputs[:1]) for step in (program.alone or program).steps)
     types = {node: x.dtype for node, first in facts for x in first if isinstance(x, Tensor)}
     writer = Writer(program, graph.target, graph.opsets[""], Point(bucket))
