@@ -207,6 +207,6 @@ def _kept_safe(
     if step := next(iter(at_fault.values()), None):
         raise UnsafePaddingError(
             f"In this bucket, {step.origin} computes from sizes what a device would round, and "
-            "a table of its results would be too large. Choose smaller sizes, or build a bundle."
+            "no table can hold its results. Choose smaller sizes, or build a bundle."
         )
     return program
