@@ -271,6 +271,40 @@ def test_a_group_norm_in_a_padded_batch(after):
     check(on_qnn(source, {"b": 2}), plain(source), {"x": floats(1, 8, 16)}, TOLERANCE[QNN])
 
 
+def test_a_group_norm_in_an_export_for_any_provider(tmp_path):
+    source = model(
+        "g (float[b, 8, 16] x) => (y) { y = GroupNormalization<num_groups = 2>(x, w, w) }",
+        opset=21,
+        w=(8,),
+    )
+    dynshape.export(source, path := tmp_path / "padded.onnx", dims={"b": 4})
+    check(plain_on(QNN, path), plain(source), {"x": floats(1, 8, 16)}, TOLERANCE[QNN])
+
+
+@pytest.mark.parametrize("width", [1, 64])
+def test_a_divisor_that_rows_share_before_a_norm(width):
+    source = model(
+        f"g (float[b, n, 64] x, float[n, {width}] d) => (y) "
+        "{ q = Div(x, d)  y = LayerNormalization(q, w) }",
+        w=(64,),
+    )
+    feeds = {"x": floats(2, 13, 64), "d": abs(floats(13, width)) + 1}
+    check(on_qnn(source, {"b": 4, "n": 16}), plain(source), feeds, TOLERANCE[QNN])
+
+
+def test_a_divisor_that_the_cpu_takes_is_not_scaled_on_the_device():
+    source = model(
+        "g (float[n] x) => (y) <int64 zero = {0}, int64 one = {1}, float large = {30000}> { "
+        "s = Shape(x)  n = Squeeze(s)  r = Range(zero, n, one)  a = Add(r, n) "
+        "f = Cast<to = 1>(a)  d = Mul(f, large)  y = Div(x, d) }"
+    )
+    session = dynshape.InferenceSession(source, None, [need(QNN)], dims={"n": 16}, check=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", dynshape.DynshapeWarning)
+        check(session, plain(source), {"x": np.full(13, 30000, np.float32)}, tolerance=0.001)
+    assert session.stats().cpu_runs == 0
+
+
 def test_a_gather_into_five_axes():
     source = model("g (float[64, 4, 1, 4] x, int64[b, n] i) => (y) { y = Gather<axis = 1>(x, i) }")
     feeds = {"x": floats(64, 4, 1, 4), "i": np.array([[0, 3, 1, 2, 0]])}

@@ -28,13 +28,15 @@ _VIEWS = {"DequantizeLinear", "Identity", "QuantizeLinear", "Reshape", "Squeeze"
 
 class Misreads(Editor):
     def avoid_all(self) -> None:
-        graph = self._model.graph
+        graph, count = self._model.graph, len(self._model.graph.node)
+        self.scale_divisors()  # First, since QNN may misread its Where and its Mul like any other.
+        if len(graph.node) > count:
+            del self._shapes, self._types
         self.expand_choices()
         self.expand_factors(graph)
         self.keep_rows(graph)
         self.flatten_rms_norms()
         self.fold_tanhs()
-        self.scale_divisors()
         self.flatten_indices(graph)
 
     def flatten_indices(self, graph: GraphProto) -> None:
@@ -135,6 +137,7 @@ class Misreads(Editor):
                 reaching.update(node.input)
         for node in graph.node:
             y = self._shapes.get(node.output[0], []) if node.output[0] in reaching else []
+            y = y if self._is_on_device(node) else []
             if len(y) > 2 and node.op_type in _SPREADING:
                 self._repeat_operands(graph, nodes, node, widths)
             elif len(y) == 4 and node.op_type == "Conv":
@@ -198,10 +201,8 @@ class Misreads(Editor):
             d = node.input[1] if node.op_type == "Div" else ""
             kind = self._types[d].elem_type if d in self._types and d not in safe else 0
             is_several = math.prod(self._shapes.get(d, [])) > 1
-            is_on_device = all(self._shapes.get(node.output[0], [0]))
-            if not (
-                is_several and is_on_device and kind in (TensorProto.FLOAT, TensorProto.FLOAT16)
-            ):
+            is_float = kind in (TensorProto.FLOAT, TensorProto.FLOAT16)
+            if not (is_several and is_float and self._is_on_device(node)):
                 nodes.append(node)
                 continue
             dtype = helper.tensor_dtype_to_np_dtype(kind)
@@ -212,6 +213,10 @@ class Misreads(Editor):
             y, node.input[1], node.output[0] = node.output[0], emit("Mul", d, scale), self._name(d)
             nodes += [node, helper.make_node("Mul", [node.output[0], scale], [y], self._name(y))]
         replace_nodes(graph, nodes)
+
+    def _is_on_device(self, node: NodeProto) -> bool:
+        """An operand of unknown shape keeps a node on the CPU, though its result may have one."""
+        return all(all(self._shapes.get(name, [0])) for name in node.input if name)
 
     def _is_plain_norm(self, node: NodeProto, shape: Sequence[int]) -> bool:
         """Whether it spans the last axis alone, with a vector for a scale and no statistics."""

@@ -163,7 +163,8 @@ def group_norm(
     count = product(x.shape[1:])
     normalizes(node, x, range(1, x.rank))
     _per_channel(node, x, scale, bias)
-    if not is_padded(count) and node.builder.target.runs(node.type):
+    target = node.builder.target  # A portable graph may meet QNN, whose kernel mixes rows.
+    if not is_padded(count) and target.runs(node.type) and not target.portable:
         return node.emit(x.axes, x, scale, bias)
     with node.repairing("take the norm apart", count):
         shape = [x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]]
