@@ -292,6 +292,50 @@ def test_a_divisor_that_rows_share_before_a_norm(width):
     check(on_qnn(source, {"b": 4, "n": 16}), plain(source), feeds, TOLERANCE[QNN])
 
 
+def test_the_reciprocal_of_a_large_number_in_a_padded_batch():
+    source = model(
+        "g (float[b, 4] x, float[b, 1] d) => (y) "
+        "{ r = Reciprocal(d)  a = Abs(x)  u = Mul(r, a)  y = Add(u, r) }"
+    )
+    feeds = {"x": np.full((1, 4), 20000, np.float32), "d": np.float32([[25000]])}
+    check(on_qnn(source, {"b": 2}), plain(source), feeds, TOLERANCE[QNN])
+
+
+def test_a_divisor_that_the_device_clips_gives_a_small_quotient():
+    source = model("g (float[n] x, float[n] v) => (y) { d = Relu(v)  y = Div(x, d) }")
+    feeds = {"x": np.full(3, 20000, np.float32), "v": np.full(3, 1e8, np.float32)}
+    check(on_qnn(source, {"n": 4}), plain(source), feeds, tolerance=0.001)
+
+
+def test_an_export_sees_only_real_nan_at_a_node_on_the_cpu(tmp_path):
+    source = model(
+        "g (float[1, 2, 4, n] x) => (y) { a = Acos(x)  y, i = MaxPool<kernel_shape = [2, 2]>(a) }"
+    )
+    dynshape.export(source, path := tmp_path / "padded.onnx", dims={"n": 16})
+    session, x = plain_on(QNN, path), np.cos(floats(1, 2, 4, 5))
+    check(session, plain(source), {"x": x}, TOLERANCE[QNN])
+    x[0, 0, 0, 0] = 2
+    with pytest.raises(Exception, match="NaN_may_have_reached"):
+        session.run(None, {"x": x})
+
+
+@pytest.mark.parametrize("way", ["alone", "merged", "exported"])
+@pytest.mark.parametrize("equation", ["bhij,hjk->bhik", "bhij,hkj->bhki"])
+def test_an_einsum_that_qnn_refuses_keeps_its_singles(equation, way, tmp_path):
+    source = model(
+        "g (float[b, 2, 4, 4] x, float[2, 4, 4] k) => (y) "
+        f'{{ y = Einsum<equation = "{equation}">(x, k) }}'
+    )
+    keywords = {"dims": {"b": 2}, "check": False, "merge": way == "merged"}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", dynshape.DynshapeWarning)
+        session = dynshape.InferenceSession(source, None, [need(QNN)], **keywords)
+        if way == "exported":
+            dynshape.export(source, path := tmp_path / "padded.onnx", dims={"b": 2})
+            session = plain_on(QNN, path)
+        check(session, plain(source), {"x": floats(1, 2, 4, 4), "k": floats(2, 4, 4) * 1e6})
+
+
 def test_a_divisor_that_the_cpu_takes_is_not_scaled_on_the_device():
     source = model(
         "g (float[n] x) => (y) <int64 zero = {0}, int64 one = {1}, float large = {30000}> { "

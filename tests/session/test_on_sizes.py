@@ -197,6 +197,7 @@ def test_data_counts_from_the_end_of_integers_that_follow_from_sizes():
         ("a = Mul(large, [0.0, 1.0, 0.0, 0.0])  b = Add(x, a)  y = ArgMax<axis=-1>(b)", "merged"),
         ("a = Cast<to=10>(large)  b = Cast<to=10>(x)  y = Less(b, a)", "merged"),
         ("y = Less(x, large)", "exported"),
+        ("a = Mul(f, 4.0)  b = Exp(a)  c = Sub(x, b)  y = Sign(c)", "alone"),
         ("c = Less(x, 0.0)  a = Where(c, large, x)  y = Greater(a, 1.0)", "alone"),
     ],
 )

@@ -148,7 +148,7 @@ class _Judge:
                 yield step
 
     def overwhelmed(self) -> Iterator[tuple[Origin, dict[int, bool]]]:
-        program, data, large = self._program, _data(self._program), set[str]()
+        program, data, large = self._program, _data(self._program), dict[str, bool]()
         sizes = {x.name for x in program.size_inputs}
         fed = sizes.union(*(step.outputs for step in self.spoilt(())))
         sized = sizes.union(*(step.outputs for step in on_sizes(program))) - self._layered
@@ -160,13 +160,13 @@ class _Judge:
                     continue
                 least, most, _ = self._numbers(x) if x.name in sized else _FLAGS
                 if is_unknown := most == math.inf and least <= _LARGEST_HALF:  # Not followed.
-                    most = self._magnitudes.of(x) if is_misreading else 0
+                    most = self._magnitudes.of(x)
                 if x.name in large or (most > _LARGEST_HALF and (is_unknown or x.name in fed)):
-                    suspects[index] = not is_unknown
+                    suspects[index] = large.get(x.name, not is_unknown)
             if suspects and is_misreading and (node.op != "Div" or 1 in suspects):
                 yield step.origin, suspects
             elif suspects and (_moves(node) or node.op in _KEEPING_LARGE):
-                large.update(y.name for y in node.outputs if y)
+                large |= {y.name: any(suspects.values()) for y in node.outputs if y}
 
     def _follow(self, node: Claims) -> bool:
         """Note the bounds of a node's results, and return whether it is harmless."""

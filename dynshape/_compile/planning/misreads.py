@@ -16,9 +16,11 @@ from onnx import (
 )
 
 from dynshape._compile.planning.editing import Editor, Insert, replace_nodes
+from dynshape._compile.planning.off_device import einsum_terms
 
 _WIDE = {TensorProto.INT16, TensorProto.UINT16}
 _LARGEST_DIVISOR = 2**14  # Its reciprocal is the least normal half.
+_LARGEST_HALF = 65504  # It may stand for any larger divisor, so its quotient is better left at 0.
 _SPREADING = {"Add", "Expand", "Mul", "Sum"}  # QNN runs an Expand as a Mul.
 # QNN hands no rearranged tensor on through these, or through a convolution with a window.
 _RESTORING = {"Equal", "Greater", "Less", "Softmax"}
@@ -115,7 +117,7 @@ class Misreads(Editor):
                     node.input[1] = self._after(graph, nodes, node.input[1], step)
                     self._shapes[node.input[1]] = sizes
                     if node.op_type == "Einsum":
-                        a, b, y = _terms(node)
+                        a, b, y = einsum_terms(node)
                         node.attribute[0].s = f"{a},{y[:-2]}{b[-2:]}->{y}".encode()
             nodes.append(node)
         replace_nodes(graph, nodes)
@@ -198,7 +200,7 @@ class Misreads(Editor):
             return name
 
         for node in graph.node:
-            d = node.input[1] if node.op_type == "Div" else ""
+            d = node.input[-1] if node.op_type in ("Div", "Reciprocal") else ""
             kind = self._types[d].elem_type if d in self._types and d not in safe else 0
             is_several = math.prod(self._shapes.get(d, [])) > 1
             is_float = kind in (TensorProto.FLOAT, TensorProto.FLOAT16)
@@ -206,11 +208,11 @@ class Misreads(Editor):
                 nodes.append(node)
                 continue
             dtype = helper.tensor_dtype_to_np_dtype(kind)
-            most, less, same = (
-                self._constant(graph, d, each, dtype) for each in (_LARGEST_DIVISOR, 0.25, 1)
-            )
-            scale = emit("Where", emit("Greater", emit("Abs", d), most), less, same)
-            y, node.input[1], node.output[0] = node.output[0], emit("Mul", d, scale), self._name(d)
+            numbers, size = (_LARGEST_DIVISOR, _LARGEST_HALF, 0.25, 1), emit("Abs", d)
+            most, clipped, less, same = (self._constant(graph, d, n, dtype) for n in numbers)
+            is_large = emit("And", emit("Greater", size, most), emit("Less", size, clipped))
+            scale = emit("Where", is_large, less, same)
+            y, node.input[-1], node.output[0] = node.output[0], emit("Mul", d, scale), self._name(d)
             nodes += [node, helper.make_node("Mul", [node.output[0], scale], [y], self._name(y))]
         replace_nodes(graph, nodes)
 
@@ -266,9 +268,9 @@ class Misreads(Editor):
 
     def _batch(self, node: NodeProto) -> list[int]:
         """The leading axes of a product of matrices. For any other node there are none."""
-        if node.op_type == "Einsum" and (terms := _terms(node)):
+        if node.op_type == "Einsum" and (terms := einsum_terms(node)):
             a, b, y = (term[:-2] for term in terms)
-            is_product = a == y and y.endswith(b) and {*y}.isdisjoint(terms[1][-2:])
+            is_product = a == y and y.endswith(b)
         else:
             turned = any(each.i for each in node.attribute if each.name.startswith("transBatch"))
             is_product = node.op_type in ("MatMul", "FusedMatMul") and not turned
@@ -286,10 +288,3 @@ def _repeats(own: Sequence[int], y: Sequence[int]) -> Iterator[Insert]:
         yield Insert("Reshape", [full])
     for axis in axes:
         yield Insert("Concat", copies=y[axis], axis=axis)
-
-
-def _terms(einsum: NodeProto) -> tuple[str, ...]:
-    """The labels of two operands and a result, if all are letters and none repeats in a term."""
-    match = re.fullmatch(r"(\w+),(\w+)->(\w+)", einsum.attribute[0].s.decode().replace(" ", ""))
-    terms = match.groups() if match else ()
-    return terms if all(len({*term}) == len(term) for term in terms) else ()

@@ -41,6 +41,9 @@ _ONLY_WITH: Mapping[str, Mapping[str, Collection[object]]] = {
     "RoiAlign": {"mode": (b"avg",)},
     "ScatterElements": {"reduction": (b"none",)},
 }
+# The equations that it takes, with their labels in alphabetical order of first use.
+_EINSUMS = {"ab,bc->ac", "abc,acd->abd", "abcd,abde->abce", "abcd,aecb->aecd"}
+_EINSUMS |= {"ab,cb->ac", "abc,adc->abd", "abcd,abed->abce", "abcd,bed->abce", "abcd,ced->abce"}
 _ONLY_WITH_ONE_RESULT = ("BatchNormalization", "LayerNormalization", "MaxPool")
 # Halves would not do for these even if their operands were already rounded.
 _MAGNIFY_ROUNDING = ("GridSample", "MaxRoiPool", "MeanVarianceNormalization")
@@ -62,7 +65,9 @@ def kept_off_device(graph: Graph, program: Program, bucket: Mapping[str, int]) -
         sizes, key=lambda x: (x.dtype == FLOAT64, x.dtype.kind == "f", writer.count(x.shape))
     ).name
     static = {name for step in program.steps if step not in kept for name in step.reads()}
-    static |= {*(y.name for y in program.outputs.values()), *program.watched}
+    static |= {y.name for y in program.outputs.values()}
+    probes = {*program.watched}.difference(static, *(step.reads() for step in kept))
+    static.update(program.watched)
     one, flat, start, end = "", *(writer.constant(n, INT64, (1,)) for n in (-1, 0, LARGEST_INT32))
     for step in program.steps:
         if step not in kept:
@@ -86,8 +91,13 @@ def kept_off_device(graph: Graph, program: Program, bucket: Mapping[str, int]) -
         hidden = {y.name: writer.name(y.name) for y in shown if writer.count(y.shape)}
         outputs = [hidden.get(name, name) for name in step.outputs]
         writer.steps.append(replace(step, inputs=inputs, outputs=outputs))
-        for name, source in hidden.items():  # What follows is the provider's again.
-            writer.add(step, "Reshape", source, writer.shape_of(name), result=name)
+        for y in (each for each in shown if each.name in hidden):  # The provider takes over.
+            source = hidden[y.name]
+            if y.name in probes:  # All 0 or all NaN: QNN's mean overflows, and dilutes a lone NaN.
+                finite = writer.add(step, "Tanh", source)
+                zeros = writer.add(step, "Mul", finite, writer.constant(0, y.dtype, ()))
+                source = writer.add(step, "Add", zeros, writer.add(step, "ReduceSum", zeros))
+            writer.add(step, "Reshape", source, writer.shape_of(y.name), result=y.name)
     return writer.program(writer.steps)
 
 
@@ -104,6 +114,14 @@ def left_to_cpu(graph: Graph, program: Program) -> set[Origin]:
         if _is_refused(node, taken) or _refuses_operands(node, program, rounded)
         if not node.domain or origin_of(node) in whole
     }
+
+
+def einsum_terms(einsum: NodeProto) -> list[str]:
+    """The labels of its two operands and its result, or none if QNN refuses the equation."""
+    equation = einsum.attribute[0].s.decode().replace(" ", "")
+    labels = dict(zip(dict.fromkeys(filter(str.isalpha, equation)), "abcdef", strict=False))
+    equation = "".join(labels.get(each, each) for each in equation)
+    return equation.replace("->", ",").split(",") if equation in _EINSUMS else []
 
 
 def _to_keep(graph: Graph, program: Program, taken: frozenset[str]) -> set[Step]:
@@ -131,6 +149,8 @@ def _to_keep(graph: Graph, program: Program, taken: frozenset[str]) -> set[Step]
 
 def _is_refused(node: NodeProto, taken: frozenset[str]) -> bool:
     if node.op_type in _ONLY_WITH_ONE_RESULT and any(node.output[1:]):
+        return True
+    if node.op_type == "Einsum" and not einsum_terms(node):
         return True
     values = _ONLY_WITH.get(node.op_type, {})
     limited = (each for each in node.attribute if each.name in values)
