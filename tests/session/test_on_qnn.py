@@ -349,6 +349,32 @@ def test_a_divisor_that_the_cpu_takes_is_not_scaled_on_the_device():
     assert session.stats().cpu_runs == 0
 
 
+@pytest.mark.parametrize(
+    ("scales", "nodes"),
+    [
+        ((), "f = Less(x, d)  y = Where(f, x, d)"),
+        ((8,), "a = Mul(x, d)  y = LayerNormalization(a, w)"),
+    ],
+)
+def test_an_operand_in_signed_16_bits_that_rows_share(scales, nodes):
+    rest = [2, 2, 5, 8] if "Where" in nodes else [8, 8]
+    sizes = ", ".join(map(str, rest))
+    source = model(
+        f"g (float[b, {sizes}] x, float[1, {sizes}] k) => (y) {{ "
+        "q = QuantizeLinear<axis = -1>(k, step, zero) "
+        f"d = DequantizeLinear<axis = -1>(q, step, zero)  {nodes} }}",
+        opset=21,
+        step=np.full(scales, 0.001, np.float32),
+        zero=np.full(scales, 3, np.int16),
+        w=(8,),
+    )
+    session = dynshape.InferenceSession(source, None, [need(QNN)], dims={"b": 4}, check=False)
+    feeds = {"x": floats(1, *rest), "k": floats(1, *rest, seed=1)}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", dynshape.DynshapeWarning)
+        check(session, plain(source), feeds, TOLERANCE[QNN])
+
+
 def test_a_gather_into_five_axes():
     source = model("g (float[64, 4, 1, 4] x, int64[b, n] i) => (y) { y = Gather<axis = 1>(x, i) }")
     feeds = {"x": floats(64, 4, 1, 4), "i": np.array([[0, 3, 1, 2, 0]])}

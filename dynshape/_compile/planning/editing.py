@@ -63,6 +63,8 @@ class Editor:
             return emit(op, source, *like.input[1:], domain=like.domain or None, axis=form)
 
         is_weight = maker is not None and maker.input[0] in self._stored
+        if maker and not is_weight and self._is_by_channel(maker):
+            maker = None  # QNN takes a scale for each channel only for weights.
         y = maker.input[0] if maker and is_weight else x
         for step in steps:
             constants = (self._constant(graph, x, each) for each in step.constants)

@@ -69,31 +69,20 @@ class Misreads(Editor):
 
         A lower rank is no way out: onnxruntime raises it to move a Transpose past the Where.
         """
-        graph, shapes, nodes = self._model.graph, self._shapes, []
-
-        def emit(op: str, x: str, *sizes: int) -> str:
-            nodes.append(self._shaped(graph, op, x, name := self._name(x), sizes))
-            return name
-
-        def expanded(x: str, rows: int, rest: Sequence[int]) -> str:
-            if (maker := dequantizers.get(x)) and max(rest) == 1:  # A fill must stay in its group.
-                name = self._name(x)
-                inputs = [expanded(maker.input[0], rows, rest), *maker.input[1:]]
-                nodes.append(
-                    helper.make_node(maker.op_type, inputs, [name], name, None, maker.domain)
-                )
-                return name
-            # QNN cannot expand booleans of rank 5.
-            return emit("Reshape", emit("Expand", emit("Reshape", x, 1, -1), rows, 1), rows, *rest)
-
-        dequantizers = {n.output[0]: n for n in graph.node if n.op_type == "DequantizeLinear"}
+        graph, shapes, nodes = self._model.graph, self._shapes, list[NodeProto]()
         for node in graph.node:
             own = [shapes.get(name, [0]) for name in node.input] if node.op_type == "Where" else []
             own = [[1] * (5 - len(shape)) + shape for shape in own]
             rows = max((shape[0] for shape in own), default=0)
             for index, (first, *rest) in enumerate(own):
                 if first == 1 < rows and all(rest) and max(map(len, own)) == 5:
-                    node.input[index] = expanded(node.input[index], rows, rest)
+                    # QNN cannot expand booleans of rank 5.
+                    steps = [Insert("Reshape", [[1, -1]]), Insert("Expand", [[rows, 1]])]
+                    steps.append(Insert("Reshape", [[rows, *rest]]))
+                    if (x := node.input[index]) in self._dequantizers and len(shapes[x]) == 5:
+                        # Nor can it reshape signed 16-bit integers of that rank.
+                        steps = [Insert("Concat", copies=rows, axis=0)]
+                    node.input[index] = self._after(graph, nodes, x, *steps)
             nodes.append(node)
         replace_nodes(graph, nodes)
 
