@@ -375,6 +375,24 @@ def test_an_operand_in_signed_16_bits_that_rows_share(scales, nodes):
         check(session, plain(source), feeds, TOLERANCE[QNN])
 
 
+@pytest.mark.parametrize("merge", [False, True])
+def test_reversed_volumes_in_signed_16_bits(merge):
+    source = model(
+        "g (float[b, 2, 2, n, 8] x) => (y) <float step = {0.001}, int16 zero = {3}> { "
+        "q = QuantizeLinear(x, step, zero)  d = DequantizeLinear(q, step, zero) "
+        "y = Slice(d, last, first, axis, last) }",
+        opset=21,
+        last=np.array([-1]),
+        first=np.array([-999]),
+        axis=np.array([3]),
+    )
+    keywords = {"dims": {"b": 2, "n": 8}, "merge": merge, "check": False}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", dynshape.DynshapeWarning)
+        session = dynshape.InferenceSession(source, None, [need(QNN)], **keywords)
+        check(session, plain(source), {"x": floats(1, 2, 2, 5, 8)}, TOLERANCE[QNN])
+
+
 def test_a_gather_into_five_axes():
     source = model("g (float[64, 4, 1, 4] x, int64[b, n] i) => (y) { y = Gather<axis = 1>(x, i) }")
     feeds = {"x": floats(64, 4, 1, 4), "i": np.array([[0, 3, 1, 2, 0]])}

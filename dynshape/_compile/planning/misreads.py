@@ -5,6 +5,7 @@ Its emulator showed each of them in a bucket, where the model frozen at a reques
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,8 +14,10 @@ from onnx import (
     NodeProto,
     TensorProto,
     helper,
+    numpy_helper,
 )
 
+from dynshape._compile.ir.inference import reads
 from dynshape._compile.planning.editing import Editor, Insert, replace_nodes
 from dynshape._compile.planning.off_device import einsum_terms
 
@@ -40,6 +43,31 @@ class Misreads(Editor):
         self.flatten_rms_norms()
         self.fold_tanhs()
         self.flatten_indices(graph)
+        self.drop_signs()
+
+    def drop_signs(self) -> None:
+        """QNN shifts signed 16-bit integers by half their range, in a Reshape of rank 5.
+
+        A zero point that is moved as far gives the same floats, by way of unsigned integers.
+        """
+        graph, moved = self._model.graph, dict[str, str]()
+        points = {x.name: x for x in graph.initializer if x.data_type == TensorProto.INT16}
+        if not points or all(len(shape) != 5 for shape in self._shapes.values()):
+            return
+        points = {name: x for name, x in points.items() if x.data_location != x.EXTERNAL}
+        ends = [n for n in graph.node if len(n.input) == 3 and n.input[2] in points]
+        makers = [n for n in ends if n.op_type == "QuantizeLinear"]
+        readers = [n for n in ends if n.op_type == "DequantizeLinear"]
+        uses = Counter(name for node in graph.node for name in reads(node))
+        uses.update(y.name for y in graph.output)
+        uses.subtract(node.input[0] for node in readers)
+        typed = {n.output[0] for n in makers if any(a.name == "output_dtype" for a in n.attribute)}
+        inner = {n.output[0] for n in makers if not uses[n.output[0]]} - typed
+        for node in (n for n in ends if n.output[0] in inner or n.input[0] in inner):
+            if (name := node.input[2]) not in moved:
+                values = numpy_helper.to_array(points[name]).astype(np.int32) + 2**15
+                moved[name] = self._constant(graph, name, values, np.uint16)
+            node.input[2] = moved[name]
 
     def flatten_indices(self, graph: GraphProto) -> None:
         """Gather by a vector along the last axis, or into five axes.
