@@ -23,10 +23,10 @@ from dynshape._compile.ir.program import Program, Step, as_run
 from dynshape._compile.ir.registry import Trait
 from dynshape._compile.passes.magnitudes import Magnitudes
 from dynshape._compile.passes.weights import Weights
-from dynshape._plan.values import EXACT_IN_SINGLE, Origin
+from dynshape._plan.values import EXACT_IN_SINGLE
 from dynshape._sizes import Expr, Scalar
 
-_LEAST_HALF, _LARGEST_HALF = 2**-14, 65504
+_LEAST_HALF, LARGEST_HALF = 2**-14, 65504
 _LEAST_MASK, _LARGEST_SCORE = 1e4, 256
 # A layer's weights are at least so wide. Its operands are no larger, unlike raw positions.
 _LEAST_WIDTH, _LARGEST_IN_LAYER = 16, 16
@@ -39,11 +39,9 @@ _MOVES |= {"Trilu", "Unsqueeze"}
 _PLACING = {"Pad", "ScatterElements", "ScatterND"}
 _PICKING = {"GatherElements", "GatherND", "ReduceMax", "ReduceMin"}
 _CASTS = {"Cast", "CastLike"}
-_COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
-_ON_WHOLE_NUMBERS = _COMPARISONS | {"Add", "And", "Mul", "Not", "Or", "Sub", "Xor"}
-_JUMPING = _COMPARISONS | _CASTS | {"Ceil", "Div", "Floor", "Mod", "OneHot", "Round", "Sign"}
-_MISREADING = _COMPARISONS | {"ArgMax", "ArgMin", "Div", "IsNaN", "Sign", "TopK"}
-_KEEPING_LARGE = _CASTS | {"Add", "Div", "Mul", "Sub", "Sum"}
+COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_ON_WHOLE_NUMBERS = COMPARISONS | {"Add", "And", "Mul", "Not", "Or", "Sub", "Xor"}
+_JUMPING = COMPARISONS | _CASTS | {"Ceil", "Div", "Floor", "Mod", "OneHot", "Round", "Sign"}
 _SCALING = {"Div", "Mul", "Reciprocal", "Sqrt"}
 _LAYERS = {"Conv", "Einsum", "Gemm", "MatMul", "Resize"}
 _AFTER_LAYERS = _LAYERS | {"Add", "Erf", "Gelu", "LayerNormalization", "Mul", "Sigmoid", "Tanh"}
@@ -85,20 +83,9 @@ def spoilt(
     """
     if not (steps := on_sizes(program)):
         return []
-    found = {*_Judge(program.alone or program, weights, bucket, leeway).spoilt(unrounded)}
+    found = {*Judge(program.alone or program, weights, bucket, leeway).spoilt(unrounded)}
     origins = {step.origin for step in found if program.alone}
     return [step for step in steps if step in found or step.origin in origins]
-
-
-def overwhelmed(
-    program: Program, weights: Weights, bucket: Mapping[str, int]
-) -> dict[Origin, dict[int, bool]]:
-    """The operands of nodes on data that may get, from sizes, a float too large for a half.
-
-    QNN rounds such a constant to infinity, but these nodes take one that it is fed for a NaN.
-    Each operand comes with whether a bound shows that, or none is known.
-    """
-    return dict(_Judge(program.alone or program, weights, bucket, Leeway.NONE).overwhelmed())
 
 
 def on_sizes(program: Program) -> list[Step]:
@@ -123,20 +110,25 @@ def _data(program: Program) -> set[str]:
     return data
 
 
-class _Judge:
+class Judge:
     """Follows bounds on numbers through the nodes that read no data."""
 
     def __init__(
-        self, program: Program, weights: Weights, bucket: Mapping[str, int], leeway: Leeway
+        self,
+        program: Program,
+        weights: Weights,
+        bucket: Mapping[str, int],
+        leeway: Leeway = Leeway.NONE,
     ) -> None:
         self._program, self._weights, self._bucket, self._leeway = program, weights, bucket, leeway
         numeric = (x for x in program.size_tensors if is_native(x.dtype))
         self._known = {x.name: self._bounds(x.values, x.shape) for x in numeric}
         self._computed: set[str] = set()
-        self._layered: set[str] = set()  # The results of layers, which count as data does.
+        self.data = _data(program)
+        self.layered: set[str] = set()  # The results of layers, which count as data does.
 
-    def spoilt(self, unrounded: Collection[str]) -> Iterator[Step]:
-        data, harmless = _data(self._program), dict[Claims, bool]()
+    def spoilt(self, unrounded: Collection[str] = ()) -> Iterator[Step]:
+        data, harmless = self.data, dict[Claims, bool]()
         for step in (each for each in as_run(self._program.steps) if data.isdisjoint(each.outputs)):
             if (node := step.claims) not in harmless:
                 # A node that reads data is never folded, and its rule has allowed for the provider.
@@ -147,57 +139,36 @@ class _Judge:
             if not harmless[node] or any(isinstance(y, Tensor) and y.is_float for y in made):
                 yield step
 
-    def overwhelmed(self) -> Iterator[tuple[Origin, dict[int, bool]]]:
-        program, data, large = self._program, _data(self._program), dict[str, bool]()
-        sizes = {x.name for x in program.size_inputs}
-        fed = sizes.union(*(step.outputs for step in self.spoilt(())))
-        sized = sizes.union(*(step.outputs for step in on_sizes(program))) - self._layered
-        for step in program.steps:
-            node, suspects = step.claims, dict[int, bool]()
-            is_misreading = node.op in _MISREADING and not data.isdisjoint(step.outputs)
-            for index, x in enumerate(node.inputs):
-                if not (isinstance(x, Tensor) and _is_single(x)):
-                    continue
-                least, most, _ = self._numbers(x) if x.name in sized else _FLAGS
-                if is_unknown := most == math.inf and least <= _LARGEST_HALF:  # Not followed.
-                    most = self._magnitudes.of(x)
-                if x.name in large or (most > _LARGEST_HALF and (is_unknown or x.name in fed)):
-                    suspects[index] = large.get(x.name, not is_unknown)
-            if suspects and is_misreading and (node.op != "Div" or 1 in suspects):
-                yield step.origin, suspects
-            elif suspects and (_moves(node) or node.op in _KEEPING_LARGE):
-                large |= {y.name: any(suspects.values()) for y in node.outputs if y}
-
     def _follow(self, node: Claims) -> bool:
         """Note the bounds of a node's results, and return whether it is harmless."""
         inputs, outputs = _numeric(node.inputs), _numeric(node.outputs)
         self._computed.update(y.name for y in node.outputs if y)
         if not (outputs and (operands := _operands(node, inputs, outputs[0]))):
             return False
-        result = _result(node, [*map(self._numbers, operands)], outputs[0])
+        result = _result(node, [*map(self.numbers, operands)], outputs[0])
         self._known |= {y.name: result for y in outputs}
         if is_layer := self._is_layer(node, operands, outputs[0]):
-            self._layered.update(y.name for y in outputs)
+            self.layered.update(y.name for y in outputs)
         if self._leeway is Leeway.NONE and _is_doubtful(node, [*operands, *outputs]):
             return False
         return is_layer or self._is_harmless(node, operands, outputs[0])
 
     def _is_harmless(self, node: Claims, operands: Sequence[Tensor], y: Tensor) -> bool:
         are_exact = all(map(self._is_exact, operands))
-        if _moves(node):
+        if moves(node):
             return y.is_float or are_exact
         if node.op in _CASTS and y.is_float:  # It rounds once, as the device does a constant.
             return operands[0].is_float or are_exact
         is_whole = node.op in _ON_WHOLE_NUMBERS or (node.op in _CASTS and y.dtype != BOOL)
         if is_whole and are_exact and self._is_exact(y):
             return True
-        if node.op == "Mul" and y.is_float and _FLAGS in map(self._numbers, operands):
+        if node.op == "Mul" and y.is_float and _FLAGS in map(self.numbers, operands):
             return True  # It keeps a number or clears it, as in making a mask.
-        is_sign = node.op in _COMPARISONS and operands[0].is_float and operands[1].uniform == 0
-        if is_sign and self._numbers(operands[0]).least >= _LEAST_HALF:
+        is_sign = node.op in COMPARISONS and operands[0].is_float and operands[1].uniform == 0
+        if is_sign and self.numbers(operands[0]).least >= _LEAST_HALF:
             return True  # No rounding makes such a number 0.
         if node.op == "Add" and y.is_float:
-            small, mask = sorted(map(self._numbers, operands), key=lambda x: x.least)
+            small, mask = sorted(map(self.numbers, operands), key=lambda x: x.least)
             if mask.least >= _LEAST_MASK and small.most <= _LARGEST_SCORE:
                 return True  # It keeps a number or hides it.
         if self._leeway is Leeway.SINGLES:
@@ -207,9 +178,9 @@ class _Judge:
     def _suits_halves(self, op: str, operands: Sequence[Tensor], y: Tensor) -> bool:
         """Within the range of halves, a product keeps the relative error of its factors."""
         if op == "QuantizeLinear":  # A last bit moves its result by one step at most.
-            return self._numbers(operands[0]).most <= _LARGEST_HALF
-        ranges = map(self._numbers, (*operands, y))
-        is_within = all(x.least >= _LEAST_HALF and x.most <= _LARGEST_HALF for x in ranges)
+            return self.numbers(operands[0]).most <= LARGEST_HALF
+        ranges = map(self.numbers, (*operands, y))
+        is_within = all(x.least >= _LEAST_HALF and x.most <= LARGEST_HALF for x in ranges)
         return op in _SCALING and y.is_float and is_within
 
     def _suits_singles(self, op: str, operands: Sequence[Tensor], y: Tensor) -> bool:
@@ -217,39 +188,39 @@ class _Judge:
 
         A device takes a remainder by way of the quotient, so only one of whole numbers is exact.
         """
-        if op in _SMOOTH and _is_single(operands[0]):
+        if op in _SMOOTH and is_single(operands[0]):
             return True
-        computed = (x for x in operands if x.name in self._computed or not _is_single(x))
+        computed = (x for x in operands if x.name in self._computed or not is_single(x))
         are_alike = all(map(self._is_exact, operands if op == "Mod" else computed))
-        return op in _JUMPING and are_alike and (_is_single(y) or self._is_exact(y))
+        return op in _JUMPING and are_alike and (is_single(y) or self._is_exact(y))
 
     def _is_layer(self, node: Claims, operands: Sequence[Tensor], y: Tensor) -> bool:
         """Whether it works on weights, which is what a device is for, or on the results of that."""
-        others = [x for x in operands if x.name not in self._layered]
+        others = [x for x in operands if x.name not in self.layered]
         if len(others) == len(operands):
             is_table = node.op == "Resize" and not others[0].padded_axes
             if not (is_table or (node.op in _LAYERS and any(map(_is_matrix, others)))):
                 return False
-        elif _moves(node):
+        elif moves(node):
             return True
         elif node.op not in _AFTER_LAYERS and not (node.op == "Div" and operands[1] in others):
             return False
-        sizes = (min(self._numbers(x).most, self._magnitudes.of(x)) for x in others)
+        sizes = (min(self.numbers(x).most, self.magnitudes.of(x)) for x in others)
         is_small = max(sizes, default=0) <= _LARGEST_IN_LAYER
-        return y.is_float and is_small and self._magnitudes.of(y) <= _LARGEST_HALF
+        return y.is_float and is_small and self.magnitudes.of(y) <= LARGEST_HALF
 
     @cached_property
-    def _magnitudes(self) -> Magnitudes:
+    def magnitudes(self) -> Magnitudes:
         return Magnitudes(self._program.steps, self._weights.largest)
 
     def _is_exact(self, x: Tensor) -> bool:
         """Whether it holds whole numbers that a device computes with as the CPU does."""
-        _, most, is_whole = self._numbers(x)
+        _, most, is_whole = self.numbers(x)
         if x.is_float:
             return is_whole and most <= min(self._leeway.value, 2 / np.finfo(x.dtype).eps)
         return x.dtype in (BOOL, INT32, INT64) and most <= EXACT_IN_SINGLE
 
-    def _numbers(self, x: Tensor) -> _Numbers:
+    def numbers(self, x: Tensor) -> _Numbers:
         if x.dtype == BOOL:
             return _FLAGS
         if x.value is not None:
@@ -289,11 +260,11 @@ def _is_matrix(x: Tensor) -> bool:
     return sum(isinstance(size, int) and size >= _LEAST_WIDTH for size in x.shape) > 1
 
 
-def _is_single(x: Tensor) -> bool:
+def is_single(x: Tensor) -> bool:
     return x.is_float and x.dtype != FLOAT64
 
 
-def _moves(node: Claims) -> bool:
+def moves(node: Claims) -> bool:
     is_plain = node.parameters.get("reduction") in (None, "none")
     return node.op in _MOVES or node.op in _PICKING or (node.op in _PLACING and is_plain)
 
@@ -304,14 +275,14 @@ def _operands(node: Claims, inputs: Sequence[Tensor], y: Tensor) -> Sequence[Ten
         return [y]
     if node.op in _CHOICES or node.op in _PLACING:
         return [x for x in inputs if x.dtype == y.dtype]
-    return inputs[:1] if _moves(node) or node.op in _CASTS or node.op == "Resize" else inputs
+    return inputs[:1] if moves(node) or node.op in _CASTS or node.op == "Resize" else inputs
 
 
 def _result(node: Claims, given: Sequence[_Numbers], y: Tensor) -> _Numbers:
     least, most = [x.least for x in given], [x.most for x in given]
     is_whole = all(x.is_whole for x in given)
     has_own_numbers = node.op == "Pad" or (node.op == "Clip" and node.parameters)
-    if (_moves(node) and not has_own_numbers) or (node.op in _CASTS and y.dtype.kind != "u"):
+    if (moves(node) and not has_own_numbers) or (node.op in _CASTS and y.dtype.kind != "u"):
         return _Numbers(min(least) if y.is_float else 1, max(most), is_whole)
     match node.op:
         case "Add" | "Sub":

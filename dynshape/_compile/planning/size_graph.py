@@ -4,7 +4,6 @@ They make up its *size graph*, which the CPU runs on the size inputs. The static
 results as further inputs, so it has the very numbers that onnxruntime folds into a frozen model.
 """
 
-import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
@@ -15,9 +14,9 @@ from dynshape._compile.ir.facts import FLOAT64, is_native
 from dynshape._compile.ir.program import Body, Step, as_run, live
 from dynshape._compile.ir.repairs import for_the_cpu
 from dynshape._compile.passes import Graph, Program, Tensor
-from dynshape._compile.passes.rounding import overwhelmed, spoilt
+from dynshape._compile.passes.rounding import spoilt
+from dynshape._compile.planning.large_sizes import sparing
 from dynshape._compile.planning.off_device import left_to_cpu
-from dynshape._compile.rules.qdq.writer import Writer
 from dynshape._sizes import Point, at_bucket, product
 
 
@@ -41,36 +40,6 @@ def split(
     if any(y.dtype == FLOAT64 for y in read.values()):  # QNN takes doubles, but not as inputs.
         rest = replace(rest, off_device=rest.off_device | _on_doubles(rest))
     return rest, computing(program, read | returned)
-
-
-def sparing(graph: Graph, program: Program, bucket: Mapping[str, int]) -> Program:
-    """`program`, in which no node misreads a size that is too large for a half.
-
-    The device clips it as it does a constant. That still loses a quotient, so the CPU divides. In a
-    portable graph the CPU takes all these nodes, since other providers would clip a NaN.
-    """
-    if not (graph.can_leave_to_cpu and (found := overwhelmed(program, graph.weights, bucket))):
-        return program
-    is_portable = graph.target.portable
-    left = {node for node, x in found.items() if is_portable or (node.op == "Div" and x[1])}
-    clipped = {node: operands for node, operands in found.items() if node not in left}
-    facts = ((step.origin, step.claims.inputs[:1]) for step in (program.alone or program).steps)
-    types = {node: x.dtype for node, first in facts for x in first if isinstance(x, Tensor)}
-    writer = Writer(program, graph.target, graph.opsets[""], Point(bucket))
-    for step in program.steps:
-        inputs = [*step.inputs]
-        for index in clipped.get(step.origin, ()) if step.op == step.origin.op else ():
-            dtype = types[step.origin]
-            low, high = (writer.constant(end, dtype) for end in (-math.inf, math.inf))
-            above = writer.add(step, "Max", inputs[index], low)
-            inputs[index] = writer.add(step, "Min", above, high)
-        writer.steps.append(step if inputs == [*step.inputs] else replace(step, inputs=inputs))
-
-    def marked(each: Program) -> Program:
-        own = frozenset(step for step in each.steps if step.origin in left)
-        return replace(each, off_device=own, alone=each.alone and marked(each.alone))
-
-    return marked(writer.program(writer.steps))
 
 
 def at_risk(graph: Graph, program: Program, bucket: Mapping[str, int]) -> dict[str, Tensor]:

@@ -21,7 +21,8 @@ from dynshape._compile.ir.repairs import linear
 from dynshape._compile.passes import Graph, Program, Static, Tensor
 from dynshape._compile.passes.rounding import Leeway, on_sizes, spoilt
 from dynshape._compile.planning.cases import AnalysedCase
-from dynshape._compile.planning.size_graph import at_risk, computing, given, read_by_cpu, sparing
+from dynshape._compile.planning.large_sizes import sparing
+from dynshape._compile.planning.size_graph import at_risk, computing, given, read_by_cpu
 from dynshape._compile.planning.specialize import size_model
 from dynshape._compile.rules.qdq.writer import Writer
 from dynshape._errors import UnsafePaddingError
