@@ -376,6 +376,27 @@ def test_an_operand_in_signed_16_bits_that_rows_share(scales, nodes):
 
 
 @pytest.mark.parametrize("merge", [False, True])
+def test_a_product_in_signed_16_bits_keeps_all_of_them(merge):
+    lead = [2] if merge else [2, 2]  # Merging adds the fifth axis.
+    heads = ", ".join(map(str, lead))
+    source = model(
+        f"g (float[b, {heads}, n, 8] x, float[{heads}, 8, 8] k) => (y) "
+        "<float step = {0.001}, int16 zero = {3}> { "
+        "xq = QuantizeLinear(x, step, zero)  xd = DequantizeLinear(xq, step, zero) "
+        "kq = QuantizeLinear(k, step, zero)  kd = DequantizeLinear(kq, step, zero) "
+        "p = MatMul(xd, kd) "
+        "pq = QuantizeLinear(p, step, zero)  y = DequantizeLinear(pq, step, zero) }",
+        opset=21,
+    )
+    feeds = {"x": floats(1, *lead, 5, 8), "k": floats(*lead, 8, 8, seed=1)}
+    keywords = {"dims": {"b": 2, "n": 8}, "merge": merge, "check": False}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", dynshape.DynshapeWarning)
+        session = dynshape.InferenceSession(source, None, [need(QNN)], **keywords)
+        check(session, plain(source), feeds, 0.005)
+
+
+@pytest.mark.parametrize("merge", [False, True])
 def test_reversed_volumes_in_signed_16_bits(merge):
     source = model(
         "g (float[b, 2, 2, n, 8] x) => (y) <float step = {0.001}, int16 zero = {3}> { "

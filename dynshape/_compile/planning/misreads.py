@@ -6,7 +6,7 @@ Its emulator showed each of them in a bucket, where the model frozen at a reques
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from onnx import (
@@ -24,6 +24,7 @@ from dynshape._compile.planning.off_device import einsum_terms
 _WIDE = {TensorProto.INT16, TensorProto.UINT16}
 _LARGEST_DIVISOR = 2**14  # Its reciprocal is the least normal half.
 _LARGEST_HALF = 65504  # It may stand for any larger divisor, so its quotient is better left at 0.
+_PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
 _SPREADING = {"Add", "Expand", "Mul", "Sum"}  # QNN runs an Expand as a Mul.
 # QNN hands no rearranged tensor on through these, or through a convolution with a window.
 _RESTORING = {"Equal", "Greater", "Less", "Softmax"}
@@ -63,7 +64,8 @@ class Misreads(Editor):
         uses.subtract(node.input[0] for node in readers)
         typed = {n.output[0] for n in makers if any(a.name == "output_dtype" for a in n.attribute)}
         inner = {n.output[0] for n in makers if not uses[n.output[0]]} - typed
-        for node in (n for n in ends if n.output[0] in inner or n.input[0] in inner):
+        self._keep_products_signed({n.output[0]: n for n in readers if n.input[0] in inner})
+        for node in (n for n in graph.node if not inner.isdisjoint([*n.input, *n.output])):
             if (name := node.input[2]) not in moved:
                 values = numpy_helper.to_array(points[name]).astype(np.int32) + 2**15
                 moved[name] = self._constant(graph, name, values, np.uint16)
@@ -231,6 +233,27 @@ class Misreads(Editor):
             scale = emit("Where", is_large, less, same)
             y, node.input[-1], node.output[0] = node.output[0], emit("Mul", d, scale), self._name(d)
             nodes += [node, helper.make_node("Mul", [node.output[0], scale], [y], self._name(y))]
+        replace_nodes(graph, nodes)
+
+    def _keep_products_signed(self, unsigned: Mapping[str, NodeProto]) -> None:
+        """Quantise again the factors that lose their sign, where the second one has 16 bits.
+
+        QNN leaves a signed product to the CPU. In an unsigned one it rounds that factor to 8 bits.
+        """
+        graph, nodes = self._model.graph, list[NodeProto]()
+        for node in graph.node:
+            factors = node.input[:2] if node.op_type in _PRODUCTS else [""]
+            second = self._dequantizers.get(factors[-1])
+            is_wide = second and TensorProto.INT16 in map(self._stored.get, second.input[::2])
+            for index, x in enumerate(factors):
+                if is_wide and (like := unsigned.get(x)):
+                    form = [each for each in like.attribute if each.name != "output_dtype"]
+                    for op in ("QuantizeLinear", "DequantizeLinear"):
+                        inputs, y = [node.input[index], *like.input[1:]], self._name(x)
+                        nodes.append(helper.make_node(op, inputs, [y], y, None, like.domain))
+                        nodes[-1].attribute.extend(form)
+                        node.input[index] = y
+            nodes.append(node)
         replace_nodes(graph, nodes)
 
     def _is_on_device(self, node: NodeProto) -> bool:
