@@ -375,8 +375,11 @@ def test_an_operand_in_signed_16_bits_that_rows_share(scales, nodes):
         check(session, plain(source), feeds, TOLERANCE[QNN])
 
 
-@pytest.mark.parametrize("merge", [False, True])
-def test_a_product_in_signed_16_bits_keeps_all_of_them(merge):
+@pytest.mark.parametrize(
+    ("node", "merge"),
+    [("MatMul(xd, kd)", False), ("MatMul(xd, kd)", True), ("HardSigmoid(xd)", False)],
+)
+def test_nodes_that_are_exact_only_in_signed_16_bits(node, merge):
     lead = [2] if merge else [2, 2]  # Merging adds the fifth axis.
     heads = ", ".join(map(str, lead))
     source = model(
@@ -384,7 +387,7 @@ def test_a_product_in_signed_16_bits_keeps_all_of_them(merge):
         "<float step = {0.001}, int16 zero = {3}> { "
         "xq = QuantizeLinear(x, step, zero)  xd = DequantizeLinear(xq, step, zero) "
         "kq = QuantizeLinear(k, step, zero)  kd = DequantizeLinear(kq, step, zero) "
-        "p = MatMul(xd, kd) "
+        f"p = {node} "
         "pq = QuantizeLinear(p, step, zero)  y = DequantizeLinear(pq, step, zero) }",
         opset=21,
     )

@@ -24,7 +24,9 @@ from dynshape._compile.planning.off_device import einsum_terms
 _WIDE = {TensorProto.INT16, TensorProto.UINT16}
 _LARGEST_DIVISOR = 2**14  # Its reciprocal is the least normal half.
 _LARGEST_HALF = 65504  # It may stand for any larger divisor, so its quotient is better left at 0.
-_PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
+# QNN leaves these to the CPU in signed 16-bit integers. In unsigned ones it rounds the second
+# factor of a product to 8 bits, and gives a HardSigmoid's result a scale of its own.
+_BETTER_SIGNED = {"Conv", "ConvTranspose", "Einsum", "Gemm", "HardSigmoid", "MatMul"}
 _SPREADING = {"Add", "Expand", "Mul", "Sum"}  # QNN runs an Expand as a Mul.
 # QNN hands no rearranged tensor on through these, or through a convolution with a window.
 _RESTORING = {"Equal", "Greater", "Less", "Softmax"}
@@ -64,7 +66,7 @@ class Misreads(Editor):
         uses.subtract(node.input[0] for node in readers)
         typed = {n.output[0] for n in makers if any(a.name == "output_dtype" for a in n.attribute)}
         inner = {n.output[0] for n in makers if not uses[n.output[0]]} - typed
-        self._keep_products_signed({n.output[0]: n for n in readers if n.input[0] in inner})
+        self._keep_signs({n.output[0]: n for n in readers if n.input[0] in inner})
         for node in (n for n in graph.node if not inner.isdisjoint([*n.input, *n.output])):
             if (name := node.input[2]) not in moved:
                 values = numpy_helper.to_array(points[name]).astype(np.int32) + 2**15
@@ -235,17 +237,14 @@ class Misreads(Editor):
             nodes += [node, helper.make_node("Mul", [node.output[0], scale], [y], self._name(y))]
         replace_nodes(graph, nodes)
 
-    def _keep_products_signed(self, unsigned: Mapping[str, NodeProto]) -> None:
-        """Quantise again the factors that lose their sign, where the second one has 16 bits.
-
-        QNN leaves a signed product to the CPU. In an unsigned one it rounds that factor to 8 bits.
-        """
+    def _keep_signs(self, unsigned: Mapping[str, NodeProto]) -> None:
+        """Quantise again the operands that must not lose their sign. Weights of 8 bits are safe."""
         graph, nodes = self._model.graph, list[NodeProto]()
         for node in graph.node:
-            factors = node.input[:2] if node.op_type in _PRODUCTS else [""]
-            second = self._dequantizers.get(factors[-1])
-            is_wide = second and TensorProto.INT16 in map(self._stored.get, second.input[::2])
-            for index, x in enumerate(factors):
+            operands = node.input[:2] if node.op_type in _BETTER_SIGNED else [""]
+            last = self._dequantizers.get(operands[-1])
+            is_wide = last and TensorProto.INT16 in map(self._stored.get, last.input[::2])
+            for index, x in enumerate(operands):
                 if is_wide and (like := unsigned.get(x)):
                     form = [each for each in like.attribute if each.name != "output_dtype"]
                     for op in ("QuantizeLinear", "DequantizeLinear"):
