@@ -11,6 +11,7 @@ from dynshape._session import source_of
 from tests.bundles.test_other_languages import Program
 from tests.models import check, encoder, model, plain
 from tests.rules.cases import Case
+from tests.rules.test_hazards import load
 from tests.runtime.kit import NO_CPU, OPENVINO, QNN, WEBGPU, need, options
 from tests.tools.test_export import plain_on
 
@@ -225,6 +226,11 @@ def test_a_division_by_a_small_size_stays_on_the_device(nodes):
 def test_a_masked_encoder_needs_no_size_graph():
     session = on(QNN, encoder(), dims := {"batch_size": 2, "sequence_length": 16})
     assert size_graph_of(session, dims) is None
+
+
+def test_a_loop_that_reads_data_needs_no_size_graph():
+    source = load("control__loop_over_length")[0].SerializeToString()
+    assert size_graph_of(on(QNN, source, {"seq": 8}), {"seq": 8}) is None
 
 
 def test_the_cpu_provider_needs_no_size_graph():

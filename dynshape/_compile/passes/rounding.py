@@ -128,10 +128,11 @@ class Judge:
         self.layered: set[str] = set()  # The results of layers, which count as data does.
 
     def spoilt(self, unrounded: Collection[str] = ()) -> Iterator[Step]:
-        data, harmless = self.data, dict[Claims, bool]()
+        # A node that reads data is never folded, and its rule has allowed for the provider.
+        data, steps = self.data, as_run(self._program.steps)
+        harmless = {each.claims: True for each in steps if not data.isdisjoint(each.outputs)}
         for step in (each for each in as_run(self._program.steps) if data.isdisjoint(each.outputs)):
             if (node := step.claims) not in harmless:
-                # A node that reads data is never folded, and its rule has allowed for the provider.
                 read = [x.name for x in node.inputs if x]
                 is_folded = bool(node.op or read) and data.isdisjoint(read)
                 harmless[node] = not is_folded or self._follow(node)
