@@ -399,6 +399,14 @@ def test_nodes_that_are_exact_only_in_signed_16_bits(node, merge):
         check(session, plain(source), feeds, 0.005)
 
 
+@pytest.mark.parametrize("op", ["AveragePool", "LpPool"])
+def test_overlapping_windows_in_a_tall_narrow_image(op):
+    source = model(f"g (float[1, 2, n, 8] x) => (y) {{ y = {op}<kernel_shape = [2, 3]>(x) }}")
+    session = dynshape.InferenceSession(source, None, [need(QNN)], dims={"n": 16}, check=False)
+    check(session, plain(source), {"x": floats(1, 2, 12, 8)}, TOLERANCE[QNN])
+    assert not session.stats().cpu_runs
+
+
 @pytest.mark.parametrize("merge", [False, True])
 def test_reversed_volumes_in_signed_16_bits(merge):
     source = model(

@@ -45,6 +45,7 @@ class Misreads(Editor):
         self.keep_rows(graph)
         self.flatten_rms_norms()
         self.fold_tanhs()
+        self.turn_pools()
         self.flatten_indices(graph)
         self.drop_signs()
 
@@ -207,6 +208,31 @@ class Misreads(Editor):
                 nodes.append(node)
         replace_nodes(graph, nodes)
 
+    def turn_pools(self) -> None:
+        """QNN misreads the lower lines of a tall, narrow image in a sum of overlapping windows.
+
+        It is right in 8-bit integers, for a window of 3 by 3, and for the same image on its side.
+        """
+        graph, nodes = self._model.graph, list[NodeProto]()
+        for node in graph.node:
+            is_pool = node.op_type in ("AveragePool", "LpPool")
+            shape = self._shapes.get(node.input[0], []) if is_pool else []
+            is_tall = len(shape) == 4 and all(shape) and 1 < shape[3] < min(shape[2], 16)
+            maker = self._dequantizers.get(node.input[0]) if is_tall else None
+            has_bytes = maker and self._stored.get(maker.input[-1]) not in _WIDE
+            if is_tall and shape[2] > 12 and _slides_plainly(node) and not has_bytes:
+                x, y = node.input[0], node.output[0]
+                node.input[0], node.output[0] = self._name(x), self._name(y)
+                next(each for each in node.attribute if each.name == "kernel_shape").ints.reverse()
+                before, after = (
+                    helper.make_node("Transpose", [a], [b], self._name(b), perm=[0, 1, 3, 2])
+                    for a, b in ((x, node.input[0]), (node.output[0], y))
+                )
+                nodes += [before, node, after]
+            else:
+                nodes.append(node)
+        replace_nodes(graph, nodes)
+
     def scale_divisors(self) -> None:
         """QNN takes the reciprocal of a large divisor for 0, unless that is a single number.
 
@@ -317,6 +343,14 @@ class Misreads(Editor):
             return []
         batches = [self._shapes[name][:-2] for name in node.input]
         return [*np.broadcast_shapes(*batches)] if all(map(all, batches)) else []
+
+
+def _slides_plainly(pool: NodeProto) -> bool:
+    """Whether a window that is not 3 by 3 moves in steps of 1, with no gaps and no border."""
+    form = {each.name: [*each.ints] for each in pool.attribute}
+    has_border = any(form.get("pads", ())) or any(b"SAME" in each.s for each in pool.attribute)
+    is_dense = {*form.get("strides", ()), *form.get("dilations", ())} <= {1}
+    return is_dense and not has_border and form["kernel_shape"] != [3, 3]
 
 
 def _repeats(own: Sequence[int], y: Sequence[int]) -> Iterator[Insert]:
