@@ -15,6 +15,7 @@ Relation = Literal["==", ">=", "<="]
 # A larger number, such as the lowest float in place of missing data, would overflow when squared.
 LARGEST_INPUT = 1e15
 LARGEST_OFFSET = 2**30  # The sum of two smaller integers still fits in 32 bits.
+LARGEST_HALF = 65504
 EXACT_IN_SINGLE = 2**24  # Devices round larger integers in some operators.
 
 

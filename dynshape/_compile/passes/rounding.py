@@ -23,10 +23,10 @@ from dynshape._compile.ir.program import Program, Step, as_run
 from dynshape._compile.ir.registry import Trait
 from dynshape._compile.passes.magnitudes import Magnitudes
 from dynshape._compile.passes.weights import Weights
-from dynshape._plan.values import EXACT_IN_SINGLE
+from dynshape._plan.values import EXACT_IN_SINGLE, LARGEST_HALF
 from dynshape._sizes import Expr, Scalar
 
-_LEAST_HALF, LARGEST_HALF = 2**-14, 65504
+_LEAST_HALF = 2**-14
 _LEAST_MASK, _LARGEST_SCORE = 1e4, 256
 # A layer's weights are at least so wide. Its operands are no larger, unlike raw positions.
 _LEAST_WIDTH, _LARGEST_IN_LAYER = 16, 16

@@ -12,16 +12,9 @@ from typing import NamedTuple
 from dynshape._compile.ir.facts import DType
 from dynshape._compile.ir.program import Step
 from dynshape._compile.passes import Graph, Program, Tensor
-from dynshape._compile.passes.rounding import (
-    COMPARISONS,
-    LARGEST_HALF,
-    Judge,
-    is_single,
-    moves,
-    on_sizes,
-)
+from dynshape._compile.passes.rounding import COMPARISONS, Judge, is_single, moves, on_sizes
 from dynshape._compile.rules.qdq.writer import Writer
-from dynshape._plan.values import Origin
+from dynshape._plan.values import LARGEST_HALF, Origin
 from dynshape._sizes import Point
 
 _MISREADING = COMPARISONS | {"ArgMax", "ArgMin", "Div", "IsNaN", "Sign", "TopK"}

@@ -20,10 +20,10 @@ from onnx import (
 from dynshape._compile.ir.inference import reads
 from dynshape._compile.planning.editing import Editor, Insert, replace_nodes
 from dynshape._compile.planning.off_device import einsum_terms
+from dynshape._plan.values import LARGEST_HALF
 
 _WIDE = {TensorProto.INT16, TensorProto.UINT16}
 _LARGEST_DIVISOR = 2**14  # Its reciprocal is the least normal half.
-_LARGEST_HALF = 65504  # It may stand for any larger divisor, so its quotient is better left at 0.
 # QNN leaves these to the CPU in signed 16-bit integers. In unsigned ones it rounds the second
 # factor of a product to 8 bits, and gives a HardSigmoid's result a scale of its own.
 _BETTER_SIGNED = {"Conv", "ConvTranspose", "Einsum", "Gemm", "HardSigmoid", "MatMul"}
@@ -255,7 +255,8 @@ class Misreads(Editor):
                 nodes.append(node)
                 continue
             dtype = helper.tensor_dtype_to_np_dtype(kind)
-            numbers, size = (_LARGEST_DIVISOR, _LARGEST_HALF, 0.25, 1), emit("Abs", d)
+            # The largest half may stand for any larger divisor, so its quotient is left at 0.
+            numbers, size = (_LARGEST_DIVISOR, LARGEST_HALF, 0.25, 1), emit("Abs", d)
             most, clipped, less, same = (self._constant(graph, d, n, dtype) for n in numbers)
             is_large = emit("And", emit("Greater", size, most), emit("Less", size, clipped))
             scale = emit("Where", is_large, less, same)

@@ -51,6 +51,7 @@ from dynshape._compile.rules.standard.reshape import merged
 from dynshape._config.target import Target
 from dynshape._plan.merging import Place
 from dynshape._plan.statistics import StatisticKind
+from dynshape._plan.values import LARGEST_HALF
 from dynshape._sizes import (
     Scalar,
     Size,
@@ -64,7 +65,6 @@ from dynshape._sizes import (
 )
 
 ACROSS = Trait.FACTORED | Trait.FIXED_EMPTY | Trait.INFALLIBLE
-_LARGEST_HALF = 65504
 _LAST_BITS = 1e-4  # Relative to a float, in single precision with room for the order of a sum.
 _SUMS_IN_DOUBLE = (1, 27)  # From this release on, onnxruntime's mean of integers cannot overflow.
 _TOTAL = ACROSS | Trait.BOUNDED_EMPTY  # The fill is also the total of no element.
@@ -233,7 +233,7 @@ def _mean(node: Node, x: Tensor, axes: list[int], keepdims: int = 1) -> Tensor:
             # In half precision both would overflow, so both are divided by the bucket's count.
             y = node.emit(shape, filled(node, widened(node, x), 0, axes)).but(span=_sum_span(x))
             if is_measured(count):  # The host cannot divide it, so it must fit in a half.
-                node.require(at_bucket(count), "<=", _LARGEST_HALF)
+                node.require(at_bucket(count), "<=", LARGEST_HALF)
                 y = node.op(
                     "Div", y, node.op("Div", node.constant(count, y.dtype), at_bucket(count))
                 )
