@@ -126,6 +126,7 @@ class Compiler:
         def made() -> ModelProto:
             case, _, program = self._static[key]
             _, own = split(case.graph, program, bucket)
+            # A model with no bytes at all would read back as a miss of the archive.
             return size_model(case.graph, own, bucket) if own else ModelProto(ir_version=0)
 
         if not self.graph.target.is_inexact:

@@ -2,7 +2,7 @@
 
 A node that the provider leaves to the CPU computes in single precision. But its repair is made of
 common operators, which the provider would take and run in halves: a Where that sets the padding
-would turn 1e5 into 65504. An export keeps some steps on sizes there too.
+would turn 1e5 into 65504. `Program.off_device` names further steps to keep there.
 The provider takes only static shapes, so each such step gets an operand of unknown shape.
 """
 

@@ -47,17 +47,25 @@ def in_range(node: Node, indices: Tensor, sizes: Sequence[Size]) -> Tensor:
         return filled(node, from_the_front(node, indices, sizes), 0)
     if any(map(is_padded, sizes)):
         return from_the_front(node, filled(node, indices, 0), sizes)
-    # QNN counts from the end only if the indices, or a table of int64, are constants. What
-    # follows from sizes is one in a frozen model.
-    is_misread = node.builder.target.rounds_integers and not node.is_part
-    is_misread = is_misread and _may_be_negative(indices) and plain_values(indices) is None
-    tables = [x for x in node.claims.inputs[:1] if isinstance(x, Tensor) and x.dtype == INT64]
-    if is_misread and any(node.builder.is_on_sizes([x]) for x in (indices, *tables)):
+    if _needs_counting_from_the_front(node, indices):
         return filled(node, from_the_front(node, indices, sizes), 0)
     span = indices.span
     if span and all(surely_natural(n + int(min(span[0], -span[1] - 1))) for n in sizes):
         return indices
     return filled(node, indices, 0)
+
+
+def _needs_counting_from_the_front(node: Node, indices: Tensor) -> bool:
+    """QNN counts from the end only if the indices, or a table of int64, are constants.
+
+    What follows from sizes is one in a frozen model, but not in a bucket.
+    """
+    if not node.builder.target.rounds_integers or node.is_part:
+        return False
+    if not _may_be_negative(indices) or plain_values(indices) is not None:
+        return False
+    tables = [x for x in node.claims.inputs[:1] if isinstance(x, Tensor) and x.dtype == INT64]
+    return any(node.builder.is_on_sizes([x]) for x in (indices, *tables))
 
 
 def require_whole_rows(x: Tensor) -> None:
